@@ -1,0 +1,64 @@
+"""From DICOM archives to pretrained image models.
+
+Names are imported on first use, so that the command line starts at once and ingest never loads torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "batches.augment": ["Augment"],
+    "batches.dataset": ["CacheDataset"],
+    "batches.labels": ["Labels", "join_labels"],
+    "batches.loader": ["Loader"],
+    "batches.splits": ["kfold", "split"],
+    "batches.transform": ["BatchTransform"],
+    "cache.reader": ["Cache"],
+    "errors": ["DicomprepError"],
+    "limits": ["Limits"],
+    "models.classifier": ["Classifier"],
+    "models.resnet": ["load_resnet"],
+    "pipeline.ingest": ["ingest"],
+    "pipeline.preprocess": ["preprocess"],
+    "pipeline.verify": ["verify"],
+    "pixels.hounsfield": ["to_hu"],
+    "recipe": ["Recipe"],
+    "replay.buffer": ["ReplayBuffer"],
+    "replay.views": ["View"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+if TYPE_CHECKING:
+    from dicomprep.batches.augment import Augment as Augment
+    from dicomprep.batches.dataset import CacheDataset as CacheDataset
+    from dicomprep.batches.labels import Labels as Labels
+    from dicomprep.batches.labels import join_labels as join_labels
+    from dicomprep.batches.loader import Loader as Loader
+    from dicomprep.batches.splits import kfold as kfold
+    from dicomprep.batches.splits import split as split
+    from dicomprep.batches.transform import BatchTransform as BatchTransform
+    from dicomprep.cache.reader import Cache as Cache
+    from dicomprep.errors import DicomprepError as DicomprepError
+    from dicomprep.limits import Limits as Limits
+    from dicomprep.models.classifier import Classifier as Classifier
+    from dicomprep.models.resnet import load_resnet as load_resnet
+    from dicomprep.pipeline.ingest import ingest as ingest
+    from dicomprep.pipeline.preprocess import preprocess as preprocess
+    from dicomprep.pipeline.verify import verify as verify
+    from dicomprep.pixels.hounsfield import to_hu as to_hu
+    from dicomprep.recipe import Recipe as Recipe
+    from dicomprep.replay.buffer import ReplayBuffer as ReplayBuffer
+    from dicomprep.replay.views import View as View
+else:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'dicomprep' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"dicomprep.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,76 @@
+"""The errors that bad input can cause, and the checks on settings that raise them."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class DicomprepError(Exception):
+    """Something in the user's files, settings or data can't be used. The message says what, and the mend."""
+
+
+class SettingError(DicomprepError, ValueError):
+    """An argument or setting has a value that it can't take."""
+
+
+class RowError(DicomprepError, IndexError):
+    """A row is not in the cache."""
+
+
+class Skip(DicomprepError):
+    """One file yields no planes. `reason` is a key of `dicomprep.glossary.REASONS`."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+def suggest(value: object, valid: Iterable[str], most: int = 16) -> str:
+    """A sentence that names the valid word nearest to `value`, and the others if they are few."""
+    words = {word.lower(): word for word in valid}
+    nearest = difflib.get_close_matches(str(value).lower(), words, n=1, cutoff=0.5)
+    hint = f"Did you mean {words[nearest[0]]!r}? " if nearest else ""
+    return (hint + (f"Choose from: {', '.join(words.values())}." if len(words) <= most else "")).strip()
+
+
+def one_of(name: str, value: object, valid: Iterable[str]) -> str:
+    """`value` as one of the `valid` words, whatever its case and padding."""
+    valid = list(valid)
+    word = str(value).strip().lower()
+    if word not in valid:
+        raise SettingError(f"{name} can't be {value!r}. {suggest(value, valid)}")
+    return word
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise SettingError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def within(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """`value` as a finite float from `low` to `high`."""
+    if not isinstance(value, numbers.Real) or not math.isfinite(value) or not low <= float(value) <= high:
+        span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise SettingError(f"{name} must be a number {span}, not {value!r}.")
+    return float(value)
+
+
+def check_version(path: object, found: int, known: int) -> None:
+    """Refuse what a later release stored in a format that this one doesn't know."""
+    if found > known:
+        raise DicomprepError(
+            f"{path} has format version {found}, and this dicomprep reads up to version {known}. Upgrade dicomprep."
+        )
+
+
+def cause(error: BaseException) -> str:
+    """What another library's exception says, on one short line."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return " ".join(text.split())[:300] or type(error).__name__

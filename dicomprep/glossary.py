@@ -1,0 +1,40 @@
+"""The flags of rows and the reasons for skips, each with the advice that reports give."""
+
+FLAGS = {
+    "blank": "the plane is one flat value; check that the window suits these images",
+    "saturated": "nearly all pixels are black or white; try another --window",
+    "guessed-window": "no window in the file, so its minimum and maximum were used; "
+    "--window percentile resists outliers",
+    "voi-missing": "the chosen window or LUT is not in the file, so its first was used",
+    "not-ct": "a Hounsfield window was applied to another modality; filter with --modality CT",
+    "repaired": "the header broke the standard and was mended; the index column `repairs` says how",
+    "lossy": "the source was compressed with loss; prefer originals where they exist",
+    "burned-in": "text is burned into the pixels; it may identify the patient or leak the label",
+    "localizer": "a scout image; leave these out with --no-localizers",
+    "mosaic": "many slices tiled in one image; convert to NIfTI first to get a volume",
+    "uid-conflict": "different images share one SOP Instance UID; all were kept",
+    "stale": "the source changed and no longer gives this frame; the row has no pixels",
+}
+
+# Files that should have given planes. They fail a strict run, and the next run tries them again.
+FAILURES = {
+    "unreadable": "the file could not be opened or read",
+    "empty": "the file has no bytes",
+    "truncated": "the file ends early; copy it again",
+    "damaged": "the header or the pixels make no sense",
+    "no-pixels": "an image's header without its pixel data",
+    "unsupported": "an encoding that dicomprep can't decode",
+    "over-limit": "past a safety limit; raise it with --limit if the file is real",
+    "crashed": "the decoder crashed on it twice",
+    "timed-out": "the decoder hung on it twice; raise --limit seconds=N if it is only slow",
+}
+
+REASONS = FAILURES | {
+    "duplicate": "a copy of an image that was kept",
+    "not-an-image": "a DICOM object that holds no image",
+    "not-dicom": "neither DICOM nor another known image format",
+    "other-format": "PNG, JPEG, TIFF, NIfTI, NRRD or MetaImage; include these with --formats all",
+    "filtered": "left out by a filter",
+    "litter": "left behind by macOS or Windows",
+    "link": "a link to what is read anyway, or a special file",
+}

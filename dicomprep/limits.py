@@ -1,0 +1,32 @@
+"""Bounds on what one file may ask of the machine."""
+
+from dataclasses import dataclass, fields
+
+from dicomprep.errors import Skip, whole
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Input past a limit is skipped before it is decoded. The defaults lie above what scanners produce.
+
+    >>> dp.ingest("slides/", "cache/", limits=dp.Limits(pixels=400_000_000))
+    """
+
+    pixels: int = 100_000_000  #: in one frame
+    frames: int = 100_000  #: in one file
+    header_bytes: int = 128 << 20  #: before the pixel data of one file
+    inflated_bytes: int = 4 << 30  #: of one archive member, gzip file or deflated data set
+    nesting: int = 3  #: archives within archives, counting the outermost
+    seconds: int = 60  #: to read and decode one frame
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            whole(f"The limit {field.name}", getattr(self, field.name))
+
+    def check(self, name: str, value: int) -> None:
+        """Raise `Skip` if `value` is past the limit called `name`."""
+        if value > (limit := getattr(self, name)):
+            raise Skip(
+                "over-limit",
+                f"{name} is {value:,}, past the limit of {limit:,}; raise it with --limit {name}=N",
+            )

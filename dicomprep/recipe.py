@@ -1,0 +1,223 @@
+"""The settings that turn a frame into a plane."""
+
+import dataclasses
+import math
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dicomprep.disk import PathLike, bundled
+from dicomprep.errors import SettingError, one_of, suggest, whole
+from dicomprep.text import read_text
+
+#: Centre and width in Hounsfield units. Recipes store the names, so these values never change.
+CT_WINDOWS = {
+    "brain": (40.0, 80.0),
+    "subdural": (75.0, 215.0),
+    "stroke": (40.0, 40.0),
+    "lung": (-600.0, 1500.0),
+    "mediastinum": (50.0, 350.0),
+    "soft-tissue": (40.0, 400.0),
+    "liver": (30.0, 150.0),
+    "bone": (400.0, 1800.0),
+}
+WINDOW_RULES = ("auto", "minmax", "percentile", "full", "hu")
+LARGEST_SIDE = 16384
+
+_CHOICES = {
+    "fit": ("pad", "stretch", "crop"),
+    "dtype": ("uint8", "uint16"),
+    "decode": ("exact", "fast"),
+    "filter": ("bilinear", "bicubic"),
+    "scope": ("frame", "series"),
+    "flip": ("none", "left", "right"),
+}
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Recipe:
+    """How frames become planes. docs/recipes.md explains each setting.
+
+    >>> Recipe(size=(512, 256), window=(40, 400))
+    >>> Recipe.load("ct-hu").replace(size=224)
+    """
+
+    size: int | tuple[int, int]
+    fit: str
+    dtype: str
+    window: str | tuple[float, float]
+    decode: str
+    filter: str
+    voi: str
+    percentiles: tuple[float, float]
+    scope: str
+    trim: bool
+    flip: str
+
+    def __init__(
+        self,
+        size: int | tuple[int, int] | str = 224,
+        fit: str = "pad",
+        dtype: str | None = None,
+        window: str | tuple[float, float] = "auto",
+        decode: str = "exact",
+        *,
+        filter: str = "bilinear",
+        voi: str = "first",
+        percentiles: tuple[float, float] = (0.5, 99.5),
+        scope: str = "frame",
+        trim: bool = False,
+        flip: str = "none",
+        **unknown: object,
+    ) -> None:
+        for key in unknown:
+            names = [field.name for field in dataclasses.fields(self)]
+            raise SettingError(f"A recipe has no setting {key!r}. {suggest(key, names)}")
+        if not isinstance(trim, bool):
+            raise SettingError(f"trim must be true or false, not {trim!r}.")
+        height, width = parse_size(size)
+        window = parse_window(window)
+        if dtype is None:
+            dtype = "uint16" if window == "hu" else "uint8"
+        dtype = getattr(dtype, "__name__", dtype)
+        words = {"fit": fit, "dtype": dtype, "decode": decode, "filter": filter, "scope": scope, "flip": flip}
+        vars(self).update(
+            {name: one_of(name, word, _CHOICES[name]) for name, word in words.items()},
+            size=height if height == width else (height, width),
+            window=window,
+            voi=_parse_voi(voi),
+            percentiles=_parse_percentiles(percentiles),
+            trim=trim,
+        )
+        if self.window == "hu" and self.dtype != "uint16":
+            raise SettingError("window 'hu' needs dtype 'uint16': uint8 can't hold Hounsfield units.")
+        if self.voi != "first" and self.window != "auto":
+            raise SettingError(f"voi {self.voi!r} picks one of the file's windows, so it needs window 'auto'.")
+        if self.scope == "series" and self.window not in ("minmax", "percentile"):
+            raise SettingError(
+                f"scope 'series' needs window 'minmax' or 'percentile', not {self.window!r}. "
+                "Change the window, or set scope to 'frame'."
+            )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and width of a plane."""
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    @classmethod
+    def load(cls, name: PathLike) -> "Recipe":
+        """A preset by its name, or a TOML file by its path."""
+        path = presets().get(name) if isinstance(name, str) else None
+        path = path or Path(name).expanduser()
+        if not path.is_file():
+            raise SettingError(f"{os.fspath(name)!r} is neither a preset nor a file. {suggest(name, presets())}")
+        try:
+            pairs = tomllib.loads(read_text(path))
+            settings = {key.strip().lower(): value for key, value in pairs.items()}
+            if len(settings) < len(pairs):
+                raise SettingError("A setting is given twice, in different cases.")
+            if not settings:
+                raise SettingError("It holds no setting. `dicomprep recipes NAME` prints one to start from.")
+            return cls(**settings)
+        except tomllib.TOMLDecodeError as error:
+            raise SettingError(
+                f'{path} is not valid TOML: {error}. Write lines such as fit = "pad", with straight quotes.'
+            ) from error
+        except SettingError as error:
+            raise SettingError(f"{path}: {error}") from error
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some settings changed. A new window resets the settings that can't go with it."""
+        window = parse_window(changes.get("window", self.window))
+        implied: dict[str, Any] = {
+            "dtype": "uint16" if window == "hu" else self.dtype,
+            "scope": self.scope if window in ("minmax", "percentile") else "frame",
+            "voi": self.voi if window == "auto" else "first",
+        }
+        return Recipe(**self.to_dict() | implied | changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting; `Recipe(**settings)` gives the recipe back, also after a trip through JSON."""
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        usual = Recipe().to_dict()
+        shown = ("size", "fit", "dtype", "window")
+        return f"Recipe({_spell({k: v for k, v in self.to_dict().items() if k in shown or v != usual[k]})})"
+
+
+def _spell(settings: Mapping[str, object]) -> str:
+    return ", ".join(f"{key}={value!r}" for key, value in settings.items())
+
+
+def differences(one: Recipe, other: Recipe) -> str:
+    """Such as "size=224 against size=256"."""
+    a, b = one.to_dict(), other.to_dict()
+    return " against ".join(_spell({key: side[key] for key in a if a[key] != b[key]}) for side in (a, b))
+
+
+def as_recipe(recipe: Recipe | PathLike | None) -> Recipe:
+    """A recipe from a `Recipe`, a preset's name, a path, or None for the defaults."""
+    if recipe is None or isinstance(recipe, Recipe):
+        return recipe or Recipe()
+    if not isinstance(recipe, str | os.PathLike):
+        raise SettingError(f"recipe must be a Recipe, a preset's name or a path, not {recipe!r}.")
+    return Recipe.load(recipe)
+
+
+def presets() -> dict[str, Path]:
+    """The file of each preset, by name."""
+    return {path.stem: path for path in sorted(bundled("configs").glob("*.toml"))}
+
+
+def parse_size(size: Any, name: str = "size") -> tuple[int, int]:
+    """Height and width from 224, (256, 128) or "256x128"."""
+    sides = size
+    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX×,]\s*(\d+)\s*)?", size)):
+        sides = (int(match[1]), int(match[2] or match[1]))
+    try:
+        height, width = sides if isinstance(sides, tuple | list) else (sides, sides)
+        if max(whole(name, height), whole(name, width)) <= LARGEST_SIDE:
+            return int(height), int(width)
+    except ValueError:
+        pass
+    raise SettingError(
+        f"{name} must be a whole number from 1 to {LARGEST_SIDE}, or a height and width such as 512x256, not {size!r}."
+    )
+
+
+def parse_window(window: Any, rules: tuple[str, ...] = WINDOW_RULES) -> str | tuple[float, float]:
+    """One of `rules`, the name of a CT window, or a centre and width from (40, 400) or "40,400"."""
+    if isinstance(window, str) and not re.search(r"\d", window):
+        return one_of("window", re.sub(r"[ _]", "-", window.strip()), (*rules, *CT_WINDOWS))
+    pair = _pair(window)
+    if pair is None or pair[1] <= 0:
+        raise SettingError(f"window must be a name, or a centre and a positive width such as 40,400, not {window!r}.")
+    return pair
+
+
+def _parse_percentiles(percentiles: object) -> tuple[float, float]:
+    pair = _pair(percentiles)
+    if pair is None or not 0 <= pair[0] < pair[1] <= 100:
+        raise SettingError(f"percentiles must be two rising numbers from 0 to 100, not {percentiles!r}.")
+    return pair
+
+
+def _pair(value: Any) -> tuple[float, float] | None:
+    try:
+        first, second = map(float, re.split(r"[,/:]", value) if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        return None
+    return (first, second) if math.isfinite(first) and math.isfinite(second) else None
+
+
+def _parse_voi(voi: object) -> str:
+    word = str(voi).strip().lower()
+    if not re.fullmatch(r"first|(window|lut)(:[1-9]\d*)?|name:.+", word):
+        raise SettingError(
+            f"voi can't be {voi!r}. {suggest(word, ['first', 'window', 'lut', 'window:2', 'lut:2', 'name:TEXT'])}"
+        )
+    return f"{word}:1" if word in ("window", "lut") else word

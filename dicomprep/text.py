@@ -1,0 +1,74 @@
+"""Text from users and headers: reading it, and keeping it text wherever it is written."""
+
+import csv
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import IO
+
+from dicomprep.errors import DicomprepError, cause
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A file saved as UTF-8, UTF-16 or Windows-1252, with its lines ending in a line feed."""
+    from charset_normalizer import from_bytes
+
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise DicomprepError(f"Can't read {path}: {cause(error)}.") from error
+    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if match is None or "\0" in (text := str(match)):
+        raise DicomprepError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with whatever could steer a terminal spelled out as an escape."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def count(number: int, noun: str) -> str:
+    """Such as "1 image" or "1,200 images"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def byte_size(size: float) -> str:
+    """Such as "12.3 MB"."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def tally_lines(title: str, counts: dict[str, int], meanings: dict[str, str]) -> list[str]:
+    """A small table of counts with their meanings, after an empty line; nothing if there are none."""
+    ordered = sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))
+    lines = [f"{number:>9,}  {name:<15} {meanings.get(name, '')}".rstrip() for name, number in ordered if number]
+    return ["", f"{title}:", *lines] if lines else []
+
+
+def commonest(counts: dict[str, int], most: int = 6) -> str:
+    """Such as "CT (120), MR (4)"."""
+    ordered = Counter(counts).most_common()
+    more = f", and {len(ordered) - most:,} more" if len(ordered) > most else ""
+    return ", ".join(f"{name} ({number:,})" for name, number in ordered[:most]) + more or "none"
+
+
+def write_csv(file: IO[str], names: Sequence[str], records: Iterable[Iterable[object]]) -> None:
+    """Write CSV in which no text passes for a formula, and no control character reaches a terminal."""
+    writer = csv.writer(file)
+    writer.writerow(map(_cell, names))
+    writer.writerows(map(_cell, record) for record in records)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, list):
+        value = " ".join(map(str, value))
+    if not isinstance(value, str):
+        return value
+    # Spreadsheets in many locales split on semicolons, so a formula can start after one too.
+    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", printable(value))
