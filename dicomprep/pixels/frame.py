@@ -1,0 +1,72 @@
+"""A decoded frame, with all that its file says about showing it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from dicomprep.pixels.curves import Lut, Rescale, Voi
+
+
+class Offer(NamedTuple):
+    """A window or VOI LUT that a file offers."""
+
+    kind: str  # "lut" or "window"
+    name: str
+    curve: Voi
+
+
+@dataclass
+class Frame:
+    """One 2D image. Bits of `words` above `bits` may hold anything; `stored()` clears them."""
+
+    words: np.ndarray
+    bits: int
+    signed: bool = False
+    modality: Rescale | Lut = Rescale()
+    offers: tuple[Offer, ...] = ()
+    invert: bool = False
+    padding: tuple[float, float] | None = None
+    colour: bool = False  # then `modality` gives luma from 0 to 1, and no window applies
+    aspect: float = 1.0  # a pixel's height over its width
+    # A frame decoded at lower resolution: source pixel edge x lies at (x + shift) / reduction.
+    reduction: int = 1
+    shift: float = 0.0
+    full_shape: tuple[int, int] | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and width of the source, whatever the resolution of `words`."""
+        return self.full_shape or self.words.shape
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the words are integers of 8 or 16 bits, which the fused kernel takes."""
+        return self.words.dtype.kind in "iu" and self.words.itemsize <= 2
+
+    @property
+    def stored_range(self) -> tuple[int, int]:
+        """The lowest and highest integer that `bits` can hold."""
+        low = -(1 << self.bits - 1) if self.signed else 0
+        return low, low + (1 << self.bits) - 1
+
+    def stored(self) -> np.ndarray:
+        """The stored values: masked to `bits` and sign-extended (PS3.5 8.1.1)."""
+        if self.words.dtype.kind == "f":
+            return self.words
+        spare = 8 * self.words.itemsize - self.bits
+        return (self.words.view(f"{'i' if self.signed else 'u'}{self.words.itemsize}") << spare) >> spare
+
+    def fingerprint(self) -> int:
+        """A hash that is equal for equal pixels, whichever decoder gave them."""
+        # Decoders differ in whether they extend the sign into the spare bits.
+        words = self.stored() if self.signed and self.bits < 8 * self.words.itemsize else self.words
+        return xxhash.xxh3_64_intdigest(np.ascontiguousarray(words).data)
+
+
+def luma_frame(rgb: np.ndarray, bits: int) -> Frame:
+    """A frame of the BT.601 luma of (H, W, 3) samples, over the full range of their depth."""
+    weights = np.array([0.299, 0.587, 0.114], np.float32) / np.float32(2**bits - 1)
+    luma = rgb[..., 0] * weights[0] + rgb[..., 1] * weights[1] + rgb[..., 2] * weights[2]
+    return Frame(luma, bits=8 * luma.itemsize, colour=True)

@@ -1,0 +1,120 @@
+"""A frame and a recipe to a plane."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dicomprep.pixels import kernels
+from dicomprep.pixels.curves import Ramp, Rescale, Tone
+from dicomprep.pixels.filters import axis_weights
+from dicomprep.pixels.frame import Frame
+from dicomprep.pixels.geometry import Box, Geometry, fit_box
+from dicomprep.pixels.tone import Choice, choose_tone
+from dicomprep.recipe import Recipe
+
+_SURVEY_SIDE = 512  # trimming and flipping look at a copy of about this size, which also averages noise out
+_BACKGROUND = 0.02  # how far above the darkest value a pixel still counts as empty
+_SATURATED = 0.98  # the share of black and white pixels from which a plane is flagged
+
+
+class Rendered(NamedTuple):
+    plane: np.ndarray
+    geometry: Geometry
+    choice: Choice
+
+
+def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Rendered:
+    """Tone, crop, resize and round a frame."""
+    choice = choose_tone(frame, recipe, stack_range)
+    source = _kernel_source(frame, choice.tone)
+    box, flipped = _find_content(frame, source, recipe)
+    geometry = fit_box(box, frame.aspect, recipe.shape, recipe.fit, flipped)
+    top = 255 if recipe.dtype == "uint8" else 65535
+    picture = _resize(frame, source, geometry[:4], geometry.inner, recipe.filter, top)
+    plane = np.zeros(recipe.shape, recipe.dtype)
+    _picture_in(plane, geometry)[...] = picture[:, ::-1] if flipped else picture
+    return Rendered(plane, geometry, choice)
+
+
+def statistics(rendered: Rendered) -> tuple[float, float, list[str]]:
+    """The plane's mean and deviation on the scale 0..1, and the flags that its pixels earn."""
+    plane, top = rendered.plane, (1 << 8 * rendered.plane.itemsize) - 1
+    picture = np.ascontiguousarray(_picture_in(plane, rendered.geometry))
+    total, squares, clipped = kernels.describe(picture, top)
+    flags = []
+    if squares * picture.size == total * total:
+        flags.append("blank")
+    elif clipped >= _SATURATED * picture.size:
+        flags.append("saturated")
+    return total / plane.size / top, math.sqrt(squares * plane.size - total * total) / plane.size / top, flags
+
+
+def _picture_in(plane: np.ndarray, geometry: Geometry) -> np.ndarray:
+    height, width = geometry.inner
+    return plane[geometry.pad_y : geometry.pad_y + height, geometry.pad_x : geometry.pad_x + width]
+
+
+def _kernel_source(frame: Frame, tone: Tone) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The kernel's words, coding and curve."""
+    if not frame.is_narrow:  # rare, and too wide for a table or for float32: tone it in float64, in strips
+        stored, toned = frame.stored(), np.empty(frame.words.shape, np.float32)
+        for y in range(0, len(stored), 64):
+            toned[y : y + 64] = tone(stored[y : y + 64])
+        return toned, np.zeros(4, np.int32), np.zeros(3, np.float32)
+    lowest, highest = frame.stored_range
+    curve = _ramp(tone, lowest, highest)
+    if curve is None:
+        curve = tone(np.arange(lowest, highest + 1)).astype(np.float32)
+    return (*kernels.kernel_input(frame), curve)
+
+
+def _ramp(tone: Tone, lowest: int, highest: int) -> np.ndarray | None:
+    """Rescale, window and inversion as one multiply and add, where they are one."""
+    rescale, voi = tone.modality, tone.voi
+    if not isinstance(rescale, Rescale) or not isinstance(voi, Ramp) or voi.high <= voi.low:
+        return None
+    gain = rescale.slope / (voi.high - voi.low)
+    if not 1e-30 < abs(gain) < 1:  # steeper than one step from black to white needs a table's exactness
+        return None
+    # Subtracting a whole value inside the window first is exact, and keeps float32 from cancelling.
+    pivot = round(min(max(((voi.low + voi.high) / 2 - rescale.intercept) / rescale.slope, lowest), highest))
+    offset = (pivot * rescale.slope + rescale.intercept - voi.low) / (voi.high - voi.low)
+    if tone.invert:
+        gain, offset = -gain, 1 - offset
+    return np.array([pivot - lowest, gain, min(max(offset, -1e30), 1e30)], np.float32)
+
+
+def _resize(
+    frame: Frame, source: tuple[np.ndarray, ...], box: Box, shape: tuple[int, int], filter: str, top: int
+) -> np.ndarray:
+    x0, y0, x1, y1 = ((edge + frame.shift) / frame.reduction for edge in box)
+    rows = axis_weights(frame.words.shape[0], y0, y1, shape[0], filter)
+    columns = axis_weights(frame.words.shape[1], x0, x1, shape[1], filter)
+    words, coding, curve = source
+    return kernels.tone_and_resize(words, coding, curve, *rows, *columns, float(top))
+
+
+def _find_content(frame: Frame, source: tuple[np.ndarray, ...], recipe: Recipe) -> tuple[Box, bool]:
+    """The box to keep, and whether to mirror it so that its brighter half lies on the recipe's side."""
+    height, width = frame.shape
+    box: Box = (0.0, 0.0, float(width), float(height))
+    if not recipe.trim and recipe.flip == "none":
+        return box, False
+    cell = max(1, max(height, width) // _SURVEY_SIDE)
+    small = _resize(frame, source, box, (-(-height // cell), -(-width // cell)), "bilinear", 65535)
+    small = small.astype(np.float64) - small.min()
+    if recipe.trim and small.any():
+        filled = small > _BACKGROUND * small.max()
+        ys, xs = np.flatnonzero(filled.any(axis=1)), np.flatnonzero(filled.any(axis=0))
+        step_y, step_x = height / small.shape[0], width / small.shape[1]
+        box = (
+            float(math.floor(xs[0] * step_x)),
+            float(math.floor(ys[0] * step_y)),
+            float(min(math.ceil((xs[-1] + 1) * step_x), width)),
+            float(min(math.ceil((ys[-1] + 1) * step_y), height)),
+        )
+        small = small[:, xs[0] : xs[-1] + 1]
+    profile = small.sum(axis=0)
+    lean = profile @ (np.arange(profile.size) - (profile.size - 1) / 2)
+    return box, bool({"none": False, "left": lean > 0, "right": lean < 0}[recipe.flip])
