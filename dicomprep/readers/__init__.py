@@ -1,0 +1,1 @@
+"""From the bytes of a file to its frames and their description."""

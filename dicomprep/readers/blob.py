@@ -1,0 +1,138 @@
+"""Random access to a file's bytes, wherever they are."""
+
+import io
+import zlib
+from typing import IO, Any
+
+import xxhash
+
+from dicomprep.errors import Skip
+
+IN_MEMORY = 32 << 20  # smaller files are read in one go; larger ones frame by frame
+_CHUNK = 4 << 20
+
+
+class Blob:
+    """A seekable stream and, where it is small, all of its bytes.
+
+    `size` is None for a stream that is inflated as it is read. `path` is set for a whole local file.
+    """
+
+    def __init__(self, stream: IO[bytes], size: int | None, path: str | None = None) -> None:
+        self.data: bytes | None = None
+        if size is not None and size <= IN_MEMORY:
+            self.data = stream.read()
+            stream, size = io.BytesIO(self.data), len(self.data)
+        self.stream, self.size, self.path = stream, size, path
+
+    def peek(self, offset: int, length: int) -> bytes:
+        """Up to `length` bytes."""
+        self.stream.seek(offset)
+        return self.stream.read(length)
+
+    def read(self, offset: int, length: int) -> bytes | memoryview:
+        """Exactly `length` bytes, without a copy where they are in memory."""
+        self.require(offset + length)
+        if self.data is not None:
+            return memoryview(self.data)[offset : offset + length]
+        data = self.peek(offset, length)
+        if len(data) < length:
+            raise Skip("truncated", f"the data ends {length - len(data):,} bytes early")
+        return data
+
+    def require(self, end: int) -> None:
+        """Raise `Skip` if the file is known to be shorter than `end`."""
+        if self.size is not None and end > self.size:
+            raise Skip("truncated", f"the file is truncated: it has {self.size:,} of at least {end:,} bytes")
+
+    def digest(self) -> int:
+        """A 64-bit hash of all the bytes."""
+        if self.data is not None:
+            return xxhash.xxh3_64_intdigest(self.data)
+        state = xxhash.xxh3_64()
+        self.stream.seek(0)
+        while chunk := self.stream.read(_CHUNK):
+            state.update(chunk)
+        return state.intdigest()
+
+
+class _Derived(io.RawIOBase):
+    """A seekable stream computed from the bytes of another."""
+
+    position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (self.position if whence == io.SEEK_CUR else 0)
+        return self.position
+
+
+class _Span(_Derived):
+    def __init__(self, stream: IO[bytes], start: int, size: int) -> None:
+        self.stream, self.start, self.size = stream, start, size
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return super().seek(self.size + offset) if whence == io.SEEK_END else super().seek(offset, whence)
+
+    def readall(self) -> bytes:
+        return self._take(self.size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _take(self, length: int) -> bytes:
+        self.stream.seek(self.start + self.position)
+        data = self.stream.read(max(0, min(length, self.size - self.position)))
+        self.position += len(data)
+        return data
+
+
+class _Inflated(_Derived):
+    """Only what is read gets inflated, so a bomb behind the pixels costs nothing. Going back starts over."""
+
+    def __init__(self, blob: Blob, start: int, window_bits: int) -> None:
+        self.blob, self.start, self.window_bits = blob, start, window_bits
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self.inflater, self.consumed, self.produced = zlib.decompressobj(self.window_bits), self.start, 0
+
+    def readinto(self, buffer: Any) -> int:
+        if self.position < self.produced:
+            self._rewind()
+        while self.produced < self.position:
+            if not self._inflate(min(self.position - self.produced, _CHUNK)):
+                return 0
+        data = self._inflate(min(len(buffer), _CHUNK))
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+    def _inflate(self, most: int) -> bytes:
+        while most and not self.inflater.eof:
+            packed = self.inflater.unconsumed_tail
+            if not packed:
+                packed = self.blob.peek(self.consumed, 1 << 16)
+                self.consumed += len(packed)
+            data = self.inflater.decompress(packed, most)
+            if data or not packed:
+                self.produced += len(data)
+                return data
+        return b""
+
+
+def span(stream: IO[bytes], start: int, size: int) -> IO[bytes]:
+    """Part of a stream, as a stream."""
+    return io.BufferedReader(_Span(stream, start, size))
+
+
+def inflate(blob: Blob, start: int = 0, *, gzip: bool = False) -> Blob:
+    """The content of a gzip file, or of the raw deflate stream that begins at `start`."""
+    return Blob(io.BufferedReader(_Inflated(blob, start, 31 if gzip else -15), 1 << 16), None)

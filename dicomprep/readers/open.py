@@ -1,0 +1,37 @@
+"""Opening any file by its content."""
+
+from collections.abc import Collection
+
+from dicomprep.errors import Skip
+from dicomprep.limits import Limits
+from dicomprep.readers.blob import Blob, inflate
+from dicomprep.readers.dicom import DicomImage
+from dicomprep.readers.image import Image
+from dicomprep.readers.sniff import ARCHIVES, HEAD, PICTURES, sniff
+
+
+def open_image(blob: Blob, limits: Limits, formats: Collection[str]) -> Image:
+    """DICOM, or one of `formats`. Raises `Skip` for all else, with the reason "archive" for an archive."""
+    kind = sniff(blob.peek(0, HEAD))
+    if kind == "gzip":
+        blob = inflate(blob, gzip=True)
+        kind = sniff(blob.peek(0, HEAD))
+    if kind == "dicom":
+        return DicomImage(blob, limits)
+    if blob.size == 0:
+        raise Skip("empty", "the file is empty")
+    if kind in ARCHIVES and blob.size is not None:
+        raise Skip("archive", f"a {kind} archive; dp.ingest reads what is inside")
+    if kind == "litter":
+        raise Skip("litter", "a macOS housekeeping file")
+    if kind in (None, "gzip", *ARCHIVES):
+        raise Skip("not-dicom", "not a DICOM file")
+    if kind not in formats:
+        raise Skip("other-format", f"a {kind} file; include these with --formats {kind}")
+    if kind in PICTURES:
+        from dicomprep.readers.pictures import Picture
+
+        return Picture(blob, kind, limits)
+    from dicomprep.readers.volumes import Volume
+
+    return Volume(blob, kind, limits)

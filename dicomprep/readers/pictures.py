@@ -1,0 +1,71 @@
+"""PNG, JPEG and TIFF as an `Image`."""
+
+from typing import Any
+
+import imagecodecs
+import numpy as np
+from PIL import ImageOps, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
+
+from dicomprep.errors import Skip
+from dicomprep.limits import Limits
+from dicomprep.pixels.frame import Frame, luma_frame
+from dicomprep.readers import codecs, streams
+from dicomprep.readers.blob import Blob
+from dicomprep.readers.image import Image
+from dicomprep.recipe import Recipe
+
+_OPENERS: dict[str, Any] = {
+    "png": PngImagePlugin.PngImageFile,
+    "jpeg": JpegImagePlugin.JpegImageFile,
+    "tiff": TiffImagePlugin.TiffImageFile,
+}
+_GREY_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
+
+
+class Picture(Image):
+    def __init__(self, blob: Blob, kind: str, limits: Limits) -> None:
+        blob.stream.seek(0)
+        self._blob, self._kind, self._limits = blob, kind, limits
+        self._picture: Any = _OPENERS[kind](blob.stream)
+        self._shape = self._picture.height, self._picture.width
+        limits.check("pixels", self._shape[0] * self._shape[1])
+        self.frames = self._picture.n_frames if kind == "tiff" else 1
+        limits.check("frames", self.frames)
+
+    def frame(self, index: int, recipe: Recipe) -> Frame:
+        picture = self._picture
+        picture.seek(index)
+        self._limits.check("pixels", picture.height * picture.width)
+        deep_colour = self._kind == "png" and picture.mode.startswith("RGB") and self._blob.peek(24, 1) == b"\x10"
+        if deep_colour or self._kind == "jpeg":
+            data = self._blob.peek(0, self._blob.size or self._limits.header_bytes)
+        if deep_colour:  # Pillow would keep only the high byte
+            samples = imagecodecs.png_decode(data)
+            if samples.shape[2] == 2:
+                return Frame(np.ascontiguousarray(samples[..., 0]), 16)
+            return luma_frame(samples, 16)
+        stream = streams.inspect(data) if self._kind == "jpeg" and picture.mode != "CMYK" else None
+        if stream and codecs.may_be_cut(np.asarray(picture), stream):
+            codecs.DECODERS["jpeg"](stream)  # which raises if it is
+        upright = ImageOps.exif_transpose(picture)
+        self._shape = upright.height, upright.width
+        if upright.mode in ("1", "LA"):
+            upright = upright.convert("L")
+        if upright.mode not in _GREY_MODES:
+            return luma_frame(np.asarray(upright.convert("RGB")), 8)
+        words = np.asarray(upright)
+        words = words.astype(words.dtype.newbyteorder("="), copy=False)
+        if words.ndim != 2:
+            raise Skip("unsupported", f"pictures of mode {upright.mode} are not supported")
+        # Pillow undoes TIFF's white-is-zero only up to 8 bits.
+        inverted = self._kind == "tiff" and picture.tag_v2.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO
+        return Frame(words, 8 * words.itemsize, words.dtype.kind == "i", invert=inverted and words.itemsize > 1)
+
+    def describe(self, index: int) -> dict[str, Any]:
+        return {
+            "encoding": self._kind,
+            "source_height": self._shape[0],
+            "source_width": self._shape[1],
+            "flags": ["lossy"] if self._kind == "jpeg" else [],
+        }

@@ -1,0 +1,99 @@
+"""A fast walk over plain little-endian headers, which on small slices cost more than the pixels.
+
+It only finds where top-level elements lie, and gives up on anything unusual, which then goes to pydicom.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numba import njit
+
+from dicomprep.readers.sniff import LONG_VRS
+
+UNDEFINED = 0xFFFFFFFF
+PIXEL_TAGS = (0x7FE00008, 0x7FE00009, 0x7FE00010)
+_ITEM, _ITEM_END, _SEQUENCE_END = 0xFFFEE000, 0xFFFEE00D, 0xFFFEE0DD
+_SHORT_VRS = b"AE AS AT CS DA DS DT FD FL IS LO LT PN SH SL SS ST TM UI UL US".split()
+_VR_NAMES: dict[int, str | None] = {int.from_bytes(vr, "little"): vr.decode() for vr in (*_SHORT_VRS, *LONG_VRS)}
+_HEAD_BYTES = np.zeros(1 << 16, np.uint8)  # the size of an element's tag, VR and length, by VR
+_HEAD_BYTES[list(_VR_NAMES)] = [8] * len(_SHORT_VRS) + [12] * len(LONG_VRS)
+_VR_NAMES[0] = None
+_SQ = int.from_bytes(b"SQ", "little")
+_IMPLICIT, _DEFLATED = b"1.2.840.10008.1.2", (b"1.2.840.10008.1.2.1.99", b"1.2.840.10008.1.2.4.95")
+
+Finder = Callable[[int], tuple[str | None, bytes, bool] | None]
+
+
+def scan(data: bytes) -> tuple[Finder, tuple[int, str | None, int, int]] | None:
+    """A function that finds elements by tag, and the pixel data's tag, VR, offset and length."""
+    if data[128:132] != b"DICM":
+        return None
+    table = _walk(np.frombuffer(data, np.uint8), _HEAD_BYTES)
+    if not len(table):
+        return None
+    tags, vrs, offsets, lengths = table.T.tolist()
+    places = dict(zip(tags[:-1], range(len(tags)), strict=False))
+
+    def find(tag: int) -> tuple[str | None, bytes, bool] | None:
+        if (i := places.get(tag)) is None:
+            return None
+        return _VR_NAMES[vrs[i]], data[offsets[i] : offsets[i] + lengths[i]], not vrs[i]
+
+    syntax = (find(0x00020010) or (None, b""))[1].strip(b" \0")
+    if not syntax or syntax in _DEFLATED or (syntax == _IMPLICIT) != (not vrs[-1]):
+        return None
+    return find, (tags[-1], _VR_NAMES[vrs[-1]], offsets[-1], lengths[-1])
+
+
+@njit(nogil=True, cache=True)
+def _word(data: np.ndarray, at: int) -> int:
+    return int(data[at]) | int(data[at + 1]) << 8
+
+
+@njit(nogil=True, cache=True)
+def _walk(data: np.ndarray, head_bytes: np.ndarray) -> np.ndarray:
+    """Rows of tag, VR, offset and length that end with the pixel data's; no rows if in any doubt."""
+    table = np.empty((2048, 4), np.int64)
+    at, found, previous = 132, 0, 0
+    depth = 0  # odd inside a sequence of undefined length, even inside one of its items
+    in_meta, implicit = True, False
+    while at + 12 <= data.size and found < len(table):
+        tag = _word(data, at) << 16 | _word(data, at + 2)
+        vr, length = _word(data, at + 4), _word(data, at + 4) | _word(data, at + 6) << 16
+        if depth % 2 or tag >> 16 == 0xFFFE:
+            at += 8
+            if depth % 2 and tag == _ITEM:
+                depth, at = (depth + 1, at) if length == UNDEFINED else (depth, at + length)
+            elif depth and length == 0 and tag == (_SEQUENCE_END if depth % 2 else _ITEM_END):
+                depth -= 1
+                if depth == 0:
+                    table[found - 1, 3] = at - 8 - table[found - 1, 2]
+            else:
+                break
+            continue
+        if in_meta and tag >> 16 != 2:
+            in_meta, implicit = False, not (65 <= data[at + 4] <= 90 and 65 <= data[at + 5] <= 90)
+            if tag >> 16 != 8:
+                break
+        if implicit:
+            vr, at = 0, at + 8
+        elif head_bytes[vr] == 8:
+            length, at = _word(data, at + 6), at + 8
+        elif head_bytes[vr] == 12:
+            length, at = _word(data, at + 8) | _word(data, at + 10) << 16, at + 12
+        else:
+            break
+        if depth == 0:
+            if tag <= previous:
+                break
+            table[found, 0], table[found, 1], table[found, 2], table[found, 3] = tag, vr, at, length
+            found, previous = found + 1, tag
+            if tag in PIXEL_TAGS:
+                return table[:found]
+        if length != UNDEFINED:
+            at += length
+        elif implicit or vr == _SQ:
+            depth += 1
+        else:
+            break
+    return table[:0]
