@@ -1,0 +1,1 @@
+"""The cache on disk: its format, writer and reader."""

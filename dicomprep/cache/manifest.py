@@ -1,0 +1,92 @@
+"""The JSON file that says what a cache consists of. Replacing it is the commit."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dicomprep.disk import replacing
+from dicomprep.errors import DicomprepError, cause, check_version, whole
+from dicomprep.recipe import Recipe
+
+NAME = "manifest.json"
+FORMAT = "dicomprep-cache"
+VERSION = 1
+PART_NAME = re.compile(r"planes-\d{5,}\.npy|(index|files)-[0-9a-f]{16}\.parquet")
+
+
+class Part(NamedTuple):
+    """A shard or a piece of a table."""
+
+    file: str
+    length: int  # in planes or records
+    checksum: str
+
+
+def shard_name(number: int) -> str:
+    return f"planes-{number:05d}.npy"
+
+
+def shard_number(part: Part) -> int:
+    return int(part.file.removeprefix("planes-").removesuffix(".npy"))
+
+
+def is_cache(folder: Path) -> bool:
+    """Whether a folder is a cache, and not a source that happens to hold a file of the manifest's name."""
+    try:
+        with (folder / NAME).open("rb") as file:
+            return FORMAT.encode() in file.read(100)
+    except OSError:
+        return False
+
+
+@dataclass
+class Manifest:
+    recipe: Recipe
+    rows: int = 0
+    next_shard: int = 0  # names are never reused, so an open reader can't mistake one shard for another
+    compact: bool = False  # each table is one part, in which no record replaces another
+    tags: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+    shards: list[Part] = field(default_factory=list)
+    index: list[Part] = field(default_factory=list)
+    files: list[Part] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            content = json.loads((folder / NAME).read_bytes())
+            if not isinstance(content, dict) or content.get("format") != FORMAT:
+                raise DicomprepError(f"{folder} is not a dicomprep cache: its {NAME} is another program's.")
+            check_version(folder, content["version"], VERSION)
+            parts: dict[str, Any] = {
+                key: [Part(**part) for part in content[key]] for key in ("shards", "index", "files")
+            }
+            for part in (part for group in parts.values() for part in group):
+                whole("length", part.length, 0)
+                if not PART_NAME.fullmatch(part.file):
+                    raise ValueError(f"{part.file!r} is no name of a cache's file")
+            rows, next_shard = (whole(key, content[key], 0) for key in ("rows", "next_shard"))
+            plain = {key: content[key] for key in ("compact", "tags", "sources")}
+            return cls(Recipe(**content["recipe"]), rows, next_shard, **plain, **parts)
+        except (FileNotFoundError, NotADirectoryError):
+            state = f"it has no {NAME}" if folder.exists() else "there is no such folder"
+            raise DicomprepError(
+                f"{folder} is not a dicomprep cache: {state}. Make one with `dicomprep ingest`."
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DicomprepError(
+                f"{folder / NAME} is damaged or unreadable: {cause(error)}. Restore it, or ingest to a new folder."
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, "version": VERSION} | vars(self) | {"recipe": self.recipe.to_dict()}
+        for key in ("shards", "index", "files"):
+            content[key] = [part._asdict() for part in getattr(self, key)]
+        with replacing(folder / NAME) as temporary:
+            temporary.write_text(json.dumps(content, indent=1) + "\n")
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.shards + self.index + self.files

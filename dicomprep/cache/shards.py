@@ -1,0 +1,97 @@
+"""Shards: `.npy` files of planes, whose header has a fixed size so that they can grow."""
+
+import math
+import os
+import struct
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from dicomprep.cache.manifest import Part
+from dicomprep.disk import map_file
+from dicomprep.errors import DicomprepError, cause
+from dicomprep.recipe import Recipe
+
+HEADER_BYTES = 128
+SHARD_BYTES = 256 << 20
+
+checksum = xxhash.xxh3_64_intdigest
+
+
+def plane_bytes(recipe: Recipe) -> int:
+    return math.prod(recipe.shape) * (1 if recipe.dtype == "uint8" else 2)
+
+
+def header(recipe: Recipe, length: int) -> bytes:
+    """Version 1.0 of NumPy's format, padded to `HEADER_BYTES`."""
+    fields = {"descr": np.dtype(recipe.dtype).str, "fortran_order": False, "shape": (length, *recipe.shape)}
+    text = repr(fields).ljust(HEADER_BYTES - 11) + "\n"
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
+
+
+class ShardWriter:
+    """Appends planes with ordinary writes, so that a full disk is an error and not a signal."""
+
+    def __init__(self, path: Path, recipe: Recipe, hashed: bool = True) -> None:
+        self.path, self.length, self._recipe = path, 0, recipe
+        self._hash = xxhash.xxh3_64() if hashed else None
+        self._file = open(path, "wb")  # noqa: SIM115
+        self._file.write(header(recipe, 0))
+
+    def append(self, plane: bytes | memoryview) -> int:
+        """Write one plane, and return its slot."""
+        self._file.write(plane)
+        if self._hash:
+            self._hash.update(plane)
+        self.length += 1
+        return self.length - 1
+
+    def flush(self, durable: bool = True) -> Part:
+        """Make the file a valid array of the planes so far."""
+        self._file.flush()
+        os.pwrite(self._file.fileno(), header(self._recipe, self.length), 0)
+        if durable:
+            os.fsync(self._file.fileno())
+        return Part(self.path.name, self.length, self._hash.hexdigest() if self._hash else "")
+
+    def close(self) -> None:
+        """Let go of the file. What wasn't flushed doesn't count."""
+        try:
+            self._file.close()
+        except OSError:
+            self._file.raw.close()
+
+
+def trim(folder: Path, part: Part, recipe: Recipe) -> None:
+    """Cut off the planes that an interrupted run wrote after its last commit."""
+    path, size = folder / part.file, HEADER_BYTES + part.length * plane_bytes(recipe)
+    if path.exists() and path.stat().st_size > size:
+        with open(path, "r+b") as file:
+            file.write(header(recipe, part.length))
+            file.truncate(size)
+
+
+def check_size(folder: Path, part: Part, recipe: Recipe) -> None:
+    """Raise unless the shard is there and long enough. Reading a map past its file's end is a SIGBUS."""
+    needed = HEADER_BYTES + part.length * plane_bytes(recipe)
+    try:
+        size = os.stat(os.path.join(folder, part.file)).st_size
+        problem = f"truncated: it has {size:,} of {needed:,} bytes" if size < needed else None
+    except OSError as error:
+        problem = f"missing ({cause(error)})"
+    if problem:
+        raise DicomprepError(
+            f"The shard {folder / part.file} is {problem}. Run `dicomprep verify --repair` on the cache, "
+            "or open it again if it was overwritten."
+        )
+
+
+def map_planes(folder: Path, part: Part, recipe: Recipe) -> np.ndarray:
+    """A shard's committed planes, mapped read-only."""
+    check_size(folder, part, recipe)
+    try:
+        data = map_file(folder / part.file)
+    except OSError as error:
+        raise DicomprepError(f"Can't map the shard {folder / part.file}: {cause(error)}.") from error
+    return data[HEADER_BYTES:][: part.length * plane_bytes(recipe)].view(recipe.dtype).reshape(-1, *recipe.shape)
