@@ -1,0 +1,1 @@
+"""From sources to a cache: listing, workers, bookkeeping and reports."""

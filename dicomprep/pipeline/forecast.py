@@ -1,0 +1,50 @@
+"""A dry run: what an ingest would find, from headers alone."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from dicomprep.cache.schema import ARCHIVE
+from dicomprep.cache.shards import plane_bytes
+from dicomprep.pipeline.archives import Unpacker
+from dicomprep.pipeline.items import Item
+from dicomprep.pipeline.jobs import Job
+from dicomprep.pipeline.listing import Lister
+from dicomprep.pipeline.pools import Pool
+from dicomprep.pipeline.progress import Progress
+from dicomprep.pipeline.report import Report
+from dicomprep.pipeline.run import warn_of_space
+from dicomprep.pipeline.sources import Pick
+
+
+def forecast(picks: Sequence[Pick], folder: Path, job: Job, pool: Pool, progress: Progress, report: Report) -> None:
+    """Fill in the report. Copies and damaged pixels only show in decoding, so its counts are upper bounds."""
+    lister = Lister(job.storage_options, avoid=folder)
+    listed = {item.url or item.path: item for pick in picks for item in lister.list(0, pick)}
+    progress.start("Scanning", sum(item.weight for item in listed.values()))
+
+    def scan(items: Iterable[Item], suspect: bool) -> None:
+        archives = []
+        members = (member for item in items for member in unpacker.expand(item, suspect))
+        for item, outcome in pool.map(job, "survey", members, progress.draw):
+            if outcome.skip and outcome.skip.reason == ARCHIVE:
+                archives += [] if item.skip else [item]
+                continue
+            item.release()
+            progress.advance(item.weight)
+            report.bytes_in += item.weight
+            if outcome.skip:
+                report.note_skip(item.path, outcome.skip.reason, outcome.skip.detail)
+            for record in outcome.records:
+                report.files += 1
+                report.note_images(record, record["frames"])
+        if archives:
+            scan(archives, True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        job = replace(job, staging=Path(scratch))
+        unpacker = Unpacker(job.limits, job.storage_options, job.staging, lambda item: True)
+        scan(listed.values(), False)
+    report.rows, report.bytes_out = report.images, report.images * plane_bytes(job.recipe)
+    warn_of_space(folder, report.bytes_out)

@@ -1,0 +1,107 @@
+"""`dp.ingest`."""
+
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dicomprep.cache.folder import inspect
+from dicomprep.cache.writer import writing
+from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.limits import Limits
+from dicomprep.pipeline.cluster import DaskPool
+from dicomprep.pipeline.forecast import forecast
+from dicomprep.pipeline.items import is_remote
+from dicomprep.pipeline.jobs import Job
+from dicomprep.pipeline.pools import LocalPool
+from dicomprep.pipeline.progress import Progress
+from dicomprep.pipeline.report import Report
+from dicomprep.pipeline.run import Run
+from dicomprep.pipeline.selection import Selection, Where, Words, keywords
+from dicomprep.pipeline.sources import Sources, resolve
+from dicomprep.recipe import Recipe, as_recipe
+from dicomprep.text import count, printable
+
+
+def ingest(
+    sources: Sources,
+    cache: PathLike,
+    recipe: Recipe | PathLike | None = None,
+    *,
+    workers: int | None = None,
+    formats: Words = (),
+    modality: Words = (),
+    where: Where = (),
+    localizers: bool = True,
+    tags: Words = (),
+    limits: Limits | None = None,
+    strict: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    progress: bool = True,
+    client: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Cache every image of the sources. Run again, it reads only what is new, changed or failed.
+
+    >>> print(dp.ingest("archive/", "cache/", "chest-xray", modality="CR,DX"))
+
+    Args:
+        sources: Folders, files, archives, globs, URLs, DICOMDIRs or text files of paths; one or a list.
+        cache: A new or empty folder, or a cache of the same recipe.
+        recipe: A `Recipe`, a preset's name or a TOML file.
+        workers: Processes; by default one for each CPU that this process may use.
+        formats: Formats to read besides DICOM, such as "png,nifti", or "all".
+        modality: The modalities to keep.
+        where: Conditions that must all hold, such as "ViewPosition=PA,AP" or {"PatientSex": "F"}.
+        localizers: Whether to keep scout images.
+        tags: DICOM keywords to add to the index, as text columns.
+        limits: Bounds on one file's size and time.
+        strict: Raise at the end if any file failed. The others are cached all the same.
+        overwrite: Replace the cache that is there.
+        dry_run: Read headers only, write nothing, and report what a new cache would hold.
+        progress: Show progress on standard error.
+        client: A Dask client, or a scheduler's address, to do the work.
+        storage_options: For fsspec, such as {"anon": True}.
+    """
+    started = time.monotonic()
+    selection = Selection.parse(formats, modality, where, localizers)
+    job = Job(as_recipe(recipe), limits or Limits(), selection, (), dict(storage_options or {}))
+    folder, tags = cache_folder(cache), keywords(tags)
+    workers = None if workers is None else whole("workers", workers)
+    picks = resolve(sources, job.storage_options)
+    report = Report(str(cache), dry_run)
+    pool = LocalPool(workers) if client is None or dry_run else DaskPool(client)
+    with closing(pool), closing(Progress(progress)) as bar:
+        if dry_run:
+            inspect(folder, job.recipe, overwrite)
+            forecast(picks, folder, job, pool, bar, report)
+        else:
+            # The pool closes before the writer too, so that no worker writes to a folder that is unlocked.
+            with writing(folder, job.recipe, overwrite) as writer, closing(pool):
+                writer.add_tags(tags)
+                job = replace(job, tags=tuple(writer.manifest.tags), staging=writer.staging, adopt=client is not None)
+                Run(writer, job, pool, bar, report)(picks)
+                report.rows = writer.manifest.rows
+    report.seconds = time.monotonic() - started
+    if strict:
+        check_strict(report)
+    return report
+
+
+def check_strict(report: Report) -> None:
+    """Raise if any file failed."""
+    if report.failures:
+        first = report.failures[0]
+        raise DicomprepError(
+            printable(f"{count(report.failed, 'file')} failed, the first {first.path}: {first.detail}.")
+        )
+
+
+def cache_folder(cache: PathLike) -> Path:
+    if not str(cache) or is_remote(str(cache)):
+        raise SettingError(f"The cache must be a local or mounted folder, not {cache!r}.")
+    return Path(cache).expanduser().absolute()

@@ -1,0 +1,62 @@
+"""Progress on standard error: a bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+_LINE_EVERY = 10.0  # seconds
+_BAR_EVERY = 0.2
+
+
+class Progress:
+    """Counts files, and measures the way to go in bytes, since archives don't say how many files they hold."""
+
+    def __init__(self, shown: bool, unit: str = "files") -> None:
+        self._shown, self._unit = shown, unit
+        self._bar: Any = None
+        self.start("Listing", 0)
+
+    def start(self, step: str, total: int) -> None:
+        self._step, self.total, self.done, self._files = step, total, 0, 0
+        self._started = self._drawn = time.monotonic()
+        if self._shown and total and not sys.stderr.isatty():
+            print(f"{step}...", file=sys.stderr, flush=True)
+
+    def advance(self, weight: int) -> None:
+        self._files += 1
+        self.done += weight
+        self.draw()
+
+    def draw(self) -> None:
+        now = time.monotonic()
+        if not self._shown or now - self._drawn < _BAR_EVERY:
+            return
+        terminal = sys.stderr.isatty()
+        if not terminal and now - self._drawn < _LINE_EVERY:
+            return
+        self._drawn, elapsed = now, now - self._started
+        text = f"{self._files:,} {self._unit}, {self._files / elapsed:,.0f} {self._unit}/s"
+        share = min(self.done / self.total, 1.0) if self.total else None
+        if share:
+            text = f"{share:.0%}, {text}, {timedelta(seconds=round(elapsed * (1 - share) / share))} left"
+        if not terminal:
+            print(f"{self._step}: {text}", file=sys.stderr, flush=True)
+            return
+        self._bar = self._bar or _new_bar()
+        self._bar.update(self._bar.task_ids[0], description=self._step, completed=share or 0, text=text, refresh=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+
+def _new_bar() -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    columns = ("{task.description}", progress.BarColumn(24), "{task.fields[text]}")
+    bar = progress.Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+    bar.add_task("", total=1.0, text="")
+    bar.start()
+    return bar

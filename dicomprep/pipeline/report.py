@@ -1,0 +1,84 @@
+"""What an ingest did, for people and for programs."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dicomprep.glossary import FAILURES, FLAGS, REASONS
+from dicomprep.text import byte_size, commonest, count, printable, tally_lines
+
+
+class Failure(NamedTuple):
+    path: str
+    reason: str
+    detail: str
+
+
+@dataclass
+class Report:
+    """`print(report)` gives the summary."""
+
+    cache: str
+    dry_run: bool = False
+    images: int = 0  #: planes that this run added or renewed
+    rows: int = 0  #: in the cache now
+    files: int = 0  #: that gave those planes
+    unchanged: int = 0  #: files and whole archives that were cached already
+    changed: int = 0  #: files whose rows got other pixels, or lost theirs
+    skipped: Counter[str] = field(default_factory=Counter)  #: files, by reason
+    flags: Counter[str] = field(default_factory=Counter)  #: this run's planes, by flag
+    modalities: Counter[str] = field(default_factory=Counter)
+    source_sizes: Counter[str] = field(default_factory=Counter)
+    failures: list[Failure] = field(default_factory=list)  #: the first few; `cache.skipped` has all
+    bytes_in: int = 0
+    bytes_out: int = 0
+    seconds: float = 0.0
+    advice: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> int:
+        """The files that should have given planes and didn't."""
+        return sum(number for reason, number in self.skipped.items() if reason in FAILURES)
+
+    @property
+    def found_images(self) -> bool:
+        """Whether the sources hold any image that is in the cache now."""
+        return bool(self.rows and (self.files or self.unchanged or self.skipped["duplicate"]))
+
+    def note_images(self, record: dict[str, Any], number: int = 1) -> None:
+        self.images += number
+        self.modalities[record.get("modality") or "unknown"] += number
+        self.source_sizes[f"{record['source_height']} x {record['source_width']}"] += number
+        for flag in record["flags"]:
+            self.flags[flag] += number
+
+    def note_skip(self, path: str, reason: str, detail: str) -> None:
+        self.skipped[reason] += 1
+        if reason in FAILURES and len(self.failures) < 10:
+            self.failures.append(Failure(path, reason, detail))
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"failed": self.failed, "failures": [f._asdict() for f in self.failures]}
+
+    def __str__(self) -> str:
+        what = f"{count(self.images, 'image')} from {count(self.files, 'file')}"
+        sizes = f"{byte_size(self.bytes_in)} in, {byte_size(self.bytes_out)} out"
+        if self.dry_run:
+            lines = [f"Would cache up to {what}: {sizes}. Nothing was written."]
+        else:
+            lines = [
+                f"Cached {what} in {self.seconds:.1f} s: {sizes}.",
+                f"{self.cache} holds {count(self.rows, 'row')}.",
+            ]
+        if self.unchanged or self.changed:
+            lines.append(f"Of the files cached before, {self.unchanged:,} had not changed and {self.changed:,} had.")
+        if self.images:
+            lines += [f"Modalities:   {commonest(self.modalities)}", f"Source sizes: {commonest(self.source_sizes, 4)}"]
+        lines += tally_lines("Skipped files", self.skipped, REASONS) + tally_lines("Flagged images", self.flags, FLAGS)
+        if self.failures:
+            lines += ["", "Failed files:", *(f"  {f.path}: {f.detail}" for f in self.failures)]
+            if self.failed > len(self.failures):
+                lines.append(f"  and {self.failed - len(self.failures):,} more; `dicomprep info --skipped` lists all")
+        if self.advice:
+            lines += ["", *self.advice]
+        return "\n".join(map(printable, lines))
