@@ -1,0 +1,1 @@
+"""From a cache to model input: the transform, loading, labels and splits."""

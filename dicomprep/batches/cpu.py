@@ -1,0 +1,195 @@
+"""The fused CPU back end: from planes wherever they lie to the finished batch, in one pass."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numba import carray, njit, types
+from numba.extending import intrinsic
+
+from dicomprep.batches.plan import Plan
+from dicomprep.batches.threads import in_parallel
+from dicomprep.pixels.kernels import blend_columns
+
+
+def run(addresses: np.ndarray, shape: tuple[int, ...], itemsize: int, plan: Plan, out: np.ndarray, last: bool) -> None:
+    """Fill `out`: contiguous float32 (B, C, H, W), or (B, H, W, C) if the channels come `last`."""
+    word = np.uint8(0) if itemsize == 1 else np.uint16(0)
+    height, width = shape
+    if plan.place is None:  # a kernel of its own, which compiles in a fraction of the time
+        loop = partial(_shade_planes, addresses.ravel(), word, height * width, plan.tone, out, last)
+    else:
+        loop = partial(_warp_planes, addresses.ravel(), word, (height, width), plan.tone, plan.place, out, last)
+    in_parallel(loop, addresses.size, out.size + addresses.size * height * width)
+
+
+def copy_planes(addresses: np.ndarray, out: np.ndarray) -> None:
+    """Copy the planes at `addresses` into the contiguous array `out`."""
+    if addresses.size:
+        target = out.reshape(addresses.size, -1).view(np.uint8)
+        in_parallel(partial(_copy, addresses.ravel(), target), addresses.size, target.size // 4)
+
+
+def _type_pointer(context: Any, address: Any, word: Any) -> Any:
+    """An address as a pointer to values of the type of `word`."""
+    pointer = types.CPointer(word)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(address, word), generate
+
+
+_pointer: Any = intrinsic(_type_pointer)
+
+
+@njit(nogil=True, cache=True)
+def _copy(addresses: np.ndarray, target: np.ndarray, start: int, stop: int) -> None:
+    for i in range(start, stop):
+        source, row = carray(_pointer(addresses[i], np.uint8(0)), target.shape[1]), target[i]
+        for x in range(row.size):
+            row[x] = source[x]
+
+
+@njit(nogil=True, cache=True)
+def _shade_planes(
+    addresses: np.ndarray, word: Any, pixels: int, tone: np.ndarray, out: np.ndarray, last: bool, start: int, stop: int
+) -> None:
+    each = addresses.size // len(out)
+    for i in range(start, stop):
+        _emit(carray(_pointer(addresses[i], word), pixels), tone[i], out[i // each], i % each * tone.shape[1], last)
+
+
+@njit(nogil=True, cache=True)
+def _warp_planes(
+    addresses: np.ndarray,
+    word: Any,
+    shape: tuple[int, int],
+    tone: np.ndarray,
+    place: np.ndarray,
+    out: np.ndarray,
+    last: bool,
+    start: int,
+    stop: int,
+) -> None:
+    each = addresses.size // len(out)
+    warped = np.empty((out.shape[1], out.shape[2]) if last else (out.shape[2], out.shape[3]), np.float32)
+    for i in range(start, stop):
+        _resample(carray(_pointer(addresses[i], word), shape), place[i], warped)
+        turned = warped if place[i, 6] == 1 and place[i, 7] == 0 else _rotate(warped, place[i, 6], place[i, 7])
+        _emit(turned.ravel(), tone[i], out[i // each], i % each * tone.shape[1], last)
+
+
+@njit(inline="always")
+def _shade(value: Any, gain: Any, offset: Any, scale: Any, shift: Any) -> Any:
+    return min(max(np.float32(value) * gain + offset, np.float32(0)), np.float32(1)) * scale + shift
+
+
+@njit(nogil=True, cache=True, fastmath={"nnan", "nsz"})
+def _emit(values: np.ndarray, tone: np.ndarray, sample: np.ndarray, channel: int, last: bool) -> None:
+    if last and sample.shape[2] == 3 and len(tone) == 3:  # a known stride lets the compiler vectorise
+        flat = sample.ravel()
+        (g0, o0, s0, t0), (g1, o1, s1, t1), (g2, o2, s2, t2) = tone[0], tone[1], tone[2]
+        for x in range(values.size):
+            value = values[x]
+            flat[3 * x] = _shade(value, g0, o0, s0, t0)
+            flat[3 * x + 1] = _shade(value, g1, o1, s1, t1)
+            flat[3 * x + 2] = _shade(value, g2, o2, s2, t2)
+        return
+    for f in range(len(tone)):
+        gain, offset, scale, shift = tone[f]
+        if last:
+            pixels = sample.reshape(values.size, sample.shape[2])
+            for x in range(values.size):
+                pixels[x, channel + f] = _shade(values[x], gain, offset, scale, shift)
+        else:
+            target = sample[channel + f].ravel()
+            for x in range(values.size):
+                target[x] = _shade(values[x], gain, offset, scale, shift)
+
+
+@njit(nogil=True, cache=True)
+def _weights(low: float, high: float, size: int, length: int, flip: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each output pixel's first source pixel and its weights, all within the plane."""
+    step = (high - low) / size
+    stretch, first, end = max(step, 1.0), int(np.floor(low)), int(np.ceil(high))
+    reach = int(np.ceil(2 * stretch))
+    taps, slope = min(reach, length), 1 / stretch
+    starts, weights = np.empty(size, np.int64), np.zeros((size, taps), np.float32)
+    for i in range(size):
+        centre = low + ((size - 1 - i if flip else i) + 0.5) * step
+        begin = int(np.floor(centre - stretch + 0.5))
+        starts[i] = start = min(max(begin, 0), length - taps)
+        total = 0.0
+        for j in range(max(begin, first), min(begin + reach, end)):
+            weight = max(1 - abs(j + 0.5 - centre) * slope, 0.0)
+            total += weight
+            if 0 <= j < length:
+                weights[i, j - start] = weight
+        share = np.float32(1 / total)
+        for k in range(taps):
+            weights[i, k] *= share
+    return starts, weights
+
+
+@njit(nogil=True, cache=True, fastmath={"contract"})
+def _resample(plane: np.ndarray, place: np.ndarray, out: np.ndarray) -> None:
+    x0, y0, x1, y1 = place[:4]
+    (height, width), flip_x, flip_y = out.shape, place[4] != 0, place[5] != 0
+    inside = x0 >= 0 and y0 >= 0 and x1 <= plane.shape[1] and y1 <= plane.shape[0]
+    if inside and x0 == int(x0) and y0 == int(y0) and x1 - x0 == width and y1 - y0 == height:  # a plain crop
+        for y in range(height):
+            line, target = plane[int(y0) + (height - 1 - y if flip_y else y), int(x0) :], out[y]
+            if flip_x:
+                for x in range(width):
+                    target[x] = line[np.uint64(width - 1 - x)]
+            else:
+                for x in range(width):
+                    target[x] = line[x]
+        return
+    row_starts, row_weights = _weights(y0, y1, height, plane.shape[0], flip_y)
+    column_starts, column_weights = _weights(x0, x1, width, plane.shape[1], flip_x)
+    left = min(column_starts[0], column_starts[-1])
+    right = max(column_starts[0], column_starts[-1]) + column_weights.shape[1]
+    for x in range(width):
+        column_starts[x] -= left
+    band, done = np.zeros((4, right - left), np.float32), np.empty((4, width), np.float32)
+    taps = row_weights.shape[1]
+    for top in range(0, height, 4):
+        for i in range(min(4, height - top)):
+            total, first, weights = band[i], row_starts[top + i], row_weights[top + i]
+            total[:] = 0
+            for k in range(0, taps, 2):
+                pair = min(k + 1, taps - 1)
+                a, b = plane[first + k, left:], plane[first + pair, left:]
+                wa, wb = weights[k], weights[pair] if pair > k else np.float32(0)
+                for x in range(total.size):
+                    total[x] += np.float32(a[x]) * wa + np.float32(b[x]) * wb
+        blend_columns(band, column_starts, column_weights, done)
+        for i in range(min(4, height - top)):
+            source, target = done[i], out[top + i]
+            for x in range(width):
+                target[x] = source[x]
+
+
+@njit(nogil=True, cache=True)
+def _rotate(image: np.ndarray, cos: float, sin: float) -> np.ndarray:
+    height, width = image.shape
+    framed = np.zeros((height + 3, width + 3), np.float32)  # so that the loop needs no test for the edge
+    for y in range(height):
+        for x in range(width):
+            framed[y + 1, x + 1] = image[y, x]
+    out = np.empty_like(image)
+    for y in range(height):
+        dy = y + 0.5 - height / 2
+        for x in range(width):
+            dx = x + 0.5 - width / 2
+            u = min(max(cos * dx - sin * dy + width / 2 + 0.5, 0.0), width + 1.0)
+            v = min(max(sin * dx + cos * dy + height / 2 + 0.5, 0.0), height + 1.0)
+            left, top = np.uint32(u), np.uint32(v)
+            across, down = np.float32(u - left), np.float32(v - top)
+            right, bottom = np.uint32(left + 1), np.uint32(top + 1)
+            upper = framed[top, left] + across * (framed[top, right] - framed[top, left])
+            lower = framed[bottom, left] + across * (framed[bottom, right] - framed[bottom, left])
+            out[y, x] = upper + down * (lower - upper)
+    return out

@@ -1,0 +1,54 @@
+"""A cache as a dataset for torch's own DataLoader."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dicomprep.batches.loader import check_transform
+from dicomprep.batches.samples import select
+from dicomprep.batches.transform import BatchTransform
+from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.disk import PathLike
+from dicomprep.errors import RowError
+
+
+class CacheDataset(torch.utils.data.Dataset):
+    """Items are planes as tensors, or (plane, label) pairs. Workers map the same shards, so share one copy.
+
+    It is fastest to leave `transform` out here, and apply it to each batch in the main process.
+
+    >>> for planes, targets in DataLoader(dp.CacheDataset(cache, labels=labels), 64, num_workers=2):
+    ...     logits = model(transform(planes))
+    """
+
+    def __init__(
+        self,
+        cache: Cache | PathLike,
+        transform: BatchTransform | None = None,
+        *,
+        labels: Any = None,
+        rows: Any = None,
+    ) -> None:
+        self.cache, self.transform = as_cache(cache), check_transform(transform)
+        selected, self._labels = select(self.cache, rows, labels)
+        self._length = len(selected)
+        self._rows = None if np.array_equal(selected, np.arange(self._length)) else selected  # keeps pickles small
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        places = np.asarray(indices, np.int64)
+        if (outside := (places >= self._length) | (places < -self._length)).any():
+            raise RowError(f"Item {places[outside][0]} is outside the dataset, which has {self._length:,}.")
+        places = places % self._length
+        rows = places if self._rows is None else self._rows[places]
+        images = self.transform.gather(self.cache, rows) if self.transform else torch.from_numpy(self.cache.take(rows))
+        if self._labels is None:
+            return list(images)
+        return list(zip(images, torch.from_numpy(self._labels[places]), strict=True))
