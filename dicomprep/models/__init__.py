@@ -1,0 +1,1 @@
+"""Pretrained ResNets, and checkpoints that carry their preprocessing."""

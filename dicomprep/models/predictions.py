@@ -1,0 +1,72 @@
+"""Scores as a table, for a cache or for files that are ingested on the way."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from dicomprep.cache import manifest
+from dicomprep.cache.reader import Cache
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.models.classifier import Classifier
+from dicomprep.pipeline.ingest import ingest
+from dicomprep.text import write_csv
+
+_COLUMNS = ("path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid")
+
+Record = dict[str, Any]
+
+
+def predict(
+    classifier: Classifier,
+    sources: Sequence[str],
+    batch_size: int,
+    on_skip: Callable[[Record], None],
+    **options: Any,
+) -> list[Record]:
+    """Files take the very way of a training cache, so stacks and series ranges come out the same too."""
+    if any(manifest.is_cache(Path(source)) for source in sources):
+        if len(sources) > 1:
+            raise SettingError("Give either one cache, or DICOM sources.")
+        return _records(classifier, Cache(sources[0]), batch_size)
+    with tempfile.TemporaryDirectory() as folder:
+        ingest(sources, folder, classifier.recipe, **options)
+        cache = Cache(folder)
+        for skip in cache.skipped.to_pylist():
+            if skip["reason"] not in ("duplicate", "litter"):
+                on_skip(skip)
+        if not len(cache):
+            raise DicomprepError("The sources hold no image to predict on.")
+        return _records(classifier, cache, batch_size)
+
+
+def _records(classifier: Classifier, cache: Cache, batch_size: int) -> list[Record]:
+    """One for each frame. A dropped copy gets the scores of the image that was kept."""
+    scores = classifier.predict(cache, batch_size=batch_size)
+    index = cache.columns("source", *_COLUMNS).to_pylist()
+    copies = defaultdict(list)
+    for skip in cache.skipped.to_pylist():
+        if (row := skip["duplicate_of"]) is not None:
+            copies[index[row]["source"], index[row]["path"]].append(skip["path"])
+    records = []
+    for row, values in zip(cache.rows.tolist(), scores, strict=True):
+        record = {name: index[row][name] for name in _COLUMNS}
+        if classifier.kind == "classes":
+            record["prediction"] = classifier.names[values.argmax()]
+        record["scores"] = {name: float(str(value)) for name, value in zip(classifier.names, values, strict=True)}
+        records += [
+            record,
+            *(record | {"path": path} for path in copies.get((index[row]["source"], record["path"]), ())),
+        ]
+    return records
+
+
+def write_records(file: IO[str], records: list[Record], as_json: bool) -> None:
+    if as_json:
+        file.write("[\n" + ",\n".join(map(json.dumps, records)) + "\n]\n")
+        return
+    names = [name for name in records[0] if name != "scores"]
+    header = names + [f"score_{name}" for name in records[0]["scores"]]
+    write_csv(file, header, ([*map(record.get, names), *record["scores"].values()] for record in records))
