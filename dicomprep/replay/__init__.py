@@ -1,0 +1,1 @@
+"""Experience replay over planes or views, and its adapters."""

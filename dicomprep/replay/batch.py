@@ -1,0 +1,25 @@
+"""What sampling returns."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class ReplayBatch(NamedTuple):
+    """Tensors that begin with (B,), or with (B, length) for sequences. All are the caller's own.
+
+    The target of Q-learning is always `reward + discount * value(next_obs)`.
+    """
+
+    obs: torch.Tensor
+    action: torch.Tensor
+    reward: torch.Tensor  #: the discounted sum over the k steps taken
+    next_obs: torch.Tensor  #: after those k steps
+    discount: torch.Tensor  #: gamma ** k, or 0 after a terminal step
+    terminated: torch.Tensor
+    weight: torch.Tensor  #: (B,) importance weights; all 1 when sampling is uniform
+    #: (B,) on the CPU, for `update_priorities`: how many transitions were added before
+    index: torch.Tensor  # type: ignore[assignment]
+    mask: torch.Tensor  #: False past a sequence's end, where all else is 0
+    extras: dict[str, torch.Tensor]  #: as added with the first step
+    last_extras: dict[str, torch.Tensor]  #: as added with the last of the k steps, which led to `next_obs`

@@ -1,0 +1,191 @@
+"""Who follows whom: the transitions in their ring, and the frames that they share.
+
+A transition names its two frames and its successor. A frame names the frame before it in its episode, or
+itself if it is the first, so history repeats that one. Following links, and never slot numbers, is what keeps
+episodes and environments apart. A successor is always newer, so it is never overwritten first.
+
+A frame counts the transitions whose `obs` or `next_obs` history shows it, and is free when none does. So the
+oldest transitions keep their true history. An episode under way counts as one more user of its last frames, so
+it can go on even after other environments have pushed all its steps out.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+NONE = -1
+Tail = tuple[int, int]  # of an episode under way: the serial of its last step, and that step's next frame
+NO_TAIL = (NONE, NONE)
+STEP = np.dtype([("obs", "i4"), ("next", "i4"), ("successor", "i4"), ("reward", "f4"), ("terminated", "?")])
+FRAME = np.dtype([("before", "i4"), ("users", "i4")])  # a free frame's `before` is the next free frame
+_ADDED, _USED, _FREE, _HELD = range(4)  # transitions ever added; frames ever used; first free; frames held now
+
+
+class Returns(NamedTuple):
+    last: np.ndarray  # the slot of the last step taken
+    reward: np.ndarray
+    discount: np.ndarray
+
+
+class Ring:
+    def __init__(self, capacity: int, history: int) -> None:
+        self.capacity, self.history = capacity, history
+        self.steps = np.zeros(capacity, STEP)
+        self.frames = np.zeros(2 * capacity + history + 2, FRAME)  # untouched pages cost nothing
+        self.counters = np.array([0, 0, NONE, 0])
+        self.added = 0  #: also the serial number of the next transition, whose slot is that modulo `capacity`
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    @property
+    def frames_used(self) -> int:
+        """Frame numbers are below this. Freed frames are used first, so it is the most ever held at once."""
+        return self.counters.item(_USED)
+
+    @property
+    def frames_held(self) -> int:
+        return self.counters.item(_HELD)
+
+    def make_room(self, frames: int) -> None:
+        """Many environments with long histories can hold more frames than twice the capacity."""
+        if frames > len(self.frames):
+            self.frames = np.concatenate([self.frames, np.zeros(frames + len(self.frames) // 8, FRAME)])
+
+    def append(self, tail: Tail, continues: bool, reward: float, terminated: bool, ended: bool) -> tuple[int, int]:
+        """Add an environment's next transition, which `continues` its tail or not. Returns its two frames."""
+        frames = _append(
+            self.steps, self.frames, self.counters, self.history, *tail, continues, reward, terminated, ended
+        )
+        self.added += 1
+        return frames
+
+    def restore(self, steps: np.ndarray, frames: np.ndarray, counters: list[int], tails: Iterable[Tail]) -> None:
+        """Take over saved state. The compiled loops check no bounds, so every link is checked here."""
+        added, used, free, _ = counters
+        frame_links = [
+            steps["obs"],
+            steps["next"],
+            np.array([frame for tail, frame in tails if tail != NONE]),
+        ]
+        bounds = [(links, 0, used) for links in frame_links]
+        bounds += [
+            (steps["successor"], NONE, len(steps)),
+            (frames["before"], NONE, used),
+            (np.array(free), NONE, used),
+        ]
+        if (len(steps), len(frames)) != (min(added, self.capacity), used) or not all(
+            ((links >= low) & (links < end)).all() for links, low, end in bounds
+        ):
+            raise ValueError("its links are out of range")
+        self.make_room(used)
+        self.steps[: len(steps)], self.frames[:used], self.counters[:], self.added = (
+            steps,
+            frames,
+            counters,
+            added,
+        )
+
+    def serials(self, slots: np.ndarray) -> np.ndarray:
+        return slots + (self.added - 1 - slots) // self.capacity * self.capacity
+
+    def with_history(self, newest: np.ndarray, length: int) -> np.ndarray:
+        """For each frame, the `length` frames that end with it, the oldest first."""
+        frames = np.empty((len(newest), length), np.int64)
+        for place in reversed(range(length)):
+            frames[:, place] = newest
+            newest = self.frames["before"][newest] if place else newest
+        return frames
+
+    def returns(self, slots: np.ndarray, n_step: int, gamma: float) -> Returns:
+        """Over up to `n_step` steps: fewer where the episode ends, or has got no further yet."""
+        return Returns(*_returns(self.steps, slots, n_step, gamma))
+
+    def sequences(self, slots: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """(B, length) slots that follow on from `slots`, and a mask. Past the end, the last slot repeats."""
+        chain, mask = np.empty((len(slots), length), np.int64), np.ones((len(slots), length), bool)
+        chain[:, 0] = slots
+        for place in range(1, length):
+            successors = self.steps["successor"][chain[:, place - 1]]
+            mask[:, place] = successors != NONE
+            chain[:, place] = np.where(mask[:, place], successors, chain[:, place - 1])
+        return chain, mask
+
+
+@njit(cache=True)
+def _new_frame(frames: np.ndarray, counters: np.ndarray, before: int) -> int:
+    frame = counters[_FREE]
+    if frame == NONE:
+        frame = counters[_USED]
+        counters[_USED] += 1
+    else:
+        counters[_FREE] = frames[frame]["before"]
+    frames[frame]["before"] = frame if before == NONE else before
+    counters[_HELD] += 1
+    return frame
+
+
+@njit(cache=True)
+def _count_users(frames: np.ndarray, counters: np.ndarray, frame: int, history: int, change: int) -> None:
+    """Count a transition in or out of the frames that it shows: its next frame, and `history` before that."""
+    for _ in range(history + 1):
+        before = frames[frame]["before"]
+        frames[frame]["users"] += change
+        if frames[frame]["users"] == 0:
+            frames[frame]["before"], counters[_FREE] = counters[_FREE], frame
+            counters[_HELD] -= 1
+        if before == frame:
+            break
+        frame = before
+
+
+@njit(cache=True)
+def _append(
+    steps: np.ndarray,
+    frames: np.ndarray,
+    counters: np.ndarray,
+    history: int,
+    tail_serial: int,
+    tail_frame: int,
+    continues: bool,
+    reward: float,
+    terminated: bool,
+    ended: bool,
+) -> tuple[int, int]:
+    slot = counters[_ADDED] % len(steps)
+    obs = tail_frame if continues else _new_frame(frames, counters, NONE)
+    if continues and tail_serial > counters[_ADDED] - len(steps):
+        steps[tail_serial % len(steps)]["successor"] = slot
+    following = _new_frame(frames, counters, obs)
+    _count_users(frames, counters, following, history, 1 if ended else 2)
+    if tail_frame != NONE:
+        _count_users(frames, counters, tail_frame, history, -1)
+    step = steps[slot]
+    if counters[_ADDED] >= len(steps):
+        _count_users(frames, counters, step["next"], history, -1)
+    step["obs"], step["next"], step["successor"] = obs, following, NONE
+    step["reward"], step["terminated"] = reward, terminated
+    counters[_ADDED] += 1
+    return obs, following
+
+
+@njit(cache=True)
+def _returns(steps: np.ndarray, slots: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
+    last, rewards, discounts = (
+        slots.copy(),
+        np.empty(len(slots), np.float32),
+        np.empty(len(slots), np.float32),
+    )
+    for i, slot in enumerate(slots):
+        total, discount = 0.0, 1.0
+        for _ in range(n_step):
+            last[i] = slot
+            total += discount * steps[slot]["reward"]
+            discount *= gamma
+            slot = steps[slot]["successor"]
+            if slot == NONE:
+                break
+        rewards[i], discounts[i] = total, 0.0 if steps[last[i]]["terminated"] else discount
+    return last, rewards, discounts
