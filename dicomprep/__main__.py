@@ -1,0 +1,3 @@
+from dicomprep.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""The command line. Commands import what they need when they run, so that `--help` answers at once."""
+
+import io
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from dicomprep import __version__
+from dicomprep.cli import demo, embed, export, info, ingest, predict, preview, recipes, verify
+from dicomprep.cli.common import note
+from dicomprep.errors import DicomprepError, SettingError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _module in (ingest, info, preview, verify, export, embed, predict, recipes, demo):
+    app.command(_module.__name__.rpartition(".")[2], epilog=f"\b\nExamples:\n{_module.EXAMPLES}")(_module.command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"dicomprep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """From DICOM archives to pretrained image models. Start with: dicomprep demo"""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            app(prog_name="dicomprep")
+    except (DicomprepError, OSError) as error:
+        note(f"Error: {error}")
+        sys.exit(2 if isinstance(error, SettingError) else 1)

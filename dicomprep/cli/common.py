@@ -1,0 +1,56 @@
+"""Options and output that several commands share."""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from dicomprep.errors import SettingError, one_of
+from dicomprep.limits import Limits
+from dicomprep.text import printable
+
+CachePath = Annotated[Path, Argument(metavar="CACHE", help="The cache's folder.", show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: one per CPU]")]
+Formats = Annotated[
+    list[str] | None, Option(metavar="LIST", help="Also read png, jpeg, tiff, nifti, nrrd, metaimage, or all.")
+]
+Limit = Annotated[
+    list[str] | None,
+    Option("--limit", metavar="NAME=N", help=f"Change a limit: {', '.join(field.name for field in fields(Limits))}."),
+]
+Storage = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An fsspec option for URLs, such as anon=true.")]
+BatchSize = Annotated[int, Option(metavar="N", help="Images in each batch.")]
+Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:1, or auto.")]
+
+
+def note(text: object) -> None:
+    """One line on standard error."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+def pairs(texts: Iterable[str] | None) -> dict[str, Any]:
+    """KEY=VALUE options. Values that read as JSON, such as true or 5, are taken so."""
+    found = {}
+    for text in texts or ():
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise SettingError(f"{text!r} must look like KEY=VALUE.")
+        try:
+            found[key.strip()] = json.loads(value)
+        except ValueError:
+            found[key.strip()] = value
+    return found
+
+
+def limits(texts: Iterable[str] | None) -> Limits:
+    names = [field.name for field in fields(Limits)]
+    return Limits(**{one_of("A limit", key.replace("-", "_"), names): value for key, value in pairs(texts).items()})

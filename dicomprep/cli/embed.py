@@ -1,0 +1,38 @@
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from dicomprep.cli import common
+from dicomprep.text import printable
+
+EXAMPLES = """\
+  dicomprep embed cache -o features.npy
+  dicomprep embed cache -o features.npy --weights timm/resnet50.a1_in1k --device cuda"""
+
+
+def command(
+    cache: common.CachePath,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE.npy", help="Gets one line for each row.")] = Path(
+        "features.npy"
+    ),
+    weights: Annotated[
+        str, Option(metavar="NAME|FILE", help="resnet18 to resnet152, a Hugging Face name, a file or a checkpoint.")
+    ] = "timm/resnet18.a1_in1k",
+    batch_size: common.BatchSize = 32,
+    device: common.Device = "auto",
+) -> None:
+    """Write a pretrained ResNet's features for every row."""
+    from dicomprep.cache.reader import Cache
+
+    opened = Cache(cache)  # before torch, which takes seconds to load
+
+    from dicomprep.batches.memory import as_device
+    from dicomprep.models.embed import write_features
+    from dicomprep.pipeline.progress import Progress
+
+    with closing(Progress(True, "images")) as progress:
+        progress.start("Embedding", len(opened))
+        rows, width = write_features(opened, output, weights, batch_size, as_device(device), progress.advance)
+    print(printable(f"Wrote {rows:,} x {width} features to {output}."))

@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from dicomprep.cli import common
+from dicomprep.errors import DicomprepError, one_of
+from dicomprep.text import count, printable
+
+EXAMPLES = """\
+  dicomprep export cache -o planes/
+  dicomprep export cache -o volumes/ --format nifti
+  dicomprep export cache -o index.csv"""
+
+
+def command(
+    cache: common.CachePath,
+    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="A new or empty folder; for csv, a file.")],
+    format: Annotated[
+        str | None, Option(metavar="KIND", help="png, nifti or csv.  [default: csv for a .csv file, else png]")
+    ] = None,
+) -> None:
+    """Write planes as PNG, stacks as NIfTI, or the index as CSV."""
+    from dicomprep.cache.reader import Cache
+    from dicomprep.export.files import write_index, write_pngs
+
+    kind = one_of("--format", format or ("csv" if output.suffix.lower() == ".csv" else "png"), ("png", "nifti", "csv"))
+    opened = Cache(cache)
+    if kind == "csv":
+        written = count(write_index(opened, output), "row")
+    elif kind == "png":
+        written = count(write_pngs(opened, output), "PNG file")
+    else:
+        from dicomprep.export.nifti import write_volumes
+
+        if not (volumes := write_volumes(opened, output, common.note)):
+            raise DicomprepError("No stack could be written as NIfTI. Export its planes with --format png.")
+        written = count(volumes, "NIfTI file")
+    print(printable(f"Wrote {written} to {output}."))

@@ -1,0 +1,30 @@
+import json
+from typing import Annotated
+
+from typer import Option
+
+from dicomprep.cli import common
+from dicomprep.text import printable
+
+EXAMPLES = """\
+  dicomprep info cache
+  dicomprep info cache --skipped --json"""
+
+
+def command(
+    cache: common.CachePath,
+    skipped: Annotated[bool, Option("--skipped", help="List every skipped file with its reason.")] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Say what a cache holds."""
+    from dicomprep.cache.reader import Cache
+    from dicomprep.cache.summary import Summary
+
+    opened = Cache(cache)
+    if not skipped:
+        common.show(Summary.of(opened), as_json)
+    elif as_json:
+        print(json.dumps(opened.skipped.to_pylist(), indent=2))
+    else:
+        for skip in opened.skipped.to_pylist():
+            print(printable(f"{skip['reason']:<13} {skip['path']}: {skip['detail']}"))

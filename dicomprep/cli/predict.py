@@ -1,0 +1,50 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dicomprep.cli import common
+from dicomprep.disk import replacing
+
+EXAMPLES = """\
+  dicomprep predict model.safetensors new-scans/ -o scores.csv
+  dicomprep predict model.safetensors cache --json"""
+
+
+def command(
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A file that dp.Classifier saved.")],
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="What ingest takes, or one cache.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="A .csv or .json file.  [default: standard output]")
+    ] = None,
+    formats: common.Formats = None,
+    batch_size: common.BatchSize = 32,
+    device: common.Device = "auto",
+    workers: common.Workers = None,
+    limit: common.Limit = None,
+    storage: common.Storage = None,
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 if any file fails.")] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Score images with a checkpoint, preprocessed just as in training."""
+    from dicomprep.batches.memory import as_device
+    from dicomprep.models.classifier import Classifier
+    from dicomprep.models.predictions import predict, write_records
+
+    records = predict(
+        Classifier.load(checkpoint).to(as_device(device)),
+        sources,
+        batch_size,
+        lambda skip: common.note(f"Skipped {skip['path']}: {skip['detail']}"),
+        formats=formats or (),
+        workers=workers,
+        limits=common.limits(limit),
+        storage_options=common.pairs(storage),
+        strict=strict,
+    )
+    if output is None:
+        write_records(sys.stdout, records, as_json)
+        return
+    with replacing(output) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        write_records(file, records, as_json or output.suffix.lower() == ".json")

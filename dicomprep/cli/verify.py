@@ -1,0 +1,27 @@
+from typing import Annotated
+
+from typer import Exit, Option
+
+from dicomprep.cli import common
+
+EXAMPLES = """\
+  dicomprep verify cache
+  dicomprep verify cache --repair"""
+
+
+def command(
+    cache: common.CachePath,
+    repair: Annotated[bool, Option("--repair", help="Rebuild the damaged rows from their sources.")] = False,
+    limit: common.Limit = None,
+    storage: common.Storage = None,
+    as_json: common.Json = False,
+) -> None:
+    """Check a cache against its checksums, and name the damaged rows."""
+    from dicomprep.pipeline.verify import verify
+
+    verdict = verify(cache, repair=repair, limits=common.limits(limit), storage_options=common.pairs(storage))
+    common.show(verdict, as_json)
+    if not verdict.ok:
+        if not repair:
+            common.note("Run this again with --repair to rebuild them from their sources.")
+        raise Exit(1)

@@ -1,0 +1,1 @@
+"""Planes, stacks and the index in formats that other programs read."""

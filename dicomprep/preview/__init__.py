@@ -1,0 +1,1 @@
+"""Pages and contact sheets that show what the model will see."""

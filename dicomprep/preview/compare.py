@@ -1,0 +1,64 @@
+"""Several recipes tried on a few files, before a long ingest."""
+
+import random
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from dicomprep.cache.schema import ARCHIVE
+from dicomprep.cache.shards import map_planes
+from dicomprep.errors import DicomprepError
+from dicomprep.pipeline.archives import Unpacker
+from dicomprep.pipeline.items import Item
+from dicomprep.pipeline.jobs import Job
+from dicomprep.pipeline.listing import Lister
+from dicomprep.pipeline.pools import LocalPool, Pool
+from dicomprep.pipeline.sources import resolve
+from dicomprep.preview.pictures import Tile, picture
+from dicomprep.recipe import Recipe
+
+_CANDIDATES = 5000  # files listed at most, so that a huge archive is not walked to its end
+
+
+def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, job: Job) -> dict[str, list[Tile]]:
+    """For some files picked at random, the middle frame under each recipe."""
+    tiles: dict[str, list[Tile]] = {}
+    with tempfile.TemporaryDirectory() as scratch, closing(LocalPool(1)) as pool:
+        job = replace(job, staging=Path(scratch))
+        lister = Lister(job.storage_options)
+        picks = resolve(sources, job.storage_options)
+        listed = list(islice((item for pick in picks for item in lister.list(0, pick)), _CANDIDATES))
+        random.Random(0).shuffle(listed)
+        for item in _images(listed, job, pool):
+            row = [_tile(item, name, replace(job, recipe=recipe), pool) for name, recipe in recipes.items()]
+            if all(row):
+                tiles[item.path] = list(filter(None, row))
+            if len(tiles) == most:
+                break
+    if not tiles:
+        raise DicomprepError("No image was found in the sources. `dicomprep ingest --dry-run` says what they hold.")
+    return dict(sorted(tiles.items()))
+
+
+def _images(items: list[Item], job: Job, pool: Pool, suspect: bool = False) -> Iterator[Item]:
+    unpacker = Unpacker(job.limits, job.storage_options, job.staging, lambda item: True)
+    members = (member for item in items for member in unpacker.expand(item, suspect))
+    for item, outcome in pool.map(job, "survey", members):
+        if not outcome.skip:
+            yield item
+        elif outcome.skip.reason == ARCHIVE and not item.skip:
+            yield from _images([item], job, pool, suspect=True)
+
+
+def _tile(item: Item, name: str, job: Job, pool: Pool) -> Tile | None:
+    ((_, outcome),) = pool.map(job, "convert", [item])
+    if outcome.skip or outcome.staged is None:
+        return None
+    record = outcome.records[len(outcome.records) // 2]
+    plane = np.array(map_planes(job.staging, outcome.staged, job.recipe)[record["slot"]])
+    return Tile(picture(plane, job.recipe, 288), name, ", ".join([record["window_rule"], *record["flags"]]))
