@@ -1,0 +1,121 @@
+"""Synthetic chest radiographs and a head CT. No patient's data went into them.
+
+Run this file to write sample_data/ anew:  python examples/phantoms.py sample_data
+"""
+
+import csv
+import sys
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+from pydicom import Dataset, uid
+from pydicom.dataset import FileMetaDataset
+from pydicom.encaps import encapsulate
+
+Box = tuple[float, float, float, float]
+
+
+def _grid(shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """x and y from -1 to 1."""
+    x, y = np.meshgrid(*((np.arange(side) + 0.5) * 2 / side - 1 for side in shape[::-1]))
+    return x, y
+
+
+def _blob(x: np.ndarray, y: np.ndarray, radius_x: float, radius_y: float, edge: float = 0.06) -> np.ndarray:
+    """An ellipse about 0, from 1 inside to 0 outside."""
+    return 0.5 - 0.5 * np.tanh((np.hypot(x / radius_x, y / radius_y) - 1) / edge)
+
+
+def chest(rng: np.random.Generator, shape: tuple[int, int], mass: bool) -> tuple[np.ndarray, Box | None]:
+    """Density from 0 to 1; and with `mass`, the box around a round opacity in one lung."""
+    image_x, image_y = _grid(shape)
+    zoom, (shift_x, shift_y) = rng.uniform(0.95, 1.1), rng.uniform(-0.05, 0.05, 2)
+    x, y = image_x * zoom + shift_x, image_y * zoom + shift_y
+    side = np.abs(x)
+    body = np.maximum.reduce([_blob(x, y - 0.35, 0.9, 1.35), _blob(x, y + 0.6, 1.25, 0.28), _blob(x, y + 1, 0.25, 0.5)])
+    lungs = _blob(side - 0.36 - 0.1 * y, y - 0.08, 0.32, 0.8, 0.12) * (1 - _blob(side - 0.35, y - 0.95, 0.55, 0.42))
+    heart = _blob(x - 0.13, y - 0.32, 0.33, 0.3, 0.12)
+    ribs = np.clip(np.sin(30 * (y - 0.9 * (side - 0.3) ** 2)), 0, 1) * _blob(x, y - 0.05, 0.8, 0.85)
+    spine = _blob(x, y, 0.08, 2, 0.25) * (1 + 0.25 * np.sin(48 * y))
+    collarbones = _blob(side - 0.42, y + 0.56 + 0.22 * side, 0.34, 0.03, 0.3)
+    density = 0.04 + body * (0.48 + 0.1 * y - 0.33 * lungs * (1 - heart) + 0.1 * heart + 0.07 * ribs + 0.15 * spine)
+    density += 0.13 * collarbones + rng.normal(0, 0.008, shape)
+    if not mass:
+        return density.clip(0, 1), None
+    at_x, at_y, radius = rng.choice([-1, 1]) * rng.uniform(0.25, 0.55), rng.uniform(-0.5, 0.45), rng.uniform(0.1, 0.14)
+    density += 0.5 * _blob(image_x - at_x, image_y - at_y, radius, radius * shape[1] / shape[0], 0.2)
+    centre, reach = (np.array([at_x, at_y]) + 1) * shape[::-1] / 2, radius * shape[1]
+    x0, y0, x1, y1 = np.concatenate([centre - reach, centre + reach]).round(1).tolist()
+    return density.clip(0, 1), (x0, y0, x1, y1)
+
+
+def head(rng: np.random.Generator, side: int, z: float) -> np.ndarray:
+    """Hounsfield units of the slice at height `z`, from -1 to 1: skull, brain, ventricles and a bleed."""
+    x, y = _grid((side, side))
+
+    def ball(at_x: float, at_y: float, at_z: float, *radii: float, edge: float = 0.015) -> np.ndarray:
+        return _blob(np.hypot((x - at_x) / radii[0], (y - at_y) / radii[1]), np.array(z - at_z), 1, radii[2], edge)
+
+    hu = -1000 + 1040 * ball(0, 0, 0, 0.76, 0.92, 1.3) + 1100 * ball(0, 0, 0, 0.72, 0.88, 1.25, edge=0.008)
+    hu -= 1100 * ball(0, 0, 0, 0.66, 0.82, 1.18, edge=0.008) + 12 * ball(0, 0, 0, 0.52, 0.68, 0.95, edge=0.1)
+    hu -= 24 * (ball(-0.12, 0, 0, 0.08, 0.3, 0.6, edge=0.1) + ball(0.12, 0, 0, 0.08, 0.3, 0.6, edge=0.1))
+    return hu + 42 * ball(0.34, -0.2, 0.2, 0.12, 0.16, 0.45, edge=0.15) + rng.normal(0, 2, x.shape)
+
+
+def dataset(pixels: np.ndarray, name: str, series: str, patient: str, modality: str) -> Dataset:
+    """A 12-bit image whose UIDs follow from its names."""
+    data = Dataset()
+    data.file_meta = FileMetaDataset()
+    data.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    data.file_meta.ImplementationClassUID, data.file_meta.ImplementationVersionName = "2.25.1", "PHANTOMS"
+    data.SOPClassUID = uid.CTImageStorage if modality == "CT" else uid.ComputedRadiographyImageStorage
+    data.SOPInstanceUID, data.SeriesInstanceUID, data.StudyInstanceUID = (
+        uid.generate_uid(entropy_srcs=[level, text]) for level, text in zip("abc", (name, series, patient), strict=True)
+    )
+    data.PatientName, data.PatientID, data.Modality = "Phantom", patient, modality
+    data.set_pixel_data(np.rint(pixels).clip(0, 4095).astype(np.uint16), "MONOCHROME2", 12, generate_instance_uid=False)
+    return data
+
+
+def radiograph(density: np.ndarray, name: str, patient: str, inverted: bool = False) -> Dataset:
+    data = dataset(4095 * (1 - density if inverted else density), name, name, patient, "CR")
+    data.PhotometricInterpretation = "MONOCHROME1" if inverted else "MONOCHROME2"
+    data.BodyPartExamined, data.ViewPosition, data.ImagerPixelSpacing = "CHEST", "PA", [1.5, 1.5]
+    data.WindowCenter, data.WindowWidth = 2246 if inverted else 1850, 3700
+    return data
+
+
+def write_samples(folder: Path) -> None:
+    rng, labels = np.random.default_rng(0), []
+    for name in ("chest", "ct"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for number in range(16):
+        path, patient = f"chest/{number:02d}.dcm", f"{number + 1:03d}"
+        density, box = chest(rng, (256, 224), mass=number % 2 == 1)
+        data = radiograph(density, path, patient, inverted=number % 4 >= 2)
+        if number == 15:
+            data.PixelData = encapsulate([imagecodecs.jpegls_encode(data.pixel_array)])
+            data.file_meta.TransferSyntaxUID, data["PixelData"].VR = uid.JPEGLSLossless, "OB"
+        data.save_as(folder / path, enforce_file_format=True)
+        labels.append([path, patient, "mass" if box else "normal", *(box or [""] * 4)])
+    for number, z in enumerate(np.linspace(-0.9, 0.9, 12)):
+        path = f"ct/{number:02d}.dcm"
+        data = dataset(head(rng, 160, z) + 1024, path, "ct", "017", "CT")
+        data.ImageType, data.BodyPartExamined, data.InstanceNumber = (
+            ["ORIGINAL", "PRIMARY", "AXIAL"],
+            "HEAD",
+            number + 1,
+        )
+        data.ImagePositionPatient, data.ImageOrientationPatient = [-112, -112, 10 * number], [1, 0, 0, 0, 1, 0]
+        data.PixelSpacing, data.SliceThickness, data.RescaleSlope, data.RescaleIntercept = [1.4, 1.4], 10, 1, -1024
+        data.WindowCenter, data.WindowWidth = 40, 80
+        data.save_as(folder / path, enforce_file_format=True)
+    with open(folder / "labels.csv", "w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(
+            [["path", "patient_id", "finding", "x0", "y0", "x1", "y1"], *labels]
+        )
+
+
+if __name__ == "__main__":
+    write_samples(Path(sys.argv[1]))

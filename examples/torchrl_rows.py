@@ -1,0 +1,38 @@
+"""TorchRL's own replay buffer holding rows and boxes, with dicomprep fetching the pixels of each batch.
+
+python examples/torchrl_rows.py CACHE
+"""
+
+import sys
+
+import torch
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+
+import dicomprep as dp
+
+
+def make_buffer(cache: dp.Cache, transform: dp.BatchTransform, capacity: int) -> TensorDictReplayBuffer:
+    def fetch_pixels(batch: TensorDict) -> TensorDict:
+        for step in (batch, batch["next"]):
+            step["pixels"] = transform.gather(cache, step["row"], step["box"])
+        return batch
+
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(capacity))
+    buffer.append_transform(fetch_pixels)  # it runs when sampling, so the storage never holds a pixel
+    return buffer
+
+
+def zooming_steps(cache: dp.Cache) -> TensorDict:
+    """For each row, one step from the whole plane to its top left quarter."""
+    rows, (height, width) = torch.from_numpy(cache.rows), cache.recipe.shape
+    whole = torch.tensor([0.0, 0.0, width, height]).repeat(len(rows), 1)
+    following = {"row": rows, "box": whole / 2, "reward": torch.ones(len(rows), 1)}
+    return TensorDict({"row": rows, "box": whole, "action": torch.zeros_like(rows), "next": following}, [len(rows)])
+
+
+if __name__ == "__main__":
+    cache = dp.Cache(sys.argv[1])
+    buffer = make_buffer(cache, dp.BatchTransform(size=224), 100_000)
+    buffer.extend(zooming_steps(cache))
+    print(buffer.sample(32))
