@@ -1,5 +1,6 @@
 """Text from users and headers: reading it, and keeping it text wherever it is written."""
 
+import codecs
 import csv
 import os
 import re
@@ -13,14 +14,15 @@ from dicomprep.errors import DicomprepError, cause
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A file saved as UTF-8, UTF-16 or Windows-1252, with its lines ending in a line feed."""
-    from charset_normalizer import from_bytes
-
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise DicomprepError(f"Can't read {path}: {cause(error)}.") from error
-    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if match is None or "\0" in (text := str(match)):
+    try:  # a fixed order, since statistical detectors misread short files
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
         raise DicomprepError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
 

@@ -11,6 +11,8 @@ from dicomprep.pipeline.jobs import Job
 from dicomprep.pipeline.pools import Crew, Pool
 from dicomprep.pipeline.supervisor import Answer
 
+CONNECT_SECONDS = 15
+
 
 class DaskPool(Pool):
     """Each thread of each Dask worker supervises one worker process. Each batch becomes a shard."""
@@ -24,7 +26,7 @@ class DaskPool(Pool):
             try:
                 from distributed import Client
 
-                client = Client(client, timeout=15, set_as_default=False)
+                client = Client(client, timeout=CONNECT_SECONDS, set_as_default=False)
             except ImportError as error:
                 raise DicomprepError("A scheduler needs Dask. Install dicomprep with its dask extra.") from error
             except (OSError, ValueError) as error:

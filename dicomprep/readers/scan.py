@@ -40,7 +40,7 @@ def scan(data: bytes) -> tuple[Finder, tuple[int, str | None, int, int]] | None:
         return _VR_NAMES[vrs[i]], data[offsets[i] : offsets[i] + lengths[i]], not vrs[i]
 
     syntax = (find(0x00020010) or (None, b""))[1].strip(b" \0")
-    if not syntax or syntax in _DEFLATED or (syntax == _IMPLICIT) != (not vrs[-1]):
+    if not syntax or not syntax.isascii() or syntax in _DEFLATED or (syntax == _IMPLICIT) != (not vrs[-1]):
         return None
     return find, (tags[-1], _VR_NAMES[vrs[-1]], offsets[-1], lengths[-1])
 
@@ -56,15 +56,24 @@ def _walk(data: np.ndarray, head_bytes: np.ndarray) -> np.ndarray:
     table = np.empty((2048, 4), np.int64)
     at, found, previous = 132, 0, 0
     depth = 0  # odd inside a sequence of undefined length, even inside one of its items
+    ends = np.full(32, UNDEFINED, np.int64)  # by depth, where an item of defined length ends
     in_meta, implicit = True, False
-    while at + 12 <= data.size and found < len(table):
+    while at + 12 <= data.size and found < len(table) and depth + 1 < len(ends) and at <= ends[depth]:
+        if at == ends[depth]:
+            depth -= 1
         tag = _word(data, at) << 16 | _word(data, at + 2)
         vr, length = _word(data, at + 4), _word(data, at + 4) | _word(data, at + 6) << 16
         if depth % 2 or tag >> 16 == 0xFFFE:
             at += 8
             if depth % 2 and tag == _ITEM:
-                depth, at = (depth + 1, at) if length == UNDEFINED else (depth, at + length)
-            elif depth and length == 0 and tag == (_SEQUENCE_END if depth % 2 else _ITEM_END):
+                depth += 1
+                ends[depth] = UNDEFINED if length == UNDEFINED else at + length
+            elif (
+                depth
+                and length == 0
+                and ends[depth] == UNDEFINED
+                and tag == (_SEQUENCE_END if depth % 2 else _ITEM_END)
+            ):
                 depth -= 1
                 if depth == 0:
                     table[found - 1, 3] = at - 8 - table[found - 1, 2]
@@ -92,7 +101,7 @@ def _walk(data: np.ndarray, head_bytes: np.ndarray) -> np.ndarray:
                 return table[:found]
         if length != UNDEFINED:
             at += length
-        elif implicit or vr == _SQ:
+        elif (implicit or vr == _SQ) and at + 8 <= data.size and _word(data, at) == 0xFFFE:
             depth += 1
         else:
             break

@@ -75,6 +75,8 @@ def _reads_as_elements(head: bytes, start: Start) -> bool:
         tag = group << 16 | element
         if tag <= previous or (seen == 0 and (group not in (0, 2, 8) or element > 0x60)):
             return False
+        if previous == 0x00020010 and group != 2:  # after the transfer syntax, the encoding may change
+            return True
         if start.implicit:
             (length,) = struct.unpack_from(order + "I", head, at + 4)
         elif not (vr.isalpha() and vr.isupper()):

@@ -89,7 +89,7 @@ class ReplayBuffer:
             if size is not None or (device is not None and directory is not None):
                 raise SettingError("size needs a cache, and planes lie either on a device or in a directory.")
             folder = None if directory is None else Path(directory).expanduser()
-            self._store = PlaneStore(self._capacity, check_transform(transform), self._device, folder)
+            self._store = PlaneStore(self._capacity + self._history, check_transform(transform), self._device, folder)
             if shape is not None:
                 self._store.make_room(1, self._store.accept(np.zeros(shape, dtype), "shape and dtype"))
         elif shape is not None or device is not None or directory is not None:

@@ -109,9 +109,10 @@ def _draw(
     for i, chance in enumerate(chances):
         left, node = chance * sums[-1], 0
         for level in range(len(starts) - 2, -1, -1):
-            first = node * _FAN
+            first = np.int64(node) * _FAN
             for child in range(first, first + _FAN):
-                if (mass := sums[starts[level] + child]) > 0:  # if rounding overshoots, the last with mass wins
+                mass = sums[starts[level] + child]
+                if mass > 0:  # if rounding overshoots, the last with mass wins
                     node = child
                     if left < mass:
                         break

@@ -166,6 +166,8 @@ class ViewStore(Store):
             )
         row = obs.row
         if type(row) is not int or not self.cache._has(row):
+            if isinstance(row, int | np.integer) and row >= len(self.cache):
+                self._catch_up()
             if (rows := self.cache._check(row)).ndim:
                 raise SettingError(f"{name} must name one row, not {row!r}.")
             row = int(rows)
@@ -177,6 +179,13 @@ class ViewStore(Store):
         if not is_box(*box):
             raise bad_box(obs.box)
         return row, box
+
+    def _catch_up(self) -> None:
+        """Follow the cache if it has grown, but not if it has been replaced."""
+        now = Cache(self.cache.path)
+        old, new = ({part.file for part in cache._snapshot.manifest.shards} for cache in (self.cache, now))
+        if old <= new:
+            self.cache = now
 
     def make_room(self, frames: int, example: Any) -> None:
         if frames > len(self.views):

@@ -1,0 +1,58 @@
+import pydicom
+import pytest
+import torch
+
+import dicomprep as dp
+from tests.builders import CORPUS, SAMPLES, cached, ct_slice, noise, write
+
+pydicom.config.settings.writing_validation_mode = pydicom.config.IGNORE  # many tests write broken values
+pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def samples(tmp_path_factory):
+    """sample_data/ at 64 pixels: 16 radiographs and then 12 CT slices. Tests must not change it."""
+    return cached(SAMPLES, tmp_path_factory.mktemp("samples"), dp.Recipe(size=64))
+
+
+@pytest.fixture(scope="session")
+def hu(tmp_path_factory):
+    """Two stacks of noise in Hounsfield units: rows 0 to 3 in spatial order, and rows 4 to 6 against it."""
+    folder = tmp_path_factory.mktemp("hu")
+    for row, (series, z) in enumerate([(1, 0), (1, 1), (1, 2), (1, 3), (2, 2), (2, 1), (2, 0)]):
+        data = ct_slice(noise(row, (32, 32), 2000), z, SeriesInstanceUID=f"1.{series}", RescaleIntercept=-1000)
+        write(folder / "in" / f"{row}.dcm", data)
+    return cached(folder / "in", folder / "cache", dp.Recipe(size=32, window="hu"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """The whole corpus under the recipe of its expected planes."""
+    recipe = dp.Recipe(size=64, fit="stretch", dtype="uint16", window="auto")
+    return cached(CORPUS, tmp_path_factory.mktemp("corpus"), recipe, workers=2)
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    try:
+        return dp.load_resnet("timm/resnet18.a1_in1k")
+    except dp.DicomprepError as error:
+        pytest.skip(f"the pretrained weights can't be had: {error}")
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    """A file of seeded random ResNet-18 weights, for tests that need no network."""
+    import torchvision
+    from safetensors.torch import save_file
+
+    path = tmp_path_factory.mktemp("weights") / "random.safetensors"
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        save_file(torchvision.models.resnet18(num_classes=10).state_dict(), path)
+    return path

@@ -1,0 +1,77 @@
+import csv
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from PIL import Image
+
+import dicomprep as dp
+from dicomprep.export.nifti import write_volumes
+from tests.builders import cached, cli, ct_slice, dicom, noise, tree, write
+
+
+def test_pngs_are_lossless(samples, hu, tmp_path):
+    for name, cache in {"8": samples, "16": hu}.items():
+        assert cli("export", cache.path, "-o", tmp_path / name).returncode == 0
+        assert np.array_equal(
+            [np.asarray(Image.open(path)) for path in sorted((tmp_path / name).glob("*.png"))], cache[:]
+        )
+    assert "not an empty folder" in cli("export", hu.path, "-o", tmp_path / "8").stderr
+
+
+def test_headers_steer_neither_paths_nor_spreadsheets(tmp_path):
+    write(tmp_path / "in/-1+1", ct_slice(noise(0), 0, SeriesInstanceUID="../../x", PatientID="=cmd|' /C calc'!A0"))
+    cache = cached(tmp_path / "in", tmp_path / "cache")
+    before = set(tree(tmp_path))
+    for arguments in (["a/b/png"], ["a/b/nii", "--format", "nifti"], ["a/b/index.csv"]):
+        assert cli("export", cache.path, "-o", *arguments, cwd=tmp_path).returncode == 0
+    written = {name.removeprefix("a/b/") for name in set(tree(tmp_path)) - before}
+    assert written == {"index.csv", "nii/stack-0000000.nii.gz", "nii/stacks.csv", "png/0000000.png", "png/index.csv"}
+    (record,) = csv.DictReader((tmp_path / "a/b/index.csv").read_text().splitlines())
+    assert (record["path"], record["patient_id"][:3]) == ("'-1+1", "'=c")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"fit": "pad"}, {"fit": "crop"}, {"fit": "stretch", "flip": "left"}, {"trim": True}]
+)
+def test_a_spot_keeps_its_place_in_the_patient(tmp_path, settings):
+    across, down = np.array([0.6, 0.8, 0]), np.array([0, 0, -1])
+    normal = np.cross(across, down)
+    for k in range(3):
+        pixels = np.zeros((60, 80), np.uint16)
+        pixels[5:55, 10:78] = 100
+        y, x = np.indices(pixels.shape)
+        pixels += np.rint(1000 * (k == 2) * np.exp(-((x - 49.5) ** 2 + (y - 24.5) ** 2) / 18)).astype(np.uint16)
+        place = {
+            "ImagePositionPatient": (np.array([5, -7, 30]) + 2.5 * k * normal).round(6).tolist(),
+            "PixelSpacing": [0.5, 0.7],
+        }
+        data = ct_slice(pixels, 0, ImageOrientationPatient=[*across, *down], RescaleIntercept=-1024, **place)
+        write(tmp_path / f"in/{k}", data)
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe((33, 41), window="hu", **settings))
+    write_volumes(cache, tmp_path / "out", pytest.fail)
+    volume = sitk.ReadImage(tmp_path / "out/stack-0000000.nii.gz")
+    excess = sitk.GetArrayFromImage(volume) - sitk.GetArrayFromImage(volume)[0]
+    centre = [np.average(axis, weights=excess) for axis in np.indices(excess.shape)[::-1]]
+    expected = np.array([5, -7, 30]) + 49.5 * 0.7 * across + 24.5 * 0.5 * down + 5 * normal
+    assert volume.TransformContinuousIndexToPhysicalPoint(centre) == pytest.approx(expected, abs=0.02)
+
+
+def test_irregular_stacks_are_refused_by_name(tmp_path):
+    places = {
+        "uneven": [(0, 0, 0), (0, 0, 1), (0, 0, 3)],
+        "tilted": [(0, 0, 0), (0, 1, 2), (0, 2, 4)],
+        "shifted": [(0, 0, 0), (3, 0, 1), (0, 0, 2)],
+        "one position": [(0, 0, 0)] * 2,
+    }
+    for series, (name, positions) in enumerate(places.items()):
+        for k, position in enumerate(positions):
+            data = ct_slice(noise(k), 0, SeriesInstanceUID=str(series), ImagePositionPatient=list(position))
+            write(tmp_path / "in" / name / str(k), data)
+    write(tmp_path / "in/no position/0", dicom(noise(0)))
+    result = cli(
+        "export", cached(tmp_path / "in", tmp_path / "cache").path, "-o", tmp_path / "out", "--format", "nifti"
+    )
+    assert result.returncode == 1 and not (tmp_path / "out").exists()
+    for name in (*places, "no position"):
+        assert any(f"of {name}/0" in line and line.count(name) == 2 for line in result.stderr.splitlines())

@@ -1,0 +1,126 @@
+"""Signals, dead workers and full disks."""
+
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import dicomprep as dp
+from dicomprep.pipeline import supervisor
+from tests.builders import cached, cli, column, reasons, write_images
+
+FILES = 120
+#: A worker whose decoder is slow, or crashes or hangs on patients 003 and 005.
+WORKER = """
+import ctypes, sys, time
+from dicomprep.pipeline import worker
+from dicomprep.readers.dicom import DicomImage
+decode = DicomImage.frame
+def frame(self, *arguments):
+    if sys.argv[1] == "slow":
+        time.sleep(0.06)
+    elif self.tag("PatientID") == "003":
+        ctypes.string_at(0)
+    elif self.tag("PatientID") == "005":
+        ctypes.PyDLL(None).sleep(600)  # holding the GIL
+    return decode(self, *arguments)
+DicomImage.frame = frame
+worker.main()
+"""
+DRIVER = f"""
+import sys
+from dicomprep.cli import main
+from dicomprep.pipeline import supervisor
+supervisor.COMMAND = [sys.executable, "-c", {WORKER!r}, "slow"]
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    return cached(write_images(folder / "in", FILES), folder / "cache")
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.fixture
+def running(whole, tmp_path):
+    """A slow ingest that has made its first commit, and its workers."""
+    arguments = ["ingest", whole.sources[0], "-o", tmp_path / "out", "--size", "16", "--workers", "2"]
+    with subprocess.Popen([sys.executable, "-c", DRIVER, *arguments], stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            wait_for(lambda: (tmp_path / "out/manifest.json").exists() and len(dp.Cache(tmp_path / "out")))
+            yield driver, psutil.Process(driver.pid).children()
+        finally:
+            driver.kill()
+
+
+def assert_same(cache, whole):
+    assert column(cache, "path") == column(whole, "path")
+    assert np.array_equal(cache[:], whole[:])
+    assert dp.verify(cache.path).ok and reasons(cache) == {}
+    assert np.array_equal(np.concatenate([np.load(path) for path in sorted(cache.path.glob("*.npy"))]), whole[:])
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_opens_and_resumes(whole, running, tmp_path, stop):
+    driver, workers = running
+    time.sleep(0.3)
+    driver.send_signal(stop)
+    assert "Traceback" not in driver.communicate()[1]
+    assert driver.returncode == (-9 if stop == signal.SIGKILL else 130)
+    assert len(workers) == 2
+    wait_for(lambda: all(map(has_ended, workers)))
+    part = dp.Cache(tmp_path / "out")
+    assert 0 < len(part) < FILES and np.array_equal(part[:], whole[: len(part)])
+    assert dp.verify(part.path).ok
+    assert dp.ingest(whole.sources, part.path, whole.recipe).images == FILES - len(part)
+    assert_same(dp.Cache(part.path), whole)
+
+
+def test_a_second_writer_is_refused_and_a_killed_worker_costs_nothing(whole, running, tmp_path):
+    driver, workers = running
+    with pytest.raises(dp.DicomprepError, match="another ingest"):
+        cached(whole.sources, tmp_path / "out")
+    workers[0].kill()
+    driver.communicate()
+    assert driver.returncode == 0
+    assert_same(dp.Cache(tmp_path / "out"), whole)
+
+
+def test_a_decoder_that_crashes_or_hangs_costs_one_file(tmp_path, monkeypatch):
+    write_images(tmp_path / "in", 12)
+    with monkeypatch.context() as patch:
+        patch.setattr(supervisor, "COMMAND", [sys.executable, "-c", WORKER, "hostile"])
+        cache = cached(tmp_path / "in", tmp_path / "out", workers=2, limits=dp.Limits(seconds=1))
+    assert (len(cache), reasons(cache)) == (10, {"0003.dcm": "crashed", "0005.dcm": "timed-out"})
+    assert len(cached(tmp_path / "in", tmp_path / "out")) == 12
+
+
+@pytest.mark.parametrize("room", [300, 20_000])
+def test_a_full_disk_is_a_plain_error_and_the_job_resumes(whole, tmp_path, room):
+    cached(f"{whole.sources[0]}/000*", tmp_path / "out")
+    arguments = ["ingest", whole.sources[0], "-o", tmp_path / "out", "--size", "16"]
+    result = cli(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
+    assert result.returncode == 1 and "Can't write" in result.stderr
+    assert len(dp.Cache(tmp_path / "out")) >= 10
+    assert cli(*arguments).returncode == 0
+    assert_same(dp.Cache(tmp_path / "out"), whole)

@@ -1,0 +1,139 @@
+"""Running ingest again."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import dicomprep as dp
+from tests.builders import cached, column, ct_slice, dicom, noise, reasons, tree, write, write_images
+
+RECIPE = dp.Recipe(16)
+
+
+@pytest.fixture
+def source(tmp_path):
+    cached(write_images(tmp_path / "in", 3, first=1), tmp_path / "out")
+    return tmp_path / "in"
+
+
+def again(source):
+    report = dp.ingest(source, source.parent / "out", RECIPE, workers=1, progress=False)
+    return report, dp.Cache(source.parent / "out")
+
+
+def plane(pixels):
+    return dp.preprocess(dicom(pixels), RECIPE)[0]
+
+
+def test_nothing_new_reads_and_writes_nothing(source):
+    before = tree(source.parent / "out")
+    report, cache = again(source)
+    assert (report.bytes_in, report.unchanged, tree(cache.path)) == (0, 3, before)
+
+
+def test_new_files_get_new_rows_and_an_open_cache_is_undisturbed(source):
+    opened = dp.Cache(source.parent / "out")
+    write_images(source, 1, first=0)
+    write(source / "0002.dcm", dicom(noise(9)))
+    (source / "0003.dcm").unlink()
+    report, cache = again(source)
+    assert column(cache, "path") == ["0001.dcm", "0002.dcm", "0003.dcm", "0000.dcm"]
+    assert np.array_equal(cache[:], [plane(noise(n)) for n in (1, 9, 3, 0)])
+    assert (report.images, report.changed, report.unchanged, column(cache, "revision")) == (2, 1, 1, [0, 1, 0, 0])
+    assert np.array_equal(opened[:], [plane(noise(n)) for n in (1, 2, 3)])
+    assert len(opened.index) == 3
+    opened.refresh()
+    assert np.array_equal(opened[:], cache[:])
+    assert dp.verify(cache.path).ok
+
+
+def test_a_change_that_keeps_size_and_date_is_seen(source):
+    path = source / "0001.dcm"
+    status, data = path.stat(), path.read_bytes()
+    path.write_bytes(data[: -noise(7).nbytes] + noise(7).tobytes())
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert np.array_equal(again(source)[1][0], plane(noise(7)))
+
+
+def test_a_file_that_breaks_leaves_a_stale_row_until_it_is_mended(source):
+    write(source / "0002.dcm", dicom(noise(8))[:-100])
+    _, cache = again(source)
+    assert (cache.rows.tolist(), reasons(cache)) == ([0, 2], {"0002.dcm": "truncated"})
+    with pytest.raises(dp.DicomprepError, match="Row 1 .* is stale"):
+        cache[1]
+    assert [batch.rows.tolist() for batch in dp.Loader(cache)] == [[0, 2]]
+    write(source / "0002.dcm", dicom(noise(8)))
+    _, cache = again(source)
+    assert (len(cache), reasons(cache), np.array_equal(cache[1], plane(noise(8)))) == (3, {}, True)
+
+
+def test_a_file_that_gains_and_loses_frames(source):
+    frames = noise(0, (3, 24, 20))
+    write(source / "0001.dcm", dicom(frames))
+    assert np.array_equal(again(source)[1][[0, 3, 4]], [plane(frame) for frame in frames])
+    write(source / "0001.dcm", dicom(frames[:2]))
+    assert again(source)[1].rows.tolist() == [0, 1, 2, 3]
+
+
+def test_failures_are_tried_again_and_forgotten_once_gone(source):
+    write_images(source, 1, first=4)
+    assert reasons(cached(source, source.parent / "out", limits=dp.Limits(pixels=9))) == {"0004.dcm": "over-limit"}
+    write(source / "empty", b"")
+    assert (len(again(source)[1]), reasons(again(source)[1])) == (4, {"empty": "empty"})
+    (source / "empty").unlink()
+    assert reasons(again(source)[1]) == {}
+
+
+def test_a_copy_gets_its_own_row_when_its_original_changes(source):
+    shutil.copy(source / "0001.dcm", source / "copy")
+    assert reasons(again(source)[1]) == {"copy": "duplicate"}
+    write(source / "0001.dcm", dicom(noise(9)))
+    _, cache = again(source)
+    assert (column(cache, "path")[3], reasons(cache), np.array_equal(cache[3], plane(noise(1)))) == ("copy", {}, True)
+
+
+@pytest.mark.parametrize("by_copying", [False, True])
+def test_moving_the_source_and_the_cache_starts_nothing_over(source, tmp_path, by_copying):
+    (tmp_path / "new").mkdir()
+    for name in ("in", "out"):
+        if by_copying:
+            shutil.copytree(tmp_path / name, tmp_path / "new" / name, copy_function=shutil.copyfile)
+            shutil.rmtree(tmp_path / name)
+        else:
+            (tmp_path / name).rename(tmp_path / "new" / name)
+    report, cache = again(write_images(tmp_path / "new/in", 1, first=4))
+    assert (report.images, report.unchanged, len(cache), reasons(cache)) == (1, 3, 4, {})
+    assert cache.sources == [str(tmp_path / "new/in")]
+
+
+def test_another_folder_with_the_same_names_is_no_move(source, tmp_path):
+    shutil.rmtree(source)
+    for number in (1, 2, 3):
+        write(tmp_path / f"other/{number:04d}.dcm", dicom(noise(number + 10)))
+    _, cache = again(tmp_path / "other")
+    assert np.array_equal(cache[:], [plane(noise(n)) for n in (1, 2, 3, 11, 12, 13)])
+
+
+@pytest.mark.parametrize("window", ["minmax", "percentile"])
+def test_one_range_serves_a_stack_and_follows_it_as_it_grows(tmp_path, window):
+    recipe = dp.Recipe((24, 20), dtype="uint16", window=window, scope="series", percentiles=(5, 90))
+    slices = np.stack([noise(z, top=500 * (z + 1)) for z in range(4)])
+
+    def expected(pixels):
+        low, high = np.percentile(pixels, [5, 90] if window == "percentile" else [0, 100])
+        return pytest.approx(((pixels - low) / (high - low)).clip(0, 1) * 65535, abs=0.55)
+
+    for z in range(3):
+        write(tmp_path / f"in/{z}", ct_slice(slices[z], z, EchoNumbers=1))
+    write(tmp_path / "in/copy", ct_slice(slices[0], 0, EchoNumbers=1))
+    write(tmp_path / "in/echo", ct_slice(slices[3], 0, EchoNumbers=2))
+    cache = cached(tmp_path / "in", tmp_path / "out", recipe)
+    assert (cache[:3], cache[3]) == (expected(slices[:3]), expected(slices[3]))
+    assert np.array_equal(dp.preprocess(tmp_path / "in/1", recipe)[0], cache[1])
+    assert np.array_equal(dp.preprocess([tmp_path / f"in/{z}" for z in range(3)], recipe), cache[:3])
+    write(tmp_path / "in/late", ct_slice(slices[3], 3, EchoNumbers=1))
+    cache = cached(tmp_path / "in", tmp_path / "out", recipe)
+    assert (cache[[0, 1, 2, 4]], cache[3]) == (expected(slices), expected(slices[3]))
+    assert (len(cache), reasons(cache)) == (5, {"copy": "duplicate"})
