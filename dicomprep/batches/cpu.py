@@ -4,19 +4,25 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numba import carray, njit, types
-from numba.extending import intrinsic
+from numba import carray, njit
 
 from dicomprep.batches.plan import Plan
 from dicomprep.batches.threads import in_parallel
-from dicomprep.pixels.kernels import blend_columns
+from dicomprep.pixels.intrinsics import LINE, fence, pointer, stream_line, wide_vectors
+from dicomprep.pixels.kernels import aligned_rows, blend_columns
+
+_FAST = {"nnan", "nsz", "contract"}
+_PAST_THE_CACHE = 16 << 20  # bytes of output from which the CPU's cache is only in the way
 
 
 def run(addresses: np.ndarray, shape: tuple[int, ...], itemsize: int, plan: Plan, out: np.ndarray, last: bool) -> None:
     """Fill `out`: contiguous float32 (B, C, H, W), or (B, H, W, C) if the channels come `last`."""
     word = np.uint8(0) if itemsize == 1 else np.uint16(0)
     height, width = shape
-    if plan.place is None:  # a kernel of its own, which compiles in a fraction of the time
+    aligned = height * width % LINE == 0 and out.ctypes.data % (4 * LINE) == 0
+    if plan.place is None and out.nbytes >= _PAST_THE_CACHE and aligned and not last:
+        loop = partial(_stream_planes, addresses.ravel(), word, height * width, plan.tone, out.ctypes.data)
+    elif plan.place is None:  # a kernel of its own, which compiles in a fraction of the time
         loop = partial(_shade_planes, addresses.ravel(), word, height * width, plan.tone, out, last)
     else:
         loop = partial(_warp_planes, addresses.ravel(), word, (height, width), plan.tone, plan.place, out, last)
@@ -25,28 +31,15 @@ def run(addresses: np.ndarray, shape: tuple[int, ...], itemsize: int, plan: Plan
 
 def copy_planes(addresses: np.ndarray, out: np.ndarray) -> None:
     """Copy the planes at `addresses` into the contiguous array `out`."""
-    if addresses.size:
-        target = out.reshape(addresses.size, -1).view(np.uint8)
-        in_parallel(partial(_copy, addresses.ravel(), target), addresses.size, target.size // 4)
-
-
-def _type_pointer(context: Any, address: Any, word: Any) -> Any:
-    """An address as a pointer to values of the type of `word`."""
-    pointer = types.CPointer(word)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(address, word), generate
-
-
-_pointer: Any = intrinsic(_type_pointer)
+    if count := addresses.size:
+        target = out.reshape(count, -1).view(np.uint8)
+        in_parallel(partial(_copy, addresses.ravel(), target), count, target.size // 4)
 
 
 @njit(nogil=True, cache=True)
 def _copy(addresses: np.ndarray, target: np.ndarray, start: int, stop: int) -> None:
     for i in range(start, stop):
-        source, row = carray(_pointer(addresses[i], np.uint8(0)), target.shape[1]), target[i]
+        source, row = carray(pointer(addresses[i], np.uint8(0)), target.shape[1]), target[i]
         for x in range(row.size):
             row[x] = source[x]
 
@@ -57,7 +50,29 @@ def _shade_planes(
 ) -> None:
     each = addresses.size // len(out)
     for i in range(start, stop):
-        _emit(carray(_pointer(addresses[i], word), pixels), tone[i], out[i // each], i % each * tone.shape[1], last)
+        _emit(carray(pointer(addresses[i], word), pixels), tone[i], out[i // each], i % each * tone.shape[1], last)
+
+
+@njit(nogil=True, cache=True, fastmath=_FAST)
+def _stream_planes(
+    addresses: np.ndarray, word: Any, pixels: int, tone: np.ndarray, out: int, start: int, stop: int
+) -> None:
+    """`_shade_planes` for large outputs. Ordinary stores would read each line before they overwrite it."""
+    wide_vectors()
+    shaded = aligned_rows(1, 16 * LINE)[0]
+    for i in range(start, stop):
+        values = carray(pointer(addresses[i], word), pixels)
+        for first in range(0, pixels, shaded.size):
+            part = values[first : first + shaded.size]
+            for f in range(tone.shape[1]):
+                # No view of `tone`: counting its references is a locked instruction, which stalls streaming.
+                gain, offset, scale, shift = tone[i, f, 0], tone[i, f, 1], tone[i, f, 2], tone[i, f, 3]
+                for x in range(part.size):
+                    shaded[x] = _shade(part[x], gain, offset, scale, shift)
+                target = out + 4 * ((i * tone.shape[1] + f) * pixels + first)
+                for x in range(0, part.size, LINE):
+                    stream_line(target + 4 * x, shaded.ctypes.data + 4 * x)
+    fence()
 
 
 @njit(nogil=True, cache=True)
@@ -75,7 +90,7 @@ def _warp_planes(
     each = addresses.size // len(out)
     warped = np.empty((out.shape[1], out.shape[2]) if last else (out.shape[2], out.shape[3]), np.float32)
     for i in range(start, stop):
-        _resample(carray(_pointer(addresses[i], word), shape), place[i], warped)
+        _resample(carray(pointer(addresses[i], word), shape), place[i], warped)
         turned = warped if place[i, 6] == 1 and place[i, 7] == 0 else _rotate(warped, place[i, 6], place[i, 7])
         _emit(turned.ravel(), tone[i], out[i // each], i % each * tone.shape[1], last)
 
@@ -85,8 +100,9 @@ def _shade(value: Any, gain: Any, offset: Any, scale: Any, shift: Any) -> Any:
     return min(max(np.float32(value) * gain + offset, np.float32(0)), np.float32(1)) * scale + shift
 
 
-@njit(nogil=True, cache=True, fastmath={"nnan", "nsz"})
+@njit(nogil=True, cache=True, fastmath=_FAST)
 def _emit(values: np.ndarray, tone: np.ndarray, sample: np.ndarray, channel: int, last: bool) -> None:
+    wide_vectors()
     if last and sample.shape[2] == 3 and len(tone) == 3:  # a known stride lets the compiler vectorise
         flat = sample.ravel()
         (g0, o0, s0, t0), (g1, o1, s1, t1), (g2, o2, s2, t2) = tone[0], tone[1], tone[2]
@@ -134,6 +150,7 @@ def _weights(low: float, high: float, size: int, length: int, flip: bool) -> tup
 
 @njit(nogil=True, cache=True, fastmath={"contract"})
 def _resample(plane: np.ndarray, place: np.ndarray, out: np.ndarray) -> None:
+    wide_vectors()
     x0, y0, x1, y1 = place[:4]
     (height, width), flip_x, flip_y = out.shape, place[4] != 0, place[5] != 0
     inside = x0 >= 0 and y0 >= 0 and x1 <= plane.shape[1] and y1 <= plane.shape[0]
@@ -153,7 +170,7 @@ def _resample(plane: np.ndarray, place: np.ndarray, out: np.ndarray) -> None:
     right = max(column_starts[0], column_starts[-1]) + column_weights.shape[1]
     for x in range(width):
         column_starts[x] -= left
-    band, done = np.zeros((4, right - left), np.float32), np.empty((4, width), np.float32)
+    band, done = aligned_rows(4, right - left), np.empty((4, width), np.float32)
     taps = row_weights.shape[1]
     for top in range(0, height, 4):
         for i in range(min(4, height - top)):
@@ -163,7 +180,7 @@ def _resample(plane: np.ndarray, place: np.ndarray, out: np.ndarray) -> None:
                 pair = min(k + 1, taps - 1)
                 a, b = plane[first + k, left:], plane[first + pair, left:]
                 wa, wb = weights[k], weights[pair] if pair > k else np.float32(0)
-                for x in range(total.size):
+                for x in range(right - left):
                     total[x] += np.float32(a[x]) * wa + np.float32(b[x]) * wb
         blend_columns(band, column_starts, column_weights, done)
         for i in range(min(4, height - top)):

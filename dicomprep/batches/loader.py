@@ -12,7 +12,7 @@ import torch
 from dicomprep.batches import planes as plane_sources
 from dicomprep.batches.memory import as_device, check_room
 from dicomprep.batches.order import Order
-from dicomprep.batches.planes import Planes, TensorPlanes, from_words, upload, word_dtype
+from dicomprep.batches.planes import Planes, TensorPlanes, upload, word_dtype
 from dicomprep.batches.samples import select
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.batches.warp import Warp
@@ -120,7 +120,9 @@ class Loader:
         if self._begun:
             self._epoch, self._batch = self._epoch + 1, 0
         self._begun = True
-        return self._pass(self._epoch, self._batch, self.transform and copy.deepcopy(self.transform).to(self.device))
+        # A copy, which neither moves the caller's transform nor sees its mode change in mid-epoch.
+        transform = self.transform and copy.deepcopy(self.transform, {id(r := self.transform._recycler): r})
+        return self._pass(self._epoch, self._batch, transform and transform.to(self.device))
 
     def _pass(self, epoch: int, start: int, transform: BatchTransform | None) -> Iterator[Batch]:
         batches = self._order.batches(epoch, self._classes)
@@ -152,7 +154,7 @@ class Loader:
     def _make(self, samples: np.ndarray, transform: BatchTransform | None, rng: np.random.Generator) -> Batch:
         planes, warp = self._planes(self._sources[samples]), None
         if transform is None:
-            images = from_words(planes.to(self.device).gather()[:, 0])
+            images = planes.to(self.device).integers(flat=True)
         else:
             warp = transform.draw(len(samples), planes.shape, rng=rng) if transform._warps else None
             images = transform._run(planes, warp)

@@ -74,6 +74,12 @@ class HostPlanes:
         cpu.copy_planes(self.addresses, words.numpy())
         return words
 
+    def integers(self, flat: bool) -> torch.Tensor:
+        """A copy as uint8 or uint16; if `flat`, without the axis of the one plane in each sample."""
+        planes = np.empty(self.addresses.shape[: 2 - flat] + self.shape, np.uint8 if self.itemsize == 1 else np.uint16)
+        cpu.copy_planes(self.addresses, planes)
+        return torch.from_numpy(planes)
+
     def to(self, device: torch.device) -> "TensorPlanes":
         # torch's allocator hands pinned memory out again only once the copy that reads it has finished.
         cuda = device.type == "cuda"
@@ -106,6 +112,9 @@ class TensorPlanes:
     def gather(self) -> torch.Tensor:
         words = self.pool if self.places is None else self.pool.index_select(0, self.places)
         return words.unflatten(0, self.counts)
+
+    def integers(self, flat: bool) -> torch.Tensor:
+        return from_words(self.gather()[:, 0] if flat else self.gather())
 
     def to(self, device: torch.device) -> "TensorPlanes":
         return self if self.pool.device == device else TensorPlanes.of(self.gather().to(device))

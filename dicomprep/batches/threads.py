@@ -21,13 +21,13 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 def in_parallel(loop: Callable[[int, int], None], count: int, work: int) -> None:
     """Call `loop(start, stop)` over `count` items that are `work` in all, on up to torch's number of threads."""
-    shares = max(1, min(torch.get_num_threads(), count, work // _WORTH_A_THREAD))
+    if work < 2 * _WORTH_A_THREAD or (shares := min(torch.get_num_threads(), count, work // _WORTH_A_THREAD)) < 2:
+        return loop(0, count)
     bounds = [count * share // shares for share in range(shares + 1)]
     futures = [_helpers(os.getpid()).submit(loop, *bounds[i : i + 2]) for i in range(1, shares)]
     try:
         loop(0, bounds[1])
     finally:
-        if futures:
-            wait(futures)
+        wait(futures)
     for future in futures:
         future.result()

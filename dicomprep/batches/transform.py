@@ -14,6 +14,7 @@ from dicomprep.batches.augment import Augment
 from dicomprep.batches.plain import to_float
 from dicomprep.batches.plan import Plan
 from dicomprep.batches.planes import Planes
+from dicomprep.batches.recycling import Recycler
 from dicomprep.batches.warp import Warp, as_boxes
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError, one_of, whole
@@ -84,6 +85,7 @@ class BatchTransform(torch.nn.Module):
             seed = int(torch.randint(2**62, ())) if augment else 0
         self.seed = whole("seed", seed, 0)
         self._stream: tuple[int | None, np.random.Generator] = None, np.random.default_rng(self.seed)
+        self._recycler = Recycler()
         # The statistics stay Python floats, so that casting the model can't round them.
         dtype = _DTYPES[one_of("dtype", str(dtype).removeprefix("torch."), _DTYPES)]
         self.register_buffer("_anchor", torch.empty(0, dtype=dtype), persistent=False)
@@ -245,7 +247,7 @@ class BatchTransform(torch.nn.Module):
             size, place = warp.size, places.reshape(-1, 8)
         shape = (samples, each * fan, *size)
         if out is None:
-            out = backends.allocate(shape, self.dtype, self.device, self.channels_last)
+            out = backends.allocate(shape, self.dtype, self.device, self.channels_last, self._recycler)
         elif (
             not isinstance(out, torch.Tensor)
             or (out.shape, out.dtype, out.device, out.requires_grad) != (shape, self.dtype, self.device, False)
@@ -254,7 +256,8 @@ class BatchTransform(torch.nn.Module):
             raise SettingError(f"out must be a contiguous {self.dtype} tensor of shape {shape} on {self.device}.")
         else:
             torch.autograd.graph.increment_version(out)  # the kernels write behind autograd's back
-        backends.execute(self.backend, planes, Plan(size, fan, tone.astype(np.float32).reshape(-1, fan, 4), place), out)
+        plan = Plan(size, fan, tone.astype(np.float32).reshape(-1, fan, 4), place)
+        backends.execute(self.backend, planes, plan, out, self._recycler)
         return out
 
     def _is_traceable(self, batch: Any) -> bool:

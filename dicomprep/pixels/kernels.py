@@ -7,6 +7,7 @@ import numpy as np
 from numba import njit
 
 from dicomprep.pixels.frame import Frame
+from dicomprep.pixels.intrinsics import LINE, wide_vectors
 
 _BAND = 4  # output rows that share one horizontal pass
 
@@ -26,6 +27,7 @@ def kernel_input(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
 @njit(nogil=True, cache=True)
 def extremes(words: np.ndarray, coding: np.ndarray) -> tuple[int, int]:
     """The lowest and highest value outside the padding; crossed if all is padding."""
+    wide_vectors()
     mask, sign = np.uint16(coding[0]), np.uint16(coding[1])
     padded = coding[3] >= 0 and coding[2] <= 65535
     pad_low, pad_high = np.uint16(max(coding[2], 0)), np.uint16(min(coding[3], 65535))
@@ -50,19 +52,29 @@ def tally(words: np.ndarray, coding: np.ndarray) -> np.ndarray:
 
 
 @njit(nogil=True, cache=True)
+def aligned_rows(height: int, width: int) -> np.ndarray:
+    """Zeros, with each row widened to begin on a cache line, so that no vector straddles two."""
+    stride = -(-width // LINE) * LINE
+    room = np.zeros(height * stride + LINE, np.float32)
+    skip = -np.int64(room.ctypes.data // 4) % LINE
+    return room[skip : skip + height * stride].reshape(height, stride)
+
+
+@njit(nogil=True, cache=True)
 def _tone_row(words: np.ndarray, coding: np.ndarray, curve: np.ndarray, line: np.ndarray) -> None:
     """`curve` is a table with an entry per value, or else a ramp's whole pivot, gain and offset."""
+    wide_vectors()
     if isinstance(words[0], np.float32):
-        for x in range(line.size):
+        for x in range(words.size):
             line[x] = words[x]
         return
     mask, sign, pad_low, pad_high = coding[0], coding[1], coding[2], coding[3]
     if curve.size != 3:
-        for x in range(line.size):
+        for x in range(words.size):
             line[x] = curve[np.uint32((np.int32(words[x]) & mask) ^ sign)]
         return
     pivot, gain, offset = curve[0], curve[1], curve[2]
-    for x in range(line.size):
+    for x in range(words.size):
         value = np.int32((np.int32(words[x]) & mask) ^ sign)
         y = min(max((np.float32(value) - pivot) * gain + offset, np.float32(0)), np.float32(1))
         line[x] = np.float32(0) if (value >= pad_low) & (value <= pad_high) else y
@@ -70,6 +82,7 @@ def _tone_row(words: np.ndarray, coding: np.ndarray, curve: np.ndarray, line: np
 
 @njit(nogil=True, cache=True)
 def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, total: np.ndarray) -> None:
+    wide_vectors()
     taps = weights.size
     total[:] = 0
     for k in range(0, taps - 3, 4):
@@ -112,10 +125,10 @@ def tone_and_resize(
     top: float,
 ) -> np.ndarray:
     """Integers from 0 to `top`. Each source row is toned once, into a ring as tall as the filter."""
+    wide_vectors()
     height, taps = row_weights.shape
     out = np.empty((height, column_starts.size), np.uint16)
-    ring = np.empty((taps, words.shape[1]), np.float32)
-    band = np.zeros((_BAND, words.shape[1]), np.float32)
+    ring, band = aligned_rows(taps, words.shape[1]), aligned_rows(_BAND, words.shape[1])
     done = np.empty((_BAND, column_starts.size), np.float32)
     scale, toned = np.float32(top), 0
     for y0 in range(0, height, _BAND):

@@ -1,8 +1,11 @@
 """What sampling returns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+
+from dicomprep.batches.planes import to_words, upload
 
 
 class ReplayBatch(NamedTuple):
@@ -23,3 +26,19 @@ class ReplayBatch(NamedTuple):
     mask: torch.Tensor  #: False past a sequence's end, where all else is 0
     extras: dict[str, torch.Tensor]  #: as added with the first step
     last_extras: dict[str, torch.Tensor]  #: as added with the last of the k steps, which led to `next_obs`
+
+
+def as_sequences(steps: ReplayBatch, mask: np.ndarray) -> ReplayBatch:
+    """Fold a batch of single steps into the (B, length) of `mask`, with zeros where that is False."""
+    unused = upload(np.flatnonzero(~mask), steps.obs.device)
+
+    def fold(tensor: torch.Tensor) -> torch.Tensor:
+        to_words(tensor).index_fill_(0, unused, 0)
+        return tensor.unflatten(0, mask.shape)
+
+    changes: dict[str, Any] = {"index": steps.index[:: mask.shape[1]].clone()}
+    for name in ("obs", "action", "reward", "next_obs", "discount", "terminated", "mask"):
+        changes[name] = fold(getattr(steps, name))
+    for name in ("extras", "last_extras"):
+        changes[name] = {key: fold(tensor) for key, tensor in getattr(steps, name).items()}
+    return steps._replace(**changes)

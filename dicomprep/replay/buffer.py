@@ -3,6 +3,7 @@
 import io
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ from dicomprep.batches.loader import check_transform
 from dicomprep.batches.memory import as_device, check_room
 from dicomprep.batches.planes import from_words, to_words, upload
 from dicomprep.batches.transform import BatchTransform
+from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, one_of, whole, within
 from dicomprep.recipe import parse_size
 from dicomprep.replay import saving
-from dicomprep.replay.batch import ReplayBatch
+from dicomprep.replay.batch import ReplayBatch, as_sequences
 from dicomprep.replay.fields import ACTION, Fields, as_flag, as_reward, to_numpy
 from dicomprep.replay.pools import ALTERNATIVES
 from dicomprep.replay.priorities import Priorities
@@ -236,7 +238,7 @@ class ReplayBuffer:
             obs = self._store.accept(obs, "obs")
             earlier = np.empty((1, 0), np.int64)
             if self._history > 1 and self._continues(tail := self._open.get(env, NO_TAIL), obs):
-                earlier = self._ring.with_history(np.array([tail[1]]), self._history)[:, :-1]
+                earlier = self._ring.history_of(tail[1])[None, :-1]
             return self._store.render_with(earlier, obs, self._history - earlier.size)
 
     def observe_vector(self, obs: Any) -> torch.Tensor:
@@ -262,36 +264,31 @@ class ReplayBuffer:
                 starts, weights = self._rng.integers(len(ring), size=count), np.ones(count, np.float32)
             # One warp serves a sample's history, its next_obs and its whole sequence, so they stay in register.
             warp = store.draw(count, self._rng if transform and transform.augment and transform.training else None)
-            slots, mask = starts, np.ones(count, bool)
-            if length:
-                slots, mask = (part.ravel() for part in ring.sequences(starts, length))
-                warp = warp and warp.take(np.arange(count).repeat(length))
-            last, reward, discount = ring.returns(slots, self._n_step, self._gamma)
-            obs = store.render(ring.with_history(ring.steps["obs"][slots], self._history), warp)
-            next_obs = store.render(ring.with_history(ring.steps["next"][last], self._history), warp)
-            first_values = {name: array[slots] for name, array in self._fields.arrays.items()}
-            last_values = {name: array[last] for name, array in self._fields.arrays.items() if name != ACTION}
-            terminated, serials = ring.steps["terminated"][last], ring.serials(starts)
-
-        def finish(values: np.ndarray | torch.Tensor) -> torch.Tensor:
-            tensor = values if isinstance(values, torch.Tensor) else upload(values, obs.device)
             if not length:
-                return tensor
-            to_words(tensor)[upload(np.flatnonzero(~mask), obs.device)] = 0
-            return tensor.unflatten(0, (count, length))
+                return self._batch(starts, weights, np.ones(count, bool), warp)
+            slots, mask = ring.sequences(starts, length)
+            steps = self._batch(
+                slots.ravel(), weights, mask.ravel(), warp and warp.take(np.arange(count).repeat(length))
+            )
+        return as_sequences(steps, mask)
 
+    def _batch(self, slots: np.ndarray, weights: np.ndarray, mask: np.ndarray, warp: Warp | None) -> ReplayBatch:
+        followed, arrays = self._ring.follow(slots, self._n_step, self._gamma), self._fields.arrays
+        obs, next_obs = self._store.render(followed.obs, warp), self._store.render(followed.next_obs, warp)
+        tensor = torch.from_numpy if obs.is_cpu else partial(upload, device=obs.device)
+        extras = {name: array for name, array in arrays.items() if name != ACTION}
         return ReplayBatch(
-            obs=finish(obs),
-            action=finish(first_values.pop(ACTION)),
-            reward=finish(reward),
-            next_obs=finish(next_obs),
-            discount=finish(discount),
-            terminated=finish(terminated),
-            weight=upload(weights, obs.device),
-            index=torch.from_numpy(serials),
-            mask=finish(mask.copy()),
-            extras={name: finish(values) for name, values in first_values.items()},
-            last_extras={name: finish(values) for name, values in last_values.items()},
+            obs,
+            tensor(arrays[ACTION][slots]),
+            tensor(followed.reward),
+            next_obs,
+            tensor(followed.discount),
+            tensor(followed.terminated),
+            tensor(weights),
+            torch.from_numpy(followed.serial),
+            tensor(mask),
+            {name: tensor(array[slots]) for name, array in extras.items()},
+            {name: tensor(array[followed.last]) for name, array in extras.items()},
         )
 
     def update_priorities(self, index: Any, priorities: Any) -> None:

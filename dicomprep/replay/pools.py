@@ -53,16 +53,14 @@ class Pool(ABC):
             what = f"Room for {count:,}{' more' * bool(self._blocks)} planes of {self.shape[1]} x {self.shape[2]}"
             self._blocks.append(self._new_block(count, what))
             self._starts.append(self._starts[-1] + count)
+            self._note_blocks()
+
+    def _note_blocks(self) -> None:  # noqa: B027
+        """Called whenever a block was added."""
 
     def frame(self, number: int) -> Any:
         block = bisect_right(self._starts, number) - 1
         return self._blocks[block][number - self._starts[block]]
-
-    def _locate(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The block of each of (B, K) frames, and its planes' places in it, as (B, K, C)."""
-        starts = np.array(self._starts)
-        blocks = np.searchsorted(starts, frames, side="right") - 1
-        return blocks[..., None], (frames - starts[blocks])[..., None] * self.shape[0] + np.arange(self.shape[0])
 
     @abstractmethod
     def _new_block(self, count: int, what: str) -> Any: ...
@@ -94,17 +92,33 @@ class RamPool(Pool):
         self.frame(number)[...] = pixels
 
     def equals(self, number: int, pixels: np.ndarray) -> bool:
-        return same_bytes(self.frame(number).reshape(-1), pixels.reshape(-1))
+        return _same(self.frame(number).reshape(-1), pixels.reshape(-1))
 
     def planes(self, frames: np.ndarray) -> Planes:
-        blocks, places = self._locate(frames)
-        bases = np.array([block.ctypes.data for block in self._blocks])
-        addresses = bases[blocks] + places * (self.frame_bytes // self.shape[0])
-        return HostPlanes(addresses.reshape(len(frames), -1), self.shape[1:], self.itemsize, self)
+        addresses = _addresses(self._table, frames, self.shape[0], self.frame_bytes // self.shape[0])
+        return HostPlanes(addresses, self.shape[1:], self.itemsize, self)
+
+    def _note_blocks(self) -> None:
+        self._table = np.array(
+            [[start, block.ctypes.data] for start, block in zip(self._starts, self._blocks, strict=False)]
+        )
 
 
 @njit(cache=True)
-def same_bytes(one: np.ndarray, other: np.ndarray) -> bool:
+def _addresses(blocks: np.ndarray, frames: np.ndarray, channels: int, plane_bytes: int) -> np.ndarray:
+    """`blocks` has each block's first frame and its address."""
+    addresses = np.empty((len(frames), frames.shape[1] * channels), np.int64)
+    for i in range(len(frames)):
+        for j in range(addresses.shape[1]):
+            frame, block = frames[i, j // channels], 0
+            while block + 1 < len(blocks) and frame >= blocks[block + 1, 0]:
+                block += 1
+            addresses[i, j] = blocks[block, 1] + ((frame - blocks[block, 0]) * channels + j % channels) * plane_bytes
+    return addresses
+
+
+@njit(cache=True)
+def _same(one: np.ndarray, other: np.ndarray) -> bool:
     differing = False
     for i in range(one.size):
         differing |= one[i] != other[i]
@@ -166,7 +180,10 @@ class DevicePool(Pool):
         return torch.equal(self.frame(number), pixels)
 
     def planes(self, frames: np.ndarray) -> Planes:
-        blocks, places = (part.reshape(len(frames), -1) for part in np.broadcast_arrays(*self._locate(frames)))
+        starts, channels = np.array(self._starts) * self.shape[0], np.arange(self.shape[0])
+        numbers = (frames[..., None] * self.shape[0] + channels).reshape(len(frames), -1)
+        blocks = np.searchsorted(starts, numbers, side="right") - 1
+        places = numbers - starts[blocks]
         if not blocks.any():
             return TensorPlanes.at(self._blocks[0].flatten(0, 1), places)
         words = self._blocks[0].new_empty((places.size, *self.shape[1:]))

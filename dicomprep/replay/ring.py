@@ -23,10 +23,14 @@ FRAME = np.dtype([("before", "i4"), ("users", "i4")])  # a free frame's `before`
 _ADDED, _USED, _FREE, _HELD = range(4)  # transitions ever added; frames ever used; first free; frames held now
 
 
-class Returns(NamedTuple):
+class Followed(NamedTuple):
+    obs: np.ndarray  # (B, history) frames, the oldest first
+    next_obs: np.ndarray
     last: np.ndarray  # the slot of the last step taken
     reward: np.ndarray
     discount: np.ndarray
+    terminated: np.ndarray
+    serial: np.ndarray
 
 
 class Ring:
@@ -88,20 +92,15 @@ class Ring:
             added,
         )
 
-    def serials(self, slots: np.ndarray) -> np.ndarray:
-        return slots + (self.added - 1 - slots) // self.capacity * self.capacity
-
-    def with_history(self, newest: np.ndarray, length: int) -> np.ndarray:
-        """For each frame, the `length` frames that end with it, the oldest first."""
-        frames = np.empty((len(newest), length), np.int64)
-        for place in reversed(range(length)):
-            frames[:, place] = newest
-            newest = self.frames["before"][newest] if place else newest
+    def history_of(self, frame: int) -> np.ndarray:
+        """The frames that are shown with this one, the oldest first."""
+        frames = np.empty(self.history, np.int64)
+        _trace_back(self.frames, frame, frames)
         return frames
 
-    def returns(self, slots: np.ndarray, n_step: int, gamma: float) -> Returns:
-        """Over up to `n_step` steps: fewer where the episode ends, or has got no further yet."""
-        return Returns(*_returns(self.steps, slots, n_step, gamma))
+    def follow(self, slots: np.ndarray, n_step: int, gamma: float) -> Followed:
+        """Up to `n_step` steps on from each slot: fewer where the episode ends, or has got no further yet."""
+        return Followed._make(_follow(self.steps, self.frames, self.added, self.history, slots, n_step, gamma))
 
     def sequences(self, slots: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """(B, length) slots that follow on from `slots`, and a mask. Past the end, the last slot repeats."""
@@ -172,14 +171,24 @@ def _append(
 
 
 @njit(cache=True)
-def _returns(steps: np.ndarray, slots: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
-    last, rewards, discounts = (
-        slots.copy(),
-        np.empty(len(slots), np.float32),
-        np.empty(len(slots), np.float32),
-    )
-    for i, slot in enumerate(slots):
-        total, discount = 0.0, 1.0
+def _trace_back(frames: np.ndarray, newest: int, history: np.ndarray) -> None:
+    history[-1] = newest
+    for place in range(len(history) - 2, -1, -1):
+        history[place] = frames[history[place + 1]]["before"]
+
+
+@njit(cache=True)
+def _follow(
+    steps: np.ndarray, frames: np.ndarray, added: int, history: int, slots: np.ndarray, n_step: int, gamma: float
+) -> tuple[np.ndarray, ...]:
+    count = len(slots)
+    obs, next_obs = np.empty((count, history), np.int64), np.empty((count, history), np.int64)
+    last, serials, terminated = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.bool_)
+    rewards, discounts = np.empty(count, np.float32), np.empty(count, np.float32)
+    for i in range(count):
+        slot, total, discount = slots[i], 0.0, 1.0
+        serials[i] = slot + (added - 1 - slot) // len(steps) * len(steps)
+        _trace_back(frames, steps[slot]["obs"], obs[i])
         for _ in range(n_step):
             last[i] = slot
             total += discount * steps[slot]["reward"]
@@ -187,5 +196,7 @@ def _returns(steps: np.ndarray, slots: np.ndarray, n_step: int, gamma: float) ->
             slot = steps[slot]["successor"]
             if slot == NONE:
                 break
-        rewards[i], discounts[i] = total, 0.0 if steps[last[i]]["terminated"] else discount
-    return last, rewards, discounts
+        _trace_back(frames, steps[last[i]]["next"], next_obs[i])
+        terminated[i] = steps[last[i]]["terminated"]
+        rewards[i], discounts[i] = total, 0.0 if terminated[i] else discount
+    return obs, next_obs, last, rewards, discounts, terminated, serials

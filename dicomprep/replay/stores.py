@@ -136,8 +136,7 @@ class PlaneStore(Store):
     def _finish(self, planes: Planes, warp: Warp | None, shape: tuple[int, ...]) -> torch.Tensor:
         if self.transform:
             return self.transform._run(planes, warp, fan=_fan(self.transform, planes, (1, *shape)[-3]))
-        words = planes.gather()
-        return from_words(words[:, 0] if len(shape) == 2 and planes.counts[1] == 1 else words)
+        return planes.integers(flat=len(shape) == 2 and planes.counts[1] == 1)
 
     def chunks(self, frames: int) -> Iterator[np.ndarray]:
         """The first `frames` frames, a few at a time."""

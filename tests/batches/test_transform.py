@@ -207,3 +207,15 @@ def test_only_integers_cross_to_a_device():
 def test_mistakes(call, message):
     with pytest.raises(dp.DicomprepError, match=message):
         call(dp.BatchTransform())
+
+
+def test_memory_is_used_again_only_once_nothing_refers_to_it():
+    transform, weight = dp.BatchTransform(), torch.ones((), requires_grad=True)
+    batch = planes(shape=(4, 224, 224))
+    expected = normalised(unit(batch))
+    view, array, loss = transform(batch)[1, 2], transform(batch).numpy()[3], (transform(batch) * weight).mean()
+    assert len({transform(255 - batch).data_ptr() for _ in range(5)}) == 1
+    loss.backward()
+    assert_close(view, expected[1, 2])
+    assert_close(torch.from_numpy(array), expected[3])
+    assert_close(weight.grad, expected.mean())
