@@ -1,0 +1,126 @@
+"""One file to a 224 x 224 uint8 plane: CPU time on one thread."""
+
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+import cv2
+import dicomsdl
+import numpy as np
+import pydicom
+import SimpleITK as sitk
+import torch
+import torchio
+from monai import transforms as monai
+from pydicom import uid
+from pydicom.pixels import apply_modality_lut, apply_voi_lut
+
+import dicomprep as dp
+from benchmarks import inputs
+from benchmarks.harness import OURS, check_alike, compare, heading, race
+
+SIZE = (224, 224)
+
+
+@cache
+def _table(
+    bits: int, signed: bool, slope: float, intercept: float, low: float, high: float, invert: bool
+) -> np.ndarray:
+    values = np.arange(2**bits).astype(f"{'i' if signed else 'u'}{bits // 8}") * slope + intercept
+    unit = ((values - low) / (high - low)).clip(0, 1)
+    return np.rint(255 * (1 - unit if invert else unit)).astype(np.uint8)
+
+
+def with_dicomsdl(path: Path) -> np.ndarray:
+    data = dicomsdl.open(str(path))
+    pixels, info = data.pixelData(storedvalue=True), data.getPixelDataInfo()
+    slope, intercept = info["RescaleSlope"] or 1.0, info["RescaleIntercept"] or 0.0
+    if info["WindowWidth"]:
+        centre, width = (np.ravel(info[name])[0] for name in ("WindowCenter", "WindowWidth"))
+        low, high = centre - width / 2, centre + width / 2 - 1
+    else:
+        low, high = (value * slope + intercept for value in cv2.minMaxLoc(pixels)[:2])
+    invert = info["PhotometricInterpretation"] == "MONOCHROME1"
+    table = _table(8 * pixels.itemsize, pixels.dtype.kind == "i", slope, intercept, low, high, invert)
+    return cv2.resize(cv2.LUT(pixels.view(f"u{pixels.itemsize}"), table), SIZE, interpolation=cv2.INTER_AREA)
+
+
+def usual_script(path: Path) -> np.ndarray:
+    data = pydicom.dcmread(path)
+    pixels = apply_voi_lut(apply_modality_lut(data.pixel_array, data), data).astype(np.float32)
+    if "WindowWidth" in data:  # pydicom spreads a window over the whole range of modality values
+        low = -(2 ** (data.BitsStored - 1)) if data.PixelRepresentation else 0
+        low, high = apply_modality_lut(np.array([low, low + 2**data.BitsStored - 1]), data).tolist()
+    else:
+        low, high = pixels.min(), pixels.max()
+    pixels = (pixels - low) / (high - low)
+    if data.PhotometricInterpretation == "MONOCHROME1":
+        pixels = 1 - pixels
+    return cv2.resize((pixels * 255).astype(np.uint8), SIZE, interpolation=cv2.INTER_AREA)
+
+
+def frameworks(path: Path) -> dict[str, Callable[[], np.ndarray]]:
+    """MONAI and TorchIO know nothing of a file's window, so they are told it beforehand, for free."""
+    data = pydicom.dcmread(path)
+    values, invert = apply_modality_lut(data.pixel_array, data), data.PhotometricInterpretation == "MONOCHROME1"
+    low, high = float(values.min()), float(values.max())
+    if "WindowWidth" in data:
+        centre, width = (float(np.ravel(data[name].value)[0]) for name in ("WindowCenter", "WindowWidth"))
+        low, high = centre - width / 2, centre + width / 2 - 1
+    in_monai = monai.Compose(
+        [
+            monai.LoadImage(reader="PydicomReader", ensure_channel_first=True, swap_ij=False),
+            monai.ScaleIntensityRange(low, high, 0, 255, clip=True),
+            monai.Resize(SIZE, mode="area"),
+        ]
+    )
+    if invert:  # SimpleITK, which reads for TorchIO, has inverted the stored values
+        low, high = 2**data.BitsStored - 1 - high, 2**data.BitsStored - 1 - low
+    in_torchio = torchio.Compose([torchio.Clamp(low, high), torchio.Resize((*SIZE, 1))])
+
+    def with_monai() -> np.ndarray:
+        plane = in_monai(path)[0].numpy().astype(np.uint8)
+        return 255 - plane if invert else plane
+
+    def with_torchio() -> np.ndarray:
+        plane = in_torchio(torchio.ScalarImage(path)).numpy()[0, ..., 0].T
+        return ((plane - low) * (255 / (high - low))).astype(np.uint8)
+
+    return {"MONAI": with_monai, "TorchIO": with_torchio}
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    cv2.setNumThreads(1)
+    torch.set_num_threads(1)
+    sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
+    cases = [
+        ("uncompressed 1760", inputs.radiograph, None, "exact", 3),
+        ("uncompressed CT 512", inputs.ct, None, "exact", 1),
+        ("JPEG baseline 1024", inputs.eight_bit, uid.JPEGBaseline8Bit, "exact", 2),
+        ("JPEG lossless 1760", inputs.radiograph, uid.JPEGLosslessSV1, "exact", 1.5),
+        ("JPEG-LS 1760", inputs.radiograph, uid.JPEGLSLossless, "exact", 1.2),
+        ("JPEG 2000 1760", inputs.radiograph, uid.JPEG2000Lossless, "exact", 1),
+        ('the same, `decode="fast"`', inputs.radiograph, uid.JPEG2000Lossless, "fast", 8),
+    ]
+    heading(f"One file to a plane, CPU time, on {inputs.ORIGIN}")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, make, syntax, decode, target in cases:
+            path, recipe = inputs.save(make(), Path(folder, "a.dcm"), syntax), dp.Recipe(fit="stretch", decode=decode)
+            rivals = {
+                OURS: lambda path=path, recipe=recipe: dp.preprocess(path, recipe)[0],
+                "dicomsdl": partial(with_dicomsdl, path),
+            }
+            if decode == "exact":
+                rivals |= {"pydicom": partial(usual_script, path), **frameworks(path)}
+            for rival, work in rivals.items():  # the filters differ, and TorchIO's doesn't antialias
+                check_alike(f"{rival} on {name}", work(), rivals[OURS](), most=3)
+            timings = race(rivals, rounds=7, calls=2 if "JPEG" in name else 5, clock=time.process_time)
+            compare(name, timings, target, peer="dicomsdl")
+
+
+if __name__ == "__main__":
+    main()

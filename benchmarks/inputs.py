@@ -1,0 +1,86 @@
+"""Files to measure on: real images from the corpus, encoded as needed, or phantoms where it is absent."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.encaps import encapsulate
+
+from examples import phantoms
+
+CORPUS = Path(__file__).parent.parent.parent / "shared" / "corpus"
+ORIGIN = "images from the corpus" if CORPUS.is_dir() else "phantoms, since the corpus is absent"
+_ENCODERS = {
+    uid.JPEGLosslessSV1: lambda pixels, bits: imagecodecs.jpeg8_encode(pixels, lossless=True, bitspersample=bits),
+    uid.JPEGLSLossless: lambda pixels, bits: imagecodecs.jpegls_encode(pixels),
+    uid.JPEG2000Lossless: lambda pixels, bits: imagecodecs.jpeg2k_encode(
+        pixels, codecformat="j2k", reversible=True, bitspersample=bits
+    ),
+    uid.JPEGBaseline8Bit: lambda pixels, bits: imagecodecs.jpeg8_encode(pixels, 75),
+}
+
+
+def _real(name: str) -> pydicom.Dataset:
+    data = pydicom.dcmread(CORPUS / name)
+    if data.file_meta.TransferSyntaxUID.is_compressed:
+        data.decompress(generate_instance_uid=False)
+    return data
+
+
+def _phantom(side: int) -> pydicom.Dataset:
+    return phantoms.radiograph(phantoms.chest(np.random.default_rng(0), (side, side), True)[0], "a", "a")
+
+
+def radiograph() -> pydicom.Dataset:
+    """1760 x 1760, with a window."""
+    return _real("xray/RG3_J2KR.dcm") if CORPUS.is_dir() else _phantom(1760)
+
+
+def ct() -> pydicom.Dataset:
+    """512 x 512, with a scanner's full header."""
+    return _real("series/ct_phantom_with_localizer/S2010/I140") if CORPUS.is_dir() else _phantom(512)
+
+
+def eight_bit() -> pydicom.Dataset:
+    """1024 x 1024, without a window, as the public chest X-ray sets ship."""
+    if CORPUS.is_dir():
+        return _real("xray/normal (2).dcm")
+    data = _phantom(1024)
+    data.set_pixel_data((data.pixel_array >> 4).astype(np.uint8), "MONOCHROME2", 8)
+    del data.WindowCenter, data.WindowWidth
+    return data
+
+
+def save(data: pydicom.Dataset, path: Path, syntax: uid.UID | None = None) -> Path:
+    if syntax:
+        data.PixelData = encapsulate([bytes(_ENCODERS[syntax](data.pixel_array, data.BitsStored))])
+        data.file_meta.TransferSyntaxUID, data["PixelData"].VR = syntax, "OB"
+    data.save_as(path, enforce_file_format=True)
+    return path
+
+
+def distinct_copies(data: pydicom.Dataset, folder: Path, count: int, syntax: uid.UID | None = None) -> list[Path]:
+    """Files that differ in their UID, so that none is a duplicate, a thousand to a folder."""
+    mark = b"2.25.1" + b"7" * 20
+    data.SOPInstanceUID = data.file_meta.MediaStorageSOPInstanceUID = mark.decode()
+    folder.mkdir(parents=True)
+    template, paths = save(data, folder / "template", syntax).read_bytes(), []
+    (folder / "template").unlink()
+    for number in range(count):
+        paths.append(folder / f"{number // 1000:03d}" / f"{number:06d}.dcm")
+        paths[-1].parent.mkdir(exist_ok=True)
+        paths[-1].write_bytes(template.replace(mark, b"2.25.1%020d" % number, 2))
+    os.sync()
+    return paths
+
+
+def links(originals: Sequence[Path], folder: Path, count: int) -> None:
+    """More names for the same files, where real copies would not fit in the page cache."""
+    for number in range(count):
+        path = folder / f"{number // 1000:03d}" / f"{number:06d}.dcm"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.hardlink_to(originals[number % len(originals)])
