@@ -1,0 +1,41 @@
+"""The code in the README and the docs, run as a reader would, with sample_data/ as `archive/`."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.builders import ROOT, SAMPLES, cli
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh)\n(?s:(.*?))```")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch, request):
+    shutil.copytree(SAMPLES, tmp_path / "archive")
+    monkeypatch.chdir(tmp_path)
+    names, ran = {}, 0
+    for mark, language, code in BLOCK.findall(page.read_text()):
+        if mark == "not run":
+            continue
+        if mark == "needs weights":
+            request.getfixturevalue("pretrained")
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        for words in (shlex.split(line, comments=True) for line in code.splitlines() if language == "sh"):
+            result = cli(*words[1:])
+            assert (words[0], result.returncode) == ("dicomprep", 0), result.stderr
+        ran += 1
+    assert ran
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings], anchor

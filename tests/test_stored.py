@@ -1,0 +1,55 @@
+"""What users stored with a release opens in every later one. The files in stored/ are never made again."""
+
+import lzma
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dicomprep as dp
+from tests.builders import cached, column, ct_slice, reasons, write
+
+V1 = Path(__file__).parent / "stored/v1"
+UNITS = np.arange(64).reshape(8, 8) + np.array([-100, 0, 100])[:, None, None]
+
+
+def test_cache(tmp_path):
+    cache = dp.Cache(shutil.copytree(V1 / "cache", tmp_path / "cache"))
+    assert cache.recipe == dp.Recipe(8, window="hu") and dp.verify(cache.path).ok
+    assert np.array_equal(dp.to_hu(cache[:]), UNITS)
+    assert (column(cache, "patient_id"), column(cache, "KVP")) == (["007"] * 3, ["120.0"] * 3)
+    assert reasons(cache) == {"copy.dcm": "duplicate", "notes.txt": "not-dicom"}
+    assert [(stack.rows, stack.spacing) for stack in cache.stacks()] == [([2, 1, 0], 2)]
+    grown = cached(write(tmp_path / "new", ct_slice(np.ones((8, 8), np.uint16), 2)), cache.path, cache.recipe)
+    assert np.array_equal(dp.to_hu(grown[:]), [*UNITS, np.ones((8, 8))])
+
+
+def test_replay_of_planes():
+    """Four steps, of which step s shows s, acts s and earns s + 1. The last three have priorities 1, 2 and 4."""
+    buffer = dp.ReplayBuffer.load(V1 / "planes.npz")
+    batch = buffer.sample(8)
+    assert batch.index.tolist() == (1 + np.searchsorted([1, 3], 7 * np.random.default_rng(0).random(8))).tolist()
+    expected = {1: ([0, 1], [2, 3], 3.5, 0.25, 1), 2: ([1, 2], [3, 4], 5, 0.25, 0.5), 3: ([2, 3], [3, 4], 4, 0.5, 0.25)}
+    for i, step in enumerate(batch.index.tolist()):
+        frames = batch.obs[i, :, 0, 0].tolist(), batch.next_obs[i, :, 0, 0].tolist()
+        assert (*frames, batch.reward[i], batch.discount[i], batch.weight[i]) == expected[step]
+        assert (batch.action[i], batch.extras["half"][i]) == (step, step / 2)
+    assert buffer.observe(np.full((2, 2), 4, np.uint8))[0, :, 0, 0].tolist() == [3, 4]
+
+
+def test_replay_of_views():
+    batch = dp.ReplayBuffer.load(V1 / "views.npz", cache=V1 / "cache").sample(1)
+    assert batch.next_obs[0, 0].numpy() == pytest.approx((UNITS[2, 4:, 4:] + 1024) * 8 / 65535)
+    assert (batch.action.tolist(), batch.discount.tolist()) == ([[0.5, 1.5]], [0])
+
+
+def test_checkpoint(tmp_path):
+    """Its few weights pass the brightest of the four top left pixels on, as a mix of the three channels."""
+    classifier = dp.Classifier.load(write(tmp_path / "m", lzma.decompress((V1 / "model.safetensors.xz").read_bytes())))
+    assert (classifier.names, classifier.kind, classifier.recipe.window) == (["normal", "bleed"], "classes", "hu")
+    assert classifier.transform.augment == dp.Augment(hflip=0.5)
+    x = dp.BatchTransform(windows=["brain", "lung", (0, 200)], size=32)(dp.Cache(V1 / "cache")[:])
+    feature = torch.einsum("bchw,c->bhw", x[..., :3:2, :3:2], torch.tensor([1.0, 2, 3])).amax((1, 2)) + 12
+    assert classifier.predict(V1 / "cache")[:, 1] == pytest.approx((0.1 * feature - 1).sigmoid().numpy(), abs=1e-4)
