@@ -1,5 +1,6 @@
 """Batches of 32 on the CPU: the transform and the replay buffer, in wall time and without `out=`."""
 
+import logging
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -44,7 +45,13 @@ def transform(planes: np.ndarray, target: float) -> None:
     def fill() -> torch.Tensor:
         return torch.from_numpy(np.empty((BATCH, 3, side, side), np.float32)).fill_(1)
 
-    timings = race({OURS: lambda: ours(batch), "torchvision v2": lambda: with_v2(batch), "fill": fill}, **_effort(side))
+    rivals = {
+        OURS: lambda: ours(batch),
+        "torchvision v2": lambda: with_v2(batch),
+        "v2, repeating the channel first": lambda: _NORMALISE(batch[:, None].repeat(1, 3, 1, 1)),
+        "fill": fill,
+    }
+    timings = race(rivals, **_effort(side))
     floor = timings.pop("fill")
     compare(f"transform at {side}", timings, target)
     ratio = timings[OURS].median / floor.median
@@ -187,6 +194,7 @@ def priorities(size: int = 1_000_000) -> None:
 
 def main() -> None:
     warnings.simplefilter("ignore")
+    logging.getLogger("torchrl").setLevel(logging.ERROR)
     heading(f"Batches of {BATCH}, wall time, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as name:
         small, large = (make_planes(Path(name), side) for side in (224, 1024))

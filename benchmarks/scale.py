@@ -92,10 +92,10 @@ def radiographs(folder: Path, count: int = 20_000) -> None:
 
 
 def compressed(folder: Path) -> None:
-    inputs.distinct_copies(inputs.radiograph(), folder / "in", 600, uid.JPEGLSLossless)
+    inputs.distinct_copies(inputs.radiograph(), folder / "in", 2000, uid.JPEGLSLossless)
     one, two = (ingest(folder / "in", folder / "cache", "--workers", workers).seconds for workers in "12")
     line(
-        "two workers against one, 600 JPEG-LS files",
+        "two workers against one, 2,000 JPEG-LS files",
         f"{one:.1f} s to {two:.1f} s: {one / two:.2f}x",
         verdict("1.8x", one / two >= 1.8),
     )

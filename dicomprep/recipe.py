@@ -115,7 +115,7 @@ class Recipe:
         if not path.is_file():
             raise SettingError(f"{os.fspath(name)!r} is neither a preset nor a file. {suggest(name, presets())}")
         try:
-            pairs = tomllib.loads(read_text(path))
+            pairs = tomllib.loads(read_text(path).replace("\xa0", " "))
             settings = {key.strip().lower(): value for key, value in pairs.items()}
             if len(settings) < len(pairs):
                 raise SettingError("A setting is given twice, in different cases.")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,9 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 def parse_targets(table: Table, names: Sequence[str], kind: str) -> tuple[str, np.ndarray, list[str]]:
     """The kind, the values as (records, targets) with NaN for gaps, and the names of the classes."""
-    columns = [["" if cell.lower() in _MISSING else cell for cell in table.column(name)] for name in names]
+    columns = [[_plain(cell) for cell in table.column(name)] for name in names]
+    if not any(map(any, columns)):
+        raise DicomprepError(f"{table.origin} has no label at all under {', '.join(names)}.")
     if kind == "classes" and len(names) > 1:
         raise SettingError(f"kind 'classes' takes one target, not {len(names)}.")
     if kind == "auto" and len(names) == 1:
@@ -34,6 +37,12 @@ def parse_targets(table: Table, names: Sequence[str], kind: str) -> tuple[str, n
     if kind == "multilabel" and (outside := known[(known < 0) | (known > 1)]).size:
         raise DicomprepError(f"{table.origin}: multilabel targets run from 0 to 1, but one is {outside[0]:g}.")
     return kind, values, []
+
+
+def _plain(cell: str) -> str:
+    """One spelling of accents and full-width letters, and "" for a gap."""
+    cell = unicodedata.normalize("NFKC", cell)
+    return "" if cell.lower() in _MISSING else cell
 
 
 def _number(cell: str) -> float | None:
@@ -60,9 +69,10 @@ def _classes(table: Table, name: str, cells: list[str]) -> tuple[np.ndarray, lis
     """Classes are in order of number if all are numbers, and else of name."""
     spelled = {cell: re.sub(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", " ".join(cell.split())) for cell in set(cells) if cell}
     classes = sorted(set(spelled.values()), key=lambda word: (word.casefold(), word))
-    for one, other in zip(classes, classes[1:], strict=False):
-        if one.casefold() == other.casefold():
-            raise DicomprepError(f"{table.origin}: {name} has both {one!r} and {other!r}. Spell each class one way.")
+    firsts: dict[str, str] = {}
+    for word in classes:
+        if (first := firsts.setdefault(word.casefold().rstrip("."), word)) != word:
+            raise DicomprepError(f"{table.origin}: {name} has both {first!r} and {word!r}. Spell each class one way.")
     if all(_number(word) is not None for word in classes):
         classes.sort(key=lambda word: _number(word) or 0)
     codes = {word: code for code, word in enumerate(classes)}

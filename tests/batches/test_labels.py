@@ -29,6 +29,7 @@ def named(labels):
     [
         *(CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
         CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("Ö", "O\u0308").replace("normal", "ｎｏｒｍａｌ").encode(),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace(",", ";").replace(".", ",").encode(),
         ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
@@ -89,6 +90,8 @@ def test_what_did_not_match_is_reported_on_both_sides(cache):
         ("patient_id;y\n7;1,234", "line 2: y '1,234' could be"),
         ("patient_id,y\n7,1.5\n8,2.5\n007,high", "line 4: y 'high' is not a number"),
         ("patient_id,y\n7,Mass\n8,mass", "both 'Mass' and 'mass'"),
+        ("patient_id,y\n7,mass\n8,mass.", "both 'mass' and 'mass.'"),
+        ("patient_id,y\n7,\n8,NA", "no label at all under y"),
         ("", "no rows"),
     ],
 )
