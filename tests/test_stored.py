@@ -30,7 +30,8 @@ def test_replay_of_planes():
     """Four steps, of which step s shows s, acts s and earns s + 1. The last three have priorities 1, 2 and 4."""
     buffer = dp.ReplayBuffer.load(V1 / "planes.npz")
     batch = buffer.sample(8)
-    assert batch.index.tolist() == (1 + np.searchsorted([1, 3], 7 * np.random.default_rng(0).random(8))).tolist()
+    slots = np.searchsorted([4, 5], 7 * np.random.default_rng(0).random(8))  # step 3 has wrapped round to slot 0
+    assert batch.index.tolist() == np.array([3, 1, 2])[slots].tolist()
     expected = {1: ([0, 1], [2, 3], 3.5, 0.25, 1), 2: ([1, 2], [3, 4], 5, 0.25, 0.5), 3: ([2, 3], [3, 4], 4, 0.5, 0.25)}
     for i, step in enumerate(batch.index.tolist()):
         frames = batch.obs[i, :, 0, 0].tolist(), batch.next_obs[i, :, 0, 0].tolist()

@@ -33,6 +33,7 @@ INDEX = pa.schema(
         "echo": pa.int64(),
         "echo_time": _REAL,
         "time_point": _REAL,
+        "acquisition": pa.int64(),
         "component": _TEXT,
         "window_rule": _TEXT,
         "window_low": _REAL,

@@ -11,6 +11,7 @@ import numpy as np
 COLUMNS = (
     *("row", "source", "path", "frame", "series_uid", "instance_number", "source_height", "source_width"),
     *("spacing_y", "spacing_x", "position", "orientation", "echo", "echo_time", "time_point", "component"),
+    *("patient_id", "study_uid", "acquisition"),
 )
 _SAME_DIRECTION = 1e-3  # in direction cosines, which scanners round differently from slice to slice
 _SAME_PLACE = 0.01  # mm
@@ -56,7 +57,7 @@ class Stack:
 def find_stacks(records: Iterable[Record]) -> list[Stack]:
     """The stacks among some index records, series by series in order of their first row."""
     stacks = []
-    for series in _group(records, lambda r: r["series_uid"] or (r["source"], r["path"])):
+    for series in _group(records, _series):
         if len(series) == 1:
             stacks.append(_stack(series))
             continue
@@ -74,10 +75,14 @@ def _group(records: Iterable[Record], key: Callable[[Record], Hashable]) -> list
     return list(groups.values())
 
 
+def _series(record: Record) -> Hashable:
+    """Careless anonymisers give many patients one series UID."""
+    return record["patient_id"], record["study_uid"], record["series_uid"] or (record["source"], record["path"])
+
+
 def _kind(record: Record) -> Hashable:
-    echo_time = record["echo_time"] and round(record["echo_time"], 2)
     shape = record["source_height"], record["source_width"]
-    return record["echo"], echo_time, record["component"], shape, record["position"] is None
+    return record["echo"], record["component"], shape, record["position"] is None
 
 
 def _by_orientation(records: list[Record]) -> list[list[Record]]:
@@ -96,20 +101,41 @@ def _by_orientation(records: list[Record]) -> list[list[Record]]:
 
 
 def _by_time(records: list[Record]) -> list[Stack]:
-    """`records` come in order of Instance Number. Where a position comes again, another time point begins."""
+    """Echo times and time points split only where positions repeat, since some scanners vary them by slice."""
     places = _places(records) if records[0]["position"] else dict.fromkeys((r["row"] for r in records), 0)
-    volumes = [records]
-    if len(set(places.values())) < len(records):
-        volumes = sorted(_group(records, lambda r: r["time_point"]), key=lambda v: v[0]["time_point"] or 0)
-    visits: Counter[Hashable] = Counter()
 
-    def visit(record: Record) -> int:
-        visits[key := (record["time_point"], places[record["row"]])] += 1
-        return visits[key]
+    def split(group: list[Record], name: str) -> list[list[Record]]:
+        if len({places[record["row"]] for record in group}) == len(group):
+            return [group]
+        return sorted(_group(group, lambda r: round(r[name] or 0, 2)), key=lambda part: part[0][name] or 0)
 
-    if any(places.values()):  # else there is one place, and Instance Number is all the order there is
-        volumes = [part for volume in volumes for part in _group(volume, visit)]
-    return [_stack(sorted(v, key=lambda r: places[r["row"]]), time) for time, v in enumerate(volumes)]
+    stacks = []
+    for echo in split(records, "echo_time"):
+        volumes = split(echo, "time_point")
+        if any(places.values()):  # else there is one place, and Instance Number is all the order there is
+            volumes = [part for volume in volumes for part in _untangle(volume, places)]
+        stacks += [_stack(sorted(v, key=lambda r: places[r["row"]]), time) for time, v in enumerate(volumes)]
+    return stacks
+
+
+def _untangle(records: list[Record], places: dict[int, int]) -> list[list[Record]]:
+    """Split records, which come in order of Instance Number, into volumes that visit no position twice."""
+    visits: Counter[int] = Counter()
+    visit, runs, current = {}, list[list[Record]](), set[int]()
+    for record in records:
+        place = places[record["row"]]
+        visits[place] += 1
+        visit[record["row"]] = visits[place]
+        if not runs or place in current:
+            runs.append([])
+            current.clear()
+        runs[-1].append(record)
+        current.add(place)
+    acquisitions = sorted(_group(records, lambda r: r["acquisition"]), key=lambda part: part[0]["acquisition"] or 0)
+    for volumes in (acquisitions, runs):  # unlike counting visits, these stay right when a slice is missing
+        if len(volumes) == max(visits.values()) and all(len({places[r["row"]] for r in v}) == len(v) for v in volumes):
+            return volumes
+    return _group(records, lambda record: visit[record["row"]])
 
 
 def _normal(record: Record) -> np.ndarray:

@@ -37,6 +37,14 @@ def show(result: Any, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
 
+def spare_caches(output: Path) -> None:
+    """Refuse an output that would replace a file of a cache."""
+    from dicomprep.cache import manifest
+
+    if manifest.is_cache(output.parent) and (output.name == manifest.NAME or manifest.PART_NAME.fullmatch(output.name)):
+        raise SettingError(f"{output} is part of a cache. Choose another name.")
+
+
 def pairs(texts: Iterable[str] | None) -> dict[str, Any]:
     """KEY=VALUE options. Values that read as JSON, such as true or 5, are taken so."""
     found = {}

@@ -26,6 +26,7 @@ def command(
     """Write a pretrained ResNet's features for every row."""
     from dicomprep.cache.reader import Cache
 
+    common.spare_caches(output)
     opened = Cache(cache)  # before torch, which takes seconds to load
 
     from dicomprep.batches.memory import as_device

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from dicomprep.cli import common
-from dicomprep.errors import DicomprepError, one_of
+from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.text import count, printable
 
 EXAMPLES = """\
@@ -25,6 +25,9 @@ def command(
     from dicomprep.export.files import write_index, write_pngs
 
     kind = one_of("--format", format or ("csv" if output.suffix.lower() == ".csv" else "png"), ("png", "nifti", "csv"))
+    if kind != "csv" and output.suffix.lower() in (".nii", ".gz", ".png"):
+        raise SettingError(f"{output} looks like a file. Name a folder, and choose with --format png or nifti.")
+    common.spare_caches(output)
     opened = Cache(cache)
     if kind == "csv":
         written = count(write_index(opened, output), "row")

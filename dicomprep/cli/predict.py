@@ -32,6 +32,8 @@ def command(
     from dicomprep.models.classifier import Classifier
     from dicomprep.models.predictions import predict, write_records
 
+    if output:
+        common.spare_caches(output)
     records = predict(
         Classifier.load(checkpoint).to(as_device(device)),
         sources,

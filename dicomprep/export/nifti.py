@@ -37,7 +37,7 @@ def write_volumes(cache: Cache, folder: Path, note: Callable[[str], None]) -> in
             note(f"Refused the stack of {records[0]['path']} (series {stack.series_uid}): {refusal}.")
             continue
         if len({(record["window_low"], record["window_high"]) for record in records}) > 1:
-            note(f"The slices of {name} were windowed differently. For one scale, ingest with ct-hu or --scope series.")
+            note(f"The slices of {name} were windowed differently. For one scale, use the recipe ct-hu or mr.")
         with replacing(folder / name) as temporary:
             try:
                 sitk.WriteImage(volume, str(temporary), imageIO="NiftiImageIO")

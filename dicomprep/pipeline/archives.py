@@ -82,7 +82,7 @@ class Unpacker:
                 continue
             try:
                 with blaming_the_file():
-                    if kind == "zip":
+                    if kind == "zip" or open_member:
                         self._limits.check("inflated_bytes", item.size)
                     if open_member and not item.skip and (member := open_member()):
                         self._load(item, member)
@@ -152,8 +152,8 @@ def _tar(archive: Item, stream: IO[bytes], kind: str, in_place: bool) -> Iterato
                 continue
             item = Item(archive.source, info.name, info.size, archive.stamp, stream.tell() - position)
             position = stream.tell()
-            direct = in_place and kind == "tar"
-            if not info.isreg() or info.issparse():
+            direct = in_place and kind == "tar" and not info.issparse()
+            if not info.isreg():
                 item.skip = Skip("link", "a link or special file inside an archive")
             elif direct:
                 item.url, item.start = archive.url, info.offset_data

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from dicomprep.errors import DicomprepError
@@ -85,3 +85,14 @@ def _holds_the_same(root: str, source: int, ledger: Ledger, job: Job) -> bool:
             continue
     opener.close()
     return any(votes) and 2 * sum(votes) >= len(votes)
+
+
+def under_known_keys(items: Iterable[Item], roots: Sequence[str], ledger: Ledger) -> Iterator[Item]:
+    """A file that the cache knows from a folder above or below this run's keeps that key, and so its rows."""
+    numbers = {root.rstrip("/"): number for number, root in enumerate(roots)}
+    for item in items:
+        if len(roots) > 1 and item.key not in ledger:
+            place = f"{roots[item.source].rstrip('/')}/{item.path}"
+            keys = ((numbers[root], place[len(root) + 1 :]) for root in (*parents(place), "") if root in numbers)
+            item.source, item.path = next((key for key in keys if key in ledger), item.key)
+        yield item

@@ -33,6 +33,9 @@ class Ledger:
     def _keys(self) -> Iterator[Key]:
         return zip(self._sources, self._paths, strict=True)
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._places
+
     def record(self, key: Key) -> dict[str, Any] | None:
         place = self._places.get(key)
         return None if place is None else self._files.slice(place, 1).to_pylist()[0]

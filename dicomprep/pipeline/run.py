@@ -62,7 +62,7 @@ class Run:
         numbers = finder.number_sources(roots, writer.manifest.sources, ledger, self._job)
         lister = Lister(self._job.storage_options, avoid=writer.folder)
         listed = (item for pick in picks for item in lister.list(numbers[pick.root], pick))
-        pending = deque(filter(self._is_wanted, listed))
+        pending = deque(filter(self._is_wanted, finder.under_known_keys(listed, writer.manifest.sources, ledger)))
         images = sum(item.skip is None and not item.cached for item in pending)
         self._check_space(images * plane_bytes(self._job.recipe))
         self._progress.start("Reading", sum(item.weight for item in pending))
@@ -142,8 +142,15 @@ class Run:
             index = self._writer.before.columns("source", "path", "series_uid")
             rows = zip(*(column.to_pylist() for column in index.columns), strict=True)
             siblings = {(source, path) for source, path, uid in rows if uid in uids} - known
-        surveyed = self._survey(self._find(siblings)) + surveyed
-        self._report.unchanged = max(self._report.unchanged - len(siblings), 0)  # they are counted again
+        found = self._survey(self._find(siblings))
+        if lost := siblings - {item.key for item, _ in found}:
+            warnings.warn(
+                f"Some series have changed, but {count(len(lost), 'cached file')} of theirs can't be found, such as "
+                f"{min(lost)[1]}. Those rows keep their old range, so their stacks now have two scales.",
+                stacklevel=2,
+            )
+        surveyed = found + surveyed
+        self._report.unchanged = max(self._report.unchanged - len(found), 0)  # they are counted again
         self._progress.start("Reading", sum(item.weight for item, _ in surveyed))
         return with_ranges(surveyed, partial(self._map, "measure"), self._job.recipe)
 

@@ -1,8 +1,10 @@
 """Which files a run wants: formats, modalities, tag values and localisers."""
 
 import fnmatch
+import operator
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from dicomprep.errors import SettingError, Skip, one_of
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 Words = str | Iterable[str]
 Where = Words | Mapping[str, object]
 ALL_FORMATS = (*PICTURES, *VOLUMES)
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ALIASES = {"jpg": "jpeg", "tif": "tiff", "nii": "nifti", "mha": "metaimage", "mhd": "metaimage"}
 
 
@@ -21,22 +24,19 @@ class Condition(NamedTuple):
     keyword: str
     operator: str
     patterns: tuple[str, ...]
+    numeric: bool = False  # else 007 is not 7
 
     def holds(self, value: str | None) -> bool:
         """Whether the value, or one of several, is as asked. Case doesn't count, and * and ? are wild."""
         values = {(value or "").upper(), *(part.strip() for part in (value or "").upper().split("\\"))}
-        found = any(_compare(one, self.operator, pattern) for one in values for pattern in self.patterns)
+        found = any(self._matches(one, pattern) for one in values for pattern in self.patterns)
         return found != (self.operator == "!=")
 
-
-def _compare(value: str, operator: str, pattern: str) -> bool:
-    try:
-        difference = float(value) - float(pattern)
-    except ValueError:
-        return operator in ("=", "!=") and fnmatch.fnmatchcase(value, pattern.upper().replace("[", "[[]"))
-    return {"<": difference < 0, "<=": difference <= 0, ">": difference > 0, ">=": difference >= 0}.get(
-        operator, difference == 0
-    )
+    def _matches(self, value: str, pattern: str) -> bool:
+        if self.numeric:
+            with suppress(ValueError):
+                return _COMPARISONS.get(self.operator, operator.eq)(float(value), float(pattern))
+        return self.operator not in _COMPARISONS and fnmatch.fnmatchcase(value, pattern.upper().replace("[", "[[]"))
 
 
 class Selection(NamedTuple):
@@ -89,7 +89,10 @@ def keywords(tags: Words) -> list[str]:
 def _parse_condition(text: str) -> Condition:
     match = re.fullmatch(r"\s*([^=!<>]*[^=!<>\s,])\s*(!=|<=|>=|==?|<|>)(.*)", text)
     if match and (match[2][0] in "=!" or re.fullmatch(r"\s*-?\d+(\.\d+)?\s*", match[3])):
-        return Condition(keywords(match[1])[0], match[2].replace("==", "="), tuple(words(match[3])) or ("",))
+        from dicomprep.readers.header import is_numeric
+
+        keyword, sign = keywords(match[1])[0], match[2].replace("==", "=")
+        return Condition(keyword, sign, tuple(words(match[3])) or ("",), sign in _COMPARISONS or is_numeric(keyword))
     raise SettingError(
         f"The filter {text!r} must look like ViewPosition=PA,AP or ImageType!=DERIVED or SliceThickness<=2.5."
     )

@@ -92,11 +92,10 @@ class Tasks:
         with self.open(item, outcome) as image:
             if image is None:
                 return outcome
-            with self._reading():
-                tags = {keyword: image.tag(keyword) for keyword in self.job.tags}
             traits = []
             for index, (frame, rendered) in enumerate(self.planes(item, image)):
                 with blaming_the_file():
+                    tags = {keyword: image.tag(keyword, index) for keyword in self.job.tags}
                     record = _record(image.describe(index) | tags, rendered)
                 record["frame"], record["slot"] = index, store(rendered.plane)
                 outcome.records.append(record)

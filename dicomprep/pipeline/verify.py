@@ -148,15 +148,14 @@ def _has_header(path: Path, part: Part, snapshot: Snapshot) -> bool:
 def _repair(writer: CacheWriter, job: Job, damaged: list[int], broken: list[Part]) -> set[int]:
     """Write the broken shards anew, and return the rows that could not be rebuilt."""
     records = writer.before.index.take(np.array(damaged, np.int64)).to_pylist()
-    size = shards.plane_bytes(job.recipe)
+    size, ledger = shards.plane_bytes(job.recipe), Ledger(writer.before.files, job)
     with open(writer.staging / "rebuilt", "w+b") as rebuilt:
         offsets = {}
-        for record, plane in _render_again(writer, job, records):
+        for record, plane in _render_again(writer, job, ledger, records):
             offsets[record["shard"], record["slot"]] = rebuilt.tell()
             rebuilt.write(plane)
         rebuilt.flush()
         lost = [record for record in records if (record["shard"], record["slot"]) not in offsets]
-        ledger = Ledger(writer.before.files, job)
         for record in lost:
             writer.retire_row(record)
         for key in {(record["source"], record["path"]) for record in lost}:
@@ -177,12 +176,16 @@ def _repair(writer: CacheWriter, job: Job, damaged: list[int], broken: list[Part
 
 
 def _render_again(
-    writer: CacheWriter, job: Job, records: list[dict[str, Any]]
+    writer: CacheWriter, job: Job, ledger: Ledger, records: list[dict[str, Any]]
 ) -> Iterator[tuple[dict[str, Any], bytes]]:
     """Each record whose source still gives the very same plane, with that plane."""
     by_file: dict[Key, dict[int, dict[str, Any]]] = defaultdict(dict)
     for record in records:
         by_file[record["source"], record["path"]][record["frame"]] = record
+    first_rows = {row: key for key in by_file for row in ((ledger.record(key) or {})["rows"])[:1]}
+    for copy, _, row in ledger.duplicates():  # a copy will do where its original is gone
+        if row in first_rows:
+            by_file[copy] = by_file[first_rows[row]]
 
     def items() -> Iterator[Item]:
         for item in finder.find(by_file, writer.manifest.sources, job):

@@ -11,7 +11,7 @@ from dicomprep.limits import Limits
 from dicomprep.readers import last_resort
 from dicomprep.readers.header import uid_name
 from dicomprep.readers.layout import Decoded, Layout
-from dicomprep.readers.native import arrange, unpack
+from dicomprep.readers.native import arrange, lower_bits, unpack
 from dicomprep.readers.streams import END, Stream
 
 RLE = "1.2.840.10008.1.2.5"
@@ -102,6 +102,11 @@ def interpret(words: np.ndarray, stream: Stream, layout: Layout, repairs: set[st
     """Reconcile a decoder's output with the header (PS3.5 8.2)."""
     bits, signed, photometric = min(layout.bits, 8 * words.itemsize), layout.signed, layout.photometric
     signed &= bits == layout.bits
+    if stream.precision > max(layout.allocated, 8) and words.max() >> max(layout.allocated, 8):
+        repairs.add(f"BitsAllocated is {layout.allocated}, but the stream has {stream.precision} bits")
+        bits = stream.precision
+    elif stream.precision > layout.high_bit and not stream.lossy:
+        words = lower_bits(words, layout, repairs)
     if words.ndim == 3:
         if stream.codec in ("jpeg2000", "htj2k") and (stream.colour_space or photometric[-3:] in ("RCT", "ICT")):
             photometric = "RGB"  # the decoder undoes the transform

@@ -6,7 +6,6 @@ import numpy as np
 
 from dicomprep.readers.display import spacing
 from dicomprep.readers.groups import Groups
-from dicomprep.readers.header import Header
 
 _TEXT = {
     "patient_id": "PatientID",
@@ -30,6 +29,16 @@ _MACROS = (
     "MREchoSequence",
     "CTXRayDetailsSequence",
     "CTReconstructionSequence",
+    "CTExposureSequence",
+    "CTAcquisitionDetailsSequence",
+    "MRDiffusionSequence",
+    "MRModifierSequence",
+    "MRAveragesSequence",
+    "MRReceiveCoilSequence",
+    "FrameContentSequence",
+    "CardiacSynchronizationSequence",
+    "SegmentIdentificationSequence",
+    *_FRAME_TYPES,
 )
 
 
@@ -47,6 +56,7 @@ def describe(groups: Groups, index: int) -> dict[str, Any]:
         or header.text("Laterality")
         or groups.text("FrameAnatomySequence", "FrameLaterality"),
         slice_thickness=groups.number("PixelMeasuresSequence", "SliceThickness"),
+        acquisition=header.integer("AcquisitionNumber"),
         echo=header.integer("EchoNumbers"),
         echo_time=groups.number("MREchoSequence", "EffectiveEchoTime") or header.number("EchoTime"),
         time_point=groups.number("FrameContentSequence", "TemporalPositionIndex")
@@ -62,10 +72,10 @@ def describe(groups: Groups, index: int) -> dict[str, Any]:
     return record
 
 
-def in_groups(header: Header, keyword: str) -> str | None:
-    """The first frame's value of an attribute that an enhanced file keeps in its functional groups."""
-    groups = Groups(header, 0)
-    return next(filter(None, (groups.text(macro, keyword) for macro in _MACROS)), None)
+def attribute(groups: Groups, keyword: str) -> str | None:
+    """Any attribute of a frame as text, also where an enhanced file keeps it in a functional group."""
+    items = (item for macro in _MACROS for item in groups.items(macro))
+    return next(filter(None, (item.text(keyword) for item in items)), None) or groups.top.text(keyword)
 
 
 def _component(groups: Groups, words: list[str]) -> str | None:

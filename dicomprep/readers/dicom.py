@@ -41,6 +41,8 @@ class DicomImage(Image):
         start = b"" if self._syntax in _NATIVE else parsed.blob.peek(parsed.pixels.offset, 4)
         if parsed.pixels.length == UNDEFINED or start == ITEM:
             self._pixels = Fragments(parsed.blob, parsed.pixels.offset, declared, limits)
+            if self._pixels.frames > (declared or 1):
+                self._header.repairs.add(f"NumberOfFrames is too low, taken as {self._pixels.frames} from the data")
         else:
             self._pixels = NativePixels(parsed, self._layout, declared)
             parsed.blob.require(self._pixels.end)
@@ -87,10 +89,10 @@ class DicomImage(Image):
             record["repairs"] = "; ".join(sorted(self._header.repairs))
         return record
 
-    def tag(self, keyword: str) -> str | None:
+    def tag(self, keyword: str, index: int = 0) -> str | None:
         if tag_for(keyword) >> 16 == 2:
             return self._meta.text(keyword)
-        return self._header.text(keyword) or columns.in_groups(self._header, keyword)
+        return columns.attribute(Groups(self._header, index), keyword)
 
 
 def _no_image(parsed: Parsed) -> Skip:

@@ -30,7 +30,7 @@ class Fragments:
         table, self._spans = self._spans[0], self._spans[1:]
         by_marker = [i for i, opens in enumerate(opening[1:]) if opens]
         by_table = self._from_table(*table)
-        self.frames = declared_frames or len(by_table) or len(by_marker) or 1
+        self.frames = max(declared_frames or 1, len(by_marker) or len(by_table))
         for starts in (list(range(len(self._spans))), by_table, by_marker, [0]):
             if len(starts) == self.frames and starts[0] == 0:
                 self._bounds = [*starts, len(self._spans)]

@@ -1,7 +1,5 @@
 """Looking an attribute up for one frame: in its functional groups, the shared ones, then the top level."""
 
-from collections.abc import Iterator
-
 from dicomprep.readers.header import Header
 
 
@@ -13,11 +11,13 @@ class Groups:
         per_frame = header.items("PerFrameFunctionalGroupsSequence")[frame : frame + 1]
         self._groups = per_frame + header.items("SharedFunctionalGroupsSequence")[:1]
 
-    def within(self, macro: str) -> Iterator[Header]:
-        """The items of the sequence `macro`, the most specific first, and then the top level."""
-        for group in self._groups:
-            yield from group.items(macro)
-        yield self.top
+    def items(self, macro: str) -> list[Header]:
+        """The items of the sequence `macro`, the most specific first."""
+        return [item for group in self._groups for item in group.items(macro)]
+
+    def within(self, macro: str) -> list[Header]:
+        """Those items, and then the top level."""
+        return [*self.items(macro), self.top] if self._groups else [self.top]
 
     def numbers(self, macro: str, keyword: str) -> tuple[float, ...]:
         for header in self.within(macro):

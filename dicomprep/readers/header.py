@@ -48,6 +48,10 @@ def keyword_for(name: str) -> str:
     return datadict.keyword_for_tag(tag) or f"{tag >> 16:04X},{tag & 0xFFFF:04X}"
 
 
+def is_numeric(keyword: str) -> bool:
+    return _standard_vr(tag_for(keyword)) in ("DS", "IS", *_BINARY)
+
+
 def uid_name(value: str) -> str:
     """The standard's name for a UID, or the UID itself."""
     with warnings.catch_warnings(action="ignore"):

@@ -22,6 +22,6 @@ class Image(ABC):
     def describe(self, index: int) -> dict[str, Any]:
         """One frame's index columns, with `flags`. They are complete once the frame has been decoded."""
 
-    def tag(self, keyword: str) -> str | None:
-        """The value of a DICOM attribute, as text."""
+    def tag(self, keyword: str, index: int = 0) -> str | None:
+        """One frame's value of a DICOM attribute, as text."""
         return None

@@ -67,10 +67,14 @@ def arrange(words: np.ndarray, layout: Layout, planar: bool, repairs: set[str]) 
         words = words.reshape(shape)
     else:
         words = np.moveaxis(words.reshape(3, *shape), 0, -1) if planar else words.reshape(*shape, 3)
+    return Decoded(lower_bits(words, layout, repairs), layout.bits, layout.signed, layout.photometric)
+
+
+def lower_bits(words: np.ndarray, layout: Layout, repairs: set[str]) -> np.ndarray:
+    """Move the stored bits down from High Bit, unless the words show that it is wrong."""
     if spare := layout.high_bit + 1 - layout.bits:
         used = int(np.bitwise_or.reduce(words, axis=None))
-        if used >> layout.bits == 0 and used % (1 << spare):
-            repairs.add(f"HighBit is {layout.high_bit}, but the values lie in the low bits")
-        else:
-            words = words >> spare
-    return Decoded(words, layout.bits, layout.signed, layout.photometric)
+        if used >> layout.bits or used % (1 << spare) == 0:
+            return words >> spare
+        repairs.add(f"HighBit is {layout.high_bit}, but the values lie in the low bits")
+    return words

@@ -22,6 +22,8 @@ def open_image(blob: Blob, limits: Limits, formats: Collection[str]) -> Image:
         raise Skip("empty", "the file is empty")
     if kind in ARCHIVES and blob.size is not None:
         raise Skip("archive", f"a {kind} archive; dp.ingest reads what is inside")
+    if kind == "packed":
+        raise Skip("unsupported", "packed with bzip2, xz, zstd, 7z or RAR; unpack it, or repack it as zip or tar.gz")
     if kind == "litter":
         raise Skip("litter", "a macOS housekeeping file")
     if kind in (None, "gzip", *ARCHIVES):

@@ -21,6 +21,8 @@ _MAGIC = {
     b"NRRD000": "nrrd",
     b"PK\x03\x04": "zip",
     b"PK\x05\x06": "zip",
+    **dict.fromkeys((b"\xfd7zXZ\0", b"7z\xbc\xaf\x27\x1c", b"Rar!\x1a\x07", b"\x28\xb5\x2f\xfd"), "packed"),
+    **{b"BZh%d1AY&SY" % level: "packed" for level in range(1, 10)},
     b"\0\x05\x16\x07": "litter",  # AppleDouble
     b"\0\0\0\x01Bud1": "litter",  # .DS_Store
 }
@@ -35,7 +37,7 @@ class Start(NamedTuple):
 
 
 def sniff(head: bytes) -> str | None:
-    """One of "dicom", "gzip", "litter", `PICTURES`, `VOLUMES` and `ARCHIVES`, or None."""
+    """One of "dicom", "gzip", "packed" (in another way), "litter", `PICTURES`, `VOLUMES` and `ARCHIVES`, or None."""
     if head[128:132] == b"DICM":
         return "dicom"
     for magic, kind in _MAGIC.items():

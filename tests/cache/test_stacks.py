@@ -55,3 +55,20 @@ def test_neighbours_repeat_at_the_ends_and_stay_in_their_stack(hu):
     assert hu.neighbours([0, 2, 3, 4, 6]).tolist() == [[0, 0, 1], [1, 2, 3], [2, 3, 3], [5, 4, 4], [6, 6, 5]]
     assert np.array_equal(hu.volume(hu.stacks()[1]), hu[[6, 5, 4]])
     assert dp.View(5, (0, 0, 4, 4)).step(hu, 9) == dp.View(4, (0, 0, 4, 4))
+
+
+def test_acquisitions_whose_instance_numbers_restart(tmp_path):
+    acquisitions = [1, 2, 2, 1, 1, 2]
+    files = [ct_slice(noise(n), n // 2, InstanceNumber=n // 2, AcquisitionNumber=a) for n, a in enumerate(acquisitions)]
+    assert stacks_of(tmp_path, files)[1] == [[0, 3, 4], [1, 2, 5]]
+
+
+def test_a_missing_slice_is_not_borrowed_from_the_next_volume(tmp_path):
+    files = [ct_slice(noise(n), z, InstanceNumber=n) for n, z in enumerate([0, 1, 3, 0, 1, 2, 3])]
+    stacks, order = stacks_of(tmp_path, files)
+    assert (order, [stack.even for stack in stacks]) == ([[0, 1, 2], [3, 4, 5, 6]], [False, True])
+
+
+def test_patients_never_share_a_stack_and_a_wavering_echo_time_splits_none(tmp_path):
+    files = [ct_slice(noise(n), n, PatientID=str(n % 2), EchoTime=100 + n / 10) for n in range(4)]
+    assert stacks_of(tmp_path, files)[1] == [[0, 2], [1, 3]]

@@ -75,3 +75,10 @@ def test_irregular_stacks_are_refused_by_name(tmp_path):
     assert result.returncode == 1 and not (tmp_path / "out").exists()
     for name in (*places, "no position"):
         assert any(f"of {name}/0" in line and line.count(name) == 2 for line in result.stderr.splitlines())
+
+
+def test_an_export_never_replaces_a_file_of_the_cache(tmp_path):
+    cache = cached(write(tmp_path / "a", dicom(noise(0))), tmp_path / "cache")
+    before = tree(cache.path)
+    assert "part of a cache" in cli("export", cache.path, "-o", cache.path / "manifest.json", "--format", "csv").stderr
+    assert tree(cache.path) == before

@@ -7,7 +7,7 @@ import pytest
 
 import dicomprep as dp
 from dicomprep.glossary import FLAGS
-from tests.builders import SAMPLES, cached, column, dicom, noise, python, reasons, tree, write, write_images
+from tests.builders import SAMPLES, cached, column, dicom, item, noise, python, reasons, tree, write, write_images
 
 
 def test_any_number_of_workers_gives_the_same_bytes(tmp_path):
@@ -177,3 +177,13 @@ def test_a_small_disk_gets_a_warning(tmp_path, monkeypatch, dry_run):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.warns(UserWarning, match="too small.*1.0 kB is free"):
         dp.ingest(SAMPLES, tmp_path / "out", dry_run=dry_run)
+
+
+def test_ids_are_filtered_as_text_and_tags_read_for_each_frame(tmp_path):
+    groups = [item(MRDiffusionSequence=[item(DiffusionBValue=b)]) for b in (0, 800)]
+    for name in ("007", "7"):
+        write(
+            tmp_path / "in" / name, dicom(noise(0, (2, 4, 4)), PatientID=name, PerFrameFunctionalGroupsSequence=groups)
+        )
+    cache = cached(tmp_path / "in", tmp_path / "out", where=["PatientID=007", "Rows=4.0"], tags="DiffusionBValue")
+    assert (column(cache, "path"), column(cache, "DiffusionBValue")) == (["007"] * 2, ["0.0", "800.0"])

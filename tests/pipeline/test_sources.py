@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 import tarfile
 import zipfile
 
@@ -133,3 +135,10 @@ def test_a_dicomdir_names_its_files(tmp_path):
     write_images(tmp_path / "cd/viewer", 1)
     cache = cached(tmp_path / "cd/DICOMDIR", tmp_path / "out")
     assert sorted(column(cache, "instance_number")) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress])
+def test_other_packings_are_failures_and_not_foreign_files(tmp_path, compress):
+    assert reasons(cached(write(tmp_path / "x", compress(pack("tar", MEMBERS))), tmp_path / "out")) == {
+        "x": "unsupported"
+    }

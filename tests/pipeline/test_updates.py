@@ -137,3 +137,17 @@ def test_one_range_serves_a_stack_and_follows_it_as_it_grows(tmp_path, window):
     cache = cached(tmp_path / "in", tmp_path / "out", recipe)
     assert (cache[[0, 1, 2, 4]], cache[3]) == (expected(slices), expected(slices[3]))
     assert (len(cache), reasons(cache)) == (5, {"copy": "duplicate"})
+
+
+def test_a_file_keeps_its_row_when_reached_from_another_folder(tmp_path):
+    cached(write_images(tmp_path / "in/sub", 1), tmp_path / "out")
+    write(tmp_path / "in/sub/0000.dcm", dicom(noise(9)))
+    assert np.array_equal(cached(tmp_path / "in", tmp_path / "out")[:], [plane(noise(9))])
+
+
+def test_a_stack_that_grows_without_its_old_files_gets_a_warning(tmp_path):
+    first = write(tmp_path / "in/0", ct_slice(noise(0), 0))
+    cached(first.parent, tmp_path / "out", "mr")
+    first.unlink()
+    with pytest.warns(UserWarning, match="two scales"):
+        cached(write(tmp_path / "in/1", ct_slice(noise(1), 1)), tmp_path / "out", "mr")

@@ -54,3 +54,11 @@ def test_a_damaged_table_is_found(tmp_path, table):
     flip(next(cache.path.glob(f"{table}-*")), 50)
     with pytest.raises(dp.DicomprepError, match=f"{table}-.*damaged"):
         dp.verify(cache.path)
+
+
+def test_a_renamed_file_repairs_its_old_rows(tmp_path):
+    planes = cached(write_images(tmp_path / "in/old", 2).parent, tmp_path / "out")[:]
+    (tmp_path / "in/old").rename(tmp_path / "in/new")
+    (cached(tmp_path / "in", tmp_path / "out").path / "planes-00000.npy").unlink()
+    assert dp.verify(tmp_path / "out", repair=True).ok
+    assert np.array_equal(dp.Cache(tmp_path / "out")[:], planes)

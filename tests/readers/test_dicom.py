@@ -220,3 +220,13 @@ def test_memory_follows_the_frame_and_not_the_file(tmp_path, syntax):
     tracemalloc.stop()
     assert planes[:, 4, 4].tolist() == list(range(100))
     assert peak < frames.nbytes / 5
+
+
+@pytest.mark.parametrize("syntax", ["jpeg-lossless", "jpeg-ls", "jpeg-2000"])
+def test_a_stream_that_holds_more_than_its_header_says(syntax):
+    pixels = noise(0, (3, 32, 32))
+    streams = [bytes(ENCODERS[syntax][1](frame << 4, 16)) for frame in pixels]
+    high = dicom(pixels, syntax, streams=streams, BitsStored=12, HighBit=15, NumberOfFrames=1)
+    assert np.array_equal(stored(high, 32, 12), pixels)
+    deep = dicom(pixels, syntax, streams=streams, BitsAllocated=8, BitsStored=8)
+    assert np.array_equal(stored(deep, 32, 16), pixels << 4)
