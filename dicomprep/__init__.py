@@ -12,19 +12,23 @@ _MODULES = {
     "batches.augment": ["Augment"],
     "batches.dataset": ["CacheDataset"],
     "batches.labels": ["Labels", "join_labels"],
-    "batches.loader": ["Loader"],
+    "batches.loader": ["Batch", "Loader"],
     "batches.splits": ["kfold", "split"],
     "batches.transform": ["BatchTransform"],
+    "batches.warp": ["Warp"],
     "cache.reader": ["Cache"],
+    "cache.stacks": ["Stack"],
     "errors": ["DicomprepError"],
     "limits": ["Limits"],
     "models.classifier": ["Classifier"],
     "models.resnet": ["load_resnet"],
     "pipeline.ingest": ["ingest"],
     "pipeline.preprocess": ["preprocess"],
+    "pipeline.report": ["Report"],
     "pipeline.verify": ["verify"],
     "pixels.hounsfield": ["to_hu"],
     "recipe": ["Recipe"],
+    "replay.batch": ["ReplayBatch"],
     "replay.buffer": ["ReplayBuffer"],
     "replay.views": ["View"],
 }
@@ -35,20 +39,25 @@ if TYPE_CHECKING:
     from dicomprep.batches.dataset import CacheDataset as CacheDataset
     from dicomprep.batches.labels import Labels as Labels
     from dicomprep.batches.labels import join_labels as join_labels
+    from dicomprep.batches.loader import Batch as Batch
     from dicomprep.batches.loader import Loader as Loader
     from dicomprep.batches.splits import kfold as kfold
     from dicomprep.batches.splits import split as split
     from dicomprep.batches.transform import BatchTransform as BatchTransform
+    from dicomprep.batches.warp import Warp as Warp
     from dicomprep.cache.reader import Cache as Cache
+    from dicomprep.cache.stacks import Stack as Stack
     from dicomprep.errors import DicomprepError as DicomprepError
     from dicomprep.limits import Limits as Limits
     from dicomprep.models.classifier import Classifier as Classifier
     from dicomprep.models.resnet import load_resnet as load_resnet
     from dicomprep.pipeline.ingest import ingest as ingest
     from dicomprep.pipeline.preprocess import preprocess as preprocess
+    from dicomprep.pipeline.report import Report as Report
     from dicomprep.pipeline.verify import verify as verify
     from dicomprep.pixels.hounsfield import to_hu as to_hu
     from dicomprep.recipe import Recipe as Recipe
+    from dicomprep.replay.batch import ReplayBatch as ReplayBatch
     from dicomprep.replay.buffer import ReplayBuffer as ReplayBuffer
     from dicomprep.replay.views import View as View
 else:

@@ -25,6 +25,7 @@ class Augment:
     brightness: float = 0.0  #: moves the window by up to this share of its width
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "random_crop", bool(self.random_crop))
         for name, most in {"hflip": 1, "vflip": 1, "rotate": 180, "contrast": 1, "brightness": 1}.items():
             object.__setattr__(self, name, within(name, getattr(self, name), 0, most))
         for name, most in {"scale": 1, "ratio": 100}.items():

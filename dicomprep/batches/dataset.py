@@ -11,13 +11,14 @@ from dicomprep.batches.samples import select
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import RowError
+from dicomprep.errors import RowError, SettingError
 
 
 class CacheDataset(torch.utils.data.Dataset):
     """Items are planes as tensors, or (plane, label) pairs. Workers map the same shards, so share one copy.
 
     It is fastest to leave `transform` out here, and apply it to each batch in the main process.
+    One with `slices` must be given here, since it needs the cache.
 
     >>> for planes, targets in DataLoader(dp.CacheDataset(cache, labels=labels), 64, num_workers=2):
     ...     logits = model(transform(planes))
@@ -43,7 +44,11 @@ class CacheDataset(torch.utils.data.Dataset):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        places = np.asarray(indices, np.int64)
+        places = np.asarray(indices)
+        if places.ndim != 1 or places.dtype.kind not in "iu":
+            raise SettingError(
+                f"A dataset's items are numbered one by one, not as {indices!r}. For a subset, use rows=."
+            )
         if (outside := (places >= self._length) | (places < -self._length)).any():
             raise RowError(f"Item {places[outside][0]} is outside the dataset, which has {self._length:,}.")
         places = places % self._length

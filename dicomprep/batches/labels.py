@@ -1,11 +1,12 @@
 """Joining a table of labels to the rows of a cache."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dicomprep.batches.keys import Key, rows_by_key, spell
 from dicomprep.batches.tables import Table, read_table
@@ -31,17 +32,23 @@ class Labels:
     """`labels[rows]` gives the values of those rows of the cache."""
 
     rows: np.ndarray  #: the labelled rows, rising
-    values: np.ndarray  #: int64 (N,) for classes; else float32 (N,) or (N, targets), with NaN for gaps
+    values: np.ndarray  #: int64 (N,) for classes; else float32 (N, targets), with NaN for gaps
     kind: str  #: "classes", "multilabel" or "numbers"
     names: list[str]  #: of the classes, or else of the targets: one for each output of a model
     unlabelled_rows: np.ndarray  #: rows of the cache that got no label
     unmatched_keys: list[str]  #: keys of the table that name no row
+    paths: pa.ChunkedArray  #: of all the cache's rows, by which another cache is told from it
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values)
+
     def __getitem__(self, rows: Any) -> np.ndarray:
         rows = np.asarray(rows)
+        if rows.size and rows.dtype.kind not in "iu":
+            raise SettingError(f"Labels are looked up by row numbers, not by {rows.dtype}. All are in `values`.")
         places = np.searchsorted(self.rows, rows).clip(max=len(self) - 1)
         if (lacking := self.rows[places] != rows).any():
             raise DicomprepError(f"Row {rows[lacking].flat[0]} has no label. Keep to `labels.rows`.")
@@ -64,6 +71,7 @@ def join_labels(
     on: str | Sequence[str] | None = None,
     key: str | Sequence[str] | None = None,
     kind: str = "auto",
+    names: Sequence[str] | None = None,
 ) -> Labels:
     """Label each row whose `on` equals a `key` of the table. It warns of whatever finds no partner.
 
@@ -77,6 +85,8 @@ def join_labels(
         key: The table's columns that hold those values; by default the ones of the same name.
         kind: "classes", "multilabel" or "numbers". "auto" takes one target as classes unless it has
             fractions, and several as multilabel if they hold only 0 and 1.
+        names: The classes in their order; by default those in the table, sorted. Give the training labels'
+            names when joining a second table, which may lack a class.
     """
     cache, targets = as_cache(cache), _names(target)
     if not targets:
@@ -84,7 +94,8 @@ def join_labels(
     usual = [name for names in _USUAL_KEYS.values() for name in names]
     content = read_table(table, [*targets, *(_names(key) or [*_names(on), *usual])])
     on, key = _key_columns(content, _names(on), _names(key))
-    kind, values, classes = parse_targets(content, targets, one_of("kind", kind, ("auto", *KINDS)))
+    kind = one_of("kind", kind, ("auto", *KINDS)) if names is None else "classes"
+    kind, values, classes = parse_targets(content, targets, kind, names)
     keys = list(
         zip(
             *([spell(o, cell) for cell in content.column(k)] for o, k in zip(on, key, strict=True)),
@@ -102,8 +113,10 @@ def join_labels(
             f"{', '.join(min(known, key=lambda k: len(k[0]), default=()))!r}. Check on= and key=."
         )
     values = values[chosen[rows]].astype(np.int64 if kind == "classes" else np.float32)
-    values = values[:, 0] if len(targets) == 1 else values
-    labels = Labels(rows, values, kind, classes or targets, np.setdiff1d(cache.rows, rows), unmatched)
+    values = values[:, 0] if kind == "classes" else values
+    labels = Labels(
+        rows, values, kind, classes or targets, np.setdiff1d(cache.rows, rows), unmatched, cache.index["path"]
+    )
     if unmatched or labels.unlabelled_rows.size:
         warnings.warn(f"Not everything matched: {labels}", stacklevel=2)
     return labels

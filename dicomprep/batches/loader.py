@@ -84,6 +84,9 @@ class Loader:
             whole("seed", seed, 0),
             *_ranks(rank, world_size),
         )
+        if not len(self._order):
+            raise SettingError(f"With drop_last, {len(self.rows)} rows make no batch of {batch_size}.")
+        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._sources = self.rows[:, None]
         if transform:
             transform._check_recipe(self.cache.recipe)
@@ -107,7 +110,8 @@ class Loader:
         """Where the next batch would come from. It is the same on all ranks."""
         done = self._begun and self._batch >= len(self)
         position = {"epoch": self._epoch + done, "batch": 0 if done else self._batch}
-        return position | {name: getattr(self._order, name) for name in ("count", "batch_size", "seed", "world_size")}
+        settings = {name: int(value or 0) for name, value in vars(self._order).items() if name != "rank"}
+        return position | settings | {"balance": int(self._classes is not None)}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass go on from there, with the augmentation that would have come."""
@@ -126,7 +130,7 @@ class Loader:
 
     def _pass(self, epoch: int, start: int, transform: BatchTransform | None) -> Iterator[Batch]:
         batches = self._order.batches(epoch, self._classes)
-        stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        stream = self._stream
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))  # for a pool that was just uploaded
 

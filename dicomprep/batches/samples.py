@@ -11,6 +11,8 @@ from dicomprep.errors import SettingError
 
 def select(cache: Cache, rows: Any, labels: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """Checked rows, and a label for each. `labels` is a `Labels`, or an array with an entry for every row."""
+    if isinstance(labels, Labels) and not cache.columns("path")[0][: len(labels.paths)].equals(labels.paths):
+        raise SettingError(f"These labels were joined to other rows than those of {cache.path}. Join them to it.")
     if rows is None:
         rows = np.intersect1d(labels.rows, cache.rows) if isinstance(labels, Labels) else cache.rows
     rows = cache._check(rows)

@@ -54,6 +54,8 @@ def kfold(
 
 def _groups(cache: Cache, rows: np.ndarray, by: str, parts: int) -> np.ndarray:
     """Each row's group, counted from 0."""
+    if not isinstance(by, str):
+        raise SettingError(f"by must name one index column, not {by!r}.")
     table = cache.columns(*dict.fromkeys([by, "study_uid", "series_uid", "path"])).take(rows)
     ids = table[by].to_pylist()
     if missing := ids.count(None):

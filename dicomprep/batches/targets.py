@@ -17,7 +17,9 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
-def parse_targets(table: Table, names: Sequence[str], kind: str) -> tuple[str, np.ndarray, list[str]]:
+def parse_targets(
+    table: Table, names: Sequence[str], kind: str, classes: Sequence[str] | None
+) -> tuple[str, np.ndarray, list[str]]:
     """The kind, the values as (records, targets) with NaN for gaps, and the names of the classes."""
     columns = [[_plain(cell) for cell in table.column(name)] for name in names]
     if not any(map(any, columns)):
@@ -29,7 +31,7 @@ def parse_targets(table: Table, names: Sequence[str], kind: str) -> tuple[str, n
         fractions = any(number is not None and number % 1 for number in numbers)
         kind = "numbers" if fractions and 2 * numbers.count(None) < len(numbers) else "classes"
     if kind == "classes":
-        return kind, *_classes(table, names[0], columns[0])
+        return kind, *_classes(table, names[0], columns[0], classes)
     values = np.array([_numbers(table, name, cells) for name, cells in zip(names, columns, strict=True)]).T
     known = values[~np.isnan(values)]
     if kind == "auto":
@@ -65,7 +67,7 @@ def _numbers(table: Table, name: str, cells: list[str]) -> list[float]:
     return numbers
 
 
-def _classes(table: Table, name: str, cells: list[str]) -> tuple[np.ndarray, list[str]]:
+def _classes(table: Table, name: str, cells: list[str], given: Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
     """Classes are in order of number if all are numbers, and else of name."""
     spelled = {cell: re.sub(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", " ".join(cell.split())) for cell in set(cells) if cell}
     classes = sorted(set(spelled.values()), key=lambda word: (word.casefold(), word))
@@ -75,5 +77,9 @@ def _classes(table: Table, name: str, cells: list[str]) -> tuple[np.ndarray, lis
             raise DicomprepError(f"{table.origin}: {name} has both {first!r} and {word!r}. Spell each class one way.")
     if all(_number(word) is not None for word in classes):
         classes.sort(key=lambda word: _number(word) or 0)
+    if given is not None:
+        found, classes = classes, [str(word) for word in given]
+        if unknown := [word for word in found if word not in classes]:
+            raise DicomprepError(f"{table.origin}: {name} has the class {unknown[0]!r}, which is not in {classes}.")
     codes = {word: code for code, word in enumerate(classes)}
     return np.array([[codes[spelled[cell]] if cell else math.nan] for cell in cells]).reshape(-1, 1), classes

@@ -1,7 +1,7 @@
 """From integer planes to model input, for a whole batch at once."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from dicomprep.batches.plan import Plan
 from dicomprep.batches.planes import Planes
 from dicomprep.batches.recycling import Recycler
 from dicomprep.batches.warp import Warp, as_boxes
-from dicomprep.cache.reader import Cache
+from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.errors import SettingError, one_of, whole
 from dicomprep.pixels.curves import Ramp, window
 from dicomprep.pixels.hounsfield import HU_LOW, STEPS_PER_HU
@@ -70,6 +70,8 @@ class BatchTransform(torch.nn.Module):
         self.size = None if size is None else parse_size(size)
         self.crop = None if crop is None else parse_size(crop, "crop")
         windows = [windows] if isinstance(windows, str) else windows
+        if not all(values is None or isinstance(values, Iterable) for values in (windows, slices)):
+            raise SettingError("windows and slices must be lists, such as slices=(-1, 0, 1).")
         self.windows = None if windows is None else tuple(parse_window(w, ()) for w in windows)
         self.slices = None if slices is None else tuple(whole("A slice offset", s, -(2**31)) for s in slices)
         for name, values in {"windows": self.windows, "slices": self.slices}.items():
@@ -79,7 +81,7 @@ class BatchTransform(torch.nn.Module):
             raise SettingError(f"augment must be a dp.Augment, such as dp.Augment(hflip=0.5), not {augment!r}.")
         if augment and augment.random_crop and self.crop is None:
             raise SettingError("random_crop needs the transform's crop, such as crop=224.")
-        self.augment, self.channels_last = augment, channels_last
+        self.augment, self.channels_last = augment, bool(channels_last)
         self.backend = one_of("backend", backend, backends.BACKENDS)
         if seed is None:
             seed = int(torch.randint(2**62, ())) if augment else 0
@@ -124,7 +126,8 @@ class BatchTransform(torch.nn.Module):
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "BatchTransform":
-        return cls(**{**settings, "augment": settings["augment"] and Augment(**settings["augment"])})
+        augment = settings.get("augment")
+        return cls(**{**settings, "augment": Augment(**augment) if augment else None})
 
     def extra_repr(self) -> str:
         shown = self.to_dict() | {"augment": self.augment, "seed": None, "backend": self.backend}
@@ -156,6 +159,7 @@ class BatchTransform(torch.nn.Module):
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The same for rows of a cache, read straight from its shards."""
+        cache = as_cache(cache)
         self._check_recipe(cache.recipe)
         return self._finish(plane_sources.in_cache(cache, self._rows_of(cache, rows)), boxes, warp, out)
 
@@ -164,6 +168,11 @@ class BatchTransform(torch.nn.Module):
         if each not in (1, len(self.mean)):
             raise SettingError(
                 f"The batch has {each} channels; this transform takes 1 or {len(self.mean)}, as (B, C, H, W)."
+            )
+        if self.slices and each != len(self.slices):
+            raise SettingError(
+                f"This transform shows {len(self.slices)} slices, but each sample has {each}. Use its `gather`, "
+                "give it to the Loader or CacheDataset, or pass cache.take(cache.neighbours(rows, slices))."
             )
         if warp is not None and (boxes is not None or len(warp) != samples):
             raise SettingError(f"Pass either boxes, or a warp that was drawn for {samples} samples.")
@@ -265,6 +274,7 @@ class BatchTransform(torch.nn.Module):
             isinstance(batch, torch.Tensor)
             and batch.dtype in (torch.uint8, torch.uint16)
             and (batch.ndim == 3 or (batch.ndim == 4 and batch.shape[1] in (1, len(self.mean))))
+            and (self.slices is None or (batch.ndim == 4 and batch.shape[1] == len(self.slices)))
             and not (self.augment is not None and self.training)
             and (self.crop is None or (self.crop[0] <= batch.shape[-2] and self.crop[1] <= batch.shape[-1]))
         )
@@ -287,11 +297,18 @@ class BatchTransform(torch.nn.Module):
 def _statistics(mean: Any, std: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
     try:
         means, stds = (np.asarray(values, np.float64).ravel() for values in (mean, std))
-        if means.size and stds.size in (1, means.size) and np.isfinite([*means, *stds]).all() and (stds > 0).all():
+        if (
+            means.size
+            and stds.size in (1, means.size)
+            and (np.abs(means) <= 1).all()
+            and (np.isfinite(stds) & (stds > 0)).all()
+        ):
             return tuple(means.tolist()), tuple(np.broadcast_to(stds, means.shape).tolist())
     except (TypeError, ValueError):
         pass
-    raise SettingError(f"mean and std must be equally many numbers, and std positive, not {mean!r} and {std!r}.")
+    raise SettingError(
+        f"mean and std must be equally many numbers on the scale 0..1, and std positive, not {mean!r} and {std!r}."
+    )
 
 
 def _hu_ramp(centre: float, width: float) -> tuple[float, float]:

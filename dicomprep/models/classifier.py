@@ -18,7 +18,7 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, cause, check_version, one_of
 from dicomprep.models.resnet import from_state
-from dicomprep.recipe import Recipe, differences
+from dicomprep.recipe import Recipe, as_recipe, differences
 
 VERSION = 1
 _KEY = "dicomprep"
@@ -44,22 +44,30 @@ class Classifier(torch.nn.Module):
         kind: str = "classes",
     ) -> None:
         super().__init__()
-        self.transform, self.model, self.recipe = transform, model, recipe
+        if not isinstance(transform, BatchTransform):
+            raise SettingError(f"transform must be the dp.BatchTransform used in training, not {transform!r}.")
+        self.transform, self.model, self.recipe = transform, model, as_recipe(recipe)
         self.names, self.kind = [str(name) for name in names], one_of("kind", kind, KINDS)
         outputs = next((len(p) for name, p in model.named_parameters() if name.endswith("fc.weight")), None)
         if len(set(self.names)) != len(self.names) or outputs not in (None, len(self.names)):
             raise SettingError(
                 f"The model has {outputs} outputs, so it needs as many different names, not {self.names[:20]}."
             )
-        transform._check_recipe(recipe)
+        if self.kind == "classes" and len(self.names) < 2:
+            raise SettingError(
+                "One class would always score 1. For a single output, use kind 'multilabel' or 'numbers'."
+            )
+        channels = next((p.shape[1] for p in model.parameters() if p.ndim == 4), len(transform.mean))
+        if channels != len(transform.mean):
+            raise SettingError(f"The model takes {channels} channels, but the transform gives {len(transform.mean)}.")
+        transform._check_recipe(self.recipe)
 
     def forward(self, planes: Any) -> torch.Tensor:
         return self.model(self.transform(planes))
 
     def save(self, path: PathLike) -> None:
         """One safetensors file, whose metadata holds the recipe, the transform and the names."""
-        state = {name: tensor.detach().cpu().contiguous() for name, tensor in self.model.state_dict().items()}
-        state = from_state(state, "The model").state_dict()  # now, and not when loading, if it is no ResNet
+        state = _as_it_will_load(self.model).state_dict()
         about = {"version": VERSION, "recipe": self.recipe.to_dict(), "transform": self.transform.to_dict()}
         with replacing(Path(path).expanduser()) as temporary:
             temporary.write_bytes(save(state, {_KEY: json.dumps(about | {"names": self.names, "kind": self.kind})}))
@@ -93,6 +101,18 @@ class Classifier(torch.nn.Module):
                 f"{cache.path} was made with another recipe than the model's: "
                 f"{differences(cache.recipe, self.recipe)}. Predict from the DICOM files instead."
             )
+
+
+def _as_it_will_load(model: torch.nn.Module) -> torch.nn.Module:
+    """Weights don't show a changed stride, dilation or pooling, so the two networks are tried on one input."""
+    model = getattr(model, "_orig_mod", model)  # out of torch.compile's wrapper, and then DistributedDataParallel's
+    own = copy.deepcopy(getattr(model, "module", model)).float().cpu().eval()
+    plain = from_state(own.state_dict(), "The model")
+    x = torch.randn(1, plain.conv1.in_channels, 64, 64, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        if not torch.allclose(own(x), plain(x), rtol=1e-3, atol=1e-4, equal_nan=True):
+            raise DicomprepError("The model is not a plain ResNet: it would load as another network. Use torch.save.")
+    return plain
 
 
 def is_checkpoint(path: PathLike) -> bool:

@@ -46,19 +46,21 @@ def _records(classifier: Classifier, cache: Cache, batch_size: int) -> list[Reco
     """One for each frame. A dropped copy gets the scores of the image that was kept."""
     scores = classifier.predict(cache, batch_size=batch_size)
     index = cache.columns("source", *_COLUMNS).to_pylist()
-    copies = defaultdict(list)
+    copies, roots = defaultdict(list), cache.sources
     for skip in cache.skipped.to_pylist():
         if (row := skip["duplicate_of"]) is not None:
-            copies[index[row]["source"], index[row]["path"]].append(skip["path"])
+            copies[index[row]["source"], index[row]["path"]].append(
+                {"source": roots[skip["source"]], "path": skip["path"]}
+            )
     records = []
     for row, values in zip(cache.rows.tolist(), scores, strict=True):
-        record = {name: index[row][name] for name in _COLUMNS}
+        record = {"source": roots[index[row]["source"]]} | {name: index[row][name] for name in _COLUMNS}
         if classifier.kind == "classes":
             record["prediction"] = classifier.names[values.argmax()]
         record["scores"] = {name: float(str(value)) for name, value in zip(classifier.names, values, strict=True)}
         records += [
             record,
-            *(record | {"path": path} for path in copies.get((index[row]["source"], record["path"]), ())),
+            *(record | place for place in copies.get((index[row]["source"], record["path"]), ())),
         ]
     return records
 

@@ -54,7 +54,7 @@ class ReplayBuffer:
         prioritized, alpha, beta: Draw in proportion to priority ** alpha; weights correct that to the power beta.
         cache, size: Observations are `View`s of this cache, shown at `size`; by default at its planes' size.
         shape, dtype: Of plane observations. If given, the room for them is checked now, not at the first `add`.
-        device: Keep planes on this device instead of in RAM.
+        device: Keep planes on this device instead of in RAM. Batches arrive there, so the transform is moved too.
         directory: Keep planes in a temporary file there instead.
     """
 
@@ -93,15 +93,21 @@ class ReplayBuffer:
             folder = None if directory is None else Path(directory).expanduser()
             self._store = PlaneStore(self._capacity + self._history, check_transform(transform), self._device, folder)
             if shape is not None:
-                self._store.make_room(1, self._store.accept(np.zeros(shape, dtype), "shape and dtype"))
+                word = one_of(
+                    "dtype", str(getattr(dtype, "__name__", dtype)).removeprefix("torch."), ("uint8", "uint16")
+                )
+                self._store.make_room(1, self._store.accept(np.zeros(shape, word), "shape and dtype"))
         elif shape is not None or device is not None or directory is not None:
             raise SettingError("A buffer of views stores no planes, so it takes no shape, device or directory.")
         else:
             cache = as_cache(cache)
             size = cache.recipe.shape if size is None else parse_size(size)
             self._store = ViewStore(cache, size, check_transform(transform), len(self._ring.frames))
+        if transform and self._device:
+            transform.to(self._device)
+        self._directory = None if directory is None else str(directory)
         self._open: dict[int, Tail] = {}  # by environment
-        self._resetting: set[int] = set()  # environments whose next vector step is only their reset
+        self._resetting: dict[int, Tail] = {}  # the ends of episodes whose next vector step is only a reset
         self._lock = threading.RLock()
 
     @property
@@ -163,6 +169,8 @@ class ReplayBuffer:
         is taken from `info["final_obs"]`. Under "disabled", every step is taken as it is.
         """
         mode = one_of("autoreset", getattr(autoreset, "name", autoreset), ("next_step", "same_step", "disabled"))
+        if mode != "same_step" and info and "final_obs" in info:
+            raise SettingError("info has a final_obs, so these environments need autoreset='same_step'.")
         columns = [obs, action, reward, next_obs, terminated, *([] if truncated is None else [truncated])]
         try:
             (count,) = {len(column) for column in [*columns, *(extras or {}).values()]}
@@ -171,7 +179,7 @@ class ReplayBuffer:
         with self._lock:
             steps: list[_Step] = []
             for env in range(count):
-                if mode == "next_step" and env in self._resetting:
+                if mode == "next_step" and self._is_reset(env, obs[env]):
                     continue
                 flags, last = (terminated[env], truncated is not None and truncated[env]), next_obs[env]
                 if mode == "same_step" and (as_flag("terminated", flags[0]) or as_flag("truncated", flags[1])):
@@ -183,9 +191,14 @@ class ReplayBuffer:
                 steps.append(self._accept(env, obs[env], action[env], reward[env], last, *flags, own, like))
             if steps:
                 self._make_room(steps[0], len(steps))
-            for step in steps:
-                self._write(step)
-            self._resetting = {step.env for step in steps if step.ended and mode == "next_step"}
+            tails = [(step, self._write(step)) for step in steps]
+            self._resetting = {step.env: tail for step, tail in tails if step.ended and mode == "next_step"}
+
+    def _is_reset(self, env: int, obs: Any) -> bool:
+        """Whether a step begins on the last frame of an ended episode. After a reset by hand, it doesn't."""
+        if (tail := self._resetting.get(env)) is None:
+            return False
+        return tail[0] < self._ring.added - self._capacity or self._continues(tail, self._store.accept(obs, "obs"))
 
     def _accept(
         self,
@@ -217,7 +230,7 @@ class ReplayBuffer:
     def _continues(self, tail: Tail, obs: Any) -> bool:
         return tail != NO_TAIL and self._store.equals(tail[1], obs)
 
-    def _write(self, step: _Step) -> None:
+    def _write(self, step: _Step) -> Tail:
         ring, tail = self._ring, self._open.get(step.env, NO_TAIL)
         serial, continues = ring.added, self._continues(tail, step.obs)
         obs_frame, next_frame = ring.append(tail, continues, step.reward, step.terminated, step.ended)
@@ -228,6 +241,7 @@ class ReplayBuffer:
         if self._priorities:
             self._priorities.admit(serial % self._capacity)
         self._open[step.env] = NO_TAIL if step.ended else (serial, next_frame)
+        return serial, next_frame
 
     def observe(self, obs: Any, env: int = 0) -> torch.Tensor:
         """What the policy should see of `obs` before it acts: a batch of one, as `sample` will later give it.
@@ -324,9 +338,9 @@ class ReplayBuffer:
         """Pickles as its saved form, for Stable-Baselines3."""
         with self._lock, io.BytesIO() as file:
             saving.write(self, file)
-            return _unpickle, (file.getvalue(),)
+            return _unpickle, (file.getvalue(), self._directory)
 
 
-def _unpickle(data: bytes) -> ReplayBuffer:
+def _unpickle(data: bytes, directory: str | None) -> ReplayBuffer:
     """Stored pickles name this function, so it stays."""
-    return saving.read(ReplayBuffer, io.BytesIO(data), None, None, None, None)
+    return saving.read(ReplayBuffer, io.BytesIO(data), None, None, None, directory)

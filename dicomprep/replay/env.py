@@ -52,8 +52,8 @@ class FindTargetEnv(gymnasium.Env[np.ndarray, Any]):
         render_mode: str | None = None,
     ) -> None:
         self.cache, self.render_mode = as_cache(cache), render_mode
-        if not targets:
-            raise SettingError("targets must give a box for at least one row.")
+        if not isinstance(targets, Mapping) or not targets:
+            raise SettingError("targets must be a dict that gives a box for at least one row.")
         self._rows, self._targets = (
             self.cache._check(list(targets)),
             as_boxes(list(targets.values()), len(targets)),

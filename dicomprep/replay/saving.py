@@ -40,7 +40,7 @@ def write(buffer: "ReplayBuffer", file: IO[bytes]) -> None:
         "rng": buffer._rng.bit_generator.state,
         "counters": ring.counters.tolist(),
         "open": [[env, *tail] for env, tail in buffer._open.items()],
-        "resetting": sorted(buffer._resetting),
+        "resetting": [[env, *tail] for env, tail in buffer._resetting.items()],
         "fields": list(buffer._fields.arrays),
     }
     arrays = {"steps": ring.steps[:length], "links": ring.frames[:used]}
@@ -157,9 +157,11 @@ def _own_cache(archive: zipfile.ZipFile, saved: dict[str, Any], given: Any) -> C
 def _restore(buffer: "ReplayBuffer", archive: zipfile.ZipFile, state: dict[str, Any]) -> None:
     ring, store = buffer._ring, buffer._store
     steps, links = _array(archive, "steps"), _array(archive, "links")
-    buffer._open = {env: (serial, frame) for env, serial, frame in state["open"]}
-    buffer._resetting, buffer._rng.bit_generator.state = set(state["resetting"]), state["rng"]
-    ring.restore(steps, links, state["counters"], buffer._open.values())
+    buffer._open, buffer._resetting = (
+        {env: (at, frame) for env, at, frame in state[key]} for key in ("open", "resetting")
+    )
+    buffer._rng.bit_generator.state = state["rng"]
+    ring.restore(steps, links, state["counters"], [*buffer._open.values(), *buffer._resetting.values()])
     for i, name in enumerate(state["fields"]):
         values = _array(archive, f"field-{i}")
         buffer._fields.arrays[name] = np.zeros((buffer.capacity, *values.shape[1:]), values.dtype)

@@ -16,7 +16,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from dicomprep.batches.plain import to_float
 from dicomprep.batches.planes import from_words, to_words
-from dicomprep.batches.transform import BatchTransform
+from dicomprep.batches.transform import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
 from dicomprep.errors import SettingError
 from dicomprep.models.resnet import DEFAULT_WEIGHTS, load_resnet
 from dicomprep.replay.buffer import ReplayBuffer
@@ -118,7 +118,7 @@ class ResNetExtractor(BaseFeaturesExtractor):
 
     Args:
         weights: As for `load_resnet`.
-        transform: Settings for the `BatchTransform`, such as {"size": 224}.
+        transform: A `BatchTransform`, or its settings, such as {"size": 224}.
         freeze: Train only the layers that follow.
     """
 
@@ -126,14 +126,20 @@ class ResNetExtractor(BaseFeaturesExtractor):
         self,
         observation_space: spaces.Box,
         weights: str = DEFAULT_WEIGHTS,
-        transform: dict[str, Any] | None = None,
+        transform: BatchTransform | dict[str, Any] | None = None,
         freeze: bool = False,
     ) -> None:
         _check_space(observation_space)
-        resnet = load_resnet(weights).requires_grad_(not freeze)
+        if not isinstance(transform, BatchTransform):
+            frames = (1, *observation_space.shape)[-3]  # stacked frames each take a channel
+            usual: dict[str, Any] = (
+                {} if frames in (1, 3) else {"mean": [np.mean(IMAGENET_MEAN)] * frames, "std": np.mean(IMAGENET_STD)}
+            )
+            transform = BatchTransform(**usual | (transform or {}))
+        resnet = load_resnet(weights, channels=len(transform.mean)).requires_grad_(not freeze)
         super().__init__(observation_space, resnet.fc.in_features)
         resnet.fc = torch.nn.Identity()
-        self.transform, self.resnet = BatchTransform(**transform or {}), resnet
+        self.transform, self.resnet = transform, resnet
         self._words = torch.uint8 if observation_space.dtype == np.uint8 else torch.int16
         self._divided = is_image_space(observation_space)  # then the policy has divided by 255
 

@@ -41,7 +41,7 @@ def test_a_table_as_people_save_it(cache, tmp_path, data):
     path = write(tmp_path / "labels.csv", data)
     assert named(dp.join_labels(cache, path, "finding")) == {0: "Ödem", 1: "Ödem", 2: "normal"}
     scores = dp.join_labels(cache, path, "score")
-    assert (scores.kind, scores.values.tolist()) == ("numbers", [1.5, 1.5, 2.25])
+    assert (scores.kind, scores.values.tolist()) == ("numbers", [[1.5], [1.5], [2.25]])
 
 
 def test_frames_and_parquet_and_several_targets(cache, tmp_path):
@@ -139,3 +139,16 @@ def test_splits_say_when_patient_ids_are_of_no_use(tmp_path):
     with pytest.warns(UserWarning, match="patient_id is missing for 4 of 4 rows"):
         parts = dp.split(cached(write_images(tmp_path / "b", 4, PatientID=""), tmp_path / "2"), (0.5, 0.5))
     assert [len(part) for part in parts] == [2, 2]
+
+
+def test_classes_can_be_pinned_and_labels_know_their_cache(cache, samples):
+    table = {"patient_id": ["8"], "y": ["mass"]}
+    labels = dp.join_labels(cache, table, "y", names=["normal", "mass"])
+    assert list(labels) == [1]
+    for call, message in [
+        (lambda: dp.join_labels(cache, table, "y", names=["a", "b"]), "class 'mass'"),
+        (lambda: labels[np.ones(4, bool)], "row numbers"),
+        (lambda: dp.Loader(samples, labels=labels), "other rows"),
+    ]:
+        with pytest.raises(dp.DicomprepError, match=message):
+            call()

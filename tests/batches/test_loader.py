@@ -109,6 +109,7 @@ def test_errors_reach_the_caller_and_no_thread_is_left(samples, monkeypatch):
         ({"rows": [99]}, "Row 99"),
         ({"labels": [1, 2]}, "28 rows"),
         ({"balance": True}, "needs labels"),
+        ({"drop_last": True}, "make no batch"),
         ({"device": "cuda:99"}, "not available"),
         ({"transform": dp.BatchTransform(windows=["lung"])}, "window='hu'"),
     ],

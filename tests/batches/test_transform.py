@@ -201,6 +201,8 @@ def test_only_integers_cross_to_a_device():
         (lambda t: dp.BatchTransform(windows=["lung"])(planes()), "window='hu'"),
         (lambda t: dp.BatchTransform(std=[1, 0, 1]), "std positive"),
         (lambda t: dp.BatchTransform(backend="triton")(planes()), "CUDA|triton package"),
+        (lambda t: dp.BatchTransform(mean=123.7, std=58.4), "scale 0..1"),
+        (lambda t: dp.BatchTransform(slices=(-1, 0, 1))(planes()), "shows 3 slices"),
         (lambda t: dp.Augment(hflip=2), "hflip"),
     ],
 )

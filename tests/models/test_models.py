@@ -130,3 +130,17 @@ def test_a_linear_probe_tells_the_modality_of_held_out_patients(pretrained, tmp_
         right += ((features[test] @ ridge).argmax(axis=1) == labels[test]).sum()
     print(f"accuracy {right / 297:.1%}")
     assert right >= 0.95 * 297
+
+
+def test_a_checkpoint_that_would_not_work_as_trained_is_refused(weights, tmp_path):
+    model, transform = dp.load_resnet(weights, 2), dp.BatchTransform()
+    dp.Classifier(torch.nn.DataParallel(model), "mr", transform, "ab").save(tmp_path / "fine")
+    assert torch.equal(dp.Classifier.load(tmp_path / "fine").model.fc.weight, model.fc.weight.cpu())
+    model.maxpool = torch.nn.Identity()
+    for call, message in [
+        (lambda: dp.Classifier(model, "mr", transform, "ab").save(tmp_path / "other"), "another network"),
+        (lambda: dp.Classifier(model, "mr", dp.BatchTransform(0.5, 0.5), "ab"), "takes 3 channels"),
+        (lambda: dp.Classifier(dp.load_resnet(weights, 1), "mr", transform, "a"), "always score 1"),
+    ]:
+        with pytest.raises(dp.DicomprepError, match=message):
+            call()

@@ -277,3 +277,12 @@ def test_views_know_their_cache(tmp_path):
     with pytest.raises(dp.DicomprepError, match="pass cache="):
         dp.ReplayBuffer.load(tmp_path / "b")
     assert len(dp.ReplayBuffer.load(tmp_path / "b", cache=tmp_path / "moved")) == 1
+
+
+def test_a_reset_by_hand_drops_no_step_and_a_wrong_mode_is_noticed():
+    buffer = dp.ReplayBuffer(9)
+    buffer.add_vector([plane(0)], [0], [1], [plane(1)], [True])
+    buffer.add_vector([plane(0)], [0], [1], [plane(1)], [False])
+    assert len(buffer) == 2
+    with pytest.raises(dp.DicomprepError, match="same_step"):
+        buffer.add_vector([plane(1)], [0], [1], [plane(0)], [True], info={"final_obs": [plane(2)]})

@@ -3,7 +3,7 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3 import DQN
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 import dicomprep as dp
 from dicomprep.replay.env import ACTIONS, FindTargetEnv
@@ -75,3 +75,9 @@ def test_torchrl_holds_rows_and_dicomprep_fetches_pixels(samples):
     batch = buffer.sample(8)
     torch.testing.assert_close(batch["next", "pixels"], dp.BatchTransform()(samples.take(batch["row"])[:, :32, :32]))
     assert "pixels" not in buffer.storage[:]
+
+
+def test_stacked_frames_reach_the_extractor(samples, weights):
+    envs = VecFrameStack(DummyVecEnv([lambda: FindTargetEnv(samples, TARGETS, 16)]), 4)
+    extractor = ResNetExtractor(envs.observation_space, str(weights)).eval()
+    assert extractor(torch.from_numpy(envs.reset()) / 255).shape == (1, 512)
