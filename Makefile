@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/dicomprep demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -87,7 +87,14 @@ def radiographs(folder: Path, count: int = 20_000) -> None:
         f"{run.seconds:.1f} s: {each * 1e3:.2f} ms a file and core, {ours / each:.0%} of `preprocess`'s rate",
         verdict("85%", ours / each >= 0.85),
     )
-    line("the same, against the usual script on each core", f"{usual / each:.1f}x", verdict("8x", usual / each >= 8))
+    with ProcessPoolExecutor(2, get_context("spawn")) as processes:
+        both = statistics.mean(processes.map(seconds_per_file, [originals[:200], originals[200:]], [False] * 2))
+    line("`preprocess` alone, and in two processes at once", f"{ours * 1e3:.2f} and {both * 1e3:.2f} ms a file", "")
+    line(
+        "the same ingest, against the usual script on each core",
+        f"{usual / each:.1f}x",
+        verdict("8x", usual / each >= 8),
+    )
     line("the same, memory of a worker", f"{run.worker_mb:.0f} MB", verdict("under 300 MB", run.worker_mb < 300))
 
 
