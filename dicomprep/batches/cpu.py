@@ -9,7 +9,7 @@ from numba import carray, njit
 from dicomprep.batches.plan import Plan
 from dicomprep.batches.threads import in_parallel
 from dicomprep.pixels.intrinsics import LINE, fence, pointer, stream_line, wide_vectors
-from dicomprep.pixels.kernels import aligned_rows, blend_columns
+from dicomprep.pixels.kernels import aligned_rows
 
 _FAST = {"nnan", "nsz", "contract"}
 _PAST_THE_CACHE = 16 << 20  # bytes of output from which the CPU's cache is only in the way
@@ -170,23 +170,43 @@ def _resample(plane: np.ndarray, place: np.ndarray, out: np.ndarray) -> None:
     right = max(column_starts[0], column_starts[-1]) + column_weights.shape[1]
     for x in range(width):
         column_starts[x] -= left
-    band, done = aligned_rows(4, right - left), np.empty((4, width), np.float32)
-    taps = row_weights.shape[1]
+    band, taps = aligned_rows(4, right - left), row_weights.shape[1]
     for top in range(0, height, 4):
-        for i in range(min(4, height - top)):
-            total, first, weights = band[i], row_starts[top + i], row_weights[top + i]
-            total[:] = 0
+        for i in range(4):
+            y = min(top + i, height - 1)
             for k in range(0, taps, 2):
                 pair = min(k + 1, taps - 1)
-                a, b = plane[first + k, left:], plane[first + pair, left:]
-                wa, wb = weights[k], weights[pair] if pair > k else np.float32(0)
+                a, b = plane[row_starts[y] + k, left:], plane[row_starts[y] + pair, left:]
+                wa, wb = row_weights[y, k], row_weights[y, pair] if pair > k else np.float32(0)
                 for x in range(right - left):
-                    total[x] += np.float32(a[x]) * wa + np.float32(b[x]) * wb
-        blend_columns(band, column_starts, column_weights, done)
-        for i in range(min(4, height - top)):
-            source, target = done[i], out[top + i]
-            for x in range(width):
-                target[x] = source[x]
+                    earlier = band[i, x] if k else np.float32(0)
+                    band[i, x] = earlier + np.float32(a[x]) * wa + np.float32(b[x]) * wb
+        if column_weights.shape[1] == 2:  # a known count lets the compiler unroll the usual small zooms
+            _across(band, column_starts, column_weights, 2, out, top)
+        elif column_weights.shape[1] == 3:
+            _across(band, column_starts, column_weights, 3, out, top)
+        else:
+            _across(band, column_starts, column_weights, column_weights.shape[1], out, top)
+
+
+@njit(inline="always")
+def _across(band: np.ndarray, starts: np.ndarray, weights: np.ndarray, taps: int, out: np.ndarray, top: int) -> None:
+    """The horizontal pass from four rows into `out`, whose last row repeats where fewer are left."""
+    last = len(out) - 1
+    y0, y1, y2, y3 = (
+        np.uint64(top),
+        np.uint64(min(top + 1, last)),
+        np.uint64(min(top + 2, last)),
+        np.uint64(min(top + 3, last)),
+    )
+    for x in range(starts.size):
+        at, weight = np.uint64(starts[x]), weights[x, 0]
+        s0, s1, s2, s3 = band[0, at] * weight, band[1, at] * weight, band[2, at] * weight, band[3, at] * weight
+        for k in range(1, taps):
+            at, weight = np.uint64(starts[x] + k), weights[x, k]
+            s0, s1 = s0 + band[0, at] * weight, s1 + band[1, at] * weight
+            s2, s3 = s2 + band[2, at] * weight, s3 + band[3, at] * weight
+        out[y0, x], out[y1, x], out[y2, x], out[y3, x] = s0, s1, s2, s3
 
 
 @njit(nogil=True, cache=True)

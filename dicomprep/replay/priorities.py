@@ -40,7 +40,7 @@ class Priorities:
                 f"update_priorities needs a batch's index and a number for each, not {serials.size} of "
                 f"{serials.dtype} and {priorities.size} of {priorities.dtype}."
             )
-        serials, priorities = serials.astype(np.int64, copy=False), priorities.astype(np.float64)
+        serials, priorities = serials.astype(np.int64, copy=False), priorities.astype(np.float64, copy=False)
         if (place := _first_wrong(serials, priorities, added)) >= 0:
             raise SettingError(
                 f"Can't give index {serials[place]} the priority {priorities[place]}. A priority must be finite "
