@@ -20,16 +20,11 @@ from torchvision.transforms import v2
 import dicomprep as dp
 from benchmarks import inputs
 from benchmarks.harness import OURS, check_alike, compare, heading, line, race, verdict
+from benchmarks.normalise import V2, normalise, with_v2
 from benchmarks.synthetic import write_cache
 from dicomprep.batches.transform import IMAGENET_MEAN, IMAGENET_STD
 
 BATCH, STEPS = 32, 256
-_NORMALISE = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
-
-
-def with_v2(planes: torch.Tensor | np.ndarray) -> torch.Tensor:
-    """Its fastest form: Normalize broadcasts one channel to three, so nothing is repeated first."""
-    return _NORMALISE(torch.as_tensor(planes).reshape(len(planes), 1, *planes.shape[-2:]))
 
 
 def make_planes(folder: Path, side: int) -> np.ndarray:
@@ -47,8 +42,8 @@ def transform(planes: np.ndarray, target: float) -> None:
 
     rivals = {
         OURS: lambda: ours(batch),
-        "torchvision v2": lambda: with_v2(batch),
-        "v2, repeating the channel first": lambda: _NORMALISE(batch[:, None].repeat(1, 3, 1, 1)),
+        V2: lambda: with_v2(batch),
+        "v2, repeating the channel first": lambda: normalise(batch[:, None].repeat(1, 3, 1, 1)),
         "fill": fill,
     }
     timings = race(rivals, **_effort(side))

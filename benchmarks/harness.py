@@ -56,15 +56,14 @@ def verdict(target: str, met: bool) -> str:
     return f"{target}, {'met' if met else '**missed**'}"
 
 
-def compare(work: str, timings: Mapping[str, Timing], target: float, peer: str | None = None) -> None:
+def compare(work: str, timings: Mapping[str, Timing], target: float | None = None, peer: str | None = None) -> None:
     """One line of the usual table. The peer is the fastest rival, unless it is named."""
     rivals = {name: timing for name, timing in timings.items() if name != OURS}
     peer = peer or min(rivals, key=lambda name: rivals[name].median)
     ratio = rivals[peer].median / timings[OURS].median
     others = "; ".join(f"{name} {timing}" for name, timing in rivals.items() if name != peer)
-    line(
-        work, timings[OURS], f"{peer} {rivals[peer]}", f"{ratio:.2f}x", verdict(f"{target:g}x", ratio >= target), others
-    )
+    judged = verdict(f"{target:g}x", ratio >= target) if target else ""
+    line(work, timings[OURS], f"{peer} {rivals[peer]}", f"{ratio:.2f}x", judged, others)
 
 
 def check_alike(name: str, found: object, expected: object, most: float) -> None:

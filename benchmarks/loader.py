@@ -16,8 +16,8 @@ from torchvision.transforms import v2
 
 import dicomprep as dp
 from benchmarks import inputs
-from benchmarks.batches import with_v2
 from benchmarks.harness import OURS, check_alike, compare, heading, race
+from benchmarks.normalise import with_v2
 from benchmarks.synthetic import write_cache
 
 IMAGES, BATCH = 2048, 32

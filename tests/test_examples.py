@@ -36,4 +36,4 @@ def test_dqn(weights, resnet):
 def test_the_gpu_benchmark_runs_without_pydicom():
     script = "import sys; sys.modules['pydicom'] = None; from benchmarks.gpu import main; main()"
     result = python("-c", script, env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
-    assert result.stdout.count("through Loader") == 2, result.stderr
+    assert result.stdout.count("through Loader") == 1, result.stderr

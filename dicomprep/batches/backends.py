@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 
 import torch
 
@@ -9,9 +10,10 @@ from dicomprep.batches import cpu, plain
 from dicomprep.batches.plan import Plan
 from dicomprep.batches.planes import HostPlanes, Planes, TensorPlanes, from_words, of_batch
 from dicomprep.batches.recycling import Recycler
-from dicomprep.errors import SettingError
+from dicomprep.errors import SettingError, cause
 
 BACKENDS = ("auto", "cpu", "torch", "triton")
+_refusing_triton: set[torch.device] = set()
 
 
 def allocate(
@@ -33,9 +35,9 @@ def execute(backend: str, planes: Planes, plan: Plan, out: torch.Tensor, recycle
             raise SettingError("backend 'triton' needs the triton package. Install it, or use backend 'auto'.")
         if out.device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             raise SettingError(f"backend 'triton' needs a CUDA device, not {out.device}. Call .to('cuda').")
-        from dicomprep.batches import gpu
-
-        gpu.run(planes.to(out.device), plan, out)
+        _with_triton(planes.to(out.device), plan, out)
+    elif backend == "auto" and out.is_cuda:
+        _on_cuda(planes.to(out.device), plan, out)
     elif backend == "torch" or (backend == "auto" and not on_cpu):
         plain.run(planes.to(out.device), plan, out)
     elif on_cpu:
@@ -44,6 +46,29 @@ def execute(backend: str, planes: Planes, plan: Plan, out: torch.Tensor, recycle
         _on_cpu(planes, plan, out, recycler)
     else:
         raise SettingError(f"backend 'cpu' can't write to {out.device}. Use backend 'auto'.")
+
+
+def _with_triton(planes: TensorPlanes, plan: Plan, out: torch.Tensor) -> None:
+    from dicomprep.batches import gpu
+
+    gpu.run(planes, plan, out)
+
+
+def _on_cuda(planes: TensorPlanes, plan: Plan, out: torch.Tensor) -> None:
+    """Triton needs a recent card and a C compiler, which slim containers lack. Plain torch gives the same result."""
+    if out.device not in _refusing_triton:
+        try:
+            return _with_triton(planes, plan, out)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the import, the compilers and the driver each have their own
+            _refusing_triton.add(out.device)
+            warnings.warn(
+                f"Triton can't run on {out.device}: {cause(error)[:200]}. The transform goes on in plain torch, "
+                "which is slower. Pass backend='torch' to choose that without this warning.",
+                stacklevel=2,
+            )
+    plain.run(planes, plan, out)
 
 
 def _on_cpu(planes: Planes, plan: Plan, out: torch.Tensor, recycler: Recycler) -> None:

@@ -10,34 +10,36 @@ import triton.language as tl
 from dicomprep.batches.plan import Plan
 from dicomprep.batches.planes import TensorPlanes, upload
 
-BLOCK, WARPED_BLOCK = 1024, 256  # output pixels for each program
+PLAIN_TILE, WARPED_TILE = (1024, 4), (256, 4)  # the output pixels and the warps of each program
 
 
 def run(planes: TensorPlanes, plan: Plan, out: torch.Tensor) -> None:
     """`out` is contiguous or channels-last."""
-    device, warped = out.device, plan.place is not None
-    tone = upload(plan.tone, device)
-    place = tone if plan.place is None else upload(plan.place.astype(np.float32), device)
-    block = WARPED_BLOCK if warped else BLOCK
+    device, count, warped = out.device, len(plan.tone), plan.place is not None
+    table = plan.tone.reshape(count, -1)  # a line for each plane: its tones, and then its place
+    if plan.place is not None:
+        table = np.concatenate([table, plan.place], axis=1, dtype=np.float32)
+    block, warps = WARPED_TILE if warped else PLAIN_TILE
     tiles = triton.cdiv(plan.size[0] * plan.size[1], block)
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        transform_kernel[(len(plan.tone) * tiles,)](
+        transform_kernel[(count * tiles,)](
             planes.pool,
-            tone if planes.places is None else planes.places,
-            tone,
-            place,
+            planes.pool if planes.places is None else planes.places,
+            upload(table, device),
             out,
+            planes.shape[0] * planes.shape[1],
+            plan.size[0] * plan.size[1],
             *planes.shape,
             *plan.size,
-            planes.counts[1],
             tiles,
             FAN=plan.fan,
+            LANES=0 if out.is_contiguous() else triton.next_power_of_2(plan.fan),
             CHANNELS=out.shape[1],
-            CHANNELS_LAST=not out.is_contiguous(),
             GATHER=planes.places is not None,
             WARP=warped,
             ROTATE=plan.rotates,
             BLOCK=block,
+            num_warps=warps,
         )
 
 
@@ -47,17 +49,29 @@ def _read(plane: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _axis(low: tl.tensor, high: tl.tensor, flip: tl.tensor, i: tl.tensor, size: tl.tensor) -> tuple:
-    step = (high - low) / size
-    stretch = tl.maximum(step, 1.0)
-    centre = low + (tl.where(flip > 0, size - 1 - i, i) + 0.5) * step
-    return centre, stretch, tl.floor(centre - stretch + 0.5), tl.ceil(2 * stretch).to(tl.int32)
+def _weight(j: tl.tensor, centre: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    return tl.maximum(1 - tl.abs(j + 0.5 - centre) * slope, 0.0)
 
 
 @triton.jit
-def _weight(j: tl.tensor, centre: tl.tensor, stretch: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    touched = (j >= tl.floor(low)) & (j < tl.maximum(tl.ceil(high), tl.floor(low) + 1))
-    return tl.where(touched, tl.maximum(1 - tl.abs(j + 0.5 - centre) / stretch, 0.0), 0.0)
+def _axis(place: tl.tensor, i: tl.tensor, size: tl.tensor, length: tl.tensor) -> tuple:
+    """The filter of output pixels `i`: its centre, its slope, the sum of its weights, and what it reads.
+
+    That is `taps` source pixels from `first`, as far as they lie before `end`. However large the box is, they
+    are no more than the plane has.
+    """
+    low, high, flip = tl.load(place), tl.load(place + 2), tl.load(place + 4)
+    step = (high - low) / size
+    stretch = tl.maximum(step, 1.0)
+    centre, slope = low + (tl.where(flip > 0, size - 1 - i, i) + 0.5) * step, 1 / stretch
+    first = tl.maximum(tl.floor(centre - stretch + 0.5), tl.floor(low)).to(tl.int32)
+    end = tl.maximum(tl.ceil(high), tl.floor(low) + 1).to(tl.int32)
+    taps = tl.ceil(2 * stretch).to(tl.int32)
+    total, k = tl.zeros_like(centre), taps * 0
+    while k < taps:  # Triton's interpreter can't take a `range` of a loaded value
+        total += tl.where(first + k < end, _weight(first + k, centre, slope), 0.0)
+        k += 1
+    return centre, slope, total, tl.maximum(first, 0), tl.minimum(taps, length), tl.minimum(end, length)
 
 
 @triton.jit
@@ -73,59 +87,62 @@ def _resample(
     out_width: tl.tensor,
 ) -> tl.tensor:
     """The resized and flipped box at the whole pixels (y, x)."""
-    x0, y0, x1, y1 = tl.load(place), tl.load(place + 1), tl.load(place + 2), tl.load(place + 3)
-    centre_x, stretch_x, first_x, taps_x = _axis(x0, x1, tl.load(place + 4), x, out_width)
-    centre_y, stretch_y, first_y, taps_y = _axis(y0, y1, tl.load(place + 5), y, out_height)
-    total, norm = tl.zeros_like(centre_x), tl.zeros_like(centre_x)
-    down = taps_y * 0
+    centre_x, slope_x, sum_x, first_x, taps_x, end_x = _axis(place, x, out_width, width)
+    centre_y, slope_y, sum_y, first_y, taps_y, end_y = _axis(place + 1, y, out_height, height)
+    total, down = tl.zeros_like(centre_x), taps_y * 0
     while down < taps_y:
         row = first_y + down
-        row_weight = _weight(row, centre_y, stretch_y, y0, y1)
-        row_live = live & (row >= 0) & (row < height)
-        across = taps_x * 0
+        line, across = tl.zeros_like(total), taps_x * 0
         while across < taps_x:
             column = first_x + across
-            weight = row_weight * _weight(column, centre_x, stretch_x, x0, x1)
-            at = row.to(tl.int32) * width + column.to(tl.int32)
-            total += weight * _read(plane, at, row_live & (column >= 0) & (column < width))
-            norm += weight
+            value = _read(plane, row * width + column, live & (row < end_y) & (column < end_x))
+            line += value * _weight(column, centre_x, slope_x)
             across += 1
+        total += line * _weight(row, centre_y, slope_y)
         down += 1
-    return tl.where(live, total / tl.maximum(norm, 1e-12), 0.0)
+    return total / tl.maximum(sum_x * sum_y, 1e-12)
 
 
 @triton.jit
+def _shade(value: tl.tensor, tone: tl.tensor) -> tl.tensor:
+    unit = tl.minimum(tl.maximum(value * tl.load(tone) + tl.load(tone + 1), 0.0), 1.0)
+    return unit * tl.load(tone + 2) + tl.load(tone + 3)
+
+
+# Triton compiles again for each argument that is 1 or a multiple of 16. Only the two areas gain from that.
+@triton.jit(do_not_specialize=["height", "width", "out_height", "out_width", "tiles"])
 def transform_kernel(
     pool: tl.tensor,
     places: tl.tensor,
-    tone: tl.tensor,
-    place: tl.tensor,
+    table: tl.tensor,
     out: tl.tensor,
+    area: tl.tensor,
+    out_area: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
-    each: tl.tensor,
     tiles: tl.tensor,
     FAN: tl.constexpr,
+    LANES: tl.constexpr,
     CHANNELS: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
     GATHER: tl.constexpr,
     WARP: tl.constexpr,
     ROTATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """One tile of one plane. `LANES` is 0, or for channels-last output `FAN` rounded up to a power of two."""
     number = (tl.program_id(0) // tiles).to(tl.int64)  # pools and batches can pass 2**31 values
-    pixels = out_height * out_width
     pixel = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
-    live = pixel < pixels
+    live = pixel < out_area
     if GATHER:  # noqa: SIM108
-        plane = pool + tl.load(places + number) * height * width
+        plane = pool + tl.load(places + number) * area
     else:
-        plane = pool + number * height * width
-    y, x, box = pixel // out_width, pixel % out_width, place + number * 8
+        plane = pool + number * area
+    tone = table + number * (4 * FAN + 8 * WARP)
+    y, x, place = pixel // out_width, pixel % out_width, tone + 4 * FAN
     if ROTATE:
-        cos, sin = tl.load(box + 6), tl.load(box + 7)
+        cos, sin = tl.load(place + 6), tl.load(place + 7)
         dy, dx = y + 0.5 - out_height * 0.5, x + 0.5 - out_width * 0.5
         u = cos * dx - sin * dy + out_width * 0.5 - 0.5
         v = sin * dx + cos * dy + out_height * 0.5 - 0.5
@@ -134,17 +151,17 @@ def transform_kernel(
             near_x, near_y = tl.floor(u) + corner % 2, tl.floor(v) + corner // 2
             inside = live & (near_x >= 0) & (near_x < out_width) & (near_y >= 0) & (near_y < out_height)
             share = (1 - tl.abs(u - near_x)) * (1 - tl.abs(v - near_y))
-            value += share * _resample(plane, box, near_y, near_x, inside, height, width, out_height, out_width)
+            value += share * _resample(plane, place, near_y, near_x, inside, height, width, out_height, out_width)
     elif WARP:
-        value = _resample(plane, box, y, x, live, height, width, out_height, out_width)
+        value = _resample(plane, place, y, x, live, height, width, out_height, out_width)
     else:
         value = _read(plane, pixel, live)
-    sample = out + number // each * CHANNELS * pixels
-    for f in tl.static_range(FAN):
-        shade, channel = tone + (number * FAN + f) * 4, number % each * FAN + f
-        unit = tl.minimum(tl.maximum(value * tl.load(shade) + tl.load(shade + 1), 0.0), 1.0)
-        result = (unit * tl.load(shade + 2) + tl.load(shade + 3)).to(out.dtype.element_ty)
-        if CHANNELS_LAST:
-            tl.store(sample + pixel.to(tl.int64) * CHANNELS + channel, result, mask=live)
-        else:
-            tl.store(sample + channel * pixels + pixel, result, mask=live)
+    if LANES:  # all channels in one store, so that neighbouring threads write neighbouring values
+        lane, channel = tl.arange(0, LANES)[None, :], number * FAN % CHANNELS
+        target = out + (number * FAN - channel) * out_area + channel + pixel[:, None].to(tl.int64) * CHANNELS + lane
+        shaded = _shade(value[:, None], tone + 4 * tl.minimum(lane, FAN - 1))
+        tl.store(target, shaded.to(out.dtype.element_ty), mask=live[:, None] & (lane < FAN))
+    else:
+        for f in tl.static_range(FAN):
+            target = out + (number * FAN + f) * out_area + pixel
+            tl.store(target, _shade(value, tone + 4 * f).to(out.dtype.element_ty), mask=live)

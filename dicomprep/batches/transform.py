@@ -45,7 +45,7 @@ class BatchTransform(torch.nn.Module):
         augment: What to vary in training mode.
         seed: For `augment` in direct calls; by default it comes from torch's generator.
         dtype: float32, float16 or bfloat16. It follows `.half()` and `.to(dtype)` as well.
-        backend: "auto" is "cpu", the fused kernel, on the CPU and "torch" elsewhere. "triton" is opt-in.
+        backend: "auto" is the fused kernel "cpu" or "triton" where one can run, and plain "torch" elsewhere.
     """
 
     _anchor: torch.Tensor

@@ -61,18 +61,10 @@ def test_the_triton_kernel_compiles(capability, words, floats, warp, rotate):
 
     from dicomprep.batches.gpu import transform_kernel
 
-    constants = {
-        "FAN": 3,
-        "CHANNELS": 3,
-        "CHANNELS_LAST": warp,
-        "GATHER": 1,
-        "WARP": warp,
-        "ROTATE": rotate,
-        "BLOCK": 256,
-    }
-    pointers = {"pool": f"*{words}", "places": "*i64", "tone": "*fp32", "place": "*fp32", "out": f"*{floats}"}
+    constants = {"FAN": 3, "LANES": 4 * warp, "CHANNELS": 3, "GATHER": 1, "WARP": warp, "ROTATE": rotate, "BLOCK": 256}
+    pointers = {"pool": f"*{words}", "places": "*i64", "table": "*fp32", "out": f"*{floats}"}
     if rotate:  # a launch turns arguments that equal 1 into constants
-        constants |= {"each": 1, "tiles": 1, "out_height": 1, "width": 1}
+        constants |= {"area": 1, "out_area": 1}
     signature = {
         name: "constexpr" if name in constants else pointers.get(name, "i32") for name in transform_kernel.arg_names
     }
