@@ -8,24 +8,25 @@ from numba import carray, njit
 
 from dicomprep.batches.plan import Plan
 from dicomprep.batches.threads import in_parallel
-from dicomprep.pixels.intrinsics import LINE, fence, pointer, stream_line, wide_vectors
-from dicomprep.pixels.kernels import aligned_rows
+from dicomprep.pixels.intrinsics import fence, pointer, wide_vectors
+from dicomprep.pixels.kernels import aligned_rows, band_and_room, blend_columns
+from dicomprep.pixels.lines import LINE, load, stream
 
 _FAST = {"nnan", "nsz", "contract"}
 _PAST_THE_CACHE = 16 << 20  # bytes of output from which the CPU's cache is only in the way
+_PLANAR, _STREAMED, _LAST = range(3)
 
 
 def run(addresses: np.ndarray, shape: tuple[int, ...], itemsize: int, plan: Plan, out: np.ndarray, last: bool) -> None:
     """Fill `out`: contiguous float32 (B, C, H, W), or (B, H, W, C) if the channels come `last`."""
     word = np.uint8(0) if itemsize == 1 else np.uint16(0)
     height, width = shape
-    aligned = height * width % LINE == 0 and out.ctypes.data % (4 * LINE) == 0
-    if plan.place is None and out.nbytes >= _PAST_THE_CACHE and aligned and not last:
-        loop = partial(_stream_planes, addresses.ravel(), word, height * width, plan.tone, out.ctypes.data)
-    elif plan.place is None:  # a kernel of its own, which compiles in a fraction of the time
-        loop = partial(_shade_planes, addresses.ravel(), word, height * width, plan.tone, out, last)
+    aligned = plan.size[0] * plan.size[1] % LINE == 0 and out.ctypes.data % (4 * LINE) == 0
+    layout = _LAST if last else _STREAMED if aligned and out.nbytes >= _PAST_THE_CACHE else _PLANAR
+    if plan.place is None:  # a kernel of its own, which compiles in a fraction of the time
+        loop = partial(_shade_planes, addresses.ravel(), word, height * width, plan.tone, out, layout)
     else:
-        loop = partial(_warp_planes, addresses.ravel(), word, (height, width), plan.tone, plan.place, out, last)
+        loop = partial(_warp_planes, addresses.ravel(), word, (height, width), plan.tone, plan.place, out, layout)
     in_parallel(loop, addresses.size, out.size + addresses.size * height * width)
 
 
@@ -46,33 +47,10 @@ def _copy(addresses: np.ndarray, target: np.ndarray, start: int, stop: int) -> N
 
 @njit(nogil=True, cache=True)
 def _shade_planes(
-    addresses: np.ndarray, word: Any, pixels: int, tone: np.ndarray, out: np.ndarray, last: bool, start: int, stop: int
+    addresses: np.ndarray, word: Any, pixels: int, tone: np.ndarray, out: np.ndarray, layout: int, start: int, stop: int
 ) -> None:
-    each = addresses.size // len(out)
     for i in range(start, stop):
-        _emit(carray(pointer(addresses[i], word), pixels), tone[i], out[i // each], i % each * tone.shape[1], last)
-
-
-@njit(nogil=True, cache=True, fastmath=_FAST)
-def _stream_planes(
-    addresses: np.ndarray, word: Any, pixels: int, tone: np.ndarray, out: int, start: int, stop: int
-) -> None:
-    """`_shade_planes` for large outputs. Ordinary stores would read each line before they overwrite it."""
-    wide_vectors()
-    shaded = aligned_rows(1, 16 * LINE)[0]
-    for i in range(start, stop):
-        values = carray(pointer(addresses[i], word), pixels)
-        for first in range(0, pixels, shaded.size):
-            part = values[first : first + shaded.size]
-            for f in range(tone.shape[1]):
-                # No view of `tone`: counting its references is a locked instruction, which stalls streaming.
-                gain, offset, scale, shift = tone[i, f, 0], tone[i, f, 1], tone[i, f, 2], tone[i, f, 3]
-                for x in range(part.size):
-                    shaded[x] = _shade(part[x], gain, offset, scale, shift)
-                target = out + 4 * ((i * tone.shape[1] + f) * pixels + first)
-                for x in range(0, part.size, LINE):
-                    stream_line(target + 4 * x, shaded.ctypes.data + 4 * x)
-    fence()
+        _emit(carray(pointer(addresses[i], word), pixels), tone[i % len(tone)], out, i, layout)
 
 
 @njit(nogil=True, cache=True)
@@ -83,16 +61,15 @@ def _warp_planes(
     tone: np.ndarray,
     place: np.ndarray,
     out: np.ndarray,
-    last: bool,
+    layout: int,
     start: int,
     stop: int,
 ) -> None:
-    each = addresses.size // len(out)
-    warped = np.empty((out.shape[1], out.shape[2]) if last else (out.shape[2], out.shape[3]), np.float32)
+    warped = np.empty((out.shape[1], out.shape[2]) if layout == _LAST else (out.shape[2], out.shape[3]), np.float32)
     for i in range(start, stop):
         _resample(carray(pointer(addresses[i], word), shape), place[i], warped)
         turned = warped if place[i, 6] == 1 and place[i, 7] == 0 else _rotate(warped, place[i, 6], place[i, 7])
-        _emit(turned.ravel(), tone[i], out[i // each], i % each * tone.shape[1], last)
+        _emit(turned.ravel(), tone[i % len(tone)], out, i, layout)
 
 
 @njit(inline="always")
@@ -101,9 +78,16 @@ def _shade(value: Any, gain: Any, offset: Any, scale: Any, shift: Any) -> Any:
 
 
 @njit(nogil=True, cache=True, fastmath=_FAST)
-def _emit(values: np.ndarray, tone: np.ndarray, sample: np.ndarray, channel: int, last: bool) -> None:
+def _emit(values: np.ndarray, tone: np.ndarray, out: np.ndarray, number: int, layout: int) -> None:
+    """Write the channels that plane `number` gives."""
     wide_vectors()
-    if last and sample.shape[2] == 3 and len(tone) == 3:  # a known stride lets the compiler vectorise
+    if layout == _STREAMED:
+        _stream(values, tone, out, number * len(tone) * values.size)
+        return
+    last = layout == _LAST
+    channels = out.shape[3 if last else 1]
+    sample, channel = out[number * len(tone) // channels], number * len(tone) % channels
+    if last and channels == 3 and len(tone) == 3:  # a known stride lets the compiler vectorise
         flat = sample.ravel()
         (g0, o0, s0, t0), (g1, o1, s1, t1), (g2, o2, s2, t2) = tone[0], tone[1], tone[2]
         for x in range(values.size):
@@ -115,13 +99,30 @@ def _emit(values: np.ndarray, tone: np.ndarray, sample: np.ndarray, channel: int
     for f in range(len(tone)):
         gain, offset, scale, shift = tone[f]
         if last:
-            pixels = sample.reshape(values.size, sample.shape[2])
+            pixels = sample.reshape(values.size, channels)
             for x in range(values.size):
                 pixels[x, channel + f] = _shade(values[x], gain, offset, scale, shift)
         else:
             target = sample[channel + f].ravel()
             for x in range(values.size):
                 target[x] = _shade(values[x], gain, offset, scale, shift)
+
+
+@njit(nogil=True, cache=True, fastmath=_FAST)
+def _stream(values: np.ndarray, tone: np.ndarray, out: np.ndarray, place: int) -> None:
+    """For large outputs. Ordinary stores would read each line before they overwrite it."""
+    wide_vectors()
+    shaded = aligned_rows(1, 16 * LINE)[0]
+    for first in range(0, values.size, shaded.size):
+        count = min(shaded.size, values.size - first)
+        for f in range(len(tone)):
+            # No views: counting their references is a locked instruction, which stalls streaming.
+            gain, offset, scale, shift = tone[f, 0], tone[f, 1], tone[f, 2], tone[f, 3]
+            for x in range(count):
+                shaded[x] = _shade(values[np.uint64(first + x)], gain, offset, scale, shift)
+            for x in range(0, count, LINE):
+                stream(out, place + f * values.size + first + x, load(shaded, x))
+    fence()
 
 
 @njit(nogil=True, cache=True)
@@ -168,45 +169,26 @@ def _resample(plane: np.ndarray, place: np.ndarray, out: np.ndarray) -> None:
     column_starts, column_weights = _weights(x0, x1, width, plane.shape[1], flip_x)
     left = min(column_starts[0], column_starts[-1])
     right = max(column_starts[0], column_starts[-1]) + column_weights.shape[1]
+    span = min(-(-(right - left) // LINE) * LINE, plane.shape[1])  # whole vectors, as far as the plane has them
+    left = min(left, plane.shape[1] - span)
     for x in range(width):
         column_starts[x] -= left
-    band, taps = aligned_rows(4, right - left), row_weights.shape[1]
-    for top in range(0, height, 4):
-        for i in range(4):
-            y = min(top + i, height - 1)
+    (band, room, done), taps = band_and_room(span, width), row_weights.shape[1]
+    for top in range(0, height, LINE):
+        rows = min(LINE, height - top)
+        for i in range(rows):
+            y = top + i
             for k in range(0, taps, 2):
                 pair = min(k + 1, taps - 1)
                 a, b = plane[row_starts[y] + k, left:], plane[row_starts[y] + pair, left:]
                 wa, wb = row_weights[y, k], row_weights[y, pair] if pair > k else np.float32(0)
-                for x in range(right - left):
+                for x in range(span):
                     earlier = band[i, x] if k else np.float32(0)
                     band[i, x] = earlier + np.float32(a[x]) * wa + np.float32(b[x]) * wb
-        if column_weights.shape[1] == 2:  # a known count lets the compiler unroll the usual small zooms
-            _across(band, column_starts, column_weights, 2, out, top)
-        elif column_weights.shape[1] == 3:
-            _across(band, column_starts, column_weights, 3, out, top)
-        else:
-            _across(band, column_starts, column_weights, column_weights.shape[1], out, top)
-
-
-@njit(inline="always")
-def _across(band: np.ndarray, starts: np.ndarray, weights: np.ndarray, taps: int, out: np.ndarray, top: int) -> None:
-    """The horizontal pass from four rows into `out`, whose last row repeats where fewer are left."""
-    last = len(out) - 1
-    y0, y1, y2, y3 = (
-        np.uint64(top),
-        np.uint64(min(top + 1, last)),
-        np.uint64(min(top + 2, last)),
-        np.uint64(min(top + 3, last)),
-    )
-    for x in range(starts.size):
-        at, weight = np.uint64(starts[x]), weights[x, 0]
-        s0, s1, s2, s3 = band[0, at] * weight, band[1, at] * weight, band[2, at] * weight, band[3, at] * weight
-        for k in range(1, taps):
-            at, weight = np.uint64(starts[x] + k), weights[x, k]
-            s0, s1 = s0 + band[0, at] * weight, s1 + band[1, at] * weight
-            s2, s3 = s2 + band[2, at] * weight, s3 + band[3, at] * weight
-        out[y0, x], out[y1, x], out[y2, x], out[y3, x] = s0, s1, s2, s3
+        blend_columns(band, column_starts, column_weights, room, done)
+        for i in range(rows):
+            for x in range(width):
+                out[top + i, x] = done[i, x]
 
 
 @njit(nogil=True, cache=True)

@@ -1,9 +1,9 @@
-"""Batches from a cache, made ahead of the training loop on one thread."""
+"""Batches from a cache, made ahead of the training loop on threads."""
 
 import copy
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from dicomprep.batches.memory import as_device, check_room
 from dicomprep.batches.order import Order
 from dicomprep.batches.planes import Planes, TensorPlanes, upload, word_dtype
 from dicomprep.batches.samples import select
+from dicomprep.batches.threads import side_by_side
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
@@ -135,17 +136,18 @@ class Loader:
             stream.wait_stream(torch.cuda.current_stream(self.device))  # for a pool that was just uploaded
 
         def make(number: int) -> tuple[Batch, torch.cuda.Event | None]:
-            rng = np.random.default_rng([self._order.seed, epoch, number, self._order.rank, 1])
+            seed = [self._order.seed, epoch, number, self._order.rank, 1]
             if stream is None:
-                return self._make(batches[number], transform, rng), None
+                return self._make(batches[number], transform, seed), None
             with torch.cuda.stream(stream):
-                return self._make(batches[number], transform, rng), stream.record_event()
+                return self._make(batches[number], transform, seed), stream.record_event()
 
-        thread, ahead = ThreadPoolExecutor(1, "dicomprep-loader"), deque[Future]()
+        threads = side_by_side(self._prefetch if self.device.type == "cpu" else 1, "dicomprep-loader")
+        ahead = deque[Future]()
         try:
             for number in range(start, len(batches)):
                 while self._prefetch and len(ahead) <= self._prefetch and number + len(ahead) < len(batches):
-                    ahead.append(thread.submit(make, number + len(ahead)))
+                    ahead.append(threads.submit(make, number + len(ahead)))
                 batch, ready = ahead.popleft().result() if ahead else make(number)
                 if ready:
                     self._hand_over(batch, ready)
@@ -153,14 +155,15 @@ class Loader:
                     self._batch = number + 1
                 yield batch
         finally:
-            thread.shutdown(cancel_futures=True)
+            threads.shutdown(cancel_futures=True)
 
-    def _make(self, samples: np.ndarray, transform: BatchTransform | None, rng: np.random.Generator) -> Batch:
+    def _make(self, samples: np.ndarray, transform: BatchTransform | None, seed: list[int]) -> Batch:
         planes, warp = self._planes(self._sources[samples]), None
         if transform is None:
             images = planes.to(self.device).integers(flat=True)
         else:
-            warp = transform.draw(len(samples), planes.shape, rng=rng) if transform._warps else None
+            if transform._warps:
+                warp = transform.draw(len(samples), planes.shape, rng=np.random.default_rng(seed))
             images = transform._run(planes, warp)
         labels = None if self._labels is None else upload(self._labels[samples], self.device)
         return Batch(images, labels, torch.from_numpy(self.rows[samples]), warp)

@@ -19,7 +19,7 @@ def run(planes: TensorPlanes, plan: Plan, out: torch.Tensor) -> None:
         if plan.rotates:
             x = _rotate(x, cos, sin)
     gain, offset, scale, shift = upload(plan.tone, x.device).permute(2, 0, 1)[..., None, None]
-    shaded = torch.addcmul(offset, x[:, None], gain).clamp_(0, 1).mul_(scale).add_(shift)
+    shaded = torch.addcmul(offset, x.unflatten(0, (-1, len(plan.tone), 1)), gain).clamp_(0, 1).mul_(scale).add_(shift)
     out.copy_(shaded.reshape(out.shape))
 
 

@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dicomprep.batches.warp import Warp, as_boxes
+
 
 class Plan(NamedTuple):
     size: tuple[int, int]
     fan: int
-    tone: np.ndarray  # (planes, fan, 4) float32: gain, offset, scale, shift
+    tone: np.ndarray  # (N, fan, 4) float32: gain, offset, scale, shift. Plane i takes number i % N
     place: np.ndarray | None  # (planes, 8) float64: x0, y0, x1, y1, flip x, flip y, cos, sin; None skips 1 and 2
 
     @property
@@ -30,3 +32,21 @@ class Plan(NamedTuple):
         steps = (self.place[:, [3, 2]] - self.place[:, [1, 0]]).max(axis=0) / self.size
         down, across = np.ceil(2 * np.maximum(steps, 1)).astype(int).tolist()
         return down, across
+
+
+def fixed_plan(tones: np.ndarray, shape: tuple[int, ...], fan: int) -> Plan:
+    """Planes of `shape` keep their geometry, and fill the channels that `tones` has in turn."""
+    return Plan((shape[0], shape[1]), fan, tones.astype(np.float32).reshape(-1, fan, 4), None)
+
+
+def warped_plan(tones: np.ndarray, warp: Warp, each: int, fan: int, boxes: np.ndarray | None) -> Plan:
+    """Samples have `each` planes. `boxes`, (samples, each, 4), replace the warp's where planes have their own."""
+    tone = np.empty((len(warp), each * fan // len(tones), *tones.shape), np.float32)
+    contrast, brightness = warp.contrast[:, None, None], warp.brightness[:, None, None]
+    tone[..., 0] = tones[:, 0] * contrast
+    tone[..., 1] = tones[:, 1] * contrast + (1 - contrast) / 2 + brightness
+    tone[..., 2:] = tones[:, 2:]
+    place, radians = np.empty((len(warp), each, 8)), np.radians(warp.angles)[:, None]
+    place[..., :4] = as_boxes(warp.boxes, len(warp))[:, None] if boxes is None else boxes
+    place[..., 4:6], place[..., 6], place[..., 7] = warp.flips[:, None], np.cos(radians), np.sin(radians)
+    return Plan(warp.size, fan, tone.reshape(-1, fan, 4), place.reshape(-1, 8))

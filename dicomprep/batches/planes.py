@@ -20,7 +20,7 @@ def as_integers(batch: Any, name: str = "The batch") -> np.ndarray | torch.Tenso
         if batch.dtype not in (torch.uint8, torch.uint16):
             raise wrong_dtype(name, batch.dtype)
         if batch.device.type != "cpu":
-            return to_words(batch).contiguous().view(batch.dtype)
+            return batch if batch.is_contiguous() else to_words(batch).contiguous().view(batch.dtype)
         batch = batch.numpy()
     try:
         batch = np.asarray(batch)
@@ -137,11 +137,10 @@ def of_batch(batch: Any) -> Planes:
             f"The batch must have shape (B, H, W) or (B, C, H, W), not {tuple(batch.shape)}. "
             "For one plane, pass plane[None]."
         )
-    batch = batch[:, None] if batch.ndim == 3 else batch
+    counts = len(batch), 1 if batch.ndim == 3 else batch.shape[1]
     if isinstance(batch, torch.Tensor):
-        return TensorPlanes.of(to_words(batch))
-    samples, each, height, width = batch.shape
-    return in_array(batch, np.arange(samples * each).reshape(samples, each), (height, width))
+        return TensorPlanes(to_words(batch if batch.ndim == 3 else batch.flatten(0, 1)), counts)
+    return in_array(batch, np.arange(counts[0] * counts[1]).reshape(counts), batch.shape[-2:])
 
 
 def in_array(array: np.ndarray, places: np.ndarray, shape: tuple[int, ...]) -> HostPlanes:

@@ -1,16 +1,69 @@
 """Splitting a loop over threads. The kernels release the GIL.
 
+After each of torch's operations its OpenMP threads spin for some milliseconds, and a thread of ours would have
+to fight one of them for a core. So the main thread hands its loops to those very threads, where it can.
 numba's own parallel loops are unsafe after a fork, and when two threads call at once.
 """
 
+import ctypes
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import torch
 
 _WORTH_A_THREAD = 1 << 19  # values read or written
+_FORKED = 0x40  # Linux's PF_FORKNOEXEC
+_FIRST_PROCESS = os.getpid()
+_this_thread = threading.local()
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def in_parallel(loop: Callable[[int, int], None], count: int, work: int) -> None:
+    """Call `loop(start, stop)` over `count` items that are `work` in all, on up to torch's number of threads."""
+    threads = torch.get_num_threads() // getattr(_this_thread, "one_of", 1)
+    if (shares := min(threads, count, work // _WORTH_A_THREAD)) < 2:
+        return loop(0, count)
+    spans, errors = list(pairwise(count * share // shares for share in range(shares + 1))), []
+
+    def take_spans(_: object = None) -> None:
+        try:
+            while span := _pop(spans):  # so the span of a thread that comes late goes to another
+                loop(*span)
+        except BaseException as error:  # nothing can be raised through OpenMP
+            errors.append(error)
+
+    # The team must be whole, or OpenMP ends its spare threads. Each takes the GIL, so most should have work.
+    if (
+        2 * shares >= threads
+        and threading.current_thread() is threading.main_thread()
+        and (team := _openmp(os.getpid()))
+    ):
+        team(_Callback(take_spans), None, threads, 0)
+    else:
+        helpers = [_helpers(os.getpid()).submit(take_spans) for _ in range(shares - 1)]
+        take_spans()
+        wait([helper for helper in helpers if not helper.cancel()])
+    if errors:
+        raise errors[0]
+
+
+def side_by_side(most: int, name: str) -> ThreadPoolExecutor:
+    """Threads that share torch's number among them. Whole tasks side by side wait less than the parts of one."""
+    count = max(1, min(most, torch.get_num_threads()))
+    return ThreadPoolExecutor(count, name, setattr, (_this_thread, "one_of", count))
+
+
+def _pop(spans: list[tuple[int, int]]) -> tuple[int, int] | None:
+    try:
+        return spans.pop()
+    except IndexError:
+        return None
 
 
 @cache
@@ -19,15 +72,13 @@ def _helpers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "dicomprep")
 
 
-def in_parallel(loop: Callable[[int, int], None], count: int, work: int) -> None:
-    """Call `loop(start, stop)` over `count` items that are `work` in all, on up to torch's number of threads."""
-    if work < 2 * _WORTH_A_THREAD or (shares := min(torch.get_num_threads(), count, work // _WORTH_A_THREAD)) < 2:
-        return loop(0, count)
-    bounds = [count * share // shares for share in range(shares + 1)]
-    futures = [_helpers(os.getpid()).submit(loop, *bounds[i : i + 2]) for i in range(1, shares)]
+@cache
+def _openmp(process: int) -> Any:
+    """The function that runs a callback on torch's threads. None after a fork, when it would wait for ever."""
     try:
-        loop(0, bounds[1])
-    finally:
-        wait(futures)
-    for future in futures:
-        future.result()
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        team = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD).GOMP_parallel  # the very runtime that torch links to
+    except (OSError, AttributeError):
+        return None
+    team.argtypes, team.restype = [_Callback, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return None if flags & _FORKED or process != _FIRST_PROCESS else team

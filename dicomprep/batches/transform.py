@@ -12,15 +12,14 @@ from dicomprep.batches import backends
 from dicomprep.batches import planes as plane_sources
 from dicomprep.batches.augment import Augment
 from dicomprep.batches.plain import to_float
-from dicomprep.batches.plan import Plan
+from dicomprep.batches.plan import fixed_plan, warped_plan
 from dicomprep.batches.planes import Planes
 from dicomprep.batches.recycling import Recycler
+from dicomprep.batches.tones import channel_tones, tone_table
 from dicomprep.batches.warp import Warp, as_boxes
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.errors import SettingError, one_of, whole
-from dicomprep.pixels.curves import Ramp, window
-from dicomprep.pixels.hounsfield import HU_LOW, STEPS_PER_HU
-from dicomprep.recipe import CT_WINDOWS, Recipe, parse_size, parse_window
+from dicomprep.recipe import Recipe, parse_size, parse_window
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -220,14 +219,8 @@ class BatchTransform(torch.nn.Module):
             raise SettingError(f"rows must be a flat list, not of shape {rows.shape}.")
         return cache.neighbours(rows, self.slices) if self.slices else rows[:, None]
 
-    def _tones(self, itemsize: int) -> list[tuple[float, float, float, float]]:
-        """Each channel's gain, offset, scale and shift."""
-        ramps = [(1 / (256**itemsize - 1), 0.0)]
-        if self.windows:
-            if itemsize != 2:
-                raise SettingError("windows need the uint16 planes of window='hu', not uint8.")
-            ramps = [_hu_ramp(*(CT_WINDOWS[w] if isinstance(w, str) else w)) for w in self.windows]
-        return [(*ramps[c % len(ramps)], 1 / self.std[c], -self.mean[c] / self.std[c]) for c in range(len(self.mean))]
+    def _tones(self, itemsize: int) -> np.ndarray:
+        return tone_table(self.mean, self.std, self.windows, itemsize)
 
     def _run(
         self,
@@ -240,23 +233,11 @@ class BatchTransform(torch.nn.Module):
         """Each plane gives `fan` channels. `boxes`, (B, S, 4), replace the warp's where planes have their own."""
         samples, each = planes.counts
         fan = fan or len(self.mean) // each
-        tone = np.tile(self._tones(planes.itemsize), (samples, each * fan // len(self.mean), 1))
-        size, place = (planes.shape[0], planes.shape[1]), None
-        if warp is not None:
-            contrast, brightness = warp.contrast[:, None], warp.brightness[:, None]
-            tone[..., 0] *= contrast
-            tone[..., 1] = tone[..., 1] * contrast + (1 - contrast) / 2 + brightness
-            places, radians = np.empty((samples, each, 8)), np.radians(warp.angles)[:, None]
-            places[..., :4] = as_boxes(warp.boxes, samples)[:, None] if boxes is None else boxes
-            places[..., 4:6], places[..., 6], places[..., 7] = (
-                warp.flips[:, None],
-                np.cos(radians),
-                np.sin(radians),
-            )
-            size, place = warp.size, places.reshape(-1, 8)
-        shape = (samples, each * fan, *size)
+        tones = self._tones(planes.itemsize)
+        plan = fixed_plan(tones, planes.shape, fan) if warp is None else warped_plan(tones, warp, each, fan, boxes)
+        shape, like = (samples, each * fan, *plan.size), self._anchor
         if out is None:
-            out = backends.allocate(shape, self.dtype, self.device, self.channels_last, self._recycler)
+            out = backends.allocate(shape, like.dtype, like.device, self.channels_last, self._recycler)
         elif (
             not isinstance(out, torch.Tensor)
             or (out.shape, out.dtype, out.device, out.requires_grad) != (shape, self.dtype, self.device, False)
@@ -265,7 +246,6 @@ class BatchTransform(torch.nn.Module):
             raise SettingError(f"out must be a contiguous {self.dtype} tensor of shape {shape} on {self.device}.")
         else:
             torch.autograd.graph.increment_version(out)  # the kernels write behind autograd's back
-        plan = Plan(size, fan, tone.astype(np.float32).reshape(-1, fan, 4), place)
         backends.execute(self.backend, planes, plan, out, self._recycler)
         return out
 
@@ -288,7 +268,9 @@ class BatchTransform(torch.nn.Module):
             x = x[..., top : top + self.crop[0], left : left + self.crop[1]]
         if self.size:
             x = F.interpolate(x, self.size, mode="bilinear", antialias=True)
-        tones = torch.tensor(self._tones(batch.element_size()), dtype=torch.float32, device=x.device)
+        tones = torch.tensor(
+            channel_tones(self.mean, self.std, self.windows, batch.element_size()), dtype=torch.float32, device=x.device
+        )
         gain, offset, scale, shift = tones.T[..., None, None]
         x = ((x * gain + offset).clamp(0, 1) * scale + shift).to(self.dtype)
         return x.contiguous(memory_format=torch.channels_last if self.channels_last else torch.contiguous_format)
@@ -309,11 +291,3 @@ def _statistics(mean: Any, std: Any) -> tuple[tuple[float, ...], tuple[float, ..
     raise SettingError(
         f"mean and std must be equally many numbers on the scale 0..1, and std positive, not {mean!r} and {std!r}."
     )
-
-
-def _hu_ramp(centre: float, width: float) -> tuple[float, float]:
-    """The gain and offset that take stored `hu` values through a LINEAR window."""
-    ramp = window(centre, width)
-    assert isinstance(ramp, Ramp)
-    span = max(ramp.high - ramp.low, 1 / STEPS_PER_HU)
-    return 1 / (STEPS_PER_HU * span), (HU_LOW - ramp.low) / span

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
-
-LINE = 16  # float32 values in a cache line
 
 
 def _pointer(context: Any, address: Any, word: Any) -> Any:
@@ -14,15 +11,6 @@ def _pointer(context: Any, address: Any, word: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(word)(address, word), generate
-
-
-def _stream_line(context: Any, target: Any, source: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        to, of = (builder.inttoptr(address, ir.VectorType(ir.FloatType(), LINE).as_pointer()) for address in arguments)
-        store = builder.store(builder.load(of, align=4), to, align=4 * LINE)
-        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-
-    return types.void(target, source), generate
 
 
 def _fence(context: Any) -> Any:
@@ -43,7 +31,5 @@ def _wide_vectors(context: Any) -> Any:
 wide_vectors: Any = intrinsic(_wide_vectors)
 #: pointer(address, word): the address as a pointer to values of the type of `word`.
 pointer: Any = intrinsic(_pointer)
-#: stream_line(target, source): copy one line to an aligned address, without reading that line into the cache first.
-stream_line: Any = intrinsic(_stream_line)
 #: fence(): make streamed lines visible to other threads.
 fence: Any = intrinsic(_fence)

@@ -7,9 +7,8 @@ import numpy as np
 from numba import njit
 
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.intrinsics import LINE, wide_vectors
-
-_BAND = 4  # output rows that share one horizontal pass
+from dicomprep.pixels.intrinsics import wide_vectors
+from dicomprep.pixels.lines import LINE, load, repeat, store, transpose
 
 
 def kernel_input(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
@@ -28,16 +27,19 @@ def kernel_input(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
 def extremes(words: np.ndarray, coding: np.ndarray) -> tuple[int, int]:
     """The lowest and highest value outside the padding; crossed if all is padding."""
     wide_vectors()
-    mask, sign = np.uint16(coding[0]), np.uint16(coding[1])
-    padded = coding[3] >= 0 and coding[2] <= 65535
-    pad_low, pad_high = np.uint16(max(coding[2], 0)), np.uint16(min(coding[3], 65535))
-    low, high = np.uint16(65535), np.uint16(0)
-    flat = words.ravel()
+    word, top = words.dtype.type, np.iinfo(words.dtype).max  # all in the words' own width, so that more fit a vector
+    mask, sign = word(coding[0]), word(coding[1])
+    low, high, flat = word(top), word(0), words.ravel()
+    if coding[3] < 0 or coding[2] > top:  # no padding, which is the usual case and twice as fast
+        for i in range(flat.size):
+            value = word((flat[i] & mask) ^ sign)
+            low, high = min(low, value), max(high, value)
+        return int(low), int(high)
+    pad_low, pad_high = word(max(coding[2], 0)), word(min(coding[3], top))
     for i in range(flat.size):
-        value = np.uint16((flat[i] & mask) ^ sign)
-        hidden = padded & (value >= pad_low) & (value <= pad_high)
-        low = min(low, np.uint16(65535) if hidden else value)
-        high = max(high, np.uint16(0) if hidden else value)
+        value = word((flat[i] & mask) ^ sign)
+        hidden = (value >= pad_low) & (value <= pad_high)
+        low, high = min(low, word(top) if hidden else value), max(high, word(0) if hidden else value)
     return int(low), int(high)
 
 
@@ -61,56 +63,75 @@ def aligned_rows(height: int, width: int) -> np.ndarray:
 
 
 @njit(nogil=True, cache=True)
-def _tone_row(words: np.ndarray, coding: np.ndarray, curve: np.ndarray, line: np.ndarray) -> None:
+def _tone_row(words: np.ndarray, y: int, coding: np.ndarray, curve: np.ndarray, ring: np.ndarray, slot: int) -> None:
     """`curve` is a table with an entry per value, or else a ramp's whole pivot, gain and offset."""
     wide_vectors()
-    if isinstance(words[0], np.float32):
-        for x in range(words.size):
-            line[x] = words[x]
+    if isinstance(words[0, 0], np.float32):
+        for x in range(words.shape[1]):
+            ring[slot, x] = words[y, x]
         return
     mask, sign, pad_low, pad_high = coding[0], coding[1], coding[2], coding[3]
     if curve.size != 3:
-        for x in range(words.size):
-            line[x] = curve[np.uint32((np.int32(words[x]) & mask) ^ sign)]
+        for x in range(words.shape[1]):
+            ring[slot, x] = curve[np.uint32((np.int32(words[y, x]) & mask) ^ sign)]
         return
     pivot, gain, offset = curve[0], curve[1], curve[2]
-    for x in range(words.size):
-        value = np.int32((np.int32(words[x]) & mask) ^ sign)
-        y = min(max((np.float32(value) - pivot) * gain + offset, np.float32(0)), np.float32(1))
-        line[x] = np.float32(0) if (value >= pad_low) & (value <= pad_high) else y
+    for x in range(words.shape[1]):
+        value = np.int32((np.int32(words[y, x]) & mask) ^ sign)
+        ring[slot, x] = min(max((np.float32(value) - pivot) * gain + offset, np.float32(0)), np.float32(1))
+    if pad_high >= 0:
+        for x in range(words.shape[1]):
+            value = np.int32((np.int32(words[y, x]) & mask) ^ sign)
+            ring[slot, x] = np.float32(0) if (value >= pad_low) & (value <= pad_high) else ring[slot, x]
 
 
-@njit(nogil=True, cache=True)
-def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, total: np.ndarray) -> None:
-    wide_vectors()
-    taps = weights.size
-    total[:] = 0
+@njit(inline="always")
+def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndarray, row: int) -> None:
+    """The vertical pass, from the source rows that begin at `first` into one row of the band."""
+    taps, width = ring.shape
+    band[row] = 0
     for k in range(0, taps - 3, 4):
-        a, b = ring[(first + k) % taps], ring[(first + k + 1) % taps]
-        c, d = ring[(first + k + 2) % taps], ring[(first + k + 3) % taps]
-        wa, wb, wc, wd = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
-        for x in range(total.size):
-            total[x] += (a[x] * wa + b[x] * wb) + (c[x] * wc + d[x] * wd)
+        a, b = (first + k) % taps * width, (first + k + 1) % taps * width
+        c, d = (first + k + 2) % taps * width, (first + k + 3) % taps * width
+        wa, wb, wc, wd = repeat(weights[k]), repeat(weights[k + 1]), repeat(weights[k + 2]), repeat(weights[k + 3])
+        for x in range(0, width, LINE):
+            upper, lower = (
+                load(ring, a + x) * wa + load(ring, b + x) * wb,
+                load(ring, c + x) * wc + load(ring, d + x) * wd,
+            )
+            store(band, row * width + x, load(band, row * width + x) + (upper + lower))
     for k in range(taps - taps % 4, taps):
-        a, wa = ring[(first + k) % taps], weights[k]
-        for x in range(total.size):
-            total[x] += a[x] * wa
+        a, wa = (first + k) % taps * width, repeat(weights[k])
+        for x in range(0, width, LINE):
+            store(band, row * width + x, load(band, row * width + x) + load(ring, a + x) * wa)
 
 
 @njit(nogil=True, cache=True)
-def blend_columns(band: np.ndarray, starts: np.ndarray, weights: np.ndarray, done: np.ndarray) -> None:
-    """The horizontal pass over four rows at once, which keeps four sums in flight."""
-    r0, r1, r2, r3 = band[0], band[1], band[2], band[3]
-    for x in range(starts.size):
-        s0 = s1 = s2 = s3 = np.float32(0)
-        start = np.uint64(starts[x])
-        for k in range(weights.shape[1]):
-            at, weight = start + np.uint64(k), weights[x, k]
-            s0 += r0[at] * weight
-            s1 += r1[at] * weight
-            s2 += r2[at] * weight
-            s3 += r3[at] * weight
-        done[0, x], done[1, x], done[2, x], done[3, x] = s0, s1, s2, s3
+def band_and_room(source_width: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `band`, `room` and `done` of `blend_columns`."""
+    band = aligned_rows(LINE, source_width)
+    return band, aligned_rows(band.shape[1] + LINE, LINE), aligned_rows(LINE, width)
+
+
+@njit(nogil=True, cache=True, fastmath=False)  # or it would take on the flags of its first caller
+def blend_columns(
+    band: np.ndarray, starts: np.ndarray, weights: np.ndarray, room: np.ndarray, done: np.ndarray
+) -> None:
+    """The horizontal pass, from a band of LINE rows into those of `done`. `band_and_room` makes the three arrays.
+
+    The band is turned on its side in `room`, so that each of its columns is one vector.
+    """
+    wide_vectors()
+    width = band.shape[1]
+    for x in range(0, width, LINE):
+        transpose(band, x, width, room, x * LINE, LINE)
+    for first in range(0, starts.size, LINE):
+        for i in range(min(LINE, starts.size - first)):
+            column, total = np.uint64(first + i), repeat(0)
+            for k in range(weights.shape[1]):
+                total = total + load(room, (starts[column] + k) * LINE) * repeat(weights[column, k])
+            store(room, (width + i) * LINE, total)
+        transpose(room, width * LINE, LINE, done, first, done.shape[1])
 
 
 @njit(nogil=True, cache=True)
@@ -128,22 +149,20 @@ def tone_and_resize(
     wide_vectors()
     height, taps = row_weights.shape
     out = np.empty((height, column_starts.size), np.uint16)
-    ring, band = aligned_rows(taps, words.shape[1]), aligned_rows(_BAND, words.shape[1])
-    done = np.empty((_BAND, column_starts.size), np.float32)
+    ring, (band, room, done) = aligned_rows(taps, words.shape[1]), band_and_room(words.shape[1], out.shape[1])
     scale, toned = np.float32(top), 0
-    for y0 in range(0, height, _BAND):
-        rows = min(_BAND, height - y0)
-        for i in range(rows):
-            first = row_starts[y0 + i]
+    for y0 in range(0, height, LINE):
+        rows = min(LINE, height - y0)
+        for y in range(y0, y0 + rows):
+            first = row_starts[y]
             for source in range(max(toned, first), first + taps):
-                _tone_row(words[source], coding, curve, ring[source % taps])
+                _tone_row(words, source, coding, curve, ring, source % taps)
             toned = first + taps
-            _blend_rows(ring, first, row_weights[y0 + i], band[i])
-        blend_columns(band, column_starts, column_weights, done)
+            _blend_rows(ring, first, row_weights[y], band, y - y0)
+        blend_columns(band, column_starts, column_weights, room, done)
         for i in range(rows):
-            line, target = done[i], out[y0 + i]
-            for x in range(line.size):
-                target[x] = np.int32(min(max(line[x] * scale, np.float32(0)), scale) + np.float32(0.5))
+            for x in range(out.shape[1]):
+                out[y0 + i, x] = np.int32(min(max(done[i, x] * scale, np.float32(0)), scale) + np.float32(0.5))
     return out
 
 

@@ -8,7 +8,7 @@ import torch
 
 import dicomprep as dp
 from dicomprep.batches.planes import TensorPlanes, to_words
-from tests.builders import ROOT, python
+from tests.builders import ROOT, noise, python
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 
@@ -43,6 +43,17 @@ def test_the_cpu_kernel():
     compare("cpu", "cpu", 300)
 
 
+@pytest.mark.parametrize("each", [1, 3])
+@pytest.mark.parametrize("size", [None, (220, 228), (223, 223)])
+def test_large_outputs_equal_small_ones(each, size):
+    """They are split over threads and, where whole cache lines fit, streamed."""
+    batch = noise(0, (32, each, 212, 236), 65536)
+    fused, plain = (dp.BatchTransform(size=size, backend=backend) for backend in ("cpu", "torch"))
+    found = fused(batch, out=fused(batch).fill_(torch.nan))
+    torch.testing.assert_close(found, plain(batch), atol=2e-4 if size else 1e-6, rtol=0)
+    assert torch.equal(found[-1:], fused(batch[-1:]))
+
+
 @needs_triton
 def test_the_triton_kernel_in_its_interpreter():
     script = "from tests.batches.test_backends import compare; print(compare('triton', 'cpu', 24))"
@@ -59,17 +70,17 @@ def test_the_triton_kernel_compiles(capability, words, floats, warp, rotate):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from dicomprep.batches.gpu import transform_kernel
+    from dicomprep.batches.gpu import interleave_kernel, transform_kernel
 
     constants = {"FAN": 3, "LANES": 4 * warp, "CHANNELS": 3, "GATHER": 1, "WARP": warp, "ROTATE": rotate, "BLOCK": 256}
     pointers = {"pool": f"*{words}", "places": "*i64", "table": "*fp32", "out": f"*{floats}"}
     if rotate:  # a launch turns arguments that equal 1 into constants
         constants |= {"area": 1, "out_area": 1}
-    signature = {
-        name: "constexpr" if name in constants else pointers.get(name, "i32") for name in transform_kernel.arg_names
-    }
-    source = triton.compiler.ASTSource(transform_kernel, signature, constants)
-    assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"].startswith(b"\x7fELF")
+    for kernel in (transform_kernel, interleave_kernel):
+        own = {name: value for name, value in (constants | {"STORES": 2}).items() if name in kernel.arg_names}
+        signature = {name: "constexpr" if name in own else pointers.get(name, "i32") for name in kernel.arg_names}
+        source = triton.compiler.ASTSource(kernel, signature, own)
+        assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"].startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

@@ -1,0 +1,101 @@
+"""A numba type for one cache line of float32 values, for loops that the compiler can't vectorise by itself.
+
+It is a plain LLVM vector, so it works on any CPU. Places count values from the start of a contiguous array, and
+like all else in a kernel they are not checked against its bounds.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+LINE = 16
+_VECTOR, _INT = ir.VectorType(ir.FloatType(), LINE), ir.IntType(32)
+
+
+class _Line(types.Type):
+    pass
+
+
+_LINE = _Line("Line")
+register_model(_Line)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, place: Any) -> Any:
+    first = builder.gep(context.make_array(kind)(context, builder, array).data, [place])
+    return builder.bitcast(first, ir.VectorType(context.get_data_type(kind.dtype), LINE).as_pointer())
+
+
+def _shuffle(builder: Any, one: Any, other: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(_INT, LINE), picks))
+
+
+def _load(typing: Any, array: Any, place: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, array, *arguments), align=4)
+
+    return _LINE(array, types.int64), generate
+
+
+def _store(typing: Any, array: Any, place: Any, line: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=4)
+
+    return types.void(array, types.int64, _LINE), generate
+
+
+def _stream(typing: Any, array: Any, place: Any, line: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        store = builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=4 * LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(array, types.int64, _LINE), generate
+
+
+def _repeat(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        line = builder.insert_element(_VECTOR(ir.Undefined), arguments[0], _INT(0))
+        return _shuffle(builder, line, line, [0] * LINE)
+
+    return _LINE(types.float32), generate
+
+
+def _transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, place: Any, step: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def rows(kind: Any, array: Any, first: Any, apart: Any) -> list[Any]:
+            places = (builder.add(first, builder.mul(apart, apart.type(row))) for row in range(LINE))
+            return [_address(context, builder, kind, array, place) for place in places]
+
+        lines, half = [builder.load(row, align=4) for row in rows(source, *arguments[:3])], LINE // 2
+        zips = [[start + i // 2 + i % 2 * LINE for i in range(LINE)] for start in (0, half)]
+        for _ in range(4):  # zipping the first half with the second, log2(LINE) times over, is a transposition
+            lines = [_shuffle(builder, lines[i], lines[i + half], picks) for i in range(half) for picks in zips]
+        for line, row in zip(lines, rows(target, *arguments[3:]), strict=True):
+            builder.store(line, row, align=4)
+
+    return types.void(source, types.int64, types.int64, target, types.int64, types.int64), generate
+
+
+def _define(function: Any, instruction: str) -> None:
+    def define(typing: Any, one: Any, other: Any) -> Any:
+        return _LINE(_LINE, _LINE), lambda context, builder, signature, lines: getattr(builder, instruction)(*lines)
+
+    apply: Any = intrinsic(define)
+    overload(function)(lambda one, other: (lambda one, other: apply(one, other)) if one == other == _LINE else None)
+
+
+_define(operator.add, "fadd")
+_define(operator.mul, "fmul")
+
+#: load(array, place): the line that begins there.
+load: Any = intrinsic(_load)
+#: store(array, place, line)
+store: Any = intrinsic(_store)
+#: stream(array, place, line): store at an aligned address, without reading that line into the cache first.
+stream: Any = intrinsic(_stream)
+#: repeat(value): a line full of one value.
+repeat: Any = intrinsic(_repeat)
+#: transpose(source, place, stride, target, place, stride): copy a square of LINE rows, turning them into columns.
+transpose: Any = intrinsic(_transpose)
