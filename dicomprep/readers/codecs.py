@@ -8,7 +8,7 @@ import numpy as np
 
 from dicomprep.errors import Skip, cause
 from dicomprep.limits import Limits
-from dicomprep.readers import last_resort
+from dicomprep.readers import last_resort, lossless
 from dicomprep.readers.header import uid_name
 from dicomprep.readers.layout import Decoded, Layout
 from dicomprep.readers.native import arrange, lower_bits, unpack
@@ -127,6 +127,8 @@ def _jpeg(stream: Stream) -> np.ndarray:
         space = "RGB" if stream.samples == 3 else None  # the same in and out, so that nothing is converted
         return imagecodecs.jpeg8_decode(data, colorspace=space, outcolorspace=space)
 
+    if (words := lossless.decode(stream)) is not None:
+        return words
     words = decode(stream.data)
     if may_be_cut(words, stream):
         # A whole stream ignores bytes before its end marker. One that ran dry decodes them.

@@ -34,9 +34,9 @@ def inspect(data: bytes) -> Stream | None:
         raise Skip("damaged", "the compressed stream's header is truncated or malformed") from error
 
 
-def _jpeg(data: bytes) -> Stream:
-    """ITU-T T.81 annex B, and T.87 annex C."""
-    at, marker, frame, jfif, adobe = 2, 0, None, False, None
+def segments(data: bytes) -> list[tuple[int, bytes, int]]:
+    """The marker, the body and the end of each segment of a JPEG or JPEG-LS stream, up to its first scan's header."""
+    at, marker, found = 2, 0, []
     while marker != 0xDA:
         at = data.index(b"\xff", at)
         marker = data[at + 1]
@@ -45,6 +45,15 @@ def _jpeg(data: bytes) -> Stream:
             continue
         (length,) = struct.unpack_from(">H", data, at + 2)
         body, at = data[at + 4 : at + 2 + length], at + 2 + max(length, 2)
+        found.append((marker, body, at))
+    return found
+
+
+def _jpeg(data: bytes) -> Stream:
+    """ITU-T T.81 annex B, and T.87 annex C."""
+    frame, jfif, adobe = None, False, None
+    *headers, (_, scan, at) = segments(data)
+    for marker, body, _ in headers:
         if marker in _FRAME_MARKERS:
             if frame:
                 raise ValueError("two frame headers")
@@ -70,7 +79,7 @@ def _jpeg(data: bytes) -> Stream:
         (height, width),
         samples,
         precision,
-        lossy=body[-3] > 0 if frame[0] == 0xF7 else not lossless,
+        lossy=scan[-3] > 0 if frame[0] == 0xF7 else not lossless,
         colour_space=space,
         levels=3 if frame[0] == 0xC0 else 0,
         end_missing=end < 0,
