@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from itertools import repeat
+from itertools import pairwise, repeat
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from dicomprep.cache import shards
 from examples import phantoms
 
 COMMAND = [sys.executable, "-m", "dicomprep"]
+ROUNDS = 3
 
 
 class Run(NamedTuple):
@@ -69,42 +70,54 @@ def seconds_per_file(paths: list[Path], usual: bool) -> float:
     recipe = dp.Recipe(fit="stretch")
     work = usual_script if usual else lambda path: dp.preprocess(path, recipe)[0]
     check_alike("The usual script", work(paths[0]), dp.preprocess(paths[0], recipe)[0], 3)
-    return race({"": lambda: [work(path) for path in paths]}, rounds=3)[""].median / len(paths)
+    return race({"": lambda: [work(path).shape for path in paths]}, rounds=1, calls=8)[""].median / len(paths)
+
+
+def median_of(ratios: list[float], form: str) -> str:
+    return f"{statistics.median(ratios):{form}} (from {min(ratios):{form}} to {max(ratios):{form}})"
 
 
 def radiographs(folder: Path, count: int = 20_000) -> None:
-    """Hard links to 400 files, which is far more than the CPU's caches hold. Copies are decoded in full too."""
+    """Hard links to 400 files, which is far more than the CPU's caches hold. Copies are decoded in full too.
+
+    Each ingest is held against the mean of `preprocess` just before and just after it.
+    """
     originals = inputs.distinct_copies(inputs.radiograph(), folder / "originals", 400)
     inputs.links(originals, folder / "links", count)
     inputs.links(originals, folder / "one", 1)
-    ours, usual = apart(seconds_per_file, originals, False), apart(seconds_per_file, originals[:40], True)
     first = statistics.median(ingest(folder / "one", folder / "cache").seconds for _ in range(5))
     line("a whole ingest of one file", f"{first:.2f} s", verdict("under 2 s", first < 2))
-    run = ingest(folder / "links", folder / "cache", "--fit", "stretch", "--workers", "2")
-    each = 2 * run.seconds / count
+    usual, alone, runs = apart(seconds_per_file, originals[:20], True), [apart(seconds_per_file, originals, False)], []
+    for _ in range(ROUNDS):
+        runs.append(ingest(folder / "links", folder / "cache", "--fit", "stretch", "--workers", "2"))
+        alone.append(apart(seconds_per_file, originals, False))
+    shares = [
+        statistics.mean(pair) * count / (2 * run.seconds) for run, pair in zip(runs, pairwise(alone), strict=True)
+    ]
+    seconds, memory = statistics.median(run.seconds for run in runs), max(run.worker_mb for run in runs)
+    each = 2 * seconds / count
     line(
         f"{count:,} uncompressed radiographs on 2 cores",
-        f"{run.seconds:.1f} s: {each * 1e3:.2f} ms a file and core, {ours / each:.0%} of `preprocess`'s rate",
-        verdict("85%", ours / each >= 0.85),
+        f"{seconds:.1f} s, or {each * 1e3:.2f} ms a file and core; alone, {statistics.median(alone) * 1e3:.2f} ms",
+        "",
     )
-    with ProcessPoolExecutor(2, get_context("spawn")) as processes:
-        both = statistics.mean(processes.map(seconds_per_file, [originals[:200], originals[200:]], [False] * 2))
-    line("`preprocess` alone, and in two processes at once", f"{ours * 1e3:.2f} and {both * 1e3:.2f} ms a file", "")
     line(
-        "the same ingest, against the usual script on each core",
-        f"{usual / each:.1f}x",
-        verdict("8x", usual / each >= 8),
+        "the same, as a share of that rate", median_of(shares, ".0%"), verdict("85%", statistics.median(shares) >= 0.85)
     )
-    line("the same, memory of a worker", f"{run.worker_mb:.0f} MB", verdict("under 300 MB", run.worker_mb < 300))
+    line("the same, against the usual script on each core", f"{usual / each:.1f}x", verdict("8x", usual / each >= 8))
+    line("the same, memory of a worker", f"{memory:.0f} MB", verdict("under 300 MB", memory < 300))
 
 
-def compressed(folder: Path) -> None:
-    inputs.distinct_copies(inputs.radiograph(), folder / "in", 2000, uid.JPEGLSLossless)
-    one, two = (ingest(folder / "in", folder / "cache", "--workers", workers).seconds for workers in "12")
+def compressed(folder: Path, count: int = 1200) -> None:
+    """Each run of one worker is held against the mean of the runs of two just before and just after it."""
+    inputs.distinct_copies(inputs.radiograph(), folder / "in", count, uid.JPEGLSLossless)
+    seconds = [ingest(folder / "in", folder / "cache", "--workers", workers).seconds for workers in "2" + "12" * ROUNDS]
+    ones, twos = seconds[1::2], seconds[::2]
+    gains = [one / statistics.mean(pair) for one, pair in zip(ones, pairwise(twos), strict=True)]
     line(
-        "two workers against one, 2,000 JPEG-LS files",
-        f"{one:.1f} s to {two:.1f} s: {one / two:.2f}x",
-        verdict("1.8x", one / two >= 1.8),
+        f"two workers against one, {count:,} JPEG-LS files",
+        f"{statistics.median(ones):.1f} s to {statistics.median(twos):.1f} s: {median_of(gains, '.2f')}",
+        verdict("1.8x", statistics.median(gains) >= 1.8),
     )
 
 

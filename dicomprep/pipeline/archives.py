@@ -9,7 +9,7 @@ import re
 import tarfile
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -18,6 +18,7 @@ from dicomprep.cache.schema import ARCHIVE
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pipeline.items import Item, Opener, Options
+from dicomprep.pipeline.jobs import Outcome
 from dicomprep.pipeline.listing import litter, shown
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import IN_MEMORY
@@ -36,6 +37,20 @@ class Unpacker:
 
     def __init__(self, limits: Limits, options: Options, scratch: Path, wanted: Callable[[Item], bool]) -> None:
         self._limits, self._options, self._scratch, self._wanted = limits, options, scratch, wanted
+        self._aside: list[Item] = []
+
+    def rounds(self, items: Iterable[Item]) -> Iterator[Iterator[Item]]:
+        """The items, expanded; and then the members of what `sets_aside` took meanwhile, until there is none."""
+        yield (member for item in items for member in self.expand(item))
+        while archives := self._aside:
+            self._aside = []
+            yield (member for item in archives for member in self.expand(item, suspect=True))
+
+    def sets_aside(self, item: Item, outcome: Outcome) -> bool:
+        """Whether a worker found an archive under a name that didn't give it away. It then joins the next round."""
+        if found := bool(outcome.skip and outcome.skip.reason == ARCHIVE and not item.skip):
+            self._aside.append(item)
+        return found
 
     def expand(self, item: Item, suspect: bool = False) -> Iterator[Item]:
         """The item itself; or if it is an archive, its members and then its own closing record.

@@ -24,12 +24,9 @@ def forecast(picks: Sequence[Pick], folder: Path, job: Job, pool: Pool, progress
     listed = {item.url or item.path: item for pick in picks for item in lister.list(0, pick)}
     progress.start("Scanning", sum(item.weight for item in listed.values()))
 
-    def scan(items: Iterable[Item], suspect: bool) -> None:
-        archives = []
-        members = (member for item in items for member in unpacker.expand(item, suspect))
+    def scan(members: Iterable[Item]) -> None:
         for item, outcome in pool.map(job, "survey", members, progress.draw):
-            if outcome.skip and outcome.skip.reason == ARCHIVE:
-                archives += [] if item.skip else [item]
+            if unpacker.sets_aside(item, outcome) or (outcome.skip and outcome.skip.reason == ARCHIVE):
                 continue
             item.release()
             progress.advance(item.weight)
@@ -39,12 +36,11 @@ def forecast(picks: Sequence[Pick], folder: Path, job: Job, pool: Pool, progress
             for record in outcome.records:
                 report.files += 1
                 report.note_images(record, record["frames"])
-        if archives:
-            scan(archives, True)
 
     with tempfile.TemporaryDirectory() as scratch:
         job = replace(job, staging=Path(scratch))
         unpacker = Unpacker(job.limits, job.storage_options, job.staging, lambda item: True)
-        scan(listed.values(), False)
+        for members in unpacker.rounds(listed.values()):
+            scan(members)
     report.rows, report.bytes_out = report.images, report.images * plane_bytes(job.recipe)
     warn_of_space(folder, report.bytes_out)

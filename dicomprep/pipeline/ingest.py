@@ -69,7 +69,7 @@ def ingest(
     """
     started = time.monotonic()
     selection = Selection.parse(formats, modality, where, localizers)
-    job = Job(as_recipe(recipe), limits or Limits(), selection, (), dict(storage_options or {}))
+    job = Job(as_recipe(recipe), limits or Limits(), selection, (), dict(storage_options or {}), mapped=True)
     folder, tags = cache_folder(cache), keywords(tags)
     workers = None if workers is None else whole("workers", workers)
     picks = resolve(sources, job.storage_options)

@@ -124,12 +124,12 @@ class Opener:
                 yield stream if item.start is None else span(stream, item.start, item.size)
 
     @contextmanager
-    def blob(self, item: Item) -> Iterator[Blob]:
+    def blob(self, item: Item, mapped: bool = False) -> Iterator[Blob]:
         if item.skip:
             raise item.skip
         with self.stream(item) as stream:
             if item.is_whole_file and not is_remote(item.url):
-                yield Blob(stream, os.fstat(stream.fileno()).st_size, None if item.temporary else item.url)
+                yield Blob(stream, os.fstat(stream.fileno()).st_size, None if item.temporary else item.url, mapped)
             else:
                 yield Blob(stream, item.size)
 

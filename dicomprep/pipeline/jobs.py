@@ -22,6 +22,7 @@ class Job:
     storage_options: dict[str, Any] = field(default_factory=dict)
     staging: Path = Path()  # where workers leave their planes
     adopt: bool = False  # their files become shards as they are, instead of being copied into full-size ones
+    mapped: bool = False  # local files may be mapped instead of read
 
 
 @dataclass(slots=True)

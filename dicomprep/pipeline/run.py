@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from dicomprep.cache.schema import ARCHIVE
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.pipeline import finder
@@ -22,6 +21,7 @@ from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.recorder import Recorder
 from dicomprep.pipeline.report import Report
 from dicomprep.pipeline.sources import Pick
+from dicomprep.pipeline.survey import SurveyNotes
 from dicomprep.text import byte_size, count
 
 FIRST_COMMIT, COMMIT_EVERY = 1.0, 10.0  # seconds; the gap doubles from one to the other
@@ -29,17 +29,11 @@ FIRST_COMMIT, COMMIT_EVERY = 1.0, 10.0  # seconds; the gap doubles from one to t
 
 class Run:
     def __init__(self, writer: CacheWriter, job: Job, pool: Pool, progress: Progress, report: Report) -> None:
-        self._writer, self._job, self._pool, self._progress, self._report = (
-            writer,
-            job,
-            pool,
-            progress,
-            report,
-        )
+        self._writer, self._job, self._pool, self._progress, self._report = writer, job, pool, progress, report
         self._recorder = Recorder(writer, job, report)
         self._unpacker = Unpacker(job.limits, job.storage_options, job.staging, self._is_wanted)
         self._seen: set[Key] = set()
-        self._found_archives: list[Item] = []  # by workers, under names that didn't give them away
+        self._notes = SurveyNotes(writer.folder)
         self._could_be_faster = self._committed = 0
         self._whole = True  # false while a file is half recorded, when nothing may be committed
         self._warned = False
@@ -52,6 +46,7 @@ class Run:
         except KeyboardInterrupt:
             if self._whole:
                 self._writer.commit()
+            self._notes.save()
             raise
         finally:
             self._recorder.staged.move_to(None)
@@ -66,10 +61,8 @@ class Run:
         images = sum(item.skip is None and not item.cached for item in pending)
         self._check_space(images * plane_bytes(self._job.recipe))
         self._progress.start("Reading", sum(item.weight for item in pending))
-        self._convert(member for _ in range(len(pending)) for member in self._unpacker.expand(pending.popleft()))
-        while archives := self._found_archives:
-            self._found_archives = []
-            self._convert(member for item in archives for member in self._unpacker.expand(item, suspect=True))
+        for members in self._unpacker.rounds(pending.popleft() for _ in range(len(pending))):
+            self._convert(members)
 
         walked = {numbers[pick.root] for pick in picks if not pick.path}
         vanished = {key for key in ledger.failures - self._seen if key[0] in walked}
@@ -81,6 +74,7 @@ class Run:
             self._report.flags["uid-conflict"] = writer.compact(forget)
         elif writer.manifest != writer.before.manifest:
             writer.commit()
+        self._notes.discard()
         self._advise()
 
     def _is_wanted(self, item: Item) -> bool:
@@ -104,8 +98,7 @@ class Run:
         return self._pool.map(self._job, task, items, self._tick)
 
     def _record(self, item: Item, outcome: Outcome) -> None:
-        if outcome.skip and outcome.skip.reason == ARCHIVE and not item.skip:
-            self._found_archives.append(item)
+        if self._unpacker.sets_aside(item, outcome):
             return
         self._whole = False
         self._recorder.record(item, outcome)
@@ -118,7 +111,11 @@ class Run:
 
     def _tick(self) -> None:
         self._progress.draw()
-        if time.monotonic() < self._commit_at or self._committed == self._recorder.recorded:
+        if time.monotonic() < self._commit_at:
+            return
+        self._notes.save()
+        if self._committed == self._recorder.recorded:
+            self._commit_at = time.monotonic() + FIRST_COMMIT
             return
         self._whole = False
         self._writer.commit()
@@ -155,17 +152,33 @@ class Run:
         return with_ranges(surveyed, partial(self._map, "measure"), self._job.recipe)
 
     def _survey(self, items: Iterable[Item]) -> list[tuple[Item, str | None]]:
-        surveyed = []
-        for item, outcome in self._map("survey", items):
-            if outcome.unchanged or (outcome.skip and not item.skip):
-                self._record(item, outcome)
-                continue
+        """The items that need converting, in their order, each with its series."""
+        surveyed: dict[Key, tuple[Item, str | None]] = {}
+
+        def keep(item: Item, uid: str | None) -> None:
             if item.data is not None:
                 item.spool(self._job.staging, item.data)
-            item.known_digest = None
-            surveyed.append((item, outcome.records[0].get("series_uid") if outcome.records else None))
+            item.known_digest, surveyed[item.key] = None, (item, uid)
             self._progress.advance(item.weight)
-        return surveyed
+
+        def unknown() -> Iterator[Item]:
+            for item in items:
+                if item in self._notes:
+                    keep(item, self._notes[item])
+                else:
+                    surveyed[item.key] = item, None  # holds its place
+                    yield item
+
+        for item, outcome in self._map("survey", unknown()):
+            if outcome.unchanged or (outcome.skip and not item.skip):
+                del surveyed[item.key]
+                self._record(item, outcome)
+            else:
+                keep(item, uid := outcome.records[0].get("series_uid") if outcome.records else None)
+                if outcome.records:
+                    self._notes.add(item, uid)
+                self._tick()
+        return list(surveyed.values())
 
     def _find(self, keys: set[Key]) -> Iterator[Item]:
         for item in finder.find(keys, self._writer.manifest.sources, self._job):

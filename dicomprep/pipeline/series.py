@@ -19,15 +19,17 @@ def with_ranges(
     measure: Callable[[Iterable[Item]], Iterator[Measured]],
     recipe: Recipe,
 ) -> Iterator[Item]:
-    """The items in their order, each once its series is measured. One series' histograms are held at a time."""
+    """The items series by series, each once its series is measured.
+
+    So only one series' histograms are held at a time, and a run that is stopped leaves only one unfinished.
+    """
     series: dict[Hashable, list[Item]] = defaultdict(list)
     for item, uid in surveyed:
         series[uid or item.key].append(item)
     measured = measure(item for items in series.values() for item in items)
-    for item, uid in surveyed:
-        if item is (items := series[uid or item.key])[0]:
-            assign_ranges([next(measured) for _ in items], recipe)
-        yield item
+    for items in series.values():
+        assign_ranges([next(measured) for _ in items], recipe)
+        yield from items
 
 
 def assign_ranges(measured: Iterable[Measured], recipe: Recipe) -> None:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dicomprep.errors import DicomprepError, Skip
@@ -45,7 +46,8 @@ class Supervisor:
         try:
             outcomes = self._ask(job, task, items, seconds)
         except _Died:
-            outcomes = [self._alone(job, task, item) for item in items]
+            unmapped = replace(job, mapped=False)  # so that a read error shows as one
+            outcomes = [self._alone(unmapped, task, item) for item in items]
         return Answer(outcomes, time.monotonic() - started)
 
     def _alone(self, job: Job, task: str, item: Item) -> Outcome:

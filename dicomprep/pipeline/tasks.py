@@ -43,17 +43,20 @@ class Tasks:
         with ExitStack() as stack:
             image = None
             with self._reading():
-                blob = stack.enter_context(self.opener.blob(item))
-                if outcome is None or item.known_digest is None or blob.digest() != item.known_digest:
+                blob = stack.enter_context(self.opener.blob(item, self.job.mapped))
+                # Before the pixels, so that a file which changes meanwhile won't pass for unchanged next time.
+                if outcome is not None and (blob.data is not None or item.known_digest is not None):
+                    outcome.digest = blob.digest()
+                    outcome.unchanged = outcome.digest == item.known_digest
+                if outcome is None or not outcome.unchanged:
                     formats = ALL_FORMATS if item.cached else self.job.selection.formats
                     image = open_image(blob, self.job.limits, formats)
                     if not item.cached:
                         self.job.selection.check(image)
-            yield image
-            if outcome is not None:
-                outcome.unchanged = image is None
+            if outcome is not None and not outcome.digest:  # a large file is read through only if it is an image
                 with blaming_the_file():
-                    outcome.digest = blob.digest() if image else item.known_digest or 0
+                    outcome.digest = blob.digest()
+            yield image
 
     def frames(self, image: Image) -> Iterator[Frame]:
         for index in range(image.frames):

@@ -15,10 +15,16 @@ import numpy as np
 
 from dicomprep.cache.shards import ShardWriter
 from dicomprep.errors import Skip
+from dicomprep.pipeline.imports import without
 from dicomprep.pipeline.items import Item, is_remote
 from dicomprep.pipeline.jobs import Job, Outcome
-from dicomprep.pipeline.tasks import Tasks
-from dicomprep.readers.scan import scan
+
+# pydicom and numba look for these, and where they are installed that doubles the time to start.
+with without("scipy", "cffi", "requests", "tqdm", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls"):
+    from dicomprep.pipeline.tasks import Tasks
+    from dicomprep.readers.scan import scan
+
+    scan(bytes(128) + b"DICM")  # compiled now, on a first run, and not while the alarm is set
 
 _PR_SET_PDEATHSIG = 1
 _DOWNLOADS = 8  # in flight at once
@@ -86,7 +92,6 @@ def main() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what decoders print must not get among the answers
-    scan(bytes(128) + b"DICM")  # compiled now, on a first run, and not while the alarm is set
     tasks: Tasks | None = None
     answer: object = "ready"
     while True:

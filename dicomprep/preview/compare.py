@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dicomprep.cache.schema import ARCHIVE
 from dicomprep.cache.shards import map_planes
 from dicomprep.errors import DicomprepError
 from dicomprep.pipeline.archives import Unpacker
@@ -45,14 +44,12 @@ def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, jo
     return dict(sorted(tiles.items()))
 
 
-def _images(items: list[Item], job: Job, pool: Pool, suspect: bool = False) -> Iterator[Item]:
+def _images(items: list[Item], job: Job, pool: Pool) -> Iterator[Item]:
     unpacker = Unpacker(job.limits, job.storage_options, job.staging, lambda item: True)
-    members = (member for item in items for member in unpacker.expand(item, suspect))
-    for item, outcome in pool.map(job, "survey", members):
-        if not outcome.skip:
-            yield item
-        elif outcome.skip.reason == ARCHIVE and not item.skip:
-            yield from _images([item], job, pool, suspect=True)
+    for members in unpacker.rounds(items):
+        for item, outcome in pool.map(job, "survey", members):
+            if not unpacker.sets_aside(item, outcome) and not outcome.skip:
+                yield item
 
 
 def _tile(item: Item, name: str, job: Job, pool: Pool) -> Tile | None:

@@ -1,7 +1,9 @@
 """Random access to a file's bytes, wherever they are."""
 
 import io
+import mmap
 import zlib
+from contextlib import suppress
 from typing import IO, Any
 
 import xxhash
@@ -9,18 +11,24 @@ import xxhash
 from dicomprep.errors import Skip
 
 IN_MEMORY = 32 << 20  # smaller files are read in one go; larger ones frame by frame
+_WORTH_MAPPING = 1 << 20
 _CHUNK = 4 << 20
 
 
 class Blob:
     """A seekable stream and, where it is small, all of its bytes.
 
-    `size` is None for a stream that is inflated as it is read. `path` is set for a whole local file.
+    `size` is None for a stream that is inflated as it is read. `path` is set for a whole local file, which
+    may be `mapped`. That saves a copy, but makes a SIGBUS of a read error, so only a worker can afford it.
     """
 
-    def __init__(self, stream: IO[bytes], size: int | None, path: str | None = None) -> None:
-        self.data: bytes | None = None
-        if size is not None and size <= IN_MEMORY:
+    def __init__(self, stream: IO[bytes], size: int | None, path: str | None = None, mapped: bool = False) -> None:
+        self.data: bytes | mmap.mmap | None = None
+        if mapped and size is not None and _WORTH_MAPPING <= size <= IN_MEMORY:
+            with suppress(OSError, ValueError):  # not every file system can
+                flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+                self.data = mmap.mmap(stream.fileno(), size, flags, mmap.PROT_READ)
+        if self.data is None and size is not None and size <= IN_MEMORY:
             self.data = stream.read()
             stream, size = io.BytesIO(self.data), len(self.data)
         self.stream, self.size, self.path = stream, size, path

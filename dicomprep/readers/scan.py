@@ -4,6 +4,7 @@ It only finds where top-level elements lie, and gives up on anything unusual, wh
 """
 
 from collections.abc import Callable
+from mmap import mmap
 
 import numpy as np
 from numba import njit
@@ -24,7 +25,7 @@ _IMPLICIT, _DEFLATED = b"1.2.840.10008.1.2", (b"1.2.840.10008.1.2.1.99", b"1.2.8
 Finder = Callable[[int], tuple[str | None, bytes, bool] | None]
 
 
-def scan(data: bytes) -> tuple[Finder, tuple[int, str | None, int, int]] | None:
+def scan(data: bytes | mmap) -> tuple[Finder, tuple[int, str | None, int, int]] | None:
     """A function that finds elements by tag, and the pixel data's tag, VR, offset and length."""
     if data[128:132] != b"DICM":
         return None

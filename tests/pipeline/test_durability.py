@@ -1,6 +1,7 @@
 """Signals, dead workers and full disks."""
 
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,19 +12,23 @@ import psutil
 import pytest
 
 import dicomprep as dp
-from dicomprep.pipeline import supervisor
-from tests.builders import cached, cli, column, reasons, write_images
+from dicomprep.pipeline import pools, supervisor
+from tests.builders import cached, cli, column, dicom, noise, reasons, write, write_images
 
 FILES = 120
 #: A worker whose decoder is slow, or crashes or hangs on patients 003 and 005.
 WORKER = """
-import ctypes, sys, time
+import ctypes, os, sys, time
 from dicomprep.pipeline import worker
 from dicomprep.readers.dicom import DicomImage
 decode = DicomImage.frame
 def frame(self, *arguments):
     if sys.argv[1] == "slow":
         time.sleep(0.06)
+    elif sys.argv[1] == "cutting":  # as if another program rewrote the file just now
+        path = self.tag("ImageComments")
+        if os.path.getsize(path) > 1 << 20:
+            os.truncate(path, 1000)
     elif self.tag("PatientID") == "003":
         ctypes.string_at(0)
     elif self.tag("PatientID") == "005":
@@ -124,3 +129,61 @@ def test_a_full_disk_is_a_plain_error_and_the_job_resumes(whole, tmp_path, room)
     assert len(dp.Cache(tmp_path / "out")) >= 10
     assert cli(*arguments).returncode == 0
     assert_same(dp.Cache(tmp_path / "out"), whole)
+
+
+def test_a_file_system_that_really_fills_up(whole, tmp_path):
+    """A small tmpfs, in a namespace of its own, which is enlarged before the second run."""
+    script = """
+        mount -t tmpfs -o size=600k none "$1" || exit 77
+        ingest() { "$2" -m dicomprep ingest "$3" -o "$1/cache" --size 96; }
+        ingest "$@"; echo "first: $?"
+        "$2" -m dicomprep verify "$1/cache"; echo "verified: $?"
+        mount -o remount,size=9m "$1" && ingest "$@" && cp -r "$1/cache" "$4"
+    """
+    private = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("this user can't make a mount namespace")
+    (tmp_path / "disk").mkdir()
+    arguments = [tmp_path / "disk", sys.executable, whole.sources[0], tmp_path / "copy"]
+    result = subprocess.run([*private, "sh", "-c", script, "sh", *arguments], capture_output=True, text=True)
+    if result.returncode == 77:
+        pytest.skip("this user can't mount a tmpfs")
+    assert result.returncode == 0 and "first: 1" in result.stdout and "verified: 0" in result.stdout, result.stderr
+    assert "looks too small" in result.stderr and "No space left" in result.stderr and "Traceback" not in result.stderr
+    assert_same(dp.Cache(tmp_path / "copy"), cached(whole.sources, tmp_path / "roomy", dp.Recipe(size=96)))
+
+
+def test_large_files_are_mapped_and_one_cut_meanwhile_is_named(tmp_path, monkeypatch):
+    paths = [tmp_path / "in" / f"{number}.dcm" for number in range(2)]
+    for path, syntax in zip(paths, ("explicit", "big-endian"), strict=True):
+        write(path, dicom(noise(len(syntax), (800, 800)), syntax, ImageComments=str(paths[0])))
+    assert np.array_equal(cached(tmp_path / "in", tmp_path / "whole")[:], dp.preprocess(paths, dp.Recipe(size=16)))
+    monkeypatch.setattr(supervisor, "COMMAND", [sys.executable, "-c", WORKER, "cutting"])
+    cache = cached(tmp_path / "in", tmp_path / "out")
+    assert (len(cache), reasons(cache)) == (1, {"0.dcm": "truncated"})
+
+
+@pytest.mark.parametrize(("stop_in", "most"), [("survey", {"survey": 5}), ("convert", {"survey": 0, "convert": 8})])
+def test_a_stopped_run_over_series_keeps_what_it_found_out(tmp_path, monkeypatch, stop_in, most):
+    """Three series of four files, whose names alternate. The first run stops after seven files of one pass."""
+    for number in range(12):
+        pixels = noise(number, top=100 * (number + 1))
+        write(tmp_path / f"in/{number:02d}.dcm", dicom(pixels, SeriesInstanceUID=f"1.{number % 3}"))
+    recipe, done, real_map = dp.Recipe(size=16, window="minmax", scope="series"), [], pools.Pool.map
+    whole = cached(tmp_path / "in", tmp_path / "whole", recipe)
+
+    def counting_map(pool, job, task, *arguments):
+        for result in real_map(pool, job, task, *arguments):
+            if task == stop_in and done.count(task) == 7:
+                raise KeyboardInterrupt
+            done.append(task)
+            yield result
+
+    monkeypatch.setattr(pools.Pool, "map", counting_map)
+    with pytest.raises(KeyboardInterrupt):
+        cached(tmp_path / "in", tmp_path / "out", recipe)
+    with open(tmp_path / "out/.survey", "ab") as notes:
+        notes.write(b'\n[12, "1.\xff')  # a line that a kill tore
+    done, stop_in = [], None
+    assert_same(cached(tmp_path / "in", tmp_path / "out", recipe), whole)
+    assert {task: done.count(task) for task in most} == most and not (tmp_path / "out/.survey").exists()

@@ -1,0 +1,48 @@
+"""Notes on which series each file belongs to, so that a stopped run under `scope="series"` needn't look again."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from dicomprep.cache.shards import checksum
+from dicomprep.pipeline.items import Item
+
+NAME = ".survey"
+
+
+class SurveyNotes:
+    """One line of JSON for each file. They only save time, so a torn or missing line is no error."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / NAME
+        self._series: dict[int, str | None] = {}
+        self._unsaved: list[str] = []
+        with suppress(FileNotFoundError), self._path.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, TypeError):
+                    mark, uid = json.loads(line)
+                    self._series[mark] = uid
+
+    def __contains__(self, item: Item) -> bool:
+        return _mark(item) in self._series
+
+    def __getitem__(self, item: Item) -> str | None:
+        return self._series[_mark(item)]
+
+    def add(self, item: Item, uid: str | None) -> None:
+        self._unsaved.append(json.dumps([_mark(item), uid]))
+
+    def save(self) -> None:
+        if self._unsaved:
+            with self._path.open("a") as file:
+                file.write("\n" + "\n".join(self._unsaved))
+            self._unsaved = []
+
+    def discard(self) -> None:
+        self._unsaved = []
+        self._path.unlink(missing_ok=True)
+
+
+def _mark(item: Item) -> int:
+    """A file that has changed gets another."""
+    return checksum(ascii((item.key, item.size, item.stamp)).encode())
