@@ -32,16 +32,15 @@ def run(addresses: np.ndarray, shape: tuple[int, ...], itemsize: int, plan: Plan
 
 def copy_planes(addresses: np.ndarray, out: np.ndarray) -> None:
     """Copy the planes at `addresses` into the contiguous array `out`."""
-    if count := addresses.size:
-        target = out.reshape(count, -1).view(np.uint8)
-        in_parallel(partial(_copy, addresses.ravel(), target), count, target.size // 4)
+    in_parallel(partial(_copy, addresses, out), addresses.size, out.nbytes // 4)
 
 
 @njit(nogil=True, cache=True)
-def _copy(addresses: np.ndarray, target: np.ndarray, start: int, stop: int) -> None:
+def _copy(addresses: np.ndarray, out: np.ndarray, start: int, stop: int) -> None:
+    flat, target, size = addresses.ravel(), out.ravel(), out.shape[-2] * out.shape[-1]
     for i in range(start, stop):
-        source, row = carray(pointer(addresses[i], np.uint8(0)), target.shape[1]), target[i]
-        for x in range(row.size):
+        source, row = carray(pointer(flat[i], out.dtype.type(0)), size), target[i * size :]
+        for x in range(size):
             row[x] = source[x]
 
 

@@ -26,6 +26,8 @@ _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 def in_parallel(loop: Callable[[int, int], None], count: int, work: int) -> None:
     """Call `loop(start, stop)` over `count` items that are `work` in all, on up to torch's number of threads."""
+    if work < 2 * _WORTH_A_THREAD:
+        return loop(0, count)
     threads = torch.get_num_threads() // getattr(_this_thread, "one_of", 1)
     if (shares := min(threads, count, work // _WORTH_A_THREAD)) < 2:
         return loop(0, count)

@@ -290,7 +290,10 @@ class ReplayBuffer:
         followed, arrays = self._ring.follow(slots, self._n_step, self._gamma), self._fields.arrays
         obs, next_obs = self._store.render(followed.obs, warp), self._store.render(followed.next_obs, warp)
         tensor = torch.from_numpy if obs.is_cpu else partial(upload, device=obs.device)
-        extras = {name: array for name, array in arrays.items() if name != ACTION}
+        extras, last_extras = {}, {}
+        for name, array in arrays.items():
+            if name != ACTION:
+                extras[name], last_extras[name] = tensor(array[slots]), tensor(array[followed.last])
         return ReplayBatch(
             obs,
             tensor(arrays[ACTION][slots]),
@@ -301,8 +304,8 @@ class ReplayBuffer:
             tensor(weights),
             torch.from_numpy(followed.serial),
             tensor(mask),
-            {name: tensor(array[slots]) for name, array in extras.items()},
-            {name: tensor(array[followed.last]) for name, array in extras.items()},
+            extras,
+            last_extras,
         )
 
     def update_priorities(self, index: Any, priorities: Any) -> None:

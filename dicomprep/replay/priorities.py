@@ -89,9 +89,11 @@ def _set(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slot: int, valu
     for level in range(len(starts) - 1):
         node //= _FAN
         total, low = 0.0, np.inf
-        for child in range(starts[level] + node * _FAN, starts[level] + (node + 1) * _FAN):
-            total += sums[child]
-            low = min(low, lows[child - leaves] if level else sums[child] if sums[child] > 0 else np.inf)
+        first = starts[level] + node * _FAN
+        for child in range(_FAN):
+            mass = sums[np.uint64(first + child)]
+            total += mass
+            low = min(low, lows[np.uint64(first + child - leaves)] if level else mass if mass > 0 else np.inf)
         sums[starts[level + 1] + node], lows[starts[level + 1] + node - leaves] = total, low
 
 
@@ -105,17 +107,19 @@ def _set_all(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slots: np.n
 def _draw(
     sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, chances: np.ndarray, beta: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    slots, weights = np.empty(len(chances), np.int64), np.empty(len(chances), np.float32)
-    for i, chance in enumerate(chances):
-        left, node = chance * sums[-1], 0
-        for level in range(len(starts) - 2, -1, -1):
-            first = np.int64(node) * _FAN
-            for child in range(first, first + _FAN):
-                mass = sums[starts[level] + child]
-                if mass > 0:  # if rounding overshoots, the last with mass wins
-                    node = child
-                    if left < mass:
-                        break
-                    left -= mass
-        slots[i], weights[i] = node, (lows[-1] / sums[node]) ** beta
-    return slots, weights
+    """All draws go down one level at a time and without branches, so that their cache misses overlap."""
+    nodes, left, rests = np.zeros(len(chances), np.int64), chances * sums[-1], np.empty(_FAN)
+    for level in range(len(starts) - 2, -1, -1):
+        for i in range(len(nodes)):
+            first, rest, passed = starts[level] + nodes[i] * _FAN, left[i], 0
+            for child in range(_FAN):
+                rests[child] = rest
+                rest -= sums[first + child]
+                passed += rest >= 0
+            while passed == _FAN or (passed and sums[first + passed] == 0):
+                passed -= 1  # rounding overshot, so the last with mass wins
+            nodes[i], left[i] = nodes[i] * _FAN + passed, rests[passed]
+    weights = np.empty(len(nodes), np.float32)
+    for i in range(len(nodes)):
+        weights[i] = (lows[-1] / sums[nodes[i]]) ** beta
+    return nodes, weights
