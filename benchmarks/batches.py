@@ -4,6 +4,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import cpprb
 import numpy as np
 import torch
 from gymnasium import spaces
+from numba import njit
 from stable_baselines3.common import buffers
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -22,15 +24,32 @@ from benchmarks import inputs
 from benchmarks.harness import OURS, check_alike, compare, heading, line, race, verdict
 from benchmarks.normalise import V2, normalise, with_v2
 from benchmarks.synthetic import write_cache
+from dicomprep.batches.threads import in_parallel
 from dicomprep.batches.transform import IMAGENET_MEAN, IMAGENET_STD
+from dicomprep.pixels import lines
+from dicomprep.pixels.intrinsics import fence
+from dicomprep.pixels.kernels import aligned_rows
 
-BATCH, STEPS = 32, 256
+BATCH, STEPS, FLOOR = 32, 256, "bare stores"
 
 
 def make_planes(folder: Path, side: int) -> np.ndarray:
     """One radiograph, shifted a little further in each plane."""
     plane = dp.preprocess(inputs.save(inputs.radiograph(), folder / "a.dcm"), dp.Recipe(side))[0]
     return np.stack([np.roll(plane, step, axis=1) for step in range(STEPS + 1)])
+
+
+@njit(nogil=True)
+def _stream_ones(out: np.ndarray, start: int, stop: int) -> None:
+    for place in range(start * out.shape[1], stop * out.shape[1], lines.LINE):
+        lines.stream(out, place, lines.repeat(1))
+    fence()
+
+
+def bare_stores(outputs: int, side: int) -> Callable[[], None]:
+    """The floor: writing as many batches in the fastest way known, into memory that is already there."""
+    out = aligned_rows(outputs * BATCH, 3 * side * side)
+    return lambda: in_parallel(partial(_stream_ones, out), len(out), out.size)
 
 
 def transform(planes: np.ndarray, target: float) -> None:
@@ -45,10 +64,11 @@ def transform(planes: np.ndarray, target: float) -> None:
         V2: lambda: with_v2(batch),
         "v2, repeating the channel first": lambda: normalise(batch[:, None].repeat(1, 3, 1, 1)),
         "fill": fill,
+        FLOOR: bare_stores(1, side),
     }
     timings = race(rivals, **_effort(side))
     floor = timings.pop("fill")
-    compare(f"transform at {side}", timings, target)
+    compare(f"transform at {side}", timings, target, peer=V2)
     ratio = timings[OURS].median / floor.median
     line(
         "the same", timings[OURS], f"filling the output {floor}", f"{ratio:.2f}x as long", verdict("2x", ratio <= 2), ""
@@ -103,9 +123,10 @@ def replay(planes: np.ndarray, target: float) -> None:
         obs, steps, next_obs = work()
         for found, ahead in ((obs, 0), (next_obs, 1)):
             check_alike(name, found[:4], with_v2(planes[np.asarray(steps).astype(int).ravel()[:4] + ahead]), 1e-6)
-    timings = race(rivals, **_effort(shape[0]))
+    timings = race(rivals | {FLOOR: bare_stores(2, shape[0])}, **_effort(shape[0]))
     looped = {OURS: timings[OURS], "a loop per image": timings.pop("a loop per image")}
-    compare(f"replay sample at {shape[0]}", timings, target)
+    best = min(("cpprb", "Stable-Baselines3", "TorchRL"), key=lambda name: timings[name].median)
+    compare(f"replay sample at {shape[0]}", timings, target, peer=best)
     compare("the same", looped, 5)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cv2
 import dicomsdl
+import imagecodecs
 import numpy as np
 import pydicom
 import SimpleITK as sitk
@@ -16,6 +17,7 @@ import torch
 import torchio
 from monai import transforms as monai
 from pydicom import uid
+from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
 import dicomprep as dp
@@ -23,6 +25,12 @@ from benchmarks import inputs
 from benchmarks.harness import OURS, check_alike, compare, heading, race
 
 SIZE = (224, 224)
+DECODERS = {
+    uid.JPEGBaseline8Bit: imagecodecs.jpeg8_decode,
+    uid.JPEGLosslessSV1: imagecodecs.jpeg8_decode,
+    uid.JPEGLSLossless: imagecodecs.jpegls_decode,
+    uid.JPEG2000Lossless: partial(imagecodecs.jpeg2k_decode, numthreads=1),
+}
 
 
 @cache
@@ -92,6 +100,14 @@ def frameworks(path: Path) -> dict[str, Callable[[], np.ndarray]]:
     return {"MONAI": with_monai, "TorchIO": with_torchio}
 
 
+def floor(path: Path) -> Callable[[], object]:
+    """The one step that can't be left out: the library's decoder, or else reading the file."""
+    data = pydicom.dcmread(path)
+    if (syntax := data.file_meta.TransferSyntaxUID) not in DECODERS:
+        return path.read_bytes
+    return partial(DECODERS[syntax], next(generate_frames(data.PixelData)))
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     cv2.setNumThreads(1)
@@ -114,11 +130,14 @@ def main() -> None:
                 OURS: lambda path=path, recipe=recipe: dp.preprocess(path, recipe)[0],
                 "dicomsdl": partial(with_dicomsdl, path),
             }
-            if decode == "exact":
-                rivals |= {"pydicom": partial(usual_script, path), **frameworks(path)}
-            for rival, work in rivals.items():  # the filters differ, and TorchIO's doesn't antialias
+            slow = {"pydicom": partial(usual_script, path), **frameworks(path)} if decode == "exact" else {}
+            for rival, work in (rivals | slow).items():  # the filters differ, and TorchIO's doesn't antialias
                 check_alike(f"{rival} on {name}", work(), rivals[OURS](), most=3)
-            timings = race(rivals, rounds=7, calls=2 if "JPEG" in name else 5, clock=time.process_time)
+            if slow:
+                rivals["the decoder alone" if syntax else "reading alone"] = floor(path)
+            # The close rivals take many short turns by themselves, so that they meet the same machine.
+            calls = 1 if syntax and make is inputs.radiograph else 5
+            timings = race(rivals, 31, calls, time.process_time) | race(slow, 5, 1, time.process_time)
             compare(name, timings, target, peer="dicomsdl")
 
 

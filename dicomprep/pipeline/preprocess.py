@@ -40,7 +40,8 @@ def preprocess(
     >>> dp.preprocess("scan.dcm", "chest-xray").shape
     (1, 224, 224)
     """
-    job = Job(as_recipe(recipe), limits or Limits(), Selection.parse(formats), (), dict(storage_options or {}))
+    selection = Selection.parse(formats) if formats else Job.selection
+    job = Job(as_recipe(recipe), limits or Job.limits, selection, (), dict(storage_options or {}))
     alone = not isinstance(source, list | tuple)
     files: list[Any] = [source] if alone else list(source)  # type: ignore[arg-type]
     if not files:

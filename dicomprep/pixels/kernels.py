@@ -16,7 +16,8 @@ def kernel_input(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
 
     The kernels work on `(word & mask) ^ sign`: the stored value less the lowest that the bits can hold.
     """
-    words = np.require(frame.words, requirements=["C", "A"]).view(f"u{frame.words.itemsize}")
+    words = frame.words if frame.words.flags.c_contiguous and frame.words.flags.aligned else frame.words.copy()
+    words = words.view(np.uint8 if words.itemsize == 1 else np.uint16)
     words.flags.writeable = False  # so that one compiled version serves every decoder's output
     lowest = frame.stored_range[0]
     padding = [min(max(int(value) - lowest, -1), 65536) for value in frame.padding or ()] or [-1, -1]
@@ -31,9 +32,12 @@ def extremes(words: np.ndarray, coding: np.ndarray) -> tuple[int, int]:
     mask, sign = word(coding[0]), word(coding[1])
     low, high, flat = word(top), word(0), words.ravel()
     if coding[3] < 0 or coding[2] > top:  # no padding, which is the usual case and twice as fast
-        for i in range(flat.size):
-            value = word((flat[i] & mask) ^ sign)
-            low, high = min(low, value), max(high, value)
+        for y in range(len(words)):
+            for x in range(words.shape[1]):
+                value = word((words[y, x] & mask) ^ sign)
+                low, high = min(low, value), max(high, value)
+            if low == 0 and high == mask:  # as 8-bit images mostly are
+                break
         return int(low), int(high)
     pad_low, pad_high = word(max(coding[2], 0)), word(min(coding[3], top))
     for i in range(flat.size):

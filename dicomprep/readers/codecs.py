@@ -141,7 +141,7 @@ def _jpeg(stream: Stream) -> np.ndarray:
 def may_be_cut(words: np.ndarray, stream: Stream) -> bool:
     """libjpeg doesn't complain when its data runs out: it paints the rest mid-grey."""
     small = len(stream.data) < 16384  # then a second look costs next to nothing
-    return small or stream.end_missing or bool(np.any(words[-1, -1] == 1 << stream.precision - 1))
+    return small or stream.end_missing or 1 << stream.precision - 1 in words[-1, -1:].ravel().tolist()
 
 
 def _jpegls(stream: Stream) -> np.ndarray:
