@@ -9,11 +9,12 @@ from numba import carray, njit
 from dicomprep.batches.plan import Plan
 from dicomprep.batches.threads import in_parallel
 from dicomprep.pixels.intrinsics import fence, pointer, wide_vectors
-from dicomprep.pixels.kernels import aligned_rows, band_and_room, blend_columns
-from dicomprep.pixels.lines import LINE, load, stream
+from dicomprep.pixels.kernels import band_and_room, blend_columns
+from dicomprep.pixels.lines import LINE, clip, load, multiply_add, repeat, stream
 
 _FAST = {"nnan", "nsz", "contract"}
 _PAST_THE_CACHE = 16 << 20  # bytes of output from which the CPU's cache is only in the way
+_STRETCH = 2048  # pixels that are streamed to one channel before the next has its turn
 _PLANAR, _STREAMED, _LAST = range(3)
 
 
@@ -107,20 +108,16 @@ def _emit(values: np.ndarray, tone: np.ndarray, out: np.ndarray, number: int, la
                 target[x] = _shade(values[x], gain, offset, scale, shift)
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@njit(nogil=True, cache=True)
 def _stream(values: np.ndarray, tone: np.ndarray, out: np.ndarray, place: int) -> None:
-    """For large outputs. Ordinary stores would read each line before they overwrite it."""
-    wide_vectors()
-    shaded = aligned_rows(1, 16 * LINE)[0]
-    for first in range(0, values.size, shaded.size):
-        count = min(shaded.size, values.size - first)
+    """`_shade` for large outputs. Ordinary stores would read each line before they overwrite it."""
+    for first in range(0, values.size, _STRETCH):
         for f in range(len(tone)):
             # No views: counting their references is a locked instruction, which stalls streaming.
-            gain, offset, scale, shift = tone[f, 0], tone[f, 1], tone[f, 2], tone[f, 3]
-            for x in range(count):
-                shaded[x] = _shade(values[np.uint64(first + x)], gain, offset, scale, shift)
-            for x in range(0, count, LINE):
-                stream(out, place + f * values.size + first + x, load(shaded, x))
+            gain, offset, scale, shift = repeat(tone[f, 0]), repeat(tone[f, 1]), repeat(tone[f, 2]), repeat(tone[f, 3])
+            for x in range(first, min(first + _STRETCH, values.size), LINE):
+                unit = clip(multiply_add(load(values, x), gain, offset))
+                stream(out, place + f * values.size + x, multiply_add(unit, scale, shift))
     fence()
 
 

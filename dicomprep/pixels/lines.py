@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LINE = 16
@@ -34,7 +35,8 @@ def _shuffle(builder: Any, one: Any, other: Any, picks: list[int]) -> Any:
 
 def _load(typing: Any, array: Any, place: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, array, *arguments), align=4)
+        values = builder.load(_address(context, builder, array, *arguments), align=1)
+        return values if array.dtype == types.float32 else builder.uitofp(values, _VECTOR)
 
     return _LINE(array, types.int64), generate
 
@@ -60,6 +62,23 @@ def _repeat(typing: Any, value: Any) -> Any:
         return _shuffle(builder, line, line, [0] * LINE)
 
     return _LINE(types.float32), generate
+
+
+def _multiply_add(typing: Any, one: Any, other: Any, added: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LINE}f32"), arguments)
+
+    return _LINE(_LINE, _LINE, _LINE), generate
+
+
+def _clip(typing: Any, line: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (line,), low, high = arguments, _VECTOR([0.0] * LINE), _VECTOR([1.0] * LINE)
+        line = builder.select(builder.fcmp_ordered(">", line, low), line, low)
+        return builder.select(builder.fcmp_ordered("<", line, high), line, high)
+
+    return _LINE(_LINE), generate
 
 
 def _transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, place: Any, step: Any) -> Any:
@@ -89,7 +108,7 @@ def _define(function: Any, instruction: str) -> None:
 _define(operator.add, "fadd")
 _define(operator.mul, "fmul")
 
-#: load(array, place): the line that begins there.
+#: load(array, place): the line that begins there, in an array of float32 or of unsigned integers.
 load: Any = intrinsic(_load)
 #: store(array, place, line)
 store: Any = intrinsic(_store)
@@ -97,5 +116,9 @@ store: Any = intrinsic(_store)
 stream: Any = intrinsic(_stream)
 #: repeat(value): a line full of one value.
 repeat: Any = intrinsic(_repeat)
+#: multiply_add(a, b, c): a * b + c, rounded once where the CPU can. The operators always round twice.
+multiply_add: Any = intrinsic(_multiply_add)
+#: clip(line): to 0..1.
+clip: Any = intrinsic(_clip)
 #: transpose(source, place, stride, target, place, stride): copy a square of LINE rows, turning them into columns.
 transpose: Any = intrinsic(_transpose)
