@@ -17,12 +17,19 @@ _WORTH_KEEPING = 1 << 20  # bytes
 _MOST_KEPT = 4
 
 
+class _Ticket(weakref.ref):
+    """Goes back to the recycler when its lease dies. No Python code runs then, which could swallow a Ctrl-C."""
+
+    block: np.ndarray
+
+
 class _Lease:
     """The one owner that every view of a batch leads back to."""
 
-    def __init__(self, block: np.ndarray, shape: tuple[int, ...], itemsize: int) -> None:
+    def __init__(self, block: np.ndarray, shape: tuple[int, ...], itemsize: int, spare: deque[_Ticket]) -> None:
         address = -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-        self.block = block
+        self.ticket = _Ticket(self, spare.append)
+        self.ticket.block = block
         self.__array_interface__ = {"version": 3, "shape": shape, "typestr": f"i{itemsize}", "data": (address, False)}
 
 
@@ -30,7 +37,7 @@ class Recycler:
     """Keeps a few spare blocks, for as long as it lives itself. A copy of it starts empty."""
 
     def __init__(self) -> None:
-        self._spare: deque[np.ndarray] = deque(maxlen=_MOST_KEPT)
+        self._spare: deque[_Ticket] = deque(maxlen=_MOST_KEPT)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recycler, ()
@@ -39,18 +46,17 @@ class Recycler:
         size = math.prod(shape) * dtype.itemsize
         if size < _WORTH_KEEPING:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        lease = _Lease(self._block(size + _ALIGNMENT), shape, dtype.itemsize)
-        weakref.finalize(lease, self._spare.append, lease.block).atexit = False
+        lease = _Lease(self._block(size + _ALIGNMENT), shape, dtype.itemsize, self._spare)
         return torch.from_numpy(np.asarray(lease)).view(dtype)
 
     def _block(self, size: int) -> np.ndarray:
-        """No lock: a finalizer can run at any point, and a deque's single operations are atomic."""
+        """No lock: a ticket can come back at any point, and a deque's single operations are atomic."""
         for _ in range(len(self._spare)):
             try:
-                block = self._spare.pop()
+                ticket = self._spare.pop()
             except IndexError:
                 break
-            if block.size == size:
-                return block
-            self._spare.appendleft(block)
+            if ticket.block.size == size:
+                return ticket.block
+            self._spare.appendleft(ticket)
         return np.empty(size, np.uint8)  # NumPy asks for huge pages, which torch doesn't

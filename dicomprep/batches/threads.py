@@ -10,15 +10,15 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 
 _WORTH_A_THREAD = 1 << 19  # values read or written
 _FORKED = 0x40  # Linux's PF_FORKNOEXEC
+_SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 _FIRST_PROCESS = os.getpid()
 _this_thread = threading.local()
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -41,16 +41,20 @@ def in_parallel(loop: Callable[[int, int], None], count: int, work: int) -> None
             errors.append(error)
 
     # The team must be whole, or OpenMP ends its spare threads. Each takes the GIL, so most should have work.
-    if (
-        2 * shares >= threads
-        and threading.current_thread() is threading.main_thread()
-        and (team := _openmp(os.getpid()))
-    ):
-        team(_Callback(take_spans), None, threads, 0)
+    on_main = threading.current_thread() is threading.main_thread()
+    if on_main and 2 * shares >= threads and (runtime := _openmp(os.getpid())):
+        callback = _Callback(take_spans)
+        try:  # this thread stays out of the callback, where a Ctrl-C would be lost
+            runtime.GOMP_parallel_start(callback, None, threads)
+            take_spans()
+        finally:
+            runtime.GOMP_parallel_end()
     else:
         helpers = [_helpers(os.getpid()).submit(take_spans) for _ in range(shares - 1)]
-        take_spans()
-        wait([helper for helper in helpers if not helper.cancel()])
+        try:
+            take_spans()
+        finally:
+            wait([helper for helper in helpers if not helper.cancel()])
     if errors:
         raise errors[0]
 
@@ -75,12 +79,16 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 
 @cache
-def _openmp(process: int) -> Any:
-    """The function that runs a callback on torch's threads. None after a fork, when it would wait for ever."""
+def _openmp(process: int) -> ctypes.CDLL | None:
+    """The OpenMP runtime that torch links to. None after a fork, when it would wait for ever for its lost threads."""
     try:
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
-        team = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD).GOMP_parallel  # the very runtime that torch links to
+        runtime = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD)
+        runtime.GOMP_parallel_start.argtypes = [_Callback, ctypes.c_void_p, ctypes.c_uint]
+        end_threads = partial(runtime.omp_pause_resource_all, _SOFT_PAUSE)
     except (OSError, AttributeError):
         return None
-    team.argtypes, team.restype = [_Callback, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return None if flags & _FORKED or process != _FIRST_PROCESS else team
+    if flags & _FORKED or process != _FIRST_PROCESS:
+        return None
+    os.register_at_fork(before=end_threads)  # or torch itself would wait for them in the child
+    return runtime

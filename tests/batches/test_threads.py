@@ -58,3 +58,42 @@ os.wait()
 """
     result = python("-c", script, cwd=ROOT)
     assert result.stdout.strip() == "1.0", result.stderr
+
+
+def test_torch_still_works_in_a_child_and_its_parent_after_a_transform():
+    script = """
+import os, signal, numpy as np, torch, dicomprep as dp
+shade = lambda dtype: dp.BatchTransform([0], [1], dtype=dtype)(np.full((16, 512, 512), 255, "u1"))
+torch.set_num_threads(2)
+shade("float32")
+child = os.fork()
+signal.alarm(60)
+child and os.wait()
+print(shade("float16").min().item(), flush=True)
+os._exit(0)  # as multiprocessing does
+"""
+    result = python("-c", script, cwd=ROOT)
+    assert result.stdout.split() == ["1.0", "1.0"], result.stderr
+
+
+def test_no_interrupt_is_lost():
+    script = """
+import random, signal, time, numpy as np, torch, dicomprep as dp
+torch.set_num_threads(2)
+transform, batch, caught = dp.BatchTransform(), np.zeros((8, 224, 224), "u1"), 0
+transform(batch)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+random.seed(0)
+for _ in range(1000):
+    try:
+        deadline = time.monotonic() + 5
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 2e-3))
+        while time.monotonic() < deadline:
+            transform(batch)
+        break
+    except KeyboardInterrupt:
+        caught += 1
+print(caught)
+"""
+    result = python("-c", script, cwd=ROOT)
+    assert result.stdout.strip() == "1000", result.stderr

@@ -33,6 +33,18 @@ def test_torchvisions_own_weights_come_from_its_cache(tmp_path, monkeypatch):
         assert torch.equal(dp.load_resnet(weights).fc.weight, original.fc.weight)
 
 
+def test_weights_named_as_transformers_names_them():
+    """Microsoft's ResNet-50 is timm's, converted."""
+    try:
+        converted, original = (dp.load_resnet(name) for name in ("microsoft/resnet-50", "timm/resnet50.a1_in1k"))
+    except dp.DicomprepError as error:
+        if "Can't get" not in str(error):
+            raise
+        pytest.skip(f"the pretrained weights can't be had: {error}")
+    x = torch.rand(1, 3, 64, 64)
+    torch.testing.assert_close(converted(x), original(x))
+
+
 def test_one_channel_gives_what_three_equal_ones_gave(weights):
     x = torch.rand(2, 1, 32, 32)
     torch.testing.assert_close(dp.load_resnet(weights, channels=1)(x), dp.load_resnet(weights)(x.repeat(1, 3, 1, 1)))
