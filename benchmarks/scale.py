@@ -104,7 +104,13 @@ def radiographs(folder: Path, count: int = 20_000) -> None:
     line(
         "the same, as a share of that rate", median_of(shares, ".0%"), verdict("85%", statistics.median(shares) >= 0.85)
     )
-    line("the same, against the usual script on each core", f"{usual / each:.1f}x", verdict("8x", usual / each >= 8))
+    data = originals[0].read_bytes()
+    line("hashing such a file once, from the CPU's cache", race({"": lambda: shards.checksum(data)}, 9, 50)[""], "")
+    line(
+        "the same ingest, against the usual script on each core",
+        f"{usual / each:.1f}x",
+        verdict("8x", usual / each >= 8),
+    )
     line("the same, memory of a worker", f"{memory:.0f} MB", verdict("under 300 MB", memory < 300))
 
 

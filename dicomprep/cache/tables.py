@@ -84,3 +84,8 @@ def integers(column: pa.ChunkedArray) -> np.ndarray:
     """A column without nulls. Unlike `to_numpy`, this doesn't spend half a second importing pandas."""
     chunks = [np.from_dlpack(chunk) for chunk in column.chunks if len(chunk)]
     return np.concatenate(chunks) if chunks else np.empty(0, np.int64)
+
+
+def warm_up() -> None:
+    """pyarrow's first conversion of Python values imports pandas, if that is installed. Get it over with."""
+    pa.array([])

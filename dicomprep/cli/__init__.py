@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` answers at once."""
 
+import gc
 import io
 import sys
 import warnings
@@ -48,3 +49,5 @@ def main() -> None:
     except (DicomprepError, OSError) as error:
         note(f"Error: {error}")
         sys.exit(2 if isinstance(error, SettingError) else 1)
+    finally:
+        gc.freeze()  # or Python spends a fifth of a second collecting what the exit frees anyway

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from dicomprep.cache import tables
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.pipeline import finder
@@ -95,7 +96,11 @@ class Run:
             self._record(item, outcome)
 
     def _map(self, task: str, items: Iterable[Item]) -> Iterator[tuple[Item, Outcome]]:
-        return self._pool.map(self._job, task, items, self._tick)
+        return self._pool.map(self._job, task, items, self._idle)
+
+    def _idle(self) -> None:
+        tables.warm_up()  # the first wait is for the workers to start
+        self._tick()
 
     def _record(self, item: Item, outcome: Outcome) -> None:
         if self._unpacker.sets_aside(item, outcome):

@@ -15,12 +15,12 @@ import numpy as np
 
 from dicomprep.cache.shards import ShardWriter
 from dicomprep.errors import Skip
-from dicomprep.pipeline.imports import without
+from dicomprep.pipeline.imports import quickly
 from dicomprep.pipeline.items import Item, is_remote
 from dicomprep.pipeline.jobs import Job, Outcome
 
-# pydicom and numba look for these, and where they are installed that doubles the time to start.
-with without("scipy", "cffi", "requests", "tqdm", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls"):
+# pydicom and numba look for these, and where they are installed that adds half a second to the start.
+with quickly(without=["scipy", "cffi", "requests", "tqdm", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls"]):
     from dicomprep.pipeline.tasks import Tasks
     from dicomprep.readers.scan import scan
 
