@@ -10,66 +10,37 @@ import triton.language as tl
 from dicomprep.batches.plan import Plan
 from dicomprep.batches.planes import TensorPlanes, upload
 
-PLAIN_TILE, WARPED_TILE = 1024, 512  # the output pixels of each program
-INTERLEAVED_TILE = 512, 8  # the output values in each of a program's stores, and its stores
-_MOST_KEPT = 256
-_kept: dict[tuple[torch.device, bytes], torch.Tensor] = {}
+PLAIN_TILE, WARPED_TILE = (1024, 4), (256, 4)  # the output pixels and the warps of each program
 
 
 def run(planes: TensorPlanes, plan: Plan, out: torch.Tensor) -> None:
     """`out` is contiguous or channels-last."""
-    (height, width), (out_height, out_width), device = planes.shape, plan.size, out.device
-    count, warped, last = planes.counts[0] * planes.counts[1], plan.place is not None, not out.is_contiguous()
-    gather, area = planes.places is not None, out_height * out_width
-    arrays = planes.pool, planes.places if gather else planes.pool, _table(plan, device), out
-    with torch.cuda.device(device) if out.is_cuda else nullcontext():
-        if last and not warped and plan.fan == out.shape[1]:
-            block, stores = INTERLEAVED_TILE
-            tiles = -(-area // (block * stores)) * plan.fan
-            interleave_kernel[(count * tiles,)](*arrays, area, tiles, plan.fan, gather, block, stores)
-            return
-        block = WARPED_TILE if warped else PLAIN_TILE
-        tiles = -(-area // block)
+    device, count, warped = out.device, planes.counts[0] * planes.counts[1], plan.place is not None
+    table = np.tile(plan.tone, (count // len(plan.tone), 1, 1)).reshape(count, -1)  # a plane's tones, then its place
+    if plan.place is not None:
+        table = np.concatenate([table, plan.place], axis=1, dtype=np.float32)
+    block, warps = WARPED_TILE if warped else PLAIN_TILE
+    tiles = triton.cdiv(plan.size[0] * plan.size[1], block)
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         transform_kernel[(count * tiles,)](
-            *arrays,
-            height * width,
-            area,
-            height,
-            width,
-            out_height,
-            out_width,
-            len(plan.tone),
+            planes.pool,
+            planes.pool if planes.places is None else planes.places,
+            upload(table, device),
+            out,
+            planes.shape[0] * planes.shape[1],
+            plan.size[0] * plan.size[1],
+            *planes.shape,
+            *plan.size,
             tiles,
             FAN=plan.fan,
-            LANES=triton.next_power_of_2(plan.fan) if last else 0,
+            LANES=0 if out.is_contiguous() else triton.next_power_of_2(plan.fan),
             CHANNELS=out.shape[1],
-            GATHER=gather,
+            GATHER=planes.places is not None,
             WARP=warped,
             ROTATE=plan.rotates,
             BLOCK=block,
+            num_warps=warps,
         )
-
-
-def _table(plan: Plan, device: torch.device) -> torch.Tensor:
-    """A line for each of the plan's tones, followed by the plane's place if it has one.
-
-    A fixed plan's table stays on the card. It is copied at once and never freed, so any stream may read it.
-    """
-    if plan.place is not None:
-        return upload(np.concatenate([plan.tone.reshape(len(plan.place), -1), plan.place], 1, dtype="f4"), device)
-    key = device, plan.tone.tobytes()
-    if key in _kept:
-        return _kept[key]
-    if len(_kept) >= _MOST_KEPT:
-        return upload(plan.tone, device)
-    return _kept.setdefault(key, torch.from_numpy(plan.tone).to(device))
-
-
-@triton.jit
-def _plane(pool: tl.tensor, places: tl.tensor, number: tl.tensor, area: tl.tensor, GATHER: tl.constexpr) -> tl.tensor:
-    if GATHER:
-        number = tl.load(places + number)
-    return pool + number * area
 
 
 @triton.jit
@@ -133,17 +104,13 @@ def _resample(
 
 
 @triton.jit
-def _clip(value: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(value, 0.0), 1.0)
-
-
-@triton.jit
 def _shade(value: tl.tensor, tone: tl.tensor) -> tl.tensor:
-    return _clip(value * tl.load(tone) + tl.load(tone + 1)) * tl.load(tone + 2) + tl.load(tone + 3)
+    unit = tl.minimum(tl.maximum(value * tl.load(tone) + tl.load(tone + 1), 0.0), 1.0)
+    return unit * tl.load(tone + 2) + tl.load(tone + 3)
 
 
 # Triton compiles again for each argument that is 1 or a multiple of 16. Only the two areas gain from that.
-@triton.jit(do_not_specialize=["height", "width", "out_height", "out_width", "tones", "tiles"])
+@triton.jit(do_not_specialize=["height", "width", "out_height", "out_width", "tiles"])
 def transform_kernel(
     pool: tl.tensor,
     places: tl.tensor,
@@ -155,7 +122,6 @@ def transform_kernel(
     width: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
-    tones: tl.tensor,
     tiles: tl.tensor,
     FAN: tl.constexpr,
     LANES: tl.constexpr,
@@ -169,10 +135,11 @@ def transform_kernel(
     number = (tl.program_id(0) // tiles).to(tl.int64)  # pools and batches can pass 2**31 values
     pixel = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
     live = pixel < out_area
-    plane, tone = (
-        _plane(pool, places, number, area, GATHER),
-        table + tl.program_id(0) // tiles % tones * (4 * FAN + 8 * WARP),
-    )
+    if GATHER:  # noqa: SIM108
+        plane = pool + tl.load(places + number) * area
+    else:
+        plane = pool + number * area
+    tone = table + number * (4 * FAN + 8 * WARP)
     y, x, place = pixel // out_width, pixel % out_width, tone + 4 * FAN
     if ROTATE:
         cos, sin = tl.load(place + 6), tl.load(place + 7)
@@ -198,31 +165,3 @@ def transform_kernel(
         for f in tl.static_range(FAN):
             target = out + (number * FAN + f) * out_area + pixel
             tl.store(target, _shade(value, tone + 4 * f).to(out.dtype.element_ty), mask=live)
-
-
-@triton.jit(do_not_specialize=["tiles"])
-def interleave_kernel(
-    pool: tl.tensor,
-    places: tl.tensor,
-    table: tl.tensor,
-    out: tl.tensor,
-    area: tl.tensor,
-    tiles: tl.tensor,
-    FAN: tl.constexpr,
-    GATHER: tl.constexpr,
-    BLOCK: tl.constexpr,
-    STORES: tl.constexpr,
-) -> None:
-    """A whole plane to channels-last output, counted in output values so that the stores can be wide.
-
-    A program's stores lie BLOCK pixels apart, so each of its threads keeps to the same channels throughout.
-    """
-    number, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
-    first, value = tile // FAN * BLOCK * STORES, tile % FAN * BLOCK + tl.arange(0, BLOCK)
-    source, target = _plane(pool, places, number, area, GATHER) + first, out + (number * area + first) * FAN
-    tone = table + value % FAN * 4
-    gain, offset, scale, shift = tl.load(tone), tl.load(tone + 1), tl.load(tone + 2), tl.load(tone + 3)
-    for store in tl.static_range(STORES):
-        live = value < tl.minimum(area - first - store * BLOCK, BLOCK) * FAN
-        unit = _clip(_read(source, store * BLOCK + value // FAN, live) * gain + offset)
-        tl.store(target + store * BLOCK * FAN + value, (unit * scale + shift).to(out.dtype.element_ty), mask=live)

@@ -70,17 +70,17 @@ def test_the_triton_kernel_compiles(capability, words, floats, warp, rotate):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from dicomprep.batches.gpu import interleave_kernel, transform_kernel
+    from dicomprep.batches.gpu import transform_kernel
 
     constants = {"FAN": 3, "LANES": 4 * warp, "CHANNELS": 3, "GATHER": 1, "WARP": warp, "ROTATE": rotate, "BLOCK": 256}
     pointers = {"pool": f"*{words}", "places": "*i64", "table": "*fp32", "out": f"*{floats}"}
     if rotate:  # a launch turns arguments that equal 1 into constants
         constants |= {"area": 1, "out_area": 1}
-    for kernel in (transform_kernel, interleave_kernel):
-        own = {name: value for name, value in (constants | {"STORES": 2}).items() if name in kernel.arg_names}
-        signature = {name: "constexpr" if name in own else pointers.get(name, "i32") for name in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, signature, own)
-        assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"].startswith(b"\x7fELF")
+    signature = {
+        name: "constexpr" if name in constants else pointers.get(name, "i32") for name in transform_kernel.arg_names
+    }
+    source = triton.compiler.ASTSource(transform_kernel, signature, constants)
+    assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"].startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
