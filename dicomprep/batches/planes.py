@@ -66,11 +66,9 @@ class HostPlanes:
 
     def gather(self, pinned: bool = False) -> torch.Tensor:
         """A copy, as words of shape (*counts, H, W)."""
-        shape = (*self.counts, *self.shape)
-        if pinned:
-            words = torch.empty(shape, dtype=word_dtype(self.itemsize), pin_memory=True)
-        else:
-            words = torch.from_numpy(np.empty(shape, np.uint8 if self.itemsize == 1 else np.int16))
+        if not pinned:
+            return to_words(self.integers(flat=False))
+        words = torch.empty((*self.counts, *self.shape), dtype=word_dtype(self.itemsize), pin_memory=True)
         cpu.copy_planes(self.addresses, words.numpy())
         return words
 

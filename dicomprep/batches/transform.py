@@ -235,9 +235,9 @@ class BatchTransform(torch.nn.Module):
         fan = fan or len(self.mean) // each
         tones = self._tones(planes.itemsize)
         plan = fixed_plan(tones, planes.shape, fan) if warp is None else warped_plan(tones, warp, each, fan, boxes)
-        shape, like = (samples, each * fan, *plan.size), self._anchor
+        shape = (samples, each * fan, *plan.size)
         if out is None:
-            out = backends.allocate(shape, like.dtype, like.device, self.channels_last, self._recycler)
+            out = backends.allocate(shape, self.dtype, self.device, self.channels_last, self._recycler)
         elif (
             not isinstance(out, torch.Tensor)
             or (out.shape, out.dtype, out.device, out.requires_grad) != (shape, self.dtype, self.device, False)

@@ -18,8 +18,9 @@ from dicomprep.cache.schema import ARCHIVE
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pipeline.items import Item, Opener, Options
-from dicomprep.pipeline.jobs import Outcome
+from dicomprep.pipeline.jobs import Job, Outcome
 from dicomprep.pipeline.listing import litter, shown
+from dicomprep.pipeline.pools import Pool
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import IN_MEMORY
 from dicomprep.readers.sniff import ARCHIVES, HEAD, sniff
@@ -113,6 +114,19 @@ class Unpacker:
             raise Skip("not-dicom", "not a DICOM file")
         else:
             item.spool(self._scratch, head, stream)
+
+
+def survey_all(
+    items: Iterable[Item], job: Job, pool: Pool, idle: Callable[[], None] = lambda: None
+) -> Iterator[tuple[Item, Outcome]]:
+    """Each file and each member of an archive, with what its header says. The archives themselves are left out."""
+    unpacker = Unpacker(job.limits, job.storage_options, job.staging, lambda item: True)
+    for members in unpacker.rounds(items):
+        for item, outcome in pool.map(job, "survey", members, idle):
+            if outcome.skip and outcome.skip.reason == ARCHIVE:
+                unpacker.sets_aside(item, outcome)
+            else:
+                yield item, outcome
 
 
 def _zip(archive: Item, stream: IO[bytes], in_place: bool) -> Iterator[Member]:

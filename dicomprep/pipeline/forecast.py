@@ -1,14 +1,12 @@
 """A dry run: what an ingest would find, from headers alone."""
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dicomprep.cache.schema import ARCHIVE
 from dicomprep.cache.shards import plane_bytes
-from dicomprep.pipeline.archives import Unpacker
-from dicomprep.pipeline.items import Item
+from dicomprep.pipeline.archives import survey_all
 from dicomprep.pipeline.jobs import Job
 from dicomprep.pipeline.listing import Lister
 from dicomprep.pipeline.pools import Pool
@@ -23,11 +21,9 @@ def forecast(picks: Sequence[Pick], folder: Path, job: Job, pool: Pool, progress
     lister = Lister(job.storage_options, avoid=folder)
     listed = {item.url or item.path: item for pick in picks for item in lister.list(0, pick)}
     progress.start("Scanning", sum(item.weight for item in listed.values()))
-
-    def scan(members: Iterable[Item]) -> None:
-        for item, outcome in pool.map(job, "survey", members, progress.draw):
-            if unpacker.sets_aside(item, outcome) or (outcome.skip and outcome.skip.reason == ARCHIVE):
-                continue
+    with tempfile.TemporaryDirectory() as scratch:
+        job = replace(job, staging=Path(scratch))
+        for item, outcome in survey_all(listed.values(), job, pool, progress.draw):
             item.release()
             progress.advance(item.weight)
             report.bytes_in += item.weight
@@ -36,11 +32,5 @@ def forecast(picks: Sequence[Pick], folder: Path, job: Job, pool: Pool, progress
             for record in outcome.records:
                 report.files += 1
                 report.note_images(record, record["frames"])
-
-    with tempfile.TemporaryDirectory() as scratch:
-        job = replace(job, staging=Path(scratch))
-        unpacker = Unpacker(job.limits, job.storage_options, job.staging, lambda item: True)
-        for members in unpacker.rounds(listed.values()):
-            scan(members)
     report.rows, report.bytes_out = report.images, report.images * plane_bytes(job.recipe)
     warn_of_space(folder, report.bytes_out)

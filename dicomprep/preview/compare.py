@@ -2,7 +2,7 @@
 
 import random
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -12,7 +12,7 @@ import numpy as np
 
 from dicomprep.cache.shards import map_planes
 from dicomprep.errors import DicomprepError
-from dicomprep.pipeline.archives import Unpacker
+from dicomprep.pipeline.archives import survey_all
 from dicomprep.pipeline.items import Item
 from dicomprep.pipeline.jobs import Job
 from dicomprep.pipeline.listing import Lister
@@ -33,7 +33,7 @@ def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, jo
         picks = resolve(sources, job.storage_options)
         listed = list(islice((item for pick in picks for item in lister.list(0, pick)), _CANDIDATES))
         random.Random(0).shuffle(listed)
-        for item in _images(listed, job, pool):
+        for item in (item for item, outcome in survey_all(listed, job, pool) if not outcome.skip):
             row = [_tile(item, name, replace(job, recipe=recipe), pool) for name, recipe in recipes.items()]
             if all(row):
                 tiles[item.path] = list(filter(None, row))
@@ -42,14 +42,6 @@ def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, jo
     if not tiles:
         raise DicomprepError("No image was found in the sources. `dicomprep ingest --dry-run` says what they hold.")
     return dict(sorted(tiles.items()))
-
-
-def _images(items: list[Item], job: Job, pool: Pool) -> Iterator[Item]:
-    unpacker = Unpacker(job.limits, job.storage_options, job.staging, lambda item: True)
-    for members in unpacker.rounds(items):
-        for item, outcome in pool.map(job, "survey", members):
-            if not unpacker.sets_aside(item, outcome) and not outcome.skip:
-                yield item
 
 
 def _tile(item: Item, name: str, job: Job, pool: Pool) -> Tile | None:

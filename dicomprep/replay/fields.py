@@ -16,8 +16,6 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    if type(value) is np.ndarray:
-        return value
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
