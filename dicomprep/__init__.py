@@ -11,9 +11,9 @@ __version__ = "0.1.0"
 _MODULES = {
     "batches.augment": ["Augment"],
     "batches.dataset": ["CacheDataset"],
-    "batches.labels": ["Labels", "join_labels"],
+    "labels.join": ["Labels", "join_labels"],
     "batches.loader": ["Batch", "Loader"],
-    "batches.splits": ["kfold", "split"],
+    "labels.splits": ["kfold", "split"],
     "batches.transform": ["BatchTransform"],
     "batches.warp": ["Warp"],
     "cache.reader": ["Cache"],
@@ -37,17 +37,17 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 if TYPE_CHECKING:
     from dicomprep.batches.augment import Augment as Augment
     from dicomprep.batches.dataset import CacheDataset as CacheDataset
-    from dicomprep.batches.labels import Labels as Labels
-    from dicomprep.batches.labels import join_labels as join_labels
     from dicomprep.batches.loader import Batch as Batch
     from dicomprep.batches.loader import Loader as Loader
-    from dicomprep.batches.splits import kfold as kfold
-    from dicomprep.batches.splits import split as split
     from dicomprep.batches.transform import BatchTransform as BatchTransform
     from dicomprep.batches.warp import Warp as Warp
     from dicomprep.cache.reader import Cache as Cache
     from dicomprep.cache.stacks import Stack as Stack
     from dicomprep.errors import DicomprepError as DicomprepError
+    from dicomprep.labels.join import Labels as Labels
+    from dicomprep.labels.join import join_labels as join_labels
+    from dicomprep.labels.splits import kfold as kfold
+    from dicomprep.labels.splits import split as split
     from dicomprep.limits import Limits as Limits
     from dicomprep.models.classifier import Classifier as Classifier
     from dicomprep.models.resnet import load_resnet as load_resnet

@@ -155,7 +155,8 @@ def _spell(settings: Mapping[str, object]) -> str:
 
 def differences(one: Recipe, other: Recipe) -> str:
     """Such as "size=224 against size=256"."""
-    a, b = one.to_dict(), other.to_dict()
+    a = one.to_dict()
+    b = other.to_dict()
     return " against ".join(_spell({key: side[key] for key in a if a[key] != b[key]}) for side in (a, b))
 
 

@@ -1,1 +1,1 @@
-"""From a cache to model input: the transform, loading, labels and splits."""
+"""From a cache to model input: the transform, augmentation, the loader and its samplers."""

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from dicomprep.batches.loader import check_transform
-from dicomprep.batches.samples import select
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import RowError, SettingError
+from dicomprep.labels.selection import select
 
 
 class CacheDataset(torch.utils.data.Dataset):
@@ -32,7 +32,8 @@ class CacheDataset(torch.utils.data.Dataset):
         labels: Any = None,
         rows: Any = None,
     ) -> None:
-        self.cache, self.transform = as_cache(cache), check_transform(transform)
+        self.cache = as_cache(cache)
+        self.transform = check_transform(transform)
         selected, self._labels = select(self.cache, rows, labels)
         self._length = len(selected)
         self._rows = None if np.array_equal(selected, np.arange(self._length)) else selected  # keeps pickles small

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dicomprep.batches import planes as plane_sources
-from dicomprep.batches.memory import as_device, check_room
 from dicomprep.batches.order import Order
-from dicomprep.batches.planes import Planes, TensorPlanes, upload, word_dtype
-from dicomprep.batches.samples import select
-from dicomprep.batches.threads import side_by_side
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.disk import PathLike
+from dicomprep.engine import planes as plane_sources
+from dicomprep.engine.memory import as_device, check_room
+from dicomprep.engine.planes import Planes, TensorPlanes, upload, word_dtype
+from dicomprep.engine.threads import side_by_side
 from dicomprep.errors import SettingError, one_of, whole
+from dicomprep.labels.selection import select
 
 
 class Batch(NamedTuple):
@@ -67,14 +67,16 @@ class Loader:
         world_size: int | None = None,
         prefetch: int = 2,
     ) -> None:
-        self.cache, self.transform = as_cache(cache), check_transform(transform)
+        self.cache = as_cache(cache)
+        self.transform = check_transform(transform)
         self.device = as_device(device or (transform.device if transform else "cpu"))
         self.rows, self._labels = select(self.cache, rows, labels)
         if balance and (self._labels is None or self._labels.ndim != 1 or self._labels.dtype.kind != "i"):
             raise SettingError("balance needs labels of one class for each row.")
         if block is not None and not (shuffle or balance):
             raise SettingError("block is a way to shuffle, so it needs shuffle=True.")
-        self._classes, self._prefetch = self._labels if balance else None, whole("prefetch", prefetch, 0)
+        self._classes = self._labels if balance else None
+        self._prefetch = whole("prefetch", prefetch, 0)
         block = None if block is None else whole("block", block)
         self._order = Order(
             len(self.rows),
@@ -105,7 +107,9 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. A position that `load_state_dict` set within it stays."""
         if whole("epoch", epoch, 0) != self._epoch or self._begun:
-            self._epoch, self._batch, self._begun = epoch, 0, False
+            self._epoch = epoch
+            self._batch = 0
+            self._begun = False
 
     def state_dict(self) -> dict[str, int]:
         """Where the next batch would come from. It is the same on all ranks."""
@@ -119,11 +123,14 @@ class Loader:
         for name, own in self.state_dict().items():
             if name not in state or (name not in ("epoch", "batch") and state[name] != own):
                 raise SettingError(f"The state's {name} is {state.get(name)}, but this loader's is {own}.")
-        self._epoch, self._batch, self._begun = state["epoch"], state["batch"], False
+        self._epoch = state["epoch"]
+        self._batch = state["batch"]
+        self._begun = False
 
     def __iter__(self) -> Iterator[Batch]:
         if self._begun:
-            self._epoch, self._batch = self._epoch + 1, 0
+            self._epoch = self._epoch + 1
+            self._batch = 0
         self._begun = True
         # A copy, which neither moves the caller's transform nor sees its mode change in mid-epoch.
         transform = self.transform and copy.deepcopy(self.transform, {id(r := self.transform._recycler): r})
@@ -158,7 +165,8 @@ class Loader:
             threads.shutdown(cancel_futures=True)
 
     def _make(self, samples: np.ndarray, transform: BatchTransform | None, seed: list[int]) -> Batch:
-        planes, warp = self._planes(self._sources[samples]), None
+        planes = self._planes(self._sources[samples])
+        warp = None
         if transform is None:
             images = planes.to(self.device).integers(flat=True)
         else:
@@ -187,7 +195,8 @@ class Loader:
         """Copy the rows that are needed, and count `_sources` within the copy from now on."""
         if keep == "disk":
             return None
-        recipe, device = self.cache.recipe, self.device if keep == "device" else torch.device("cpu")
+        recipe = self.cache.recipe
+        device = self.device if keep == "device" else torch.device("cpu")
         rows, places = np.unique(self._sources, return_inverse=True)
         check_room(len(rows) * plane_bytes(recipe), device, f"Keeping {len(rows):,} planes", "Use keep='disk'.")
         pool = torch.empty((len(rows), *recipe.shape), dtype=word_dtype(np.dtype(recipe.dtype).itemsize), device=device)

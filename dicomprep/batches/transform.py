@@ -8,16 +8,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from dicomprep.batches import backends
-from dicomprep.batches import planes as plane_sources
 from dicomprep.batches.augment import Augment
-from dicomprep.batches.plain import to_float
-from dicomprep.batches.plan import fixed_plan, warped_plan
-from dicomprep.batches.planes import Planes
-from dicomprep.batches.recycling import Recycler
-from dicomprep.batches.tones import channel_tones, tone_table
 from dicomprep.batches.warp import Warp, as_boxes
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.engine import planes as plane_sources
+from dicomprep.engine import renderer as backends
+from dicomprep.engine.backends.plain import to_float
+from dicomprep.engine.plan import fixed_plan, warped_plan
+from dicomprep.engine.planes import Planes
+from dicomprep.engine.recycling import Recycler
+from dicomprep.engine.tones import channel_tones, tone_table
 from dicomprep.errors import SettingError, one_of, whole
 from dicomprep.recipe import Recipe, parse_size, parse_window
 
@@ -80,7 +80,8 @@ class BatchTransform(torch.nn.Module):
             raise SettingError(f"augment must be a dp.Augment, such as dp.Augment(hflip=0.5), not {augment!r}.")
         if augment and augment.random_crop and self.crop is None:
             raise SettingError("random_crop needs the transform's crop, such as crop=224.")
-        self.augment, self.channels_last = augment, bool(channels_last)
+        self.augment = augment
+        self.channels_last = bool(channels_last)
         self.backend = one_of("backend", backend, backends.BACKENDS)
         if seed is None:
             seed = int(torch.randint(2**62, ())) if augment else 0
@@ -184,7 +185,8 @@ class BatchTransform(torch.nn.Module):
         return self._draw(count, shape, boxes, (rng or self._rng()) if self.augment and self.training else None)
 
     def _draw(self, count: int, shape: Sequence[int], boxes: Any, rng: np.random.Generator | None) -> Warp:
-        extent, crop = np.array(shape[::-1]), np.array((self.crop or shape)[::-1])
+        extent = np.array(shape[::-1])
+        crop = np.array((self.crop or shape)[::-1])
         size = self.size or self.crop or (shape[0], shape[1])
         if boxes is not None:
             boxes = as_boxes(boxes, count)
@@ -264,7 +266,8 @@ class BatchTransform(torch.nn.Module):
         x = to_float(plane_sources.to_words(batch).to(self.device))
         x = x[:, None] if x.ndim == 3 else x
         if self.crop:
-            top, left = round((x.shape[2] - self.crop[0]) / 2), round((x.shape[3] - self.crop[1]) / 2)
+            top = round((x.shape[2] - self.crop[0]) / 2)
+            left = round((x.shape[3] - self.crop[1]) / 2)
             x = x[..., top : top + self.crop[0], left : left + self.crop[1]]
         if self.size:
             x = F.interpolate(x, self.size, mode="bilinear", antialias=True)

@@ -77,7 +77,8 @@ class Warp:
         if isinstance(masks, torch.Tensor):
             return torch.from_numpy(self.move_masks(masks.cpu().numpy())).to(masks.device)
         masks = self._per_sample(np.asarray(masks), "masks", None)
-        (height, width), (linear, shift) = masks.shape[-2:], self._affine()
+        height, width = masks.shape[-2:]
+        linear, shift = self._affine()
         centres = np.stack(np.meshgrid(np.arange(self.size[1]), np.arange(self.size[0])), axis=-1) + 0.5
         moved = np.empty((*masks.shape[:-2], *self.size), masks.dtype)
         for i, (x0, y0, x1, y1) in enumerate(self.boxes):
@@ -93,9 +94,11 @@ class Warp:
         return values
 
     def _affine(self) -> tuple[np.ndarray, np.ndarray]:
-        size, radians = np.array(self.size[::-1]), np.radians(self.angles)
+        size = np.array(self.size[::-1])
+        radians = np.radians(self.angles)
         zoom = size / (self.boxes[:, 2:] - self.boxes[:, :2]) * np.where(self.flips, -1, 1)
-        cos, sin = np.cos(radians), np.sin(radians)
+        cos = np.cos(radians)
+        sin = np.sin(radians)
         linear = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2) * zoom[:, None]
         centres = (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
         return linear, size / 2 - (linear @ centres[..., None])[..., 0]

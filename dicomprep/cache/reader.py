@@ -14,8 +14,8 @@ from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stacks import COLUMNS, Stack, find_stacks
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, RowError, SettingError
-from dicomprep.pixels.geometry import Geometry
 from dicomprep.recipe import Recipe
+from dicomprep.space.geometry import Geometry
 from dicomprep.text import count
 
 
@@ -95,7 +95,8 @@ class Cache:
 
     def take(self, rows: Any, out: np.ndarray | None = None) -> np.ndarray:
         """A copy of the planes of `rows`, of shape `rows.shape + (H, W)`."""
-        snapshot, rows = self._snapshot, self._check(rows)
+        snapshot = self._snapshot
+        rows = self._check(rows)
         shape = (*rows.shape, *self.recipe.shape)
         if out is None:
             out = np.empty(shape, self.recipe.dtype)

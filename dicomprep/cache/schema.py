@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-_TEXT, _INT, _REAL = pa.string(), pa.int32(), pa.float64()
+_TEXT = pa.string()
+_INT = pa.int32()
+_REAL = pa.float64()
 
 #: One record for each row.
 INDEX = pa.schema(

@@ -34,7 +34,9 @@ class ShardWriter:
     """Appends planes with ordinary writes, so that a full disk is an error and not a signal."""
 
     def __init__(self, path: Path, recipe: Recipe, hashed: bool = True) -> None:
-        self.path, self.length, self._recipe = path, 0, recipe
+        self.path = path
+        self.length = 0
+        self._recipe = recipe
         self._hash = xxhash.xxh3_64() if hashed else None
         self._file = open(path, "wb")  # noqa: SIM115
         self._file.write(header(recipe, 0))
@@ -65,7 +67,8 @@ class ShardWriter:
 
 def trim(folder: Path, part: Part, recipe: Recipe) -> None:
     """Cut off the planes that an interrupted run wrote after its last commit."""
-    path, size = folder / part.file, HEADER_BYTES + part.length * plane_bytes(recipe)
+    path = folder / part.file
+    size = HEADER_BYTES + part.length * plane_bytes(recipe)
     if path.exists() and path.stat().st_size > size:
         with open(path, "r+b") as file:
             file.write(header(recipe, part.length))

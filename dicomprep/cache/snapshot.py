@@ -18,14 +18,16 @@ class Snapshot:
     """The tables are mapped at once, since a writer may remove their files; shards when first needed."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, Manifest.read(folder)
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
         while True:
             try:
                 parts = self.manifest.index + self.manifest.files
                 self._data = {part.file: map_file(folder / part.file) for part in parts}
                 break
             except OSError as error:
-                failed, self.manifest = self.manifest, Manifest.read(folder)
+                failed = self.manifest
+                self.manifest = Manifest.read(folder)
                 if failed == self.manifest:  # else a commit came in between
                     raise DicomprepError(
                         f"Can't read the table {error.filename}: {cause(error)}. "

@@ -121,7 +121,9 @@ def _by_time(records: list[Record]) -> list[Stack]:
 def _untangle(records: list[Record], places: dict[int, int]) -> list[list[Record]]:
     """Split records, which come in order of Instance Number, into volumes that visit no position twice."""
     visits: Counter[int] = Counter()
-    visit, runs, current = {}, list[list[Record]](), set[int]()
+    visit = {}
+    runs = list[list[Record]]()
+    current = set[int]()
     for record in records:
         place = places[record["row"]]
         visits[place] += 1
@@ -153,9 +155,11 @@ def _places(records: list[Record]) -> dict[int, int]:
 
 def _stack(records: list[Record], time_point: int = 0) -> Stack:
     first = records[0]
-    gaps, tilt = [], None
+    gaps = []
+    tilt = None
     if len(records) > 1 and first["position"]:
-        origins, normal = np.array([r["position"] for r in records]), _normal(first)
+        origins = np.array([r["position"] for r in records])
+        normal = _normal(first)
         line = origins[-1] - origins[0]
         if line @ normal > _SAME_PLACE:
             gaps = np.diff(origins @ normal).tolist()

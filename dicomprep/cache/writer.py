@@ -67,7 +67,9 @@ class _Log:
 
 class CacheWriter:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest, self.recipe = folder, manifest, manifest.recipe
+        self.folder = folder
+        self.manifest = manifest
+        self.recipe = manifest.recipe
         self._logs = {"index": _Log(), "files": _Log()}
         self._schemas = {"index": index_schema(manifest.tags), "files": FILES}
         self._shard: shards.ShardWriter | None = None
@@ -138,7 +140,8 @@ class CacheWriter:
                 log.tables.insert(0, tables.read_part(self.folder / last.file, last, map_file(self.folder / last.file)))
             table = tables.join(log.tables, self._schemas[kind])
             parts.append(tables.write_part(self.folder, kind, tables.latest_files(table) if kind == "files" else table))
-            log.tables, self.manifest.compact = [], False
+            log.tables = []
+            self.manifest.compact = False
         self._publish(absorbed)
 
     def checkpoint(self) -> None:

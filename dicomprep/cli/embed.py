@@ -29,7 +29,7 @@ def command(
     common.spare_caches(output)
     opened = Cache(cache)  # before torch, which takes seconds to load
 
-    from dicomprep.batches.memory import as_device
+    from dicomprep.engine.memory import as_device
     from dicomprep.models.embed import write_features
     from dicomprep.pipeline.progress import Progress
 

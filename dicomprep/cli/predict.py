@@ -28,7 +28,7 @@ def command(
     as_json: common.Json = False,
 ) -> None:
     """Score images with a checkpoint, preprocessed just as in training."""
-    from dicomprep.batches.memory import as_device
+    from dicomprep.engine.memory import as_device
     from dicomprep.models.classifier import Classifier
     from dicomprep.models.predictions import predict, write_records
 

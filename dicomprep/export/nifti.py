@@ -12,8 +12,8 @@ from dicomprep.cache.stacks import Stack
 from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.export.files import check_empty, write_table
-from dicomprep.pixels.geometry import Geometry
 from dicomprep.pixels.hounsfield import to_hu
+from dicomprep.space.geometry import Geometry
 
 _COLUMNS = ("path", "position", "orientation", "spacing_y", "spacing_x", "slice_thickness", "flags")
 _OFF_GRID = 0.05  # of a voxel: how far a slice may lie from where the volume puts it
@@ -60,7 +60,8 @@ def _volume(cache: Cache, stack: Stack, records: list[dict[str, Any]]) -> sitk.I
     if not stack.even:
         raise _Refused(f"its spacing is uneven, from {min(stack.gaps):.4g} to {max(stack.gaps):.4g} mm")
     corners = np.array([_corners(record) for record in records])  # (slices, 3 points, xyz)
-    origin, axes = corners[0, 0], corners[0, 1:] - corners[0, 0]
+    origin = corners[0, 0]
+    axes = corners[0, 1:] - corners[0, 0]
     normal = np.cross(first["orientation"][:3], first["orientation"][3:])
     gap = float(np.mean(stack.gaps)) if stack.gaps else abs(first["slice_thickness"] or 1.0)
     axes = np.array([*axes, normal / np.linalg.norm(normal) * gap])

@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from dicomprep.batches.loader import Loader
-from dicomprep.batches.targets import KINDS
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, cause, check_version, one_of
+from dicomprep.labels.targets import KINDS
 from dicomprep.models.resnet import from_state
 from dicomprep.recipe import Recipe, as_recipe, differences
 
@@ -46,8 +46,11 @@ class Classifier(torch.nn.Module):
         super().__init__()
         if not isinstance(transform, BatchTransform):
             raise SettingError(f"transform must be the dp.BatchTransform used in training, not {transform!r}.")
-        self.transform, self.model, self.recipe = transform, model, as_recipe(recipe)
-        self.names, self.kind = [str(name) for name in names], one_of("kind", kind, KINDS)
+        self.transform = transform
+        self.model = model
+        self.recipe = as_recipe(recipe)
+        self.names = [str(name) for name in names]
+        self.kind = one_of("kind", kind, KINDS)
         outputs = next((len(p) for name, p in model.named_parameters() if name.endswith("fc.weight")), None)
         if len(set(self.names)) != len(self.names) or outputs not in (None, len(self.names)):
             raise SettingError(
@@ -127,7 +130,8 @@ def outputs(
     model: torch.nn.Module, transform: BatchTransform, cache: Cache, rows: Any, batch_size: int
 ) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
     """Each batch's rows and float32 outputs, without augmentation. The model's mode is left as it was."""
-    weight, modes = next(model.parameters()), [(module, module.training) for module in model.modules()]
+    weight = next(model.parameters())
+    modes = [(module, module.training) for module in model.modules()]
     transform = copy.deepcopy(transform).eval().to(weight.dtype)
     model.eval()
     try:

@@ -31,13 +31,15 @@ def write_features(
     if is_checkpoint(weights):
         classifier = Classifier.load(weights)
         classifier.check_cache(cache)
-        model, transform = classifier.model, classifier.transform
+        model = classifier.model
+        transform = classifier.transform
     else:  # Hounsfield units fill a sliver of their range, which a pretrained model would see as black
         model = load_resnet(weights, channels=3)
         transform = BatchTransform(windows=_CT_CHANNELS if cache.recipe.window == "hu" else None)
     shape = len(cache), model.get_parameter("fc.weight").shape[1]
     model.fc = torch.nn.Identity()
-    gap, written = np.full(shape[1], np.nan, np.float32).tobytes(), 0
+    gap = np.full(shape[1], np.nan, np.float32).tobytes()
+    written = 0
     with replacing(path) as temporary, temporary.open("wb") as file:
         npy.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
         for rows, features in outputs(model.to(device), transform, cache, None, batch_size):

@@ -46,7 +46,8 @@ def _records(classifier: Classifier, cache: Cache, batch_size: int) -> list[Reco
     """One for each frame. A dropped copy gets the scores of the image that was kept."""
     scores = classifier.predict(cache, batch_size=batch_size)
     index = cache.columns("source", *_COLUMNS).to_pylist()
-    copies, roots = defaultdict(list), cache.sources
+    copies = defaultdict(list)
+    roots = cache.sources
     for skip in cache.skipped.to_pylist():
         if (row := skip["duplicate_of"]) is not None:
             copies[index[row]["source"], index[row]["path"]].append(

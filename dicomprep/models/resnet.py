@@ -38,10 +38,8 @@ def load_resnet(
         model.fc = torch.nn.Linear(model.fc.in_features, whole("outputs", outputs))
     if channels is not None and whole("channels", channels) != model.conv1.in_channels:
         grey = model.conv1.weight.detach().sum(dim=1, keepdim=True)
-        model.conv1.weight, model.conv1.in_channels = (
-            torch.nn.Parameter(grey.repeat(1, channels, 1, 1) / channels),
-            channels,
-        )
+        model.conv1.weight = torch.nn.Parameter(grey.repeat(1, channels, 1, 1) / channels)
+        model.conv1.in_channels = channels
     return model.eval()
 
 

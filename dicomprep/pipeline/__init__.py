@@ -1,1 +1,1 @@
-"""From sources to a cache: listing, workers, bookkeeping and reports."""
+"""An ingest run: what to read, what to record, and the report."""

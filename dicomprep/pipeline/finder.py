@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from dicomprep.errors import DicomprepError
-from dicomprep.pipeline import remote
-from dicomprep.pipeline.archives import Unpacker
-from dicomprep.pipeline.items import Item, Opener, is_remote
-from dicomprep.pipeline.jobs import Job
 from dicomprep.pipeline.ledger import Key, Ledger, parents
-from dicomprep.pipeline.listing import Lister
-from dicomprep.pipeline.sources import Pick
+from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.readers.blame import blaming_the_file
+from dicomprep.sources import remote
+from dicomprep.sources.archives import Unpacker
+from dicomprep.sources.items import Item, Opener, is_remote
+from dicomprep.sources.listing import Lister
+from dicomprep.sources.picks import Pick
 
 _WITNESSES = 8  # files that are compared to tell a moved source from a new one
 
@@ -76,7 +76,9 @@ def _exists(root: str, job: Job) -> bool:
 
 def _holds_the_same(root: str, source: int, ledger: Ledger, job: Job) -> bool:
     """Names alone won't do: every scanner's export has its IM0001."""
-    digests, votes, opener = ledger.digests(source), [], Opener(job.storage_options)
+    digests = ledger.digests(source)
+    votes = []
+    opener = Opener(job.storage_options)
     for item in islice(_find_under(root, source, digests, job), _WITNESSES):
         try:
             with blaming_the_file(), opener.blob(item) as blob:

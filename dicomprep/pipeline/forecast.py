@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from dicomprep.cache.shards import plane_bytes
-from dicomprep.pipeline.archives import survey_all
-from dicomprep.pipeline.jobs import Job
-from dicomprep.pipeline.listing import Lister
-from dicomprep.pipeline.pools import Pool
 from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.report import Report
 from dicomprep.pipeline.run import warn_of_space
-from dicomprep.pipeline.sources import Pick
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.pools import Pool
+from dicomprep.sources.archives import survey_all
+from dicomprep.sources.listing import Lister
+from dicomprep.sources.picks import Pick
 
 
 def forecast(picks: Sequence[Pick], folder: Path, job: Job, pool: Pool, progress: Progress, report: Report) -> None:
@@ -32,5 +32,6 @@ def forecast(picks: Sequence[Pick], folder: Path, job: Job, pool: Pool, progress
             for record in outcome.records:
                 report.files += 1
                 report.note_images(record, record["frames"])
-    report.rows, report.bytes_out = report.images, report.images * plane_bytes(job.recipe)
+    report.rows = report.images
+    report.bytes_out = report.images * plane_bytes(job.recipe)
     warn_of_space(folder, report.bytes_out)

@@ -12,17 +12,17 @@ from dicomprep.cache.writer import writing
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.limits import Limits
-from dicomprep.pipeline.cluster import DaskPool
 from dicomprep.pipeline.forecast import forecast
-from dicomprep.pipeline.items import is_remote
-from dicomprep.pipeline.jobs import Job
-from dicomprep.pipeline.pools import LocalPool
 from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.report import Report
 from dicomprep.pipeline.run import Run
 from dicomprep.pipeline.selection import Selection, Where, Words, keywords
-from dicomprep.pipeline.sources import Sources, resolve
+from dicomprep.pipeline.workers.cluster import DaskPool
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.pools import LocalPool
 from dicomprep.recipe import Recipe, as_recipe
+from dicomprep.sources.items import is_remote
+from dicomprep.sources.picks import Sources, resolve
 from dicomprep.text import count, printable
 
 
@@ -70,7 +70,8 @@ def ingest(
     started = time.monotonic()
     selection = Selection.parse(formats, modality, where, localizers)
     job = Job(as_recipe(recipe), limits or Limits(), selection, (), dict(storage_options or {}), mapped=True)
-    folder, tags = cache_folder(cache), keywords(tags)
+    folder = cache_folder(cache)
+    tags = keywords(tags)
     workers = None if workers is None else whole("workers", workers)
     picks = resolve(sources, job.storage_options)
     report = Report(str(cache), dry_run)

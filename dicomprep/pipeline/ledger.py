@@ -9,8 +9,8 @@ import pyarrow as pa
 from dicomprep.cache.schema import ARCHIVE
 from dicomprep.cache.shards import checksum
 from dicomprep.glossary import FAILURES
-from dicomprep.pipeline.items import Item
-from dicomprep.pipeline.jobs import Job
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.sources.items import Item
 
 Key = tuple[int, str]
 _RETRIED = {*FAILURES, "link"}
@@ -18,13 +18,15 @@ _RETRIED = {*FAILURES, "link"}
 
 def settings_of(job: Job) -> dict[str | None, int]:
     """By a record's reason, a hash of the settings that could change it. Other reasons hold for good."""
-    tags, selection = checksum(ascii(job.tags).encode()), checksum(ascii(tuple(job.selection)).encode())
+    tags = checksum(ascii(job.tags).encode())
+    selection = checksum(ascii(tuple(job.selection)).encode())
     return {None: tags, "filtered": selection, "other-format": selection, ARCHIVE: tags ^ selection}
 
 
 class Ledger:
     def __init__(self, files: pa.Table, job: Job) -> None:
-        self._files, self._settings = files, settings_of(job)
+        self._files = files
+        self._settings = settings_of(job)
         self._sources, self._paths, self._reasons, self._sizes, self._stamps, self._made_with = (
             files[name].to_pylist() for name in ("source", "path", "reason", "size", "stamp", "settings")
         )

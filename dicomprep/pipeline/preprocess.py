@@ -11,14 +11,14 @@ import numpy as np
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.limits import Limits
-from dicomprep.pipeline.items import Item, Opener, filesystem, is_remote
-from dicomprep.pipeline.jobs import Job
-from dicomprep.pipeline.listing import litter
 from dicomprep.pipeline.selection import Selection, Words
 from dicomprep.pipeline.series import Measured, assign_ranges
-from dicomprep.pipeline.tasks import Tasks
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.tasks import Tasks
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.recipe import Recipe, as_recipe
+from dicomprep.sources.items import Item, Opener, filesystem, is_remote
+from dicomprep.sources.listing import litter
 from dicomprep.text import printable
 
 File = PathLike | bytes
@@ -46,7 +46,8 @@ def preprocess(
     files: list[Any] = [source] if alone else list(source)  # type: ignore[arg-type]
     if not files:
         raise SettingError("preprocess needs at least one file.")
-    tasks, planes = Tasks(job), []
+    tasks = Tasks(job)
+    planes = []
     with closing(tasks.opener):
         items = [_item(number, file, tasks.opener) for number, file in enumerate(files)]
         if job.recipe.scope == "series":

@@ -13,12 +13,16 @@ class Progress:
     """Counts files, and measures the way to go in bytes, since archives don't say how many files they hold."""
 
     def __init__(self, shown: bool, unit: str = "files") -> None:
-        self._shown, self._unit = shown, unit
+        self._shown = shown
+        self._unit = unit
         self._bar: Any = None
         self.start("Listing", 0)
 
     def start(self, step: str, total: int) -> None:
-        self._step, self.total, self.done, self._files = step, total, 0, 0
+        self._step = step
+        self.total = total
+        self.done = 0
+        self._files = 0
         self._started = self._drawn = time.monotonic()
         if self._shown and total and not sys.stderr.isatty():
             print(f"{step}...", file=sys.stderr, flush=True)
@@ -35,7 +39,8 @@ class Progress:
         terminal = sys.stderr.isatty()
         if not terminal and now - self._drawn < _LINE_EVERY:
             return
-        self._drawn, elapsed = now, now - self._started
+        self._drawn = now
+        elapsed = now - self._started
         text = f"{self._files:,} {self._unit}, {self._files / elapsed:,.0f} {self._unit}/s"
         share = min(self.done / self.total, 1.0) if self.total else None
         if share:

@@ -9,10 +9,10 @@ from dicomprep.cache.schema import ARCHIVE, NO_SHARD
 from dicomprep.cache.shards import HEADER_BYTES, plane_bytes
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import Skip
-from dicomprep.pipeline.items import Item
-from dicomprep.pipeline.jobs import Job, Outcome
 from dicomprep.pipeline.ledger import Ledger, settings_of
 from dicomprep.pipeline.report import Report
+from dicomprep.pipeline.workers.jobs import Job, Outcome
+from dicomprep.sources.items import Item
 
 Record = dict[str, Any]
 
@@ -21,7 +21,10 @@ class Recorder:
     """Records each file at most once; for a second go, checkpoint the writer and make a new recorder."""
 
     def __init__(self, writer: CacheWriter, job: Job, report: Report) -> None:
-        self._writer, self._job, self._report, self._settings = writer, job, report, settings_of(job)
+        self._writer = writer
+        self._job = job
+        self._report = report
+        self._settings = settings_of(job)
         self._before = writer.before
         self.ledger = Ledger(self._before.files, job)
         self.staged = StagedPlanes(writer, job.adopt)
@@ -79,8 +82,10 @@ class Recorder:
             self._put(entry)
 
     def _keep(self, entry: Record, records: list[Record]) -> None:
-        old_rows, report = entry["rows"], self._report
-        rows, written = [], 0
+        old_rows = entry["rows"]
+        report = self._report
+        rows = []
+        written = 0
         for frame, record in enumerate(records):
             old = self._old_row(old_rows[frame]) if frame < len(old_rows) else None
             record.update(source=entry["source"], path=entry["path"], revision=0)
@@ -88,7 +93,8 @@ class Recorder:
             if old:
                 record["revision"] = old["revision"] + (old["checksum"] != record["checksum"])
             if old and old["checksum"] == record["checksum"] and old["shard"] != NO_SHARD:
-                record["shard"], record["slot"] = old["shard"], old["slot"]
+                record["shard"] = old["shard"]
+                record["slot"] = old["slot"]
             else:
                 record["shard"], record["slot"] = self.staged.store(record["slot"])
                 report.note_images(record)
@@ -121,7 +127,9 @@ class StagedPlanes:
     """Moves planes from the file that a worker left for one batch into the cache."""
 
     def __init__(self, writer: CacheWriter, adopt: bool) -> None:
-        self._writer, self._adopt, self.plane_bytes = writer, adopt, plane_bytes(writer.recipe)
+        self._writer = writer
+        self._adopt = adopt
+        self.plane_bytes = plane_bytes(writer.recipe)
         self._part: Part | None = None
         self._file: IO[bytes] | None = None
         self._shard: int | None = None
@@ -134,7 +142,9 @@ class StagedPlanes:
             self._file.close()
         if self._part:
             (self._writer.staging / self._part.file).unlink(missing_ok=True)
-        self._part, self._file, self._shard = part, None, None
+        self._part = part
+        self._file = None
+        self._shard = None
 
     def read(self, slot: int) -> bytes:
         assert self._part is not None

@@ -12,25 +12,30 @@ from dicomprep.cache import tables
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.pipeline import finder
-from dicomprep.pipeline.archives import Unpacker
-from dicomprep.pipeline.items import Item
-from dicomprep.pipeline.jobs import Job, Outcome
 from dicomprep.pipeline.ledger import Key
-from dicomprep.pipeline.listing import Lister
-from dicomprep.pipeline.pools import Pool
 from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.recorder import Recorder
 from dicomprep.pipeline.report import Report
-from dicomprep.pipeline.sources import Pick
 from dicomprep.pipeline.survey import SurveyNotes
+from dicomprep.pipeline.workers.jobs import Job, Outcome
+from dicomprep.pipeline.workers.pools import Pool
+from dicomprep.sources.archives import Unpacker
+from dicomprep.sources.items import Item
+from dicomprep.sources.listing import Lister
+from dicomprep.sources.picks import Pick
 from dicomprep.text import byte_size, count
 
-FIRST_COMMIT, COMMIT_EVERY = 1.0, 10.0  # seconds; the gap doubles from one to the other
+FIRST_COMMIT = 1.0
+COMMIT_EVERY = 10.0  # seconds; the gap doubles from one to the other
 
 
 class Run:
     def __init__(self, writer: CacheWriter, job: Job, pool: Pool, progress: Progress, report: Report) -> None:
-        self._writer, self._job, self._pool, self._progress, self._report = writer, job, pool, progress, report
+        self._writer = writer
+        self._job = job
+        self._pool = pool
+        self._progress = progress
+        self._report = report
         self._recorder = Recorder(writer, job, report)
         self._unpacker = Unpacker(job.limits, job.storage_options, job.staging, self._is_wanted)
         self._seen: set[Key] = set()
@@ -53,7 +58,8 @@ class Run:
             self._recorder.staged.move_to(None)
 
     def _ingest(self, picks: Sequence[Pick]) -> None:
-        writer, ledger = self._writer, self._recorder.ledger
+        writer = self._writer
+        ledger = self._recorder.ledger
         roots = list(dict.fromkeys(pick.root for pick in picks))
         numbers = finder.number_sources(roots, writer.manifest.sources, ledger, self._job)
         lister = Lister(self._job.storage_options, avoid=writer.folder)
@@ -124,7 +130,8 @@ class Run:
             return
         self._whole = False
         self._writer.commit()
-        self._whole, self._committed = True, self._recorder.recorded
+        self._whole = True
+        self._committed = self._recorder.recorded
         self._gap = min(2 * self._gap, COMMIT_EVERY)
         self._commit_at = time.monotonic() + self._gap
         if done := self._progress.done:
@@ -137,7 +144,8 @@ class Run:
         total = self._progress.total
         self._progress.start("Grouping", total)
         surveyed = self._survey(items)
-        uids, known = {uid for _, uid in surveyed if uid}, {item.key for item, _ in surveyed}
+        uids = {uid for _, uid in surveyed if uid}
+        known = {item.key for item, _ in surveyed}
         siblings: set[Key] = set()
         if uids:
             self._restart_recorder()
@@ -163,7 +171,8 @@ class Run:
         def keep(item: Item, uid: str | None) -> None:
             if item.data is not None:
                 item.spool(self._job.staging, item.data)
-            item.known_digest, surveyed[item.key] = None, (item, uid)
+            item.known_digest = None
+            surveyed[item.key] = (item, uid)
             self._progress.advance(item.weight)
 
         def unknown() -> Iterator[Item]:
@@ -197,7 +206,8 @@ class Run:
             self._whole = False
             self._writer.checkpoint()
             self._recorder = Recorder(self._writer, self._job, self._report)
-            self._whole, self._committed = True, 0
+            self._whole = True
+            self._committed = 0
 
     def _revive_duplicates(self) -> set[Key]:
         """Read the copies again whose original has changed. Returns those that are no longer there."""
@@ -223,7 +233,8 @@ class Run:
 
     def _advise(self) -> None:
         report = self._report
-        report.skipped, report.flags = +report.skipped, +report.flags
+        report.skipped = +report.skipped
+        report.flags = +report.flags
         if 4 * self._could_be_faster >= report.files > 0:
             report.advice.append(
                 f"--decode fast would speed up {count(self._could_be_faster, 'file')} in JPEG 2000 several "

@@ -6,10 +6,10 @@ from typing import Any
 
 from dicomprep.cache.shards import checksum
 from dicomprep.cache.stacks import COLUMNS, find_stacks
-from dicomprep.pipeline.items import Item
-from dicomprep.pipeline.jobs import Outcome
+from dicomprep.pipeline.workers.jobs import Outcome
 from dicomprep.pixels.ranges import data_range
 from dicomprep.recipe import Recipe
+from dicomprep.sources.items import Item
 
 Measured = tuple[Item, Outcome]
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dicomprep.cache.shards import checksum
-from dicomprep.pipeline.items import Item
+from dicomprep.sources.items import Item
 
 NAME = ".survey"
 

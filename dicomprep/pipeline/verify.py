@@ -20,12 +20,12 @@ from dicomprep.disk import PathLike, replacing
 from dicomprep.limits import Limits
 from dicomprep.pipeline import finder
 from dicomprep.pipeline.ingest import cache_folder
-from dicomprep.pipeline.items import Item
-from dicomprep.pipeline.jobs import Job
 from dicomprep.pipeline.ledger import Key, Ledger
-from dicomprep.pipeline.pools import LocalPool
 from dicomprep.pipeline.recorder import StagedPlanes
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.pools import LocalPool
 from dicomprep.pixels.curves import Ramp
+from dicomprep.sources.items import Item
 from dicomprep.text import count, printable
 
 
@@ -94,12 +94,17 @@ def verify(
 
 def _check(snapshot: Snapshot) -> tuple[Verdict, list[Part]]:
     """The verdict, and the damaged shards. Reading the tables checks them too."""
-    recipe, verdict, broken = snapshot.manifest.recipe, Verdict(snapshot.manifest.rows), []
-    expected, (shard, slot), _ = snapshot.columns("checksum")[0].to_numpy(), snapshot.places, snapshot.files
+    recipe = snapshot.manifest.recipe
+    verdict = Verdict(snapshot.manifest.rows)
+    broken = []
+    expected = snapshot.columns("checksum")[0].to_numpy()
+    shard, slot = snapshot.places
+    _ = snapshot.files
     order = np.argsort(shard, kind="stable")
     ordered = shard[order]
     for part in snapshot.manifest.shards:
-        whole, found = xxhash.xxh3_64(), []
+        whole = xxhash.xxh3_64()
+        found = []
         for plane in _planes(snapshot.folder / part.file, part.length, shards.plane_bytes(recipe)):
             whole.update(plane)
             found.append(shards.checksum(plane))
@@ -148,7 +153,8 @@ def _has_header(path: Path, part: Part, snapshot: Snapshot) -> bool:
 def _repair(writer: CacheWriter, job: Job, damaged: list[int], broken: list[Part]) -> set[int]:
     """Write the broken shards anew, and return the rows that could not be rebuilt."""
     records = writer.before.index.take(np.array(damaged, np.int64)).to_pylist()
-    size, ledger = shards.plane_bytes(job.recipe), Ledger(writer.before.files, job)
+    size = shards.plane_bytes(job.recipe)
+    ledger = Ledger(writer.before.files, job)
     with open(writer.staging / "rebuilt", "w+b") as rebuilt:
         offsets = {}
         for record, plane in _render_again(writer, job, ledger, records):
@@ -168,7 +174,8 @@ def _repair(writer: CacheWriter, job: Job, damaged: list[int], broken: list[Part
                 closing(shards.ShardWriter(path, job.recipe)) as new,
             ):
                 for slot in range(part.length):
-                    plane, offset = next(old, bytes(size)), offsets.get((shard_number(part), slot))
+                    plane = next(old, bytes(size))
+                    offset = offsets.get((shard_number(part), slot))
                     new.append(plane if offset is None else os.pread(rebuilt.fileno(), size, offset))
                 writer.manifest.shards[writer.manifest.shards.index(part)] = new.flush()._replace(file=part.file)
     writer.compact()

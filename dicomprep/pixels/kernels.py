@@ -28,29 +28,37 @@ def kernel_input(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
 def extremes(words: np.ndarray, coding: np.ndarray) -> tuple[int, int]:
     """The lowest and highest value outside the padding; crossed if all is padding."""
     wide_vectors()
-    word, top = words.dtype.type, np.iinfo(words.dtype).max  # all in the words' own width, so that more fit a vector
-    mask, sign = word(coding[0]), word(coding[1])
-    low, high, flat = word(top), word(0), words.ravel()
+    word = words.dtype.type
+    top = np.iinfo(words.dtype).max  # all in the words' own width, so that more fit a vector
+    mask = word(coding[0])
+    sign = word(coding[1])
+    low = word(top)
+    high = word(0)
+    flat = words.ravel()
     if coding[3] < 0 or coding[2] > top:  # no padding, which is the usual case and twice as fast
         for y in range(len(words)):
             for x in range(words.shape[1]):
                 value = word((words[y, x] & mask) ^ sign)
-                low, high = min(low, value), max(high, value)
+                low = min(low, value)
+                high = max(high, value)
             if low == 0 and high == mask:  # as 8-bit images mostly are
                 break
         return int(low), int(high)
-    pad_low, pad_high = word(max(coding[2], 0)), word(min(coding[3], top))
+    pad_low = word(max(coding[2], 0))
+    pad_high = word(min(coding[3], top))
     for i in range(flat.size):
         value = word((flat[i] & mask) ^ sign)
         hidden = (value >= pad_low) & (value <= pad_high)
-        low, high = min(low, word(top) if hidden else value), max(high, word(0) if hidden else value)
+        low = min(low, word(top) if hidden else value)
+        high = max(high, word(0) if hidden else value)
     return int(low), int(high)
 
 
 @njit(nogil=True, cache=True)
 def tally(words: np.ndarray, coding: np.ndarray) -> np.ndarray:
     """How often each value occurs."""
-    mask, sign = np.uint32(coding[0]), np.uint32(coding[1])
+    mask = np.uint32(coding[0])
+    sign = np.uint32(coding[1])
     counts = np.zeros(mask + 1, np.int64)
     for word in words.ravel():
         counts[np.uint32((word & mask) ^ sign)] += 1
@@ -74,12 +82,17 @@ def _tone_row(words: np.ndarray, y: int, coding: np.ndarray, curve: np.ndarray, 
         for x in range(words.shape[1]):
             ring[slot, x] = words[y, x]
         return
-    mask, sign, pad_low, pad_high = coding[0], coding[1], coding[2], coding[3]
+    mask = coding[0]
+    sign = coding[1]
+    pad_low = coding[2]
+    pad_high = coding[3]
     if curve.size != 3:
         for x in range(words.shape[1]):
             ring[slot, x] = curve[np.uint32((np.int32(words[y, x]) & mask) ^ sign)]
         return
-    pivot, gain, offset = curve[0], curve[1], curve[2]
+    pivot = curve[0]
+    gain = curve[1]
+    offset = curve[2]
     for x in range(words.shape[1]):
         value = np.int32((np.int32(words[y, x]) & mask) ^ sign)
         ring[slot, x] = min(max((np.float32(value) - pivot) * gain + offset, np.float32(0)), np.float32(1))
@@ -95,17 +108,21 @@ def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndar
     taps, width = ring.shape
     band[row] = 0
     for k in range(0, taps - 3, 4):
-        a, b = (first + k) % taps * width, (first + k + 1) % taps * width
-        c, d = (first + k + 2) % taps * width, (first + k + 3) % taps * width
-        wa, wb, wc, wd = repeat(weights[k]), repeat(weights[k + 1]), repeat(weights[k + 2]), repeat(weights[k + 3])
+        a = (first + k) % taps * width
+        b = (first + k + 1) % taps * width
+        c = (first + k + 2) % taps * width
+        d = (first + k + 3) % taps * width
+        wa = repeat(weights[k])
+        wb = repeat(weights[k + 1])
+        wc = repeat(weights[k + 2])
+        wd = repeat(weights[k + 3])
         for x in range(0, width, LINE):
-            upper, lower = (
-                load(ring, a + x) * wa + load(ring, b + x) * wb,
-                load(ring, c + x) * wc + load(ring, d + x) * wd,
-            )
+            upper = load(ring, a + x) * wa + load(ring, b + x) * wb
+            lower = load(ring, c + x) * wc + load(ring, d + x) * wd
             store(band, row * width + x, load(band, row * width + x) + (upper + lower))
     for k in range(taps - taps % 4, taps):
-        a, wa = (first + k) % taps * width, repeat(weights[k])
+        a = (first + k) % taps * width
+        wa = repeat(weights[k])
         for x in range(0, width, LINE):
             store(band, row * width + x, load(band, row * width + x) + load(ring, a + x) * wa)
 
@@ -131,7 +148,8 @@ def blend_columns(
         transpose(band, x, width, room, x * LINE, LINE)
     for first in range(0, starts.size, LINE):
         for i in range(min(LINE, starts.size - first)):
-            column, total = np.uint64(first + i), repeat(0)
+            column = np.uint64(first + i)
+            total = repeat(0)
             for k in range(weights.shape[1]):
                 total = total + load(room, (starts[column] + k) * LINE) * repeat(weights[column, k])
             store(room, (width + i) * LINE, total)
@@ -153,8 +171,10 @@ def tone_and_resize(
     wide_vectors()
     height, taps = row_weights.shape
     out = np.empty((height, column_starts.size), np.uint16)
-    ring, (band, room, done) = aligned_rows(taps, words.shape[1]), band_and_room(words.shape[1], out.shape[1])
-    scale, toned = np.float32(top), 0
+    ring = aligned_rows(taps, words.shape[1])
+    band, room, done = band_and_room(words.shape[1], out.shape[1])
+    scale = np.float32(top)
+    toned = 0
     for y0 in range(0, height, LINE):
         rows = min(LINE, height - y0)
         for y in range(y0, y0 + rows):

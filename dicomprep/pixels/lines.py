@@ -13,7 +13,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LINE = 16
-_VECTOR, _INT = ir.VectorType(ir.FloatType(), LINE), ir.IntType(32)
+_VECTOR = ir.VectorType(ir.FloatType(), LINE)
+_INT = ir.IntType(32)
 
 
 class _Line(types.Type):
@@ -74,7 +75,9 @@ def _multiply_add(typing: Any, one: Any, other: Any, added: Any) -> Any:
 
 def _clip(typing: Any, line: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (line,), low, high = arguments, _VECTOR([0.0] * LINE), _VECTOR([1.0] * LINE)
+        (line,) = arguments
+        low = _VECTOR([0.0] * LINE)
+        high = _VECTOR([1.0] * LINE)
         line = builder.select(builder.fcmp_ordered(">", line, low), line, low)
         return builder.select(builder.fcmp_ordered("<", line, high), line, high)
 
@@ -87,7 +90,8 @@ def _transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, p
             places = (builder.add(first, builder.mul(apart, apart.type(row))) for row in range(LINE))
             return [_address(context, builder, kind, array, place) for place in places]
 
-        lines, half = [builder.load(row, align=4) for row in rows(source, *arguments[:3])], LINE // 2
+        lines = [builder.load(row, align=4) for row in rows(source, *arguments[:3])]
+        half = LINE // 2
         zips = [[start + i // 2 + i % 2 * LINE for i in range(LINE)] for start in (0, half)]
         for _ in range(4):  # zipping the first half with the second, log2(LINE) times over, is a transposition
             lines = [_shuffle(builder, lines[i], lines[i + half], picks) for i in range(half) for picks in zips]

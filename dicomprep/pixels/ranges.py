@@ -30,7 +30,8 @@ def measure(frame: Frame, recipe: Recipe) -> Histogram:
     if frame.is_narrow:
         counts = kernels.tally(*kernels.kernel_input(frame))
         present = np.flatnonzero(counts)
-        stored, counts = present + lowest, counts[present]
+        stored = present + lowest
+        counts = counts[present]
     else:
         stored, counts = np.unique(frame.stored(), return_counts=True)
     stored = stored.astype(np.float64)

@@ -9,9 +9,9 @@ from dicomprep.pixels import kernels
 from dicomprep.pixels.curves import Ramp, Rescale, Tone
 from dicomprep.pixels.filters import axis_weights
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.geometry import Box, Geometry, fit_box
 from dicomprep.pixels.tone import Choice, choose_tone
 from dicomprep.recipe import Recipe
+from dicomprep.space.geometry import Box, Geometry, fit_box
 
 _SURVEY_SIDE = 512  # trimming and flipping look at a copy of about this size, which also averages noise out
 _BACKGROUND = 0.02  # how far above the darkest value a pixel still counts as empty
@@ -39,7 +39,8 @@ def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Ren
 
 def statistics(rendered: Rendered) -> tuple[float, float, list[str]]:
     """The plane's mean and deviation on the scale 0..1, and the flags that its pixels earn."""
-    plane, top = rendered.plane, (1 << 8 * rendered.plane.itemsize) - 1
+    plane = rendered.plane
+    top = (1 << 8 * rendered.plane.itemsize) - 1
     picture = np.ascontiguousarray(_picture_in(plane, rendered.geometry))
     total, squares, clipped = kernels.describe(picture, top)
     flags = []
@@ -58,7 +59,8 @@ def _picture_in(plane: np.ndarray, geometry: Geometry) -> np.ndarray:
 def _kernel_source(frame: Frame, tone: Tone) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The kernel's words, coding and curve."""
     if not frame.is_narrow:  # rare, and too wide for a table or for float32: tone it in float64, in strips
-        stored, toned = frame.stored(), np.empty(frame.words.shape, np.float32)
+        stored = frame.stored()
+        toned = np.empty(frame.words.shape, np.float32)
         for y in range(0, len(stored), 64):
             toned[y : y + 64] = tone(stored[y : y + 64])
         return toned, np.zeros(4, np.int32), np.zeros(3, np.float32)
@@ -71,7 +73,8 @@ def _kernel_source(frame: Frame, tone: Tone) -> tuple[np.ndarray, np.ndarray, np
 
 def _ramp(tone: Tone, lowest: int, highest: int) -> np.ndarray | None:
     """Rescale, window and inversion as one multiply and add, where they are one."""
-    rescale, voi = tone.modality, tone.voi
+    rescale = tone.modality
+    voi = tone.voi
     if not isinstance(rescale, Rescale) or not isinstance(voi, Ramp) or voi.high <= voi.low:
         return None
     gain = rescale.slope / (voi.high - voi.low)
@@ -81,7 +84,8 @@ def _ramp(tone: Tone, lowest: int, highest: int) -> np.ndarray | None:
     pivot = round(min(max(((voi.low + voi.high) / 2 - rescale.intercept) / rescale.slope, lowest), highest))
     offset = (pivot * rescale.slope + rescale.intercept - voi.low) / (voi.high - voi.low)
     if tone.invert:
-        gain, offset = -gain, 1 - offset
+        gain = -gain
+        offset = 1 - offset
     return np.array([pivot - lowest, gain, min(max(offset, -1e30), 1e30)], np.float32)
 
 
@@ -106,8 +110,10 @@ def _find_content(frame: Frame, source: tuple[np.ndarray, ...], recipe: Recipe) 
     small = small.astype(np.float64) - small.min()
     if recipe.trim and small.any():
         filled = small > _BACKGROUND * small.max()
-        ys, xs = np.flatnonzero(filled.any(axis=1)), np.flatnonzero(filled.any(axis=0))
-        step_y, step_x = height / small.shape[0], width / small.shape[1]
+        ys = np.flatnonzero(filled.any(axis=1))
+        xs = np.flatnonzero(filled.any(axis=0))
+        step_y = height / small.shape[0]
+        step_x = width / small.shape[1]
         box = (
             float(math.floor(xs[0] * step_x)),
             float(math.floor(ys[0] * step_y)),

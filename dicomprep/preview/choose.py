@@ -21,14 +21,16 @@ _UNUSUAL = 5.0  # robust standard deviations
 def choose_rows(cache: Cache, most: int) -> list[dict[str, Any]]:
     """Index records, the flagged and outlying first. Each flag and each modality gets its turn."""
     index = cache.columns("row", "modality", "flags", "mean", "std").combine_chunks()
-    rng, live = np.random.default_rng(0), np.zeros(len(cache), bool)
+    rng = np.random.default_rng(0)
+    live = np.zeros(len(cache), bool)
     live[cache.rows] = True
 
     def some(rows: np.ndarray) -> list[int]:
         rows = rows[live[rows]]
         return rng.choice(rows, min(most, len(rows)), replace=False).tolist()
 
-    names, owners = pc.list_flatten(index["flags"]), pc.list_parent_indices(index["flags"])
+    names = pc.list_flatten(index["flags"])
+    owners = pc.list_parent_indices(index["flags"])
     flagged = {flag: some(owners.filter(pc.equal(names, flag)).to_numpy()) for flag in FLAGS}
     modalities = _rows_by_value(index["modality"])
     oddness = _oddness(index, modalities) * live

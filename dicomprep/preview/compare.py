@@ -12,14 +12,14 @@ import numpy as np
 
 from dicomprep.cache.shards import map_planes
 from dicomprep.errors import DicomprepError
-from dicomprep.pipeline.archives import survey_all
-from dicomprep.pipeline.items import Item
-from dicomprep.pipeline.jobs import Job
-from dicomprep.pipeline.listing import Lister
-from dicomprep.pipeline.pools import LocalPool, Pool
-from dicomprep.pipeline.sources import resolve
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.pools import LocalPool, Pool
 from dicomprep.preview.pictures import Tile, picture
 from dicomprep.recipe import Recipe
+from dicomprep.sources.archives import survey_all
+from dicomprep.sources.items import Item
+from dicomprep.sources.listing import Lister
+from dicomprep.sources.picks import resolve
 
 _CANDIDATES = 5000  # files listed at most, so that a huge archive is not walked to its end
 

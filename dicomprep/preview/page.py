@@ -19,8 +19,11 @@ from dicomprep.preview.choose import MEANINGS, ROUTINE, choose_rows, choose_stac
 from dicomprep.preview.pictures import HU_NOTE, Tile, data_url, picture
 from dicomprep.text import byte_size, count, printable
 
-_GRID_BYTES, _STACK_BYTES = 9_000_000, 1_200_000  # with three stacks, these keep a page under 15 MB
-_SLICES, _SKIPS_LISTED, _BINS = 64, 50, 64
+_GRID_BYTES = 9_000_000
+_STACK_BYTES = 1_200_000  # with three stacks, these keep a page under 15 MB
+_SLICES = 64
+_SKIPS_LISTED = 50
+_BINS = 64
 
 
 def _text(value: object) -> str:
@@ -43,7 +46,8 @@ They and the file names may identify patients.</footer></main><script>{script}</
 
 
 def cache_page(cache: Cache, most: int) -> str:
-    summary, records = Summary.of(cache), choose_rows(cache, most)
+    summary = Summary.of(cache)
+    records = choose_rows(cache, most)
     height, width = cache.recipe.shape
     facts = {
         "images": f"{summary.rows:,}",
@@ -76,10 +80,12 @@ def _bars(title: str, counts: Mapping[str, int], most: int = 6) -> str:
 
 
 def _histogram(cache: Cache) -> str:
-    live, in_hu = cache.rows, cache.recipe.window == "hu"
+    live = cache.rows
+    in_hu = cache.recipe.window == "hu"
     rows = np.random.default_rng(0).choice(live, min(len(live), 256), replace=False)
     low, high = (-1024, 2048) if in_hu else (0, np.iinfo(cache.recipe.dtype).max)
-    counts, stride = np.zeros(_BINS), max(1, max(cache.recipe.shape) // 256)
+    counts = np.zeros(_BINS)
+    stride = max(1, max(cache.recipe.shape) // 256)
     for row in rows.tolist():
         plane = cache[row][::stride, ::stride]
         counts += np.histogram((to_hu(plane) if in_hu else plane).clip(low, high), _BINS, (low, high + 1))[0]
@@ -88,7 +94,8 @@ def _histogram(cache: Cache) -> str:
         f'<i style="height:{height:.1f}%" title="{number / max(counts.sum(), 1):.2%}"></i>'
         for height, number in zip(heights, counts, strict=True)
     )
-    unit, sample = " HU" * in_hu, f"{len(rows)} random" if len(rows) < len(live) else "all"
+    unit = " HU" * in_hu
+    sample = f"{len(rows)} random" if len(rows) < len(live) else "all"
     return f"""<section class="card"><h2>Intensity</h2><div class="histogram">{bars}</div>
 <p class="axis"><span>{low:,}{unit}</span><span>{sample} images, square-root scale</span><span>{high:,}{unit}</span></p>
 </section>"""
@@ -109,7 +116,8 @@ def _flags(counts: Mapping[str, int], records: Sequence[Mapping[str, Any]]) -> s
 
 
 def _grid(cache: Cache, records: Sequence[Mapping[str, Any]]) -> str:
-    figures, size = [], 0
+    figures = []
+    size = 0
     for record in records:
         figures.append(_figure(cache, record))
         if (size := size + len(figures[-1].encode())) > _GRID_BYTES:
@@ -131,7 +139,9 @@ def _grid(cache: Cache, records: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _figure(cache: Cache, record: Mapping[str, Any]) -> str:
-    modality, row, path = _text(record["modality"] or "unknown"), record["row"], _text(record["path"])
+    modality = _text(record["modality"] or "unknown")
+    row = record["row"]
+    path = _text(record["path"])
     span = "" if record["window_low"] is None else f" {record['window_low']:.7g} to {record['window_high']:.7g}"
     frame = f", frame {record['frame']}" if record["frame"] else ""
     return f"""<figure data-flags="{_text(" ".join(record["flags"]))}" data-modality="{modality}" tabindex="0">

@@ -15,7 +15,8 @@ from dicomprep.text import printable
 
 SIDE = 224
 HU_NOTE = "Hounsfield units are shown in the soft-tissue window (centre 40, width 400)."
-_MARGIN, _LINE = 10, 16
+_MARGIN = 10
+_LINE = 16
 
 
 class Tile(NamedTuple):
@@ -42,7 +43,8 @@ def data_url(image: Image.Image) -> str:
 
 def contact_sheet(tiles: Sequence[Tile], columns: int, title: str) -> Image.Image:
     """A grid of captioned tiles under a title."""
-    font, cell = ImageFont.load_default(12), (SIDE + _MARGIN, SIDE + 2 * _LINE + _MARGIN + 4)
+    font = ImageFont.load_default(12)
+    cell = (SIDE + _MARGIN, SIDE + 2 * _LINE + _MARGIN + 4)
     size = max(columns, 2) * cell[0] + _MARGIN, -(-len(tiles) // columns) * cell[1] + 2 * _LINE + 4
     sheet = Image.new("RGB", size, "#1b1f24")
     draw = ImageDraw.Draw(sheet)
@@ -55,7 +57,8 @@ def contact_sheet(tiles: Sequence[Tile], columns: int, title: str) -> Image.Imag
 
     write(_MARGIN, _MARGIN, title, size[0] - 2 * _MARGIN, "white")
     for place, (image, caption, remark) in enumerate(tiles):
-        x, y = _MARGIN + place % columns * cell[0], 2 * _LINE + 4 + place // columns * cell[1]
+        x = _MARGIN + place % columns * cell[0]
+        y = 2 * _LINE + 4 + place // columns * cell[1]
         zoom = SIDE / max(image.size)
         image = image.resize(
             (max(1, round(image.width * zoom)), max(1, round(image.height * zoom))), Image.Resampling.NEAREST

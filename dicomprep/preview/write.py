@@ -11,8 +11,8 @@ from dicomprep.cache.manifest import is_cache
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, SettingError, whole
-from dicomprep.pipeline.jobs import Job
 from dicomprep.pipeline.selection import Selection, Words
+from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.preview.choose import choose_rows
 from dicomprep.preview.compare import compare
 from dicomprep.preview.page import cache_page, comparison_page
@@ -30,7 +30,8 @@ def write_preview(
 ) -> None:
     if path.suffix.lower() not in (".html", ".htm", ".png"):
         raise SettingError(f"The preview {path} must end in .html for a page, or .png for a sheet.")
-    as_sheet, most = path.suffix.lower() == ".png", None if most is None else whole("--count", most)
+    as_sheet = path.suffix.lower() == ".png"
+    most = None if most is None else whole("--count", most)
     if not any(is_cache(Path(source)) for source in sources):
         job = Job(Recipe(), selection=Selection.parse(formats), storage_options=options)
         result = _comparison(sources, {name: Recipe.load(name) for name in recipes}, most or 6, job, as_sheet)

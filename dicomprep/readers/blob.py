@@ -30,8 +30,11 @@ class Blob:
                 self.data = mmap.mmap(stream.fileno(), size, flags, mmap.PROT_READ)
         if self.data is None and size is not None and size <= IN_MEMORY:
             self.data = stream.read()
-            stream, size = io.BytesIO(self.data), len(self.data)
-        self.stream, self.size, self.path = stream, size, path
+            stream = io.BytesIO(self.data)
+            size = len(self.data)
+        self.stream = stream
+        self.size = size
+        self.path = path
 
     def peek(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes."""
@@ -82,7 +85,9 @@ class _Derived(io.RawIOBase):
 
 class _Span(_Derived):
     def __init__(self, stream: IO[bytes], start: int, size: int) -> None:
-        self.stream, self.start, self.size = stream, start, size
+        self.stream = stream
+        self.start = start
+        self.size = size
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return super().seek(self.size + offset) if whence == io.SEEK_END else super().seek(offset, whence)
@@ -106,11 +111,15 @@ class _Inflated(_Derived):
     """Only what is read gets inflated, so a bomb behind the pixels costs nothing. Going back starts over."""
 
     def __init__(self, blob: Blob, start: int, window_bits: int) -> None:
-        self.blob, self.start, self.window_bits = blob, start, window_bits
+        self.blob = blob
+        self.start = start
+        self.window_bits = window_bits
         self._rewind()
 
     def _rewind(self) -> None:
-        self.inflater, self.consumed, self.produced = zlib.decompressobj(self.window_bits), self.start, 0
+        self.inflater = zlib.decompressobj(self.window_bits)
+        self.consumed = self.start
+        self.produced = 0
 
     def readinto(self, buffer: Any) -> int:
         if self.position < self.produced:

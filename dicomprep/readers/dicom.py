@@ -7,16 +7,17 @@ import numpy as np
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame
-from dicomprep.readers import codecs, columns, reduced, streams
 from dicomprep.readers.blob import Blob
-from dicomprep.readers.display import make_frame
-from dicomprep.readers.fragments import ITEM, Fragments
-from dicomprep.readers.groups import Groups
-from dicomprep.readers.header import CUT_SHORT, Parsed, parse, tag_for, uid_name
+from dicomprep.readers.decode import codecs, reduced, streams
+from dicomprep.readers.decode.fragments import ITEM, Fragments
+from dicomprep.readers.decode.native import NativePixels
+from dicomprep.readers.header import columns
+from dicomprep.readers.header.display import make_frame
+from dicomprep.readers.header.groups import Groups
+from dicomprep.readers.header.layout import Decoded, read_layout
+from dicomprep.readers.header.parse import CUT_SHORT, Parsed, parse, tag_for, uid_name
+from dicomprep.readers.header.scan import UNDEFINED
 from dicomprep.readers.image import Image
-from dicomprep.readers.layout import Decoded, read_layout
-from dicomprep.readers.native import NativePixels
-from dicomprep.readers.scan import UNDEFINED
 from dicomprep.recipe import Recipe
 
 _NATIVE = ("", "1.2.840.10008.1.2", "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.1.99", "1.2.840.10008.1.2.2")
@@ -27,7 +28,9 @@ class DicomImage(Image):
         parsed = parse(blob, limits)
         if parsed.pixels is None:
             raise _no_image(parsed)
-        self._meta, self._header, self._limits = parsed.meta, parsed.header, limits
+        self._meta = parsed.meta
+        self._header = parsed.header
+        self._limits = limits
         self._syntax = parsed.meta.text("TransferSyntaxUID") or ""
         self._layout = read_layout(self._header, parsed.pixels.tag)
         self._lossy = False
@@ -52,7 +55,8 @@ class DicomImage(Image):
         limits.check("frames", self.frames)
 
     def frame(self, index: int, recipe: Recipe) -> Frame:
-        groups, repairs = Groups(self._header, index), self._header.repairs
+        groups = Groups(self._header, index)
+        repairs = self._header.repairs
         if isinstance(self._pixels, NativePixels):
             return make_frame(self._pixels.decode(index), groups)
         data = self._pixels.stream(index)
@@ -75,12 +79,15 @@ class DicomImage(Image):
         if not levels or stream.precision > layout.bits or not (result := reduced.decode(stream, levels)):
             return None
         frame = make_frame(codecs.interpret(result[0], stream, layout, self._header.repairs), groups)
-        frame.reduction, frame.shift, frame.full_shape = 1 << levels, result[1], stream.shape
+        frame.reduction = 1 << levels
+        frame.shift = result[1]
+        frame.full_shape = stream.shape
         return frame if reduced.stays_in_window(frame, recipe) else None
 
     def describe(self, index: int) -> dict[str, Any]:
         record = columns.describe(Groups(self._header, index), index)
-        record["source_height"], record["source_width"] = self._layout.rows, self._layout.columns
+        record["source_height"] = self._layout.rows
+        record["source_width"] = self._layout.columns
         record["encoding"] = self._syntax or None
         if self._lossy or self._header.text("LossyImageCompression") == "01":
             record["flags"].append("lossy")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dicomprep.readers.fragments import ITEM
-from dicomprep.readers.streams import Stream
+from dicomprep.readers.decode.fragments import ITEM
+from dicomprep.readers.decode.streams import Stream
 
 _SCRIPT = (
     "import sys, numpy, SimpleITK as s; "
@@ -27,7 +27,8 @@ def decode(stream: Stream, seconds: float) -> np.ndarray | None:
     if stream.samples != 1 or stream.end_missing or stream.codec == "htj2k" or stream.precision > 16:
         return None
     with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, "frame.dcm"), Path(folder, "frame.npy")
+        source = Path(folder, "frame.dcm")
+        target = Path(folder, "frame.npy")
         source.write_bytes(_wrap(stream))
         try:
             command = [sys.executable, "-P", "-c", _SCRIPT, str(source), str(target)]

@@ -9,8 +9,8 @@ from PIL import ImageOps, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame, luma_frame
-from dicomprep.readers import codecs, streams
 from dicomprep.readers.blob import Blob
+from dicomprep.readers.decode import codecs, streams
 from dicomprep.readers.image import Image
 from dicomprep.recipe import Recipe
 
@@ -20,13 +20,16 @@ _OPENERS: dict[str, Any] = {
     "tiff": TiffImagePlugin.TiffImageFile,
 }
 _GREY_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
-_PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
+_PHOTOMETRIC_TAG = 262
+_WHITE_IS_ZERO = 0
 
 
 class Picture(Image):
     def __init__(self, blob: Blob, kind: str, limits: Limits) -> None:
         blob.stream.seek(0)
-        self._blob, self._kind, self._limits = blob, kind, limits
+        self._blob = blob
+        self._kind = kind
+        self._limits = limits
         self._picture: Any = _OPENERS[kind](blob.stream)
         self._shape = self._picture.height, self._picture.width
         limits.check("pixels", self._shape[0] * self._shape[1])

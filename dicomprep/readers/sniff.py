@@ -69,7 +69,9 @@ def find_start(head: bytes) -> Start | None:
 
 def _reads_as_elements(head: bytes, start: Start) -> bool:
     """Whether three elements follow in rising order, beginning in one of the first groups."""
-    order, at, previous = "<" if start.little else ">", start.offset, -1
+    order = "<" if start.little else ">"
+    at = start.offset
+    previous = -1
     for seen in range(3):
         if at + 12 > len(head):
             return False
@@ -90,5 +92,6 @@ def _reads_as_elements(head: bytes, start: Start) -> bool:
             return seen > 0 and head[at + 8 : at + 10] == struct.pack(order + "H", 0xFFFE)
         if length > 1024 or (tag == 0 and length != 4):
             return False
-        at, previous = at + 8 + length, tag
+        at = at + 8 + length
+        previous = tag
     return True

@@ -29,7 +29,9 @@ _DATA_FILE = re.compile(rb"^\s*(?:ElementDataFile\s*=|data ?file\s*:)\s*(.*?)\s*
 
 class Volume(Image):
     def __init__(self, blob: Blob, kind: str, limits: Limits) -> None:
-        self._blob, self._kind, self._limits = blob, kind, limits
+        self._blob = blob
+        self._kind = kind
+        self._limits = limits
         self._folder = tempfile.TemporaryDirectory()
         self._path = Path(self._folder.name, "volume" + _READERS[kind][1])  # SimpleITK goes by the suffix
         head = blob.peek(0, 1 << 20)
@@ -87,7 +89,8 @@ class Volume(Image):
         return frame
 
     def describe(self, index: int) -> dict[str, Any]:
-        spacing, axes = self._reader.GetSpacing(), self._reader.GetDimension()
+        spacing = self._reader.GetSpacing()
+        axes = self._reader.GetDimension()
         record: dict[str, Any] = {
             "encoding": self._kind,
             "source_height": self._size[1],

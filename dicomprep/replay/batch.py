@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dicomprep.batches.planes import to_words, upload
+from dicomprep.engine.planes import to_words, upload
 
 
 class ReplayBatch(NamedTuple):

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from dicomprep.batches.loader import check_transform
-from dicomprep.batches.memory import as_device, check_room
-from dicomprep.batches.planes import from_words, to_words, upload
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike, replacing
+from dicomprep.engine.memory import as_device, check_room
+from dicomprep.engine.planes import from_words, to_words, upload
 from dicomprep.errors import DicomprepError, SettingError, one_of, whole, within
 from dicomprep.recipe import parse_size
 from dicomprep.replay import saving
@@ -77,13 +77,16 @@ class ReplayBuffer:
         device: torch.device | str | None = None,
         directory: PathLike | None = None,
     ) -> None:
-        self._capacity, self._history = whole("capacity", capacity), whole("history", history)
-        self._n_step, self._gamma = whole("n_step", n_step), within("gamma", gamma, 0, 1)
+        self._capacity = whole("capacity", capacity)
+        self._history = whole("history", history)
+        self._n_step = whole("n_step", n_step)
+        self._gamma = within("gamma", gamma, 0, 1)
         self._rng = np.random.default_rng(None if seed is None else whole("seed", seed, 0))
         check_room(96 * self._capacity, torch.device("cpu"), f"A capacity of {capacity:,}", ALTERNATIVES)
         if capacity > _LARGEST_CAPACITY:
             raise SettingError(f"capacity can be at most {_LARGEST_CAPACITY:,}, not {capacity:,}.")
-        self._ring, self._fields = Ring(self._capacity, self._history), Fields(self._capacity)
+        self._ring = Ring(self._capacity, self._history)
+        self._fields = Fields(self._capacity)
         self._priorities = Priorities(self._capacity, alpha, beta) if prioritized else None
         self._device = None if device is None else as_device(device)
         self._store: Store
@@ -181,7 +184,8 @@ class ReplayBuffer:
             for env in range(count):
                 if mode == "next_step" and self._is_reset(env, obs[env]):
                     continue
-                flags, last = (terminated[env], truncated is not None and truncated[env]), next_obs[env]
+                flags = (terminated[env], truncated is not None and truncated[env])
+                last = next_obs[env]
                 if mode == "same_step" and (as_flag("terminated", flags[0]) or as_flag("truncated", flags[1])):
                     if not info or "final_obs" not in info:
                         raise SettingError("autoreset 'same_step' needs the step's info, with its final_obs.")
@@ -215,7 +219,8 @@ class ReplayBuffer:
         obs = self._store.accept(obs, "obs", like.obs if like else None)
         next_obs = self._store.accept(next_obs, "next_obs", obs)
         values = self._fields.accept(action, extras, like.values if like else None)
-        terminated, truncated = as_flag("terminated", terminated), as_flag("truncated", truncated)
+        terminated = as_flag("terminated", terminated)
+        truncated = as_flag("truncated", truncated)
         env = env if type(env) is int else whole("env", env, 0)
         return _Step(env, obs, next_obs, values, as_reward(reward), terminated, terminated or truncated)
 
@@ -231,8 +236,10 @@ class ReplayBuffer:
         return tail != NO_TAIL and self._store.equals(tail[1], obs)
 
     def _write(self, step: _Step) -> Tail:
-        ring, tail = self._ring, self._open.get(step.env, NO_TAIL)
-        serial, continues = ring.added, self._continues(tail, step.obs)
+        ring = self._ring
+        tail = self._open.get(step.env, NO_TAIL)
+        serial = ring.added
+        continues = self._continues(tail, step.obs)
         obs_frame, next_frame = ring.append(tail, continues, step.reward, step.terminated, step.ended)
         if not continues:
             self._store.write(obs_frame, step.obs)
@@ -268,14 +275,18 @@ class ReplayBuffer:
         return self._sample(batch_size, whole("length", length), beta)
 
     def _sample(self, count: int, length: int | None, beta: float | None) -> ReplayBatch:
-        count, ring, store, transform = whole("batch_size", count), self._ring, self._store, self.transform
+        count = whole("batch_size", count)
+        ring = self._ring
+        store = self._store
+        transform = self.transform
         with self._lock:
             if not len(ring):
                 raise DicomprepError("Can't sample from an empty buffer. Add a transition first.")
             if self._priorities:
                 starts, weights = self._priorities.draw(count, self._rng, beta)
             else:
-                starts, weights = self._rng.integers(len(ring), size=count), np.ones(count, np.float32)
+                starts = self._rng.integers(len(ring), size=count)
+                weights = np.ones(count, np.float32)
             # One warp serves a sample's history, its next_obs and its whole sequence, so they stay in register.
             warp = store.draw(count, self._rng if transform and transform.augment and transform.training else None)
             if not length:
@@ -287,13 +298,17 @@ class ReplayBuffer:
         return as_sequences(steps, mask)
 
     def _batch(self, slots: np.ndarray, weights: np.ndarray, mask: np.ndarray, warp: Warp | None) -> ReplayBatch:
-        followed, arrays = self._ring.follow(slots, self._n_step, self._gamma), self._fields.arrays
-        obs, next_obs = self._store.render(followed.obs, warp), self._store.render(followed.next_obs, warp)
+        followed = self._ring.follow(slots, self._n_step, self._gamma)
+        arrays = self._fields.arrays
+        obs = self._store.render(followed.obs, warp)
+        next_obs = self._store.render(followed.next_obs, warp)
         tensor = torch.from_numpy if obs.is_cpu else partial(upload, device=obs.device)
-        extras, last_extras = {}, {}
+        extras = {}
+        last_extras = {}
         for name, array in arrays.items():
             if name != ACTION:
-                extras[name], last_extras[name] = tensor(array[slots]), tensor(array[followed.last])
+                extras[name] = tensor(array[slots])
+                last_extras[name] = tensor(array[followed.last])
         return ReplayBatch(
             obs,
             tensor(arrays[ACTION][slots]),

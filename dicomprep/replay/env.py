@@ -51,14 +51,14 @@ class FindTargetEnv(gymnasium.Env[np.ndarray, Any]):
         max_steps: int = 30,
         render_mode: str | None = None,
     ) -> None:
-        self.cache, self.render_mode = as_cache(cache), render_mode
+        self.cache = as_cache(cache)
+        self.render_mode = render_mode
         if not isinstance(targets, Mapping) or not targets:
             raise SettingError("targets must be a dict that gives a box for at least one row.")
-        self._rows, self._targets = (
-            self.cache._check(list(targets)),
-            as_boxes(list(targets.values()), len(targets)),
-        )
-        self._overlap, self._max_steps = within("overlap", overlap, 0, 1), whole("max_steps", max_steps)
+        self._rows = self.cache._check(list(targets))
+        self._targets = as_boxes(list(targets.values()), len(targets))
+        self._overlap = within("overlap", overlap, 0, 1)
+        self._max_steps = whole("max_steps", max_steps)
         self._camera = ViewStore(self.cache, parse_size(size), None, 0)
         self._extent = np.array(self.cache.recipe.shape[::-1], np.float64)
         dtype = np.dtype(self.cache.recipe.dtype)
@@ -67,8 +67,11 @@ class FindTargetEnv(gymnasium.Env[np.ndarray, Any]):
         self._begin(0)
 
     def _begin(self, episode: int) -> None:
-        self._row, self._target = int(self._rows[episode]), self._targets[episode]
-        self._centre, self._sides, self._steps = self._extent / 2, self._extent, 0
+        self._row = int(self._rows[episode])
+        self._target = self._targets[episode]
+        self._centre = self._extent / 2
+        self._sides = self._extent
+        self._steps = 0
 
     @property
     def view(self) -> View:
@@ -109,12 +112,14 @@ class FindTargetEnv(gymnasium.Env[np.ndarray, Any]):
 
     def _distance(self) -> float:
         """How far off the box is: in its own widths, plus half the logarithm of how much too large it is."""
-        low, high = self._target[:2], self._target[2:]
+        low = self._target[:2]
+        high = self._target[2:]
         off_centre = np.abs((low + high) / 2 - self._centre) / self._sides
         return float(off_centre.sum() + np.abs(np.log(self._sides / (high - low))).mean() / 2)
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
-        view, target = self.view, self._target
+        view = self.view
+        target = self._target
         box = np.array(view.box)
         shared = (np.minimum(box[2:], target[2:]) - np.maximum(box[:2], target[:2])).clip(0).prod()
         overlap = shared / (self._sides.prod() + (target[2:] - target[:2]).prod() - shared)

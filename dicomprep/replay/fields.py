@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dicomprep.batches.memory import check_room
+from dicomprep.engine.memory import check_room
 from dicomprep.errors import SettingError
 
 ACTION = "action"

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 from numba import njit
 
-from dicomprep.batches.memory import check_room
-from dicomprep.batches.planes import (
+from dicomprep.engine.memory import check_room
+from dicomprep.engine.planes import (
     HostPlanes,
     Planes,
     TensorPlanes,
@@ -41,7 +41,9 @@ class Pool(ABC):
     """Frames of `shape`, which is (C, H, W), by number."""
 
     def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int) -> None:
-        self._capacity, self.shape, self.itemsize = capacity, shape, itemsize
+        self._capacity = capacity
+        self.shape = shape
+        self.itemsize = itemsize
         self.frame_bytes = math.prod(shape) * itemsize
         self._blocks: list[Any] = []
         self._starts = [0]  # each block's first frame, and then the room in all
@@ -110,7 +112,8 @@ def _addresses(blocks: np.ndarray, frames: np.ndarray, channels: int, plane_byte
     addresses = np.empty((len(frames), frames.shape[1] * channels), np.int64)
     for i in range(len(frames)):
         for j in range(addresses.shape[1]):
-            frame, block = frames[i, j // channels], 0
+            frame = frames[i, j // channels]
+            block = 0
             while block + 1 < len(blocks) and frame >= blocks[block + 1, 0]:
                 block += 1
             addresses[i, j] = blocks[block, 1] + ((frame - blocks[block, 0]) * channels + j % channels) * plane_bytes
@@ -139,7 +142,8 @@ class FilePool(RamPool):
         weakref.finalize(self, self._file.close)
 
     def _new_block(self, count: int, what: str) -> np.ndarray:
-        start, size = self._starts[-1] * self.frame_bytes, count * self.frame_bytes
+        start = self._starts[-1] * self.frame_bytes
+        size = count * self.frame_bytes
         try:
             if size > (free := shutil.disk_usage(self._directory).free):
                 raise OSError(f"only {byte_size(free)} is free")
@@ -180,7 +184,8 @@ class DevicePool(Pool):
         return torch.equal(self.frame(number), pixels)
 
     def planes(self, frames: np.ndarray) -> Planes:
-        starts, channels = np.array(self._starts) * self.shape[0], np.arange(self.shape[0])
+        starts = np.array(self._starts) * self.shape[0]
+        channels = np.arange(self.shape[0])
         numbers = (frames[..., None] * self.shape[0] + channels).reshape(len(frames), -1)
         blocks = np.searchsorted(starts, numbers, side="right") - 1
         places = numbers - starts[blocks]

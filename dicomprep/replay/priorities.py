@@ -5,7 +5,8 @@ from numba import njit
 
 from dicomprep.errors import SettingError, within
 
-_SMALLEST, _LARGEST = 1e-6, 1e60  # a priority of 0 would never be drawn again, and would zero all weights
+_SMALLEST = 1e-6
+_LARGEST = 1e60  # a priority of 0 would never be drawn again, and would zero all weights
 _FAN = 8  # children of a node: one cache line, and inner nodes cost a seventh of the leaves
 
 
@@ -13,11 +14,9 @@ class Priorities:
     """The tree's levels lie in one array, the leaves first. Nodes are summed afresh, so no error builds up."""
 
     def __init__(self, capacity: int, alpha: float, beta: float) -> None:
-        self._capacity, self.alpha, self.beta = (
-            capacity,
-            within("alpha", alpha, 0, 4),
-            within("beta", beta, 0, 1),
-        )
+        self._capacity = capacity
+        self.alpha = within("alpha", alpha, 0, 4)
+        self.beta = within("beta", beta, 0, 1)
         self.highest = 1.0  #: of all leaves so far. A new transition gets it, so that it is seen soon
         widths = [-(-capacity // _FAN) * _FAN]
         while widths[-1] > _FAN:
@@ -25,7 +24,8 @@ class Priorities:
         starts = np.cumsum([0, *widths])  # of each level; the last is the root
         sums = np.zeros(starts[-1] + 1)
         lows = np.full(len(sums) - widths[0], np.inf)  # the least positive leaf under each inner node
-        self._tree, self.leaves = (sums, lows, starts), sums[:capacity]
+        self._tree = (sums, lows, starts)
+        self.leaves = sums[:capacity]
 
     def admit(self, slot: int) -> None:
         _set(*self._tree, slot, self.highest)
@@ -40,7 +40,8 @@ class Priorities:
                 f"update_priorities needs a batch's index and a number for each, not {serials.size} of "
                 f"{serials.dtype} and {priorities.size} of {priorities.dtype}."
             )
-        serials, priorities = serials.astype(np.int64, copy=False), priorities.astype(np.float64, copy=False)
+        serials = serials.astype(np.int64, copy=False)
+        priorities = priorities.astype(np.float64, copy=False)
         if (place := _first_wrong(serials, priorities, added)) >= 0:
             raise SettingError(
                 f"Can't give index {serials[place]} the priority {priorities[place]}. A priority must be finite "
@@ -85,16 +86,20 @@ def _update(
 
 @njit(cache=True)
 def _set(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slot: int, value: float) -> None:
-    sums[slot], node, leaves = value, slot, starts[1]
+    sums[slot] = value
+    node = slot
+    leaves = starts[1]
     for level in range(len(starts) - 1):
         node //= _FAN
-        total, low = 0.0, np.inf
+        total = 0.0
+        low = np.inf
         first = starts[level] + node * _FAN
         for child in range(_FAN):
             mass = sums[np.uint64(first + child)]
             total += mass
             low = min(low, lows[np.uint64(first + child - leaves)] if level else mass if mass > 0 else np.inf)
-        sums[starts[level + 1] + node], lows[starts[level + 1] + node - leaves] = total, low
+        sums[starts[level + 1] + node] = total
+        lows[starts[level + 1] + node - leaves] = low
 
 
 @njit(cache=True)
@@ -108,17 +113,22 @@ def _draw(
     sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, chances: np.ndarray, beta: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """All draws go down one level at a time and without branches, so that their cache misses overlap."""
-    nodes, left, rests = np.zeros(len(chances), np.int64), chances * sums[-1], np.empty(_FAN)
+    nodes = np.zeros(len(chances), np.int64)
+    left = chances * sums[-1]
+    rests = np.empty(_FAN)
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(nodes)):
-            first, rest, passed = starts[level] + nodes[i] * _FAN, left[i], 0
+            first = starts[level] + nodes[i] * _FAN
+            rest = left[i]
+            passed = 0
             for child in range(_FAN):
                 rests[child] = rest
                 rest -= sums[first + child]
                 passed += rest >= 0
             while passed == _FAN or (passed and sums[first + passed] == 0):
                 passed -= 1  # rounding overshot, so the last with mass wins
-            nodes[i], left[i] = nodes[i] * _FAN + passed, rests[passed]
+            nodes[i] = nodes[i] * _FAN + passed
+            left[i] = rests[passed]
     weights = np.empty(len(nodes), np.float32)
     for i in range(len(nodes)):
         weights[i] = (lows[-1] / sums[nodes[i]]) ** beta

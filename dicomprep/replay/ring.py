@@ -35,7 +35,8 @@ class Followed(NamedTuple):
 
 class Ring:
     def __init__(self, capacity: int, history: int) -> None:
-        self.capacity, self.history = capacity, history
+        self.capacity = capacity
+        self.history = history
         self.steps = np.zeros(capacity, STEP)
         self.frames = np.zeros(2 * capacity + history + 2, FRAME)  # untouched pages cost nothing
         self.counters = np.array([0, 0, NONE, 0])
@@ -85,12 +86,10 @@ class Ring:
         ):
             raise ValueError("its links are out of range")
         self.make_room(used)
-        self.steps[: len(steps)], self.frames[:used], self.counters[:], self.added = (
-            steps,
-            frames,
-            counters,
-            added,
-        )
+        self.steps[: len(steps)] = steps
+        self.frames[:used] = frames
+        self.counters[:] = counters
+        self.added = added
 
     def history_of(self, frame: int) -> np.ndarray:
         """The frames that are shown with this one, the oldest first."""
@@ -104,7 +103,8 @@ class Ring:
 
     def sequences(self, slots: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """(B, length) slots that follow on from `slots`, and a mask. Past the end, the last slot repeats."""
-        chain, mask = np.empty((len(slots), length), np.int64), np.ones((len(slots), length), bool)
+        chain = np.empty((len(slots), length), np.int64)
+        mask = np.ones((len(slots), length), bool)
         chain[:, 0] = slots
         for place in range(1, length):
             successors = self.steps["successor"][chain[:, place - 1]]
@@ -133,7 +133,8 @@ def _count_users(frames: np.ndarray, counters: np.ndarray, frame: int, history: 
         before = frames[frame]["before"]
         frames[frame]["users"] += change
         if frames[frame]["users"] == 0:
-            frames[frame]["before"], counters[_FREE] = counters[_FREE], frame
+            frames[frame]["before"] = counters[_FREE]
+            counters[_FREE] = frame
             counters[_HELD] -= 1
         if before == frame:
             break
@@ -164,8 +165,11 @@ def _append(
     step = steps[slot]
     if counters[_ADDED] >= len(steps):
         _count_users(frames, counters, step["next"], history, -1)
-    step["obs"], step["next"], step["successor"] = obs, following, NONE
-    step["reward"], step["terminated"] = reward, terminated
+    step["obs"] = obs
+    step["next"] = following
+    step["successor"] = NONE
+    step["reward"] = reward
+    step["terminated"] = terminated
     counters[_ADDED] += 1
     return obs, following
 
@@ -182,11 +186,17 @@ def _follow(
     steps: np.ndarray, frames: np.ndarray, added: int, history: int, slots: np.ndarray, n_step: int, gamma: float
 ) -> tuple[np.ndarray, ...]:
     count = len(slots)
-    obs, next_obs = np.empty((count, history), np.int64), np.empty((count, history), np.int64)
-    last, serials, terminated = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.bool_)
-    rewards, discounts = np.empty(count, np.float32), np.empty(count, np.float32)
+    obs = np.empty((count, history), np.int64)
+    next_obs = np.empty((count, history), np.int64)
+    last = np.empty(count, np.int64)
+    serials = np.empty(count, np.int64)
+    terminated = np.empty(count, np.bool_)
+    rewards = np.empty(count, np.float32)
+    discounts = np.empty(count, np.float32)
     for i in range(count):
-        slot, total, discount = slots[i], 0.0, 1.0
+        slot = slots[i]
+        total = 0.0
+        discount = 1.0
         serials[i] = slot + (added - 1 - slot) // len(steps) * len(steps)
         _trace_back(frames, steps[slot]["obs"], obs[i])
         for _ in range(n_step):
@@ -198,5 +208,6 @@ def _follow(
                 break
         _trace_back(frames, steps[last[i]]["next"], next_obs[i])
         terminated[i] = steps[last[i]]["terminated"]
-        rewards[i], discounts[i] = total, 0.0 if terminated[i] else discount
+        rewards[i] = total
+        discounts[i] = 0.0 if terminated[i] else discount
     return obs, next_obs, last, rewards, discounts, terminated, serials

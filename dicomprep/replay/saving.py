@@ -27,8 +27,12 @@ _STATE = "state.json"
 
 
 def write(buffer: "ReplayBuffer", file: IO[bytes]) -> None:
-    ring, store, priorities, transform = buffer._ring, buffer._store, buffer._priorities, buffer.transform
-    used, length = ring.frames_used, len(ring)
+    ring = buffer._ring
+    store = buffer._store
+    priorities = buffer._priorities
+    transform = buffer.transform
+    used = ring.frames_used
+    length = len(ring)
     settings: dict[str, Any] = {"capacity": buffer.capacity, "n_step": buffer._n_step, "gamma": buffer._gamma}
     settings |= {"history": ring.history, "prioritized": priorities is not None}
     state: dict[str, Any] = {
@@ -47,16 +51,19 @@ def write(buffer: "ReplayBuffer", file: IO[bytes]) -> None:
     arrays |= {f"field-{i}": array[:length] for i, array in enumerate(buffer._fields.arrays.values())}
     if priorities:
         settings |= {"alpha": priorities.alpha, "beta": priorities.beta}
-        state["highest"], arrays["priorities"] = priorities.highest, priorities.leaves[:length]
+        state["highest"] = priorities.highest
+        arrays["priorities"] = priorities.leaves[:length]
     if isinstance(store, ViewStore):
-        settings["size"], arrays["views"] = store.size, store.views[:used]
+        settings["size"] = store.size
+        arrays["views"] = store.views[:used]
         state["cache"] = {"path": str(store.cache.path), "recipe": store.cache.recipe.to_dict()}
         arrays["rows"] = np.unique(store.views["row"][:used][ring.frames["users"][:used] > 0])
         arrays["checksums"] = store.cache.columns("checksum")[0].to_numpy()[arrays["rows"]]
         arrays["names"] = _names(store.cache, arrays["rows"])
     with zipfile.ZipFile(file, "w") as archive:
         if isinstance(store, PlaneStore) and store.form:
-            settings["shape"], settings["dtype"] = store.form[0], f"uint{8 * store.form[1]}"
+            settings["shape"] = store.form[0]
+            settings["dtype"] = f"uint{8 * store.form[1]}"
             _write(archive, "planes", np.dtype(settings["dtype"]), (used, *store.form[0]), store.chunks(used))
         for name, array in arrays.items():
             _write(archive, name, array.dtype, array.shape, [array])
@@ -139,7 +146,9 @@ def _own_cache(archive: zipfile.ZipFile, saved: dict[str, Any], given: Any) -> C
         cache = given if isinstance(given, Cache) else Cache(saved["path"] if given is None else given)
     except DicomprepError as error:
         raise DicomprepError(f"The buffer's views need their cache; if it has moved, pass cache=. {error}") from error
-    rows, recipe, problem = _array(archive, "rows"), Recipe(**saved["recipe"]), None
+    rows = _array(archive, "rows")
+    recipe = Recipe(**saved["recipe"])
+    problem = None
     if cache.recipe != recipe:
         problem = f"its recipe differs ({differences(cache.recipe, recipe)})"
     elif rows.size and rows.max() >= len(cache):
@@ -155,8 +164,10 @@ def _own_cache(archive: zipfile.ZipFile, saved: dict[str, Any], given: Any) -> C
 
 
 def _restore(buffer: "ReplayBuffer", archive: zipfile.ZipFile, state: dict[str, Any]) -> None:
-    ring, store = buffer._ring, buffer._store
-    steps, links = _array(archive, "steps"), _array(archive, "links")
+    ring = buffer._ring
+    store = buffer._store
+    steps = _array(archive, "steps")
+    links = _array(archive, "links")
     buffer._open, buffer._resetting = (
         {env: (at, frame) for env, at, frame in state[key]} for key in ("open", "resetting")
     )

@@ -14,9 +14,9 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from dicomprep.batches.plain import to_float
-from dicomprep.batches.planes import from_words, to_words
 from dicomprep.batches.transform import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
+from dicomprep.engine.backends.plain import to_float
+from dicomprep.engine.planes import from_words, to_words
 from dicomprep.errors import SettingError
 from dicomprep.models.resnet import DEFAULT_WEIGHTS, load_resnet
 from dicomprep.replay.buffer import ReplayBuffer
@@ -55,7 +55,8 @@ class PlaneBuffer(buffers.ReplayBuffer):
         buffers.BaseBuffer.__init__(
             self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
         )
-        self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
         self._discounts = gamma is not None
         self._settings: dict[str, Any] = {
             "n_step": n_steps,
@@ -66,7 +67,8 @@ class PlaneBuffer(buffers.ReplayBuffer):
 
     def reset(self) -> None:
         super().reset()
-        space, seed = self.observation_space, int(np.random.randint(2**31))  # the algorithm seeds NumPy
+        space = self.observation_space
+        seed = int(np.random.randint(2**31))  # the algorithm seeds NumPy
         self.buffer = ReplayBuffer(
             self.buffer_size * self.n_envs,
             seed=seed,
@@ -99,7 +101,8 @@ class PlaneBuffer(buffers.ReplayBuffer):
         batch = self.buffer.sample(batch_size)
         obs, next_obs = (to_words(planes).to(self.device) for planes in (batch.obs, batch.next_obs))
         if obs.dtype != torch.uint8:
-            obs, next_obs = to_float(obs), to_float(next_obs)
+            obs = to_float(obs)
+            next_obs = to_float(next_obs)
         return ReplayBufferSamples(
             obs,
             batch.action.to(self.device),
@@ -139,7 +142,8 @@ class ResNetExtractor(BaseFeaturesExtractor):
         resnet = load_resnet(weights, channels=len(transform.mean)).requires_grad_(not freeze)
         super().__init__(observation_space, resnet.fc.in_features)
         resnet.fc = torch.nn.Identity()
-        self.transform, self.resnet = transform, resnet
+        self.transform = transform
+        self.resnet = resnet
         self._words = torch.uint8 if observation_space.dtype == np.uint8 else torch.int16
         self._divided = is_image_space(observation_space)  # then the policy has divided by 255
 

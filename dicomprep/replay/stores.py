@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from dicomprep.batches import planes as plane_sources
-from dicomprep.batches.planes import Planes, TensorPlanes, as_integers, from_words
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.batches.warp import Warp, bad_box, is_box
 from dicomprep.cache.reader import Cache
+from dicomprep.engine import planes as plane_sources
+from dicomprep.engine.planes import Planes, TensorPlanes, as_integers, from_words
 from dicomprep.errors import SettingError
 from dicomprep.replay.pools import DevicePool, FilePool, Pool, RamPool
 from dicomprep.replay.views import View
@@ -62,7 +62,10 @@ class PlaneStore(Store):
         device: torch.device | None,
         directory: Path | None,
     ) -> None:
-        self.transform, self._capacity, self._device, self._directory = transform, capacity, device, directory
+        self.transform = transform
+        self._capacity = capacity
+        self._device = device
+        self._directory = directory
         self.form: tuple[tuple[int, ...], int] | None = None  #: the shape, and the bytes in a pixel
         self._pool: Pool
         if transform and transform.slices:
@@ -104,7 +107,8 @@ class PlaneStore(Store):
             else:
                 pool = RamPool(self._capacity, shape, example.itemsize)
             pool.make_room(frames)
-            self._pool, self.form = pool, (tuple(example.shape), example.itemsize)
+            self._pool = pool
+            self.form = (tuple(example.shape), example.itemsize)
         self._pool.make_room(frames)
 
     def write(self, frame: int, obs: Any) -> None:
@@ -150,7 +154,9 @@ class ViewStore(Store):
     """The transform sees each view as a plane of `size`; the two resamplings are carried out as one."""
 
     def __init__(self, cache: Cache, size: tuple[int, int], transform: BatchTransform | None, frames: int) -> None:
-        self.cache, self.size, self.transform = cache, size, transform
+        self.cache = cache
+        self.size = size
+        self.transform = transform
         self.views = np.zeros(frames, VIEW)
         self._renderer = transform or BatchTransform([0], [1])
         self._renderer._check_recipe(cache.recipe)
@@ -209,9 +215,11 @@ class ViewStore(Store):
         return self._finish(views, self.draw(1, None))
 
     def _finish(self, views: np.ndarray, warp: Warp) -> torch.Tensor:
-        renderer, boxes = self._renderer, views["box"].astype(np.float64)
+        renderer = self._renderer
+        boxes = views["box"].astype(np.float64)
         rows = renderer._rows_of(self.cache, views["row"].ravel())
-        corner, zoom = boxes[..., :2], (boxes[..., 2:] - boxes[..., :2]) / self.size[::-1]
+        corner = boxes[..., :2]
+        zoom = (boxes[..., 2:] - boxes[..., :2]) / self.size[::-1]
         within = warp.boxes[:, None]
         # Each edge is measured from its own side, so that a warp of the whole view gives the very same box.
         boxes = np.concatenate(
@@ -231,5 +239,6 @@ class ViewStore(Store):
 
 def _fan(transform: BatchTransform, planes: Planes, per_frame: int) -> int:
     """A plane becomes one channel where a frame, or the whole history, fills the channels; else all of them."""
-    channels, one_window = len(transform.mean), len(transform.windows or [None]) == 1
+    channels = len(transform.mean)
+    one_window = len(transform.windows or [None]) == 1
     return 1 if per_frame == channels or (planes.counts[1] == channels and one_window) else channels

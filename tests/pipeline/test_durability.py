@@ -12,14 +12,14 @@ import psutil
 import pytest
 
 import dicomprep as dp
-from dicomprep.pipeline import pools, supervisor
+from dicomprep.pipeline.workers import pools, supervisor
 from tests.builders import cached, cli, column, dicom, noise, reasons, write, write_images
 
 FILES = 120
 #: A worker whose decoder is slow, or crashes or hangs on patients 003 and 005.
 WORKER = """
 import ctypes, os, sys, time
-from dicomprep.pipeline import worker
+from dicomprep.pipeline.workers import worker
 from dicomprep.readers.dicom import DicomImage
 decode = DicomImage.frame
 def frame(self, *arguments):
@@ -40,7 +40,7 @@ worker.main()
 DRIVER = f"""
 import sys
 from dicomprep.cli import main
-from dicomprep.pipeline import supervisor
+from dicomprep.pipeline.workers import supervisor
 supervisor.COMMAND = [sys.executable, "-c", {WORKER!r}, "slow"]
 main()
 """

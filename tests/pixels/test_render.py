@@ -5,9 +5,9 @@ from PIL import Image
 import dicomprep as dp
 from dicomprep.pixels.curves import Lut, Rescale, window
 from dicomprep.pixels.frame import Frame, Offer
-from dicomprep.pixels.plain import render_plainly
 from dicomprep.pixels.render import render
 from tests.builders import cached, dicom, noise, unit, write
+from tests.pixels.plain import render_plainly
 
 
 def random_frame(rng):

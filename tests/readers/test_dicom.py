@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from dicomprep.readers import codecs
+from dicomprep.readers.decode import codecs
 from tests.builders import ENCODERS, LOSSLESS, SAMPLES, cached, column, dicom, noise, unit, write
 
 RGB = {"SamplesPerPixel": 3, "PhotometricInterpretation": "RGB"}

@@ -1,0 +1,1 @@
+"""The back ends that carry a plan out, one in each file."""

@@ -1,0 +1,1 @@
+"""Annotations for the rows of a cache, and splits of those rows."""

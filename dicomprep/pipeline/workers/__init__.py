@@ -1,0 +1,1 @@
+"""The processes and clusters that decode files for a run."""

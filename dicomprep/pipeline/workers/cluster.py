@@ -1,0 +1,92 @@
+"""The same work on a Dask cluster."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from dicomprep.errors import DicomprepError, cause
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.pools import Crew, Pool
+from dicomprep.pipeline.workers.supervisor import Answer
+from dicomprep.sources.items import Item
+
+CONNECT_SECONDS = 15
+
+
+class DaskPool(Pool):
+    """Each thread of each Dask worker supervises one worker process. Each batch becomes a shard."""
+
+    pace = 4.0
+    largest_batch = 2048
+    batches_per_worker = 2
+    workers = 2
+
+    def __init__(self, client: Any) -> None:
+        self._owned = isinstance(client, str)
+        self._name = os.urandom(8).hex()
+        if self._owned:
+            try:
+                from distributed import Client
+
+                client = Client(client, timeout=CONNECT_SECONDS, set_as_default=False)
+            except ImportError as error:
+                raise DicomprepError("A scheduler needs Dask. Install dicomprep with its dask extra.") from error
+            except (OSError, ValueError) as error:
+                raise DicomprepError(f"Can't reach the Dask scheduler {client}: {cause(error)}.") from error
+        self._client = client
+        self._submitted = 0
+
+    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Any:
+        if self._submitted % 16 == 0:  # clusters grow and shrink
+            self.workers = max(sum(self._client.nthreads().values()), 2)
+        self._submitted += 1
+        order = _Order(self._name, job, task, items, seconds)
+        return self._client.submit(
+            order.run, key=f"dicomprep-{self._name}-{self._submitted}", priority=-self._submitted
+        )
+
+    def _wait(self, future: Any, idle: Callable[[], None]) -> Answer:
+        try:
+            return super()._wait(future, idle)
+        except (DicomprepError, OSError):
+            raise
+        except Exception as error:
+            raise DicomprepError(
+                f"The Dask cluster failed: {type(error).__name__}: {cause(error)}. "
+                "What was committed is safe, and the same command goes on from there."
+            ) from error
+
+    def close(self) -> None:
+        if self._client is None:
+            return
+        with suppress(Exception):  # the cluster may be gone
+            self._client.run(_dismiss, self._name, on_error="ignore")
+        if self._owned:
+            self._client.close()
+        self._client = None
+
+
+_crews: dict[str, Crew] = {}  # on a Dask worker, by run
+
+
+class _Order:
+    """A batch in a wrapper that Dask doesn't look into."""
+
+    def __init__(self, name: str, job: Job, task: str, items: list[Item], seconds: float) -> None:
+        self._name = name
+        self._job = job
+        self._request = (task, items, seconds)
+
+    def run(self) -> Answer:
+        if self._job.adopt and not self._job.staging.is_dir():
+            raise DicomprepError(
+                f"A Dask worker can't see {self._job.staging.parent}. The cache must lie on shared storage."
+            )
+        return _crews.setdefault(self._name, Crew()).run(self._job, *self._request)
+
+
+def _dismiss(name: str) -> None:
+    if crew := _crews.pop(name, None):
+        crew.stop()
+        crew.reap()

@@ -1,0 +1,133 @@
+"""Spreading items over workers, and getting the outcomes back in order."""
+
+import math
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dicomprep.pipeline.workers.jobs import Job, Outcome
+from dicomprep.pipeline.workers.supervisor import Answer, Supervisor
+from dicomprep.sources.items import Item
+
+_CARRIED_BYTES = 64 << 20  # of tar.gz members in flight, in all
+
+
+class Pool(ABC):
+    """Batches are sized to take about `pace` seconds each."""
+
+    workers: int
+    pace: float
+    largest_batch: int
+    batches_per_worker: int
+
+    @abstractmethod
+    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Any:
+        """A future of the `Answer`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def map(
+        self, job: Job, task: str, items: Iterable[Item], idle: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[Item, Outcome]]:
+        """Each item with its outcome, in order. `idle` is called a few times a second while waiting."""
+        items = iter(items)
+        size = 1
+        flying: deque[tuple[list[Item], Any]] = deque()
+
+        def launch(batch: list[Item]) -> tuple[list[Item], Any]:
+            return batch, self.submit(job, task, batch, 2 * self.pace)
+
+        while True:
+            while len(flying) < self.batches_per_worker * self.workers:
+                if len(flying) > self.workers and sum(_carried(b) for b, _ in flying) > _CARRIED_BYTES:
+                    break
+                if not (batch := _take(items, size)):
+                    break
+                flying.append(launch(batch))
+            if not flying:
+                return
+            batch, future = flying.popleft()
+            outcomes, seconds = self._wait(future, idle)
+            fitting = self.pace * len(outcomes) / max(seconds, 1e-6)
+            size = max(1, min(int(fitting), 4 * len(outcomes), self.largest_batch))
+            left = batch[len(outcomes) :]  # the worker ran out of time
+            flying.extendleft(reversed([launch(left[i : i + size]) for i in range(0, len(left), size)]))
+            yield from zip(batch, outcomes, strict=False)
+
+    def _wait(self, future: Any, idle: Callable[[], None]) -> Answer:
+        while True:
+            try:
+                return future.result(timeout=0.2)
+            except TimeoutError:
+                if future.done():
+                    return future.result()
+            idle()
+
+
+def _carried(batch: list[Item]) -> int:
+    return sum(item.size for item in batch if item.data is not None or item.temporary)
+
+
+def _take(items: Iterator[Item], most: int) -> list[Item]:
+    batch = []
+    carried = 0
+    for item in items:
+        batch.append(item)
+        carried += _carried([item])
+        if len(batch) >= most or carried > _CARRIED_BYTES // 8:
+            break
+    return batch
+
+
+class Crew:
+    """A supervisor for each thread that asks."""
+
+    def __init__(self) -> None:
+        self._supervisors: dict[int, Supervisor] = {}
+
+    def run(self, job: Job, task: str, items: list[Item], seconds: float) -> Answer:
+        return self._supervisors.setdefault(threading.get_ident(), Supervisor()).run(job, task, items, seconds)
+
+    def stop(self) -> None:
+        for supervisor in list(self._supervisors.values()):
+            supervisor.stop()
+
+    def reap(self) -> None:
+        while self._supervisors:
+            self._supervisors.popitem()[1].reap()
+
+
+class LocalPool(Pool):
+    pace = 0.1
+    largest_batch = 128
+    batches_per_worker = 6
+
+    def __init__(self, workers: int | None = None) -> None:
+        self.workers = workers or usable_cpus()
+        self._threads = ThreadPoolExecutor(self.workers)
+        self._crew = Crew()
+
+    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Any:
+        return self._threads.submit(self._crew.run, job, task, items, seconds)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._crew.stop()
+        self._threads.shutdown()
+        self._crew.reap()
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may run on, within its container's quota."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, math.ceil(int(quota) / int(period)))
+    return cpus

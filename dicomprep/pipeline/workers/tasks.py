@@ -1,0 +1,127 @@
+"""What a worker does with one item. `preprocess` takes the same steps in the caller's process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from dicomprep.cache.shards import checksum
+from dicomprep.pipeline.selection import ALL_FORMATS
+from dicomprep.pipeline.workers.jobs import Job, Outcome
+from dicomprep.pixels import ranges
+from dicomprep.pixels.curves import Ramp
+from dicomprep.pixels.frame import Frame
+from dicomprep.pixels.render import Rendered, render, statistics
+from dicomprep.readers.blame import blaming_the_file
+from dicomprep.readers.image import Image
+from dicomprep.readers.open import open_image
+from dicomprep.recipe import CT_WINDOWS
+from dicomprep.sources.items import Item, Opener
+
+_IDENTIFYING = ("sop_uid", "series_uid", "patient_id", "instance_number", "position", "checksum")
+
+
+class Tasks:
+    """`guard` is told when foreign code starts (True) and stops (False) working on the file's bytes."""
+
+    def __init__(self, job: Job, guard: Callable[[bool], None] = lambda on: None) -> None:
+        self.job = job
+        self.opener = Opener(job.storage_options)
+        self._guard = guard
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        self._guard(True)
+        try:
+            with blaming_the_file():
+                yield
+        finally:
+            self._guard(False)
+
+    @contextmanager
+    def open(self, item: Item, outcome: Outcome | None = None) -> Iterator[Image | None]:
+        """The item as an image. With `outcome`, note its digest, and give None if that is the known one."""
+        with ExitStack() as stack:
+            image = None
+            with self._reading():
+                blob = stack.enter_context(self.opener.blob(item, self.job.mapped))
+                # Before the pixels, so that a file which changes meanwhile won't pass for unchanged next time.
+                if outcome is not None and (blob.data is not None or item.known_digest is not None):
+                    outcome.digest = blob.digest()
+                    outcome.unchanged = outcome.digest == item.known_digest
+                if outcome is None or not outcome.unchanged:
+                    formats = ALL_FORMATS if item.cached else self.job.selection.formats
+                    image = open_image(blob, self.job.limits, formats)
+                    if not item.cached:
+                        self.job.selection.check(image)
+            if outcome is not None and not outcome.digest:  # a large file is read through only if it is an image
+                with blaming_the_file():
+                    outcome.digest = blob.digest()
+            yield image
+
+    def frames(self, image: Image) -> Iterator[Frame]:
+        for index in range(image.frames):
+            with self._reading():
+                frame = image.frame(index, self.job.recipe)
+            yield frame
+
+    def planes(self, item: Item, image: Image) -> Iterator[tuple[Frame, Rendered]]:
+        for index, frame in enumerate(self.frames(image)):
+            with blaming_the_file():
+                rendered = render(frame, self.job.recipe, (item.ranges or {}).get(index))
+            yield frame, rendered
+
+    def survey(self, item: Item) -> Outcome:
+        """The header alone: one record, with the number of `frames`."""
+        outcome = Outcome()
+        with self.open(item, outcome if item.known_digest is not None else None) as image, self._reading():
+            if image:
+                outcome.records.append(image.describe(0) | {"frames": image.frames})
+        return outcome
+
+    def measure(self, item: Item) -> Outcome:
+        """A record for each frame, with its `histogram`."""
+        outcome = Outcome()
+        with self.open(item) as image:
+            assert image is not None
+            for index, frame in enumerate(self.frames(image)):
+                with blaming_the_file():
+                    histogram = None if frame.colour else ranges.measure(frame, self.job.recipe)
+                    outcome.records.append(image.describe(index) | {"histogram": histogram})
+        return outcome
+
+    def convert(self, item: Item, store: Callable[[np.ndarray], int]) -> Outcome:
+        """A record for each frame, whose plane `store` takes and gives a slot."""
+        outcome = Outcome()
+        with self.open(item, outcome) as image:
+            if image is None:
+                return outcome
+            traits = []
+            for index, (frame, rendered) in enumerate(self.planes(item, image)):
+                with blaming_the_file():
+                    tags = {keyword: image.tag(keyword, index) for keyword in self.job.tags}
+                    record = _record(image.describe(index) | tags, rendered)
+                record["frame"] = index
+                record["slot"] = store(rendered.plane)
+                outcome.records.append(record)
+                traits.append([frame.fingerprint(), *map(record.get, _IDENTIFYING)])
+        outcome.could_be_faster = image.could_be_faster
+        outcome.identity = outcome.digest
+        if outcome.records[0].get("sop_uid"):
+            outcome.identity = checksum(ascii(traits).encode())
+        return outcome
+
+
+def _record(record: dict[str, Any], rendered: Rendered) -> dict[str, Any]:
+    tone, rule, flags = rendered.choice
+    record["mean"], record["std"], earned = statistics(rendered)
+    record["flags"] += [*flags, *earned]
+    if (rule == "hu" or rule in CT_WINDOWS) and record.get("modality") not in ("CT", None):
+        record["flags"].append("not-ct")
+    if isinstance(tone.voi, Ramp) and rule != "colour":
+        record["window_low"] = tone.voi.low
+        record["window_high"] = tone.voi.high
+    record.update(rendered.geometry._asdict(), window_rule=rule, inverted=tone.invert)
+    record["checksum"] = checksum(rendered.plane.data)
+    return record

@@ -1,0 +1,114 @@
+"""A worker process: it takes batches of items on its standard input, and answers on its standard output."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from dicomprep.cache.shards import ShardWriter
+from dicomprep.errors import Skip
+from dicomprep.pipeline.workers.imports import quickly
+from dicomprep.pipeline.workers.jobs import Job, Outcome
+from dicomprep.sources.items import Item, is_remote
+
+# pydicom and numba look for these, and where they are installed that adds half a second to the start.
+with quickly(without=["scipy", "cffi", "requests", "tqdm", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls"]):
+    from dicomprep.pipeline.workers.tasks import Tasks
+    from dicomprep.readers.header.scan import scan
+
+    scan(bytes(128) + b"DICM")  # compiled now, on a first run, and not while the alarm is set
+
+_PR_SET_PDEATHSIG = 1
+_DOWNLOADS = 8  # in flight at once
+
+
+def run_batch(tasks: Tasks, task: str, items: list[Item], seconds: float) -> list[Outcome]:
+    """The outcomes of as many of the items as fit in `seconds`, and of one at least."""
+    job = tasks.job
+    deadline = time.monotonic() + seconds
+    staged: ShardWriter | None = None
+
+    def store(plane: np.ndarray) -> int:
+        nonlocal staged
+        # A new name each time, so that a batch which runs twice harms nothing.
+        staged = staged or ShardWriter(job.staging / f"{uuid.uuid4().hex}.npy", job.recipe, hashed=job.adopt)
+        return staged.append(plane.data)
+
+    action = partial(tasks.convert, store=store) if task == "convert" else getattr(tasks, task)
+    outcomes = []
+    try:
+        for item in _downloaded(tasks, items):
+            try:
+                outcomes.append(action(item))
+            except Skip as skip:
+                outcomes.append(Outcome(Skip(skip.reason, skip.detail)))
+            item.data = None
+            if time.monotonic() > deadline:
+                break
+        part = staged.flush(durable=job.adopt) if staged else None
+    finally:
+        if staged:
+            staged.close()
+    for outcome in outcomes:
+        outcome.staged = part
+    return outcomes
+
+
+def _downloaded(tasks: Tasks, items: list[Item]) -> Iterator[Item]:
+    """The items in order, with remote ones fetched ahead on threads."""
+
+    def download(item: Item) -> Item:
+        try:
+            item.data = tasks.opener.fetch(item)
+        except Skip as skip:
+            item.skip = skip
+        return item
+
+    if not any(is_remote(item.url) for item in items):
+        yield from items
+        return
+    with ThreadPoolExecutor(_DOWNLOADS) as threads:
+        ahead = [threads.submit(download, item) for item in items[:_DOWNLOADS]]
+        for following in range(_DOWNLOADS, len(items) + _DOWNLOADS):
+            yield ahead.pop(0).result()
+            ahead.extend(threads.submit(download, item) for item in items[following : following + 1])
+
+
+def _watch(job: Job, on: bool) -> None:
+    """The alarm's default action ends the process, even where a decoder holds the GIL."""
+    signal.alarm(job.limits.seconds if on else 0)
+
+
+def main() -> None:
+    if sys.platform == "linux":  # elsewhere, the closed pipe ends the worker after its batch
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what decoders print must not get among the answers
+    tasks: Tasks | None = None
+    answer: object = "ready"
+    while True:
+        pickle.dump(answer, answers)
+        answers.flush()
+        try:
+            job, task, items, seconds = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            os._exit(0)
+        if tasks is None or tasks.job != job:
+            tasks = Tasks(job, partial(_watch, job))
+        try:
+            answer = run_batch(tasks, task, items, seconds)
+        except OSError as error:  # reading errors are skips by now, so this is the cache's disk
+            answer = error
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""DICOM pixel data: from native or compressed bytes to samples."""

@@ -1,0 +1,1 @@
+"""DICOM headers: finding their elements, and what those say about a frame."""

@@ -1,0 +1,137 @@
+"""What a header says about showing a frame: padding, rescale, windows, inversion and pixel shape."""
+
+import struct
+
+import numpy as np
+
+from dicomprep.errors import Skip
+from dicomprep.pixels.curves import Lut, Rescale, window
+from dicomprep.pixels.frame import Frame, Offer, luma_frame
+from dicomprep.readers.header import luts
+from dicomprep.readers.header.groups import Groups
+from dicomprep.readers.header.layout import Decoded
+from dicomprep.readers.header.parse import Header
+
+_FUNCTIONS = ("LINEAR", "LINEAR_EXACT", "SIGMOID")
+
+
+def make_frame(decoded: Decoded, groups: Groups) -> Frame:
+    """The decoded samples as a frame, by the rules of PS3.3 C.11."""
+    words, bits, signed, photometric = decoded
+    header = groups.top
+    if words.ndim == 3:
+        frame = _colour_frame(words, bits, photometric)
+    elif photometric == "PALETTE COLOR":
+        frame = Frame(words, bits, signed, luts.palette_luma(header, signed), colour=True)
+    else:
+        frame = Frame(words, bits, signed, _modality(groups, signed))
+        frame.padding = _padding(header, frame)
+        frame.offers = _offers(groups, frame)
+        shape = (header.text("PresentationLUTShape") or "").upper()
+        frame.invert = photometric == "MONOCHROME1" or shape == "INVERSE"
+    height, width = spacing(groups) or _positive_pair(header.numbers("PixelAspectRatio")) or (1, 1)
+    if 1e-3 <= height / width <= 1e3:
+        frame.aspect = height / width
+    return frame
+
+
+def spacing(groups: Groups) -> tuple[float, float] | None:
+    """The distance between rows and between columns, in millimetres."""
+    return (
+        _positive_pair(groups.numbers("PixelMeasuresSequence", "PixelSpacing"))
+        or _positive_pair(groups.numbers("FramePixelDataPropertiesSequence", "ImagerPixelSpacing"))
+        or _positive_pair(groups.top.numbers("NominalScannedPixelSpacing"))
+        or _positive_pair(groups.top.numbers("ImagePlanePixelSpacing"))
+    )
+
+
+def _positive_pair(numbers: tuple[float, ...]) -> tuple[float, float] | None:
+    return (numbers[0], numbers[1]) if len(numbers) == 2 and min(numbers) > 0 else None
+
+
+def _colour_frame(samples: np.ndarray, bits: int, photometric: str) -> Frame:
+    if samples.dtype.kind == "f":
+        raise Skip("unsupported", "colour images with float samples are not supported")
+    samples = Frame(samples, bits).stored()
+    return luma_frame(_to_rgb(samples, bits, photometric) if photometric.startswith("YBR") else samples, bits)
+
+
+def _to_rgb(samples: np.ndarray, bits: int, photometric: str) -> np.ndarray:
+    """C.7.6.3.1.2. Y alone would do for luma, but for colours that the RGB range clips."""
+    y = samples[..., 0].astype(np.float32)
+    blue, red = (samples[..., i].astype(np.float32) - 2 ** (bits - 1) for i in (1, 2))
+    if "PARTIAL" in photometric:
+        y = (y - 2 ** (bits - 4)) * (255 / 219)
+        blue = blue * (255 / 224)
+        red = red * (255 / 224)
+    rgb = np.stack([y + 1.402 * red, y - 0.344136 * blue - 0.714136 * red, y + 1.772 * blue])
+    return np.moveaxis(rgb.clip(0, 2**bits - 1, out=rgb), 0, -1)
+
+
+def _modality(groups: Groups, signed: bool) -> Rescale | Lut:
+    for header in groups.within("PixelValueTransformationSequence"):
+        for item in header.items("ModalityLUTSequence"):
+            if lut := luts.modality_lut(item, signed):
+                return lut
+        slope = header.number("RescaleSlope")
+        intercept = header.number("RescaleIntercept")
+        if slope == 0:
+            header.repairs.add("RescaleSlope is 0, taken as 1")
+        if slope is not None or intercept is not None:
+            return Rescale(slope or 1.0, intercept or 0.0)
+    return Rescale()
+
+
+def _padding(header: Header, frame: Frame) -> tuple[float, float] | None:
+    if frame.words.dtype.kind == "f":
+        prefix = "Float" if frame.words.itemsize == 4 else "DoubleFloat"
+        value, limit = (header.number(f"{prefix}PixelPadding{part}") for part in ("Value", "RangeLimit"))
+    else:
+        value, limit = (_stored_value(header, f"PixelPadding{part}", frame) for part in ("Value", "RangeLimit"))
+    if value is None:
+        return None
+    limit = value if limit is None else limit
+    return min(value, limit), max(value, limit)
+
+
+def _stored_value(header: Header, keyword: str, frame: Frame) -> float | None:
+    """A "US or SS" element. Its sign follows the pixels, whichever VR the writer chose."""
+    element = header.raw(keyword)
+    if element is None or len(element[1]) != 2 or element[0] not in ("US", "SS", "OW"):
+        return header.number(keyword)
+    (value,) = struct.unpack(("<" if header.little else ">") + ("h" if frame.signed else "H"), element[1])
+    lowest, highest = frame.stored_range
+    if frame.signed and highest < value <= highest - lowest:  # written without its sign extension
+        value -= 1 << frame.bits
+    return value
+
+
+def _offers(groups: Groups, frame: Frame) -> tuple[Offer, ...]:
+    for header in groups.within("FrameVOILUTSequence"):
+        if offers := (*_lut_offers(header, frame), *_window_offers(header)):
+            return offers
+    return ()
+
+
+def _lut_offers(header: Header, frame: Frame) -> list[Offer]:
+    offers = []
+    for item in header.items("VOILUTSequence"):
+        signed = frame.modality(np.array(frame.stored_range, np.float64)).min() < 0
+        if lut := luts.voi_lut(item, bool(signed)):
+            offers.append(Offer("lut", item.text("LUTExplanation") or "", lut))
+    return offers
+
+
+def _window_offers(header: Header) -> list[Offer]:
+    pairs = list(zip(header.numbers("WindowCenter"), header.numbers("WindowWidth"), strict=False))
+    if not pairs:
+        return []
+    function = (header.text("VOILUTFunction") or "LINEAR").upper()
+    if function not in _FUNCTIONS:
+        header.repairs.add("VOILUTFunction is unknown, taken as LINEAR")
+    names = (header.text("WindowCenterWidthExplanation") or "").split("\\") + [""] * len(pairs)
+    return [
+        Offer("window", name.strip(), window(centre, width, function))
+        for (centre, width), name in zip(pairs, names, strict=False)
+        if width > 0
+    ]

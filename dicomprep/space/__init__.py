@@ -1,0 +1,1 @@
+"""Geometry: where a plane lies in its frame, and in the patient."""
