@@ -24,7 +24,7 @@ from benchmarks import inputs
 from benchmarks.harness import OURS, check_alike, compare, heading, line, race, verdict
 from benchmarks.normalise import V2, normalise, with_v2
 from benchmarks.synthetic import write_cache
-from dicomprep.batches.transform import IMAGENET_MEAN, IMAGENET_STD
+from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD
 from dicomprep.engine.threads import in_parallel
 from dicomprep.pixels import lines
 from dicomprep.pixels.intrinsics import fence

@@ -39,8 +39,12 @@ def race(
             for _ in range(calls):
                 work()
             times[name].append((clock() - started) / calls)
-    quartiles = {name: np.percentile(values, [25, 50, 75]) for name, values in times.items()}
-    return {name: Timing(median, (high - low) / 2 / median) for name, (low, median, high) in quartiles.items()}
+    return {name: summarise(values) for name, values in times.items()}
+
+
+def summarise(seconds: list[float]) -> Timing:
+    low, median, high = np.percentile(seconds, [25, 50, 75])
+    return Timing(median, (high - low) / 2 / median)
 
 
 def heading(title: str, *columns: str) -> None:

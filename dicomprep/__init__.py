@@ -11,14 +11,22 @@ __version__ = "0.1.0"
 _MODULES = {
     "batches.augment": ["Augment"],
     "batches.dataset": ["CacheDataset"],
-    "labels.join": ["Labels", "join_labels"],
     "batches.loader": ["Batch", "Loader"],
-    "labels.splits": ["kfold", "split"],
+    "batches.samples.groups": ["Groups"],
+    "batches.samples.patches": ["Patches"],
+    "batches.samples.slices": ["Slices"],
+    "batches.samples.stitcher": ["Stitcher"],
     "batches.transform": ["BatchTransform"],
     "batches.warp": ["Warp"],
     "cache.reader": ["Cache"],
+    "cache.resampling": ["Volume"],
     "cache.stacks": ["Stack"],
+    "engine.resident": ["Resident"],
     "errors": ["DicomprepError"],
+    "labels.boxes": ["Boxes"],
+    "labels.join": ["Labels", "join_labels"],
+    "labels.masks.store": ["Masks"],
+    "labels.splits": ["kfold", "split"],
     "limits": ["Limits"],
     "models.classifier": ["Classifier"],
     "models.resnet": ["load_resnet"],
@@ -31,6 +39,7 @@ _MODULES = {
     "replay.batch": ["ReplayBatch"],
     "replay.buffer": ["ReplayBuffer"],
     "replay.views": ["View"],
+    "space.views": ["VolumeView"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -39,13 +48,21 @@ if TYPE_CHECKING:
     from dicomprep.batches.dataset import CacheDataset as CacheDataset
     from dicomprep.batches.loader import Batch as Batch
     from dicomprep.batches.loader import Loader as Loader
+    from dicomprep.batches.samples.groups import Groups as Groups
+    from dicomprep.batches.samples.patches import Patches as Patches
+    from dicomprep.batches.samples.slices import Slices as Slices
+    from dicomprep.batches.samples.stitcher import Stitcher as Stitcher
     from dicomprep.batches.transform import BatchTransform as BatchTransform
     from dicomprep.batches.warp import Warp as Warp
     from dicomprep.cache.reader import Cache as Cache
+    from dicomprep.cache.resampling import Volume as Volume
     from dicomprep.cache.stacks import Stack as Stack
+    from dicomprep.engine.resident import Resident as Resident
     from dicomprep.errors import DicomprepError as DicomprepError
+    from dicomprep.labels.boxes import Boxes as Boxes
     from dicomprep.labels.join import Labels as Labels
     from dicomprep.labels.join import join_labels as join_labels
+    from dicomprep.labels.masks.store import Masks as Masks
     from dicomprep.labels.splits import kfold as kfold
     from dicomprep.labels.splits import split as split
     from dicomprep.limits import Limits as Limits
@@ -60,6 +77,7 @@ if TYPE_CHECKING:
     from dicomprep.replay.batch import ReplayBatch as ReplayBatch
     from dicomprep.replay.buffer import ReplayBuffer as ReplayBuffer
     from dicomprep.replay.views import View as View
+    from dicomprep.space.views import VolumeView as VolumeView
 else:
     __all__ = sorted(_HOMES)
 

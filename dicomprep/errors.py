@@ -4,7 +4,6 @@ import difflib
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
 
 
 class DicomprepError(Exception):
@@ -48,7 +47,7 @@ def one_of(name: str, value: object, valid: Iterable[str]) -> str:
     return word
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def whole(name: str, value: object, least: int = 1) -> int:
     """`value` as an int of at least `least`."""
     if type(value) is int and value >= least:
         return value
@@ -57,12 +56,20 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def within(name: str, value: Any, low: float, high: float = math.inf) -> float:
+def within(name: str, value: object, low: float, high: float = math.inf) -> float:
     """`value` as a finite float from `low` to `high`."""
     if not isinstance(value, numbers.Real) or not math.isfinite(value) or not low <= float(value) <= high:
         span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise SettingError(f"{name} must be a number {span}, not {value!r}.")
     return float(value)
+
+
+def span(name: str, pair: object, most: float) -> tuple[float, float]:
+    """`pair` as a lowest and a highest positive number, up to `most`."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise SettingError(f"{name} must be a lowest and a highest value, not {pair!r}.")
+    low = within(f"The lowest {name}", pair[0], 1e-4, most)
+    return low, within(f"The highest {name}", pair[1], low, most)
 
 
 def check_version(path: object, found: int, known: int) -> None:

@@ -107,6 +107,11 @@ class Recipe:
         """The height and width of a plane."""
         return (self.size, self.size) if isinstance(self.size, int) else self.size
 
+    @property
+    def itemsize(self) -> int:
+        """The bytes in a pixel of a plane."""
+        return 1 if self.dtype == "uint8" else 2
+
     @classmethod
     def load(cls, name: PathLike) -> "Recipe":
         """A preset by its name, or a TOML file by its path."""
@@ -188,6 +193,13 @@ def parse_size(size: Any, name: str = "size") -> tuple[int, int]:
     raise SettingError(
         f"{name} must be a whole number from 1 to {LARGEST_SIDE}, or a height and width such as 512x256, not {size!r}."
     )
+
+
+def parse_view_size(size: object) -> tuple[int, ...]:
+    """A size as for `parse_size`, or a depth, height and width."""
+    if isinstance(size, tuple | list) and len(size) == 3:
+        return parse_size(size[0])[0], *parse_size(size[1:])
+    return parse_size(size)
 
 
 def parse_window(window: Any, rules: tuple[str, ...] = WINDOW_RULES) -> str | tuple[float, float]:

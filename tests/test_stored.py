@@ -1,6 +1,7 @@
 """What users stored with a release opens in every later one. The files in stored/ are never made again."""
 
 import lzma
+import pickle
 import shutil
 from pathlib import Path
 
@@ -54,3 +55,30 @@ def test_checkpoint(tmp_path):
     x = dp.BatchTransform(windows=["brain", "lung", (0, 200)], size=32)(dp.Cache(V1 / "cache")[:])
     feature = torch.einsum("bchw,c->bhw", x[..., :3:2, :3:2], torch.tensor([1.0, 2, 3])).amax((1, 2)) + 12
     assert classifier.predict(V1 / "cache")[:, 1] == pytest.approx((0.1 * feature - 1).sigmoid().numpy(), abs=1e-4)
+
+
+def test_stable_baselines_buffer():
+    """Three steps, of which step s shows s, acts s and earns s + 1. The last is terminal. n is 2, and gamma 0.5."""
+    replay = pickle.loads((V1 / "sb3_buffer.pkl").read_bytes())
+    obs, action, next_obs, done, reward, discount = (part.reshape(40, -1)[:, 0].tolist() for part in replay.sample(40))
+    expected = {(0, 0, 2, 0, 2, 0.25), (1, 1, 3, 1, 3.5, 0), (2, 2, 3, 1, 3, 0)}
+    assert set(zip(obs, action, next_obs, done, reward, discount, strict=True)) == expected
+    frames = np.full((2, 1, 1, 2, 2), 9, np.uint8)
+    replay.add(*frames, np.array([3]), np.ones(1), np.zeros(1), [{}])
+    assert replay.size() == len(replay.buffer) == 4
+    replay.reset()
+    assert len(replay.buffer) == 0
+
+
+def test_pickled_objects(monkeypatch):
+    """`images` are what that release made of the cache with `warp`, which its transform drew first."""
+    monkeypatch.chdir(V1)
+    stored = pickle.loads((V1 / "objects.pkl").read_bytes())
+    cache, transform = dp.Cache("cache"), stored["transform"]
+    assert transform(cache[:], warp=stored["warp"]).numpy() == pytest.approx(stored["images"], abs=1e-6)
+    assert transform(cache[:]).numpy() == pytest.approx(stored["images"], abs=1e-6)  # an old seed gives the old result
+    assert stored["warp"].move_masks(np.ones((3, 8, 8), bool)).shape == (3, 4, 4)
+    assert (stored["recipe"], stored["view"]) == (dp.Recipe(8, window="hu"), dp.View(2, (0, 0, 4, 4)))
+    assert next(iter(dp.Loader(cache, labels=stored["labels"]))).labels.tolist() == [1, 0, 1]
+    assert stored["dataset"][1][1] == 0
+    assert stored["env"].reset()[0].shape == (1, 4, 4) and stored["env"].step(4)[1] != 0

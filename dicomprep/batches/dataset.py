@@ -1,27 +1,35 @@
 """A cache as a dataset for torch's own DataLoader."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from dicomprep.batches.loader import check_transform
-from dicomprep.batches.transform import BatchTransform
+from dicomprep.batches.transform import BatchTransform, check_transform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import RowError, SettingError
-from dicomprep.labels.selection import select
+from dicomprep.labels.selection import Annotation, select
+
+Item = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 class CacheDataset(torch.utils.data.Dataset):
-    """Items are planes as tensors, or (plane, label) pairs. Workers map the same shards, so share one copy.
+    """A cache as a dataset for torch's `DataLoader`. Its items are planes as tensors, or (plane, label) pairs.
 
-    It is fastest to leave `transform` out here, and apply it to each batch in the main process.
-    One with `slices` must be given here, since it needs the cache.
+    Workers map the same shards, so they share one copy.
 
-    >>> for planes, targets in DataLoader(dp.CacheDataset(cache, labels=labels), 64, num_workers=2):
-    ...     logits = model(transform(planes))
+    Args:
+        cache: A `Cache`, or its folder.
+        transform: It is fastest to leave this out, and apply it to each batch in the main process. One with `slices`
+            must be given here, since it needs the cache.
+        labels: From `join_labels`, or an array with an entry for each row of the cache.
+        rows: A subset; by default the labelled rows, or all.
+
+    Example:
+        >>> for planes, targets in DataLoader(dp.CacheDataset(cache, labels=labels), 64, num_workers=2):
+        ...     logits = model(transform(planes))
     """
 
     def __init__(
@@ -29,8 +37,8 @@ class CacheDataset(torch.utils.data.Dataset):
         cache: Cache | PathLike,
         transform: BatchTransform | None = None,
         *,
-        labels: Any = None,
-        rows: Any = None,
+        labels: Annotation | None = None,
+        rows: ArrayLike | None = None,
     ) -> None:
         self.cache = as_cache(cache)
         self.transform = check_transform(transform)
@@ -41,10 +49,10 @@ class CacheDataset(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Item:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         places = np.asarray(indices)
         if places.ndim != 1 or places.dtype.kind not in "iu":
             raise SettingError(

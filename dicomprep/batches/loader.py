@@ -1,51 +1,75 @@
 """Batches from a cache, made ahead of the training loop on threads."""
 
-import copy
-from collections import deque
+import warnings
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 from dicomprep.batches.order import Order
-from dicomprep.batches.transform import BatchTransform
+from dicomprep.batches.planner import Planner
+from dicomprep.batches.prefetch import prefetched
+from dicomprep.batches.samples.base import Maker, RowSamples, Sample, Samples
+from dicomprep.batches.samples.labelling import BatchLabels, Labelling, by_name, per_sample
+from dicomprep.batches.samples.patches import PatchWarp
+from dicomprep.batches.transform import BatchTransform, check_transform
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.cache.shards import plane_bytes
 from dicomprep.disk import PathLike
-from dicomprep.engine import planes as plane_sources
-from dicomprep.engine.memory import as_device, check_room
-from dicomprep.engine.planes import Planes, TensorPlanes, upload, word_dtype
-from dicomprep.engine.threads import side_by_side
+from dicomprep.engine.memory import as_device
+from dicomprep.engine.renderer import Output, Renderer
+from dicomprep.engine.resident import Resident
+from dicomprep.engine.transfer import CPU
 from dicomprep.errors import SettingError, one_of, whole
-from dicomprep.labels.selection import select
+from dicomprep.labels.masks.store import Masks
+from dicomprep.labels.selection import Annotations, select_rows
 
 
 class Batch(NamedTuple):
-    images: torch.Tensor  #: the transform's output, or else the planes as (B, H, W) integers
-    labels: torch.Tensor | None
-    rows: torch.Tensor  #: on the CPU
-    warp: Warp | None  #: the geometry, if the transform crops, resizes or augments
+    """A batch from a `Loader`. All its parts are the caller's own.
+
+    Example:
+        >>> images, labels, rows, warp = next(iter(loader))
+    """
+
+    images: Tensor  #: the transform's output, or else the planes as integers
+    labels: BatchLabels  #: None; a tensor; for boxes, a list of targets; or a dict of those, as the loader was given
+    rows: Tensor  #: on the CPU
+    warp: Warp | PatchWarp | None  #: the geometry, if the transform crops, resizes or augments
 
 
 class Loader:
-    """Each pass is the next epoch.
-
-    >>> for batch in dp.Loader(cache, 64, shuffle=True, transform=dp.BatchTransform(), labels=labels):
-    ...     loss = cross_entropy(model(batch.images), batch.labels)
+    """Iterate over a cache in batches, prefetched on threads. Each pass is the next epoch.
 
     Args:
-        transform: Its mode, training or not, is read at the start of each epoch.
-        device: Where batches arrive; by default the transform's device.
-        labels: From `join_labels`, or an array with an entry for each row of the cache.
-        rows: A subset; by default the labelled rows, or all.
-        balance: Draw each class equally often.
-        block: Shuffle runs of this many neighbouring rows, for a cache larger than RAM.
+        cache: A `Cache`, its folder, or a `Resident`.
+        batch_size: Samples in each batch.
+        shuffle: Take them in a new random order in each epoch.
+        transform: Makes model input. Without one, batches hold integers.
+        device: Where batches arrive; by default the device of a `Resident`, or else of the transform.
+        labels: From `join_labels`, `join_masks` or `join_boxes`, or an array with an entry for each row of the cache;
+            or a dict of such, by name. Masks and boxes move with their images.
+        rows: A subset; by default the rows that have all the labels.
+        sample: `Slices`, `Patches` or `Groups`; by default each row is a sample.
+        train: False for evaluation, with nothing random, and True to augment. By default the transform's mode at the
+            start of each epoch.
+        balance: True draws each class, or each multilabel target, equally often. Or a weight for each row of the cache.
+        block: Shuffle runs of this many neighbouring samples, for a cache larger than RAM.
+        drop_last: Leave out a last batch that is short.
         keep: "disk" reads the mapped shards; "ram" and "device" copy the rows there once.
-        rank, world_size: By default those of torch.distributed, if it is running.
+        seed: With the epoch, it fixes both order and augmentation.
+        rank: This process's number; by default that of `torch.distributed` when an epoch starts.
+        world_size: The processes that share each epoch; by default likewise.
         prefetch: Batches made ahead; 0 uses no thread.
+
+    Example:
+        >>> for batch in dp.Loader(cache, 64, shuffle=True, transform=dp.BatchTransform(), labels=labels):
+        ...     loss = cross_entropy(model(batch.images), batch.labels)
     """
 
     def __init__(
@@ -56,9 +80,11 @@ class Loader:
         transform: BatchTransform | None = None,
         device: torch.device | str | None = None,
         *,
-        labels: Any = None,
-        rows: Any = None,
-        balance: bool = False,
+        labels: Annotations | None = None,
+        rows: ArrayLike | None = None,
+        sample: Sample | None = None,
+        train: bool | None = None,
+        balance: bool | ArrayLike = False,
         block: int | None = None,
         drop_last: bool = False,
         keep: str = "disk",
@@ -69,40 +95,81 @@ class Loader:
     ) -> None:
         self.cache = as_cache(cache)
         self.transform = check_transform(transform)
-        self.device = as_device(device or (transform.device if transform else "cpu"))
-        self.rows, self._labels = select(self.cache, rows, labels)
-        if balance and (self._labels is None or self._labels.ndim != 1 or self._labels.dtype.kind != "i"):
-            raise SettingError("balance needs labels of one class for each row.")
-        if block is not None and not (shuffle or balance):
+        if device is None and isinstance(self.cache, Resident) and self.cache.device != CPU:
+            device = self.cache.device
+        self.device = as_device(device or (transform.device if transform else CPU))
+        parts = by_name(labels).values()
+        self.rows = select_rows(self.cache, rows, parts)
+        if sample is not None and not isinstance(sample, Sample):
+            raise SettingError(f"sample must be dp.Slices(...), dp.Patches(...) or dp.Groups(...), not {sample!r}.")
+        masks = [part for part in parts if isinstance(part, Masks)]
+        self._samples: Samples = (
+            sample.bind(self.cache, self.rows, masks) if sample else RowSamples(self.cache, self.rows)
+        )
+        self._labelling = Labelling(labels, self._samples)
+        self._balance = self._parse_balance(balance)
+        if block is not None and not shuffle and self._balance is None:
             raise SettingError("block is a way to shuffle, so it needs shuffle=True.")
-        self._classes = self._labels if balance else None
+        self._train = train
+        self._ranks = rank, world_size
         self._prefetch = whole("prefetch", prefetch, 0)
         block = None if block is None else whole("block", block)
-        self._order = Order(
-            len(self.rows),
-            whole("batch_size", batch_size),
-            shuffle,
-            block,
-            drop_last,
-            whole("seed", seed, 0),
-            *_ranks(rank, world_size),
-        )
-        if not len(self._order):
-            raise SettingError(f"With drop_last, {len(self.rows)} rows make no batch of {batch_size}.")
-        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self._sources = self.rows[:, None]
-        if transform:
-            transform._check_recipe(self.cache.recipe)
-            self._sources = transform._rows_of(self.cache, self.rows)
-        self._pool = self._load(one_of("keep", keep, ("disk", "ram", "device")))
-        self._epoch = self._batch = 0
+        sizes = len(self._samples), whole("batch_size", batch_size)
+        self._whole_order = Order(*sizes, shuffle, block, drop_last, whole("seed", seed, 0), rank=0, world_size=1)
+        self._order()
+        planner = transform.planner if transform else Planner()
+        planner.check_recipe(self.cache.recipe)
+        self._source = self.cache
+        if (keep := one_of("keep", keep, ("disk", "ram", "device"))) != "disk" and not isinstance(self.cache, Resident):
+            self._source = Resident(self.cache, self.device if keep == "device" else CPU, self._samples.needed(planner))
+        self._renderer = transform.renderer if transform else Renderer()
+        self._epoch = 0
+        self._batch = 0
         self._begun = False  # the position belongs to a pass, and was not set from outside
 
+    def _parse_balance(self, balance: bool | ArrayLike) -> NDArray | None:
+        if balance is None or np.ndim(balance) == 0:
+            if not balance:
+                return None
+            values = self._labelling.values
+            classes = len(values) == 1 and values[0].ndim == 1 and values[0].dtype.kind == "i"
+            multilabel = len(values) == 1 and values[0].ndim == 2 and not ((values[0] < 0) | (values[0] > 1)).any()
+            if not classes and not multilabel:
+                raise SettingError("balance=True needs labels of one class, or of multilabel targets, for each row.")
+            return values[0]
+        weights = np.asarray(balance)
+        if weights.shape != (len(self.cache),) or weights.dtype.kind not in "biuf":
+            raise SettingError(f"balance must be True, or a weight for each of the cache's {len(self.cache)} rows.")
+        weights = per_sample(self._samples, weights[self._samples.rows].astype(np.float64))
+        if not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
+            raise SettingError("The weights of balance must be finite and not negative, and some must be positive.")
+        return weights
+
+    def _order(self) -> Order:
+        """The order for this process. Trainers start their process group long after a loader is made."""
+        rank, world_size = self._ranks
+        running = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if running else 1
+        if rank is None:
+            rank = torch.distributed.get_rank() if running and world_size > 1 else 0
+        if whole("rank", rank, 0) >= whole("world_size", world_size):
+            raise SettingError(f"rank {rank} must be below world_size {world_size}.")
+        order = replace(self._whole_order, rank=rank, world_size=world_size)
+        if not len(order):
+            raise SettingError(f"With drop_last, {order.share} samples make no batch of {order.batch_size}.")
+        return order
+
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._order())
 
     def __repr__(self) -> str:
         return f"Loader({len(self.rows):,} rows in {len(self):,} batches to {self.device}, epoch {self._epoch})"
+
+    @property
+    def sampler(self) -> Self:
+        """The loader itself, since trainers call `loader.sampler.set_epoch`."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. A position that `load_state_dict` set within it stays."""
@@ -112,116 +179,59 @@ class Loader:
             self._begun = False
 
     def state_dict(self) -> dict[str, int]:
-        """Where the next batch would come from. It is the same on all ranks."""
+        """Say where the next batch would come from. That is the same on all ranks."""
         done = self._begun and self._batch >= len(self)
         position = {"epoch": self._epoch + done, "batch": 0 if done else self._batch}
-        settings = {name: int(value or 0) for name, value in vars(self._order).items() if name != "rank"}
-        return position | settings | {"balance": int(self._classes is not None)}
+        settings = {name: int(value or 0) for name, value in vars(self._order()).items() if name != "rank"}
+        return position | settings | {"balance": int(self._balance is not None)}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next pass go on from there, with the augmentation that would have come."""
-        for name, own in self.state_dict().items():
-            if name not in state or (name not in ("epoch", "batch") and state[name] != own):
-                raise SettingError(f"The state's {name} is {state.get(name)}, but this loader's is {own}.")
+        """Make the next pass go on from a `state_dict`, with the augmentation that would have come."""
+        own = self.state_dict()
+        for name in own:
+            if name not in state or (name not in ("epoch", "batch") and state[name] != own[name]):
+                raise SettingError(f"The state's {name} is {state.get(name)}, but this loader's is {own[name]}.")
         self._epoch = state["epoch"]
         self._batch = state["batch"]
         self._begun = False
 
     def __iter__(self) -> Iterator[Batch]:
+        # A generator, so nothing is settled before the first batch is asked for. Lightning sets the epoch in between.
         if self._begun:
-            self._epoch = self._epoch + 1
+            self._epoch += 1
             self._batch = 0
         self._begun = True
-        # A copy, which neither moves the caller's transform nor sees its mode change in mid-epoch.
-        transform = self.transform and copy.deepcopy(self.transform, {id(r := self.transform._recycler): r})
-        return self._pass(self._epoch, self._batch, transform and transform.to(self.device))
+        epoch = self._epoch
+        order = self._order()
+        batches = order.batches(epoch, self._balance)
+        maker = self._maker()
 
-    def _pass(self, epoch: int, start: int, transform: BatchTransform | None) -> Iterator[Batch]:
-        batches = self._order.batches(epoch, self._classes)
-        stream = self._stream
-        if stream:
-            stream.wait_stream(torch.cuda.current_stream(self.device))  # for a pool that was just uploaded
+        def make(number: int) -> tuple[Batch, list[Tensor]]:
+            rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1])
+            drawn = self._samples.draw(batches[number], maker, rng)
+            images = self._samples.images(drawn, maker)
+            labels, tensors = self._labelling.batch(batches[number], drawn, self.device)
+            return Batch(images, labels, torch.from_numpy(drawn.rows), drawn.warp), [images, *tensors]
 
-        def make(number: int) -> tuple[Batch, torch.cuda.Event | None]:
-            seed = [self._order.seed, epoch, number, self._order.rank, 1]
-            if stream is None:
-                return self._make(batches[number], transform, seed), None
-            with torch.cuda.stream(stream):
-                return self._make(batches[number], transform, seed), stream.record_event()
-
-        threads = side_by_side(self._prefetch if self.device.type == "cpu" else 1, "dicomprep-loader")
-        ahead = deque[Future]()
-        try:
-            for number in range(start, len(batches)):
-                while self._prefetch and len(ahead) <= self._prefetch and number + len(ahead) < len(batches):
-                    ahead.append(threads.submit(make, number + len(ahead)))
-                batch, ready = ahead.popleft().result() if ahead else make(number)
-                if ready:
-                    self._hand_over(batch, ready)
+        numbers = range(self._batch, len(batches))
+        with closing(prefetched(make, numbers, self._prefetch, self.device)) as made:
+            for number, batch in zip(numbers, made, strict=True):
                 if epoch == self._epoch:
                     self._batch = number + 1
                 yield batch
-        finally:
-            threads.shutdown(cancel_futures=True)
 
-    def _make(self, samples: np.ndarray, transform: BatchTransform | None, seed: list[int]) -> Batch:
-        planes = self._planes(self._sources[samples])
-        warp = None
+    def _maker(self) -> Maker:
+        transform = self.transform
+        training = (transform is None or transform.training) if self._train is None else bool(self._train)
         if transform is None:
-            images = planes.to(self.device).integers(flat=True)
-        else:
-            if transform._warps:
-                warp = transform.draw(len(samples), planes.shape, rng=np.random.default_rng(seed))
-            images = transform._run(planes, warp)
-        labels = None if self._labels is None else upload(self._labels[samples], self.device)
-        return Batch(images, labels, torch.from_numpy(self.rows[samples]), warp)
-
-    def _hand_over(self, batch: Batch, ready: torch.cuda.Event) -> None:
-        """The caller's stream waits for the batch, and the allocator learns that this stream uses it."""
-        current = torch.cuda.current_stream(self.device)
-        current.wait_event(ready)
-        for tensor in (batch.images, batch.labels):
-            if tensor is not None:
-                tensor.record_stream(current)
-
-    def _planes(self, sources: np.ndarray) -> Planes:
-        if self._pool is None:
-            return plane_sources.in_cache(self.cache, sources)
-        if self._pool.device.type == "cpu":
-            return plane_sources.in_array(self._pool.numpy(), sources, self.cache.recipe.shape)
-        return TensorPlanes.at(self._pool, sources)
-
-    def _load(self, keep: str) -> torch.Tensor | None:
-        """Copy the rows that are needed, and count `_sources` within the copy from now on."""
-        if keep == "disk":
-            return None
-        recipe = self.cache.recipe
-        device = self.device if keep == "device" else torch.device("cpu")
-        rows, places = np.unique(self._sources, return_inverse=True)
-        check_room(len(rows) * plane_bytes(recipe), device, f"Keeping {len(rows):,} planes", "Use keep='disk'.")
-        pool = torch.empty((len(rows), *recipe.shape), dtype=word_dtype(np.dtype(recipe.dtype).itemsize), device=device)
-        step = max(1, (64 << 20) // plane_bytes(recipe))
-        for start in range(0, len(rows), step):
-            pool[start : start + step] = plane_sources.in_cache(self.cache, rows[start : start + step]).gather()
-        self._sources = places.reshape(self._sources.shape)
-        return pool
-
-
-def check_transform(transform: Any) -> BatchTransform | None:
-    if transform is not None and not isinstance(transform, BatchTransform):
-        raise SettingError(
-            f"transform must be a dp.BatchTransform or None, not {type(transform).__name__}. "
-            "Apply anything else to the batches that come out."
+            return Maker(self._source, Planner(), Output(self.device), self._renderer, True, training)
+        planner = transform.planner._replace(augment=transform.augment if training else None)
+        if planner.augment and self._train is None and not self._whole_order.shuffle and self._balance is None:
+            warnings.warn(
+                "This loader doesn't shuffle, but its transform augments. Pass train=False if it is for evaluation, "
+                "or train=True to augment without this warning.",
+                stacklevel=3,
+            )
+        return Maker(
+            self._source, planner, transform.output._replace(device=self.device), self._renderer, False, training
         )
-    return transform
-
-
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    running = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if world_size is None:
-        world_size = torch.distributed.get_world_size() if running else 1
-    if rank is None:
-        rank = torch.distributed.get_rank() if running and world_size > 1 else 0
-    if whole("rank", rank, 0) >= whole("world_size", world_size):
-        raise SettingError(f"rank {rank} must be below world_size {world_size}.")
-    return rank, world_size

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 _MIXED_BLOCKS = 8
 
@@ -28,24 +29,35 @@ class Order:
     def __len__(self) -> int:
         return self.share // self.batch_size if self.drop_last else -(-self.share // self.batch_size)
 
-    def batches(self, epoch: int, classes: np.ndarray | None = None) -> list[np.ndarray]:
-        """With `classes`, each class comes equally often."""
+    def batches(self, epoch: int, balance: NDArray | None = None) -> list[NDArray[np.int64]]:
+        """The samples of each batch. `balance` has each sample's class, its multilabel targets, or its float weight."""
         rng = np.random.default_rng([self.seed, epoch])
-        samples = np.arange(self.count) if classes is None else _balanced(classes, rng)
+        samples = np.arange(self.count) if balance is None else _balanced(balance, rng)
         if self.block:
             samples = _shuffled_in_blocks(np.sort(samples), self.block, rng)
-        elif self.shuffle or classes is not None:
+        elif self.shuffle or balance is not None:
             samples = rng.permutation(samples)
         mine = np.resize(samples, self.share * self.world_size)[self.rank :: self.world_size]
         return [mine[i * self.batch_size :][: self.batch_size] for i in range(len(self))]
 
 
-def _balanced(classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """No sample comes again before the rest of its class has come."""
-    present = rng.permutation(np.unique(classes))
-    shares = [len(part) for part in np.array_split(classes, len(present))]
-    members = (rng.permutation(np.flatnonzero(classes == label)) for label in present)
-    return np.concatenate([np.resize(part, share) for part, share in zip(members, shares, strict=True)])
+def _balanced(balance: NDArray, rng: np.random.Generator) -> NDArray[np.int64]:
+    """As many samples as there are. None comes again before the rest of its class has come."""
+    count = len(balance)
+    if balance.ndim == 1 and balance.dtype.kind == "f":  # evenly spaced marks give each its share, rounded
+        order = rng.permutation(count)
+        ends = np.cumsum(balance[order], dtype=np.float64)
+        return order[np.searchsorted(ends, (np.arange(count) + rng.random()) / count * ends[-1], side="right")]
+    if balance.ndim == 1:
+        classes = [np.flatnonzero(balance == label) for label in np.unique(balance)]
+    else:  # the samples without any finding are a class too
+        positive = balance >= 0.5
+        classes = [np.flatnonzero(column) for column in (*positive.T, ~positive.any(axis=1)) if column.any()]
+    shares = map(len, np.array_split(balance, len(classes)))
+    turns = rng.permutation(len(classes))
+    return np.concatenate(
+        [np.resize(rng.permutation(classes[turn]), share) for turn, share in zip(turns, shares, strict=True)]
+    )
 
 
 def _shuffled_in_blocks(samples: np.ndarray, block: int, rng: np.random.Generator) -> np.ndarray:

@@ -6,36 +6,36 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
+from dicomprep.batches import tracing, volumes
 from dicomprep.batches.augment import Augment
-from dicomprep.batches.warp import Warp, as_boxes
+from dicomprep.batches.planner import Planner
+from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD, Statistic, find_statistics, parse_statistics
+from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.engine import planes as plane_sources
-from dicomprep.engine import renderer as backends
-from dicomprep.engine.backends.plain import to_float
-from dicomprep.engine.plan import fixed_plan, warped_plan
-from dicomprep.engine.planes import Planes
-from dicomprep.engine.recycling import Recycler
-from dicomprep.engine.tones import channel_tones, tone_table
+from dicomprep.engine import backends
+from dicomprep.engine.renderer import Output, Renderer
+from dicomprep.engine.sources import ArraySource, PlaneSource, as_integers, in_order
 from dicomprep.errors import SettingError, one_of, whole
-from dicomprep.recipe import Recipe, parse_size, parse_window
+from dicomprep.recipe import parse_size, parse_view_size, parse_window
+from dicomprep.space.views import VolumeView, as_poses
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 _DTYPES = {str(d).removeprefix("torch."): d for d in (torch.float32, torch.float16, torch.bfloat16, torch.float64)}
+_PICTURE_SIDE = 16  # (H, W, 3) with both sides at least this is a colour picture, and not H planes of width 3
 
 Size = int | tuple[int, int]
 
 
 class BatchTransform(torch.nn.Module):
-    """Crop, resize, window, fill the channels and normalise, in one pass on the module's device.
+    """Integer planes to model input: crop, resize, window, fill the channels and normalise, in one pass.
 
-    >>> dp.BatchTransform()(cache.take([0, 1])).shape
-    torch.Size([2, 3, 224, 224])
+    It is an `nn.Module`, and works on its own device.
 
     Args:
-        mean, std: On the scale 0..1. The output has as many channels as they have values.
+        mean: For each channel, on the scale 0..1. The output has as many channels as this has values.
+        std: For each channel, or one for all.
         size: The output's size; by default that of `crop`, or else of the planes.
         crop: The size of a centre crop, in plane pixels.
         windows: For a cache made with `window="hu"`: a name or a (centre, width) for each channel.
@@ -44,15 +44,20 @@ class BatchTransform(torch.nn.Module):
         augment: What to vary in training mode.
         seed: For `augment` in direct calls; by default it comes from torch's generator.
         dtype: float32, float16 or bfloat16. It follows `.half()` and `.to(dtype)` as well.
+        channels_last: Lay the output out in that memory format.
         backend: "auto" is the fused kernel "cpu" or "triton" where one can run, and plain "torch" elsewhere.
+
+    Example:
+        >>> dp.BatchTransform()(cache.take([0, 1])).shape
+        torch.Size([2, 3, 224, 224])
     """
 
-    _anchor: torch.Tensor
+    _anchor: Tensor
 
     def __init__(
         self,
-        mean: float | Sequence[float] = IMAGENET_MEAN,
-        std: float | Sequence[float] = IMAGENET_STD,
+        mean: Statistic = IMAGENET_MEAN,
+        std: Statistic = IMAGENET_STD,
         *,
         size: Size | None = None,
         crop: Size | None = None,
@@ -65,7 +70,7 @@ class BatchTransform(torch.nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        self.mean, self.std = _statistics(mean, std)
+        self.mean, self.std = parse_statistics(mean, std)
         self.size = None if size is None else parse_size(size)
         self.crop = None if crop is None else parse_size(crop, "crop")
         windows = [windows] if isinstance(windows, str) else windows
@@ -80,44 +85,69 @@ class BatchTransform(torch.nn.Module):
             raise SettingError(f"augment must be a dp.Augment, such as dp.Augment(hflip=0.5), not {augment!r}.")
         if augment and augment.random_crop and self.crop is None:
             raise SettingError("random_crop needs the transform's crop, such as crop=224.")
+        if augment and augment.window_jitter and self.windows is None:
+            raise SettingError("window_jitter needs the transform's windows, such as windows=['brain'].")
         self.augment = augment
         self.channels_last = bool(channels_last)
-        self.backend = one_of("backend", backend, backends.BACKENDS)
+        self.backend = one_of("backend", backend, backends.NAMES)
         if seed is None:
-            seed = int(torch.randint(2**62, ())) if augment else 0
+            seed = int(torch.randint(2**62, (), device="cpu")) if augment else 0
         self.seed = whole("seed", seed, 0)
         self._stream: tuple[int | None, np.random.Generator] = None, np.random.default_rng(self.seed)
-        self._recycler = Recycler()
+        self.renderer = Renderer()
         # The statistics stay Python floats, so that casting the model can't round them.
         dtype = _DTYPES[one_of("dtype", str(dtype).removeprefix("torch."), _DTYPES)]
         self.register_buffer("_anchor", torch.empty(0, dtype=dtype), persistent=False)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Pickles of version 0.1 hold a recycler in place of the renderer."""
+        super().__setstate__({"renderer": Renderer()} | state)
+
     @classmethod
-    def from_stats(cls, source: Any, **settings: Any) -> "BatchTransform":
-        """With the mean and std of a torchvision weights enum, a timm config or model, or a `Cache`."""
-        if isinstance(source, Cache):
-            if settings.get("windows"):  # the index knows only the unwindowed planes
-                rows = np.random.default_rng(0).permutation(source.rows)[:256]
-                unit = cls([0] * 3, [1] * 3, windows=settings["windows"]).gather(source, rows)
-                return cls(unit.mean((0, 2, 3)).tolist(), unit.std((0, 2, 3)).tolist(), **settings)
-            mean, std = source.mean_std()
-            return cls([mean] * 3, [std] * 3, **settings)
-        found = source.transforms() if hasattr(source, "transforms") else getattr(source, "pretrained_cfg", source)
-        found = found.get("pretrained_cfg", found) if isinstance(found, Mapping) else getattr(found, "__dict__", {})
-        if "mean" not in found or "std" not in found:
-            raise SettingError(f"{type(source).__name__} has no mean and std. Give weights, a timm config or a Cache.")
-        return cls(found["mean"], found["std"], **settings)
+    def from_stats(cls, source: object, **settings: Any) -> "BatchTransform":
+        """Make a transform with the mean and std of a network's weights, or of a cache.
+
+        Args:
+            source: A torchvision weights enum, a timm model or config, a Hugging Face image processor or its config,
+                a network from `load_network` or `load_resnet`, or a `Cache`.
+            **settings: The transform's other settings.
+
+        Example:
+            >>> dp.BatchTransform.from_stats(torchvision.models.ResNet50_Weights.DEFAULT, size=224)
+        """
+        if not isinstance(source, Cache):
+            return cls(*find_statistics(source), **settings)
+        if settings.get("windows"):  # the index knows only the unwindowed planes
+            rows = np.random.default_rng(0).permutation(source.rows)[:256]
+            unit = cls([0] * 3, [1] * 3, windows=settings["windows"]).gather(source, rows)
+            return cls(unit.mean((0, 2, 3)).tolist(), unit.std((0, 2, 3)).tolist(), **settings)
+        mean, std = source.mean_std()
+        return cls([mean] * 3, [std] * 3, **settings)
 
     @property
     def device(self) -> torch.device:
+        """Where batches are made."""
         return self._anchor.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of batches."""
         return self._anchor.dtype
 
+    @property
+    def planner(self) -> Planner:
+        """The present settings and mode, as they decide a plan."""
+        augment = self.augment if self.training else None
+        return Planner(self.mean, self.std, self.windows, self.slices, self.size, self.crop, augment)
+
+    @property
+    def output(self) -> Output:
+        """The present device and form of batches."""
+        anchor = self._anchor
+        return Output(anchor.device, anchor.dtype, self.channels_last, self.backend)
+
     def to_dict(self) -> dict[str, Any]:
-        """The settings as JSON can hold them."""
+        """The settings, as JSON can hold them."""
         names = ("mean", "std", "size", "crop", "windows", "slices", "seed", "channels_last")
         return {name: getattr(self, name) for name in names} | {
             "augment": self.augment and dataclasses.asdict(self.augment),
@@ -126,6 +156,7 @@ class BatchTransform(torch.nn.Module):
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "BatchTransform":
+        """Make the transform that `to_dict` described."""
         augment = settings.get("augment")
         return cls(**{**settings, "augment": Augment(**augment) if augment else None})
 
@@ -134,37 +165,130 @@ class BatchTransform(torch.nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value)
 
     def forward(
-        self, batch: Any, boxes: Any = None, *, warp: Warp | None = None, out: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """(B, H, W) or (B, C, H, W) integers to (B, len(mean), h, w) floats.
+        self,
+        batch: ArrayLike | Tensor,
+        boxes: ArrayLike | None = None,
+        *,
+        warp: Warp | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Transform a batch of planes.
 
-        `boxes`, (B, 4) as x0, y0, x1, y1, take the place of the centre crop. `warp` is one from `draw`.
+        Args:
+            batch: (B, H, W) or (B, C, H, W), uint8 or uint16.
+            boxes: (B, 4) as x0, y0, x1, y1, in place of the centre crop.
+            warp: One from `draw`, in place of a new one.
+            out: A tensor to fill instead of a new one.
+
+        Returns:
+            Floats of shape (B, len(mean), h, w).
         """
-        if torch.compiler.is_compiling():
-            if boxes is None and warp is None and out is None and self._is_traceable(batch):
-                return self._traced(batch)
-            return torch.compiler.disable(self._forward)(batch, boxes, warp, out)
-        return self._forward(batch, boxes, warp, out)
+        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+            return self._forward(batch, boxes, warp, out)
+        plain = boxes is None and warp is None and out is None
+        obstacle = tracing.obstacle(self.planner, batch) if plain else "boxes, warp and out can't be recorded"
+        if obstacle is None:
+            assert isinstance(batch, Tensor)
+            return tracing.traced(self.planner, self.output, batch)
+        if tracing.is_exporting():
+            raise SettingError(f"The transform can't be traced or exported: {obstacle}.")
+        return torch.compiler.disable(self._forward)(batch, boxes, warp, out)
 
-    def _forward(self, batch: Any, boxes: Any, warp: Warp | None, out: torch.Tensor | None) -> torch.Tensor:
-        return self._finish(plane_sources.of_batch(batch), boxes, warp, out)
+    def _forward(
+        self, batch: ArrayLike | Tensor, boxes: ArrayLike | None, warp: Warp | None, out: Tensor | None
+    ) -> Tensor:
+        planes = as_integers(batch, "The batch")
+        shape = tuple(planes.shape)
+        if len(shape) not in (3, 4) or 0 in shape[1:]:
+            raise SettingError(
+                f"The batch must have shape (B, H, W) or (B, C, H, W), not {shape}. For one plane, pass plane[None]."
+            )
+        if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) >= _PICTURE_SIDE:
+            raise SettingError(
+                f"An array of shape {shape} is a colour picture, and not a batch of planes (B, H, W). "
+                "Move its channels first and add a batch axis, as in picture.transpose(2, 0, 1)[None]."
+            )
+        numbers = in_order(shape[0], 1 if len(shape) == 3 else shape[1])
+        return self._render(ArraySource(planes), numbers, (shape[-2], shape[-1]), planes.itemsize, boxes, warp, out)
 
     def gather(
         self,
         cache: Cache,
-        rows: Any,
-        boxes: Any = None,
+        rows: ArrayLike,
+        boxes: ArrayLike | None = None,
         *,
         warp: Warp | None = None,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """The same for rows of a cache, read straight from its shards."""
-        cache = as_cache(cache)
-        self._check_recipe(cache.recipe)
-        return self._finish(plane_sources.in_cache(cache, self._rows_of(cache, rows)), boxes, warp, out)
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Transform rows of a cache, read straight from where they lie.
 
-    def _finish(self, planes: Planes, boxes: Any, warp: Warp | None, out: torch.Tensor | None) -> torch.Tensor:
-        samples, each = planes.counts
+        Args:
+            cache: A `Cache` or a `Resident`.
+            rows: A flat list of row numbers.
+            boxes: As for `forward`.
+            warp: As for `forward`.
+            out: As for `forward`.
+
+        Example:
+            >>> transform.gather(cache, [0, 5], boxes=[(0, 0, 128, 128), (50, 20, 200, 170)])
+        """
+        cache = as_cache(cache)
+        recipe = cache.recipe
+        planner = self.planner
+        planner.check_recipe(recipe)
+        rows = cache.check_rows(rows)
+        if rows.ndim != 1:
+            raise SettingError(f"rows must be a flat list, not of shape {rows.shape}.")
+        return self._render(cache, planner.rows_shown(cache, rows), recipe.shape, recipe.itemsize, boxes, warp, out)
+
+    def render(
+        self,
+        cache: Cache,
+        views: VolumeView | list[VolumeView],
+        size: int | Sequence[int],
+        *,
+        warp: Warp | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Sample 3D patches or oblique planes straight from the planes of a cache, and transform them.
+
+        Args:
+            cache: A `Cache` or a `Resident`.
+            views: A list of volume views, or one whose fields have a leading batch axis.
+            size: (D, H, W) for patches, or (H, W) for oblique planes.
+            warp: As for `forward`. It acts on the views' own x and y, as do `crop`, `size` and `augment`.
+            out: As for `forward`.
+
+        Returns:
+            Floats of shape (B, len(mean), *size).
+
+        Example:
+            >>> transform.render(cache, [dp.VolumeView(20, (0, -10, 35), spacing=1.5)], size=(45, 45, 45))
+        """
+        cache = as_cache(cache)
+        planner = self.planner
+        planner.check_recipe(cache.recipe)
+        size = parse_view_size(size)
+        rows, poses = as_poses(views)
+        if warp is not None and len(warp) != len(rows):
+            raise SettingError(f"The warp must be one that was drawn for {len(rows)} samples.")
+        if warp is None and planner.augment:
+            warp = self.draw(len(rows), size[-2:])
+        plan = volumes.plan(planner, cache, cache.check_rows(rows)[:, None], poses, size, warp, len(self.mean))
+        return self.renderer.render(cache, plan, self.output, out)
+
+    def _render(
+        self,
+        source: PlaneSource,
+        numbers: NDArray[np.int64],
+        shape: tuple[int, int],
+        itemsize: int,
+        boxes: ArrayLike | None,
+        warp: Warp | None,
+        out: Tensor | None,
+    ) -> Tensor:
+        planner = self.planner
+        samples, each = numbers.shape
         if each not in (1, len(self.mean)):
             raise SettingError(
                 f"The batch has {each} channels; this transform takes 1 or {len(self.mean)}, as (B, C, H, W)."
@@ -176,28 +300,22 @@ class BatchTransform(torch.nn.Module):
             )
         if warp is not None and (boxes is not None or len(warp) != samples):
             raise SettingError(f"Pass either boxes, or a warp that was drawn for {samples} samples.")
-        if warp is None and (boxes is not None or self._warps):
-            warp = self.draw(samples, planes.shape, boxes)
-        return self._run(planes, warp, out=out)
+        if warp is None and (boxes is not None or planner.augment):
+            warp = self.draw(samples, shape, boxes)
+        return self.renderer.render(source, planner.plan(numbers, shape, itemsize, warp), self.output, out)
 
-    def draw(self, count: int, shape: Sequence[int], boxes: Any = None, rng: np.random.Generator | None = None) -> Warp:
-        """The warp of `count` planes of `shape`: random in training mode, and fixed otherwise."""
-        return self._draw(count, shape, boxes, (rng or self._rng()) if self.augment and self.training else None)
+    def draw(
+        self, count: int, shape: Sequence[int], boxes: ArrayLike | None = None, rng: np.random.Generator | None = None
+    ) -> Warp:
+        """Draw the warp of a batch: random in training mode, and fixed otherwise.
 
-    def _draw(self, count: int, shape: Sequence[int], boxes: Any, rng: np.random.Generator | None) -> Warp:
-        extent = np.array(shape[::-1])
-        crop = np.array((self.crop or shape)[::-1])
-        size = self.size or self.crop or (shape[0], shape[1])
-        if boxes is not None:
-            boxes = as_boxes(boxes, count)
-        else:
-            corner = np.tile(np.round((extent - crop) / 2), (count, 1))
-            if rng and self.augment and self.augment.random_crop:
-                corner = rng.integers(np.minimum(extent - crop, 0), np.maximum(extent - crop, 0) + 1, (count, 2))
-            boxes = np.concatenate([corner, corner + crop], axis=1, dtype=np.float64)
-        if rng and self.augment:
-            return self.augment.draw(boxes, size, rng)
-        return Warp(size, boxes, np.zeros((count, 2), bool), np.zeros(count), np.ones(count), np.zeros(count))
+        Args:
+            count: The batch's size.
+            shape: The planes' height and width.
+            boxes: (count, 4), in place of the centre crop.
+            rng: A generator to use instead of the transform's own.
+        """
+        return self.planner.draw(count, shape, boxes, rng or self._rng())
 
     def _rng(self) -> np.random.Generator:
         """Copies in DataLoader workers must not all draw alike, nor the same in every epoch."""
@@ -206,91 +324,12 @@ class BatchTransform(torch.nn.Module):
             self._stream = worker.seed, np.random.default_rng([self.seed, worker.seed])
         return self._stream[1]
 
-    @property
-    def _warps(self) -> bool:
-        return bool(self.size or self.crop or (self.augment and self.training))
 
-    def _check_recipe(self, recipe: Recipe) -> None:
-        if self.windows and recipe.window != "hu":
-            raise SettingError(f"windows need a cache made with window='hu', not window={recipe.window!r}.")
-
-    def _rows_of(self, cache: Cache, rows: Any) -> np.ndarray:
-        """For each row, the rows that fill its channels."""
-        rows = cache._check(rows)
-        if rows.ndim != 1:
-            raise SettingError(f"rows must be a flat list, not of shape {rows.shape}.")
-        return cache.neighbours(rows, self.slices) if self.slices else rows[:, None]
-
-    def _tones(self, itemsize: int) -> np.ndarray:
-        return tone_table(self.mean, self.std, self.windows, itemsize)
-
-    def _run(
-        self,
-        planes: Planes,
-        warp: Warp | None,
-        boxes: np.ndarray | None = None,
-        out: torch.Tensor | None = None,
-        fan: int | None = None,
-    ) -> torch.Tensor:
-        """Each plane gives `fan` channels. `boxes`, (B, S, 4), replace the warp's where planes have their own."""
-        samples, each = planes.counts
-        fan = fan or len(self.mean) // each
-        tones = self._tones(planes.itemsize)
-        plan = fixed_plan(tones, planes.shape, fan) if warp is None else warped_plan(tones, warp, each, fan, boxes)
-        shape = (samples, each * fan, *plan.size)
-        if out is None:
-            out = backends.allocate(shape, self.dtype, self.device, self.channels_last, self._recycler)
-        elif (
-            not isinstance(out, torch.Tensor)
-            or (out.shape, out.dtype, out.device, out.requires_grad) != (shape, self.dtype, self.device, False)
-            or not (out.is_contiguous() or out.is_contiguous(memory_format=torch.channels_last))
-        ):
-            raise SettingError(f"out must be a contiguous {self.dtype} tensor of shape {shape} on {self.device}.")
-        else:
-            torch.autograd.graph.increment_version(out)  # the kernels write behind autograd's back
-        backends.execute(self.backend, planes, plan, out, self._recycler)
-        return out
-
-    def _is_traceable(self, batch: Any) -> bool:
-        return (
-            isinstance(batch, torch.Tensor)
-            and batch.dtype in (torch.uint8, torch.uint16)
-            and (batch.ndim == 3 or (batch.ndim == 4 and batch.shape[1] in (1, len(self.mean))))
-            and (self.slices is None or (batch.ndim == 4 and batch.shape[1] == len(self.slices)))
-            and not (self.augment is not None and self.training)
-            and (self.crop is None or (self.crop[0] <= batch.shape[-2] and self.crop[1] <= batch.shape[-1]))
+def check_transform(transform: object) -> BatchTransform | None:
+    """Raise unless `transform` is a `BatchTransform` or None."""
+    if transform is not None and not isinstance(transform, BatchTransform):
+        raise SettingError(
+            f"transform must be a dp.BatchTransform or None, not {type(transform).__name__}. "
+            "Apply anything else to the batches that come out."
         )
-
-    def _traced(self, batch: torch.Tensor) -> torch.Tensor:
-        """The fixed steps in a form that torch.compile can fuse with the model."""
-        x = to_float(plane_sources.to_words(batch).to(self.device))
-        x = x[:, None] if x.ndim == 3 else x
-        if self.crop:
-            top = round((x.shape[2] - self.crop[0]) / 2)
-            left = round((x.shape[3] - self.crop[1]) / 2)
-            x = x[..., top : top + self.crop[0], left : left + self.crop[1]]
-        if self.size:
-            x = F.interpolate(x, self.size, mode="bilinear", antialias=True)
-        tones = torch.tensor(
-            channel_tones(self.mean, self.std, self.windows, batch.element_size()), dtype=torch.float32, device=x.device
-        )
-        gain, offset, scale, shift = tones.T[..., None, None]
-        x = ((x * gain + offset).clamp(0, 1) * scale + shift).to(self.dtype)
-        return x.contiguous(memory_format=torch.channels_last if self.channels_last else torch.contiguous_format)
-
-
-def _statistics(mean: Any, std: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    try:
-        means, stds = (np.asarray(values, np.float64).ravel() for values in (mean, std))
-        if (
-            means.size
-            and stds.size in (1, means.size)
-            and (np.abs(means) <= 1).all()
-            and (np.isfinite(stds) & (stds > 0)).all()
-        ):
-            return tuple(means.tolist()), tuple(np.broadcast_to(stds, means.shape).tolist())
-    except (TypeError, ValueError):
-        pass
-    raise SettingError(
-        f"mean and std must be equally many numbers on the scale 0..1, and std positive, not {mean!r} and {std!r}."
-    )
+    return transform

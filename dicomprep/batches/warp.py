@@ -1,104 +1,214 @@
-"""The geometry and contrast drawn for a batch, so that annotations can follow the images."""
+"""The geometry and tones drawn for a batch, so that annotations can follow the images."""
 
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import overload
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 from dicomprep.errors import SettingError
+from dicomprep.pixels.crops import pick_nearest
+from dicomprep.space import warps
+from dicomprep.space.boxes import as_boxes, as_floats
 
-_FARTHEST = 1 << 16  # how far a box may reach, in pixels
-
-
-def as_boxes(boxes: Any, count: int) -> np.ndarray:
-    """`count` checked boxes (x0, y0, x1, y1), from as many or from one."""
-    try:
-        boxes = np.broadcast_to(_numbers(boxes), (count, 4))
-    except (ValueError, TypeError):
-        raise SettingError(f"boxes must have shape ({count}, 4) or (4,), as (x0, y0, x1, y1).") from None
-    good = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & (np.abs(boxes) <= _FARTHEST).all(axis=1)
-    if not good.all():
-        raise bad_box(boxes[good.argmin()].tolist())
-    return boxes
+Floats = NDArray[np.float64]
+_CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]
+_STEPS = np.linspace(0, 1, 8, endpoint=False)[:, None]  # along each side of a box that is bent
 
 
-def is_box(x0: float, y0: float, x1: float, y1: float) -> bool:
-    return -_FARTHEST <= x0 < x1 <= _FARTHEST and -_FARTHEST <= y0 < y1 <= _FARTHEST
+class Mover(ABC):
+    """Moves annotations from one set of images to another: a `Warp`, or its inverse."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, samples: ArrayLike) -> "Mover": ...
+
+    @abstractmethod
+    def _points(self, points: Floats) -> Floats:
+        """Move (B, N, 2) points."""
+
+    @abstractmethod
+    def _masks(self, masks: NDArray) -> NDArray:
+        """Move (B, K, H, W) masks."""
+
+    def move_points(self, points: ArrayLike) -> Floats:
+        """Move points with their images.
+
+        Args:
+            points: (B, ..., 2), as (x, y).
+        """
+        points = self._per_sample(points, "points", 2)
+        return self._points(points.reshape(len(self), -1, 2)).reshape(points.shape)
+
+    def move_boxes(self, boxes: ArrayLike | Sequence[ArrayLike]) -> Floats | list[Floats]:
+        """Move boxes with their images. Each comes out upright around its moved outline, and is not clipped.
+
+        Args:
+            boxes: (B, ..., 4); or a list of (n, 4) arrays of differing lengths, which gives such a list.
+        """
+        if isinstance(boxes, list | tuple) and len({np.shape(own) for own in boxes}) > 1:
+            return self._move_ragged_boxes(boxes)
+        return self._move_boxes(self._per_sample(boxes, "boxes", 4))
+
+    def _move_boxes(self, boxes: Floats) -> Floats:
+        corners = boxes[..., _CORNERS][..., None, :]
+        outline = corners + (np.roll(corners, -1, axis=-3) - corners) * _STEPS
+        moved = self._points(outline.reshape(len(self), outline[0].size // 2, 2)).reshape(outline.shape)
+        return np.concatenate([moved.min(axis=(-3, -2)), moved.max(axis=(-3, -2))], axis=-1)
+
+    def _move_ragged_boxes(self, boxes: Sequence[ArrayLike]) -> list[Floats]:
+        arrays = [as_floats(own) for own in boxes]
+        if len(arrays) != len(self) or any(own.size and own.shape[1:] != (4,) for own in arrays):
+            raise SettingError(f"boxes must be {len(self)} arrays of shape (n, 4), not {[a.shape for a in arrays]}.")
+        padded = np.zeros((len(self), max(map(len, arrays)), 4))
+        for line, own in zip(padded, arrays, strict=True):
+            line[: len(own)] = own.reshape(-1, 4)
+        return [line[: len(own)] for line, own in zip(self._move_boxes(padded), arrays, strict=True)]
+
+    @overload
+    def move_masks(self, masks: Tensor) -> Tensor: ...
+    @overload
+    def move_masks(self, masks: NDArray) -> NDArray: ...
+    def move_masks(self, masks: NDArray | Tensor) -> NDArray | Tensor:
+        """Move masks or label maps with their images, by nearest neighbour. They are 0 where an image shows nothing.
+
+        Args:
+            masks: (B, ..., H, W) of any dtype, as large as the images.
+        """
+        if isinstance(masks, Tensor):
+            return torch.from_numpy(self.move_masks(masks.numpy(force=True))).to(masks.device)
+        masks = np.ascontiguousarray(masks)
+        if masks.ndim < 3 or len(masks) != len(self):
+            raise SettingError(f"masks must have shape ({len(self)}, ..., H, W), not {masks.shape}.")
+        moved = self._masks(masks.reshape(len(self), -1, *masks.shape[-2:]))
+        return moved.reshape(*masks.shape[:-2], *moved.shape[-2:])
+
+    def _per_sample(self, given: ArrayLike | Sequence[ArrayLike], name: str, last: int) -> Floats:
+        wanted = f"{name} must have shape ({len(self)}, ..., {last})"
+        try:
+            values = as_floats(given)  # type: ignore[arg-type]
+        except ValueError:
+            raise SettingError(f"{wanted}, but their parts differ in shape.") from None
+        if values.ndim < 2 or len(values) != len(self) or values.shape[-1] != last:
+            raise SettingError(f"{wanted}, not {values.shape}.")
+        return values
 
 
-def bad_box(box: object) -> SettingError:
-    return SettingError(
-        f"The box {box} is empty or out of range. A box is (x0, y0, x1, y1) in pixels, "
-        f"with x0 < x1 and y0 < y1, all within {_FARTHEST:,} of 0."
-    )
+@dataclass(eq=False)  # not frozen, since Lightning rebuilds the dataclasses in a batch
+class Warp(Mover):
+    """The crop, flips, rotation and other changes that were drawn for each sample of a batch.
 
+    A sample's box is resized to `size`, flipped, sheared, rotated about the centre and bent, in that order. The
+    fields from `shears` on are None where `Augment` doesn't ask for them.
 
-def _numbers(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values, np.float64)
-
-
-@dataclass(frozen=True, eq=False)
-class Warp:
-    """For each sample: its box is resized to `size`, then flipped, then rotated about the centre.
-
-    >>> warp = transform.draw(len(planes), planes.shape[-2:])
-    >>> images, masks = transform(planes, warp=warp), warp.move_masks(masks)
+    Example:
+        >>> warp = transform.draw(len(planes), planes.shape[-2:])
+        >>> images = transform(planes, warp=warp)
+        >>> masks = warp.move_masks(masks)
     """
 
-    size: tuple[int, int]
-    boxes: np.ndarray  #: (B, 4): x0, y0, x1, y1 in the plane
-    flips: np.ndarray  #: (B, 2): left to right, and top to bottom
-    angles: np.ndarray  #: (B,): degrees anticlockwise
-    contrast: np.ndarray  #: (B,): a factor about mid-grey
-    brightness: np.ndarray  #: (B,): added on the scale 0..1
+    size: tuple[int, int]  #: the output's height and width
+    boxes: Floats  #: (B, 4): x0, y0, x1, y1 in the plane
+    flips: NDArray[np.bool_]  #: (B, 2): left to right, and top to bottom
+    angles: Floats  #: (B,): degrees anticlockwise
+    contrast: Floats  #: (B,): a factor about mid-grey
+    brightness: Floats  #: (B,): added on the scale 0..1
+    shape: tuple[int, ...] | None = None  #: the planes' height and width
+    shears: Floats | None = None  #: (B,): degrees
+    bends: NDArray[np.float32] | None = None  #: (B, 2, 4, 4): the weights of the elastic warp's sine waves, in pixels
+    windows: Floats | None = None  #: (B, 2): Hounsfield units added to each window's centre and width
+    gamma: Floats | None = None  #: (B,): the exponent
+    noise: Floats | None = None  #: (B, 2): its standard deviation on the scale 0..1, and its seed
+    cutouts: Floats | None = None  #: (B, 4): a box of the output that is black, or an empty one
 
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def take(self, samples: np.ndarray) -> "Warp":
-        parts = (self.boxes, self.flips, self.angles, self.contrast, self.brightness)
-        return Warp(self.size, *(part[samples] for part in parts))
+    def take(self, samples: ArrayLike) -> "Warp":
+        """The warp of some samples, by their numbers."""
+        taken = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                setattr(taken, name, value[np.asarray(samples)])
+        return taken
 
-    def move_points(self, points: Any) -> np.ndarray:
-        """Points (x, y) of the planes, as (B, ..., 2), in the output."""
-        points = self._per_sample(_numbers(points), "points", 2)
-        linear, shift = self._affine()
-        return (points.reshape(len(self), -1, 2) @ linear.mT + shift[:, None]).reshape(points.shape)
+    def inverse(self) -> Mover:
+        """The way back: its `move_points`, `move_boxes` and `move_masks` go from the output to the planes.
 
-    def move_boxes(self, boxes: Any) -> np.ndarray:
-        """Boxes of the planes, as (B, ..., 4), in the output: upright around their corners, and not clipped."""
-        boxes = self._per_sample(_numbers(boxes), "boxes", 4)
-        corners = self.move_points(boxes[..., [[0, 1], [2, 1], [0, 3], [2, 3]]])
-        return np.concatenate([corners.min(axis=-2), corners.max(axis=-2)], axis=-1)
+        Example:
+            >>> on_planes = batch.warp.inverse().move_masks(logits > 0)
+        """
+        return _Inverse(self)
 
-    def move_masks(self, masks: Any) -> Any:
-        """Label images (B, ..., H, W) in the output, by nearest neighbour, with 0 where the image has none."""
-        if isinstance(masks, torch.Tensor):
-            return torch.from_numpy(self.move_masks(masks.cpu().numpy())).to(masks.device)
-        masks = self._per_sample(np.asarray(masks), "masks", None)
-        height, width = masks.shape[-2:]
-        linear, shift = self._affine()
-        centres = np.stack(np.meshgrid(np.arange(self.size[1]), np.arange(self.size[0])), axis=-1) + 0.5
-        moved = np.empty((*masks.shape[:-2], *self.size), masks.dtype)
-        for i, (x0, y0, x1, y1) in enumerate(self.boxes):
-            x, y = np.moveaxis((centres - shift[i]) @ np.linalg.inv(linear[i]).T + 1e-9, -1, 0)
-            inside = (x >= max(x0, 0)) & (x < min(x1, width)) & (y >= max(y0, 0)) & (y < min(y1, height))
-            moved[i] = masks[i][..., y.astype(int).clip(0, height - 1), x.astype(int).clip(0, width - 1)]
-            moved[i][..., ~inside] = 0
+    def places(self) -> Floats:
+        """The geometry as the renderer takes it."""
+        places = np.empty((len(self), warps.PLACE))
+        places[:, warps.BOX] = as_boxes(self.boxes, len(self))
+        places[:, warps.FLIPS] = self.flips
+        places[:, warps.TURN] = warps.turn_matrices(self.angles, self.shears).reshape(-1, 4)
+        return places
+
+    def affine(self) -> tuple[Floats, Floats]:
+        """The (B, 2, 2) matrices and (B, 2) shifts that take points of the output to the planes, but for the bend."""
+        size = np.array(self.size[::-1])
+        zoom = (self.boxes[:, 2:] - self.boxes[:, :2]) / size * np.where(self.flips, -1, 1)
+        linear = zoom[..., None] * warps.turn_matrices(self.angles, self.shears)
+        return linear, (self.boxes[:, :2] + self.boxes[:, 2:]) / 2 - linear @ (size / 2)
+
+    def _points(self, points: Floats) -> Floats:
+        linear, shift = self.affine()
+        points = (points - shift[:, None]) @ np.linalg.inv(linear).mT
+        return points if self.bends is None else warps.unbend(points, self.bends, self.size)
+
+    def _masks(self, masks: NDArray) -> NDArray:
+        if self.shape not in (None, masks.shape[-2:]):
+            raise SettingError(
+                f"The masks are {masks.shape[-2:]}, but the planes are {self.shape}. A mask of the source's size must "
+                "first be brought on to the cache's planes, which dp.join_masks does."
+            )
+        moved = np.empty((*masks.shape[:2], *self.size), masks.dtype)
+        bits = f"u{masks.itemsize}"  # so that one compiled kernel serves all dtypes of a size
+        bends = np.empty((len(self), 0, warps.MODES, warps.MODES), np.float32) if self.bends is None else self.bends
+        for own, place, bend, out in zip(masks.view(bits), self.places(), bends, moved.view(bits), strict=True):
+            pick_nearest(own, place, bend, out)
         return moved
 
-    def _per_sample(self, values: np.ndarray, name: str, last: int | None) -> np.ndarray:
-        if values.ndim < (2 if last else 3) or len(values) != len(self) or last not in (None, values.shape[-1]):
-            raise SettingError(f"{name} must have shape ({len(self)}, ..., {last or 'H, W'}), not {values.shape}.")
-        return values
 
-    def _affine(self) -> tuple[np.ndarray, np.ndarray]:
-        size = np.array(self.size[::-1])
-        radians = np.radians(self.angles)
-        zoom = size / (self.boxes[:, 2:] - self.boxes[:, :2]) * np.where(self.flips, -1, 1)
-        cos = np.cos(radians)
-        sin = np.sin(radians)
-        linear = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2) * zoom[:, None]
-        centres = (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
-        return linear, size / 2 - (linear @ centres[..., None])[..., 0]
+class _Inverse(Mover):
+    def __init__(self, warp: Warp) -> None:
+        self._warp = warp
+
+    def __len__(self) -> int:
+        return len(self._warp)
+
+    def take(self, samples: ArrayLike) -> Mover:
+        return _Inverse(self._warp.take(samples))
+
+    def _points(self, points: Floats) -> Floats:
+        warp = self._warp
+        if warp.bends is not None:
+            points = points + warps.bend_at(points, warp.bends, warp.size)
+        linear, shift = warp.affine()
+        return points @ linear.mT + shift[:, None]
+
+    def _masks(self, masks: NDArray) -> NDArray:
+        warp = self._warp
+        if warp.shape is None or masks.shape[-2:] != warp.size:
+            raise SettingError(f"The masks must be {warp.size}, as the images are, and the warp one from `draw`.")
+        height, width = warp.shape
+        centres = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1) + 0.5
+        moved = np.zeros((*masks.shape[:2], height, width), masks.dtype)
+        for i, box in enumerate(warp.boxes):
+            points = warp.take([i]).move_points(centres[None])[0]
+            shown = (points >= 0) & (points < warp.size[::-1]) & (centres >= box[:2]) & (centres < box[2:])
+            inside = shown.all(axis=-1)
+            x, y = points[inside].astype(int).T
+            moved[i][:, inside] = masks[i][:, y, x]
+        return moved

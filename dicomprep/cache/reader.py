@@ -1,30 +1,39 @@
 """Reading a cache."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache import shards
-from dicomprep.cache.schema import ARCHIVE, NO_SHARD
+from dicomprep.cache import resampling, shards
+from dicomprep.cache.resampling import Volume
+from dicomprep.cache.schema import NO_SHARD
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.stacks import COLUMNS, Stack, find_stacks
+from dicomprep.cache.stacks import Stack
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, RowError, SettingError
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
-from dicomprep.space.geometry import Geometry
+from dicomprep.space.geometry import Geometry, geometry_of
+from dicomprep.space.patient import plane_placement
 from dicomprep.text import count
+
+Pixels = NDArray[np.unsignedinteger]
 
 
 class Cache:
     """The planes and the index that `ingest` wrote, as they stood when opened or last refreshed.
 
-    >>> cache = dp.Cache("cache/")
-    >>> cache[7].shape, cache.take([0, 5, 9]).shape
-    ((224, 224), (3, 224, 224))
+    Args:
+        path: The cache's folder.
+
+    Example:
+        >>> cache = dp.Cache("cache/")
+        >>> cache[7].shape, cache.take([0, 5, 9]).shape
+        ((224, 224), (3, 224, 224))
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -32,71 +41,76 @@ class Cache:
         self.refresh()
 
     def refresh(self) -> None:
-        """See what has been committed since."""
+        """See what has been committed since the cache was opened."""
         snapshot = Snapshot(self.path)
         for part in snapshot.manifest.shards:
             shards.check_size(self.path, part, snapshot.manifest.recipe)
-        self.__dict__ = {"path": self.path, "_snapshot": snapshot}  # drops all that was cached
+        self.snapshot = snapshot
 
-    _snapshot: Snapshot
-
-    def __reduce__(self) -> tuple[type["Cache"], tuple[Path]]:
+    def __reduce__(self) -> tuple[type, tuple]:
         return Cache, (self.path,)
 
     def __repr__(self) -> str:
         return f"Cache({str(self.path)!r}, {count(len(self), 'row')}, {self.recipe})"
 
     def __len__(self) -> int:
-        return self._snapshot.manifest.rows
+        return self.snapshot.manifest.rows
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
+    def __getitem__(self, rows: ArrayLike | slice) -> Pixels:
         """A copy of one plane, or of several. Negative rows count from the end."""
-        rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
-        if rows.dtype.kind == "i":
-            rows = np.where((rows < 0) & (rows >= -len(self)), rows + len(self), rows)
-        return self.take(rows)
+        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
+        if numbers.dtype.kind == "i":
+            numbers = np.where((numbers < 0) & (numbers >= -len(self)), numbers + len(self), numbers)
+        return self.take(numbers)
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[Pixels]:
         return map(self.take, range(len(self)))
 
     @property
     def recipe(self) -> Recipe:
-        return self._snapshot.manifest.recipe
+        """The settings that made the planes."""
+        return self.snapshot.manifest.recipe
 
     @property
     def sources(self) -> list[str]:
         """The folders and URLs that the index column `source` counts, and that `path` is relative to."""
-        return list(self._snapshot.manifest.sources)
+        return list(self.snapshot.manifest.sources)
 
     @property
     def index(self) -> pa.Table:
-        """One record for each row, in order."""
-        return self._snapshot.index
+        """A table with one record for each row, in order."""
+        return self.snapshot.index
+
+    @property
+    def skipped(self) -> pa.Table:
+        """A table of the input files without rows: `source`, `path`, `reason`, `detail` and `duplicate_of`, a row."""
+        return self.snapshot.skipped
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        """The rows that have pixels: all of them, unless a source file changed and left some stale."""
+        return self.snapshot.live_rows
 
     def columns(self, *names: str) -> pa.Table:
-        """Some columns of the index, without reading the others."""
+        """Read some columns of the index, without the others.
+
+        Args:
+            *names: Such as "path" and "modality".
+        """
         try:
-            return self._snapshot.columns(*names)
+            return self.snapshot.columns(*names)
         except KeyError as error:
             raise SettingError(f"The index has only these columns: {', '.join(self.index.column_names)}.") from error
 
-    @cached_property
-    def skipped(self) -> pa.Table:
-        """The input files without rows: `source`, `path`, `reason`, `detail` and `duplicate_of`, a row."""
-        import pyarrow.compute as pc
+    def take(self, rows: ArrayLike, out: Pixels | None = None) -> Pixels:
+        """Copy planes into an array of shape `rows.shape + (H, W)`.
 
-        files = self._snapshot.files.select(["source", "path", "reason", "detail", "duplicate_of"])
-        return files.filter(pc.not_equal(files["reason"], ARCHIVE))
-
-    @property
-    def rows(self) -> np.ndarray:
-        """The rows that have pixels: all of them, unless a source file changed and left some stale."""
-        return np.flatnonzero(self._snapshot.places[0] != NO_SHARD)
-
-    def take(self, rows: Any, out: np.ndarray | None = None) -> np.ndarray:
-        """A copy of the planes of `rows`, of shape `rows.shape + (H, W)`."""
-        snapshot = self._snapshot
-        rows = self._check(rows)
+        Args:
+            rows: Row numbers, in any shape.
+            out: An array to fill instead of a new one.
+        """
+        snapshot = self.snapshot
+        rows = self.check_rows(rows)
         shape = (*rows.shape, *self.recipe.shape)
         if out is None:
             out = np.empty(shape, self.recipe.dtype)
@@ -107,71 +121,119 @@ class Cache:
             plane[...] = snapshot.planes(number)[place]
         return out
 
-    def _has(self, row: int) -> bool:
-        return 0 <= row < len(self) and self._snapshot.places[0].item(row) != NO_SHARD
+    def has_row(self, row: int) -> bool:
+        """Whether a row is in the cache and has pixels."""
+        return 0 <= row < len(self) and self.snapshot.places[0].item(row) != NO_SHARD
 
-    def _check(self, rows: Any) -> np.ndarray:
-        """`rows` as an int64 array of rows that have pixels."""
-        rows = np.asarray(rows.cpu() if hasattr(rows, "cpu") else rows)
-        if rows.size and rows.dtype.kind not in "iu":
-            raise SettingError(f"Rows must be whole numbers, not {rows.dtype}. For a mask, use np.flatnonzero.")
-        if rows.size and not 0 <= rows.min() <= rows.max() < len(self):
-            wrong = rows.min() if rows.min() < 0 else rows.max()
-            raise RowError(f"Row {wrong} is outside {self.path}, which has {count(len(self), 'row')}.")
-        rows = rows.astype(np.int64)
-        if (stale := self._snapshot.places[0][rows] == NO_SHARD).any():
-            raise DicomprepError(
-                f"Row {rows[stale][0]} of {self.path} is stale: its source no longer gives that frame. "
-                "Mend the file and ingest again, or keep to `cache.rows`."
-            )
-        return rows
+    def check_rows(self, rows: ArrayLike) -> NDArray[np.int64]:
+        """Return rows as an int64 array, or raise an error that names one without pixels."""
+        return self.snapshot.check_rows(rows)
+
+    def locate(self, numbers: NDArray[np.int64]) -> Planes:
+        """Say where the planes of checked rows lie in the mapped shards. This makes a cache a plane source."""
+        snapshot = self.snapshot
+        recipe = snapshot.manifest.recipe
+        return Planes(snapshot.addresses(numbers), recipe.shape, recipe.itemsize, (snapshot,))
 
     def stacks(self) -> list[Stack]:
-        """The rows grouped by series, orientation, echo and time point, each in spatial order."""
-        batches = self.columns(*COLUMNS).take(self.rows).to_batches(4096)
-        return find_stacks(record for batch in batches for record in batch.to_pylist())
+        """Group the rows by series, orientation, echo and time point, each group in spatial order."""
+        return [replace(stack, rows=list(stack.rows)) for stack in self.snapshot.stacks.stacks]
 
-    def volume(self, stack: Stack) -> np.ndarray:
-        """A stack's planes as (D, H, W)."""
+    def volume(self, stack: Stack) -> Pixels:
+        """Copy a stack's planes into a (D, H, W) array, as they are.
+
+        Args:
+            stack: One of `stacks()`.
+        """
         return self.take(stack.rows)
 
-    def neighbours(self, rows: Any, offsets: Sequence[int] = (-1, 0, 1)) -> np.ndarray:
-        """For each row, the rows at `offsets` from it in its stack. The stack's ends repeat."""
-        rows = self._check(rows)[..., None]
-        order, place, first, last = self._stack_order
-        return order[np.clip(place[rows] + np.asarray(offsets), first[rows], last[rows])]
+    def neighbours(self, rows: ArrayLike, offsets: Sequence[int] = (-1, 0, 1)) -> NDArray[np.int64]:
+        """Find the rows that lie beside some rows in their stacks. A stack's ends repeat.
 
-    @cached_property
-    def _stack_order(self) -> tuple[np.ndarray, ...]:
-        """All stacks end to end; and for each row its place in that order, and its stack's first and last."""
-        stacks = self.stacks()
-        order = np.array([row for stack in stacks for row in stack.rows], np.int64)
-        lengths = np.array([len(stack) for stack in stacks], np.int64)
-        place, first, last = np.zeros((3, len(self)), np.int64)
-        place[order] = np.arange(len(order))
-        first[order] = np.repeat(np.cumsum(lengths) - lengths, lengths)
-        last[order] = np.repeat(np.cumsum(lengths) - 1, lengths)
-        return order, place, first, last
+        Args:
+            rows: Row numbers, in any shape.
+            offsets: Steps through the stack. They make the result's last axis.
+        """
+        steps = np.asarray(offsets)
+        if steps.dtype.kind not in "iu":
+            raise SettingError(f"Steps through a stack must be whole numbers, not {steps.tolist()}.")
+        return self.snapshot.stacks.neighbours(self.check_rows(rows), steps.astype(np.int64))
 
     def geometry(self, row: int) -> Geometry:
         """The crop, scale, pad and flip that made a row's plane."""
-        return Geometry(**self._geometries.slice(int(self._check(row)), 1).to_pylist()[0])
+        return geometry_of(self.snapshot.placing(row))
 
-    @cached_property
-    def _geometries(self) -> pa.Table:
-        return self.columns(*Geometry._fields)
+    def to_plane(self, row: int, coordinates: ArrayLike) -> NDArray[np.float64]:
+        """Convert source pixels to plane pixels.
 
-    def to_plane(self, row: int, coordinates: Any) -> np.ndarray:
-        """Points (x, y) or boxes (x0, y0, x1, y1) of a row's source frame, in its plane."""
+        Args:
+            row: The row whose frame they lie in.
+            coordinates: Points (..., 2) as (x, y), or boxes (..., 4) as (x0, y0, x1, y1).
+        """
         return self.geometry(row).to_plane(coordinates)
 
-    def to_source(self, row: int, coordinates: Any) -> np.ndarray:
-        """Points (x, y) or boxes (x0, y0, x1, y1) of a row's plane, in its source frame."""
+    def to_source(self, row: int, coordinates: ArrayLike) -> NDArray[np.float64]:
+        """Convert plane pixels to source pixels.
+
+        Args:
+            row: The row whose plane they lie in.
+            coordinates: Points (..., 2) as (x, y), or boxes (..., 4) as (x0, y0, x1, y1).
+        """
         return self.geometry(row).to_source(coordinates)
 
-    def mean_std(self, rows: Any = None) -> tuple[float, float]:
-        """The mean and deviation of all pixels of `rows`, on the scale 0..1, from the index alone."""
-        rows = self.rows if rows is None else self._check(rows)
+    def to_patient(self, row: int, xy: ArrayLike) -> NDArray[np.float64]:
+        """Convert points of a plane to patient coordinates: LPS, in millimetres.
+
+        Args:
+            row: The row whose plane they lie in.
+            xy: (..., 2), along pixel edges, so that the first pixel's centre is (0.5, 0.5).
+        """
+        return plane_placement(self.snapshot.placing(row)).to_patient(xy)
+
+    def from_patient(self, row: int, xyz: ArrayLike) -> NDArray[np.float64]:
+        """Project points in the patient on to a plane.
+
+        Args:
+            row: The plane's row.
+            xyz: (..., 3): LPS, in millimetres.
+        """
+        return plane_placement(self.snapshot.placing(row)).from_patient(xyz)
+
+    def plane_spacing(self, row: int) -> tuple[float, float] | None:
+        """The millimetres between the rows and between the columns of a plane, or None if its file doesn't say.
+
+        The source's own are in the index, and in `Stack.pixel_spacing`.
+        """
+        record = self.snapshot.placing(row)
+        if record["spacing_y"] is None:
+            return None
+        spacing = record["spacing_y"] / record["scale_y"], record["spacing_x"] / record["scale_x"]
+        return spacing[::-1] if record["transposed"] else spacing
+
+    def resample(self, stack: Stack, spacing: float | Sequence[float] = 1.0, *, antialias: bool = False) -> Volume:
+        """Sample a stack on the smallest grid along the patient's axes that covers it.
+
+        Args:
+            stack: One of `stacks()`. It may be tilted, oblique or unevenly spaced.
+            spacing: Millimetres between voxels: one number, or (x, y, z).
+            antialias: Average over each voxel where that is larger than the source's.
+
+        Example:
+            >>> volume = cache.resample(cache.stacks()[0], spacing=2.0)
+        """
+        if not isinstance(stack, Stack):
+            raise SettingError(f"stack must be one of cache.stacks(), not {stack!r:.100}.")
+        solid = self.snapshot.solid(stack.rows)
+        on_disk = Cache.locate(self, solid.rows)
+        return resampling.resample(solid, on_disk, resampling.parse_spacing(spacing), antialias)
+
+    def mean_std(self, rows: ArrayLike | None = None) -> tuple[float, float]:
+        """The mean and standard deviation of the pixels, on the scale 0..1, from the index alone.
+
+        Args:
+            rows: The rows to count; by default all.
+        """
+        rows = self.rows if rows is None else self.check_rows(rows)
         if not rows.size:
             raise DicomprepError(f"There are no planes to take a mean of in {self.path}.")
         mean, std = (column.to_numpy()[rows].astype(np.float64) for column in self.columns("mean", "std").columns)

@@ -1,8 +1,12 @@
 """The columns of a cache's two tables. docs/cache-format.md explains each."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import pyarrow as pa
+
+#: A record of either table, by column.
+Record = dict[str, Any]
 
 _TEXT = pa.string()
 _INT = pa.int32()
@@ -50,6 +54,8 @@ INDEX = pa.schema(
         "pad_x": _INT,
         "pad_y": _INT,
         "flipped": pa.bool_(),
+        "flipped_y": pa.bool_(),
+        "transposed": pa.bool_(),
         "mean": pa.float32(),
         "std": pa.float32(),
         "flags": pa.list_(_TEXT),

@@ -20,7 +20,7 @@ checksum = xxhash.xxh3_64_intdigest
 
 
 def plane_bytes(recipe: Recipe) -> int:
-    return math.prod(recipe.shape) * (1 if recipe.dtype == "uint8" else 2)
+    return math.prod(recipe.shape) * recipe.itemsize
 
 
 def header(recipe: Recipe, length: int) -> bytes:

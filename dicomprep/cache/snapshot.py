@@ -6,16 +6,24 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import shards, tables
 from dicomprep.cache.manifest import Manifest, Part, shard_number
-from dicomprep.cache.schema import FILES, NO_SHARD, index_schema
+from dicomprep.cache.schema import ARCHIVE, FILES, NO_SHARD, Record, index_schema
+from dicomprep.cache.stacks import COLUMNS, StackIndex, find_stacks
 from dicomprep.disk import map_file
-from dicomprep.errors import DicomprepError, cause
+from dicomprep.errors import DicomprepError, RowError, SettingError, cause
+from dicomprep.space import patient
+from dicomprep.space.stacks import Solid
+from dicomprep.text import count
 
 
 class Snapshot:
-    """The tables are mapped at once, since a writer may remove their files; shards when first needed."""
+    """A cache as it stood at one commit, with all that has been worked out from it.
+
+    The tables are mapped at once, since a writer may remove their files; shards when first needed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -35,7 +43,8 @@ class Snapshot:
                     ) from error
         self._shards = {shard_number(part): part for part in self.manifest.shards}
         self._planes: dict[int, np.ndarray] = {}
-        self._bases = np.zeros(max(self._shards, default=0) + 1, np.int64)
+        self._solids: dict[int, Solid] = {}
+        self._addresses = np.zeros(self.manifest.rows, np.int64)  # 0 until a row is first asked for
 
     def columns(self, *names: str) -> pa.Table:
         """Some columns of the index, or else all of them."""
@@ -48,6 +57,13 @@ class Snapshot:
     @cached_property
     def index(self) -> pa.Table:
         return self.columns()
+
+    @cached_property
+    def skipped(self) -> pa.Table:
+        import pyarrow.compute as pc
+
+        files = self.files.select(["source", "path", "reason", "detail", "duplicate_of"])
+        return files.filter(pc.not_equal(files["reason"], ARCHIVE))
 
     @cached_property
     def files(self) -> pa.Table:
@@ -63,9 +79,9 @@ class Snapshot:
         """Each row's shard and slot."""
         table = self.columns("shard", "slot")
         shard, slot = (tables.integers(table[name]) for name in ("shard", "slot"))
-        lengths = np.zeros(len(self._bases) + 1, np.int64)
+        lengths = np.zeros(max(self._shards, default=0) + 2, np.int64)  # the last stands for all unknown shards
         lengths[list(self._shards)] = [part.length for part in self._shards.values()]
-        outside = (shard != NO_SHARD) & ((slot < 0) | (slot >= lengths[shard.clip(-1, len(self._bases))]))
+        outside = (shard != NO_SHARD) & ((slot < 0) | (slot >= lengths[shard.clip(-1, len(lengths) - 1)]))
         if outside.any():
             raise DicomprepError(
                 f"The index of {self.folder} puts row {outside.argmax()} outside the manifest's shards. "
@@ -73,16 +89,69 @@ class Snapshot:
             )
         return shard, slot
 
-    def planes(self, number: int) -> np.ndarray:
+    @property
+    def live_rows(self) -> NDArray[np.int64]:
+        """The rows that have pixels."""
+        return np.flatnonzero(self.places[0] != NO_SHARD)
+
+    def check_rows(self, given: ArrayLike) -> NDArray[np.int64]:
+        """The given rows as an int64 array. Raises unless each is in the cache and has pixels."""
+        rows = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
+        if rows.size and rows.dtype.kind not in "iu":
+            raise SettingError(f"Rows must be whole numbers, not {rows.dtype}. For a mask, use np.flatnonzero.")
+        if rows.size and not 0 <= rows.min() <= rows.max() < self.manifest.rows:
+            wrong = rows.min() if rows.min() < 0 else rows.max()
+            raise RowError(f"Row {wrong} is outside {self.folder}, which has {count(self.manifest.rows, 'row')}.")
+        rows = rows.astype(np.int64)
+        if (stale := self.places[0][rows] == NO_SHARD).any():
+            raise DicomprepError(
+                f"Row {rows[stale][0]} of {self.folder} is stale: its source no longer gives that frame. "
+                "Mend the file and ingest again, or keep to `cache.rows`."
+            )
+        return rows
+
+    def planes(self, number: int) -> NDArray[np.unsignedinteger]:
         """All planes of one shard."""
         if number not in self._planes:
             mapped = shards.map_planes(self.folder, self._shards[number], self.manifest.recipe)
-            self._bases[number] = self._planes.setdefault(number, mapped).ctypes.data
+            self._planes.setdefault(number, mapped)  # of two threads' maps, the first stays
         return self._planes[number]
 
-    def addresses(self, rows: np.ndarray) -> np.ndarray:
-        """Where the planes of live rows lie in memory, for as long as this snapshot lives."""
-        shard, slot = (column[rows] for column in self.places)
-        for number in set(shard[self._bases[shard] == 0].tolist()):
-            self._bases[number] = self.planes(number).ctypes.data
-        return self._bases[shard] + slot.astype(np.int64) * shards.plane_bytes(self.manifest.recipe)
+    def addresses(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where the planes of some rows lie in memory, for as long as this snapshot lives."""
+        addresses = self._addresses[rows]
+        if addresses.all():
+            return addresses
+        new = self.check_rows(rows[addresses == 0])
+        shard, slot = (column[new] for column in self.places)
+        numbers, which = np.unique(shard, return_inverse=True)
+        starts = np.array([self.planes(number).ctypes.data for number in numbers.tolist()])
+        self._addresses[new] = starts[which] + slot.astype(np.int64) * shards.plane_bytes(self.manifest.recipe)
+        return self._addresses[rows]
+
+    @cached_property
+    def stacks(self) -> StackIndex:
+        batches = self.columns(*COLUMNS).take(self.live_rows).to_batches(4096)
+        stacks = find_stacks(record for batch in batches for record in batch.to_pylist())
+        return StackIndex(stacks, self.manifest.rows)
+
+    @cached_property
+    def geometries(self) -> pa.Table:
+        return self.columns(*patient.COLUMNS)
+
+    def placing(self, row: ArrayLike) -> Record:
+        """The index columns that place one row in its frame and in the patient."""
+        rows = self.check_rows(row)
+        if rows.size != 1:
+            raise SettingError(f"row must be one row's number, not {row!r}.")
+        return self.geometries.slice(rows.item(), 1).to_pylist()[0]
+
+    def solid(self, rows: Sequence[int]) -> Solid:
+        """The geometry of a stack."""
+        return Solid(self.geometries.take(self.check_rows(rows)).to_pylist(), self.manifest.recipe.shape)
+
+    def solid_of(self, stack: int) -> Solid:
+        """The geometry of one of `stacks`, by its number."""
+        if stack not in self._solids:
+            self._solids[stack] = self.solid(self.stacks.stacks[stack].rows)
+        return self._solids[stack]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 #: The index columns that `find_stacks` reads.
 COLUMNS = (
@@ -52,6 +53,26 @@ class Stack:
     def __repr__(self) -> str:
         about = f", spacing={self.spacing:.4g}, even={self.even}, tilt={self.tilt:.1f}" if self.gaps else ""
         return f"Stack(series_uid={self.series_uid!r}, {len(self)} rows{about})"
+
+
+class StackIndex:
+    """All stacks of a cache, with each row's place among them."""
+
+    def __init__(self, stacks: list[Stack], rows: int) -> None:
+        self.stacks = stacks
+        lengths = np.array([len(stack) for stack in stacks], np.int64)
+        self.order = np.array([row for stack in stacks for row in stack.rows], np.int64)  #: the stacks end to end
+        self.starts = np.concatenate([[0], np.cumsum(lengths)])  #: of each stack in `order`, and then its end
+        self.place = np.zeros(rows, np.int64)  #: of each row in `order`
+        self.place[self.order] = np.arange(len(self.order))
+        self.number = np.zeros(rows, np.int64)  #: of each row's stack
+        self.number[self.order] = np.repeat(np.arange(len(stacks)), lengths)
+
+    def neighbours(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each row, the rows at `offsets` from it. The ends of its stack repeat."""
+        number = self.number[rows][..., None]
+        places = self.place[rows][..., None] + offsets
+        return self.order[np.clip(places, self.starts[number], self.starts[number + 1] - 1)]
 
 
 def find_stacks(records: Iterable[Record]) -> list[Stack]:

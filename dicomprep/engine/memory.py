@@ -1,11 +1,8 @@
 """Devices, and whether something will fit on them."""
 
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
 import torch
 
+from dicomprep import machine
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.text import byte_size
 
@@ -21,19 +18,17 @@ def as_device(device: torch.device | str) -> torch.device:
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """None where it can't be known."""
+    """The memory that is free on a device, or None where that can't be known."""
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + spare
     if device.type != "cpu":
         return None
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    return machine.free_memory()
 
 
 def check_room(size: int, device: torch.device, what: str, mend: str) -> None:
+    """Raise if `size` bytes don't fit. The message begins with `what` needs them, and ends with the `mend`."""
     if (free := free_bytes(device)) is not None and size > free:
         where = "memory" if device.type == "cpu" else f"memory on {device}"
         raise DicomprepError(f"{what} needs {byte_size(size)} of {where}, and {byte_size(free)} is free. {mend}")

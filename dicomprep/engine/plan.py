@@ -1,56 +1,97 @@
-"""What every back end is told to do with a batch.
+"""A plan: which planes make up a batch, with what geometry and in what tones.
 
-For each plane, in this order:
+A batch has B samples of S *images* each, and an image fills `fan` channels. Every back end takes these steps for
+each image:
 
-1. Resample its box to `size` with an antialiased bilinear filter. Only pixels that the box touches count,
-   as when torchvision crops and then resizes. Those outside the plane are 0.
-2. Flip, then rotate about the centre by bilinear sampling, with 0 beyond the edge.
-3. For each of its `fan` output channels, `clip(value * gain + offset, 0, 1) * scale + shift`.
+1. Geometry. With `Crops`, resample a box of its plane with an antialiased bilinear filter, and flip it. Only pixels
+   that the box touches count, as when torchvision crops and then resizes. Then bend and turn the result by bilinear
+   sampling. With `Grids`, sample a stack instead. Whatever lies outside is 0.
+2. For each channel, `unit = clip(value * gain + offset, 0, 1)`.
+3. With `effects`, `unit = clip(unit ** gamma + noise, 0, 1)`, and 0 inside the cutout.
+4. Write `unit * scale + shift`.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dicomprep.batches.warp import Warp, as_boxes
+from dicomprep.space.warps import TURN, UNTURNED
+
+#: The columns of `Plan.effects`. Noise has the deviation NOISE and is a hash of SEED and the pixel's number.
+GAMMA, NOISE, SEED, CUTOUT = 0, 1, 2, slice(3, 7)
+EFFECT = 8
+#: The hash multiplies by these in turn, modulo 2**32. The sum of its four bytes is close to normal.
+HASH = 0x61C88647, 0x2C1B3C6D, 0x297A2D39
+HASH_MEAN = 510.0
+HASH_DEVIATION = ((256**2 - 1) / 3) ** 0.5
+
+
+class Crops(NamedTuple):
+    """The geometry of images that each come from one plane. `space/warps.py` explains both tables."""
+
+    places: NDArray[np.float64]  #: (images, PLACE)
+    bends: NDArray[np.float32] | None = None  #: (images, 2, MODES, MODES)
+
+    @property
+    def turns(self) -> bool:
+        """Whether any image is sampled a second time, to rotate, shear or bend it."""
+        return self.bends is not None or bool((self.places[:, TURN] != UNTURNED).any())
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Equal for geometries that one compiled kernel serves."""
+        return "crops", self.turns, self.bends is not None
+
+    def take(self, images: NDArray[np.int64]) -> "Crops":
+        return Crops(self.places[images], None if self.bends is None else self.bends[images])
+
+
+class Grids(NamedTuple):
+    """The geometry of images that are each sampled from a stack. `space/stacks.py` explains both tables."""
+
+    grids: NDArray[np.float64]  #: (B, S, GRID)
+    slices: NDArray[np.float64]  #: (planes, SLICE)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        return ("grids",)
 
 
 class Plan(NamedTuple):
-    size: tuple[int, int]
-    fan: int
-    tone: np.ndarray  # (N, fan, 4) float32: gain, offset, scale, shift. Plane i takes number i % N
-    place: np.ndarray | None  # (planes, 8) float64: x0, y0, x1, y1, flip x, flip y, cos, sin; None skips 1 and 2
+    """What the renderer is to make of a plane source."""
+
+    planes: NDArray[np.int64]  #: by number in the source. (B, S), each image's plane; for `Grids`, (N,) slices
+    size: tuple[int, ...]  #: of an output image
+    tones: NDArray[np.float32]  #: (N, fan, 4): gain, offset, scale and shift. Image i takes line i % N
+    geometry: Crops | Grids | None = None  #: None keeps the planes as they are
+    effects: NDArray[np.float32] | None = None  #: (images, EFFECT)
+    constant: bool = False  #: `tones` and `geometry` are shared and never change, so a device may keep a copy
 
     @property
-    def rotates(self) -> bool:
-        return self.place is not None and bool((self.place[:, 6:] != (1, 0)).any())
+    def counts(self) -> tuple[int, ...]:
+        """B and S."""
+        return self.geometry.grids.shape[:2] if isinstance(self.geometry, Grids) else self.planes.shape
 
     @property
-    def taps(self) -> tuple[int, int]:
-        """The most source pixels that one output pixel draws on, down and across."""
-        assert self.place is not None
-        steps = (self.place[:, [3, 2]] - self.place[:, [1, 0]]).max(axis=0) / self.size
-        down, across = np.ceil(2 * np.maximum(steps, 1)).astype(int).tolist()
-        return down, across
+    def fan(self) -> int:
+        """The channels that one image fills."""
+        return self.tones.shape[1]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the batch."""
+        samples, each = self.counts
+        return samples, each * self.fan, *self.size
 
-def fixed_plan(tones: np.ndarray, shape: tuple[int, ...], fan: int) -> Plan:
-    """Planes of `shape` keep their geometry, and fill the channels that `tones` has in turn."""
-    return Plan((shape[0], shape[1]), fan, tones.astype(np.float32).reshape(-1, fan, 4), None)
-
-
-def warped_plan(tones: np.ndarray, warp: Warp, each: int, fan: int, boxes: np.ndarray | None) -> Plan:
-    """Samples have `each` planes. `boxes`, (samples, each, 4), replace the warp's where planes have their own."""
-    tone = np.empty((len(warp), each * fan // len(tones), *tones.shape), np.float32)
-    contrast = warp.contrast[:, None, None]
-    brightness = warp.brightness[:, None, None]
-    tone[..., 0] = tones[:, 0] * contrast
-    tone[..., 1] = tones[:, 1] * contrast + (1 - contrast) / 2 + brightness
-    tone[..., 2:] = tones[:, 2:]
-    place = np.empty((len(warp), each, 8))
-    radians = np.radians(warp.angles)[:, None]
-    place[..., :4] = as_boxes(warp.boxes, len(warp))[:, None] if boxes is None else boxes
-    place[..., 4:6] = warp.flips[:, None]
-    place[..., 6] = np.cos(radians)
-    place[..., 7] = np.sin(radians)
-    return Plan(warp.size, fan, tone.reshape(-1, fan, 4), place.reshape(-1, 8))
+    def take(self, samples: list[int]) -> "Plan":
+        """The plan of some of the samples."""
+        each = self.counts[1]
+        images = (np.array(samples)[:, None] * each + np.arange(each)).ravel()
+        tones = self.tones[images % len(self.tones)]
+        effects = None if self.effects is None else self.effects[images]
+        if isinstance(self.geometry, Grids):
+            return Plan(
+                self.planes, self.size, tones, Grids(self.geometry.grids[samples], self.geometry.slices), effects
+            )
+        return Plan(self.planes[samples], self.size, tones, self.geometry and self.geometry.take(images), effects)

@@ -1,82 +1,83 @@
-"""One interface to the back ends."""
+"""The renderer: a plane source and a plan in, a batch out."""
 
-import importlib.util
-import os
-import warnings
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from dicomprep.engine.backends import cpu, plain
+from dicomprep.engine import backends, fallback
 from dicomprep.engine.plan import Plan
-from dicomprep.engine.planes import HostPlanes, Planes, TensorPlanes, from_words, of_batch
 from dicomprep.engine.recycling import Recycler
-from dicomprep.errors import SettingError, cause
-
-BACKENDS = ("auto", "cpu", "torch", "triton")
-_refusing_triton: set[torch.device] = set()
-
-
-def allocate(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool, recycler: Recycler
-) -> torch.Tensor:
-    """An empty (B, C, H, W) tensor."""
-    stored = (shape[0], *shape[2:], shape[1]) if channels_last else shape
-    out = recycler.empty(stored, dtype) if device.type == "cpu" else torch.empty(stored, dtype=dtype, device=device)
-    return out.permute(0, 3, 1, 2).detach() if channels_last else out
+from dicomprep.engine.sources import PlaneSource
+from dicomprep.engine.transfer import CPU, Parcel
+from dicomprep.errors import SettingError
 
 
-def execute(backend: str, planes: Planes, plan: Plan, out: torch.Tensor, recycler: Recycler) -> None:
-    """Carry a plan out into `out`, which is contiguous or channels-last."""
-    on_cpu = out.device.type == "cpu"
-    if not len(out):
-        return
-    if backend == "triton":
-        if importlib.util.find_spec("triton") is None:
-            raise SettingError("backend 'triton' needs the triton package. Install it, or use backend 'auto'.")
-        if out.device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-            raise SettingError(f"backend 'triton' needs a CUDA device, not {out.device}. Call .to('cuda').")
-        _with_triton(planes.to(out.device), plan, out)
-    elif backend == "auto" and out.is_cuda:
-        _on_cuda(planes.to(out.device), plan, out)
-    elif backend == "torch" or (backend == "auto" and not on_cpu):
-        plain.run(planes.to(out.device), plan, out)
-    elif on_cpu:
-        if isinstance(planes, TensorPlanes):
-            planes = of_batch(from_words(planes.gather().cpu()))
-        _on_cpu(planes, plan, out, recycler)
-    else:
-        raise SettingError(f"backend 'cpu' can't write to {out.device}. Use backend 'auto'.")
+class Output(NamedTuple):
+    """Where a batch goes, in what form, and which back end makes it."""
+
+    device: torch.device = CPU
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+    backend: str = "auto"
 
 
-def _with_triton(planes: TensorPlanes, plan: Plan, out: torch.Tensor) -> None:
-    from dicomprep.engine.backends import gpu
+class Renderer:
+    """Carries plans out. It may be shared among threads, and it keeps the memory of dropped CPU batches to use again.
 
-    gpu.run(planes, plan, out)
+    Example:
+        >>> tones = np.array([[[1 / 255, 0, 1, 0]]], np.float32)  # one channel, on the scale 0..1
+        >>> plan = Plan(np.array([[3], [5]]), cache.recipe.shape, tones)
+        >>> Renderer().render(cache, plan, Output()).shape
+        torch.Size([2, 1, 224, 224])
+    """
+
+    def __init__(self) -> None:
+        self._recycler = Recycler()
+
+    def render(
+        self, source: PlaneSource, plan: Plan, output: Output, out: Tensor | None = None, parcel: Parcel | None = None
+    ) -> Tensor:
+        """Make a batch.
+
+        Args:
+            source: Where the plan's planes are.
+            plan: What to make of them.
+            output: The batch's device and form.
+            out: A tensor to fill instead of a new one.
+            parcel: Arrays to take along to the device.
+        """
+        if out is None:
+            out = self._allocate(plan.shape, output)
+        else:
+            _check_out(out, plan.shape, output)
+            torch.autograd.graph.increment_version(out)  # the kernels write behind autograd's back
+        if not out.numel():
+            return out
+        name = backends.choose(output.backend, output.device)
+        if name == "cpu" and output.dtype != torch.float32:  # numba has no half floats
+            return out.copy_(self.render(source, plan, output._replace(dtype=torch.float32)))
+        if name in backends.CHECKED:
+            fallback.run_checked(name, source, plan, out, parcel, required=output.backend != "auto")
+        else:
+            backends.load(name).run(source.locate(plan.planes), plan, out, parcel)
+        return out
+
+    def _allocate(self, shape: tuple[int, ...], output: Output) -> Tensor:
+        stored = (shape[0], *shape[2:], shape[1]) if output.channels_last else shape
+        if output.device.type == "cpu":
+            out = self._recycler.empty(stored, output.dtype)
+        else:
+            out = torch.empty(stored, dtype=output.dtype, device=output.device)
+        return out.movedim(-1, 1).detach() if output.channels_last else out
 
 
-def _on_cuda(planes: TensorPlanes, plan: Plan, out: torch.Tensor) -> None:
-    """Triton needs a recent card and a C compiler, which slim containers lack. Plain torch gives the same result."""
-    if out.device not in _refusing_triton:
-        try:
-            return _with_triton(planes, plan, out)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # the import, the compilers and the driver each have their own
-            _refusing_triton.add(out.device)
-            warnings.warn(
-                f"Triton can't run on {out.device}: {cause(error)[:200]}. The transform goes on in plain torch, "
-                "which is slower. Pass backend='torch' to choose that without this warning.",
-                stacklevel=2,
-            )
-    plain.run(planes, plan, out)
-
-
-def _on_cpu(planes: Planes, plan: Plan, out: torch.Tensor, recycler: Recycler) -> None:
-    assert isinstance(planes, HostPlanes)
-    last = not out.is_contiguous()
-    # numba has no half floats, so other dtypes go through float32.
-    target = out if out.dtype == torch.float32 else allocate(out.shape, torch.float32, out.device, last, recycler)
-    array = (target.permute(0, 2, 3, 1) if last else target).numpy()
-    cpu.run(planes.addresses, planes.shape, planes.itemsize, plan, array, last)
-    if target is not out:
-        out.copy_(target)
+def _check_out(out: object, shape: tuple[int, ...], output: Output) -> None:
+    fits = (
+        isinstance(out, Tensor)
+        and (out.shape, out.dtype, out.device) == (shape, output.dtype, output.device)
+        and not out.requires_grad
+        and (out.is_contiguous() or out.movedim(1, -1).is_contiguous())
+    )
+    if not fits:
+        raise SettingError(f"out must be a contiguous {output.dtype} tensor of shape {shape} on {output.device}.")

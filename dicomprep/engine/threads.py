@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -32,7 +33,7 @@ def in_parallel(loop: Callable[[int, int], None], count: int, work: int) -> None
     if (shares := min(threads, count, work // _WORTH_A_THREAD)) < 2:
         return loop(0, count)
     spans = list(pairwise(count * share // shares for share in range(shares + 1)))
-    errors = []
+    errors: list[BaseException] = []
 
     def take_spans(_: object = None) -> None:
         try:
@@ -43,7 +44,7 @@ def in_parallel(loop: Callable[[int, int], None], count: int, work: int) -> None
 
     # The team must be whole, or OpenMP ends its spare threads. Each takes the GIL, so most should have work.
     on_main = threading.current_thread() is threading.main_thread()
-    if on_main and 2 * shares >= threads and (runtime := _openmp(os.getpid())):
+    if on_main and 2 * shares >= threads and (runtime := openmp_runtime(os.getpid())):
         callback = _Callback(take_spans)
         try:  # this thread stays out of the callback, where a Ctrl-C would be lost
             runtime.GOMP_parallel_start(callback, None, threads)
@@ -51,8 +52,10 @@ def in_parallel(loop: Callable[[int, int], None], count: int, work: int) -> None
         finally:
             runtime.GOMP_parallel_end()
     else:
-        helpers = [_helpers(os.getpid()).submit(take_spans) for _ in range(shares - 1)]
+        helpers = []
         try:
+            with suppress(RuntimeError):  # no thread takes work once the main one has ended
+                helpers += [_helpers(os.getpid()).submit(take_spans) for _ in range(shares - 1)]
             take_spans()
         finally:
             wait([helper for helper in helpers if not helper.cancel()])
@@ -80,11 +83,11 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 
 @cache
-def _openmp(process: int) -> ctypes.CDLL | None:
+def openmp_runtime(process: int) -> ctypes.CDLL | None:
     """The OpenMP runtime that torch links to. None after a fork, when it would wait for ever for its lost threads."""
     try:
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
-        runtime = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD)
+        runtime = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD)  # noqa: SLF001
         runtime.GOMP_parallel_start.argtypes = [_Callback, ctypes.c_void_p, ctypes.c_uint]
         end_threads = partial(runtime.omp_pause_resource_all, _SOFT_PAUSE)
     except (OSError, AttributeError):

@@ -13,7 +13,7 @@ from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.export.files import check_empty, write_table
 from dicomprep.pixels.hounsfield import to_hu
-from dicomprep.space.geometry import Geometry
+from dicomprep.space import geometry
 
 _COLUMNS = ("path", "position", "orientation", "spacing_y", "spacing_x", "slice_thickness", "flags")
 _OFF_GRID = 0.05  # of a voxel: how far a slice may lie from where the volume puts it
@@ -26,7 +26,7 @@ class _Refused(Exception):
 def write_volumes(cache: Cache, folder: Path, note: Callable[[str], None]) -> int:
     """Write each regular stack, and `stacks.csv`. The others are refused by name, through `note`."""
     check_empty(folder)
-    index = cache.columns(*_COLUMNS, "window_low", "window_high", *Geometry._fields)
+    index = cache.columns(*_COLUMNS, "window_low", "window_high", *geometry.COLUMNS)
     listing = []
     for stack in cache.stacks():
         records = index.take(stack.rows).to_pylist()
@@ -83,7 +83,6 @@ def _volume(cache: Cache, stack: Stack, records: list[dict[str, Any]]) -> sitk.I
 
 def _corners(record: dict[str, Any]) -> np.ndarray:
     """In patient coordinates, the centres of the plane's first pixel and of those right of it and below it."""
-    geometry = Geometry(*(record[name] for name in Geometry._fields))
-    in_source = geometry.to_source([(0.5, 0.5), (1.5, 0.5), (0.5, 1.5)]) - 0.5
+    in_source = geometry.geometry_of(record).to_source([(0.5, 0.5), (1.5, 0.5), (0.5, 1.5)]) - 0.5
     spacing = record["spacing_x"] or 0.0, record["spacing_y"] or 0.0
     return record["position"] + in_source * spacing @ np.reshape(record["orientation"], (2, 3))

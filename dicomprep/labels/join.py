@@ -54,6 +54,11 @@ class Labels:
             raise DicomprepError(f"Row {rows[lacking].flat[0]} has no label. Keep to `labels.rows`.")
         return self.values[places]
 
+    def check_cache(self, cache: Cache) -> None:
+        """Raise unless the rows of a cache are those that the labels were joined to."""
+        if not cache.columns("path")[0][: len(self.paths)].equals(self.paths):
+            raise SettingError(f"These labels were joined to other rows than those of {cache.path}. Join them to it.")
+
     def __repr__(self) -> str:
         examples = f", such as {self.unmatched_keys[0]!r}" if self.unmatched_keys else ""
         return (

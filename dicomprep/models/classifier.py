@@ -63,7 +63,7 @@ class Classifier(torch.nn.Module):
         channels = next((p.shape[1] for p in model.parameters() if p.ndim == 4), len(transform.mean))
         if channels != len(transform.mean):
             raise SettingError(f"The model takes {channels} channels, but the transform gives {len(transform.mean)}.")
-        transform._check_recipe(self.recipe)
+        transform.planner.check_recipe(self.recipe)
 
     def forward(self, planes: Any) -> torch.Tensor:
         return self.model(self.transform(planes))

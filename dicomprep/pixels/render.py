@@ -11,7 +11,7 @@ from dicomprep.pixels.filters import axis_weights
 from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.tone import Choice, choose_tone
 from dicomprep.recipe import Recipe
-from dicomprep.space.geometry import Box, Geometry, fit_box
+from dicomprep.space.geometry import Box, Geometry, Turn, fit_box
 
 _SURVEY_SIDE = 512  # trimming and flipping look at a copy of about this size, which also averages noise out
 _BACKGROUND = 0.02  # how far above the darkest value a pixel still counts as empty
@@ -29,7 +29,7 @@ def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Ren
     choice = choose_tone(frame, recipe, stack_range)
     source = _kernel_source(frame, choice.tone)
     box, flipped = _find_content(frame, source, recipe)
-    geometry = fit_box(box, frame.aspect, recipe.shape, recipe.fit, flipped)
+    geometry = fit_box(box, frame.aspect, recipe.shape, recipe.fit, Turn(flipped))
     top = 255 if recipe.dtype == "uint8" else 65535
     picture = _resize(frame, source, geometry[:4], geometry.inner, recipe.filter, top)
     plane = np.zeros(recipe.shape, recipe.dtype)

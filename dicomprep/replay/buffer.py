@@ -1,61 +1,68 @@
-"""Experience replay: a sampler picks slots, the ring links them to frames, and a store renders those."""
+"""The replay buffer: its settings, its locks and its file. `transitions.py` and `sampling.py` do the work."""
 
 import io
+import os
 import threading
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-from dicomprep.batches.loader import check_transform
-from dicomprep.batches.transform import BatchTransform
-from dicomprep.batches.warp import Warp
+from dicomprep.batches.transform import BatchTransform, check_transform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.engine.memory import as_device, check_room
-from dicomprep.engine.planes import from_words, to_words, upload
-from dicomprep.errors import DicomprepError, SettingError, one_of, whole, within
-from dicomprep.recipe import parse_size
-from dicomprep.replay import saving
-from dicomprep.replay.batch import ReplayBatch, as_sequences
-from dicomprep.replay.fields import ACTION, Fields, as_flag, as_reward, to_numpy
-from dicomprep.replay.pools import ALTERNATIVES
+from dicomprep.engine.resident import Resident
+from dicomprep.engine.transfer import CPU
+from dicomprep.engine.words import from_words, to_words
+from dicomprep.errors import DicomprepError, RowError, SettingError, whole
+from dicomprep.replay import saving, vector
+from dicomprep.replay.batch import ReplayBatch
+from dicomprep.replay.intake import Intake
 from dicomprep.replay.priorities import Priorities
-from dicomprep.replay.ring import NO_TAIL, Ring, Tail
-from dicomprep.replay.stores import PlaneStore, Store, ViewStore
+from dicomprep.replay.ring import NONE, Ring
+from dicomprep.replay.sampling import Draw, Request, Sampler, make_batch
+from dicomprep.replay.stores.choose import choose_store
+from dicomprep.replay.stores.fingerprints import find_cache
+from dicomprep.replay.stores.pools import ALTERNATIVES
+from dicomprep.replay.transitions import Step, Transitions
+from dicomprep.replay.vector import Column, Info
 
 _LARGEST_CAPACITY = 2**29  # frames are numbered in 32 bits
-
-
-class _Step(NamedTuple):
-    env: int
-    obs: Any
-    next_obs: Any
-    values: dict[str, Any]
-    reward: float
-    terminated: bool
-    ended: bool
+_BYTES_PER_STEP = 96  # without its pixels
 
 
 class ReplayBuffer:
-    """The last `capacity` transitions, of planes or of views. All methods are safe to call from any thread.
-
-    >>> buffer = dp.ReplayBuffer(100_000, transform=dp.BatchTransform(), n_step=3, seed=0)
-    >>> buffer.add(obs, action, reward, next_obs, terminated, truncated)
-    >>> batch = buffer.sample(32)
+    """Experience replay over planes, views or volume views. All methods are safe to call from any thread.
 
     Args:
-        transform: Batches arrive on its device, and its `augment` applies to samples in training mode.
-            Without one, observations come back as integers.
+        capacity: How many transitions it holds. The oldest are overwritten.
+        transform: Makes model input of the observations, on its own device. Its `augment` applies to samples in
+            training mode. Without one, observations come back as integers.
+        n_step: How many steps a sampled transition spans, as far as its episode goes.
+        gamma: The discount for each of those steps.
+        seed: For sampling and augmentation; by default a random one.
         history: How many frames an observation shows, as channels, the oldest first.
-        prioritized, alpha, beta: Draw in proportion to priority ** alpha; weights correct that to the power beta.
-        cache, size: Observations are `View`s of this cache, shown at `size`; by default at its planes' size.
-        shape, dtype: Of plane observations. If given, the room for them is checked now, not at the first `add`.
-        device: Keep planes on this device instead of in RAM. Batches arrive there, so the transform is moved too.
-        directory: Keep planes in a temporary file there instead.
+        prioritized: Draw steps in proportion to `priority ** alpha`.
+        alpha: That exponent.
+        beta: The exponent of the importance weights, which correct for it.
+        cache: Observations are views of this `Cache` or `Resident`.
+        size: At which views are shown: (H, W), or (D, H, W) for volume views. By default, the planes' size.
+        shape: Of plane observations. If given, the room for them is checked now, and not at the first `add`.
+        dtype: Of those planes: "uint8" or "uint16".
+        device: Keep the planes, or a copy of the cache, on this device. Batches arrive there, so the transform is
+            moved too. A cache that needs over half of the free memory there is staged batch by batch instead.
+        directory: Keep planes in a temporary file there.
+        agents: Each step has this many observations, actions and rewards, and batches are (B, agents, ...).
+
+    Example:
+        >>> buffer = dp.ReplayBuffer(100_000, transform=dp.BatchTransform(), n_step=3, seed=0)
+        >>> buffer.add(obs, action, reward, next_obs, terminated, truncated)
+        >>> batch = buffer.sample(32)
     """
 
     def __init__(
@@ -71,294 +78,298 @@ class ReplayBuffer:
         alpha: float = 0.6,
         beta: float = 0.4,
         cache: Cache | PathLike | None = None,
-        size: int | tuple[int, int] | None = None,
+        size: int | Sequence[int] | None = None,
         shape: Sequence[int] | None = None,
         dtype: str = "uint8",
         device: torch.device | str | None = None,
         directory: PathLike | None = None,
+        agents: int | None = None,
     ) -> None:
-        self._capacity = whole("capacity", capacity)
-        self._history = whole("history", history)
-        self._n_step = whole("n_step", n_step)
-        self._gamma = within("gamma", gamma, 0, 1)
-        self._rng = np.random.default_rng(None if seed is None else whole("seed", seed, 0))
-        check_room(96 * self._capacity, torch.device("cpu"), f"A capacity of {capacity:,}", ALTERNATIVES)
+        capacity = whole("capacity", capacity)
+        history = whole("history", history)
+        agents = None if agents is None else whole("agents", agents)
+        self._sampler = Sampler(n_step, gamma, seed)
+        check_room(_BYTES_PER_STEP * capacity, CPU, f"A capacity of {capacity:,}", ALTERNATIVES)
         if capacity > _LARGEST_CAPACITY:
             raise SettingError(f"capacity can be at most {_LARGEST_CAPACITY:,}, not {capacity:,}.")
-        self._ring = Ring(self._capacity, self._history)
-        self._fields = Fields(self._capacity)
-        self._priorities = Priorities(self._capacity, alpha, beta) if prioritized else None
-        self._device = None if device is None else as_device(device)
-        self._store: Store
-        if cache is None:
-            if size is not None or (device is not None and directory is not None):
-                raise SettingError("size needs a cache, and planes lie either on a device or in a directory.")
-            folder = None if directory is None else Path(directory).expanduser()
-            self._store = PlaneStore(self._capacity + self._history, check_transform(transform), self._device, folder)
-            if shape is not None:
-                word = one_of(
-                    "dtype", str(getattr(dtype, "__name__", dtype)).removeprefix("torch."), ("uint8", "uint16")
-                )
-                self._store.make_room(1, self._store.accept(np.zeros(shape, word), "shape and dtype"))
-        elif shape is not None or device is not None or directory is not None:
-            raise SettingError("A buffer of views stores no planes, so it takes no shape, device or directory.")
-        else:
-            cache = as_cache(cache)
-            size = cache.recipe.shape if size is None else parse_size(size)
-            self._store = ViewStore(cache, size, check_transform(transform), len(self._ring.frames))
-        if transform and self._device:
-            transform.to(self._device)
+        cache = None if cache is None else as_cache(cache)
+        if device is None and isinstance(cache, Resident) and cache.device != CPU:
+            device = cache.device
+        device = None if device is None else as_device(device)
+        transform = check_transform(transform)
+        priorities = Priorities(capacity, alpha, beta) if prioritized else None
+        store = choose_store(capacity + history, transform, cache, size, shape, dtype, device, directory, agents)
+        if transform and device:
+            transform.to(device)
+        self._intake = Intake(Transitions(Ring(capacity, history), store, priorities, agents, self._sampler.n_step))
         self._directory = None if directory is None else str(directory)
-        self._open: dict[int, Tail] = {}  # by environment
-        self._resetting: dict[int, Tail] = {}  # the ends of episodes whose next vector step is only a reset
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # guards all state
+        self._rendering = threading.RLock()  # is held throughout a batch, and taken first. Actors never need it
+
+    @property
+    def _held(self) -> Transitions:
+        return self._intake.held
 
     @property
     def capacity(self) -> int:
-        return self._capacity
+        """How many transitions the buffer can hold."""
+        return self._held.ring.capacity
 
     @property
     def transform(self) -> BatchTransform | None:
-        return self._store.transform
+        """The transform that makes its batches."""
+        return self._held.store.transform
 
     def __len__(self) -> int:
-        return len(self._ring)
+        return len(self._intake)
 
     def __repr__(self) -> str:
+        held = self._held
         return (
-            f"ReplayBuffer({len(self):,} of {self._capacity:,} transitions, {self._ring.frames_held:,} {self._store}, "
-            f"history={self._history}, n_step={self._n_step}, gamma={self._gamma}, "
-            f"prioritized={bool(self._priorities)})"
+            f"ReplayBuffer({len(self):,} of {self.capacity:,} transitions, {held.ring.frames_held:,} {held.store}, "
+            f"history={held.ring.history}, n_step={self._sampler.n_step}, gamma={self._sampler.gamma}, "
+            f"prioritized={bool(held.priorities)})"
         )
 
     def add(
         self,
-        obs: Any,
-        action: Any,
-        reward: float,
-        next_obs: Any,
+        obs: object,
+        action: object,
+        reward: float | ArrayLike,
+        next_obs: object,
         terminated: bool,
         truncated: bool = False,
         *,
         env: int = 0,
-        extras: Mapping[str, Any] | None = None,
+        extras: Mapping[str, object] | None = None,
+        priority: float | None = None,
     ) -> None:
-        """Copy one step in. Give each environment or actor its own `env` number.
+        """Copy one step in.
 
-        An `obs` that is not the environment's last `next_obs` begins a new episode, as after a truncation.
+        Args:
+            obs: Planes or a view. One that is not the environment's last `next_obs` begins a new episode.
+            action: A number or an array.
+            reward: A number.
+            next_obs: What the action led to.
+            terminated: Whether the episode reached its end.
+            truncated: Whether it was cut short, as by a time limit.
+            env: A number of its own for each environment or actor.
+            extras: More numbers or arrays by name, such as a recurrent state.
+            priority: By default, the highest so far.
         """
         with self._lock:
-            step = self._accept(env, obs, action, reward, next_obs, terminated, truncated, extras, None)
-            self._make_room(step, 1)
-            self._write(step)
+            self._intake.add(Step(obs, action, reward, next_obs, terminated, truncated, env, extras, priority))
 
     def add_vector(
         self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = None,
-        info: Mapping[str, Any] | None = None,
+        obs: Column,
+        action: Column,
+        reward: Column,
+        next_obs: Column,
+        terminated: Column,
+        truncated: Column | None = None,
+        info: Info | None = None,
         *,
-        autoreset: Any = "next_step",
-        extras: Mapping[str, Any] | None = None,
+        autoreset: object = "next_step",
+        extras: Mapping[str, Column] | None = None,
+        priority: Column | None = None,
     ) -> None:
-        """One step of each environment of a Gymnasium vector environment, just as its `step` returned them.
+        """Copy in one step of a Gymnasium vector environment, just as its `step` returned it.
 
-        `autoreset` is its mode, by name or as `envs.metadata["autoreset_mode"]`. Under "next_step", the step
-        after an episode's end is only a reset, and is dropped. Under "same_step", the true last observation
-        is taken from `info["final_obs"]`. Under "disabled", every step is taken as it is.
+        All other arguments are those of `add`, with one value for each environment.
+
+        Args:
+            info: The step's info, which "same_step" needs.
+            autoreset: The environments' mode, by name or as `envs.metadata["autoreset_mode"]`. Under "next_step", the
+                step after an episode's end is only a reset, and is dropped. Under "same_step", the true last
+                observation is taken from `info`. Under "disabled", every step is taken as it is.
         """
-        mode = one_of("autoreset", getattr(autoreset, "name", autoreset), ("next_step", "same_step", "disabled"))
-        if mode != "same_step" and info and "final_obs" in info:
-            raise SettingError("info has a final_obs, so these environments need autoreset='same_step'.")
-        columns = [obs, action, reward, next_obs, terminated, *([] if truncated is None else [truncated])]
-        try:
-            (count,) = {len(column) for column in [*columns, *(extras or {}).values()]}
-        except (TypeError, ValueError):
-            raise SettingError("add_vector needs one value for each environment in every argument.") from None
+        mode = vector.parse_mode(autoreset, info)
+        columns = [obs, action, reward, next_obs, terminated, truncated, priority]
+        vector.check_columns(columns, extras)
         with self._lock:
-            steps: list[_Step] = []
-            for env in range(count):
-                if mode == "next_step" and self._is_reset(env, obs[env]):
-                    continue
-                flags = (terminated[env], truncated is not None and truncated[env])
-                last = next_obs[env]
-                if mode == "same_step" and (as_flag("terminated", flags[0]) or as_flag("truncated", flags[1])):
-                    if not info or "final_obs" not in info:
-                        raise SettingError("autoreset 'same_step' needs the step's info, with its final_obs.")
-                    last = info["final_obs"][env]
-                own = extras and {name: values[env] for name, values in extras.items()}
-                like = steps[0] if steps else None
-                steps.append(self._accept(env, obs[env], action[env], reward[env], last, *flags, own, like))
-            if steps:
-                self._make_room(steps[0], len(steps))
-            tails = [(step, self._write(step)) for step in steps]
-            self._resetting = {step.env: tail for step, tail in tails if step.ended and mode == "next_step"}
+            self._intake.add_vector(columns, extras, vector.final_values(info), mode)
 
-    def _is_reset(self, env: int, obs: Any) -> bool:
-        """Whether a step begins on the last frame of an ended episode. After a reset by hand, it doesn't."""
-        if (tail := self._resetting.get(env)) is None:
-            return False
-        return tail[0] < self._ring.added - self._capacity or self._continues(tail, self._store.accept(obs, "obs"))
+    def observe(self, obs: object, env: int = 0) -> Tensor:
+        """Make the policy's input for one observation: a batch of one, as `sample` will later give it.
 
-    def _accept(
-        self,
-        env: int,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        extras: Mapping[str, Any] | None,
-        like: _Step | None,
-    ) -> _Step:
-        obs = self._store.accept(obs, "obs", like.obs if like else None)
-        next_obs = self._store.accept(next_obs, "next_obs", obs)
-        values = self._fields.accept(action, extras, like.values if like else None)
-        terminated = as_flag("terminated", terminated)
-        truncated = as_flag("truncated", truncated)
-        env = env if type(env) is int else whole("env", env, 0)
-        return _Step(env, obs, next_obs, values, as_reward(reward), terminated, terminated or truncated)
+        That includes the environment's history, and leaves out augmentation. Call it before `add`.
 
-    def _make_room(self, example: _Step, steps: int) -> None:
-        """All that can fail for want of memory, before anything is changed."""
-        arrays = self._fields.arrays or self._fields.make_room(example.values)
-        frames = self._ring.frames_held + 2 * steps
-        self._ring.make_room(frames)
-        self._store.make_room(frames, example.obs)
-        self._fields.arrays = arrays
-
-    def _continues(self, tail: Tail, obs: Any) -> bool:
-        return tail != NO_TAIL and self._store.equals(tail[1], obs)
-
-    def _write(self, step: _Step) -> Tail:
-        ring = self._ring
-        tail = self._open.get(step.env, NO_TAIL)
-        serial = ring.added
-        continues = self._continues(tail, step.obs)
-        obs_frame, next_frame = ring.append(tail, continues, step.reward, step.terminated, step.ended)
-        if not continues:
-            self._store.write(obs_frame, step.obs)
-        self._store.write(next_frame, step.next_obs)
-        self._fields.write(serial % self._capacity, step.values)
-        if self._priorities:
-            self._priorities.admit(serial % self._capacity)
-        self._open[step.env] = NO_TAIL if step.ended else (serial, next_frame)
-        return serial, next_frame
-
-    def observe(self, obs: Any, env: int = 0) -> torch.Tensor:
-        """What the policy should see of `obs` before it acts: a batch of one, as `sample` will later give it.
-
-        That includes the environment's history, and leaves out augmentation.
+        Args:
+            obs: Planes or a view.
+            env: The environment's number.
         """
         with self._lock:
-            obs = self._store.accept(obs, "obs")
-            earlier = np.empty((1, 0), np.int64)
-            if self._history > 1 and self._continues(tail := self._open.get(env, NO_TAIL), obs):
-                earlier = self._ring.history_of(tail[1])[None, :-1]
-            return self._store.render_with(earlier, obs, self._history - earlier.size)
+            return self._intake.observe(obs, env)
 
-    def observe_vector(self, obs: Any) -> torch.Tensor:
-        """`observe` for one observation of each environment."""
+    def observe_vector(self, obs: Column) -> Tensor:
+        """Make the policy's input for a vector environment.
+
+        Args:
+            obs: One observation for each environment.
+        """
         return from_words(torch.cat([to_words(self.observe(one, env)) for env, one in enumerate(obs)]))
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> ReplayBatch:
-        """Transitions, drawn with replacement. `beta` stands in for the buffer's own, for annealing."""
-        return self._sample(batch_size, None, beta)
+    def sample(self, batch_size: int, *, beta: float | None = None, details: bool = False) -> ReplayBatch:
+        """Draw transitions, with replacement.
 
-    def sample_sequences(self, batch_size: int, length: int, *, beta: float | None = None) -> ReplayBatch:
-        """Runs of up to `length` steps of one episode, from starts drawn as by `sample`. See `mask`."""
-        return self._sample(batch_size, whole("length", length), beta)
+        Args:
+            batch_size: How many.
+            beta: In place of the buffer's own, for annealing.
+            details: Add to `extras` each step's "index", its "flips" (left to right, and top to bottom), and with a
+                cache its "view" and "next_view" as numbers: the row, and then the box or the pose.
+        """
+        return self._sample(Request(whole("batch_size", batch_size), beta), details)
 
-    def _sample(self, count: int, length: int | None, beta: float | None) -> ReplayBatch:
-        count = whole("batch_size", count)
-        ring = self._ring
-        store = self._store
-        transform = self.transform
-        with self._lock:
-            if not len(ring):
-                raise DicomprepError("Can't sample from an empty buffer. Add a transition first.")
-            if self._priorities:
-                starts, weights = self._priorities.draw(count, self._rng, beta)
-            else:
-                starts = self._rng.integers(len(ring), size=count)
-                weights = np.ones(count, np.float32)
-            # One warp serves a sample's history, its next_obs and its whole sequence, so they stay in register.
-            warp = store.draw(count, self._rng if transform and transform.augment and transform.training else None)
-            if not length:
-                return self._batch(starts, weights, np.ones(count, bool), warp)
-            slots, mask = ring.sequences(starts, length)
-            steps = self._batch(
-                slots.ravel(), weights, mask.ravel(), warp and warp.take(np.arange(count).repeat(length))
-            )
-        return as_sequences(steps, mask)
+    def sample_sequences(
+        self, batch_size: int, length: int, *, burn_in: int = 0, beta: float | None = None, details: bool = False
+    ) -> ReplayBatch:
+        """Draw runs of steps from one episode each, so that every step is drawn equally often.
 
-    def _batch(self, slots: np.ndarray, weights: np.ndarray, mask: np.ndarray, warp: Warp | None) -> ReplayBatch:
-        followed = self._ring.follow(slots, self._n_step, self._gamma)
-        arrays = self._fields.arrays
-        obs = self._store.render(followed.obs, warp)
-        next_obs = self._store.render(followed.next_obs, warp)
-        tensor = torch.from_numpy if obs.is_cpu else partial(upload, device=obs.device)
-        extras = {}
-        last_extras = {}
-        for name, array in arrays.items():
-            if name != ACTION:
-                extras[name] = tensor(array[slots])
-                last_extras[name] = tensor(array[followed.last])
-        return ReplayBatch(
-            obs,
-            tensor(arrays[ACTION][slots]),
-            tensor(followed.reward),
-            next_obs,
-            tensor(followed.discount),
-            tensor(followed.terminated),
-            tensor(weights),
-            torch.from_numpy(followed.serial),
-            tensor(mask),
-            extras,
-            last_extras,
-        )
+        Episodes are cut into runs of `length`. A run's priority is that of its first step, which `index` names.
 
-    def update_priorities(self, index: Any, priorities: Any) -> None:
-        """Set the priorities, such as absolute TD errors, of a batch's `index`. Overwritten steps are ignored."""
-        if self._priorities is None:
+        Args:
+            batch_size: How many runs.
+            length: The steps in a run. `mask` is False past the end of a shorter one.
+            burn_in: Put this many of the steps before each run in front of it, to warm up a recurrent state.
+            beta: As for `sample`.
+            details: As for `sample`.
+
+        Example:
+            >>> runs = buffer.sample_sequences(16, 40, burn_in=20)
+            >>> loss = (errors[:, 20:] ** 2 * runs.mask[:, 20:]).mean()
+        """
+        sizes = whole("length", length), whole("burn_in", burn_in, 0)
+        return self._sample(Request(whole("batch_size", batch_size), beta, *sizes), details)
+
+    def _sample(self, request: Request, details: bool) -> ReplayBatch:
+        def draw() -> Draw:
+            self._intake.next_round()
+            return self._sampler.draw(self._held, request)
+
+        batch = self._batch(draw, details)
+        if self._held.store.stages:
+            with self._lock:
+                self._sampler.stage_next(self._held, request)
+        return batch
+
+    def take(self, index: ArrayLike, *, details: bool = False) -> ReplayBatch:
+        """Fetch transitions by their index, without augmentation.
+
+        Args:
+            index: A flat list, in which the first transition ever added is 0.
+            details: As for `sample`.
+        """
+
+        def draw() -> Draw:
+            self._intake.catch_up()
+            slots = self._held.slots_of(index)
+            if slots.ndim != 1 or not slots.size or (slots == NONE).any():
+                end = self._held.cleared + self._held.ring.added
+                raise RowError(f"index must be a flat list from {end - len(self)} to {end - 1}, the steps now held.")
+            return Draw(slots, np.ones(len(slots), np.float32))
+
+        return self._batch(draw, details)
+
+    def _batch(self, draw: Callable[[], Draw], details: bool) -> ReplayBatch:
+        with self._rendering:
+            with self._lock:
+                picked = self._sampler.pick(self._held, draw(), details)
+                self._held.ring.hold(picked.frames)
+            try:
+                return make_batch(self._held.store, picked)
+            finally:
+                with self._lock:
+                    self._held.ring.release(picked.frames)
+
+    def update_priorities(self, index: ArrayLike, priorities: ArrayLike | Tensor) -> None:
+        """Set the priorities of sampled steps or sequences. Those that have been overwritten are passed over.
+
+        Args:
+            index: A batch's `index`.
+            priorities: One for each, such as absolute TD errors.
+        """
+        if self._held.priorities is None:
             raise SettingError("update_priorities needs ReplayBuffer(..., prioritized=True).")
         with self._lock:
-            self._priorities.update(to_numpy(index).ravel(), to_numpy(priorities).ravel(), self._ring.added)
+            self._intake.update(self._held.update_priorities, index, priorities)
+
+    def update_extras(self, index: ArrayLike, extras: Mapping[str, Any]) -> None:
+        """Write extras back, such as a recurrent state. Steps that have been overwritten, and -1, are passed over.
+
+        Args:
+            index: A batch's `index`, or the `extras["index"]` of all its steps.
+            extras: New values by name, each beginning with the shape of `index`.
+        """
+        with self._lock:
+            self._intake.update(self._held.update_extras, index, extras)
+
+    def clear(self) -> None:
+        """Drop all transitions, and end all episodes. The memory for planes is kept, and `index` goes on counting."""
+        with self._rendering, self._lock:
+            self._intake.catch_up()
+            self._intake = Intake(self._held.emptied(self._sampler.n_step))
 
     def save(self, path: PathLike) -> None:
-        """Write all state to one file, which appears whole or not at all."""
-        with self._lock, replacing(Path(path).expanduser()) as temporary, temporary.open("wb") as file:
-            saving.write(self, file)
+        """Write all state to one file, which appears whole or not at all.
+
+        Args:
+            path: Such as "replay.npz".
+        """
+        with replacing(Path(path).expanduser()) as temporary, temporary.open("wb") as file:
+            self._write(file)
+
+    def _write(self, file: IO[bytes]) -> None:
+        with self._rendering, self._lock, saving.writing(file) as writer:
+            self._intake.catch_up()
+            writer.state["transform"] = self.transform and self.transform.to_dict()
+            writer.state["training"] = self.transform and self.transform.training
+            self._sampler.save(writer)
+            self._held.save(writer)
 
     @classmethod
     def load(
         cls,
-        path: PathLike,
+        path: PathLike | IO[bytes],
         *,
         cache: Cache | PathLike | None = None,
         transform: BatchTransform | None = None,
         device: torch.device | str | None = None,
         directory: PathLike | None = None,
     ) -> "ReplayBuffer":
-        """The buffer as it was saved: its next sample is the one that would have come.
+        """Open a saved buffer. Its next sample is the one that would have come.
 
-        A buffer of views finds its cache where it was, unless `cache` is given. The saved transform comes
-        back on the CPU, unless `transform` is given. Planes go to RAM, unless `device` or `directory` is.
+        Args:
+            path: What `save` wrote.
+            cache: For views, if their cache is no longer where it was.
+            transform: In place of the saved one, which comes back on the CPU.
+            device: As for a new buffer. By default, planes go to RAM.
+            directory: As for a new buffer.
         """
-        return saving.read(cls, Path(path).expanduser(), cache, transform, device, directory)
+        source = Path(path).expanduser() if isinstance(path, str | os.PathLike) else path
+        with saving.reading(source) as reader:
+            state = reader.state
+            if transform is None and state["transform"]:
+                transform = BatchTransform.from_dict(state["transform"]).train(state["training"])
+            if "cache" in state:
+                cache = find_cache(reader, cache)
+            elif cache is not None:
+                raise DicomprepError(f"{source} is a buffer of planes, which takes no cache.")
+            buffer = cls(**state["settings"], transform=transform, cache=cache, device=device, directory=directory)
+            cls._restore(buffer, reader)
+            return buffer
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _restore(self, reader: saving.Reader) -> None:
+        self._sampler.restore(reader)
+        self._held.restore(reader)
+
+    def __reduce__(self) -> tuple[Callable, tuple]:
         """Pickles as its saved form, for Stable-Baselines3."""
-        with self._lock, io.BytesIO() as file:
-            saving.write(self, file)
+        with io.BytesIO() as file:
+            self._write(file)
             return _unpickle, (file.getvalue(), self._directory)
 
 
 def _unpickle(data: bytes, directory: str | None) -> ReplayBuffer:
     """Stored pickles name this function, so it stays."""
-    return saving.read(ReplayBuffer, io.BytesIO(data), None, None, None, directory)
+    return ReplayBuffer.load(io.BytesIO(data), directory=directory)

@@ -1,4 +1,4 @@
-"""Who follows whom: the transitions in their ring, and the frames that they share.
+"""The transitions in their ring, and the frames that they share.
 
 A transition names its two frames and its successor. A frame names the frame before it in its episode, or
 itself if it is the first, so history repeats that one. Following links, and never slot numbers, is what keeps
@@ -14,6 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 from numba import njit
+from numpy.typing import NDArray
+
+from dicomprep.replay.saving import Reader, Writer
 
 NONE = -1
 Tail = tuple[int, int]  # of an episode under way: the serial of its last step, and that step's next frame
@@ -24,16 +27,19 @@ _ADDED, _USED, _FREE, _HELD = range(4)  # transitions ever added; frames ever us
 
 
 class Followed(NamedTuple):
-    obs: np.ndarray  # (B, history) frames, the oldest first
-    next_obs: np.ndarray
-    last: np.ndarray  # the slot of the last step taken
-    reward: np.ndarray
-    discount: np.ndarray
-    terminated: np.ndarray
-    serial: np.ndarray
+    """Where up to n steps from each of B slots lead."""
+
+    frames: NDArray[np.int64]  #: (2 B, history): those of each `obs`, then of each `next_obs`, the oldest first
+    last: NDArray[np.int64]  #: the slot of the last step taken
+    reward: NDArray[np.float32]
+    discount: NDArray[np.float32]
+    terminated: NDArray[np.bool_]
+    serial: NDArray[np.int64]
 
 
 class Ring:
+    """The last `capacity` transitions. A *slot* is a place in the ring, and a *serial* counts all ever added."""
+
     def __init__(self, capacity: int, history: int) -> None:
         self.capacity = capacity
         self.history = history
@@ -67,23 +73,38 @@ class Ring:
         self.added += 1
         return frames
 
-    def restore(self, steps: np.ndarray, frames: np.ndarray, counters: list[int], tails: Iterable[Tail]) -> None:
+    def hold(self, frames: NDArray[np.int64]) -> None:
+        """Keep frames from being used again until `release`, so that they can be read while steps are added."""
+        _hold(self.frames, self.counters, frames, 1)
+
+    def release(self, frames: NDArray[np.int64]) -> None:
+        _hold(self.frames, self.counters, frames, -1)
+
+    def slots_of(self, serials: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The slot of each transition, or NONE if it is not held."""
+        held = (serials >= self.added - len(self)) & (serials < self.added)
+        return np.where(held, serials % self.capacity, NONE)
+
+    def save(self, writer: Writer) -> None:
+        writer.settings.update(capacity=self.capacity, history=self.history)
+        writer.state["counters"] = self.counters.tolist()
+        writer.put("steps", self.steps[: len(self)])
+        writer.put("links", self.frames[: self.frames_used])
+
+    def restore(self, reader: Reader, tails: Iterable[Tail]) -> None:
         """Take over saved state. The compiled loops check no bounds, so every link is checked here."""
-        added, used, free, _ = counters
-        frame_links = [
-            steps["obs"],
-            steps["next"],
-            np.array([frame for tail, frame in tails if tail != NONE]),
-        ]
-        bounds = [(links, 0, used) for links in frame_links]
-        bounds += [
+        steps = reader.get("steps")
+        frames = reader.get("links")
+        added, used, free, _ = counters = reader.state["counters"]
+        tail_frames = np.array([frame for serial, frame in tails if serial != NONE])
+        bounds = [
+            *((links, 0, used) for links in (steps["obs"], steps["next"], tail_frames)),
             (steps["successor"], NONE, len(steps)),
             (frames["before"], NONE, used),
             (np.array(free), NONE, used),
         ]
-        if (len(steps), len(frames)) != (min(added, self.capacity), used) or not all(
-            ((links >= low) & (links < end)).all() for links, low, end in bounds
-        ):
+        in_range = all(((links >= low) & (links < end)).all() for links, low, end in bounds)
+        if not in_range or (len(steps), len(frames)) != (min(added, self.capacity), used):
             raise ValueError("its links are out of range")
         self.make_room(used)
         self.steps[: len(steps)] = steps
@@ -101,16 +122,14 @@ class Ring:
         """Up to `n_step` steps on from each slot: fewer where the episode ends, or has got no further yet."""
         return Followed._make(_follow(self.steps, self.frames, self.added, self.history, slots, n_step, gamma))
 
-    def sequences(self, slots: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """(B, length) slots that follow on from `slots`, and a mask. Past the end, the last slot repeats."""
-        chain = np.empty((len(slots), length), np.int64)
-        mask = np.ones((len(slots), length), bool)
-        chain[:, 0] = slots
-        for place in range(1, length):
-            successors = self.steps["successor"][chain[:, place - 1]]
-            mask[:, place] = successors != NONE
-            chain[:, place] = np.where(mask[:, place], successors, chain[:, place - 1])
-        return chain, mask
+    def discounted_sums(self, values: NDArray, slots: NDArray[np.int64], n_step: int, gamma: float) -> NDArray:
+        """What `follow` does with rewards, for `values` that have a line for each slot."""
+        totals = np.zeros((len(slots), *values.shape[1:]))
+        for step in range(n_step):
+            going = slots != NONE
+            totals[going] += gamma**step * values[slots[going]]
+            slots = np.where(going, self.steps["successor"][slots], NONE)
+        return totals.astype(np.float32)
 
 
 @njit(cache=True)
@@ -126,16 +145,27 @@ def _new_frame(frames: np.ndarray, counters: np.ndarray, before: int) -> int:
     return frame
 
 
+@njit(inline="always")
+def _count_user(frames: np.ndarray, counters: np.ndarray, frame: int, change: int) -> None:
+    frames[frame]["users"] += change
+    if frames[frame]["users"] == 0:
+        frames[frame]["before"] = counters[_FREE]
+        counters[_FREE] = frame
+        counters[_HELD] -= 1
+
+
+@njit(cache=True)
+def _hold(frames: np.ndarray, counters: np.ndarray, held: np.ndarray, change: int) -> None:
+    for frame in held.ravel():
+        _count_user(frames, counters, frame, change)
+
+
 @njit(cache=True)
 def _count_users(frames: np.ndarray, counters: np.ndarray, frame: int, history: int, change: int) -> None:
     """Count a transition in or out of the frames that it shows: its next frame, and `history` before that."""
     for _ in range(history + 1):
         before = frames[frame]["before"]
-        frames[frame]["users"] += change
-        if frames[frame]["users"] == 0:
-            frames[frame]["before"] = counters[_FREE]
-            counters[_FREE] = frame
-            counters[_HELD] -= 1
+        _count_user(frames, counters, frame, change)
         if before == frame:
             break
         frame = before
@@ -186,8 +216,7 @@ def _follow(
     steps: np.ndarray, frames: np.ndarray, added: int, history: int, slots: np.ndarray, n_step: int, gamma: float
 ) -> tuple[np.ndarray, ...]:
     count = len(slots)
-    obs = np.empty((count, history), np.int64)
-    next_obs = np.empty((count, history), np.int64)
+    shown = np.empty((2 * count, history), np.int64)
     last = np.empty(count, np.int64)
     serials = np.empty(count, np.int64)
     terminated = np.empty(count, np.bool_)
@@ -198,7 +227,7 @@ def _follow(
         total = 0.0
         discount = 1.0
         serials[i] = slot + (added - 1 - slot) // len(steps) * len(steps)
-        _trace_back(frames, steps[slot]["obs"], obs[i])
+        _trace_back(frames, steps[slot]["obs"], shown[i])
         for _ in range(n_step):
             last[i] = slot
             total += discount * steps[slot]["reward"]
@@ -206,8 +235,8 @@ def _follow(
             slot = steps[slot]["successor"]
             if slot == NONE:
                 break
-        _trace_back(frames, steps[last[i]]["next"], next_obs[i])
+        _trace_back(frames, steps[last[i]]["next"], shown[count + i])
         terminated[i] = steps[last[i]]["terminated"]
         rewards[i] = total
         discounts[i] = 0.0 if terminated[i] else discount
-    return obs, next_obs, last, rewards, discounts, terminated, serials
+    return shown, last, rewards, discounts, terminated, serials

@@ -97,7 +97,7 @@ def test_errors_reach_the_caller_and_no_thread_is_left(samples, monkeypatch):
     for _ in dp.Loader(samples, 2):
         assert any("loader" in thread.name for thread in threading.enumerate())
         break
-    monkeypatch.setattr(dp.Loader, "_planes", lambda *_: 1 / 0)
+    monkeypatch.setattr(dp.Cache, "locate", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         list(dp.Loader(samples, 2))
     assert not any("loader" in thread.name for thread in threading.enumerate())

@@ -1,46 +1,90 @@
 """The fused kernels against plain torch, on random plans."""
 
 import importlib.util
+import warnings
 
 import numpy as np
 import pytest
 import torch
 
 import dicomprep as dp
-from dicomprep.engine.planes import TensorPlanes, to_words
+from dicomprep.engine import backends, fallback
 from tests.builders import ROOT, noise, python
+from tests.stacks import SmoothStack, random_rotation
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+EFFECTS = {"gamma": 0.3, "noise": 0.1, "cutout": 0.7, "cutout_size": 0.4}
 
 
-def compare(backend, device, cases):
+def random_settings(rng, case, deep):
+    channels = int(rng.choice([1, 3, 4]))
+    settings = {"mean": rng.random(channels), "std": 0.5 + rng.random(channels), "channels_last": case % 2 == 0}
+    settings["dtype"] = torch.float16 if case % 5 == 4 else torch.float32
+    if deep and rng.random() < 0.5:
+        settings["windows"] = [(rng.uniform(0, 5000), 6000) for _ in range(channels)]
+    return settings
+
+
+def assert_alike(found, expected, effects):
+    """A power below 1 is steep at 0, so with effects the rounding of nearly black pixels shows."""
+    within = 2e-3 if found.dtype == torch.float16 else 1e-3 if effects else 1e-4
+    torch.testing.assert_close(found.cpu(), expected, atol=within, rtol=0)
+
+
+def compare(backend, device, cases, folder):
+    """Each plan is carried out from a batch, which is packed, and from a cache, whose planes are not."""
+    from benchmarks.synthetic import write_cache
+
     rng = np.random.default_rng(0)
     for case in range(cases):
-        dtype, channels = rng.choice(["u1", "u2"]), int(rng.choice([1, 3, 4]))
-        shape, each = rng.integers(1, 36, 2), int(rng.choice([1, channels]))
-        pool = torch.from_numpy(rng.integers(0, np.iinfo(dtype).max + 1, (6, *shape)).astype(dtype))
-        places = rng.integers(6, size=(2, each))
-        settings = {"mean": rng.random(channels), "std": 0.5 + rng.random(channels), "channels_last": case % 2 == 0}
-        settings["dtype"] = torch.float16 if case % 5 == 4 else torch.float32
-        if dtype == "u2" and rng.random() < 0.5:
-            settings["windows"] = [(rng.uniform(0, 5000), 6000) for _ in range(channels)]
+        dtype, shape = rng.choice(["u1", "u2"]), tuple(rng.integers(1, 36, 2))
+        settings = random_settings(rng, case, dtype == "u2")
+        each = int(rng.choice([1, len(settings["mean"])]))
+        batch = torch.from_numpy(rng.integers(0, np.iinfo(dtype).max + 1, (2, each, *shape)).astype(dtype))
+        effects = case % 4 == 1
         if case % 3:
             settings["size"] = tuple(rng.integers(8, 20, 2))
-            settings["augment"] = dp.Augment(hflip=0.5, vflip=0.5, rotate=40 * (case % 3 - 1), contrast=0.2)
-        fused, plain = dp.BatchTransform(**settings, backend=backend), dp.BatchTransform(**settings, backend="torch")
+            turns = {"rotate": 40, "shear": 20 * effects, "elastic": 0.1 * effects} if case % 3 == 2 else {}
+            settings["augment"] = dp.Augment(hflip=0.5, vflip=0.5, contrast=0.2, **turns, **EFFECTS if effects else {})
+        elif case % 9 == 3:
+            settings["crop"] = 9
+        fused = dp.BatchTransform(**settings, backend=backend).to(device)
+        plain = dp.BatchTransform(**settings, backend="torch")
         corners = rng.uniform(-0.3, 0.7, (2, 2)) * shape[::-1]
         boxes = np.hstack([corners, corners + rng.uniform(0.05, 1, (2, 2)) * shape[::-1]])
         warp = plain.draw(2, shape, boxes, rng) if case % 3 else None
-        batch = torch.from_numpy(pool.numpy()[places])
-        expected, fused = plain(batch, warp=warp), fused.to(device)
-        gathered = fused._run(TensorPlanes.at(to_words(pool).to(device), places), warp)
-        for found in (fused(batch, warp=warp), gathered):
-            torch.testing.assert_close(found.cpu(), expected, atol=2e-3 if case % 5 == 4 else 1e-4, rtol=0)
+        expected = plain(batch, warp=warp)
+        assert_alike(fused(batch, warp=warp), expected, effects)
+        if each == 1 and case < 60:
+            recipe = dp.Recipe(shape, window="hu") if dtype == "u2" else dp.Recipe(shape)
+            cache = write_cache(f"{folder}/{case}", recipe, batch.numpy()[::-1, 0])
+            for source in (cache, dp.Resident(cache, device)):
+                assert_alike(fused.gather(source, [1, 0], warp=warp), expected, effects)
     return cases
 
 
-def test_the_cpu_kernel():
-    compare("cpu", "cpu", 300)
+def compare_volumes(backend, device, cases, folder):
+    rng = np.random.default_rng(1)
+    for case in range(cases):
+        deep = case % 4 != 3
+        stack = SmoothStack(rng, uneven=case % 3 > 0, shifted=case % 3 == 2, oblique=case % 2 == 1)
+        cache = stack.write_planes(f"{folder}/stack-{case}", deep)
+        effects = case % 4 == 1
+        settings = random_settings(rng, case, deep) | {"augment": dp.Augment(**EFFECTS) if effects else None, "seed": 0}
+        rotations = np.array([np.eye(3), random_rotation(rng), np.diag([-1, -1, 1])])
+        views = dp.VolumeView(0, stack.points(rng, 3, margin=-0.1), rng.uniform(0.5, 4, (3, 3)), rotations)
+        size = tuple(rng.integers(1, 9, 3 - case % 5 // 4))
+        expected = dp.BatchTransform(**settings, backend="torch").render(cache, views, size)
+        for source in (cache, dp.Resident(cache, device)):
+            assert_alike(
+                dp.BatchTransform(**settings, backend=backend).to(device).render(source, views, size), expected, effects
+            )
+    return cases
+
+
+@pytest.mark.filterwarnings("ignore:.*has gaps")
+def test_the_cpu_kernels(tmp_path):
+    assert compare("cpu", "cpu", 300, tmp_path) and compare_volumes("cpu", "cpu", 60, tmp_path)
 
 
 @pytest.mark.parametrize("each", [1, 3])
@@ -55,35 +99,109 @@ def test_large_outputs_equal_small_ones(each, size):
 
 
 @needs_triton
-def test_the_triton_kernel_in_its_interpreter():
-    script = "from tests.engine.test_backends import compare; print(compare('triton', 'cpu', 24))"
+def test_the_triton_kernels_in_their_interpreter(tmp_path):
+    arguments = f"'triton', 'cpu', %d, {str(tmp_path)!r}"
+    script = (
+        f"from tests.engine.test_backends import *; print(compare({arguments % 24}), compare_volumes({arguments % 6}))"
+    )
     result = python("-c", script, env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
-    assert result.stdout.strip() == "24", result.stderr
+    assert result.stdout.split() == ["24", "6"], result.stderr
+
+
+def compile_for(capability, itemsize, floats, geometry, effects=False, planar=True, packed=False, side=224):
+    """The kernel that such a batch launches, built as a launch would build it."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from dicomprep.engine.backends import gpu
+
+    launch = gpu.prepare((side, side), itemsize, packed, not packed, geometry, effects, 3, (3, side, side), planar)
+    kernel = launch.kernel
+    pointers = {
+        "pool": "*fp32" if not packed else "*u8" if itemsize == 1 else "*i16",
+        "table": "*fp32",
+        "out": f"*{floats}",
+    }
+    areas = {name: value for name, value in launch.arguments.items() if name.endswith("area")}
+    constants = {name: value for name, value in launch.arguments.items() if name.isupper() or areas.get(name) == 1}
+    signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
+    aligned = [name for name in kernel.arg_names if name in pointers or areas.get(name, 1) % 16 == 0]
+    hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+    source = triton.compiler.ASTSource(kernel, signature, constants, hints)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm
 
 
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    ("words", "floats", "warp", "rotate"), [("u8", "fp32", 0, 0), ("i16", "bf16", 1, 0), ("u8", "fp16", 1, 1)]
+    "kind",
+    [
+        (1, "fp32", None, False, True, True, 1),
+        (2, "bf16", ("crops", False, False), True, False),
+        (1, "fp16", ("crops", True, True), True),
+        (2, "fp32", ("grids",), True),
+        (1, "bf16", ("grids",), False, False),
+    ],
 )
-def test_the_triton_kernel_compiles(capability, words, floats, warp, rotate):
-    import triton
-    from triton.backends.compiler import GPUTarget
+def test_the_triton_kernels_compile(capability, kind):
+    assert compile_for(capability, *kind)["cubin"].startswith(b"\x7fELF")
 
-    from dicomprep.engine.backends.gpu import transform_kernel
 
-    constants = {"FAN": 3, "LANES": 4 * warp, "CHANNELS": 3, "GATHER": 1, "WARP": warp, "ROTATE": rotate, "BLOCK": 256}
-    pointers = {"pool": f"*{words}", "places": "*i64", "table": "*fp32", "out": f"*{floats}"}
-    if rotate:  # a launch turns arguments that equal 1 into constants
-        constants |= {"area": 1, "out_area": 1}
-    signature = {
-        name: "constexpr" if name in constants else pointers.get(name, "i32") for name in transform_kernel.arg_names
-    }
-    source = triton.compiler.ASTSource(transform_kernel, signature, constants)
-    assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"].startswith(b"\x7fELF")
+@needs_triton
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("planar", [False, True])
+def test_whole_planes_are_stored_in_vectors(capability, packed, planar):
+    ptx = compile_for(capability, 1, "bf16", None, planar=planar, packed=packed)["ptx"]
+    stores = [line for line in ptx.splitlines() if "st.global" in line]
+    assert stores and all("st.global.v" in line for line in stores)
+
+
+@pytest.fixture
+def flaky(monkeypatch):
+    """The CPU's kernel, checked as Triton's are, which does `flaky.fault` to batches of 4 x 4."""
+    cpu = backends.load("cpu")
+    real = cpu.run
+
+    def run(planes, plan, out, parcel):
+        run.calls += 1
+        real(planes, plan, out, parcel)
+        if plan.size == (4, 4):
+            run.fault(out)
+
+    run.calls = 0
+    monkeypatch.setattr(cpu, "run", run)
+    monkeypatch.setattr(backends, "CHECKED", {"cpu"})
+    monkeypatch.setattr(fallback, "_trusted", set())
+    monkeypatch.setattr(fallback, "_failures", type(fallback._failures)())
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(lambda out: 1 / 0, "division"), (lambda out: out[-1].add_(0.1), "differs")]
+)
+def test_a_kernel_that_fails_or_is_wrong_is_given_up_for_that_kind_of_batch_alone(flaky, fault, cause):
+    flaky.fault = fault
+    transform = dp.BatchTransform([0], [1])
+    with pytest.warns(UserWarning, match=cause) as caught:
+        assert all((transform(np.full((3, 4, 4), 255, "u1")) == 1).all() for _ in range(9))
+    assert (len(caught), flaky.calls) == (1, 3)
+    with warnings.catch_warnings(action="error"):
+        assert (transform(np.full((3, 5, 5), 255, "u1")) == 1).all()
+    assert flaky.calls == 4
+    with pytest.raises((ZeroDivisionError, dp.DicomprepError), match=cause):
+        dp.BatchTransform([0], [1], backend="cpu")(np.full((3, 4, 4), 255, "u1"))
+
+
+def test_a_passing_failure_costs_one_batch(flaky):
+    flaky.fault = lambda out: 1 / (flaky.calls - 2)
+    with pytest.warns(UserWarning, match="division"):
+        for _ in range(9):
+            dp.BatchTransform()(np.zeros((1, 4, 4), "u1"))
+    assert flaky.calls == 9
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_on_a_gpu(backend):
-    compare(backend, "cuda", 60)
+def test_on_a_gpu(backend, tmp_path):
+    assert compare(backend, "cuda", 60, tmp_path) and compare_volumes(backend, "cuda", 12, tmp_path)

@@ -110,7 +110,7 @@ print([round(transform(np.full((1, 4, 4), 255, "u1"))[0, 0, 0, 0].item(), 4) for
 """
     broken = {"CC": os.devnull, "TRITON_CACHE_DIR": str(tmp_path)}
     result = python("-c", script, env={} if compiler else broken, cwd=ROOT)
-    assert result.stdout.strip() == f"[2.2489, 2.2489] {0 if compiler else 2}", result.stderr
+    assert result.stdout.strip() == f"[2.2489, 2.2489] {1 if compiler else 2}", result.stderr
     assert result.stderr.count("Triton can't run") == (not compiler)
 
 

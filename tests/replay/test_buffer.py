@@ -56,7 +56,7 @@ def test_each_frame_is_stored_once(history):
     buffer = dp.ReplayBuffer(2000, history=history)
     for step in range(7000):
         buffer.add(plane(step % 50), 0, 0, plane(step % 50 + 1), step % 50 == 49)
-    assert buffer._store._pool._starts[-1] <= 1.05 * 2000
+    assert buffer._held.store.pool.room <= 1.05 * 2000
 
 
 def test_uniform_frequencies():
@@ -240,7 +240,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     def no_space(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(saving, "_write", no_space)
+    monkeypatch.setattr(saving.Writer, "put", no_space)
     with pytest.raises(dp.DicomprepError, match="No space"):
         filled(5).save(tmp_path / "b")
     assert len(dp.ReplayBuffer.load(tmp_path / "b")) == 3 and len(list(tmp_path.iterdir())) == 1

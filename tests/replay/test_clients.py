@@ -42,8 +42,9 @@ def test_stable_baselines_dqn_learns_saves_and_loads(samples, hu, weights, tmp_p
         learning_starts=16,
         batch_size=4,
         seed=0,
+        gamma=0.5,
         replay_buffer_class=PlaneBuffer,
-        replay_buffer_kwargs={"n_steps": 2, "gamma": 0.5},
+        replay_buffer_kwargs={"n_steps": 2},
         policy_kwargs={
             "features_extractor_class": ResNetExtractor,
             "features_extractor_kwargs": {"weights": str(weights), "freeze": True},

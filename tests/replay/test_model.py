@@ -104,6 +104,9 @@ class Scenario:
         for i, serial in enumerate(runs.index):
             step = self.steps[serial]
             for t in range(3):
+                if step and not runs.mask[i, t]:  # only a run that has lost its first steps may stop short
+                    assert len(self.steps) > self.capacity and not runs.mask[i, t:].any()
+                    step = None
                 assert runs.mask[i, t] == (step is not None)
                 if step:
                     self.check(runs, (i, t), step)

@@ -1,49 +1,153 @@
-"""The fused CUDA back end: gather, crop, resize, rotate, window and normalise in one Triton kernel."""
+"""The fused CUDA back end, in Triton: one table goes up, and one kernel makes the batch.
 
+The table has a line of float32 for each image: its plane's address in two words, its tones, its place, its bend and
+its effects, as far as the plan has them. For volumes, a line is tones, grid and effects, and after those lines come the
+slices, each with its address first.
+"""
+
+import math
+from collections.abc import Hashable
 from contextlib import nullcontext
+from functools import lru_cache
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
 
-from dicomprep.engine.plan import Plan
-from dicomprep.engine.planes import TensorPlanes, upload
+from dicomprep.engine import plan as plans
+from dicomprep.engine.plan import Grids, Plan
+from dicomprep.engine.transfer import Parcel, move
+from dicomprep.engine.words import to_words
+from dicomprep.pixels.planes import Planes
+from dicomprep.space import stacks, warps
 
-PLAIN_TILE = (1024, 4)
-WARPED_TILE = (256, 4)  # the output pixels and the warps of each program
+PLAIN_TILE = 1024  # output pixels of each program
+WARPED_TILE = 256
+INTERLEAVED_TILE = 512, 8  # output values in each of a program's stores, and its stores
+_MOST_KEPT = 256
+_kept: dict[Hashable, tuple[Tensor, Plan]] = {}  # with the plan, so that the ids in a key stay its own
+
+_PLACE = tl.constexpr(warps.PLACE)
+_EFFECT = tl.constexpr(plans.EFFECT)
+_SLICE = tl.constexpr(2 + stacks.SLICE)
+_REACH = tl.constexpr(stacks.REACH)
+_MODES = tl.constexpr(warps.MODES)
+_HASH_0, _HASH_1, _HASH_2 = map(tl.constexpr, plans.HASH)
+_HASH_MEAN = tl.constexpr(plans.HASH_MEAN)
+_HASH_DEVIATION = tl.constexpr(plans.HASH_DEVIATION)
 
 
-def run(planes: TensorPlanes, plan: Plan, out: torch.Tensor) -> None:
-    """`out` is contiguous or channels-last."""
+class Launch(NamedTuple):
+    """A kernel, with those of its arguments that are the same for every batch of one kind."""
+
+    kernel: triton.JITFunction
+    tiles: int  #: programs for each image
+    arguments: dict[str, object]
+
+
+def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
     device = out.device
-    count = planes.counts[0] * planes.counts[1]
-    warped = plan.place is not None
-    table = np.tile(plan.tone, (count // len(plan.tone), 1, 1)).reshape(count, -1)  # a plane's tones, then its place
-    if plan.place is not None:
-        table = np.concatenate([table, plan.place], axis=1, dtype=np.float32)
-    block, warps = WARPED_TILE if warped else PLAIN_TILE
-    tiles = triton.cdiv(plan.size[0] * plan.size[1], block)
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        transform_kernel[(count * tiles,)](
-            planes.pool,
-            planes.pool if planes.places is None else planes.places,
-            upload(table, device),
-            out,
-            planes.shape[0] * planes.shape[1],
-            plan.size[0] * plan.size[1],
-            *planes.shape,
-            *plan.size,
-            tiles,
-            FAN=plan.fan,
-            LANES=0 if out.is_contiguous() else triton.next_power_of_2(plan.fan),
-            CHANNELS=out.shape[1],
-            GATHER=planes.places is not None,
-            WARP=warped,
-            ROTATE=plan.rotates,
-            BLOCK=block,
-            num_warps=warps,
-        )
+    planes = move(planes, device)
+    if planes.packed and plan.constant:
+        table = _kept_table(planes, plan, device)
+        lines, columns = table.shape
+    else:
+        on_host = _table(planes, plan)
+        lines, columns = on_host.shape
+        if isinstance(plan.geometry, Grids):
+            slices = np.concatenate([_as_words(planes.addresses), plan.geometry.slices], axis=1, dtype=np.float32)
+            on_host = np.concatenate([on_host.ravel(), slices.ravel()])
+        table = (parcel or Parcel()).send_with(on_host, device)
+    pool = to_words(cast(Tensor, planes.memory[0])) if planes.packed else table
+    aligned = not planes.packed and not np.bitwise_or.reduce(planes.addresses, axis=None) % 16
+    source = planes.shape, planes.itemsize, planes.packed, aligned
+    geometry = plan.geometry and plan.geometry.kind
+    launch = prepare(*source, geometry, plan.effects is not None, plan.fan, out.shape[1:], out.is_contiguous())
+    with torch.cuda.device(device) if out.is_cuda else nullcontext():
+        launch.kernel[(math.prod(plan.counts) * launch.tiles,)](pool, table, out, lines, columns, **launch.arguments)
+
+
+@lru_cache(maxsize=256)
+def prepare(
+    shape: tuple[int, int],
+    itemsize: int,
+    packed: bool,
+    aligned: bool,
+    geometry: tuple[object, ...] | None,
+    effects: bool,
+    fan: int,
+    sample: tuple[int, ...],
+    planar: bool,
+) -> Launch:
+    """Choose the kernel and settle its arguments. `sample` is the shape of one sample of the output."""
+    channels, *size = sample
+    out_area = math.prod(size)
+    shared = {"out_area": out_area, "FAN": fan, "WORD": tl.uint8 if itemsize == 1 else tl.int16}
+    source = {"GATHER": not packed, "ALIGNED": aligned}
+    if geometry is None and not planar and fan == channels:
+        block, stores = INTERLEAVED_TILE
+        tiles = triton.cdiv(out_area, block * stores) * fan
+        return Launch(interleave_kernel, tiles, shared | source | {"tiles": tiles, "BLOCK": block, "STORES": stores})
+    block = WARPED_TILE if geometry else PLAIN_TILE
+    tiles = triton.cdiv(out_area, block)
+    shared |= {"height": shape[0], "width": shape[1], "out_height": size[-2], "out_width": size[-1], "tiles": tiles}
+    shared |= {"LANES": 0 if planar else triton.next_power_of_2(fan), "CHANNELS": channels, "BLOCK": block}
+    shared |= {"EFFECTS": effects}
+    if geometry == ("grids",):
+        return Launch(volume_kernel, tiles, shared)
+    _, turns, bends = geometry or (None, False, False)
+    steps = {"area": shape[0] * shape[1], "CROP": geometry is not None, "TURN": turns, "BEND": bends}
+    return Launch(transform_kernel, tiles, shared | source | steps)
+
+
+def _as_words(addresses: NDArray[np.int64]) -> NDArray[np.float32]:
+    return np.ascontiguousarray(addresses).view(np.float32).reshape(-1, 2)
+
+
+def _table(planes: Planes, plan: Plan) -> NDArray[np.float32]:
+    images = math.prod(plan.counts)
+    tones = np.broadcast_to(plan.tones, (images // len(plan.tones), *plan.tones.shape))
+    parts: list[NDArray | None]
+    if isinstance(plan.geometry, Grids):
+        parts = [tones, plan.geometry.grids, plan.effects]
+    else:
+        parts = [None if planes.packed else _as_words(planes.addresses), tones, *(plan.geometry or ()), plan.effects]
+    return np.concatenate([part.reshape(images, -1) for part in parts if part is not None], axis=1, dtype=np.float32)
+
+
+def _kept_table(planes: Planes, plan: Plan, device: torch.device) -> Tensor:
+    """A constant plan's table stays on the card. It is copied at once and never freed, so any stream may read it."""
+    key = device, id(plan.tones), id(plan.geometry)
+    if key in _kept:
+        return _kept[key][0]
+    table = _table(planes, plan.take([0]))  # all samples are alike
+    if len(_kept) >= _MOST_KEPT:
+        return Parcel().send_with(table, device)
+    return _kept.setdefault(key, (torch.from_numpy(table).to(device), plan))[0]
+
+
+@triton.jit
+def _plane(
+    pool: tl.tensor,
+    line: tl.tensor,
+    number: tl.tensor,
+    area: tl.tensor,
+    WORD: tl.constexpr,
+    GATHER: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """A pointer to the first pixel of plane `number`."""
+    if GATHER:
+        plane = tl.load(line.to(tl.pointer_type(tl.int64))).to(tl.pointer_type(WORD))
+        if ALIGNED:
+            plane = tl.multiple_of(plane, 16)
+    else:
+        plane = pool + number * area
+    return plane
 
 
 @triton.jit
@@ -113,18 +217,106 @@ def _resample(
 
 
 @triton.jit
-def _shade(value: tl.tensor, tone: tl.tensor) -> tl.tensor:
-    unit = tl.minimum(tl.maximum(value * tl.load(tone) + tl.load(tone + 1), 0.0), 1.0)
-    return unit * tl.load(tone + 2) + tl.load(tone + 3)
+def _turn(
+    plane: tl.tensor,
+    place: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    BEND: tl.constexpr,
+) -> tl.tensor:
+    """`_resample`, then turned and bent."""
+    dx = x + 0.5 - out_width * 0.5
+    dy = y + 0.5 - out_height * 0.5
+    if BEND:
+        for i in tl.static_range(_MODES):
+            down = tl.sin((i + 1) * 3.14159265 * (y + 0.5) / out_height)
+            for j in tl.static_range(_MODES):
+                wave = down * tl.sin((j + 1) * 3.14159265 * (x + 0.5) / out_width)
+                dx += tl.load(place + _PLACE + i * _MODES + j) * wave
+                dy += tl.load(place + _PLACE + (_MODES + i) * _MODES + j) * wave
+    u = tl.load(place + 6) * dx + tl.load(place + 7) * dy + out_width * 0.5 - 0.5
+    v = tl.load(place + 8) * dx + tl.load(place + 9) * dy + out_height * 0.5 - 0.5
+    value = tl.zeros_like(u)
+    for corner in tl.static_range(4):
+        near_x = tl.floor(u) + corner % 2
+        near_y = tl.floor(v) + corner // 2
+        inside = live & (near_x >= 0) & (near_x < out_width) & (near_y >= 0) & (near_y < out_height)
+        share = (1 - tl.abs(u - near_x)) * (1 - tl.abs(v - near_y))
+        value += share * _resample(plane, place, near_y, near_x, inside, height, width, out_height, out_width)
+    return value
+
+
+@triton.jit
+def _clip(value: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, 0.0), 1.0)
+
+
+@triton.jit
+def _affect(unit: tl.tensor, effect: tl.tensor, pixel: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Gamma, noise and cutout."""
+    unit = tl.where(unit > 0, tl.exp2(tl.log2(tl.maximum(unit, 1e-30)) * tl.load(effect)), 0.0)
+    hashed = pixel.to(tl.uint32) * _HASH_0 + tl.load(effect + 2).to(tl.uint32)
+    hashed = (hashed ^ hashed >> 15) * _HASH_1
+    hashed = (hashed ^ hashed >> 15) * _HASH_2
+    hashed = hashed ^ hashed >> 15
+    total = (hashed & 255) + (hashed >> 8 & 255) + (hashed >> 16 & 255) + (hashed >> 24)
+    unit = _clip(unit + (total.to(tl.float32) - _HASH_MEAN) / _HASH_DEVIATION * tl.load(effect + 1))
+    across = (x >= tl.load(effect + 3)) & (x < tl.load(effect + 5))
+    down = (y >= tl.load(effect + 4)) & (y < tl.load(effect + 6))
+    return tl.where(across & down, 0.0, unit)
+
+
+@triton.jit
+def _emit(
+    value: tl.tensor,
+    tone: tl.tensor,
+    effect: tl.tensor,
+    out: tl.tensor,
+    number: tl.tensor,
+    pixel: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    out_area: tl.tensor,
+    FAN: tl.constexpr,
+    LANES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    EFFECTS: tl.constexpr,
+) -> None:
+    """Write the channels of image `number`. `LANES` is 0, or for channels-last `FAN` rounded up to a power of two."""
+    live = pixel < out_area
+    if LANES:  # all channels in one store, so that neighbouring threads write neighbouring values
+        lane = tl.arange(0, LANES)[None, :]
+        channel = number * FAN % CHANNELS
+        target = out + (number * FAN - channel) * out_area + channel + pixel[:, None].to(tl.int64) * CHANNELS + lane
+        own = tone + 4 * tl.minimum(lane, FAN - 1)
+        unit = _clip(value[:, None] * tl.load(own) + tl.load(own + 1))
+        if EFFECTS:
+            unit = _affect(unit, effect, pixel[:, None], y[:, None], x[:, None])
+        shaded = unit * tl.load(own + 2) + tl.load(own + 3)
+        tl.store(target, shaded.to(out.dtype.element_ty), mask=live[:, None] & (lane < FAN))
+    else:
+        for f in tl.static_range(FAN):
+            own = tone + 4 * f
+            unit = _clip(value * tl.load(own) + tl.load(own + 1))
+            if EFFECTS:
+                unit = _affect(unit, effect, pixel, y, x)
+            shaded = unit * tl.load(own + 2) + tl.load(own + 3)
+            tl.store(out + (number * FAN + f) * out_area + pixel, shaded.to(out.dtype.element_ty), mask=live)
 
 
 # Triton compiles again for each argument that is 1 or a multiple of 16. Only the two areas gain from that.
-@triton.jit(do_not_specialize=["height", "width", "out_height", "out_width", "tiles"])
+@triton.jit(do_not_specialize=["lines", "columns", "height", "width", "out_height", "out_width", "tiles"])
 def transform_kernel(
     pool: tl.tensor,
-    places: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
+    lines: tl.tensor,
+    columns: tl.tensor,
     area: tl.tensor,
     out_area: tl.tensor,
     height: tl.tensor,
@@ -133,50 +325,153 @@ def transform_kernel(
     out_width: tl.tensor,
     tiles: tl.tensor,
     FAN: tl.constexpr,
+    WORD: tl.constexpr,
+    GATHER: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CROP: tl.constexpr,
+    TURN: tl.constexpr,
+    BEND: tl.constexpr,
+    EFFECTS: tl.constexpr,
     LANES: tl.constexpr,
     CHANNELS: tl.constexpr,
-    GATHER: tl.constexpr,
-    WARP: tl.constexpr,
-    ROTATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One tile of one plane. `LANES` is 0, or for channels-last output `FAN` rounded up to a power of two."""
+    """One tile of one image. `pool` is read only where the table has no addresses."""
     number = (tl.program_id(0) // tiles).to(tl.int64)  # pools and batches can pass 2**31 values
     pixel = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
     live = pixel < out_area
-    if GATHER:  # noqa: SIM108
-        plane = pool + tl.load(places + number) * area
-    else:
-        plane = pool + number * area
-    tone = table + number * (4 * FAN + 8 * WARP)
+    line = table + tl.program_id(0) // tiles % lines * columns
+    plane = _plane(pool, line, number, area, WORD, GATHER, ALIGNED)
+    tone = line + 2 * GATHER
+    place = tone + 4 * FAN
     y = pixel // out_width
     x = pixel % out_width
-    place = tone + 4 * FAN
-    if ROTATE:
-        cos = tl.load(place + 6)
-        sin = tl.load(place + 7)
-        dy = y + 0.5 - out_height * 0.5
-        dx = x + 0.5 - out_width * 0.5
-        u = cos * dx - sin * dy + out_width * 0.5 - 0.5
-        v = sin * dx + cos * dy + out_height * 0.5 - 0.5
-        value = tl.zeros_like(u)
-        for corner in tl.static_range(4):
-            near_x = tl.floor(u) + corner % 2
-            near_y = tl.floor(v) + corner // 2
-            inside = live & (near_x >= 0) & (near_x < out_width) & (near_y >= 0) & (near_y < out_height)
-            share = (1 - tl.abs(u - near_x)) * (1 - tl.abs(v - near_y))
-            value += share * _resample(plane, place, near_y, near_x, inside, height, width, out_height, out_width)
-    elif WARP:
+    if TURN:
+        value = _turn(plane, place, y, x, live, height, width, out_height, out_width, BEND)
+    elif CROP:
         value = _resample(plane, place, y, x, live, height, width, out_height, out_width)
     else:
         value = _read(plane, pixel, live)
-    if LANES:  # all channels in one store, so that neighbouring threads write neighbouring values
-        lane = tl.arange(0, LANES)[None, :]
-        channel = number * FAN % CHANNELS
-        target = out + (number * FAN - channel) * out_area + channel + pixel[:, None].to(tl.int64) * CHANNELS + lane
-        shaded = _shade(value[:, None], tone + 4 * tl.minimum(lane, FAN - 1))
-        tl.store(target, shaded.to(out.dtype.element_ty), mask=live[:, None] & (lane < FAN))
-    else:
-        for f in tl.static_range(FAN):
-            target = out + (number * FAN + f) * out_area + pixel
-            tl.store(target, _shade(value, tone + 4 * f).to(out.dtype.element_ty), mask=live)
+    _emit(value, tone, line + columns - _EFFECT, out, number, pixel, y, x, out_area, FAN, LANES, CHANNELS, EFFECTS)
+
+
+@triton.jit(do_not_specialize=["lines", "columns", "tiles"])
+def interleave_kernel(
+    pool: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    lines: tl.tensor,
+    columns: tl.tensor,
+    out_area: tl.tensor,
+    tiles: tl.tensor,
+    FAN: tl.constexpr,
+    WORD: tl.constexpr,
+    GATHER: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STORES: tl.constexpr,
+) -> None:
+    """Part of a whole plane to channels-last output, counted in output values so that the stores can be wide.
+
+    A program's stores lie BLOCK pixels apart, so each of its threads keeps to the same channels throughout.
+    """
+    number = (tl.program_id(0) // tiles).to(tl.int64)
+    tile = tl.program_id(0) % tiles
+    line = table + tl.program_id(0) // tiles % lines * columns
+    first = tile // FAN * BLOCK * STORES
+    value = tile % FAN * BLOCK + tl.arange(0, BLOCK)
+    source = _plane(pool, line, number, out_area, WORD, GATHER, ALIGNED) + first
+    target = out + (number * out_area + first) * FAN
+    tone = line + 2 * GATHER + value % FAN * 4
+    gain = tl.load(tone)
+    offset = tl.load(tone + 1)
+    scale = tl.load(tone + 2)
+    shift = tl.load(tone + 3)
+    for store in tl.static_range(STORES):
+        live = value < tl.minimum(out_area - first - store * BLOCK, BLOCK) * FAN
+        unit = _clip(_read(source, store * BLOCK + value // FAN, live) * gain + offset)
+        tl.store(target + store * BLOCK * FAN + value, (unit * scale + shift).to(out.dtype.element_ty), mask=live)
+
+
+@triton.jit
+def _tap(offset: tl.tensor, axis: tl.tensor, bounds: tl.tensor, length: tl.tensor) -> tuple:
+    """The first of the two pixels around a point, the second's share, and whether it is in the picture at all."""
+    position = offset * tl.load(axis) + tl.load(axis + 1)
+    held = tl.minimum(tl.maximum(position, tl.load(bounds)), tl.load(bounds + 1))
+    pixel = tl.minimum(held.to(tl.int32), length - 2)
+    return pixel, held - pixel, tl.abs(position - held) <= _REACH
+
+
+@triton.jit
+def _bilinear(
+    line: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    live: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    WORD: tl.constexpr,
+) -> tl.tensor:
+    """The values of slices, each at its `line` of the table, at offsets from their origins."""
+    plane = tl.load(line.to(tl.pointer_type(tl.int64))).to(tl.pointer_type(WORD))
+    left, across, in_width = _tap(a, line + 5, line + 9, width)
+    top, down, in_height = _tap(b, line + 7, line + 11, height)
+    inside = live & in_width & in_height
+    at = top * width + left
+    upper = _read(plane, at, inside) * (1 - across) + _read(plane, at + 1, inside) * across
+    lower = _read(plane, at + width, inside) * (1 - across) + _read(plane, at + width + 1, inside) * across
+    return upper * (1 - down) + lower * down
+
+
+@triton.jit
+def _along(row: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    return tl.load(row) * x + tl.load(row + 1) * y + tl.load(row + 2) * z + tl.load(row + 3)
+
+
+@triton.jit(do_not_specialize=["lines", "columns", "height", "width", "out_height", "out_width", "tiles"])
+def volume_kernel(
+    pool: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    lines: tl.tensor,
+    columns: tl.tensor,
+    out_area: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    tiles: tl.tensor,
+    FAN: tl.constexpr,
+    WORD: tl.constexpr,
+    EFFECTS: tl.constexpr,
+    LANES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One tile of one grid, by the rule in `space/stacks.py`."""
+    number = (tl.program_id(0) // tiles).to(tl.int64)
+    voxel = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
+    x = voxel % out_width
+    y = voxel // out_width % out_height
+    z = voxel // (out_width * out_height)
+    line = table + number * columns
+    grid = line + 4 * FAN
+    slices = table + lines * columns + tl.load(grid + 12).to(tl.int32) * _SLICE
+    last_gap = tl.load(grid + 13).to(tl.int32) - 2
+    depth = _along(grid + 8, x, y, z)
+    gap = tl.zeros_like(voxel)
+    step = last_gap + 1
+    while step > 1:  # a binary search for the slice below
+        step = (step + 1) // 2
+        further = tl.minimum(gap + step, last_gap)
+        gap = tl.where(tl.load(slices + further * _SLICE + 4) <= depth, further, gap)
+    below = slices + gap * _SLICE
+    above = below + _SLICE
+    t = (depth - tl.load(below + 4)) / (tl.load(above + 4) - tl.load(below + 4))
+    a = _along(grid, x, y, z) - tl.load(below + 2) * (1 - t) - tl.load(above + 2) * t
+    b = _along(grid + 4, x, y, z) - tl.load(below + 3) * (1 - t) - tl.load(above + 3) * t
+    share = _clip(t)
+    live = (voxel < out_area) & (tl.abs(t - share) <= _REACH)
+    value = _bilinear(below, a, b, live, height, width, WORD) * (1 - share)
+    value += _bilinear(above, a, b, live, height, width, WORD) * share
+    _emit(value, line, line + columns - _EFFECT, out, number, voxel, y, x, out_area, FAN, LANES, CHANNELS, EFFECTS)

@@ -1,16 +1,13 @@
 """Spreading items over workers, and getting the outcomes back in order."""
 
-import math
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from dicomprep.machine import usable_cpus
 from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.pipeline.workers.supervisor import Answer, Supervisor
 from dicomprep.sources.items import Item
@@ -122,12 +119,3 @@ class LocalPool(Pool):
         self._crew.stop()
         self._threads.shutdown()
         self._crew.reap()
-
-
-def usable_cpus() -> int:
-    """The CPUs that this process may run on, within its container's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return cpus

@@ -122,6 +122,6 @@ def _record(record: dict[str, Any], rendered: Rendered) -> dict[str, Any]:
     if isinstance(tone.voi, Ramp) and rule != "colour":
         record["window_low"] = tone.voi.low
         record["window_high"] = tone.voi.high
-    record.update(rendered.geometry._asdict(), window_rule=rule, inverted=tone.invert)
+    record.update(rendered.geometry.columns(), window_rule=rule, inverted=tone.invert)
     record["checksum"] = checksum(rendered.plane.data)
     return record

@@ -62,7 +62,7 @@ def decode(stream: Stream, levels: int) -> tuple[np.ndarray, float] | None:
         tile = image.tile[0]
         assert isinstance(tile.args, tuple)
         image.tile = [tile._replace(extents=(0, 0, width, height), args=(tile.args[0], levels, *tile.args[2:]))]
-        image._size = (width, height)
+        image._size = (width, height)  # noqa: SLF001
         words = np.asarray(image)
     except (OSError, SyntaxError, ValueError):
         return None

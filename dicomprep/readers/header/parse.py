@@ -141,7 +141,7 @@ class Header:
     def _decode(self, data: bytes) -> str:
         declared = self.raw("SpecificCharacterSet")
         if declared is None and self._parent:
-            return self._parent._decode(data)
+            return Header._decode(self._parent, data)
         names = declared[1].decode("latin-1").strip(" \0").split("\\") if declared else ["ISO_IR 100"]
         with warnings.catch_warnings(action="ignore"):
             try:

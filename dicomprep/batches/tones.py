@@ -3,7 +3,9 @@
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
+from dicomprep.batches.warp import Warp
 from dicomprep.errors import SettingError
 from dicomprep.pixels.curves import Ramp, window
 from dicomprep.pixels.hounsfield import HU_LOW, STEPS_PER_HU
@@ -24,10 +26,24 @@ def channel_tones(mean: Numbers, std: Numbers, windows: Windows | None, itemsize
 
 
 @lru_cache(maxsize=64)
-def tone_table(mean: Numbers, std: Numbers, windows: Windows | None, itemsize: int) -> np.ndarray:
-    """The same as an array, which is shared and so read-only."""
-    table = np.array(channel_tones(mean, std, windows, itemsize))
-    table.flags.writeable = False
+def tone_table(mean: Numbers, std: Numbers, windows: Windows | None, itemsize: int, fan: int) -> NDArray[np.float32]:
+    """The same as a plan holds them, for images that fill `fan` channels. The array is shared: don't change it."""
+    return np.array(channel_tones(mean, std, windows, itemsize), np.float32).reshape(-1, fan, 4)
+
+
+def jitter(tones: list[Numbers], warp: Warp) -> NDArray[np.float64]:
+    """The tones of each sample of a warp, as (B, channels, 4)."""
+    table = np.tile(tones, (len(warp), 1, 1))
+    gain = table[..., 0]
+    offset = table[..., 1]
+    if warp.windows is not None:
+        width = 1 / (STEPS_PER_HU * gain)
+        new_width = np.maximum(width + warp.windows[:, 1:], width / 4)
+        offset[...] = ((offset - 0.5) * width - warp.windows[:, :1]) / new_width + 0.5
+        gain *= width / new_width
+    contrast = warp.contrast[:, None]
+    gain *= contrast
+    offset[...] = offset * contrast + (1 - contrast) / 2 + warp.brightness[:, None]
     return table
 
 

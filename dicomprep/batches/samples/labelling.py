@@ -1,0 +1,85 @@
+"""The labels of a loader's batches: classes and numbers, masks and boxes, alone or by name."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dicomprep.batches.samples.base import Drawn, Rows, Samples
+from dicomprep.engine.transfer import Parcel
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.masks.store import Masks
+from dicomprep.labels.selection import Annotation, Annotations, values_of
+
+#: A batch's labels: a tensor, a list of detection targets, or a dict of those.
+BatchLabels = Any
+
+
+def by_name(labels: Annotations | None) -> dict[str | None, Annotation]:
+    """A loader's labels as a dict, in which None names those that were given alone."""
+    if isinstance(labels, Mapping):
+        return dict(labels.items())
+    return {} if labels is None else {None: labels}
+
+
+class Labelling:
+    def __init__(self, labels: Annotations | None, samples: Samples) -> None:
+        self._samples = samples
+        self._named = isinstance(labels, Mapping)
+        self._parts: dict[str | None, Masks | Boxes | NDArray] = {}
+        for name, part in by_name(labels).items():
+            if isinstance(part, Masks | Boxes):
+                if (lacking := np.setdiff1d(samples.rows, part.rows)).size:
+                    raise DicomprepError(
+                        f"Row {lacking[0]} was never annotated. Keep to the rows of the masks or boxes."
+                    )
+                self._parts[name] = part
+            elif self._named and np.shape(getattr(part, "values", part))[1:][-2:] == samples.cache.recipe.shape:  # type: ignore[arg-type]
+                raise SettingError(
+                    f"labels[{name!r}] looks like masks. To move it with the images, pass it through dp.join_masks."
+                )
+            else:
+                self._parts[name] = per_sample(samples, values_of(samples.cache, samples.rows, part))
+
+    @property
+    def values(self) -> list[NDArray]:
+        """Of each part that is neither masks nor boxes, the value of each sample."""
+        return [part for part in self._parts.values() if isinstance(part, np.ndarray)]
+
+    def batch(self, numbers: Rows, drawn: Drawn, device: torch.device) -> tuple[BatchLabels, list[Tensor]]:
+        """The labels of some samples, and all the tensors in them. They go to the device in one upload."""
+        found: dict[str | None, Any] = {}
+        arrays = []
+        for name, part in self._parts.items():
+            if isinstance(part, Boxes):
+                found[name] = targets = self._samples.boxes(drawn, part)
+                arrays += [array for target in targets for array in target.values()]
+            else:
+                found[name] = self._samples.masks(drawn, part) if isinstance(part, Masks) else part[numbers]
+                arrays.append(found[name])
+        tensors = Parcel(arrays).receive(device)
+        arrived = iter(tensors)
+        labels = {name: _replace(part, arrived) for name, part in found.items()}
+        return labels if self._named else labels.get(None), tensors
+
+
+def _replace(part: NDArray | list[dict[str, NDArray]], tensors: Iterator[Tensor]) -> BatchLabels:
+    return [{name: next(tensors) for name in target} for target in part] if isinstance(part, list) else next(tensors)
+
+
+def per_sample(samples: Samples, values: NDArray) -> NDArray:
+    """From a value for each row, the one that each sample's rows share."""
+    firsts = np.unique(samples.owners, return_index=True)[1]
+    shared = values[firsts][samples.owners]
+    differs = ((values != shared) & ~(np.isnan(values) & np.isnan(shared))).reshape(len(values), -1).any(axis=1)
+    if differs.any():
+        place = differs.argmax()
+        raise DicomprepError(
+            f"Rows {samples.rows[firsts[samples.owners[place]]]} and {samples.rows[place]} are in one sample, but "
+            "their labels differ. Join the labels at the sample's level, as with on='series_uid' or on='study_uid'."
+        )
+    return values[firsts][samples.units]

@@ -1,0 +1,111 @@
+"""Putting the predictions for a grid of patches back together."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dicomprep.batches.loader import Batch
+from dicomprep.batches.samples.patches import PatchWarp
+from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.resampling import Volume, covering_grid
+from dicomprep.cache.stacks import Stack
+from dicomprep.disk import PathLike
+from dicomprep.engine.memory import check_room
+from dicomprep.engine.transfer import CPU
+from dicomprep.errors import DicomprepError, SettingError
+
+_ON_THE_GRID = 1e-3  # of a voxel
+
+
+class Stitcher:
+    """Averages predictions for the patches of `Patches(grid=True)` into one volume for each stack.
+
+    A voxel counts for more the nearer it is to its patch's centre. The sums are kept in RAM until `forget`.
+
+    Args:
+        cache: The loader's cache.
+
+    Example:
+        >>> stitcher = dp.Stitcher(cache)
+        >>> for batch in dp.Loader(cache, 4, transform=transform, sample=dp.Patches(96, 1.5, grid=True), train=False):
+        ...     stitcher.add(batch, model(batch.images).sigmoid())
+        >>> dp.export_masks(cache, stack.rows, stitcher.planes(stack) > 0.5, "tumour.nii.gz")
+    """
+
+    def __init__(self, cache: Cache | PathLike) -> None:
+        self._cache = as_cache(cache)
+        self._sums: dict[int, Volume] = {}  # by a stack's first row; the last channel holds the weights
+
+    def add(self, batch: Batch, predictions: Tensor | NDArray) -> None:
+        """Add the predictions for a batch.
+
+        Args:
+            batch: From a loader of a grid of patches.
+            predictions: (B, K, D, H, W), as large as its patches.
+        """
+        warp = batch.warp
+        if not isinstance(warp, PatchWarp):
+            raise SettingError("The batch must come from a Loader with sample=dp.Patches(..., grid=True).")
+        values = torch.as_tensor(predictions).detach().float().cpu().numpy()
+        if values.ndim != 5 or (len(values), *values.shape[2:]) != (len(batch.rows), *warp.size):
+            raise SettingError(f"predictions must be ({len(batch.rows)}, K, *{warp.size}), not {values.shape}.")
+        z, y, x = (np.sin((np.arange(side) + 0.5) * np.pi / side).astype(np.float32) for side in warp.size)
+        weights = z[:, None, None] * y[:, None] * x
+        for row, affine, patch in zip(batch.rows.tolist(), warp.affines, values, strict=True):
+            sums, whole_affine = self._sums.get(row) or self._begin(row, affine, len(patch))
+            placed = np.linalg.solve(whole_affine, affine)
+            corner = placed[2::-1, 3].round().astype(int)
+            if np.abs(placed[:3] - np.column_stack([np.eye(3), corner[::-1]])).max() > _ON_THE_GRID:
+                raise SettingError("The patches are not on the stack's grid. Use grid=True, and train=False.")
+            low = np.maximum(corner, 0)
+            high = np.minimum(corner + warp.size, sums.shape[1:])
+            own = slice(None), *map(slice, low - corner, high - corner)
+            sums[:, *map(slice, low, high)] += np.concatenate([patch * weights, weights[None]])[own]
+
+    def _begin(self, row: int, affine: NDArray[np.float64], channels: int) -> Volume:
+        snapshot = self._cache.snapshot
+        solid = snapshot.solid_of(int(snapshot.stacks.number[row]))
+        shape, whole_affine = covering_grid(solid, np.linalg.norm(affine[:3, :3], axis=0))
+        check_room(
+            4 * (channels + 1) * int(np.prod(shape)), CPU, "A stitched volume", "Call `forget` on finished stacks."
+        )
+        self._sums[row] = Volume(np.zeros((channels + 1, *shape), np.float32), whole_affine)
+        return self._sums[row]
+
+    def volume(self, stack: Stack) -> Volume:
+        """The prediction for a stack, as (K, D, H, W) floats on the grid that `Cache.resample` gives.
+
+        Args:
+            stack: One of `cache.stacks()`.
+        """
+        sums, affine = self._sums.get(stack.rows[0]) or Volume(np.zeros((1, 1)), np.eye(4))
+        if not sums[-1].all():
+            raise DicomprepError(f"Some patches of the stack of row {stack.rows[0]} have not been added.")
+        return Volume(sums[:-1] / sums[-1], affine)
+
+    def planes(self, stack: Stack) -> NDArray[np.float32]:
+        """The prediction on the stack's own planes, as (rows, K, H, W) floats.
+
+        Args:
+            stack: One of `cache.stacks()`.
+        """
+        voxels, affine = self.volume(stack)
+        height, width = self._cache.recipe.shape
+        centres = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1) + 0.5
+        planes = []
+        for row in stack.rows:
+            indices = (self._cache.to_patient(row, centres) - affine[:3, 3]) / affine.diagonal()[:3]
+            grid = torch.from_numpy((2 * indices + 1) / voxels.shape[:0:-1] - 1).float()
+            plane = F.grid_sample(torch.from_numpy(voxels)[None], grid[None, None], "bilinear", "border", False)
+            planes.append(plane[0, :, 0].numpy())
+        return np.stack(planes)
+
+    def forget(self, stack: Stack) -> None:
+        """Free the memory of a stack.
+
+        Args:
+            stack: One of `cache.stacks()`.
+        """
+        self._sums.pop(stack.rows[0], None)

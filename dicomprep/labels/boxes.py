@@ -1,0 +1,57 @@
+"""Boxes on the planes of a cache."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dicomprep.labels.rows import Annotated
+from dicomprep.text import count
+
+
+class Boxes(Annotated):
+    """Any number of boxes for each annotated row, as `join_boxes` or `Masks.boxes` gives them.
+
+    Attributes:
+        names: Of the classes.
+        rows: The annotated rows, including those without a box.
+
+    Example:
+        >>> boxes.take([0, 3])
+        [array([[40., 60., 72., 92.]], dtype=float32), array([], shape=(0, 4), dtype=float32)]
+    """
+
+    def __init__(
+        self,
+        names: list[str],
+        rows: NDArray[np.int64],
+        marks: NDArray[np.uint64],
+        owners: ArrayLike,
+        boxes: ArrayLike,
+        classes: ArrayLike,
+    ) -> None:
+        super().__init__(names, rows, marks)
+        order = np.argsort(owners, kind="stable")
+        self._boxes = np.asarray(boxes, np.float32).reshape(-1, 4)[order]
+        self._classes = np.asarray(classes, np.int64)[order]
+        self._starts = np.append(np.searchsorted(np.asarray(owners)[order], rows), len(order))
+
+    def __repr__(self) -> str:
+        return f"Boxes({len(self._boxes):,} of {self.names[:20]} on {count(len(self), 'row')})"
+
+    def take(self, rows: ArrayLike) -> list[NDArray[np.float32]]:
+        """The boxes of some rows: for each, (n, 4) as x0, y0, x1, y1 in plane pixels.
+
+        Args:
+            rows: A flat list of annotated rows.
+        """
+        return [self._boxes[span].copy() for span in self._spans(rows)]
+
+    def classes(self, rows: ArrayLike) -> list[NDArray[np.int64]]:
+        """The classes of those boxes: for each row, (n,) places in `names`.
+
+        Args:
+            rows: A flat list of annotated rows.
+        """
+        return [self._classes[span].copy() for span in self._spans(rows)]
+
+    def _spans(self, rows: ArrayLike) -> list[slice]:
+        return [slice(self._starts[place], self._starts[place + 1]) for place in self._places(rows).ravel()]

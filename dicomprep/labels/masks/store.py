@@ -1,0 +1,172 @@
+"""Masks on the planes of a cache, kept as the packed bits of their bounding boxes."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.disk import PathLike, replacing
+from dicomprep.errors import DicomprepError, cause, check_version
+from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.rows import Annotated, fingerprints
+from dicomprep.text import count
+
+FORMAT = "dicomprep-masks"
+VERSION = 1
+_ROW, _CLASS, _BOX = 0, 1, slice(2, 6)
+
+
+class Piece(NamedTuple):
+    """One class's mask on one plane, which is not empty."""
+
+    box: tuple[int, int, int, int]
+    bits: NDArray[np.uint8]
+
+    @classmethod
+    def of(cls, mask: NDArray[np.bool_]) -> "Piece | None":
+        ys = np.flatnonzero(mask.any(axis=1))
+        xs = np.flatnonzero(mask.any(axis=0))
+        if not ys.size:
+            return None
+        x0, y0, x1, y1 = box = int(xs[0]), int(ys[0]), int(xs[-1]) + 1, int(ys[-1]) + 1
+        return cls(box, np.packbits(mask[y0:y1, x0:x1]))
+
+    def paint(self, mask: NDArray[np.bool_]) -> None:
+        x0, y0, x1, y1 = self.box
+        mask[y0:y1, x0:x1] |= np.unpackbits(self.bits, count=(y1 - y0) * (x1 - x0)).view(bool).reshape(y1 - y0, -1)
+
+
+class Masks(Annotated):
+    """A mask of each class for each annotated row, as `join_masks` gives them. Classes may overlap.
+
+    Attributes:
+        names: Of the classes.
+        rows: The annotated rows, including those whose masks are empty.
+        shape: Of the planes.
+
+    Example:
+        >>> masks.take([20, 21]).shape
+        (2, 1, 224, 224)
+        >>> masks.save("masks.npz")
+        >>> masks = dp.Masks.load("masks.npz", cache)
+    """
+
+    def __init__(
+        self,
+        names: list[str],
+        rows: NDArray[np.int64],
+        marks: NDArray[np.uint64],
+        shape: tuple[int, int],
+        pieces: NDArray[np.int64],
+        bits: NDArray[np.uint8],
+    ) -> None:
+        super().__init__(names, rows, marks)
+        self.shape = shape
+        self._pieces = pieces  # (N, 6): row, class and box, in order
+        self._bits = bits
+        areas = (pieces[:, 4:] - pieces[:, 2:4]).prod(axis=1)
+        self._offsets = np.append(0, np.cumsum(-(-areas // 8)))  # of each piece's bits
+        self._starts = np.append(np.searchsorted(pieces[:, _ROW], rows), len(pieces))  # of each row's pieces
+
+    @classmethod
+    def of_pieces(
+        cls, cache: Cache, names: list[str], rows: ArrayLike, pieces: Mapping[tuple[int, int], Piece]
+    ) -> "Masks":
+        """Gather pieces, which are keyed by row and class."""
+        keys = sorted(pieces)
+        table = np.array([(*key, *pieces[key].box) for key in keys], np.int64).reshape(-1, 6)
+        bits = np.concatenate([np.empty(0, np.uint8), *(pieces[key].bits for key in keys)])
+        annotated = np.unique(np.asarray(rows, np.int64))
+        return cls(names, annotated, fingerprints(cache, annotated), cache.recipe.shape, table, bits)
+
+    def __repr__(self) -> str:
+        marked = len(np.unique(self._pieces[:, _ROW]))
+        return f"Masks({self.names[:20]} on {count(len(self), 'row')}, of which {len(self) - marked:,} are empty)"
+
+    def take(self, rows: ArrayLike) -> NDArray[np.bool_]:
+        """The masks of some rows, as (*rows.shape, classes, H, W).
+
+        Args:
+            rows: Annotated rows, in any shape.
+        """
+        places = self._places(rows)
+        masks = np.zeros((places.size, len(self.names), *self.shape), bool)
+        for own, place in zip(masks, places.ravel().tolist(), strict=True):
+            for number in range(self._starts[place], self._starts[place + 1]):
+                _, kind, x0, y0, x1, y1 = self._pieces[number].tolist()
+                Piece((x0, y0, x1, y1), self._bits[self._offsets[number] : self._offsets[number + 1]]).paint(own[kind])
+        return masks.reshape(*places.shape, *masks.shape[1:])
+
+    def areas(self, rows: ArrayLike) -> NDArray[np.int64]:
+        """Count the pixels of each class, as (*rows.shape, classes).
+
+        Args:
+            rows: Annotated rows, in any shape.
+        """
+        areas = np.zeros((len(self), len(self.names)), np.int64)
+        if len(self._pieces):
+            counts = np.add.reduceat(np.bitwise_count(self._bits), self._offsets[:-1], dtype=np.int64)
+            areas[self._places(self._pieces[:, _ROW]), self._pieces[:, _CLASS]] = counts
+        return areas[self._places(rows)]
+
+    def boxes(self, *, islands: bool = True) -> Boxes:
+        """Make the tightest boxes around the masks.
+
+        Args:
+            islands: A box for each connected part, where touching corners connect. Otherwise one for each class.
+        """
+        pieces = self._pieces
+        if islands:
+            from dicomprep.pixels.islands import island_boxes
+
+            found = [
+                (row, kind, *box)
+                for row in np.unique(pieces[:, _ROW]).tolist()
+                for kind, mask in enumerate(self.take(row))
+                for box in island_boxes(mask)
+            ]
+            pieces = np.array(found, np.int64).reshape(-1, 6)
+        return Boxes(
+            list(self.names), self.rows, self._fingerprints, pieces[:, _ROW], pieces[:, _BOX], pieces[:, _CLASS]
+        )
+
+    def save(self, path: PathLike) -> None:
+        """Write one file that `np.load` can open too.
+
+        Args:
+            path: Such as "masks.npz".
+        """
+        about = json.dumps({"format": FORMAT, "version": VERSION, "names": self.names, "shape": self.shape})
+        arrays = {"rows": self.rows, "fingerprints": self._fingerprints, "pieces": self._pieces, "bits": self._bits}
+        with replacing(Path(path).expanduser()) as temporary, temporary.open("wb") as file:
+            np.savez_compressed(file, about=about, **arrays)  # type: ignore[arg-type]
+
+    @classmethod
+    def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Masks":
+        """Open saved masks. This needs no decoder.
+
+        Args:
+            path: What `save` wrote.
+            cache: If given, it is checked now that the masks are this cache's. A `Loader` checks that anyway.
+        """
+        try:
+            with np.load(Path(path).expanduser(), allow_pickle=False) as file:
+                about = json.loads(file["about"].item())
+                if about["format"] != FORMAT:
+                    raise ValueError("it is of another format")
+                check_version(path, about["version"], VERSION)
+                height, width = about["shape"]
+                masks = cls(
+                    about["names"], file["rows"], file["fingerprints"], (height, width), file["pieces"], file["bits"]
+                )
+        except (OSError, EOFError, zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError) as error:
+            raise DicomprepError(f"Can't load {path} as masks: {cause(error)}.") from error
+        if cache is not None:
+            masks.check_cache(as_cache(cache))
+        return masks

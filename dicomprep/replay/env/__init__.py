@@ -1,0 +1,7 @@
+"""Gymnasium spaces and environments whose observations are views of a cache."""
+
+from dicomprep.replay.env.landmark import FindLandmarkEnv
+from dicomprep.replay.env.spaces import ViewSpace, VolumeViewSpace
+from dicomprep.replay.env.target import ACTIONS, FindTargetEnv
+
+__all__ = ["ACTIONS", "FindLandmarkEnv", "FindTargetEnv", "ViewSpace", "VolumeViewSpace"]

@@ -1,0 +1,106 @@
+"""Gymnasium spaces for views. They are boxes of float32, so every vector environment and library can carry them."""
+
+import numpy as np
+from gymnasium.spaces import Box
+from numpy.typing import ArrayLike, NDArray
+
+from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.replay.views import View, from_vector, to_vector
+from dicomprep.space import boxes, views
+from dicomprep.space.patient import is_placed
+from dicomprep.space.views import VolumeView
+
+
+class _Space(Box):
+    _kind: type
+
+    def __init__(self, cache: Cache | PathLike, low: list[float], high: list[float], seed: int | None) -> None:
+        self.cache = as_cache(cache)
+        bounds = np.array([[0, *low], [len(self.cache), *high]], np.float32)
+        super().__init__(bounds[0], bounds[1], dtype=np.float32, seed=seed)
+
+    def encode(self, view: View | VolumeView) -> NDArray[np.float32]:
+        """Turn a view into an observation of this space."""
+        if not isinstance(view, self._kind):
+            raise SettingError(f"This space holds {self._kind.__name__}s, not {type(view).__name__}.")
+        return to_vector(view, self.cache.recipe.shape)
+
+    def decode(self, obs: ArrayLike) -> View | VolumeView:
+        """Turn an observation of this space back into a view."""
+        return from_vector(obs)
+
+    def contains(self, x: object) -> bool:
+        if not isinstance(x, np.ndarray) or not super().contains(x) or x[0] % 1 or not self.cache.has_row(int(x[0])):
+            return False
+        try:
+            self._check(x[None, 1:])
+        except DicomprepError:
+            return False
+        return True
+
+    def _check(self, numbers: NDArray[np.float32]) -> None:
+        raise NotImplementedError
+
+
+class ViewSpace(_Space):
+    """The views of a cache, as five numbers: the row, and the box. A buffer with that cache takes them as they are.
+
+    Args:
+        cache: The cache that the views point into.
+        seed: For `sample`.
+
+    Example:
+        >>> space = ViewSpace(cache)
+        >>> obs = space.encode(dp.View(3, (0, 0, 128, 128)))
+    """
+
+    _kind = View
+
+    def __init__(self, cache: Cache | PathLike, seed: int | None = None) -> None:
+        super().__init__(cache, [-boxes.FARTHEST] * 4, [boxes.FARTHEST] * 4, seed)
+
+    def sample(self, mask: None = None, probability: None = None) -> NDArray[np.float32]:
+        """Draw a box in a random plane."""
+        extent = np.array(self.cache.recipe.shape[::-1])
+        corner = self.np_random.uniform(0, extent / 2)
+        return self.encode(View(int(self.np_random.choice(self.cache.rows)), (*corner, *corner + extent / 2)))
+
+    def _check(self, numbers: NDArray[np.float32]) -> None:
+        boxes.as_boxes(numbers, 1)
+
+
+class VolumeViewSpace(_Space):
+    """The volume views of a cache, as 16 numbers: the row, the centre, the spacing, and the rotation row by row.
+
+    Args:
+        cache: The cache that the views point into.
+        seed: For `sample`.
+
+    Example:
+        >>> space = VolumeViewSpace(cache)
+        >>> obs = space.encode(dp.VolumeView(20, (0, -10, 35), spacing=2))
+    """
+
+    _kind = VolumeView
+
+    def __init__(self, cache: Cache | PathLike, seed: int | None = None) -> None:
+        far = views.FARTHEST
+        super().__init__(cache, [-far] * 3 + [0] * 3 + [-1.01] * 9, [far] * 6 + [1.01] * 9, seed)
+
+    def sample(self, mask: None = None, probability: None = None) -> NDArray[np.float32]:
+        """Draw a view at a random point of a random volume."""
+        snapshot = self.cache.snapshot
+        stacks = [
+            stack for stack in snapshot.stacks.stacks if stack.gaps and is_placed(snapshot.placing(stack.rows[0]))
+        ]
+        if not stacks:
+            raise DicomprepError(f"{self.cache.path} holds no stack with patient coordinates.")
+        row = int(self.np_random.choice(stacks[self.np_random.integers(len(stacks))].rows))
+        return self.encode(
+            VolumeView(row, self.cache.to_patient(row, self.np_random.uniform(0, self.cache.recipe.shape[::-1])))
+        )
+
+    def _check(self, numbers: NDArray[np.float32]) -> None:
+        views.check_poses(numbers)

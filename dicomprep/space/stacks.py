@@ -1,0 +1,133 @@
+"""A stack as a solid: the numbers by which any point in the patient finds its pixels.
+
+A point's *stack coordinates* are `(a, b, depth)`: millimetres from the first slice's origin, along the planes' x, their
+y and the normal. Between two slices, at the share `t` of their gap, the point lies at `(a, b) - origin(t)` in both,
+where `origin(t)` runs along the line that joins their origins. Its value is bilinear in each, and linear in `t`.
+The outer pixels and slices hold their value up to their edges. Beyond those it is 0.
+"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dicomprep.errors import DicomprepError
+from dicomprep.space.geometry import geometry_of
+from dicomprep.space.patient import plane_placement, source_placement
+from dicomprep.space.views import CENTRE, ROTATION, SPACING
+
+Floats = NDArray[np.float64]
+
+#: A slice's line of numbers: its origin in stack coordinates; `x = a * SCALE_X + SHIFT_X`, from the offset to that
+#: origin to the index of a pixel; the same for y; and the indices of the first and last pixels that aren't padding.
+ORIGIN_A, ORIGIN_B, DEPTH, SCALE_X, SHIFT_X, SCALE_Y, SHIFT_Y, LEFT, RIGHT, TOP, BOTTOM = range(11)
+SLICE = 12
+#: A grid's line of numbers: a 3 x 4 matrix from its indices (x, y, z, 1) to stack coordinates, row by row; the number
+#: of its stack's first slice; how many slices that has; and the stack's form.
+FIRST, COUNT, FORM = 12, 13, 14
+GRID = 16
+#: The forms of a stack: any; slices of one geometry with their origins on a line; and those with even gaps.
+IRREGULAR, STRAIGHT, EVEN = range(3)
+#: Half a pixel or slice, and a little more, so that rounding doesn't decide about a point on the very edge.
+REACH = 0.501
+
+_EXACT = 1e-4  # of a pixel or a gap
+_MISSING_SLICE = 1.5  # a gap this many times the smallest
+
+
+class Solid:
+    """The slices of one stack, from their index records in spatial order."""
+
+    def __init__(self, records: Sequence[Mapping[str, Any]], shape: tuple[int, int]) -> None:
+        self._name = f"The stack of row {records[0]['row']} ({records[0]['path']!r})"
+        self.rows = np.array([record["row"] for record in records], np.int64)
+        placements = [plane_placement(record) for record in records]
+        origins = np.array([record["position"] for record in records])
+        steps = np.array([placement.steps for placement in placements])
+        self._origin = origins[0]
+        self._axes = np.array(
+            [*steps[0] / np.linalg.norm(steps[0], axis=1)[:, None], source_placement(records[0]).normal]
+        )
+        self._to_stack = np.linalg.inv(self._axes.T)
+        self.slices = table = np.zeros((len(records), SLICE))
+        table[:, :3] = (origins - self._origin) @ self._to_stack.T
+        self._check_slices(shape)
+        corners = (np.array([placement.corner for placement in placements]) - origins) @ self._to_stack[:2].T
+        scales = 1 / np.einsum("kij,ij->ki", steps, self._to_stack[:2])
+        table[:, [SCALE_X, SCALE_Y]] = scales
+        table[:, [SHIFT_X, SHIFT_Y]] = -corners * scales - 0.5
+        for line, geometry in zip(table, map(geometry_of, records), strict=True):
+            height, width = geometry.inner
+            line[LEFT : BOTTOM + 1] = np.repeat([geometry.pad_x, geometry.pad_y], 2) + (0, width - 1, 0, height - 1)
+        self.gaps = np.diff(table[:, DEPTH])
+        self.form = self._find_form()
+        self._has_holes = self.gaps.max() > _MISSING_SLICE * self.gaps.min()
+
+    def _check_slices(self, shape: tuple[int, int]) -> None:
+        if len(self.rows) == 1:
+            raise DicomprepError(f"{self._name} has one slice, and a volume needs at least two.")
+        if not (np.diff(self.slices[:, DEPTH]) > 0).all():
+            raise DicomprepError(f"{self._name} has its slices at one position, so it is no volume.")
+        if min(shape) < 2:
+            raise DicomprepError(f"{self._name} has planes of {shape}, which are too small for a volume.")
+
+    def _find_form(self) -> int:
+        table = self.slices
+        along = table[:, DEPTH] / table[-1, DEPTH]
+        off_line = (table[:, :2] - along[:, None] * table[-1, :2]) * table[0, [SCALE_X, SCALE_Y]]
+        alike = np.allclose(table[:, SCALE_X:], table[0, SCALE_X:], rtol=1e-7, atol=1e-7)
+        if not alike or np.abs(off_line).max() > _EXACT:
+            return IRREGULAR
+        return EVEN if np.abs(along * (len(table) - 1) - np.arange(len(table))).max() < _EXACT else STRAIGHT
+
+    def warn_of_holes(self) -> None:
+        if self._has_holes:
+            warnings.warn(
+                f"{self._name} has gaps from {self.gaps.min():.4g} to {self.gaps.max():.4g} mm. If slices are missing, "
+                "what lay there is made up from their neighbours.",
+                stacklevel=3,
+            )
+
+    @property
+    def steps(self) -> Floats:
+        """(3, 3): the way in the patient from a voxel to the next along x, y and the stack. The last is a mean."""
+        across = self._axes[:2] / self.slices[0, [SCALE_X, SCALE_Y], None]
+        return np.array([*across, self.slices[-1, :3] @ self._axes / len(self.gaps)])
+
+    def bounds(self) -> tuple[Floats, Floats]:
+        """The lowest and the highest patient coordinates that the stack reaches."""
+        table = self.slices[[0, *range(len(self.rows)), -1]]
+        table[0, :3] -= (table[2, :3] - table[1, :3]) / 2
+        table[-1, :3] += (table[-2, :3] - table[-3, :3]) / 2
+        a = (table[:, [LEFT, RIGHT]] + (-0.5, 0.5) - table[:, [SHIFT_X]]) / table[:, [SCALE_X]]
+        b = (table[:, [TOP, BOTTOM]] + (-0.5, 0.5) - table[:, [SHIFT_Y]]) / table[:, [SCALE_Y]]
+        corners = np.stack(np.broadcast_arrays(a[:, None], b[..., None], 0), axis=-1) + table[:, None, None, :3]
+        points = corners.reshape(-1, 3) @ self._axes + self._origin
+        return points.min(axis=0), points.max(axis=0)
+
+    def grids(self, affines: Floats, first: int = 0) -> Floats:
+        """The (B, GRID) lines of grids whose (B, 3, 4) matrices lead to patient coordinates."""
+        local = affines.copy()
+        local[..., 3] -= self._origin
+        lines = np.zeros((len(affines), GRID))
+        lines[:, :FIRST] = (self._to_stack @ local).reshape(-1, FIRST)
+        lines[:, FIRST : FORM + 1] = first, len(self.rows), self.form
+        return lines
+
+    def reach(self, grids: Floats, size: Sequence[int]) -> range:
+        """The slices that grids of (D, H, W) voxels may read."""
+        spans = grids[:, 8:11] * (np.array(size[::-1]) - 1)
+        low = (grids[:, 11] + spans.clip(max=0).sum(axis=1)).min()
+        high = (grids[:, 11] + spans.clip(min=0).sum(axis=1)).max()
+        below, above = np.searchsorted(self.slices[:, DEPTH], [low, high]).tolist()
+        return range(max(below - 2, 0), min(above + 2, len(self.rows)))
+
+
+def view_affines(poses: NDArray[np.floating], size: Sequence[int]) -> Floats:
+    """The (B, 3, 4) matrices from the indices (x, y, z, 1) of views of (D, H, W) voxels to patient coordinates."""
+    affines = np.empty((len(poses), 3, 4))
+    affines[..., :3] = poses[:, ROTATION].reshape(-1, 3, 3).astype(np.float64) * poses[:, None, SPACING]
+    affines[..., 3] = poses[:, CENTRE] - affines[..., :3] @ ((np.array(size[::-1]) - 1) / 2)
+    return affines
