@@ -40,7 +40,9 @@ def workloads(folder: Path) -> dict[str, Callable[[], object]]:
     of_views = filled(
         [dp.View(n, (n % 9, 0, 200, 200)) for n in range(257)], transform=transform, cache=cache, size=128
     )
-    prioritised = filled(list(tiny), prioritized=True)
+    prioritised = dp.ReplayBuffer(1_000_000, prioritized=True, seed=0)
+    for _ in range(1_000_000):
+        prioritised.add(tiny[0, :1, :1].copy(), 0, 0.0, tiny[0, :1, :1].copy(), False)
     steps = itertools.cycle(itertools.pairwise([*planes, planes[0]]))
     errors = rng.random(32)
 
@@ -59,7 +61,9 @@ def workloads(folder: Path) -> dict[str, Callable[[], object]]:
         "replay sample at 224": lambda: of_planes.sample(32),
         "replay of views": lambda: of_views.sample(32),
         "add": add,
-        "prioritised step": lambda: prioritised.update_priorities(prioritised.sample(32).index, errors),
+        "prioritised step, a million entries": lambda: prioritised.update_priorities(
+            prioritised.sample(32).index, errors
+        ),
         "an epoch": lambda: sum(len(batch.rows) for batch in dp.Loader(cache, 32, True, transform)),
         "an epoch with crops and rotation": lambda: sum(len(batch.rows) for batch in dp.Loader(cache, 32, True, crops)),
     }

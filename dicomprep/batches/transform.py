@@ -143,7 +143,8 @@ class BatchTransform(torch.nn.Module):
     @property
     def output(self) -> Output:
         """The present device and form of batches."""
-        anchor = self._anchor
+        anchor = self._buffers["_anchor"]  # as an attribute, torch takes ten times as long to find it
+        assert anchor is not None
         return Output(anchor.device, anchor.dtype, self.channels_last, self.backend)
 
     def to_dict(self) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Recycler:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _WORTH_KEEPING:
-            return torch.empty(shape, dtype=dtype, device=CPU)
+            return torch.empty(*shape, dtype=dtype, device=CPU)
         owner = _Owner(self._memory(size + _ALIGNMENT), shape, dtype.itemsize, self._spare)
         return torch.from_numpy(np.asarray(owner)).view(dtype)
 

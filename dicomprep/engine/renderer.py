@@ -65,7 +65,7 @@ class Renderer:
 
     def _allocate(self, shape: tuple[int, ...], output: Output) -> Tensor:
         stored = (shape[0], *shape[2:], shape[1]) if output.channels_last else shape
-        if output.device.type == "cpu":
+        if output.device == CPU:
             out = self._recycler.empty(stored, output.dtype)
         else:
             out = torch.empty(stored, dtype=output.dtype, device=output.device)

@@ -73,8 +73,8 @@ class Parcel:
         """The arrays as tensors on the device. They are uploaded now if no back end has taken them along."""
         if self._tensors is not None:
             return self._tensors
-        if device.type == "cpu" or not self._arrays:
-            return [torch.from_numpy(array) for array in self._arrays]
+        if device == CPU or not self._arrays:
+            return list(map(torch.from_numpy, self._arrays))
         return upload(self._arrays, device)
 
 
@@ -116,7 +116,7 @@ def gather(planes: Planes, device: torch.device) -> Tensor:
     shape = (*planes.addresses.shape, *planes.shape)
     if not planes.in_ram:
         return _gather_on_device(planes).view(shape).to(device)
-    if device.type == "cpu":
+    if device == CPU:
         return torch.from_numpy(_copy_into(np.empty(shape, np.uint8 if planes.itemsize == 1 else np.int16), planes))
     buffer = host_buffer(shape, word_dtype(planes.itemsize), device)
     _copy_into(buffer.numpy(), planes)
@@ -139,15 +139,16 @@ def _gather_on_device(planes: Planes) -> Tensor:
 
 
 def _copy_into(out: NDArray, planes: Planes) -> NDArray:
-    copy = partial(_copy, planes.addresses.ravel(), out.ctypes.data, planes.plane_bytes)
-    in_parallel(copy, planes.addresses.size, out.nbytes // 4)
+    addresses = planes.addresses.ravel()
+    in_parallel(partial(_copy, addresses, out), len(addresses), out.nbytes // 4)
     return out
 
 
 @njit(nogil=True, cache=True)
-def _copy(addresses: NDArray[np.int64], out: int, size: int, start: int, stop: int) -> None:
+def _copy(addresses: NDArray[np.int64], out: NDArray, start: int, stop: int) -> None:
+    size = out.shape[-2] * out.shape[-1] * out.itemsize
     for i in range(start, stop):
         source = carray(pointer(addresses[i], np.uint8(0)), size)
-        target = carray(pointer(out + i * size, np.uint8(0)), size)
+        target = carray(pointer(np.int64(out.ctypes.data) + i * size, np.uint8(0)), size)
         for x in range(size):
             target[x] = source[x]

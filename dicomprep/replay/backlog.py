@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,14 +16,21 @@ from dicomprep.engine.transfer import Download
 from dicomprep.engine.words import to_words
 
 _MOST_CALLS = 32
+_ON_THE_HOST = {np.ndarray, int, float, bool, type(None)}
 
 
 def on_card(value: object) -> bool:
-    return isinstance(value, Tensor) and not value.is_cpu
+    return not getattr(value, "is_cpu", True)
 
 
-def any_on_card(values: Iterable[object], named: Mapping[str, object] | None = None) -> bool:
-    return any(map(on_card, values)) or bool(named and any(map(on_card, named.values())))
+def any_on_card(values: Iterable[object]) -> bool:
+    """Whether any of the values, or of those in a dict among them, is a tensor on a card."""
+    for value in values:
+        if type(value) not in _ON_THE_HOST and (
+            any_on_card(value.values()) if isinstance(value, dict) else on_card(value)
+        ):
+            return True
+    return False
 
 
 class _Call(NamedTuple):

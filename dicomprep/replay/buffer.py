@@ -25,7 +25,7 @@ from dicomprep.replay.batch import ReplayBatch
 from dicomprep.replay.intake import Intake
 from dicomprep.replay.priorities import Priorities
 from dicomprep.replay.ring import NONE, Ring
-from dicomprep.replay.sampling import Draw, Request, Sampler, make_batch
+from dicomprep.replay.sampling import Draw, Picked, Request, Sampler, make_batch
 from dicomprep.replay.stores.choose import choose_store
 from dicomprep.replay.stores.fingerprints import find_cache
 from dicomprep.replay.stores.pools import ALTERNATIVES
@@ -243,15 +243,23 @@ class ReplayBuffer:
         return self._sample(Request(whole("batch_size", batch_size), beta, *sizes), details)
 
     def _sample(self, request: Request, details: bool) -> ReplayBatch:
-        def draw() -> Draw:
-            self._intake.next_round()
-            return self._sampler.draw(self._held, request)
-
-        batch = self._batch(draw, details)
-        if self._held.store.stages:
+        with self._rendering:
             with self._lock:
-                self._sampler.stage_next(self._held, request)
+                self._intake.next_round()
+                held = self._intake.held
+                picked = self._sampler.pick(held, self._sampler.draw(held, request), details)
+            batch = self._render(held, picked)
+            if held.store.stages:
+                with self._lock:
+                    self._sampler.stage_next(held, request)
         return batch
+
+    def _render(self, held: Transitions, picked: Picked) -> ReplayBatch:
+        try:
+            return make_batch(held.store, picked)
+        finally:
+            with self._lock:
+                held.ring.release()
 
     def take(self, index: ArrayLike, *, details: bool = False) -> ReplayBatch:
         """Fetch transitions by their index, without augmentation.
@@ -260,27 +268,18 @@ class ReplayBuffer:
             index: A flat list, in which the first transition ever added is 0.
             details: As for `sample`.
         """
-
-        def draw() -> Draw:
-            self._intake.catch_up()
-            slots = self._held.slots_of(index)
-            if slots.ndim != 1 or not slots.size or (slots == NONE).any():
-                end = self._held.cleared + self._held.ring.added
-                raise RowError(f"index must be a flat list from {end - len(self)} to {end - 1}, the steps now held.")
-            return Draw(slots, np.ones(len(slots), np.float32))
-
-        return self._batch(draw, details)
-
-    def _batch(self, draw: Callable[[], Draw], details: bool) -> ReplayBatch:
         with self._rendering:
             with self._lock:
-                picked = self._sampler.pick(self._held, draw(), details)
-                self._held.ring.hold(picked.frames)
-            try:
-                return make_batch(self._held.store, picked)
-            finally:
-                with self._lock:
-                    self._held.ring.release(picked.frames)
+                self._intake.catch_up()
+                held = self._intake.held
+                slots = held.slots_of(index)
+                if slots.ndim != 1 or not slots.size or (slots == NONE).any():
+                    end = held.cleared + held.ring.added
+                    raise RowError(
+                        f"index must be a flat list from {end - len(self)} to {end - 1}, the steps now held."
+                    )
+                picked = self._sampler.pick(held, Draw(slots, np.ones(len(slots), np.float32)), details)
+            return self._render(held, picked)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike | Tensor) -> None:
         """Set the priorities of sampled steps or sequences. Those that have been overwritten are passed over.
@@ -289,10 +288,10 @@ class ReplayBuffer:
             index: A batch's `index`.
             priorities: One for each, such as absolute TD errors.
         """
-        if self._held.priorities is None:
+        if self._intake.held.priorities is None:
             raise SettingError("update_priorities needs ReplayBuffer(..., prioritized=True).")
         with self._lock:
-            self._intake.update(self._held.update_priorities, index, priorities)
+            self._intake.update(self._intake.held.update_priorities, index, priorities)
 
     def update_extras(self, index: ArrayLike, extras: Mapping[str, Any]) -> None:
         """Write extras back, such as a recurrent state. Steps that have been overwritten, and -1, are passed over.

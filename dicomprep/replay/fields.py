@@ -21,7 +21,11 @@ Values = dict[str, NDArray | int]
 
 
 def to_numpy(value: object) -> NDArray:
+    if type(value) is np.ndarray:
+        return value
     if isinstance(value, torch.Tensor):
+        if value.dtype == torch.int64 and value.is_cpu:  # a batch's index, which needs no forcing
+            return value.numpy()
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
 
@@ -54,6 +58,8 @@ class Fields:
 
     def accept(self, action: object, extras: Mapping[str, object] | None, like: Values | None) -> Values:
         """Check a step's values. `like` is what this returned for a step that is yet to be written."""
+        if not extras and len(self.arrays) == 1:
+            return {ACTION: _checked(ACTION, action, self.arrays[ACTION])}
         if extras and (ACTION in extras or not all(isinstance(name, str) for name in extras)):
             raise SettingError(f"extras must be named by text other than {ACTION!r}, not {list(extras)}.")
         values = {ACTION: action, **extras} if extras else {ACTION: action}

@@ -25,8 +25,10 @@ class Intake:
         return min(self.held.ring.added + self._backlog.steps, self.held.ring.capacity)
 
     def add(self, step: Step) -> None:
-        self._follow(step.env, step.obs, step.next_obs, (step.terminated, step.truncated), False)
-        if self._backlog.steps or any_on_card(step, step.extras):
+        waits = self._backlog.steps or any_on_card(step)
+        if waits or self._histories:
+            self._follow(step.env, step.obs, step.next_obs, (step.terminated, step.truncated), False)
+        if waits:
             self._backlog.put(lambda *fields: self.held.add(Step(*fields)), step, steps=1)
         else:
             self.held.add(step)
@@ -39,17 +41,19 @@ class Intake:
         for env in range(len(obs)) if self._histories or self._has_history(obs) else ():
             flags = terminated[env], truncated is not None and truncated[env]
             self._follow(env, obs[env], next_obs[env], flags, mode == "next_step")
-        if self._backlog.steps or any_on_card(columns, extras):
+        if self._backlog.steps or any_on_card([*columns, extras]):
             self._backlog.put(add, [list(columns), extras, info, mode], steps=len(obs))
         else:
             add(columns, extras, info, mode)
 
     def update(self, function: Callable[..., None], index: object, values: object) -> None:
         """Call `function(index, values)`, where the values may be named ones."""
-        if any_on_card([index, values], values if isinstance(values, Mapping) else None):
+        if any_on_card((index, values)):
             self._backlog.put(function, [index, values])
         else:
-            if any(not call.steps for call in self._backlog.calls):  # an earlier update must not undo this one
+            if self._backlog.calls and any(
+                not call.steps for call in self._backlog.calls
+            ):  # an earlier update must not undo this one
                 self._backlog.run_all()
             function(index, values)
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from dicomprep.errors import SettingError, within
 from dicomprep.replay.saving import Reader, Writer
-from dicomprep.replay.sumtree import SumTree
+from dicomprep.replay.sumtree import SumTree, set_leaves
 
 _SMALLEST = 1e-6  # a priority of 0 would never be drawn again, and would zero all weights
 LARGEST = 1e60
@@ -27,8 +27,8 @@ class Priorities:
         self._highest = max(self._highest, leaf)
         self.tree.set(slot, leaf)
 
-    def update(self, serials: NDArray, priorities: NDArray, added: int, cleared: int) -> NDArray[np.int64]:
-        """Set the priorities of those transitions that are still held, and return their slots.
+    def update(self, serials: NDArray, priorities: NDArray, added: int, cleared: int) -> None:
+        """Set the priorities of those transitions that are still held.
 
         `added` counts the transitions in the ring so far, and `cleared` those that came before them.
         """
@@ -39,16 +39,14 @@ class Priorities:
             )
         serials = serials.astype(np.int64, copy=False)
         priorities = priorities.astype(np.float64, copy=False)
-        capacity = len(self.tree.leaves)
-        wrong, slots, leaves, highest = _to_leaves(serials, priorities, self.alpha, added, cleared, capacity)
+        ring = added, cleared, len(self.tree.leaves)
+        wrong, highest = _update(*self.tree.arrays, serials, priorities, self.alpha, *ring)
         if wrong >= 0:
             raise SettingError(
                 f"Can't give index {serials[wrong]} the priority {priorities[wrong]}. A priority must be finite "
                 f"and not negative, so take the absolute error; an index must come from a sampled batch."
             )
-        self.tree.set_all(slots, leaves)
         self._highest = max(self._highest, highest)
-        return slots
 
     def save(self, writer: Writer, length: int) -> None:
         writer.settings.update(prioritized=True, alpha=self.alpha, beta=self.beta)
@@ -64,20 +62,29 @@ class Priorities:
 
 
 @njit(cache=True)
-def _to_leaves(
-    serials: NDArray[np.int64], priorities: NDArray[np.float64], alpha: float, added: int, cleared: int, capacity: int
-) -> tuple[int, NDArray[np.int64], NDArray[np.float64], float]:
-    """The place of the first wrong pair or else -1; the slots and leaves of those still held; and the highest leaf."""
+def _update(
+    sums: NDArray,
+    lows: NDArray,
+    starts: NDArray,
+    serials: NDArray[np.int64],
+    priorities: NDArray[np.float64],
+    alpha: float,
+    added: int,
+    cleared: int,
+    capacity: int,
+) -> tuple[int, float]:
+    """Returns the place of the first wrong pair, before anything is changed, or else -1; and the highest new leaf."""
     slots = np.empty(len(serials), np.int64)
     leaves = np.empty(len(serials))
     held = 0
     highest = 0.0
     for i in range(len(serials)):
         if not (0 <= serials[i] < cleared + added and 0 <= priorities[i] <= LARGEST):
-            return i, slots, leaves, highest
+            return i, highest
         if serials[i] - cleared >= max(added - capacity, 0):
             slots[held] = (serials[i] - cleared) % capacity
             leaves[held] = max(priorities[i], _SMALLEST) ** alpha
             highest = max(highest, leaves[held])
             held += 1
-    return -1, slots[:held], leaves[:held], highest
+    set_leaves(sums, lows, starts, slots[:held], leaves[:held])
+    return -1, highest

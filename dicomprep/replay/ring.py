@@ -47,6 +47,8 @@ class Ring:
         self.frames = np.zeros(2 * capacity + history + 2, FRAME)  # untouched pages cost nothing
         self.counters = np.array([0, 0, NONE, 0])
         self.added = 0  #: also the serial number of the next transition, whose slot is that modulo `capacity`
+        self._to_hold: NDArray[np.int64] | None = None
+        self._held: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -67,6 +69,10 @@ class Ring:
 
     def append(self, tail: Tail, continues: bool, reward: float, terminated: bool, ended: bool) -> tuple[int, int]:
         """Add an environment's next transition, which `continues` its tail or not. Returns its two frames."""
+        if self._to_hold is not None:
+            _hold(self.frames, self.counters, self._to_hold, 1)
+            self._held = self._to_hold
+            self._to_hold = None
         frames = _append(
             self.steps, self.frames, self.counters, self.history, *tail, continues, reward, terminated, ended
         )
@@ -75,10 +81,13 @@ class Ring:
 
     def hold(self, frames: NDArray[np.int64]) -> None:
         """Keep frames from being used again until `release`, so that they can be read while steps are added."""
-        _hold(self.frames, self.counters, frames, 1)
+        self._to_hold = frames  # they are counted only if a step does come
 
-    def release(self, frames: NDArray[np.int64]) -> None:
-        _hold(self.frames, self.counters, frames, -1)
+    def release(self) -> None:
+        self._to_hold = None
+        if self._held is not None:
+            _hold(self.frames, self.counters, self._held, -1)
+            self._held = None
 
     def slots_of(self, serials: NDArray[np.int64]) -> NDArray[np.int64]:
         """The slot of each transition, or NONE if it is not held."""
@@ -120,7 +129,17 @@ class Ring:
 
     def follow(self, slots: np.ndarray, n_step: int, gamma: float) -> Followed:
         """Up to `n_step` steps on from each slot: fewer where the episode ends, or has got no further yet."""
-        return Followed._make(_follow(self.steps, self.frames, self.added, self.history, slots, n_step, gamma))
+        count = len(slots)
+        followed = Followed(  # NumPy makes arrays in a third of the time in which numba returns them
+            np.empty((2 * count, self.history), np.int64),
+            np.empty(count, np.int64),
+            np.empty(count, np.float32),
+            np.empty(count, np.float32),
+            np.empty(count, np.bool_),
+            np.empty(count, np.int64),
+        )
+        _follow(self.steps, self.frames, self.added, slots, n_step, gamma, *followed)
+        return followed
 
     def discounted_sums(self, values: NDArray, slots: NDArray[np.int64], n_step: int, gamma: float) -> NDArray:
         """What `follow` does with rewards, for `values` that have a line for each slot."""
@@ -213,15 +232,20 @@ def _trace_back(frames: np.ndarray, newest: int, history: np.ndarray) -> None:
 
 @njit(cache=True)
 def _follow(
-    steps: np.ndarray, frames: np.ndarray, added: int, history: int, slots: np.ndarray, n_step: int, gamma: float
-) -> tuple[np.ndarray, ...]:
+    steps: NDArray,
+    frames: NDArray,
+    added: int,
+    slots: NDArray[np.int64],
+    n_step: int,
+    gamma: float,
+    shown: NDArray[np.int64],
+    last: NDArray[np.int64],
+    rewards: NDArray[np.float32],
+    discounts: NDArray[np.float32],
+    terminated: NDArray[np.bool_],
+    serials: NDArray[np.int64],
+) -> None:
     count = len(slots)
-    shown = np.empty((2 * count, history), np.int64)
-    last = np.empty(count, np.int64)
-    serials = np.empty(count, np.int64)
-    terminated = np.empty(count, np.bool_)
-    rewards = np.empty(count, np.float32)
-    discounts = np.empty(count, np.float32)
     for i in range(count):
         slot = slots[i]
         total = 0.0
@@ -239,4 +263,3 @@ def _follow(
         terminated[i] = steps[last[i]]["terminated"]
         rewards[i] = total
         discounts[i] = 0.0 if terminated[i] else discount
-    return shown, last, rewards, discounts, terminated, serials

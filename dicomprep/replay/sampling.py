@@ -63,31 +63,37 @@ class Sampler:
         held.store.stage(held.ring.follow(slots[slots != NONE], self.n_step, self.gamma).frames)
 
     def pick(self, held: Transitions, draw: Draw, details: bool) -> Picked:
-        slots = draw.slots
+        """Copy what a batch needs, and hold its frames in the ring. The caller releases them."""
+        slots, weights, warp, burn_in = draw
         mask = slots != NONE
-        warp = draw.warp
         if slots.ndim == 2:
-            slots = np.where(mask, slots, slots[:, draw.burn_in, None]).ravel()
+            slots = np.where(mask, slots, slots[:, burn_in, None]).ravel()
             warp = warp and warp.take(np.arange(len(mask)).repeat(mask.shape[1]))
-        followed = held.ring.follow(slots, self.n_step, self.gamma)
-        index = followed.serial + held.cleared if held.cleared else followed.serial
-        arrays = dict(held.fields.arrays)
-        reward = followed.reward
-        if held.agents:
-            reward = held.ring.discounted_sums(arrays.pop(REWARD), slots, self.n_step, self.gamma)
-        steps = [arrays.pop(ACTION)[slots], reward, followed.discount, followed.terminated]
-        extras = {name: array[slots] for name, array in arrays.items()}
-        last_extras = {name: array[followed.last] for name, array in arrays.items()}
+        frames, last, reward, discount, terminated, index = held.ring.follow(slots, self.n_step, self.gamma)
+        if held.cleared:
+            index += held.cleared
+        extras = {}
+        last_extras = {}
+        for name, array in held.fields.arrays.items():
+            if name == REWARD and held.agents:
+                reward = held.ring.discounted_sums(array, slots, self.n_step, self.gamma)
+            elif name != ACTION:
+                extras[name] = array[slots]
+                last_extras[name] = array[last]
         if details:
-            extras |= _details(held.store, followed.frames, warp, index, extras)
+            extras |= _details(held.store, frames, warp, index, extras)
+        steps = [held.fields.arrays[ACTION][slots], reward, discount, terminated]
         if mask.ndim == 2:
             steps = [_fold(values, mask) for values in steps]
-            extras, last_extras = ({k: _fold(v, mask) for k, v in named.items()} for named in (extras, last_extras))
-            index = index.reshape(mask.shape)[:, draw.burn_in].copy()
+            extras = {name: _fold(values, mask) for name, values in extras.items()}
+            last_extras = {name: _fold(values, mask) for name, values in last_extras.items()}
+            index = index.reshape(mask.shape)[:, burn_in].copy()
             if details:
                 extras["index"][~mask] = -1
-        warp = warp and warp.take(np.tile(np.arange(len(warp)), 2))
-        return Picked(followed.frames, warp, index, [*steps, draw.weights, mask], extras, last_extras)
+        if warp is not None:
+            warp = warp.take(np.tile(np.arange(len(warp)), 2))
+        held.ring.hold(frames)
+        return Picked(frames, warp, index, [*steps, weights, mask], extras, last_extras)
 
     def save(self, writer: Writer) -> None:
         writer.settings.update(n_step=self.n_step, gamma=self.gamma)
@@ -136,20 +142,20 @@ def _fold(values: NDArray, mask: NDArray[np.bool_]) -> NDArray:
 
 def make_batch(store: Store, picked: Picked) -> ReplayBatch:
     """Render `obs` and `next_obs` together. All else travels to the device in the renderer's one upload."""
-    mask = picked.core[-1]
-    arrays = [*picked.core, *picked.extras.values(), *picked.last_extras.values()]
-    if mask.ndim == 2:
-        arrays.append(np.flatnonzero(np.tile(~mask.ravel(), 2)))
+    frames, warp, index, core, extras, last_extras = picked
+    sequences = core[-1].shape if core[-1].ndim == 2 else None
+    arrays = [*core, *extras.values(), *last_extras.values()] if extras else core
+    if sequences:
+        arrays = [*arrays, np.flatnonzero(np.tile(~core[-1].ravel(), 2))]
     parcel = Parcel(arrays)
-    images = store.render(picked.frames, picked.warp, parcel)
-    action, reward, discount, terminated, weight, mask_tensor, *rest = parcel.receive(images.device)
-    if mask.ndim == 2:
+    images = store.render(frames, warp, parcel)
+    action, reward, discount, terminated, weight, mask, *rest = parcel.receive(images.device)
+    if sequences:
         to_words(images).index_fill_(0, rest.pop(), 0)
-        images = images.unflatten(0, (-1, mask.shape[1]))
-    obs, next_obs = images.unsafe_chunk(2)  # these don't share a version counter
-    extras = dict(zip(picked.extras, rest, strict=False))
-    last_extras = dict(zip(picked.last_extras, rest[len(extras) :], strict=True))
-    index = torch.from_numpy(picked.index)
+        images = images.unflatten(0, (-1, sequences[1]))
+    obs, next_obs = images.unsafe_split_with_sizes([len(index)] * 2)  # these don't share a version counter
+    first = dict(zip(extras, rest, strict=False)) if rest else {}
+    last = dict(zip(last_extras, rest[len(first) :], strict=True)) if rest else {}
     return ReplayBatch(
-        obs, action, reward, next_obs, discount, terminated, weight, index, mask_tensor, extras, last_extras
+        obs, action, reward, next_obs, discount, terminated, weight, torch.from_numpy(index), mask, first, last
     )

@@ -4,7 +4,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-_FAN = 8  # children of a node: one cache line, and inner nodes cost a seventh of the leaves
+_BITS = 3
+_FAN = 1 << _BITS  # children of a node: one cache line, and inner nodes cost a seventh of the leaves
 
 
 class SumTree:
@@ -17,50 +18,66 @@ class SumTree:
         starts = np.cumsum([0, *widths])  # of each level; the last is the root
         sums = np.zeros(starts[-1] + 1)
         lows = np.full(len(sums) - widths[0], np.inf)  # the least positive leaf under each inner node
-        self._tree = sums, lows, starts
+        self.arrays = sums, lows, starts
         self.leaves = sums[:capacity]
 
     def set(self, slot: int, value: float) -> None:
-        _set(*self._tree, slot, value)
+        _set(*self.arrays, slot, value)
 
     def set_all(self, slots: NDArray[np.int64], values: NDArray[np.float64]) -> None:
-        _set_all(*self._tree, slots, values)
+        set_leaves(*self.arrays, slots, values)
 
     def draw(self, count: int, rng: np.random.Generator, beta: float) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Slots, and their importance weights: 1 for the least likely slot of all."""
-        return _draw(*self._tree, rng.random(count), beta)
+        slots = np.zeros(count, np.int64)
+        weights = np.empty(count, np.float32)
+        _draw(*self.arrays, rng.random(count), beta, slots, weights)
+        return slots, weights
+
+
+@njit(inline="always")
+def _sum_children(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, level: int, node: int) -> None:
+    """Renew a node of `level + 1`."""
+    leaves = starts[1]
+    first = np.uint64(starts[level] + node * _FAN)
+    total = 0.0
+    low = np.inf
+    for child in range(first, first + np.uint64(_FAN)):
+        total += sums[child]
+        low = min(low, lows[child - np.uint64(leaves)] if level else sums[child] if sums[child] > 0 else np.inf)
+    sums[starts[level + 1] + node] = total
+    lows[starts[level + 1] + node - leaves] = low
 
 
 @njit(cache=True)
 def _set(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slot: int, value: float) -> None:
     sums[slot] = value
-    node = slot
-    leaves = starts[1]
     for level in range(len(starts) - 1):
-        node //= _FAN
-        total = 0.0
-        low = np.inf
-        first = starts[level] + node * _FAN
-        for child in range(_FAN):
-            mass = sums[np.uint64(first + child)]
-            total += mass
-            low = min(low, lows[np.uint64(first + child - leaves)] if level else mass if mass > 0 else np.inf)
-        sums[starts[level + 1] + node] = total
-        lows[starts[level + 1] + node - leaves] = low
+        _sum_children(sums, lows, starts, level, slot >> _BITS * (level + 1))
 
 
 @njit(cache=True)
-def _set_all(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slots: np.ndarray, values: np.ndarray) -> None:
+def set_leaves(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slots: np.ndarray, values: np.ndarray) -> None:
+    """Go up one level at a time, so that cache misses overlap, and few nodes near the root are summed twice."""
     for i in range(len(slots)):
-        _set(sums, lows, starts, slots[i], values[i])
+        sums[slots[i]] = values[i]
+    for level in range(len(starts) - 1):
+        nodes = (starts[level + 1] - starts[level]) // _FAN
+        for i in range(min(len(slots), nodes)):
+            _sum_children(sums, lows, starts, level, i if nodes <= len(slots) else slots[i] >> _BITS * (level + 1))
 
 
 @njit(cache=True)
 def _draw(
-    sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, chances: np.ndarray, beta: float
-) -> tuple[np.ndarray, np.ndarray]:
+    sums: np.ndarray,
+    lows: np.ndarray,
+    starts: np.ndarray,
+    chances: np.ndarray,
+    beta: float,
+    nodes: np.ndarray,
+    weights: np.ndarray,
+) -> None:
     """All draws go down one level at a time and without branches, so that their cache misses overlap."""
-    nodes = np.zeros(len(chances), np.int64)
     left = chances * sums[-1]
     rests = np.empty(_FAN)
     for level in range(len(starts) - 2, -1, -1):
@@ -76,7 +93,5 @@ def _draw(
                 passed -= 1  # rounding overshot, so the last with mass wins
             nodes[i] = nodes[i] * _FAN + passed
             left[i] = rests[passed]
-    weights = np.empty(len(nodes), np.float32)
     for i in range(len(nodes)):
         weights[i] = (lows[-1] / sums[nodes[i]]) ** beta
-    return nodes, weights

@@ -75,7 +75,9 @@ class Transitions:
         return self._sequences
 
     def add(self, step: Step) -> None:
-        self._write_all([self._check(step, None)])
+        checked = self._check(step, None)
+        self._prepare(checked, 1)
+        self._write(checked)
 
     def add_each(self, steps: Sequence[Step], drop_resets: bool) -> None:
         """Add a step for each environment, or none if one is wrong. `drop_resets` leaves out those after an end."""
@@ -83,9 +85,10 @@ class Transitions:
         for step in steps:
             if not (drop_resets and self._is_reset(step)):
                 checked.append(self._check(step, checked[0] if checked else None))
-        tails = self._write_all(checked) if checked else []
-        pairs = zip(checked, tails, strict=True)
-        self._resetting = {step.env: tail for step, tail in pairs if step.ended and drop_resets}
+        if checked:
+            self._prepare(checked[0], len(checked))
+        tails = [(step, self._write(step)) for step in checked]
+        self._resetting = {step.env: tail for step, tail in tails if step.ended and drop_resets}
 
     def _is_reset(self, step: Step) -> bool:
         """Whether a step begins on the last frame of an ended episode. After a reset by hand, it doesn't."""
@@ -122,7 +125,8 @@ class Transitions:
         array = to_numpy(priority)
         return within("priority", array.item() if array.size == 1 else priority, 0, LARGEST)
 
-    def _write_all(self, steps: Sequence[_Checked]) -> list[Tail]:
+    def _prepare(self, example: _Checked, steps: int) -> None:
+        """All that can fail or warn, before anything is changed."""
         if self._process != os.getpid():
             self._process = os.getpid()
             warnings.warn(
@@ -130,16 +134,13 @@ class Transitions:
                 "reach the learner. Send them to the learner's process, or use threads.",
                 stacklevel=2,
             )
-        # First all that can fail for want of memory, before anything is changed.
-        arrays = self.fields.arrays or self.fields.make_room(steps[0].values)
-        frames = self.ring.frames_held + 2 * len(steps)
-        self.ring.make_room(frames)
-        self.store.make_room(frames, steps[0].obs)
-        self.fields.arrays = arrays
-        tails = [self._write(step) for step in steps]
         if self._breaks and self._links_matter:
             self._check_breaks()
-        return tails
+        arrays = self.fields.arrays or self.fields.make_room(example.values)
+        frames = self.ring.frames_held + 2 * steps
+        self.ring.make_room(frames)
+        self.store.make_room(frames, example.obs)
+        self.fields.arrays = arrays
 
     def _write(self, step: _Checked) -> Tail:
         ring = self.ring
@@ -159,7 +160,7 @@ class Transitions:
             linked = continues and tail[0] > serial - ring.capacity
             self._sequences.note_step(slot, tail[0] % ring.capacity if linked else NONE, orphan)
         broke = tail != NO_TAIL and not continues
-        if breaks := (self._breaks.pop(step.env, 0) << 1 | broke) & _RECENT:
+        if (broke or self._breaks) and (breaks := (self._breaks.pop(step.env, 0) << 1 | broke) & _RECENT):
             self._breaks[step.env] = breaks
         self._open[step.env] = NO_TAIL if step.ended else (serial, next_frame)
         return serial, next_frame
@@ -195,11 +196,10 @@ class Transitions:
 
     def update_priorities(self, index: object, priorities: object) -> None:
         assert self.priorities is not None
-        slots = self.priorities.update(
-            to_numpy(index).ravel(), to_numpy(priorities).ravel(), self.ring.added, self.cleared
-        )
+        self.priorities.update(to_numpy(index).ravel(), to_numpy(priorities).ravel(), self.ring.added, self.cleared)
         if self._sequences:
-            self._sequences.refresh(slots)
+            slots = self.slots_of(index)
+            self._sequences.refresh(slots[slots != NONE])
 
     def update_extras(self, index: object, extras: Mapping[str, object]) -> None:
         self.fields.overwrite(self.slots_of(index), extras)

@@ -29,6 +29,7 @@ class Backend(Protocol):
         """Fill `out`, which is contiguous or channels-last. A back end that uploads a table takes `parcel` along."""
 
 
+@cache
 def choose(name: str, device: torch.device) -> str:
     """The back end that `name` means on a device."""
     kind = device.type

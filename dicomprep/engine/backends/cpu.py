@@ -14,9 +14,10 @@ from torch import Tensor
 from dicomprep.engine.plan import EFFECT, GAMMA, HASH, HASH_DEVIATION, HASH_MEAN, NOISE, SEED, Grids, Plan
 from dicomprep.engine.threads import in_parallel
 from dicomprep.engine.transfer import CPU, Parcel, move
+from dicomprep.engine.trial import Trial
 from dicomprep.pixels import crops, volumes
 from dicomprep.pixels.intrinsics import fence, pointer, wide_vectors
-from dicomprep.pixels.lines import LINE, clip, load, multiply_add, repeat, stream
+from dicomprep.pixels.lines import LINE, clip, load, multiply_add, repeat, store, stream
 from dicomprep.pixels.planes import Planes
 from dicomprep.space.warps import MODES
 
@@ -25,23 +26,36 @@ Floats = NDArray[np.float32]
 Target = tuple[int, int, int]
 
 _FAST = {"nnan", "nsz", "contract"}
-_PAST_THE_CACHE = 16 << 20  # bytes of output from which the CPU's cache is only in the way
+_SURELY_CACHED = 8 << 20  # bytes of output
 _STRETCH = 2048  # pixels that are streamed to one channel before the next has its turn
 _PLANAR, _STREAMED, _LAST = range(3)
 _WORDS: dict[int, np.integer] = {1: np.uint8(0), 2: np.uint16(0)}  # their type tells a kernel what the planes hold
 _NO_EFFECTS = np.empty((0, EFFECT), np.float32)
 _NO_BENDS = np.empty((1, 0, MODES, MODES), np.float32)
+# Whether large outputs are faster written through the cache or past it differs from one CPU to the next.
+_stores = Trial([_STREAMED, _PLANAR])
 _f = np.float32
 _u = np.uint32
 
 
 def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
     planes = planes if planes.in_ram else move(planes, CPU)
+    if not out.is_contiguous():
+        _run(planes, plan, out, _LAST)
+    elif out.nbytes < _SURELY_CACHED:
+        _run(planes, plan, out, _PLANAR)
+    else:
+        _stores.run((out.nbytes.bit_length(), plan.geometry is None), partial(_run, planes, plan, out))
+
+
+def _run(planes: Planes, plan: Plan, out: Tensor, layout: int) -> None:
     addresses = planes.addresses.ravel()
     word = _WORDS[planes.itemsize]
     pixels = math.prod(plan.size)
-    images = math.prod(plan.counts)
-    target = out.data_ptr(), _layout(out), out.shape[1]
+    samples, each = plan.counts
+    images = samples * each
+    fan = plan.fan
+    target = out.data_ptr(), layout, each * fan
     effects = _NO_EFFECTS if plan.effects is None else plan.effects
     if plan.geometry is None:  # a kernel of its own, which compiles in a fraction of the time
         loop = partial(_shade_planes, addresses, word, pixels, plan.tones, target)
@@ -53,13 +67,7 @@ def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
         places, bends = plan.geometry
         geometry = planes.shape, plan.size, places, _NO_BENDS if bends is None else bends
         loop = partial(_crop_planes, addresses, word, *geometry, plan.tones, effects, target)
-    in_parallel(loop, images, images * (pixels * plan.fan + math.prod(planes.shape)))
-
-
-def _layout(out: Tensor) -> int:
-    if not out.is_contiguous():
-        return _LAST
-    return _STREAMED if out.nbytes >= _PAST_THE_CACHE else _PLANAR
+    in_parallel(loop, images, images * (pixels * fan + planes.shape[0] * planes.shape[1]))
 
 
 @njit(nogil=True, cache=True)
@@ -191,19 +199,27 @@ def _shade(value: np.number, gain: float, offset: float, scale: float, shift: fl
 @njit(nogil=True, cache=True, fastmath=_FAST)
 def _emit(values: NDArray, tone: Floats, target: Target, first: int) -> None:
     """Write one channel for each line of `tone`, from channel `first` on, which is counted through the whole batch."""
-    wide_vectors()
     address, layout, channels = target
     pixels = values.size
     channel = first % channels
     sample = carray(pointer(address + 4 * (first - channel) * pixels, _f(0)), channels * pixels)
-    if layout == _STREAMED:
-        _stream(values, tone, sample, channel * pixels)
-        return
-    if layout == _LAST and channels == 3 and len(tone) == 3:  # a known stride lets the compiler vectorise
+    if layout == _LAST:
+        _interleave(values, tone, sample, channel)
+    elif layout == _PLANAR and len(tone) == 3:
+        _write_three(values, tone, sample, channel * pixels)
+    else:
+        _write_in_turn(values, tone, sample, channel * pixels, layout == _STREAMED)
+
+
+@njit(nogil=True, cache=True, fastmath=_FAST)
+def _interleave(values: NDArray, tone: Floats, sample: Floats, channel: int) -> None:
+    wide_vectors()
+    channels = sample.size // values.size
+    if channels == 3 and len(tone) == 3:  # a known stride lets the compiler vectorise
         g0, o0, s0, t0 = tone[0]
         g1, o1, s1, t1 = tone[1]
         g2, o2, s2, t2 = tone[2]
-        for x in range(pixels):
+        for x in range(values.size):
             value = values[x]
             sample[3 * x] = _shade(value, g0, o0, s0, t0)
             sample[3 * x + 1] = _shade(value, g1, o1, s1, t1)
@@ -211,34 +227,59 @@ def _emit(values: NDArray, tone: Floats, target: Target, first: int) -> None:
         return
     for f in range(len(tone)):
         gain, offset, scale, shift = tone[f]
-        if layout == _LAST:
-            for x in range(pixels):
-                sample[np.uint64(x * channels + channel + f)] = _shade(values[x], gain, offset, scale, shift)
-        else:
-            plane = sample[(channel + f) * pixels :]
-            for x in range(pixels):
-                plane[x] = _shade(values[x], gain, offset, scale, shift)
+        for x in range(values.size):
+            sample[np.uint64(x * channels + channel + f)] = _shade(values[x], gain, offset, scale, shift)
+
+
+@njit(inline="always")
+def _in_lines(tone: Floats, f: int) -> tuple:
+    return repeat(tone[f, 0]), repeat(tone[f, 1]), repeat(tone[f, 2]), repeat(tone[f, 3])
 
 
 @njit(nogil=True, cache=True, fastmath=_FAST)
-def _stream(values: NDArray, tone: Floats, out: Floats, place: int) -> None:
-    """`_shade` for large outputs. Ordinary stores would read each line before they overwrite it."""
+def _write_three(values: NDArray, tone: Floats, out: Floats, place: int) -> None:
+    """Three channels in one pass over the values, which also keeps three streams of stores under way."""
+    wide_vectors()
+    pixels = values.size
+    g0, o0, s0, t0 = _in_lines(tone, 0)
+    g1, o1, s1, t1 = _in_lines(tone, 1)
+    g2, o2, s2, t2 = _in_lines(tone, 2)
+    one_window = tone[0, 0] == tone[1, 0] == tone[2, 0] and tone[0, 1] == tone[1, 1] == tone[2, 1]
+    tail = pixels - pixels % LINE
+    for x in range(0, tail, LINE):
+        line = load(values, x)
+        unit = clip(multiply_add(line, g0, o0))
+        store(out, place + x, multiply_add(unit, s0, t0))
+        store(out, place + pixels + x, multiply_add(unit if one_window else clip(multiply_add(line, g1, o1)), s1, t1))
+        store(
+            out, place + 2 * pixels + x, multiply_add(unit if one_window else clip(multiply_add(line, g2, o2)), s2, t2)
+        )
+    for f in range(3):
+        for x in range(tail, pixels):
+            out[place + f * pixels + x] = _shade(values[x], tone[f, 0], tone[f, 1], tone[f, 2], tone[f, 3])
+
+
+@njit(nogil=True, cache=True, fastmath=_FAST)
+def _write_in_turn(values: NDArray, tone: Floats, out: Floats, place: int, streamed: bool) -> None:
+    """Any number of channels, a stretch of each in turn. Streamed stores don't read a line before they overwrite it."""
+    wide_vectors()
     pixels = values.size
     start = int(np.int64(out.ctypes.data)) // 4
     for first in range(0, pixels, _STRETCH):
         for f in range(len(tone)):
             # No views: counting their references is a locked instruction, which stalls streaming.
             channel = place + f * pixels
-            head = min(-(start + channel) % LINE, pixels)  # values before a line begins
+            head = min(-(start + channel) % LINE, pixels)  # values before a cache line begins
             tail = head + (pixels - head) // LINE * LINE
-            gain = repeat(tone[f, 0])
-            offset = repeat(tone[f, 1])
-            scale = repeat(tone[f, 2])
-            shift = repeat(tone[f, 3])
+            gain, offset, scale, shift = _in_lines(tone, f)
             for x in range(head + first, min(head + first + _STRETCH, tail), LINE):
-                unit = clip(multiply_add(load(values, x), gain, offset))
-                stream(out, channel + x, multiply_add(unit, scale, shift))
+                shaded = multiply_add(clip(multiply_add(load(values, x), gain, offset)), scale, shift)
+                if streamed:
+                    stream(out, channel + x, shaded)
+                else:
+                    store(out, channel + x, shaded)
             for i in range(0 if first else head + pixels - tail):
                 x = i if i < head else tail + i - head
                 out[channel + x] = _shade(values[x], tone[f, 0], tone[f, 1], tone[f, 2], tone[f, 3])
-    fence()
+    if streamed:
+        fence()

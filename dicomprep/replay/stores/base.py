@@ -32,6 +32,11 @@ class Store(ABC, Generic[Obs]):
         return self.transform.planner if self.transform else Planner()
 
     @property
+    def augments(self) -> bool:
+        transform = self.transform
+        return transform is not None and transform.augment is not None and transform.training
+
+    @property
     def output(self) -> Output:
         return self.transform.output if self.transform else Output(self._device)
 

@@ -40,6 +40,7 @@ class PlaneStore(Store[Integers]):
         self._capacity = capacity
         self._directory = directory
         self._form: tuple[tuple[int, ...], int] | None = None  # the shape, and the bytes in a pixel
+        self._usual: tuple[tuple[int, ...], np.dtype] | None = None  # the same, of an array that needs no more checks
         self._may_be_raw = bool(transform and not transform.windows and min(transform.std) > _USUAL_STD)
         self.pool: Pool
 
@@ -47,6 +48,8 @@ class PlaneStore(Store[Integers]):
         return f"planes of {self._form[0]} uint{8 * self._form[1]}" if self._form else "planes"
 
     def accept(self, obs: object, name: str, like: Integers | None = None) -> Integers:
+        if type(obs) is np.ndarray and self._is_usual(obs):
+            return obs
         if isinstance(obs, View | VolumeView):
             raise SettingError(f"{name} is a {type(obs).__name__}, which needs ReplayBuffer(..., cache=cache).")
         pixels = as_integers(obs, name)  # type: ignore[arg-type]
@@ -59,6 +62,9 @@ class PlaneStore(Store[Integers]):
                 f"observations have shape {tuple(expected[0])} and dtype uint{8 * expected[1]}."
             )
         return pixels
+
+    def _is_usual(self, obs: NDArray) -> bool:
+        return self._usual == (obs.shape, obs.dtype) and obs.flags.c_contiguous
 
     def _check_first(self, shape: tuple[int, ...], itemsize: int, name: str) -> None:
         if len(shape) not in (2, 3) or 0 in shape:
@@ -78,6 +84,7 @@ class PlaneStore(Store[Integers]):
             pool.make_room(frames)
             self.pool = pool
             self._form = tuple(example.shape), example.itemsize
+            self._usual = tuple(example.shape), np.dtype(f"u{example.itemsize}")
         self.pool.make_room(frames)
         if self._may_be_raw:
             self._check_scale(_on_host(example))
@@ -100,8 +107,7 @@ class PlaneStore(Store[Integers]):
         return self.pool.equals(frame, _on_host(obs))
 
     def draw(self, count: int, rng: np.random.Generator) -> Warp | None:
-        planner = self.planner
-        return planner.draw(count, self.pool.shape[1:], None, rng) if planner.augment else None
+        return self.planner.draw(count, self.pool.shape[1:], None, rng) if self.augments else None
 
     def render(self, frames: NDArray[np.int64], warp: Warp | None, parcel: Parcel | None) -> Tensor:
         assert self._form is not None
@@ -135,8 +141,8 @@ class PlaneStore(Store[Integers]):
     ) -> Tensor:
         """`shape` is that of one observation."""
         if self.transform is None:
-            integers = from_words(gather(source.locate(planes), self._device))
-            return integers[:, 0] if len(shape) == 2 and planes.shape[1] == 1 else integers
+            flat = len(shape) == 2 and planes.shape[1] == 1
+            return from_words(gather(source.locate(planes.ravel() if flat else planes), self._device))
         planner = self.transform.planner
         per_frame = (1, *shape)[-3]
         channels = fan(planner, per_frame, planes.shape[1] // per_frame)

@@ -8,6 +8,7 @@ import tempfile
 import weakref
 from bisect import bisect_right
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ class Pool:
     """Frames of `shape`, which is (C, H, W). Plane number `frame * C + c` is channel c of a frame.
 
     A pool begins with room for a little more than the capacity. Short episodes need up to two frames for each
-    transition, so it grows by blocks, and nothing ever moves. Frames are compared by a hash, so that no device is read.
+    transition, so it grows by blocks, and nothing ever moves. On a device, frames are compared by a hash.
     """
 
     def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int, device: torch.device = CPU) -> None:
@@ -41,10 +42,11 @@ class Pool:
         self.frame_bytes = math.prod(shape) * itemsize
         self._capacity = capacity
         self._device = device
+        self._in_ram = device == CPU
         self._blocks: list[Pixels | Tensor] = []
         self._starts = [0]  # each block's first frame, and then the room in all
         self._table = np.empty((0, 2), np.int64)  # each block's first plane and its address
-        self._hashes = np.empty(0, np.uint64)
+        self._hashes: dict[int, int] = {}  # of the frames on a device
 
     @property
     def room(self) -> int:
@@ -52,40 +54,41 @@ class Pool:
         return self._starts[-1]
 
     def make_room(self, frames: int) -> None:
-        while frames > self.room:
+        while frames > self._starts[-1]:
             count = self._capacity // 64 + 16 if self._blocks else self._capacity + self._capacity // 40 + 4
             count = max(count, self.room // 8) if len(self._blocks) > 2 else count
             more = " more" if self._blocks else ""
             block = self._new_block(count, f"Room for {count:,}{more} planes of {self.shape[1]} x {self.shape[2]}")
             address = block.data_ptr() if isinstance(block, Tensor) else block.ctypes.data
-            self._hashes = np.concatenate([self._hashes, np.zeros(count, np.uint64)])
             self._blocks.append(block)
             self._table = np.vstack([self._table, [self.room * self.shape[0], address]])
             self._starts.append(self.room + count)
 
     def _new_block(self, count: int, what: str) -> Pixels | Tensor:
         check_room(count * self.frame_bytes, self._device, what, ALTERNATIVES)
-        if self._device.type == "cpu":
+        if self._in_ram:
             return np.empty((count, *self.shape), f"u{self.itemsize}")  # NumPy asks for huge pages, which torch doesn't
         with torch.inference_mode(False):  # an actor may add under it, and the learner later without
             return torch.empty((count, *self.shape), dtype=word_dtype(self.itemsize), device=self._device)
 
+    def _frame(self, frame: int) -> Pixels | Tensor:
+        number = bisect_right(self._starts, frame) - 1
+        return self._blocks[number][frame - self._starts[number]]
+
     def write(self, frame: int, pixels: Pixels) -> None:
-        self._copy_in(frame, pixels)
+        target = self._frame(frame)
+        if isinstance(target, np.ndarray):
+            target[...] = pixels
+            return
+        staged = host_buffer(self.shape, target.dtype, self._device)
+        staged.numpy().view(pixels.dtype)[...] = pixels
+        target.copy_(staged, non_blocking=target.is_cuda)
         self._hashes[frame] = checksum(pixels.data)
 
-    def _copy_in(self, frame: int, pixels: Pixels) -> None:
-        number = bisect_right(self._starts, frame) - 1
-        target = self._blocks[number][frame - self._starts[number]]
-        if isinstance(target, Tensor):
-            staged = host_buffer(self.shape, target.dtype, self._device)
-            staged.numpy().view(pixels.dtype)[...] = pixels
-            target.copy_(staged, non_blocking=target.is_cuda)
-        else:
-            target[...] = pixels
-
     def equals(self, frame: int, pixels: Pixels) -> bool:
-        return self._hashes.item(frame) == checksum(pixels.data)
+        if self._in_ram:
+            return _same(cast(Pixels, self._frame(frame)), pixels)
+        return self._hashes[frame] == checksum(pixels.data)
 
     def numbers(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
         """The (B, K * C) planes of (B, K) frames."""
@@ -95,19 +98,28 @@ class Pool:
         )
 
     def locate(self, numbers: NDArray[np.int64]) -> Planes:
-        addresses = _addresses(self._table, numbers, self.frame_bytes // self.shape[0])
-        return Planes(addresses, self.shape[1:], self.itemsize, self._blocks, self._device.type == "cpu")
+        addresses = np.empty(numbers.shape, np.int64)
+        _find(self._table, numbers, self.frame_bytes // self.shape[0], addresses)
+        return Planes(addresses, self.shape[1:], self.itemsize, self._blocks, self._in_ram)
 
 
 @njit(cache=True)
-def _addresses(table: NDArray[np.int64], numbers: NDArray[np.int64], plane_bytes: int) -> NDArray[np.int64]:
-    addresses = np.empty_like(numbers)
+def _find(table: NDArray[np.int64], numbers: NDArray[np.int64], plane_bytes: int, addresses: NDArray[np.int64]) -> None:
     for place, number in np.ndenumerate(numbers):
         block = 0
         while block + 1 < len(table) and number >= table[block + 1, 0]:
             block += 1
         addresses[place] = table[block, 1] + (number - table[block, 0]) * plane_bytes
-    return addresses
+
+
+@njit(cache=True)
+def _same(one: Pixels, other: Pixels) -> bool:
+    one = one.ravel()
+    other = other.ravel()
+    differing = False
+    for i in range(one.size):
+        differing |= one[i] != other[i]
+    return not differing
 
 
 class FilePool(Pool):
@@ -141,5 +153,5 @@ class FilePool(Pool):
             ) from error
         return np.frombuffer(mapped, f"u{self.itemsize}", offset=skipped).reshape(count, *self.shape)
 
-    def _copy_in(self, frame: int, pixels: Pixels) -> None:
+    def write(self, frame: int, pixels: Pixels) -> None:
         os.pwrite(self._file.fileno(), pixels.data, frame * self.frame_bytes)

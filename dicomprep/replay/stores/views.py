@@ -134,8 +134,7 @@ class ViewStore(Store[Checked]):
         return (row, tuple(numbers.tolist())) == obs
 
     def draw(self, count: int, rng: np.random.Generator) -> Warp | None:
-        planner = self.planner
-        return planner.draw(count, self.size[-2:], None, rng) if planner.augment else None
+        return self.planner.draw(count, self.size[-2:], None, rng) if self.augments else None
 
     def render(self, frames: NDArray[np.int64], warp: Warp | None, parcel: Parcel | None) -> Tensor:
         return self._render(self._views.take(frames), warp, parcel)
