@@ -5,12 +5,16 @@ like all else in a kernel they are not checked against its bounds.
 """
 
 import operator
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, overload, register_model
+
+from dicomprep.pixels.intrinsics import Definition, Intrinsic, Values
 
 LINE = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LINE)
@@ -25,56 +29,58 @@ _LINE = _Line("Line")
 register_model(_Line)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, place: Any) -> Any:
+def _address(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Array, array: ir.Value, place: ir.Value
+) -> ir.Value:
     first = builder.gep(context.make_array(kind)(context, builder, array).data, [place])
     return builder.bitcast(first, ir.VectorType(context.get_data_type(kind.dtype), LINE).as_pointer())
 
 
-def _shuffle(builder: Any, one: Any, other: Any, picks: list[int]) -> Any:
+def _shuffle(builder: ir.IRBuilder, one: ir.Value, other: ir.Value, picks: list[int]) -> ir.Value:
     return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(_INT, LINE), picks))
 
 
-def _load(typing: Any, array: Any, place: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _load(typing: Context, array: types.Array, place: types.Type) -> Definition:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         values = builder.load(_address(context, builder, array, *arguments), align=1)
         return values if array.dtype == types.float32 else builder.uitofp(values, _VECTOR)
 
     return _LINE(array, types.int64), generate
 
 
-def _store(typing: Any, array: Any, place: Any, line: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def _store(typing: Context, array: types.Array, place: types.Type, line: types.Type) -> Definition:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
         builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=4)
 
     return types.void(array, types.int64, _LINE), generate
 
 
-def _stream(typing: Any, array: Any, place: Any, line: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def _stream(typing: Context, array: types.Array, place: types.Type, line: types.Type) -> Definition:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
         store = builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=4 * LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
     return types.void(array, types.int64, _LINE), generate
 
 
-def _repeat(typing: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _repeat(typing: Context, value: types.Type) -> Definition:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         line = builder.insert_element(_VECTOR(ir.Undefined), arguments[0], _INT(0))
         return _shuffle(builder, line, line, [0] * LINE)
 
     return _LINE(types.float32), generate
 
 
-def _multiply_add(typing: Any, one: Any, other: Any, added: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _multiply_add(typing: Context, one: types.Type, other: types.Type, added: types.Type) -> Definition:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LINE}f32"), arguments)
 
     return _LINE(_LINE, _LINE, _LINE), generate
 
 
-def _clip(typing: Any, line: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _clip(typing: Context, line: types.Type) -> Definition:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         (line,) = arguments
         low = _VECTOR([0.0] * LINE)
         high = _VECTOR([1.0] * LINE)
@@ -84,9 +90,17 @@ def _clip(typing: Any, line: Any) -> Any:
     return _LINE(_LINE), generate
 
 
-def _transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, place: Any, step: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def rows(kind: Any, array: Any, first: Any, apart: Any) -> list[Any]:
+def _transpose(
+    typing: Context,
+    source: types.Array,
+    start: types.Type,
+    stride: types.Type,
+    target: types.Array,
+    place: types.Type,
+    step: types.Type,
+) -> Definition:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
+        def rows(kind: types.Array, array: ir.Value, first: ir.Value, apart: ir.Value) -> list[ir.Value]:
             places = (builder.add(first, builder.mul(apart, apart.type(row))) for row in range(LINE))
             return [_address(context, builder, kind, array, place) for place in places]
 
@@ -101,11 +115,11 @@ def _transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, p
     return types.void(source, types.int64, types.int64, target, types.int64, types.int64), generate
 
 
-def _define(function: Any, instruction: str) -> None:
-    def define(typing: Any, one: Any, other: Any) -> Any:
+def _define(function: Callable, instruction: str) -> None:
+    def define(typing: Context, one: types.Type, other: types.Type) -> Definition:
         return _LINE(_LINE, _LINE), lambda context, builder, signature, lines: getattr(builder, instruction)(*lines)
 
-    apply: Any = intrinsic(define)
+    apply: Intrinsic = intrinsic(define)
     overload(function)(lambda one, other: (lambda one, other: apply(one, other)) if one == other == _LINE else None)
 
 
@@ -113,16 +127,16 @@ _define(operator.add, "fadd")
 _define(operator.mul, "fmul")
 
 #: load(array, place): the line that begins there, in an array of float32 or of unsigned integers.
-load: Any = intrinsic(_load)
+load: Intrinsic = intrinsic(_load)
 #: store(array, place, line)
-store: Any = intrinsic(_store)
+store: Intrinsic = intrinsic(_store)
 #: stream(array, place, line): store at an aligned address, without reading that line into the cache first.
-stream: Any = intrinsic(_stream)
+stream: Intrinsic = intrinsic(_stream)
 #: repeat(value): a line full of one value.
-repeat: Any = intrinsic(_repeat)
+repeat: Intrinsic = intrinsic(_repeat)
 #: multiply_add(a, b, c): a * b + c, rounded once where the CPU can. The operators always round twice.
-multiply_add: Any = intrinsic(_multiply_add)
+multiply_add: Intrinsic = intrinsic(_multiply_add)
 #: clip(line): to 0..1.
-clip: Any = intrinsic(_clip)
+clip: Intrinsic = intrinsic(_clip)
 #: transpose(source, place, stride, target, place, stride): copy a square of LINE rows, turning them into columns.
-transpose: Any = intrinsic(_transpose)
+transpose: Intrinsic = intrinsic(_transpose)

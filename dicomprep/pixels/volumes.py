@@ -10,7 +10,7 @@ import numpy as np
 from numba import carray, njit
 from numpy.typing import NDArray
 
-from dicomprep.pixels.intrinsics import pointer, wide_vectors
+from dicomprep.pixels.intrinsics import pointer, prefetch, wide_vectors
 from dicomprep.space.stacks import (
     BOTTOM,
     COUNT,
@@ -123,6 +123,7 @@ def _sample_aligned(
     lefts = np.empty(width, np.uint32)
     shares = np.empty((2, width), np.float32)
     line = np.empty(shape[1], np.float32)
+    size = np.iinfo(word).bits // 8
     gap = start = span = 0
     for z in range(depth):
         if z == 0 or matrix[0, 2] != 0:
@@ -140,6 +141,7 @@ def _sample_aligned(
         share = min(max(t, 0.0), 1.0)
         below = carray(pointer(addresses[gap], word), shape[0] * shape[1])
         above = carray(pointer(addresses[gap + 1], word), shape[0] * shape[1])
+        ahead = _find_gap(slices, matrix[2, 2] * (z + 1) + matrix[2, 3], gap)[0]
         for y in range(height):
             row = matrix[1, 1] * y + matrix[1, 2] * z + matrix[1, 3]
             top, down, inside = _tap(row, slices[0, TOP], slices[0, BOTTOM], shape[0])
@@ -152,6 +154,11 @@ def _sample_aligned(
             w3 = _f(share * down)
             upper = _u(top * shape[1] + start)
             lower = upper + _u(shape[1])
+            for k in range(ahead, ahead + 2):  # these rows of the next slice, which no hardware would foresee
+                if not gap <= k <= gap + 1:
+                    for i in range(0, span * size + 63, 64):
+                        prefetch(addresses[k] + np.int64(upper) * size + i)
+                        prefetch(addresses[k] + np.int64(lower) * size + i)
             for i in range(_u(span)):
                 near = _f(below[upper + i]) * w0 + _f(below[lower + i]) * w1
                 line[i] = near + _f(above[upper + i]) * w2 + _f(above[lower + i]) * w3

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.errors import DicomprepError
-from dicomprep.space.geometry import geometry_of
+from dicomprep.space import geometry
 from dicomprep.space.patient import plane_placement, source_placement
 from dicomprep.space.views import CENTRE, ROTATION, SPACING
 
@@ -43,27 +43,30 @@ class Solid:
     def __init__(self, records: Sequence[Mapping[str, Any]], shape: tuple[int, int]) -> None:
         self._name = f"The stack of row {records[0]['row']} ({records[0]['path']!r})"
         self.rows = np.array([record["row"] for record in records], np.int64)
-        placements = [plane_placement(record) for record in records]
-        origins = np.array([record["position"] for record in records])
-        steps = np.array([placement.steps for placement in placements])
-        self._origin = origins[0]
-        self._axes = np.array(
-            [*steps[0] / np.linalg.norm(steps[0], axis=1)[:, None], source_placement(records[0]).normal]
-        )
+        placement = plane_placement(records[0])
+        self._origin = np.array(records[0]["position"])
+        directions = placement.steps / np.linalg.norm(placement.steps, axis=1)[:, None]
+        self._axes = np.array([*directions, source_placement(records[0]).normal])
         self._to_stack = np.linalg.inv(self._axes.T)
         self.slices = table = np.zeros((len(records), SLICE))
-        table[:, :3] = (origins - self._origin) @ self._to_stack.T
+        table[:, :3] = (np.array([record["position"] for record in records]) - self._origin) @ self._to_stack.T
         self._check_slices(shape)
-        corners = (np.array([placement.corner for placement in placements]) - origins) @ self._to_stack[:2].T
-        scales = 1 / np.einsum("kij,ij->ki", steps, self._to_stack[:2])
-        table[:, [SCALE_X, SCALE_Y]] = scales
-        table[:, [SHIFT_X, SHIFT_Y]] = -corners * scales - 0.5
-        for line, geometry in zip(table, map(geometry_of, records), strict=True):
-            height, width = geometry.inner
-            line[LEFT : BOTTOM + 1] = np.repeat([geometry.pad_x, geometry.pad_y], 2) + (0, width - 1, 0, height - 1)
+        known: dict[tuple, list[float]] = {}  # most stacks have one geometry
+        for line, record in zip(table, records, strict=True):
+            key = tuple(record[name] for name in ("spacing_x", "spacing_y", *geometry.COLUMNS))
+            line[SCALE_X : BOTTOM + 1] = known.get(key) or known.setdefault(key, self._within_slice(record))
         self.gaps = np.diff(table[:, DEPTH])
         self.form = self._find_form()
         self._has_holes = self.gaps.max() > _MISSING_SLICE * self.gaps.min()
+
+    def _within_slice(self, record: Mapping[str, Any]) -> list[float]:
+        """A slice's numbers from SCALE_X to BOTTOM."""
+        corner, steps = plane_placement(record)
+        scale_x, scale_y = scales = 1 / (steps * self._to_stack[:2]).sum(axis=1)
+        shift_x, shift_y = -(self._to_stack[:2] @ (corner - record["position"])) * scales - 0.5
+        own = geometry.geometry_of(record)
+        height, width = own.inner
+        return [scale_x, shift_x, scale_y, shift_y, own.pad_x, own.pad_x + width - 1, own.pad_y, own.pad_y + height - 1]
 
     def _check_slices(self, shape: tuple[int, int]) -> None:
         if len(self.rows) == 1:
