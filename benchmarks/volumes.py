@@ -42,7 +42,7 @@ def as_image(voxels: np.ndarray) -> sitk.Image:
 
 
 def patches(cache: dp.Cache, name: str, spacing: float, rotated: bool, target: float) -> None:
-    """Each peer has the volume ready in memory, in float32 Hounsfield units, and windows and normalises whole batches."""
+    """Each peer has the volume in memory, in float32 Hounsfield units, and windows and normalises whole batches."""
     rng = np.random.default_rng(0)
     units = dp.to_hu(cache[:])
     image = as_image(units)

@@ -34,7 +34,7 @@ _MODULES = {
     "pipeline.preprocess": ["preprocess"],
     "pipeline.report": ["Report"],
     "pipeline.verify": ["verify"],
-    "pixels.hounsfield": ["to_hu"],
+    "pixels.units": ["to_hu", "to_suv"],
     "recipe": ["Recipe"],
     "replay.batch": ["ReplayBatch"],
     "replay.buffer": ["ReplayBuffer"],
@@ -72,7 +72,8 @@ if TYPE_CHECKING:
     from dicomprep.pipeline.preprocess import preprocess as preprocess
     from dicomprep.pipeline.report import Report as Report
     from dicomprep.pipeline.verify import verify as verify
-    from dicomprep.pixels.hounsfield import to_hu as to_hu
+    from dicomprep.pixels.units import to_hu as to_hu
+    from dicomprep.pixels.units import to_suv as to_suv
     from dicomprep.recipe import Recipe as Recipe
     from dicomprep.replay.batch import ReplayBatch as ReplayBatch
     from dicomprep.replay.buffer import ReplayBuffer as ReplayBuffer

@@ -1,19 +1,27 @@
 """Files that appear whole or not at all, and read-only maps that hold no file descriptor."""
 
 import ctypes
+import glob
 import mmap
 import os
+import sys
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from dicomprep.errors import DicomprepError, cause
 
 if TYPE_CHECKING:
     import numpy as np
+
+try:
+    import fcntl
+except ImportError:  # Windows
+    fcntl = None  # type: ignore[assignment]
 
 PathLike = str | os.PathLike[str]
 
@@ -26,49 +34,87 @@ def bundled(name: str) -> Path:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary name with the same suffix; when the block ends, sync it and rename it to `path`."""
+    """Yield a temporary name with the same suffix; when the block ends, sync it and rename it to `path`.
+
+    Temporary files that killed writers left for this path are removed first.
+    """
     path = Path(path)
     if path.exists() and not path.is_file():
         raise DicomprepError(f"Can't write {path}: it is a folder or a device. Name a file.")
-    temporary = path.with_name(f".tmp-{uuid.uuid4().hex[:12]}-{path.name[-80:]}")
+    name = path.name[-80:]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.touch()
-        try:
+        for leftover in path.parent.glob(f".tmp-{'[0-9a-f]' * 12}-{glob.escape(name)}"):
+            _remove_if_abandoned(leftover)
+        with _claimed(path.parent, name) as temporary:
             yield temporary
             sync(temporary)
             os.replace(temporary, path)
             sync(path.parent)
-        finally:
-            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise DicomprepError(f"Can't write {path}: {cause(error)}.") from error
 
 
+@contextmanager
+def _claimed(folder: Path, name: str) -> Iterator[Path]:
+    """A new temporary file, under a lock that the system drops when its holder dies."""
+    while True:
+        temporary = folder / f".tmp-{uuid.uuid4().hex[:12]}-{name}"
+        try:
+            with temporary.open("xb") as file:
+                if fcntl is None:
+                    file.close()  # Windows can't rename an open file
+                else:
+                    with suppress(OSError):  # not every file system has locks
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                if temporary.exists():  # else another writer removed it before it was locked
+                    yield temporary
+                    return
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _remove_if_abandoned(temporary: Path) -> None:
+    if fcntl is not None:
+        with suppress(OSError), temporary.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            temporary.unlink()
+
+
 def sync(path: Path) -> None:
     """Flush a file, or the names in a folder, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+def read_at(file: IO[bytes], offset: int, length: int) -> bytes:
+    file.seek(offset)
+    return file.read(length)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
 
 
 class _Mapping:
     """Python's own mmap keeps a descriptor per map, and thousands of shards would use them all up."""
 
     def __init__(self, descriptor: int, size: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
 
 
 def map_file(path: PathLike) -> "np.ndarray":
@@ -77,4 +123,8 @@ def map_file(path: PathLike) -> "np.ndarray":
 
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        return np.asarray(_Mapping(file.fileno(), size)) if size else np.empty(0, np.uint8)
+        if not size:
+            return np.empty(0, np.uint8)
+        if not hasattr(mmap, "PROT_READ"):  # Windows
+            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+        return np.asarray(_Mapping(file.fileno(), size))

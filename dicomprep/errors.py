@@ -3,11 +3,28 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable
+
+#: Finds the password of a URL. Digits and a slash after the colon are a port.
+PASSWORD = re.compile(r"(://[^/\s:]*):(?!\d+(?:[/\s]|$)|:)(\S*)@")
+#: Finds a parameter that signs a URL, with the ? or & before it.
+SIGNATURE = re.compile(
+    r"[?&](x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(signature|token|key|keyid|passw(or)?d|secret)|sig|expires)=[^&\s'\"]*",
+    re.I,
+)
+
+
+def redact(text: str) -> str:
+    """`text` without the passwords and signatures of its URLs."""
+    return SIGNATURE.sub("", PASSWORD.sub(r"\1@", text)) if "://" in text else text
 
 
 class DicomprepError(Exception):
     """Something in the user's files, settings or data can't be used. The message says what, and the mend."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class SettingError(DicomprepError, ValueError):
@@ -24,7 +41,7 @@ class Skip(DicomprepError):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(reason, detail)
         self.reason = reason
-        self.detail = detail
+        self.detail = redact(detail)
 
     def __str__(self) -> str:
         return self.detail
@@ -83,4 +100,4 @@ def check_version(path: object, found: int, known: int) -> None:
 def cause(error: BaseException) -> str:
     """What another library's exception says, on one short line."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    return " ".join(text.split())[:300] or type(error).__name__
+    return " ".join(redact(text).split())[:300] or type(error).__name__

@@ -8,6 +8,9 @@ FLAGS = {
     "voi-missing": "the chosen window or LUT is not in the file, so its first was used",
     "not-ct": "a Hounsfield window was applied to another modality; filter with --modality CT",
     "repaired": "the header broke the standard and was mended; the index column `repairs` says how",
+    "suspect": "the compressed pixels may be damaged; look at them, and copy the file again",
+    "odd-orientation": "turned or mirrored from the usual display of its plane; --orient puts that right",
+    "segmentation": "a DICOM SEG, not an image; dp.join_masks reads it, and --where Modality!=SEG drops it",
     "lossy": "the source was compressed with loss; prefer originals where they exist",
     "burned-in": "text is burned into the pixels; it may identify the patient or leak the label",
     "localizer": "a scout image; leave these out with --no-localizers",
@@ -24,10 +27,15 @@ FAILURES = {
     "damaged": "the header or the pixels make no sense",
     "no-pixels": "an image's header without its pixel data",
     "unsupported": "an encoding that dicomprep can't decode",
+    "missing-tag": "the recipe needs an attribute that the file lacks",
     "over-limit": "past a safety limit; raise it with --limit if the file is real",
     "crashed": "the decoder crashed on it twice",
     "timed-out": "the decoder hung on it twice; raise --limit seconds=N if it is only slow",
+    "internal-error": "a fault in dicomprep, not in the file; `dicomprep info --skipped` has the traceback to report",
 }
+
+#: The failures that say nothing of what a file holds.
+PASSING = ("unreadable", "over-limit", "crashed", "timed-out", "internal-error")
 
 REASONS = FAILURES | {
     "duplicate": "a copy of an image that was kept",

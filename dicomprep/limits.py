@@ -7,17 +7,28 @@ from dicomprep.errors import Skip, whole
 
 @dataclass(frozen=True)
 class Limits:
-    """Input past a limit is skipped before it is decoded. The defaults lie above what scanners produce.
+    """Bounds on one file. Input past a limit is skipped before it is decoded.
 
-    >>> dp.ingest("slides/", "cache/", limits=dp.Limits(pixels=400_000_000))
+    The defaults lie above what scanners produce.
+
+    Args:
+        pixels: In one frame.
+        frames: In one file.
+        header_bytes: Before the pixel data of one file.
+        inflated_bytes: Of one archive member, gzip file or deflated data set.
+        nesting: Archives within archives, counting the outermost.
+        seconds: To read and decode one frame.
+
+    Example:
+        >>> dp.ingest("slides/", "cache/", limits=dp.Limits(pixels=400_000_000))
     """
 
-    pixels: int = 100_000_000  #: in one frame
-    frames: int = 100_000  #: in one file
-    header_bytes: int = 128 << 20  #: before the pixel data of one file
-    inflated_bytes: int = 4 << 30  #: of one archive member, gzip file or deflated data set
-    nesting: int = 3  #: archives within archives, counting the outermost
-    seconds: int = 60  #: to read and decode one frame
+    pixels: int = 100_000_000
+    frames: int = 100_000
+    header_bytes: int = 128 << 20
+    inflated_bytes: int = 4 << 30
+    nesting: int = 3
+    seconds: int = 60
 
     def __post_init__(self) -> None:
         for field in fields(self):

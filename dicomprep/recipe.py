@@ -5,12 +5,12 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from dicomprep.disk import PathLike, bundled
-from dicomprep.errors import SettingError, one_of, suggest, whole
+from dicomprep.errors import SettingError, one_of, suggest, whole, within
 from dicomprep.text import read_text
 
 #: Centre and width in Hounsfield units. Recipes store the names, so these values never change.
@@ -24,13 +24,15 @@ CT_WINDOWS = {
     "liver": (30.0, 150.0),
     "bone": (400.0, 1800.0),
 }
-WINDOW_RULES = ("auto", "minmax", "percentile", "full", "hu")
+#: The rules that store physical units, on the scales of `pixels/units.py`.
+UNITS = ("hu", "suv")
+WINDOW_RULES = ("auto", "minmax", "percentile", "full", *UNITS)
 LARGEST_SIDE = 16384
 
 _CHOICES = {
     "fit": ("pad", "stretch", "crop"),
     "dtype": ("uint8", "uint16"),
-    "decode": ("exact", "fast"),
+    "decode": ("exact", "fast", "faster"),
     "filter": ("bilinear", "bicubic"),
     "scope": ("frame", "series"),
     "flip": ("none", "left", "right"),
@@ -39,10 +41,27 @@ _CHOICES = {
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Recipe:
-    """How frames become planes. docs/recipes.md explains each setting.
+    """The settings that turn frames into planes. Caches and checkpoints store theirs.
 
-    >>> Recipe(size=(512, 256), window=(40, 400))
-    >>> Recipe.load("ct-hu").replace(size=224)
+    Args:
+        size: A plane's side, or its height and width.
+        fit: For a frame of another shape: "pad", "stretch" or "crop".
+        dtype: "uint8" or "uint16"; by default uint8, unless `window` needs more.
+        window: "auto" for the file's own, "minmax", "percentile", "full", "hu", "suv", the name of a CT window such as
+            "lung", or a centre and a width.
+        decode: "exact"; or "fast" or "faster", which decode JPEG 2000 and JPEG at a lower resolution.
+        filter: "bilinear" or "bicubic". Both are antialiased.
+        voi: Which of a file's windows "auto" takes: "first", "window:2", "lut:1" or "name:TEXT".
+        percentiles: For `window="percentile"`.
+        scope: "frame", or "series" for one range in each stack.
+        trim: Cut empty background away.
+        flip: "left" or "right" mirrors frames so that the anatomy is on that side.
+        orient: Turn and mirror frames to the usual display for their plane.
+        spacing: Millimetres for each plane pixel. Frames are cropped or padded about their centre, whatever `fit` is.
+
+    Example:
+        >>> dp.Recipe(size=(512, 256), window=(40, 400))
+        >>> dp.Recipe.load("ct-hu").replace(size=512, orient=True, spacing=0.8)
     """
 
     size: int | tuple[int, int]
@@ -56,6 +75,8 @@ class Recipe:
     scope: str
     trim: bool
     flip: str
+    orient: bool = False  # pickles of version 0.1 lack these two
+    spacing: float | None = None
 
     def __init__(
         self,
@@ -71,29 +92,35 @@ class Recipe:
         scope: str = "frame",
         trim: bool = False,
         flip: str = "none",
+        orient: bool = False,
+        spacing: float | None = None,
         **unknown: object,
     ) -> None:
         for key in unknown:
             names = [field.name for field in dataclasses.fields(self)]
             raise SettingError(f"A recipe has no setting {key!r}. {suggest(key, names)}")
-        if not isinstance(trim, bool):
-            raise SettingError(f"trim must be true or false, not {trim!r}.")
+        for name, switch in {"trim": trim, "orient": orient}.items():
+            if not isinstance(switch, bool):
+                raise SettingError(f"{name} must be true or false, not {switch!r}.")
         height, width = parse_size(size)
         window = parse_window(window)
         if dtype is None:
-            dtype = "uint16" if window == "hu" else "uint8"
+            dtype = "uint16" if window in UNITS else "uint8"
         dtype = getattr(dtype, "__name__", dtype)
-        words = {"fit": fit, "dtype": dtype, "decode": decode, "filter": filter, "scope": scope, "flip": flip}
+        choices = {"fit": fit, "dtype": dtype, "decode": decode, "filter": filter, "scope": scope, "flip": flip}
         vars(self).update(
-            {name: one_of(name, word, _CHOICES[name]) for name, word in words.items()},
+            {name: one_of(name, word, _CHOICES[name]) for name, word in choices.items()},
             size=height if height == width else (height, width),
             window=window,
             voi=_parse_voi(voi),
             percentiles=_parse_percentiles(percentiles),
             trim=trim,
+            orient=orient,
+            spacing=None if spacing is None else within("spacing, in millimetres,", spacing, 1e-4, 1e3),
         )
-        if self.window == "hu" and self.dtype != "uint16":
-            raise SettingError("window 'hu' needs dtype 'uint16': uint8 can't hold Hounsfield units.")
+        if self.window in UNITS and self.dtype != "uint16":
+            units = "Hounsfield units" if self.window == "hu" else "SUV"
+            raise SettingError(f"window {self.window!r} needs dtype 'uint16': uint8 can't hold {units}.")
         if self.voi != "first" and self.window != "auto":
             raise SettingError(f"voi {self.voi!r} picks one of the file's windows, so it needs window 'auto'.")
         if self.scope == "series" and self.window not in ("minmax", "percentile"):
@@ -113,14 +140,19 @@ class Recipe:
         return 1 if self.dtype == "uint8" else 2
 
     @classmethod
-    def load(cls, name: PathLike) -> "Recipe":
-        """A preset by its name, or a TOML file by its path."""
+    def load(cls, name: PathLike, encoding: str | None = None) -> "Recipe":
+        """Load a preset by its name, or a TOML file by its path.
+
+        Args:
+            name: Such as "chest-xray" or "mine.toml".
+            encoding: The file's, if it is not UTF-8, UTF-16 or Windows-1252.
+        """
         path = presets().get(name) if isinstance(name, str) else None
         path = path or Path(name).expanduser()
         if not path.is_file():
             raise SettingError(f"{os.fspath(name)!r} is neither a preset nor a file. {suggest(name, presets())}")
         try:
-            pairs = tomllib.loads(read_text(path).replace("\xa0", " "))
+            pairs = tomllib.loads(read_text(path, encoding).replace("\xa0", " "))
             settings = {key.strip().lower(): value for key, value in pairs.items()}
             if len(settings) < len(pairs):
                 raise SettingError("A setting is given twice, in different cases.")
@@ -138,7 +170,7 @@ class Recipe:
         """A copy with some settings changed. A new window resets the settings that can't go with it."""
         window = parse_window(changes.get("window", self.window))
         implied: dict[str, Any] = {
-            "dtype": "uint16" if window == "hu" else self.dtype,
+            "dtype": "uint16" if window in UNITS else self.dtype,
             "scope": self.scope if window in ("minmax", "percentile") else "frame",
             "voi": self.voi if window == "auto" else "first",
         }
@@ -159,19 +191,19 @@ def _spell(settings: Mapping[str, object]) -> str:
 
 
 def differences(one: Recipe, other: Recipe) -> str:
-    """Such as "size=224 against size=256"."""
+    """The settings in which two recipes differ, such as "size=224 against size=256"."""
     a = one.to_dict()
     b = other.to_dict()
     return " against ".join(_spell({key: side[key] for key in a if a[key] != b[key]}) for side in (a, b))
 
 
-def as_recipe(recipe: Recipe | PathLike | None) -> Recipe:
+def as_recipe(recipe: Recipe | PathLike | None, encoding: str | None = None) -> Recipe:
     """A recipe from a `Recipe`, a preset's name, a path, or None for the defaults."""
     if recipe is None or isinstance(recipe, Recipe):
         return recipe or Recipe()
     if not isinstance(recipe, str | os.PathLike):
         raise SettingError(f"recipe must be a Recipe, a preset's name or a path, not {recipe!r}.")
-    return Recipe.load(recipe)
+    return Recipe.load(recipe, encoding)
 
 
 def presets() -> dict[str, Path]:
@@ -179,7 +211,7 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled("configs").glob("*.toml"))}
 
 
-def parse_size(size: Any, name: str = "size") -> tuple[int, int]:
+def parse_size(size: object, name: str = "size") -> tuple[int, int]:
     """Height and width from 224, (256, 128) or "256x128"."""
     sides = size
     if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX×,]\s*(\d+)\s*)?", size)):
@@ -202,7 +234,7 @@ def parse_view_size(size: object) -> tuple[int, ...]:
     return parse_size(size)
 
 
-def parse_window(window: Any, rules: tuple[str, ...] = WINDOW_RULES) -> str | tuple[float, float]:
+def parse_window(window: object, rules: tuple[str, ...] = WINDOW_RULES) -> str | tuple[float, float]:
     """One of `rules`, the name of a CT window, or a centre and width from (40, 400) or "40,400"."""
     if isinstance(window, str) and not re.search(r"\d", window):
         return one_of("window", re.sub(r"[ _]", "-", window.strip()), (*rules, *CT_WINDOWS))
@@ -219,7 +251,9 @@ def _parse_percentiles(percentiles: object) -> tuple[float, float]:
     return pair
 
 
-def _pair(value: Any) -> tuple[float, float] | None:
+def _pair(value: object) -> tuple[float, float] | None:
+    if not isinstance(value, Iterable):
+        return None
     try:
         first, second = map(float, re.split(r"[,/:]", value) if isinstance(value, str) else value)
     except (TypeError, ValueError):

@@ -1,6 +1,5 @@
 """Text from users and headers: reading it, and keeping it text wherever it is written."""
 
-import codecs
 import csv
 import os
 import re
@@ -9,36 +8,46 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
-from dicomprep.errors import DicomprepError, cause
+from dicomprep.errors import DicomprepError, SettingError, cause, redact
+
+_USUAL = ["utf-8", "windows-1252"]
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """A file saved as UTF-8, UTF-16 or Windows-1252, with its lines ending in a line feed."""
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
+    """The text of a file, with its lines ending in a line feed.
+
+    Without `encoding`, it may be UTF-8, Windows-1252, or anything with a byte order mark.
+    """
+    from bs4 import UnicodeDammit
+
     try:
         data = Path(path).read_bytes()
+        text = data.decode(encoding) if encoding else UnicodeDammit(data, user_encodings=_USUAL).unicode_markup or ""
     except OSError as error:
         raise DicomprepError(f"Can't read {path}: {cause(error)}.") from error
-    try:  # a fixed order, since statistical detectors misread short files
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    except LookupError:
+        raise SettingError(f"There is no encoding {encoding!r}. Use one such as cp1251, gbk or shift_jis.") from None
+    except UnicodeError as error:
+        raise DicomprepError(f"{path} is not in the encoding {encoding!r}: {cause(error)}.") from error
     if "\0" in text:
-        raise DicomprepError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+        raise DicomprepError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or give encoding=."
+        )
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
 
 
 def printable(text: object) -> str:
-    """`text` on one line, with whatever could steer a terminal spelled out as an escape."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    """`text` on one line, with whatever could steer a terminal spelled out as an escape, and no password."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in redact(str(text)))
 
 
 def count(number: int, noun: str) -> str:
-    """Such as "1 image" or "1,200 images"."""
+    """A number with its noun, such as "1 image" or "1,200 images"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def byte_size(size: float) -> str:
-    """Such as "12.3 MB"."""
+    """A size for people to read, such as "12.3 MB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.95:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
@@ -54,7 +63,7 @@ def tally_lines(title: str, counts: dict[str, int], meanings: dict[str, str]) ->
 
 
 def commonest(counts: dict[str, int], most: int = 6) -> str:
-    """Such as "CT (120), MR (4)"."""
+    """The commonest names with their counts, such as "CT (120), MR (4)"."""
     ordered = Counter(counts).most_common()
     more = f", and {len(ordered) - most:,} more" if len(ordered) > most else ""
     return ", ".join(f"{name} ({number:,})" for name, number in ordered[:most]) + more or "none"

@@ -20,7 +20,7 @@ def test_defaults_and_spellings():
 
 
 def test_presets_load_and_survive_json():
-    assert set(presets()) == {"chest-xray", "ct-hu", "ct-brain", "mr", "mammography"}
+    assert set(presets()) == {"chest-xray", "ct-hu", "ct-brain", "mr", "mammography", "mammography-fast", "pet-suv"}
     for name in presets():
         recipe = dp.Recipe.load(name)
         assert dp.Recipe(**json.loads(json.dumps(recipe.to_dict()))) == recipe

@@ -14,7 +14,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.engine import plan as plans
 from dicomprep.engine.plan import Crops, Plan
 from dicomprep.errors import SettingError
-from dicomprep.recipe import Recipe
+from dicomprep.recipe import UNITS, Recipe
 from dicomprep.space import warps
 from dicomprep.space.boxes import as_boxes
 
@@ -38,8 +38,11 @@ class Planner(NamedTuple):
         return bool(self.size or self.crop or self.augment)
 
     def check_recipe(self, recipe: Recipe) -> None:
-        if self.windows and recipe.window != "hu":
-            raise SettingError(f"windows need a cache made with window='hu', not window={recipe.window!r}.")
+        if self.windows and recipe.window != self.windows.units:
+            mend = f" Give the transform units={recipe.window!r}." if recipe.window in UNITS else ""
+            raise SettingError(
+                f"windows need a cache made with window={self.windows.units!r}, not window={recipe.window!r}.{mend}"
+            )
 
     def rows_shown(self, cache: Cache, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """For checked rows, the rows that fill their channels, along a new last axis."""
@@ -92,7 +95,8 @@ class Planner(NamedTuple):
         """The tones and the effects of a plan whose samples have `each` images."""
         if warp is None:
             return tone_table(self.mean, self.std, self.windows, itemsize, fan), None
-        channels = jitter(channel_tones(self.mean, self.std, self.windows, itemsize), warp).astype(np.float32)
+        tones = channel_tones(self.mean, self.std, self.windows, itemsize)
+        channels = jitter(tones, warp, self.windows).astype(np.float32)
         return np.tile(channels, (1, each * fan // len(self.mean), 1)).reshape(-1, fan, 4), _effects(warp, each)
 
     def plan_boxes(

@@ -13,13 +13,14 @@ from dicomprep.batches import tracing, volumes
 from dicomprep.batches.augment import Augment
 from dicomprep.batches.planner import Planner
 from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD, Statistic, find_statistics, parse_statistics
+from dicomprep.batches.tones import Windows
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.engine import backends
 from dicomprep.engine.renderer import Output, Renderer
 from dicomprep.engine.sources import ArraySource, PlaneSource, as_integers, in_order
 from dicomprep.errors import SettingError, one_of, whole
-from dicomprep.recipe import parse_size, parse_view_size, parse_window
+from dicomprep.recipe import UNITS, parse_size, parse_view_size, parse_window
 from dicomprep.space.views import VolumeView, as_poses
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in (torch.float32, torch.float16, torch.bfloat16, torch.float64)}
@@ -38,7 +39,8 @@ class BatchTransform(torch.nn.Module):
         std: For each channel, or one for all.
         size: The output's size; by default that of `crop`, or else of the planes.
         crop: The size of a centre crop, in plane pixels.
-        windows: For a cache made with `window="hu"`: a name or a (centre, width) for each channel.
+        windows: For a cache made with `window="hu"` or `"suv"`: a name or a (centre, width) for each channel.
+        units: Of `windows`: "hu" or "suv", as the cache was made.
         slices: Offsets within the stack for each channel, such as (-1, 0, 1). They apply wherever rows are
             fetched: in `gather`, `Loader`, `CacheDataset` and a replay buffer of views.
         augment: What to vary in training mode.
@@ -53,6 +55,7 @@ class BatchTransform(torch.nn.Module):
     """
 
     _anchor: Tensor
+    units = "hu"  # pickles of version 0.1 lack it
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class BatchTransform(torch.nn.Module):
         size: Size | None = None,
         crop: Size | None = None,
         windows: Sequence[str | tuple[float, float]] | None = None,
+        units: str = "hu",
         slices: Sequence[int] | None = None,
         augment: Augment | None = None,
         seed: int | None = None,
@@ -77,6 +81,11 @@ class BatchTransform(torch.nn.Module):
         if not all(values is None or isinstance(values, Iterable) for values in (windows, slices)):
             raise SettingError("windows and slices must be lists, such as slices=(-1, 0, 1).")
         self.windows = None if windows is None else tuple(parse_window(w, ()) for w in windows)
+        self.units = one_of("units", units, UNITS)
+        if self.units != "hu" and any(isinstance(window, str) for window in self.windows or ()):
+            raise SettingError(
+                "Named windows are for CT. For SUV give a centre and a width, such as windows=[(5, 10)]."
+            )
         self.slices = None if slices is None else tuple(whole("A slice offset", s, -(2**31)) for s in slices)
         for name, values in {"windows": self.windows, "slices": self.slices}.items():
             if values is not None and len(values) not in (1, len(self.mean)):
@@ -119,7 +128,8 @@ class BatchTransform(torch.nn.Module):
             return cls(*find_statistics(source), **settings)
         if settings.get("windows"):  # the index knows only the unwindowed planes
             rows = np.random.default_rng(0).permutation(source.rows)[:256]
-            unit = cls([0] * 3, [1] * 3, windows=settings["windows"]).gather(source, rows)
+            plain = cls([0] * 3, [1] * 3, windows=settings["windows"], units=settings.get("units", "hu"))
+            unit = plain.gather(source, rows)
             return cls(unit.mean((0, 2, 3)).tolist(), unit.std((0, 2, 3)).tolist(), **settings)
         mean, std = source.mean_std()
         return cls([mean] * 3, [std] * 3, **settings)
@@ -138,7 +148,8 @@ class BatchTransform(torch.nn.Module):
     def planner(self) -> Planner:
         """The present settings and mode, as they decide a plan."""
         augment = self.augment if self.training else None
-        return Planner(self.mean, self.std, self.windows, self.slices, self.size, self.crop, augment)
+        windows = None if self.windows is None else Windows(self.windows, self.units)
+        return Planner(self.mean, self.std, windows, self.slices, self.size, self.crop, augment)
 
     @property
     def output(self) -> Output:
@@ -149,7 +160,7 @@ class BatchTransform(torch.nn.Module):
 
     def to_dict(self) -> dict[str, Any]:
         """The settings, as JSON can hold them."""
-        names = ("mean", "std", "size", "crop", "windows", "slices", "seed", "channels_last")
+        names = ("mean", "std", "size", "crop", "windows", "units", "slices", "seed", "channels_last")
         return {name: getattr(self, name) for name in names} | {
             "augment": self.augment and dataclasses.asdict(self.augment),
             "dtype": str(self.dtype).removeprefix("torch."),
@@ -163,6 +174,7 @@ class BatchTransform(torch.nn.Module):
 
     def extra_repr(self) -> str:
         shown = self.to_dict() | {"augment": self.augment, "seed": None, "backend": self.backend}
+        shown["units"] = self.windows and self.units
         return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value)
 
     def forward(

@@ -23,6 +23,7 @@ INDEX = pa.schema(
         "study_uid": _TEXT,
         "series_uid": _TEXT,
         "sop_uid": _TEXT,
+        "frame_of_reference_uid": _TEXT,
         "instance_number": pa.int64(),
         "modality": _TEXT,
         "body_part": _TEXT,
@@ -41,6 +42,11 @@ INDEX = pa.schema(
         "time_point": _REAL,
         "acquisition": pa.int64(),
         "component": _TEXT,
+        "frame_type": _TEXT,
+        "diffusion": _TEXT,
+        "acquired": _REAL,
+        "trigger_time": _REAL,
+        "reference_time": _REAL,
         "window_rule": _TEXT,
         "window_low": _REAL,
         "window_high": _REAL,
@@ -81,9 +87,14 @@ FILES = pa.schema(
         "digest": pa.uint64(),
         "identity": pa.uint64(),
         "settings": pa.uint64(),
+        "rules": _INT,
+        "pixels_start": pa.int64(),
+        "pixels_end": pa.int64(),
     }
 )
 
+#: Rises with each release that reads some files differently. A file's record holds it; an empty one stands for 1.
+RULES = 2
 NO_SHARD = -1  # the `shard` of a stale row
 ARCHIVE = "archive"  # the `reason` of an archive whose members all have their own records
 

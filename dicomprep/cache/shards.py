@@ -3,6 +3,7 @@
 import math
 import os
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -51,8 +52,9 @@ class ShardWriter:
 
     def flush(self, durable: bool = True) -> Part:
         """Make the file a valid array of the planes so far."""
-        self._file.flush()
-        os.pwrite(self._file.fileno(), header(self._recipe, self.length), 0)
+        self._file.seek(0)
+        self._file.write(header(self._recipe, self.length))
+        self._file.seek(0, os.SEEK_END)
         if durable:
             os.fsync(self._file.fileno())
         return Part(self.path.name, self.length, self._hash.hexdigest() if self._hash else "")
@@ -98,3 +100,15 @@ def map_planes(folder: Path, part: Part, recipe: Recipe) -> np.ndarray:
     except OSError as error:
         raise DicomprepError(f"Can't map the shard {folder / part.file}: {cause(error)}.") from error
     return data[HEADER_BYTES:][: part.length * plane_bytes(recipe)].view(recipe.dtype).reshape(-1, *recipe.shape)
+
+
+def read_planes(path: Path, length: int, size: int) -> Iterator[bytes]:
+    """As many whole planes of a shard as can be read."""
+    try:
+        with path.open("rb") as file:
+            file.seek(HEADER_BYTES)
+            while length and len(plane := file.read(size)) == size:
+                length -= 1
+                yield plane
+    except OSError:
+        return

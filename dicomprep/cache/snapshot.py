@@ -9,9 +9,10 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import shards, tables
+from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.manifest import Manifest, Part, shard_number
 from dicomprep.cache.schema import ARCHIVE, FILES, NO_SHARD, Record, index_schema
-from dicomprep.cache.stacks import COLUMNS, StackIndex, find_stacks
+from dicomprep.cache.stacks import StackIndex
 from dicomprep.disk import map_file
 from dicomprep.errors import DicomprepError, RowError, SettingError, cause
 from dicomprep.space import patient
@@ -132,8 +133,8 @@ class Snapshot:
     @cached_property
     def stacks(self) -> StackIndex:
         batches = self.columns(*COLUMNS).take(self.live_rows).to_batches(4096)
-        stacks = find_stacks(record for batch in batches for record in batch.to_pylist())
-        return StackIndex(stacks, self.manifest.rows)
+        grouping = group_rows(record for batch in batches for record in batch.to_pylist())
+        return StackIndex(*grouping, self.manifest.rows)
 
     @cached_property
     def geometries(self) -> pa.Table:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 from typer import Argument, Option
 
@@ -24,6 +24,7 @@ Limit = Annotated[
     Option("--limit", metavar="NAME=N", help=f"Change a limit: {', '.join(field.name for field in fields(Limits))}."),
 ]
 Storage = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An fsspec option for URLs, such as anon=true.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files, such as cp1251 or shift_jis.")]
 BatchSize = Annotated[int, Option(metavar="N", help="Images in each batch.")]
 Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:1, or auto.")]
 
@@ -33,7 +34,11 @@ def note(text: object) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def show(result: Any, as_json: bool) -> None:
+class Result(Protocol):
+    def to_dict(self) -> dict[str, object]: ...
+
+
+def show(result: Result, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
 

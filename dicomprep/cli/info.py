@@ -27,4 +27,5 @@ def command(
         print(json.dumps(opened.skipped.to_pylist(), indent=2))
     else:
         for skip in opened.skipped.to_pylist():
-            print(printable(f"{skip['reason']:<13} {skip['path']}: {skip['detail']}"))
+            first, *traceback = skip["detail"].split("\n") if skip["reason"] == "internal-error" else [skip["detail"]]
+            print(printable(f"{skip['reason']:<13} {skip['path']}: {first}"), *map(printable, traceback), sep="\n    ")

@@ -26,7 +26,7 @@ def command(
     dtype: Annotated[str | None, _setting("TYPE", "uint8 or uint16.  [default: uint8]")] = None,
     window: Annotated[
         str | None,
-        _setting("RULE", "auto, minmax, percentile, full, hu, a name such as lung, or CENTRE,WIDTH.  [default: auto]"),
+        _setting("RULE", "auto, minmax, percentile, full, hu, suv, a name such as lung, or CENTRE,WIDTH."),
     ] = None,
     voi: Annotated[str | None, _setting("WHICH", "Which of a file's windows: window:2, lut:1 or name:TEXT.")] = None,
     percentiles: Annotated[str | None, _setting("LOW,HIGH", "For --window percentile.  [default: 0.5,99.5]")] = None,
@@ -34,7 +34,9 @@ def command(
     filter: Annotated[str | None, _setting("NAME", "bilinear or bicubic.  [default: bilinear]")] = None,
     trim: Annotated[bool | None, Option(help="Cut empty background away.", show_default=False)] = None,
     flip: Annotated[str | None, _setting("SIDE", "Mirror so that the anatomy is on the left or right.")] = None,
-    decode: Annotated[str | None, _setting("HOW", "exact, or fast for JPEG 2000 and JPEG.  [default: exact]")] = None,
+    orient: Annotated[bool | None, Option(help="Turn frames to their usual display.", show_default=False)] = None,
+    spacing: Annotated[float | None, _setting("MM", "One scale for all planes, in millimetres a pixel.")] = None,
+    decode: Annotated[str | None, _setting("HOW", "exact; or for JPEG 2000 and JPEG, fast or faster.")] = None,
     formats: common.Formats = None,
     modality: Annotated[list[str] | None, _setting("LIST", "Keep only these, such as CR,DX.")] = None,
     where: Annotated[list[str] | None, _setting("TEST", "Keep only files such as ViewPosition=PA,AP.")] = None,
@@ -46,6 +48,8 @@ def command(
     storage: common.Storage = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Read headers only, and say what would be cached.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the cache that is there.")] = False,
+    renew: Annotated[bool, Option("--renew", help="Read again what an earlier release cached.")] = False,
+    encoding: common.Encoding = None,
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if any file fails.")] = False,
     as_json: common.Json = False,
 ) -> None:
@@ -54,13 +58,14 @@ def command(
     from dicomprep.recipe import as_recipe
 
     flags = {"size": size, "fit": fit, "dtype": dtype, "window": window, "voi": voi, "percentiles": percentiles}
-    given = flags | {"scope": scope, "filter": filter, "trim": trim, "flip": flip, "decode": decode}
+    given: dict[str, object] = flags | {"scope": scope, "filter": filter, "trim": trim, "flip": flip, "decode": decode}
+    given |= {"orient": orient, "spacing": spacing}
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as tidy as Ctrl-C
     try:
         report = ingest(
             sources,
             output,
-            as_recipe(recipe).replace(**{name: value for name, value in given.items() if value is not None}),
+            as_recipe(recipe, encoding).replace(**{name: value for name, value in given.items() if value is not None}),
             workers=workers,
             formats=formats or (),
             modality=modality or (),
@@ -72,6 +77,8 @@ def command(
             dry_run=dry_run,
             client=scheduler,
             storage_options=common.pairs(storage),
+            renew=renew,
+            encoding=encoding,
         )
     except KeyboardInterrupt:
         common.note("Interrupted. The same command goes on from here.")

@@ -6,13 +6,14 @@ from typing import cast
 
 import numpy as np
 import torch
-from numba import carray, njit
+from numba import carray
 from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.engine.sources import ArraySource, in_order
 from dicomprep.engine.threads import in_parallel
 from dicomprep.engine.words import to_words, word_dtype
+from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import pointer
 from dicomprep.pixels.planes import Planes
 
@@ -144,7 +145,7 @@ def _copy_into(out: NDArray, planes: Planes) -> NDArray:
     return out
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _copy(addresses: NDArray[np.int64], out: NDArray, start: int, stop: int) -> None:
     size = out.shape[-2] * out.shape[-1] * out.itemsize
     for i in range(start, stop):

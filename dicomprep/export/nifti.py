@@ -12,7 +12,7 @@ from dicomprep.cache.stacks import Stack
 from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.export.files import check_empty, write_table
-from dicomprep.pixels.hounsfield import to_hu
+from dicomprep.pixels.units import to_hu
 from dicomprep.space import geometry
 
 _COLUMNS = ("path", "position", "orientation", "spacing_y", "spacing_x", "slice_thickness", "flags")

@@ -1,11 +1,11 @@
-"""`dp.ingest`."""
+"""`dp.ingest`: from sources to a cache."""
 
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dicomprep.cache.folder import inspect
 from dicomprep.cache.writer import writing
@@ -21,9 +21,12 @@ from dicomprep.pipeline.workers.cluster import DaskPool
 from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.pipeline.workers.pools import LocalPool
 from dicomprep.recipe import Recipe, as_recipe
-from dicomprep.sources.items import is_remote
+from dicomprep.sources.access import Access, is_remote
 from dicomprep.sources.picks import Sources, resolve
 from dicomprep.text import count, printable
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 def ingest(
@@ -42,12 +45,12 @@ def ingest(
     overwrite: bool = False,
     dry_run: bool = False,
     progress: bool = True,
-    client: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    client: "Client | str | None" = None,
+    storage_options: Mapping[str, object] | None = None,
+    renew: bool = False,
+    encoding: str | None = None,
 ) -> Report:
     """Cache every image of the sources. Run again, it reads only what is new, changed or failed.
-
-    >>> print(dp.ingest("archive/", "cache/", "chest-xray", modality="CR,DX"))
 
     Args:
         sources: Folders, files, archives, globs, URLs, DICOMDIRs or text files of paths; one or a list.
@@ -66,14 +69,20 @@ def ingest(
         progress: Show progress on standard error.
         client: A Dask client, or a scheduler's address, to do the work.
         storage_options: For fsspec, such as {"anon": True}.
+        renew: Read the files again that an earlier release cached. Their rows keep their numbers.
+        encoding: Of a list of paths or a recipe file that is not UTF-8, UTF-16 or Windows-1252.
+
+    Example:
+        >>> print(dp.ingest("archive/", "cache/", "chest-xray", modality="CR,DX"))
     """
     started = time.monotonic()
     selection = Selection.parse(formats, modality, where, localizers)
-    job = Job(as_recipe(recipe), limits or Limits(), selection, (), dict(storage_options or {}), mapped=True)
+    access = Access(dict(storage_options or {}))
+    job = Job(as_recipe(recipe, encoding), limits or Limits(), selection, (), access, mapped=True, renew=renew)
     folder = cache_folder(cache)
     tags = keywords(tags)
     workers = None if workers is None else whole("workers", workers)
-    picks = resolve(sources, job.storage_options)
+    picks = resolve(sources, access, encoding)
     report = Report(str(cache), dry_run)
     pool = LocalPool(workers) if client is None or dry_run else DaskPool(client)
     with closing(pool), closing(Progress(progress)) as bar:

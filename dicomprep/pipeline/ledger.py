@@ -1,18 +1,19 @@
 """What a cache remembers of its input files, which tells a run what is left to do."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import Any
 
 import pyarrow as pa
 
-from dicomprep.cache.schema import ARCHIVE
+from dicomprep.cache.schema import ARCHIVE, RULES, Record
 from dicomprep.cache.shards import checksum
+from dicomprep.errors import Skip
 from dicomprep.glossary import FAILURES
 from dicomprep.pipeline.workers.jobs import Job
-from dicomprep.sources.items import Item
+from dicomprep.readers.blob import Digest
+from dicomprep.sources.items import Item, Key
+from dicomprep.sources.members import UNSOUND
 
-Key = tuple[int, str]
 _RETRIED = {*FAILURES, "link"}
 
 
@@ -24,12 +25,19 @@ def settings_of(job: Job) -> dict[str | None, int]:
 
 
 class Ledger:
+    """The file table as it stood at one commit."""
+
     def __init__(self, files: pa.Table, job: Job) -> None:
         self._files = files
         self._settings = settings_of(job)
-        self._sources, self._paths, self._reasons, self._sizes, self._stamps, self._made_with = (
-            files[name].to_pylist() for name in ("source", "path", "reason", "size", "stamp", "settings")
-        )
+        self._renew = job.renew
+        self._sources = files["source"].to_pylist()
+        self._paths = files["path"].to_pylist()
+        self._reasons = files["reason"].to_pylist()
+        self._sizes = files["size"].to_pylist()
+        self._stamps = files["stamp"].to_pylist()
+        self._made_with = files["settings"].to_pylist()
+        self._rules = files["rules"].to_pylist()
         self._places = dict(zip(self._keys(), range(len(files)), strict=True))
 
     def _keys(self) -> Iterator[Key]:
@@ -38,7 +46,7 @@ class Ledger:
     def __contains__(self, key: Key) -> bool:
         return key in self._places
 
-    def record(self, key: Key) -> dict[str, Any] | None:
+    def record(self, key: Key) -> Record | None:
         place = self._places.get(key)
         return None if place is None else self._files.slice(place, 1).to_pylist()[0]
 
@@ -50,18 +58,37 @@ class Ledger:
         if (place := self._places.get(item.key)) is None:
             return False
         reason = self._reasons[place]
+        if item.missing:  # a file that is gone keeps its rows
+            return reason not in _RETRIED
+        if reason == "damaged" and (self._sizes[place], self._stamps[place]) == (item.size, item.stamp):
+            detail = self._files["detail"][place].as_py()
+            item.skip = Skip(reason, detail) if detail.startswith(UNSOUND) else item.skip
         holds = (
             reason not in _RETRIED
             and self._made_with[place] == self._settings.get(reason, 0)
             and self._sizes[place] == item.size
+            and (self._rules[place] == RULES or not (self._renew or reason == "not-dicom"))
             and not (reason == ARCHIVE and item.key in self._troubled)
         )
         if holds and self._stamps[place] == item.stamp:
             return True
         item.cached = reason is None or self._files["rows"][place].as_py() != []
         if holds and reason in (None, "duplicate"):
-            item.known_digest = self._files["digest"][place].as_py()
+            item.known_digest = self._digest(place)
         return False
+
+    def _digest(self, place: int) -> Digest:
+        return Digest(*(self._files[name][place].as_py() for name in ("digest", "pixels_start", "pixels_end")))
+
+    def outdated(self) -> list[Key]:
+        """The cached files that were read under earlier rules."""
+        columns = zip(self._keys(), self._reasons, self._rules, strict=True)
+        return [key for key, reason, rules in columns if reason is None and rules != RULES]
+
+    def members(self, archive: Key) -> list[Key]:
+        """The files that came from an archive."""
+        prefix = archive[1] + "/"
+        return [key for key in self._keys() if key[0] == archive[0] and key[1].startswith(prefix)]
 
     @cached_property
     def failures(self) -> set[Key]:
@@ -84,10 +111,11 @@ class Ledger:
                 identity, row = (self._files[name][place].as_py() for name in ("identity", "duplicate_of"))
                 yield (self._sources[place], self._paths[place]), identity, row
 
-    def digests(self, source: int) -> dict[str, int]:
-        """The digest of each cached file of a source."""
-        columns = self._keys(), self._reasons, self._files["digest"].to_pylist()
-        return {key[1]: digest for key, reason, digest in zip(*columns, strict=True) if key[0] == source and not reason}
+    def digests(self, sources: Collection[int]) -> Iterator[tuple[Key, int, Digest]]:
+        """The size and the digest of each cached file of some sources."""
+        for place, (key, reason) in enumerate(zip(self._keys(), self._reasons, strict=True)):
+            if reason is None and key[0] in sources:
+                yield key, self._sizes[place], self._digest(place)
 
 
 def parents(path: str) -> Iterator[str]:

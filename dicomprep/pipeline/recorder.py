@@ -1,34 +1,42 @@
 """Entering outcomes in the cache: new rows, changed files, duplicates and skips."""
 
-import os
 from functools import cached_property
-from typing import IO, Any
 
-from dicomprep.cache.manifest import Part
-from dicomprep.cache.schema import ARCHIVE, NO_SHARD
-from dicomprep.cache.shards import HEADER_BYTES, plane_bytes
+from dicomprep.cache.schema import ARCHIVE, NO_SHARD, RULES, Record
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import Skip
+from dicomprep.glossary import PASSING
 from dicomprep.pipeline.ledger import Ledger, settings_of
 from dicomprep.pipeline.report import Report
 from dicomprep.pipeline.workers.jobs import Job, Outcome
-from dicomprep.sources.items import Item
-
-Record = dict[str, Any]
+from dicomprep.pipeline.workers.staged import StagedPlanes
+from dicomprep.sources.items import Item, Key
 
 
 class Recorder:
-    """Records each file at most once; for a second go, checkpoint the writer and make a new recorder."""
+    """Enters outcomes in the cache and counts them in the report. Between calls of `reopen`, each file comes once."""
 
     def __init__(self, writer: CacheWriter, job: Job, report: Report) -> None:
         self._writer = writer
         self._job = job
         self._report = report
         self._settings = settings_of(job)
-        self._before = writer.before
-        self.ledger = Ledger(self._before.files, job)
+        self._first_shard = writer.manifest.next_shard
+        self._proven: set[Key] = set()  # members of archives whose bytes matched their known digest
+        self.ledger = Ledger(writer.before.files, job)
         self.staged = StagedPlanes(writer, job.adopt)
-        self.recorded = 0
+        self.recorded = 0  #: file records, in the whole run
+        self._recorded_at_opening = 0
+        self.renewed: set[Key] = set()  #: files that an earlier release had read
+        self.reused: list[str] = []  #: paths that now hold another patient
+
+    def reopen(self) -> None:
+        """Commit, so that the ledger shows all that was recorded, and files can be recorded again."""
+        if self.recorded > self._recorded_at_opening:
+            self._writer.checkpoint()
+            self.ledger = Ledger(self._writer.before.files, self._job)
+            vars(self).pop("kept", None)
+            self._recorded_at_opening = self.recorded
 
     @cached_property
     def kept(self) -> dict[int, int]:
@@ -41,7 +49,10 @@ class Recorder:
         if old and outcome.unchanged:
             self._put(old | {"stamp": item.stamp})
             self.count_known(old["reason"])
+            self._proven.update([item.key] if item.depth else [])
             return
+        if old and old["rules"] != RULES and not (outcome.skip and outcome.skip.reason in PASSING):
+            self.renewed.add(item.key)
         rows = old["rows"] if old else []
         entry = {
             "source": item.source,
@@ -49,8 +60,12 @@ class Recorder:
             "size": item.size,
             "stamp": item.stamp,
             "rows": rows,
+            "digest": outcome.digest.value,
+            "pixels_start": outcome.digest.pixels_start,
+            "pixels_end": outcome.digest.pixels_end,
+            "identity": outcome.identity,
+            "rules": RULES,
         }
-        entry |= {"digest": outcome.digest, "identity": outcome.identity}
         if outcome.skip:
             self._skip(entry, old, outcome.skip)
         elif not rows and (original := self.kept.get(outcome.identity)) is not None:
@@ -58,6 +73,30 @@ class Recorder:
         else:
             self._forget(old)
             self._keep(entry, outcome.records)
+
+    def withdraw_members(self, archive: Item) -> None:
+        """Take back what was read from an archive that turned out to be corrupt."""
+        self.reopen()
+        for key in self.ledger.members(archive.key):
+            old = self.ledger.record(key)
+            if (
+                not old
+                or key in self._proven
+                or old["stamp"] != archive.stamp
+                or old["reason"] not in (None, "duplicate")
+            ):
+                continue
+            self._forget(old)
+            rows = [self._old_row(row) for row in old["rows"]]
+            for record in rows:
+                self._writer.retire_row(record)
+            counted = [record for record in rows if record["shard"] >= self._first_shard]
+            for record in counted:
+                self._report.note_images(record, -1)
+            self._report.files -= bool(counted)
+            self._report.bytes_out -= len(counted) * self.staged.plane_bytes
+            self._put(old | {"reason": "damaged", "detail": "its archive is corrupt", "duplicate_of": None})
+        self.reopen()
 
     def count_known(self, reason: str | None) -> None:
         """Count a file whose record still holds."""
@@ -71,8 +110,10 @@ class Recorder:
         if skip.reason != ARCHIVE:
             self._report.note_skip(entry["path"], skip.reason, detail)
         if old and old["reason"] is None:
-            if (old["size"], old["stamp"]) == (entry["size"], entry["stamp"]):
-                return  # it was only read again, and its planes are still right
+            same = (old["size"], old["stamp"]) == (entry["size"], entry["stamp"])
+            unseen = skip.reason == "unreadable" and not entry["stamp"]
+            if unseen or (same and (old["rules"] == RULES or skip.reason in PASSING)):
+                return  # as far as is known, its planes are still right
             self._forget(old)
             self._report.changed += 1
             for row in old["rows"]:
@@ -86,6 +127,9 @@ class Recorder:
         report = self._report
         rows = []
         written = 0
+        if old_rows and _is_another_patient(self._old_row(old_rows[0]), records[0]):
+            report.reused += 1
+            self.reused.append(entry["path"])
         for frame, record in enumerate(records):
             old = self._old_row(old_rows[frame]) if frame < len(old_rows) else None
             record.update(source=entry["source"], path=entry["path"], revision=0)
@@ -116,46 +160,14 @@ class Recorder:
             del self.kept[old["identity"]]
 
     def _old_row(self, row: int) -> Record:
-        return self._before.index.slice(row, 1).to_pylist()[0]
+        return self._writer.before.index.slice(row, 1).to_pylist()[0]
 
     def _put(self, entry: Record) -> None:
         self._writer.put_file(entry)
         self.recorded += 1
 
 
-class StagedPlanes:
-    """Moves planes from the file that a worker left for one batch into the cache."""
-
-    def __init__(self, writer: CacheWriter, adopt: bool) -> None:
-        self._writer = writer
-        self._adopt = adopt
-        self.plane_bytes = plane_bytes(writer.recipe)
-        self._part: Part | None = None
-        self._file: IO[bytes] | None = None
-        self._shard: int | None = None
-
-    def move_to(self, part: Part | None) -> None:
-        """Be done with the last batch's file, if this is another."""
-        if part == self._part:
-            return
-        if self._file:
-            self._file.close()
-        if self._part:
-            (self._writer.staging / self._part.file).unlink(missing_ok=True)
-        self._part = part
-        self._file = None
-        self._shard = None
-
-    def read(self, slot: int) -> bytes:
-        assert self._part is not None
-        self._file = self._file or open(self._writer.staging / self._part.file, "rb", buffering=0)  # noqa: SIM115
-        return os.pread(self._file.fileno(), self.plane_bytes, HEADER_BYTES + slot * self.plane_bytes)
-
-    def store(self, slot: int) -> tuple[int, int]:
-        """The shard and slot in the cache of a staged plane."""
-        if not self._adopt:
-            return self._writer.append_plane(self.read(slot))
-        assert self._part is not None
-        if self._shard is None:
-            self._shard = self._writer.adopt_shard(self._part)
-        return self._shard, slot
+def _is_another_patient(old: Record, new: Record) -> bool:
+    """Where anonymising has removed both IDs, another study counts as another patient."""
+    name = "patient_id" if old["patient_id"] or new.get("patient_id") else "study_uid"
+    return old[name] != new.get(name)

@@ -1,6 +1,7 @@
 """What an ingest did, for people and for programs."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,24 +17,49 @@ class Failure(NamedTuple):
 
 @dataclass
 class Report:
-    """`print(report)` gives the summary."""
+    """What an ingest did. `print(report)` gives the summary.
+
+    Attributes:
+        cache: The cache's folder.
+        dry_run: Whether the counts are only a forecast.
+        images: Planes that this run added or renewed.
+        rows: In the cache now.
+        files: Files that gave those planes.
+        unchanged: Files and whole archives that were cached already.
+        changed: Files whose rows got other pixels, or lost theirs.
+        skipped: Files, by reason.
+        flags: This run's planes, by flag.
+        modalities: This run's planes, by modality.
+        source_sizes: This run's planes, by their frames' height and width.
+        failures: The first few files that failed; `cache.skipped` has all.
+        bytes_in: Of the files that were read.
+        bytes_out: Of the planes that were written.
+        seconds: The run's duration.
+        advice: Sentences on what to do next.
+        reused: Files whose names held another patient before. Their rows now show the new one.
+
+    Example:
+        >>> report = dp.ingest("archive/", "cache/")
+        >>> report.images, report.skipped["duplicate"], report.failed
+    """
 
     cache: str
     dry_run: bool = False
-    images: int = 0  #: planes that this run added or renewed
-    rows: int = 0  #: in the cache now
-    files: int = 0  #: that gave those planes
-    unchanged: int = 0  #: files and whole archives that were cached already
-    changed: int = 0  #: files whose rows got other pixels, or lost theirs
-    skipped: Counter[str] = field(default_factory=Counter)  #: files, by reason
-    flags: Counter[str] = field(default_factory=Counter)  #: this run's planes, by flag
+    images: int = 0
+    rows: int = 0
+    files: int = 0
+    unchanged: int = 0
+    changed: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    flags: Counter[str] = field(default_factory=Counter)
     modalities: Counter[str] = field(default_factory=Counter)
     source_sizes: Counter[str] = field(default_factory=Counter)
-    failures: list[Failure] = field(default_factory=list)  #: the first few; `cache.skipped` has all
+    failures: list[Failure] = field(default_factory=list)
     bytes_in: int = 0
     bytes_out: int = 0
     seconds: float = 0.0
     advice: list[str] = field(default_factory=list)
+    reused: int = 0
 
     @property
     def failed(self) -> int:
@@ -45,7 +71,7 @@ class Report:
         """Whether the sources hold any image that is in the cache now."""
         return bool(self.rows and (self.files or self.unchanged or self.skipped["duplicate"]))
 
-    def note_images(self, record: dict[str, Any], number: int = 1) -> None:
+    def note_images(self, record: Mapping[str, Any], number: int = 1) -> None:
         self.images += number
         self.modalities[record.get("modality") or "unknown"] += number
         self.source_sizes[f"{record['source_height']} x {record['source_width']}"] += number
@@ -55,9 +81,14 @@ class Report:
     def note_skip(self, path: str, reason: str, detail: str) -> None:
         self.skipped[reason] += 1
         if reason in FAILURES and len(self.failures) < 10:
-            self.failures.append(Failure(path, reason, detail))
+            self.failures.append(Failure(path, reason, detail.partition("\n")[0]))
 
-    def to_dict(self) -> dict[str, Any]:
+    def drop_zeros(self) -> None:
+        for name in ("skipped", "flags", "modalities", "source_sizes"):
+            setattr(self, name, +getattr(self, name))
+
+    def to_dict(self) -> dict[str, object]:
+        """The report as JSON can hold it."""
         return vars(self) | {"failed": self.failed, "failures": [f._asdict() for f in self.failures]}
 
     def __str__(self) -> str:
@@ -72,6 +103,10 @@ class Report:
             ]
         if self.unchanged or self.changed:
             lines.append(f"Of the files cached before, {self.unchanged:,} had not changed and {self.changed:,} had.")
+        if self.reused:
+            lines.append(
+                f"{count(self.reused, 'file')} of those now {'holds' if self.reused == 1 else 'hold'} another patient."
+            )
         if self.images:
             lines += [f"Modalities:   {commonest(self.modalities)}", f"Source sizes: {commonest(self.source_sizes, 4)}"]
         lines += tally_lines("Skipped files", self.skipped, REASONS) + tally_lines("Flagged images", self.flags, FLAGS)

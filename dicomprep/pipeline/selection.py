@@ -78,7 +78,7 @@ def keywords(tags: Words) -> list[str]:
     """DICOM keywords in their standard spelling, from keywords in any case or from numbers."""
     if not tags:
         return []
-    from dicomprep.readers.header.parse import keyword_for
+    from dicomprep.readers.header.dictionary import keyword_for
 
     texts = [tags] if isinstance(tags, str) else tags
     return [
@@ -89,7 +89,7 @@ def keywords(tags: Words) -> list[str]:
 def _parse_condition(text: str) -> Condition:
     match = re.fullmatch(r"\s*([^=!<>]*[^=!<>\s,])\s*(!=|<=|>=|==?|<|>)(.*)", text)
     if match and (match[2][0] in "=!" or re.fullmatch(r"\s*-?\d+(\.\d+)?\s*", match[3])):
-        from dicomprep.readers.header.parse import is_numeric
+        from dicomprep.readers.header.dictionary import is_numeric
 
         keyword = keywords(match[1])[0]
         sign = match[2].replace("==", "=")

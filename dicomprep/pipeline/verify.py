@@ -1,13 +1,9 @@
-"""Checking a cache against its checksums, and rebuilding damaged rows from their sources."""
+"""`dp.verify`: checking a cache against its checksums."""
 
-import os
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -15,34 +11,44 @@ import xxhash
 from dicomprep.cache import shards
 from dicomprep.cache.manifest import Part, shard_number
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.writer import CacheWriter, writing
-from dicomprep.disk import PathLike, replacing
+from dicomprep.cache.writer import writing
+from dicomprep.disk import PathLike
 from dicomprep.limits import Limits
-from dicomprep.pipeline import finder
 from dicomprep.pipeline.ingest import cache_folder
-from dicomprep.pipeline.ledger import Key, Ledger
-from dicomprep.pipeline.recorder import StagedPlanes
+from dicomprep.pipeline.outdated import compare_with_sources
+from dicomprep.pipeline.repair import repair_shards
 from dicomprep.pipeline.workers.jobs import Job
-from dicomprep.pipeline.workers.pools import LocalPool
-from dicomprep.pixels.curves import Ramp
-from dicomprep.sources.items import Item
+from dicomprep.sources.access import Access
 from dicomprep.text import count, printable
 
 
 @dataclass
 class Verdict:
-    """`print(verdict)` explains it."""
+    """What `verify` found. `print(verdict)` explains it.
+
+    Attributes:
+        rows: In the cache.
+        problems: A sentence for each damaged shard.
+        damaged: Rows whose pixels are still wrong or missing.
+        repaired: Rows that were rebuilt.
+        outdated: Rows that an earlier release read, and whose pixels, geometry, flags or stack would now differ.
+        unchecked: Rows that may be outdated, but whose sources can't be read.
+    """
 
     rows: int
-    problems: list[str] = field(default_factory=list)  #: one for each damaged shard
-    damaged: list[int] = field(default_factory=list)  #: rows whose pixels are still wrong or missing
+    problems: list[str] = field(default_factory=list)
+    damaged: list[int] = field(default_factory=list)
     repaired: list[int] = field(default_factory=list)
+    outdated: list[int] = field(default_factory=list)
+    unchecked: list[int] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
+        """Whether the cache is intact. Outdated rows don't count against that."""
         return not self.problems and not self.damaged
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
+        """The verdict as JSON can hold it."""
         return vars(self) | {"ok": self.ok}
 
     def __str__(self) -> str:
@@ -52,11 +58,22 @@ class Verdict:
             lines.append(f"Damaged: {count(len(self.damaged), 'row')} of {self.rows:,}: {_spans(self.damaged)}.")
         if self.ok:
             lines.append(f"The cache is intact: {count(self.rows, 'row')}, and every checksum matches.")
+        if self.outdated:
+            lines.append(
+                f"This release would read {count(len(self.outdated), 'row')} differently: {_spans(self.outdated)}."
+            )
+        if self.unchecked:
+            lines.append(
+                f"An earlier release read {count(len(self.unchecked), 'row')} whose sources can't be compared now: "
+                f"{_spans(self.unchecked)}."
+            )
+        if self.outdated or self.unchecked:
+            lines.append("To renew them, run the ingest again with --renew. Rows keep their numbers.")
         return "\n".join(map(printable, lines))
 
 
 def _spans(rows: list[int], most: int = 50) -> str:
-    """Such as "3, 7-12"."""
+    """Row numbers in short, such as "3, 7-12"."""
     runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0])]
     words = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most]]
     return ", ".join(words + ["..."] * (len(runs) > most))
@@ -67,27 +84,37 @@ def verify(
     *,
     repair: bool = False,
     limits: Limits | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Verdict:
-    """Read every plane and compare it with its checksum. With `repair`, rebuild the damaged ones.
+    """Compare every plane of a cache with its checksum.
 
-    A row whose source is gone or has changed can't be rebuilt. It is marked stale, so that the rest of the
-    cache opens again, and the next ingest that finds the file fills it.
+    If an earlier release made the cache, the files that this one may read differently are compared with it too.
+
+    Args:
+        cache: Its folder.
+        repair: Rebuild damaged rows from their sources. A row whose source is gone or has changed is marked stale,
+            so that the rest of the cache opens again, and the next ingest that finds the file fills it.
+        limits: Bounds on one file's size and time.
+        storage_options: For fsspec, such as {"anon": True}.
+
+    Example:
+        >>> verdict = dp.verify("cache/")
+        >>> verdict.ok, verdict.damaged, verdict.outdated
     """
     folder = cache_folder(cache)
-    if not repair:
-        return _check(Snapshot(folder))[0]
+    snapshot = Snapshot(folder)
+    job = Job(snapshot.manifest.recipe, limits or Limits(), access=Access(dict(storage_options or {})))
+    verdict = _check_and_repair(folder, job) if repair else _check(snapshot)[0]
+    verdict.outdated, verdict.unchecked = compare_with_sources(Snapshot(folder) if repair else snapshot, job)
+    return verdict
+
+
+def _check_and_repair(folder: Path, job: Job) -> Verdict:
     with writing(folder, None) as writer:
         verdict, broken = _check(writer.before)
         if not broken:
             return verdict
-        job = Job(
-            writer.recipe,
-            limits or Limits(),
-            storage_options=dict(storage_options or {}),
-            staging=writer.staging,
-        )
-        lost = _repair(writer, job, verdict.damaged, broken)
+        lost = repair_shards(writer, replace(job, staging=writer.staging), verdict.damaged, broken)
     problems = ["These rows' sources are gone or changed, so they are stale until an ingest finds them."]
     return Verdict(verdict.rows, problems * bool(lost), sorted(lost), sorted(set(verdict.damaged) - lost))
 
@@ -105,7 +132,7 @@ def _check(snapshot: Snapshot) -> tuple[Verdict, list[Part]]:
     for part in snapshot.manifest.shards:
         whole = xxhash.xxh3_64()
         found = []
-        for plane in _planes(snapshot.folder / part.file, part.length, shards.plane_bytes(recipe)):
+        for plane in shards.read_planes(snapshot.folder / part.file, part.length, shards.plane_bytes(recipe)):
             whole.update(plane)
             found.append(shards.checksum(plane))
         rows = order[slice(*np.searchsorted(ordered, [shard_number(part), shard_number(part) + 1]))]
@@ -128,18 +155,6 @@ def _check(snapshot: Snapshot) -> tuple[Verdict, list[Part]]:
     return verdict, broken
 
 
-def _planes(path: Path, length: int, size: int) -> Iterator[bytes]:
-    """As many whole planes as can be read."""
-    try:
-        with path.open("rb") as file:
-            file.seek(shards.HEADER_BYTES)
-            while length and len(plane := file.read(size)) == size:
-                length -= 1
-                yield plane
-    except OSError:
-        return
-
-
 def _has_header(path: Path, part: Part, snapshot: Snapshot) -> bool:
     """A shard that is still growing may declare more planes than are committed."""
     recipe = snapshot.manifest.recipe
@@ -148,66 +163,3 @@ def _has_header(path: Path, part: Part, snapshot: Snapshot) -> bool:
     declared = found.partition(b"(")[2].partition(b",")[0]
     most = (path.stat().st_size - shards.HEADER_BYTES) // shards.plane_bytes(recipe)
     return declared.isdigit() and part.length <= int(declared) <= most and found == shards.header(recipe, int(declared))
-
-
-def _repair(writer: CacheWriter, job: Job, damaged: list[int], broken: list[Part]) -> set[int]:
-    """Write the broken shards anew, and return the rows that could not be rebuilt."""
-    records = writer.before.index.take(np.array(damaged, np.int64)).to_pylist()
-    size = shards.plane_bytes(job.recipe)
-    ledger = Ledger(writer.before.files, job)
-    with open(writer.staging / "rebuilt", "w+b") as rebuilt:
-        offsets = {}
-        for record, plane in _render_again(writer, job, ledger, records):
-            offsets[record["shard"], record["slot"]] = rebuilt.tell()
-            rebuilt.write(plane)
-        rebuilt.flush()
-        lost = [record for record in records if (record["shard"], record["slot"]) not in offsets]
-        for record in lost:
-            writer.retire_row(record)
-        for key in {(record["source"], record["path"]) for record in lost}:
-            writer.put_file((ledger.record(key) or {}) | {"reason": "unreadable", "detail": "not found for a repair"})
-        writer.commit()  # before the shards, whose holes are filled with zeros that no row may point to
-        for part in broken:
-            old = _planes(writer.folder / part.file, part.length, size)
-            with (
-                replacing(writer.folder / part.file) as path,
-                closing(shards.ShardWriter(path, job.recipe)) as new,
-            ):
-                for slot in range(part.length):
-                    plane = next(old, bytes(size))
-                    offset = offsets.get((shard_number(part), slot))
-                    new.append(plane if offset is None else os.pread(rebuilt.fileno(), size, offset))
-                writer.manifest.shards[writer.manifest.shards.index(part)] = new.flush()._replace(file=part.file)
-    writer.compact()
-    return {record["row"] for record in lost}
-
-
-def _render_again(
-    writer: CacheWriter, job: Job, ledger: Ledger, records: list[dict[str, Any]]
-) -> Iterator[tuple[dict[str, Any], bytes]]:
-    """Each record whose source still gives the very same plane, with that plane."""
-    by_file: dict[Key, dict[int, dict[str, Any]]] = defaultdict(dict)
-    for record in records:
-        by_file[record["source"], record["path"]][record["frame"]] = record
-    first_rows = {row: key for key in by_file for row in ((ledger.record(key) or {})["rows"])[:1]}
-    for copy, _, row in ledger.duplicates():  # a copy will do where its original is gone
-        if row in first_rows:
-            by_file[copy] = by_file[first_rows[row]]
-
-    def items() -> Iterator[Item]:
-        for item in finder.find(by_file, writer.manifest.sources, job):
-            item.cached = True
-            if job.recipe.scope == "series":
-                ranged = (r for r in by_file[item.key].values() if r["window_low"] is not None)
-                item.ranges = {r["frame"]: Ramp(r["window_low"], r["window_high"]) for r in ranged}
-            yield item
-
-    staged = StagedPlanes(writer, adopt=False)
-    with closing(LocalPool()) as pool:
-        for item, outcome in pool.map(job, "convert", items()):
-            staged.move_to(outcome.staged)
-            for new in outcome.records:
-                if (old := by_file[item.key].get(new["frame"])) and old["checksum"] == new["checksum"]:
-                    yield old, staged.read(new["slot"])
-            item.release()
-    staged.move_to(None)

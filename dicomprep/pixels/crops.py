@@ -1,16 +1,16 @@
 """The CPU kernels that carry out a place and a bend, as `space/warps.py` defines them."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import wide_vectors
 from dicomprep.pixels.kernels import band_and_room, blend_columns
 from dicomprep.pixels.lines import LINE
 from dicomprep.space.warps import MODES
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _weights(low: float, high: float, size: int, length: int, flip: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each output pixel's first source pixel and its weights, all within the plane."""
     step = (high - low) / size
@@ -38,7 +38,7 @@ def _weights(low: float, high: float, size: int, length: int, flip: bool) -> tup
     return starts, weights
 
 
-@njit(nogil=True, cache=True, fastmath={"contract"})
+@kernel(nogil=True, fastmath={"contract"})
 def resample(plane: NDArray, place: NDArray[np.float64], out: NDArray[np.float32]) -> None:
     """Resize and flip a box of the plane into `out`."""
     wide_vectors()
@@ -87,7 +87,7 @@ def resample(plane: NDArray, place: NDArray[np.float64], out: NDArray[np.float32
                 out[top + i, x] = done[i, x]
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _waves(length: int) -> NDArray[np.float32]:
     """Each mode of a bend, at the centres of `length` pixels."""
     waves = np.empty((MODES, length), np.float32)
@@ -97,7 +97,7 @@ def _waves(length: int) -> NDArray[np.float32]:
     return waves
 
 
-@njit(nogil=True, cache=True, fastmath={"contract"})
+@kernel(nogil=True, fastmath={"contract"})
 def _trace_row(
     y: int, place: NDArray[np.float64], bend: NDArray[np.float32], down: NDArray, across: NDArray, points: NDArray
 ) -> None:
@@ -123,7 +123,7 @@ def _trace_row(
         dx[x] = turned
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def turn(image: NDArray[np.float32], place: NDArray[np.float64], bend: NDArray[np.float32]) -> None:
     """Rotate, shear and bend an image in place. `bend` is (2, MODES, MODES), or empty."""
     height, width = image.shape
@@ -149,7 +149,7 @@ def turn(image: NDArray[np.float32], place: NDArray[np.float64], bend: NDArray[n
             image[y, x] = upper + np.float32(v - top) * (lower - upper)
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def pick_nearest(masks: NDArray, place: NDArray[np.float64], bend: NDArray[np.float32], out: NDArray) -> None:
     """Warp (K, H, W) masks into (K, h, w) by nearest neighbour, with 0 where the image shows nothing."""
     count, height, width = out.shape

@@ -7,10 +7,11 @@ import numpy as np
 import xxhash
 
 from dicomprep.pixels.curves import Lut, Rescale, Voi
+from dicomprep.space.geometry import Turn
 
 
-class Offer(NamedTuple):
-    """A window or VOI LUT that a file offers."""
+class Preset(NamedTuple):
+    """A window or VOI LUT that a file comes with."""
 
     kind: str  # "lut" or "window"
     name: str
@@ -25,11 +26,14 @@ class Frame:
     bits: int
     signed: bool = False
     modality: Rescale | Lut = Rescale()
-    offers: tuple[Offer, ...] = ()
+    presets: tuple[Preset, ...] = ()
     invert: bool = False
     padding: tuple[float, float] | None = None
     colour: bool = False  # then `modality` gives luma from 0 to 1, and no window applies
     aspect: float = 1.0  # a pixel's height over its width
+    spacing: tuple[float, float] | None = None  # millimetres between rows, and between columns
+    turn: Turn = Turn()  # to the usual display, under `orient`
+    suv_factor: float | None = None  # from modality values, under window="suv"
     # A frame decoded at lower resolution: source pixel edge x lies at (x + shift) / reduction.
     reduction: int = 1
     shift: float = 0.0
@@ -58,10 +62,15 @@ class Frame:
         spare = 8 * self.words.itemsize - self.bits
         return (self.words.view(f"{'i' if self.signed else 'u'}{self.words.itemsize}") << spare) >> spare
 
-    def fingerprint(self) -> int:
-        """A hash that is equal for equal pixels, whichever decoder gave them."""
+    def fingerprint(self, as_in_file: int | None = None) -> int:
+        """A hash that is equal for equal pixels, whichever decoder gave them.
+
+        `as_in_file` is the hash of the file's own words. It serves if `words` is still a view of those.
+        """
         # Decoders differ in whether they extend the sign into the spare bits.
         words = self.stored() if self.signed and self.bits < 8 * self.words.itemsize else self.words
+        if as_in_file is not None and not words.flags.writeable:
+            return as_in_file
         return xxhash.xxh3_64_intdigest(np.ascontiguousarray(words).data)
 
 

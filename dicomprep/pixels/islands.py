@@ -1,11 +1,12 @@
 """The connected parts of a mask."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from dicomprep.jit import kernel
 
-@njit(nogil=True, cache=True)
+
+@kernel(nogil=True)
 def island_boxes(mask: NDArray[np.bool_]) -> list[tuple[int, int, int, int]]:
     """The box around each part, in reading order. Pixels that touch at a corner are connected."""
     height, width = mask.shape

@@ -6,6 +6,7 @@ None of the arithmetic is reordered or contracted, so every machine gives the sa
 import numpy as np
 from numba import njit
 
+from dicomprep.jit import kernel
 from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.intrinsics import wide_vectors
 from dicomprep.pixels.lines import LINE, load, repeat, store, transpose
@@ -24,7 +25,7 @@ def kernel_input(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     return words, np.array([(1 << frame.bits) - 1, -lowest, *padding], np.int32)
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def extremes(words: np.ndarray, coding: np.ndarray) -> tuple[int, int]:
     """The lowest and highest value outside the padding; crossed if all is padding."""
     wide_vectors()
@@ -54,7 +55,7 @@ def extremes(words: np.ndarray, coding: np.ndarray) -> tuple[int, int]:
     return int(low), int(high)
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def tally(words: np.ndarray, coding: np.ndarray) -> np.ndarray:
     """How often each value occurs."""
     mask = np.uint32(coding[0])
@@ -65,7 +66,7 @@ def tally(words: np.ndarray, coding: np.ndarray) -> np.ndarray:
     return counts
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def aligned_rows(height: int, width: int) -> np.ndarray:
     """Zeros, with each row widened to begin on a cache line, so that no vector straddles two."""
     stride = -(-width // LINE) * LINE
@@ -74,7 +75,7 @@ def aligned_rows(height: int, width: int) -> np.ndarray:
     return room[skip : skip + height * stride].reshape(height, stride)
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _tone_row(words: np.ndarray, y: int, coding: np.ndarray, curve: np.ndarray, ring: np.ndarray, slot: int) -> None:
     """`curve` is a table with an entry per value, or else a ramp's whole pivot, gain and offset."""
     wide_vectors()
@@ -127,14 +128,14 @@ def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndar
             store(band, row * width + x, load(band, row * width + x) + load(ring, a + x) * wa)
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def band_and_room(source_width: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `band`, `room` and `done` of `blend_columns`."""
     band = aligned_rows(LINE, source_width)
     return band, aligned_rows(band.shape[1] + LINE, LINE), aligned_rows(LINE, width)
 
 
-@njit(nogil=True, cache=True, fastmath=False)  # or it would take on the flags of its first caller
+@kernel(nogil=True, fastmath=False)  # or it would take on the flags of its first caller
 def blend_columns(
     band: np.ndarray, starts: np.ndarray, weights: np.ndarray, room: np.ndarray, done: np.ndarray
 ) -> None:
@@ -156,7 +157,7 @@ def blend_columns(
         transpose(room, width * LINE, LINE, done, first, done.shape[1])
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def tone_and_resize(
     words: np.ndarray,
     coding: np.ndarray,
@@ -190,7 +191,7 @@ def tone_and_resize(
     return out
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def describe(plane: np.ndarray, top: int) -> tuple[int, int, int]:
     """The sum, the sum of squares, and the number of pixels at 0 or `top`."""
     total = squares = clipped = 0

@@ -12,10 +12,22 @@ from dicomprep.recipe import Recipe
 
 
 class Histogram(NamedTuple):
-    """Modality values outside the padding, in any order, and how often each occurs."""
+    """Modality values outside the padding, in rising order, in bins that reach from a lowest to a highest value."""
 
-    values: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray  #: equal to `lows` unless bins were merged
     counts: np.ndarray
+
+    def merged(self, bins: int, focus: Sequence[Ramp] | None = None) -> "Histogram":
+        """With about `bins` bins; or with that many in each range of `focus`, and one between those."""
+        spans = [(0, len(self.lows))]
+        if focus is not None:
+            spans = [(int(self.lows.searchsorted(r.low)), int(self.lows.searchsorted(r.high, "right"))) for r in focus]
+        if not self.lows.size or (focus is None and self.lows.size <= bins):
+            return self
+        cuts = [np.linspace(start, stop, bins + 1).astype(np.int64) for start, stop in spans]
+        edges = np.unique(np.concatenate([[0, len(self.lows)], *cuts]))
+        return Histogram(self.lows[edges[:-1]], self.highs[edges[1:] - 1], np.add.reduceat(self.counts, edges[:-1]))
 
 
 def measure(frame: Frame, recipe: Recipe) -> Histogram:
@@ -26,7 +38,7 @@ def measure(frame: Frame, recipe: Recipe) -> Histogram:
     if frame.is_narrow and ends_only:
         low, high = kernels.extremes(*kernels.kernel_input(frame))
         stored = np.array([low + lowest, high + lowest] if low <= high else [], np.float64)
-        return Histogram(frame.modality(stored), np.ones(len(stored), np.int64))
+        return _in_order(frame.modality(stored), np.ones(len(stored), np.int64))
     if frame.is_narrow:
         counts = kernels.tally(*kernels.kernel_input(frame))
         present = np.flatnonzero(counts)
@@ -38,22 +50,43 @@ def measure(frame: Frame, recipe: Recipe) -> Histogram:
     kept = np.flatnonzero(np.isfinite(stored) & ~is_padding(stored, frame.padding))
     if ends_only and kept.size:
         kept = kept[[0, -1]]
-    return Histogram(frame.modality(stored[kept]), counts[kept])
+    return _in_order(frame.modality(stored[kept]), counts[kept])
+
+
+def _in_order(values: np.ndarray, counts: np.ndarray) -> Histogram:
+    order = np.argsort(values, kind="stable")
+    values = values[order]
+    return Histogram(values, values, counts[order])
+
+
+def doubts(histograms: Sequence[Histogram], recipe: Recipe) -> list[Ramp]:
+    """The ranges in which merged bins leave the recipe's percentiles open. With none, `data_range` is exact."""
+    if recipe.window != "percentile" or all(np.array_equal(h.lows, h.highs) for h in histograms):
+        return []
+    lowest = _at_ranks([h.lows for h in histograms], histograms, recipe)[0].ravel().tolist()
+    highest = _at_ranks([h.highs for h in histograms], histograms, recipe)[0].ravel().tolist()
+    return [] if lowest == highest else [Ramp(low, high) for low, high in zip(lowest, highest, strict=True)]
 
 
 def data_range(histograms: Sequence[Histogram], recipe: Recipe) -> Ramp:
     """The ramp between the recipe's percentiles, as `np.percentile` defines them, or else min and max."""
-    values = np.concatenate([histogram.values for histogram in histograms])
-    if not values.size:
+    histograms = [histogram for histogram in histograms if histogram.counts.size]
+    if not histograms:
         return Ramp(0.0, 0.0)
     if recipe.window == "percentile":
-        order = np.argsort(values)
-        ends = np.cumsum(np.concatenate([histogram.counts for histogram in histograms])[order])
-        ranks = np.array(recipe.percentiles) / 100 * (ends[-1] - 1)
-        below, above = (
-            values[order[np.searchsorted(ends, rank, side="right")]] for rank in (np.floor(ranks), np.ceil(ranks))
-        )
-        low, high = below + (above - below) * (ranks % 1)
+        (below, above), fractions = _at_ranks([histogram.lows for histogram in histograms], histograms, recipe)
+        low, high = below + (above - below) * fractions
         if low < high:  # else the image is nearly all background, and only min and max show the rest
             return Ramp(float(low), float(high))
-    return Ramp(float(values.min()), float(values.max()))
+    return Ramp(float(min(h.lows[0] for h in histograms)), float(max(h.highs[-1] for h in histograms)))
+
+
+def _at_ranks(
+    edges: list[np.ndarray], histograms: Sequence[Histogram], recipe: Recipe
+) -> tuple[np.ndarray, np.ndarray]:
+    """With each bin's pixels at one of its edges: the values below and above each percentile, and how far between."""
+    values = np.concatenate(edges)
+    order = np.argsort(values, kind="stable")
+    ends = np.cumsum(np.concatenate([histogram.counts for histogram in histograms])[order])
+    ranks = np.array(recipe.percentiles) / 100 * (ends[-1] - 1)
+    return values[order[np.searchsorted(ends, [np.floor(ranks), np.ceil(ranks)], side="right")]], ranks % 1

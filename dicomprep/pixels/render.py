@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dicomprep.errors import Skip
 from dicomprep.pixels import kernels
 from dicomprep.pixels.curves import Ramp, Rescale, Tone
 from dicomprep.pixels.filters import axis_weights
 from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.tone import Choice, choose_tone
 from dicomprep.recipe import Recipe
-from dicomprep.space.geometry import Box, Geometry, Turn, fit_box
+from dicomprep.space.geometry import Box, Geometry, Turn, fit_box, scale_box
 
 _SURVEY_SIDE = 512  # trimming and flipping look at a copy of about this size, which also averages noise out
 _BACKGROUND = 0.02  # how far above the darkest value a pixel still counts as empty
@@ -28,20 +29,32 @@ def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Ren
     """Tone, crop, resize and round a frame."""
     choice = choose_tone(frame, recipe, stack_range)
     source = _kernel_source(frame, choice.tone)
-    box, flipped = _find_content(frame, source, recipe)
-    geometry = fit_box(box, frame.aspect, recipe.shape, recipe.fit, Turn(flipped))
+    box, turn = _find_content(frame, source, recipe)
+    geometry = place_frame(frame, box, turn, recipe)
     top = 255 if recipe.dtype == "uint8" else 65535
-    picture = _resize(frame, source, geometry[:4], geometry.inner, recipe.filter, top)
+    picture = turn.apply(_resize(frame, source, geometry[:4], geometry.scaled, recipe.filter, top))
     plane = np.zeros(recipe.shape, recipe.dtype)
-    _picture_in(plane, geometry)[...] = picture[:, ::-1] if flipped else picture
+    geometry.picture_in(plane)[...] = picture
     return Rendered(plane, geometry, choice)
+
+
+def place_frame(frame: Frame, box: Box, turn: Turn, recipe: Recipe) -> Geometry:
+    """Where a box of the frame goes in its plane."""
+    if recipe.spacing is None:
+        return fit_box(box, frame.aspect, recipe.shape, recipe.fit, turn)
+    if (
+        frame.spacing is None
+        or not 1e-3 <= min(frame.spacing) / recipe.spacing <= max(frame.spacing) / recipe.spacing <= 1e3
+    ):
+        raise Skip("missing-tag", "the recipe's spacing needs PixelSpacing (0028,0030), which is missing or absurd")
+    return scale_box(box, (frame.spacing[0] / recipe.spacing, frame.spacing[1] / recipe.spacing), recipe.shape, turn)
 
 
 def statistics(rendered: Rendered) -> tuple[float, float, list[str]]:
     """The plane's mean and deviation on the scale 0..1, and the flags that its pixels earn."""
     plane = rendered.plane
     top = (1 << 8 * rendered.plane.itemsize) - 1
-    picture = np.ascontiguousarray(_picture_in(plane, rendered.geometry))
+    picture = np.ascontiguousarray(rendered.geometry.picture_in(plane))
     total, squares, clipped = kernels.describe(picture, top)
     flags = []
     if squares * picture.size == total * total:
@@ -49,11 +62,6 @@ def statistics(rendered: Rendered) -> tuple[float, float, list[str]]:
     elif clipped >= _SATURATED * picture.size:
         flags.append("saturated")
     return total / plane.size / top, math.sqrt(squares * plane.size - total * total) / plane.size / top, flags
-
-
-def _picture_in(plane: np.ndarray, geometry: Geometry) -> np.ndarray:
-    height, width = geometry.inner
-    return plane[geometry.pad_y : geometry.pad_y + height, geometry.pad_x : geometry.pad_x + width]
 
 
 def _kernel_source(frame: Frame, tone: Tone) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -99,12 +107,12 @@ def _resize(
     return kernels.tone_and_resize(words, coding, curve, *rows, *columns, float(top))
 
 
-def _find_content(frame: Frame, source: tuple[np.ndarray, ...], recipe: Recipe) -> tuple[Box, bool]:
-    """The box to keep, and whether to mirror it so that its brighter half lies on the recipe's side."""
+def _find_content(frame: Frame, source: tuple[np.ndarray, ...], recipe: Recipe) -> tuple[Box, Turn]:
+    """The box to keep, and the turn, with a mirror where that brings the brighter half to the recipe's side."""
     height, width = frame.shape
     box: Box = (0.0, 0.0, float(width), float(height))
     if not recipe.trim and recipe.flip == "none":
-        return box, False
+        return box, frame.turn
     cell = max(1, max(height, width) // _SURVEY_SIDE)
     small = _resize(frame, source, box, (-(-height // cell), -(-width // cell)), "bilinear", 65535)
     small = small.astype(np.float64) - small.min()
@@ -120,7 +128,9 @@ def _find_content(frame: Frame, source: tuple[np.ndarray, ...], recipe: Recipe) 
             float(min(math.ceil((xs[-1] + 1) * step_x), width)),
             float(min(math.ceil((ys[-1] + 1) * step_y), height)),
         )
-        small = small[:, xs[0] : xs[-1] + 1]
-    profile = small.sum(axis=0)
+        rows = slice(ys[0], ys[-1] + 1)
+        small = small[rows] if frame.turn.transposed else small[:, xs[0] : xs[-1] + 1]
+    profile = frame.turn.apply(small).sum(axis=0)
     lean = profile @ (np.arange(profile.size) - (profile.size - 1) / 2)
-    return box, bool({"none": False, "left": lean > 0, "right": lean < 0}[recipe.flip])
+    mirror = {"none": False, "left": lean > 0, "right": lean < 0}[recipe.flip]
+    return box, frame.turn.mirrored() if mirror else frame.turn

@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
+from dicomprep.errors import Skip
 from dicomprep.pixels.curves import Ramp, Rescale, Tone, Voi, window
-from dicomprep.pixels.frame import Frame, Offer
-from dicomprep.pixels.hounsfield import HU_HIGH, HU_LOW
+from dicomprep.pixels.frame import Frame, Preset
 from dicomprep.pixels.ranges import data_range, measure
+from dicomprep.pixels.units import SCALES
 from dicomprep.recipe import CT_WINDOWS, Recipe
 
 
 class Choice(NamedTuple):
+    """A frame's tone, and how it was chosen."""
+
     tone: Tone
     rule: str  # what the index records as `window_rule`
     flags: tuple[str, ...] = ()
@@ -18,20 +21,26 @@ class Choice(NamedTuple):
 def fixed_tone(frame: Frame, recipe: Recipe) -> Choice | None:
     """The tone where the recipe and the header settle it, and None where it depends on the pixels."""
     rule = recipe.window
+    if rule == "suv":
+        if frame.suv_factor is None or frame.colour:
+            raise Skip("missing-tag", "SUV needs a grey DICOM image with Units (0054,1001)")
+        return Choice(
+            Tone(frame.modality, Ramp(0.0, SCALES["suv"].high / frame.suv_factor), False, frame.padding), "suv"
+        )
     if frame.colour:
         return Choice(Tone(frame.modality, Ramp(0.0, 1.0)), "colour")
     if rule == "hu":
-        return Choice(Tone(frame.modality, Ramp(HU_LOW, HU_HIGH), False, frame.padding), "hu")
+        return Choice(Tone(frame.modality, Ramp(SCALES["hu"].low, SCALES["hu"].high), False, frame.padding), "hu")
     if isinstance(rule, tuple):
         return Choice(_tone(frame, window(*rule)), "explicit")
     if rule in CT_WINDOWS:
         return Choice(_tone(frame, window(*CT_WINDOWS[rule])), rule)
     if rule == "full" and frame.words.dtype.kind != "f":
         return Choice(Tone(Rescale(), Ramp(*frame.stored_range), frame.invert, frame.padding), "full")
-    if rule == "auto" and frame.offers:
-        chosen = _pick(frame.offers, recipe.voi)
-        offer = chosen or frame.offers[0]
-        return Choice(_tone(frame, offer.curve), offer.kind, () if chosen else ("voi-missing",))
+    if rule == "auto" and frame.presets:
+        chosen = _pick(frame.presets, recipe.voi)
+        preset = chosen or frame.presets[0]
+        return Choice(_tone(frame, preset.curve), preset.kind, () if chosen else ("voi-missing",))
     return None
 
 
@@ -49,11 +58,11 @@ def _tone(frame: Frame, voi: Voi) -> Tone:
     return Tone(frame.modality, voi, frame.invert, frame.padding)
 
 
-def _pick(offers: tuple[Offer, ...], voi: str) -> Offer | None:
+def _pick(presets: tuple[Preset, ...], voi: str) -> Preset | None:
     kind, _, which = voi.partition(":")
     if kind == "first":
-        return offers[0]
+        return presets[0]
     if kind == "name":
-        return next((offer for offer in offers if offer.name.lower() == which.strip()), None)
-    of_kind = [offer for offer in offers if offer.kind == kind]
+        return next((preset for preset in presets if preset.name.lower() == which.strip()), None)
+    of_kind = [preset for preset in presets if preset.kind == kind]
     return of_kind[int(which) - 1] if int(which) <= len(of_kind) else None

@@ -10,6 +10,7 @@ import numpy as np
 from numba import carray, njit
 from numpy.typing import NDArray
 
+from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import pointer, prefetch, wide_vectors
 from dicomprep.space.stacks import (
     BOTTOM,
@@ -44,7 +45,7 @@ _i: Any = np.int32
 _u = np.uint64
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def sample(
     addresses: Addresses, word: np.integer, shape: Shape, slices: Table, grid: Table, out: Floats, z0: int
 ) -> None:
@@ -87,7 +88,7 @@ def _tap(position: float, first: float, last: float, length: int) -> tuple[int, 
     return pixel, held - _f(pixel), abs(position - held) <= _f(REACH)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel(nogil=True, error_model="numpy")
 def _sample_anywhere(
     addresses: Addresses, word: np.integer, shape: Shape, slices: Table, matrix: Table, out: Floats
 ) -> None:
@@ -113,7 +114,7 @@ def _sample_anywhere(
         out[z, y, x] = total
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST, error_model="numpy")
+@kernel(nogil=True, fastmath=_FAST, error_model="numpy")
 def _sample_aligned(
     addresses: Addresses, word: np.integer, shape: Shape, slices: Table, matrix: Table, out: Floats
 ) -> None:
@@ -167,7 +168,7 @@ def _sample_aligned(
                 out[z, y, x] = line[left] * shares[0, x] + line[left + _u(1)] * shares[1, x]
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST, error_model="numpy")
+@kernel(nogil=True, fastmath=_FAST, error_model="numpy")
 def _sample_turned(
     addresses: Addresses,
     word: np.integer,
@@ -202,7 +203,7 @@ def _sample_turned(
             _blend(pairs, shares, word, flat[z, start : start + count])
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST, error_model="numpy")
+@kernel(nogil=True, fastmath=_FAST, error_model="numpy")
 def _place(
     within: Floats,
     start: int,
@@ -248,7 +249,7 @@ def _pair_at(address: int, word: np.integer) -> np.uint32:
     return pointer(address, np.uint32(0))[0]
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _fetch(
     addresses: Addresses,
     word: np.integer,
@@ -274,7 +275,7 @@ def _between(pair: np.uint32, share: float, word: np.integer) -> np.float32:
     return first + (_f(_i(pair >> np.iinfo(word).bits)) - first) * share
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@kernel(nogil=True, fastmath=_FAST)
 def _blend(pairs: NDArray[np.uint32], shares: Floats, word: np.integer, out: Floats) -> None:
     wide_vectors()
     for i in range(len(out)):
@@ -286,7 +287,7 @@ def _blend(pairs: NDArray[np.uint32], shares: Floats, word: np.integer, out: Flo
         out[i] = (below + (above - below) * shares[2, i]) * shares[3, i]
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def round_into(values: Floats, out: NDArray[np.unsignedinteger]) -> None:
     """Round contiguous values that lie within the range of `out`."""
     source = values.ravel()

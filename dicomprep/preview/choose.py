@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.stacks import COLUMNS, Stack, find_stacks
+from dicomprep.cache.stacks import Stack
 from dicomprep.glossary import FLAGS
 
 OUTLIER = "outlier"
@@ -81,5 +82,5 @@ def choose_stacks(cache: Cache, most: int) -> list[Stack]:
     stacks = []
     for place in np.argsort(-counts.field("counts").to_numpy(), kind="stable")[: 4 * most]:
         records = index.filter(pc.equal(series, counts.field("values")[int(place)])).slice(0, 20_000).to_pylist()
-        stacks.append(max(find_stacks(records), key=len))
+        stacks.append(max(group_rows(records).stacks, key=len))
     return sorted((stack for stack in stacks if len(stack) > 1), key=lambda s: (not s.gaps, -len(s)))[:most]

@@ -14,9 +14,9 @@ from dicomprep.cache.shards import map_planes
 from dicomprep.errors import DicomprepError
 from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.pipeline.workers.pools import LocalPool, Pool
+from dicomprep.pipeline.workers.survey import survey_all
 from dicomprep.preview.pictures import Tile, picture
 from dicomprep.recipe import Recipe
-from dicomprep.sources.archives import survey_all
 from dicomprep.sources.items import Item
 from dicomprep.sources.listing import Lister
 from dicomprep.sources.picks import resolve
@@ -29,8 +29,8 @@ def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, jo
     tiles: dict[str, list[Tile]] = {}
     with tempfile.TemporaryDirectory() as scratch, closing(LocalPool(1)) as pool:
         job = replace(job, staging=Path(scratch))
-        lister = Lister(job.storage_options)
-        picks = resolve(sources, job.storage_options)
+        lister = Lister(job.access)
+        picks = resolve(sources, job.access)
         listed = list(islice((item for pick in picks for item in lister.list(0, pick)), _CANDIDATES))
         random.Random(0).shuffle(listed)
         for item in (item for item, outcome in survey_all(listed, job, pool) if not outcome.skip):

@@ -14,7 +14,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.cache.stacks import Stack
 from dicomprep.cache.summary import Summary
 from dicomprep.glossary import FAILURES, REASONS
-from dicomprep.pixels.hounsfield import to_hu
+from dicomprep.pixels.units import to_hu
 from dicomprep.preview.choose import MEANINGS, ROUTINE, choose_rows, choose_stacks
 from dicomprep.preview.pictures import HU_NOTE, Tile, data_url, picture
 from dicomprep.text import byte_size, count, printable

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dicomprep.pixels.curves import window
-from dicomprep.pixels.hounsfield import to_hu
+from dicomprep.pixels.units import to_hu
 from dicomprep.recipe import CT_WINDOWS, Recipe
 from dicomprep.text import printable
 

@@ -18,6 +18,7 @@ from dicomprep.preview.compare import compare
 from dicomprep.preview.page import cache_page, comparison_page
 from dicomprep.preview.pictures import HU_NOTE, Tile, contact_sheet, picture
 from dicomprep.recipe import Recipe
+from dicomprep.sources.access import Access
 
 
 def write_preview(
@@ -33,7 +34,7 @@ def write_preview(
     as_sheet = path.suffix.lower() == ".png"
     most = None if most is None else whole("--count", most)
     if not any(is_cache(Path(source)) for source in sources):
-        job = Job(Recipe(), selection=Selection.parse(formats), storage_options=options)
+        job = Job(Recipe(), selection=Selection.parse(formats), access=Access(options))
         result = _comparison(sources, {name: Recipe.load(name) for name in recipes}, most or 6, job, as_sheet)
     elif len(sources) > 1 or recipes:
         raise SettingError("A cache is previewed alone, with its own recipe. To try recipes, name its sources.")

@@ -4,7 +4,7 @@ import io
 import mmap
 import zlib
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import xxhash
 
@@ -13,6 +13,19 @@ from dicomprep.errors import Skip
 IN_MEMORY = 32 << 20  # smaller files are read in one go; larger ones frame by frame
 _WORTH_MAPPING = 1 << 20
 _CHUNK = 4 << 20
+
+
+class Digest(NamedTuple):
+    """A hash of a file's bytes, and where its pixels lie if they were hashed on their own."""
+
+    value: int
+    pixels_start: int | None = None
+    pixels_end: int | None = None
+    of_pixels: int | None = None
+
+    @property
+    def pixels(self) -> slice | None:
+        return None if self.pixels_start is None else slice(self.pixels_start, self.pixels_end)
 
 
 class Blob:
@@ -56,21 +69,33 @@ class Blob:
         if self.size is not None and end > self.size:
             raise Skip("truncated", f"the file is truncated: it has {self.size:,} of at least {end:,} bytes")
 
-    def digest(self) -> int:
-        """A 64-bit hash of all the bytes."""
+    def digest(self, pixels: slice | None = None) -> Digest:
+        """Hash all the bytes. With `pixels`, that part is hashed on its own, and its hash seeds that of the rest."""
+        if pixels is not None and self.data is not None:
+            data = memoryview(self.data)
+            part = xxhash.xxh3_64_intdigest(data[pixels])
+            state = xxhash.xxh3_64(data[: pixels.start], seed=part)
+            state.update(data[pixels.stop :])
+            return Digest(state.intdigest(), pixels.start, pixels.stop, part)
         if self.data is not None:
-            return xxhash.xxh3_64_intdigest(self.data)
+            return Digest(xxhash.xxh3_64_intdigest(self.data))
         state = xxhash.xxh3_64()
         self.stream.seek(0)
         while chunk := self.stream.read(_CHUNK):
             state.update(chunk)
-        return state.intdigest()
+        return Digest(state.intdigest())
+
+    def finish(self) -> None:
+        """Read the last of an inflated stream, which checks its CRC. A bomb behind the pixels is left alone."""
+        if self.size is None:
+            self.stream.read(_CHUNK)
 
 
-class _Derived(io.RawIOBase):
+class Derived(io.RawIOBase):
     """A seekable stream computed from the bytes of another."""
 
     position = 0
+    size = 0
 
     def readable(self) -> bool:
         return True
@@ -79,23 +104,20 @@ class _Derived(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (self.position if whence == io.SEEK_CUR else 0)
+        self.position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}[whence]
         return self.position
 
 
-class _Span(_Derived):
+class _Span(Derived):
     def __init__(self, stream: IO[bytes], start: int, size: int) -> None:
         self.stream = stream
         self.start = start
         self.size = size
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return super().seek(self.size + offset) if whence == io.SEEK_END else super().seek(offset, whence)
-
     def readall(self) -> bytes:
         return self._take(self.size)
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         data = self._take(len(buffer))
         buffer[: len(data)] = data
         return len(data)
@@ -107,7 +129,7 @@ class _Span(_Derived):
         return data
 
 
-class _Inflated(_Derived):
+class _Inflated(Derived):
     """Only what is read gets inflated, so a bomb behind the pixels costs nothing. Going back starts over."""
 
     def __init__(self, blob: Blob, start: int, window_bits: int) -> None:
@@ -121,7 +143,7 @@ class _Inflated(_Derived):
         self.consumed = self.start
         self.produced = 0
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         if self.position < self.produced:
             self._rewind()
         while self.produced < self.position:

@@ -1,105 +1,151 @@
 """A DICOM file as an `Image`."""
 
-from typing import Any
-
-import numpy as np
-
+from dicomprep.cache.schema import Record
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame
 from dicomprep.readers.blob import Blob
-from dicomprep.readers.decode import codecs, reduced, streams
-from dicomprep.readers.decode.fragments import ITEM, Fragments
+from dicomprep.readers.decode import codecs, reduced, streams, syntaxes
+from dicomprep.readers.decode.fragments import ITEM, STREAM_STARTS, BareStream, Fragments
 from dicomprep.readers.decode.native import NativePixels
 from dicomprep.readers.header import columns
+from dicomprep.readers.header.dictionary import tag_for, uid_name
 from dicomprep.readers.header.display import make_frame
 from dicomprep.readers.header.groups import Groups
 from dicomprep.readers.header.layout import Decoded, read_layout
-from dicomprep.readers.header.parse import CUT_SHORT, Parsed, parse, tag_for, uid_name
-from dicomprep.readers.header.scan import UNDEFINED
-from dicomprep.readers.image import Image
+from dicomprep.readers.header.parse import CUT_SHORT, Parsed, parse
+from dicomprep.readers.header.walk import UNDEFINED, Head
+from dicomprep.readers.image import Image, note_repairs
 from dicomprep.recipe import Recipe
+from dicomprep.space.geometry import Turn
 
-_NATIVE = ("", "1.2.840.10008.1.2", "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.1.99", "1.2.840.10008.1.2.2")
+#: Raw data, and Philips' private spectra, series data and exam cards. Some state Rows and Columns.
+_SIDE_FILES = ("1.2.840.10008.5.1.4.1.1.66", *(f"1.3.46.670589.11.0.0.12.{number}" for number in (1, 2, 4)))
 
 
 class DicomImage(Image):
     def __init__(self, blob: Blob, limits: Limits) -> None:
         parsed = parse(blob, limits)
-        if parsed.pixels is None:
+        if parsed.pixels is None or parsed.header.text("SOPClassUID") in _SIDE_FILES:
             raise _no_image(parsed)
         self._meta = parsed.meta
-        self._header = parsed.header
+        self.header = parsed.header
+        self.repairs = parsed.header.repairs
+        self._blob = parsed.blob
         self._limits = limits
         self._syntax = parsed.meta.text("TransferSyntaxUID") or ""
-        self._layout = read_layout(self._header, parsed.pixels.tag)
+        self._layout = read_layout(self.header, parsed.pixels.tag)
         self._lossy = False
-        declared = self._header.integer("NumberOfFrames")
+        self._groups = Groups(self.header, 0)
+        declared = self.header.integer("NumberOfFrames")
         if declared is not None and declared < 1:
-            self._header.repairs.add(f"NumberOfFrames is {declared}")
+            self.header.repairs.add(f"NumberOfFrames is {declared}")
             declared = None
         limits.check("pixels", self._layout.rows * self._layout.columns)
         limits.check("frames", declared or 1)
-        self._pixels: Fragments | NativePixels
-        start = b"" if self._syntax in _NATIVE else parsed.blob.peek(parsed.pixels.offset, 4)
-        if parsed.pixels.length == UNDEFINED or start == ITEM:
-            self._pixels = Fragments(parsed.blob, parsed.pixels.offset, declared, limits)
-            if self._pixels.frames > (declared or 1):
-                self._header.repairs.add(f"NumberOfFrames is too low, taken as {self._pixels.frames} from the data")
-        else:
-            self._pixels = NativePixels(parsed, self._layout, declared)
-            parsed.blob.require(self._pixels.end)
-            if parsed.blob.size is None:
-                limits.check("inflated_bytes", self._pixels.end)
+        self._pixels = self._find_pixels(parsed, parsed.pixels, declared)
         self.frames = self._pixels.frames
         limits.check("frames", self.frames)
+        if isinstance(self._pixels, NativePixels) and parsed.blob is blob and blob.size is not None:
+            self.words_at = self._pixels.words_at
+
+    def _find_pixels(self, parsed: Parsed, pixels: Head, declared: int | None) -> NativePixels | Fragments | BareStream:
+        """Go by how the pixel data really looks. Where the syntax says otherwise, that is noted, or refused."""
+        syntax = self._syntax
+        repairs = self.header.repairs
+        start = parsed.blob.peek(pixels.offset, 8)
+        if pixels.length == UNDEFINED or (syntax not in syntaxes.NATIVE and start.startswith(ITEM)):
+            fragments = Fragments(parsed.blob, pixels.offset, declared, self._limits, syntax not in syntaxes.PACKED)
+            if fragments.frames > (declared or 1):
+                repairs.add(f"NumberOfFrames is too low, taken as {fragments.frames} from the data")
+            return fragments
+        if self._is_bare_stream(parsed.blob, pixels, start):
+            if (declared or 1) > 1:
+                raise Skip("unsupported", f"{declared} compressed frames are not encapsulated")
+            repairs.add("the compressed frame is not encapsulated")
+            return BareStream(parsed.blob, pixels.offset, pixels.length)
+        if syntax not in syntaxes.NATIVE and not syntaxes.is_jpeg(syntax) and syntax not in syntaxes.PACKED:
+            raise Skip("unsupported", f"the transfer syntax {uid_name(syntax)!r} is not supported")
+        native = NativePixels(parsed, self._layout, declared, syntax == syntaxes.GE_BIG_PIXELS)
+        if syntax not in syntaxes.NATIVE:
+            if pixels.offset + pixels.length > native.end + 1:
+                raise Skip("damaged", f"the pixel data is neither {uid_name(syntax)} nor of an uncompressed size")
+            repairs.add("the transfer syntax is a compressed one, but the pixels are not")
+        parsed.blob.require(native.end)
+        if parsed.blob.size is None:
+            self._limits.check("inflated_bytes", native.end)
+        return native
+
+    def _is_bare_stream(self, blob: Blob, pixels: Head, start: bytes) -> bool:
+        layout = self._layout
+        if self._syntax == syntaxes.RLE:  # its header counts the segments, and the first begins after it
+            return start == bytes([layout.samples * -(-layout.allocated // 8), 0, 0, 0, 64, 0, 0, 0])
+        if not start.startswith(STREAM_STARTS):
+            return False
+        self._limits.check("inflated_bytes", pixels.length)
+        try:
+            stream = streams.inspect(bytes(blob.read(pixels.offset, pixels.length)))
+        except Skip:
+            if syntaxes.is_jpeg(self._syntax):
+                raise
+            return False  # samples that only begin like a stream
+        return stream is not None and (syntaxes.is_jpeg(self._syntax) or stream.shape == (layout.rows, layout.columns))
+
+    def groups(self, index: int) -> Groups:
+        """The headers that speak for a frame."""
+        if self._groups.index != index:
+            self._groups = Groups(self.header, index)
+        return self._groups
 
     def frame(self, index: int, recipe: Recipe) -> Frame:
-        groups = Groups(self._header, index)
-        repairs = self._header.repairs
-        if isinstance(self._pixels, NativePixels):
-            return make_frame(self._pixels.decode(index), groups)
-        data = self._pixels.stream(index)
-        stream = None if self._syntax == codecs.RLE else streams.inspect(data)
-        if stream is None:
-            return make_frame(codecs.decode_plain(data, self._syntax, self._layout, repairs), groups)
-        codecs.check_stream(stream, self._layout, self._limits, repairs)
-        self._lossy = stream.lossy
-        if recipe.decode == "fast" and (frame := self._reduced_frame(stream, groups, recipe)):
-            return frame
-        frame = make_frame(codecs.decode_stream(stream, self._layout, self._limits, repairs), groups)
-        if recipe.decode == "exact" and stream.codec != "jpeg" and reduced.halvings(stream, frame, recipe):
-            self.could_be_faster |= reduced.stays_in_window(frame, recipe)
+        frame = self._decode(index, recipe)
+        if index == self.frames - 1:
+            self._blob.finish()
         return frame
 
-    def _reduced_frame(self, stream: streams.Stream, groups: Groups, recipe: Recipe) -> Frame | None:
-        layout = self._layout
-        blank = Decoded(np.zeros((1, 1), np.uint16), min(layout.bits, 16), layout.signed, layout.photometric)
-        levels = reduced.halvings(stream, make_frame(blank, groups), recipe)
-        if not levels or stream.precision > layout.bits or not (result := reduced.decode(stream, levels)):
-            return None
-        frame = make_frame(codecs.interpret(result[0], stream, layout, self._header.repairs), groups)
-        frame.reduction = 1 << levels
-        frame.shift = result[1]
-        frame.full_shape = stream.shape
-        return frame if reduced.stays_in_window(frame, recipe) else None
+    def _decode(self, index: int, recipe: Recipe) -> Frame:
+        groups = self.groups(index)
+        repairs = self.header.repairs
+        if isinstance(self._pixels, NativePixels):
+            return make_frame(self._pixels.decode(index), groups, recipe)
+        data = self._pixels.stream(index)
+        stream = None if self._syntax in syntaxes.PACKED else streams.inspect(data)
+        if stream is None:
+            return make_frame(codecs.decode_plain(data, self._syntax, self._layout, repairs), groups, recipe)
+        codecs.check_stream(stream, self._layout, self._limits, repairs)
+        self._lossy = stream.lossy
+        if stream.codec in ("jpeg2000", "htj2k") and (self._syntax in syntaxes.MAYBE_LOSSY or self._says_lossy):
+            stream = stream._replace(lossy=True)  # the reversible wavelet loses too when its stream is cut to size
 
-    def describe(self, index: int) -> dict[str, Any]:
-        record = columns.describe(Groups(self._header, index), index)
+        def to_frame(decoded: Decoded) -> Frame:
+            return make_frame(decoded, groups, recipe)
+
+        if recipe.decode != "exact" and (frame := reduced.frame(stream, self._layout, recipe, repairs, to_frame)):
+            return frame
+        frame = to_frame(codecs.decode_stream(stream, self._layout, repairs))
+        self.could_be_faster |= recipe.decode == "exact" and reduced.would_help(stream, frame, recipe)
+        return frame
+
+    @property
+    def _says_lossy(self) -> bool:
+        return self.header.text("LossyImageCompression") == "01"
+
+    def describe(self, index: int) -> Record:
+        record = columns.describe(self.groups(index))
         record["source_height"] = self._layout.rows
         record["source_width"] = self._layout.columns
         record["encoding"] = self._syntax or None
-        if self._lossy or self._header.text("LossyImageCompression") == "01":
+        if self._lossy or self._says_lossy:
             record["flags"].append("lossy")
-        if self._header.repairs:
-            record["flags"].append("repaired")
-            record["repairs"] = "; ".join(sorted(self._header.repairs))
-        return record
+        return note_repairs(record, self.header.repairs)
+
+    def display_turn(self, index: int) -> Turn:
+        return columns.display_turn(self.groups(index))
 
     def tag(self, keyword: str, index: int = 0) -> str | None:
         if tag_for(keyword) >> 16 == 2:
             return self._meta.text(keyword)
-        return columns.attribute(Groups(self._header, index), keyword)
+        return columns.attribute(self.groups(index), keyword)
 
 
 def _no_image(parsed: Parsed) -> Skip:
@@ -109,7 +155,8 @@ def _no_image(parsed: Parsed) -> Skip:
     name = uid_name(sop_class) if sop_class else ""
     if name == "Media Storage Directory Storage":
         return Skip("not-an-image", "a DICOMDIR (Media Storage Directory), which only lists other files")
-    if "Image Storage" in name or (header.integer("Rows") and "Spectroscopy" not in name) or not name:
+    has_rows = header.integer("Rows") and "Spectroscopy" not in name and sop_class not in _SIDE_FILES
+    if "Image Storage" in name or has_rows or not name:
         if CUT_SHORT in header.repairs:
             return Skip("truncated", "the file is truncated: it ends inside its header")
         return Skip("no-pixels", f"{name or 'a DICOM file'} with no pixel data")

@@ -1,27 +1,50 @@
 """What every reader gives: frames, and their index columns."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Set
 
+from dicomprep.cache.schema import Record
 from dicomprep.pixels.frame import Frame
 from dicomprep.recipe import Recipe
+from dicomprep.space.geometry import Turn
+
+#: Begins a repair that says why pixels may be wrong.
+SUSPECT = "the pixels may be damaged"
 
 
 class Image(ABC):
     """An open file of `frames` frames, of which none is decoded until it is asked for."""
 
     frames: int
-    #: Whether `decode="fast"` would have cut the work on a frame decoded so far.
+    #: What was mended or doubted so far.
+    repairs: Set[str] = frozenset()
+    #: Whether a faster `decode` would have cut the work on a frame decoded so far.
     could_be_faster = False
+    #: Where the file holds the very words of its only frame, if it does.
+    words_at: slice | None = None
 
     @abstractmethod
     def frame(self, index: int, recipe: Recipe) -> Frame:
         """Decode one frame."""
 
     @abstractmethod
-    def describe(self, index: int) -> dict[str, Any]:
+    def describe(self, index: int) -> Record:
         """One frame's index columns, with `flags`. They are complete once the frame has been decoded."""
+
+    def display_turn(self, index: int) -> Turn:
+        """The turn that shows a frame as images of its plane usually are."""
+        return Turn()
 
     def tag(self, keyword: str, index: int = 0) -> str | None:
         """One frame's value of a DICOM attribute, as text."""
         return None
+
+
+def note_repairs(record: Record, repairs: Set[str]) -> Record:
+    """Put what was mended or doubted into a frame's index record."""
+    if repairs:
+        record["flags"].append("repaired")
+        record["repairs"] = "; ".join(sorted(repairs))
+    if any(repair.startswith(SUSPECT) for repair in repairs):
+        record["flags"].append("suspect")
+    return record

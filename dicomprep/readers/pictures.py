@@ -1,20 +1,22 @@
 """PNG, JPEG and TIFF as an `Image`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import IO
 
 import imagecodecs
 import numpy as np
-from PIL import ImageOps, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
+from PIL import ImageFile, ImageOps, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
+from dicomprep.cache.schema import Record
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame, luma_frame
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.decode import codecs, streams
-from dicomprep.readers.image import Image
+from dicomprep.readers.image import Image, note_repairs
 from dicomprep.recipe import Recipe
 
-_OPENERS: dict[str, Any] = {
+_OPENERS: dict[str, Callable[[IO[bytes]], ImageFile.ImageFile]] = {
     "png": PngImagePlugin.PngImageFile,
     "jpeg": JpegImagePlugin.JpegImageFile,
     "tiff": TiffImagePlugin.TiffImageFile,
@@ -30,10 +32,11 @@ class Picture(Image):
         self._blob = blob
         self._kind = kind
         self._limits = limits
-        self._picture: Any = _OPENERS[kind](blob.stream)
+        self._picture = _OPENERS[kind](blob.stream)
+        self._repairs: set[str] = set()
         self._shape = self._picture.height, self._picture.width
         limits.check("pixels", self._shape[0] * self._shape[1])
-        self.frames = self._picture.n_frames if kind == "tiff" else 1
+        self.frames = getattr(self._picture, "n_frames", 1) if kind == "tiff" else 1
         limits.check("frames", self.frames)
 
     def frame(self, index: int, recipe: Recipe) -> Frame:
@@ -49,8 +52,8 @@ class Picture(Image):
                 return Frame(np.ascontiguousarray(samples[..., 0]), 16)
             return luma_frame(samples, 16)
         stream = streams.inspect(data) if self._kind == "jpeg" and picture.mode != "CMYK" else None
-        if stream and codecs.may_be_cut(np.asarray(picture), stream):
-            codecs.DECODERS["jpeg"](stream)  # which raises if it is
+        if stream:
+            codecs.check_jpeg(stream, self._repairs)
         upright = ImageOps.exif_transpose(picture)
         self._shape = upright.height, upright.width
         if upright.mode in ("1", "LA"):
@@ -62,13 +65,14 @@ class Picture(Image):
         if words.ndim != 2:
             raise Skip("unsupported", f"pictures of mode {upright.mode} are not supported")
         # Pillow undoes TIFF's white-is-zero only up to 8 bits.
-        inverted = self._kind == "tiff" and picture.tag_v2.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO
+        inverted = self._kind == "tiff" and picture.getexif().get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO
         return Frame(words, 8 * words.itemsize, words.dtype.kind == "i", invert=inverted and words.itemsize > 1)
 
-    def describe(self, index: int) -> dict[str, Any]:
-        return {
+    def describe(self, index: int) -> Record:
+        record = {
             "encoding": self._kind,
             "source_height": self._shape[0],
             "source_width": self._shape[1],
             "flags": ["lossy"] if self._kind == "jpeg" else [],
         }
+        return note_repairs(record, self._repairs)

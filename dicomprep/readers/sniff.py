@@ -43,19 +43,27 @@ def sniff(head: bytes) -> str | None:
     for magic, kind in _MAGIC.items():
         if head.startswith(magic):
             return kind
-    if head[257:262] == b"ustar":
+    if _is_tar(head):
         return "tar"
     if head.startswith(b"\x1f\x8b"):
         try:
             inner = zlib.decompressobj(31).decompress(head, 512)
         except zlib.error:
             return "gzip"
-        return "tar.gz" if inner[257:262] == b"ustar" else "gzip"
+        return "tar.gz" if _is_tar(inner) else "gzip"
     if head[344:348] == b"n+1\0" or head[4:8] == b"n+2\0":
         return "nifti"
     if re.match(rb"\s*(ObjectType|NDims|Comment)\s*=", head) and b"DimSize" in head:
         return "metaimage"
     return "dicom" if find_start(head) else None
+
+
+def _is_tar(head: bytes) -> bool:
+    """Old v7 archives have no magic, but the header's checksum, in which its own field counts as spaces."""
+    if head[257:262] == b"ustar":
+        return True
+    stated = re.fullmatch(rb" *([0-7]{4,7})[ \0]+", head[148:156])
+    return stated is not None and int(stated[1], 8) == sum(head[:148]) + 8 * 32 + sum(head[156:512])
 
 
 def find_start(head: bytes) -> Start | None:

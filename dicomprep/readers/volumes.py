@@ -7,17 +7,19 @@ import shutil
 import tempfile
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
+from dicomprep.cache.schema import Record
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame, luma_frame
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.image import Image
 from dicomprep.recipe import Recipe
+from dicomprep.space import orientation
+from dicomprep.space.geometry import Turn
 
 _READERS = {
     "nifti": ("NiftiImageIO", ".nii"),
@@ -27,7 +29,9 @@ _READERS = {
 _DATA_FILE = re.compile(rb"^\s*(?:ElementDataFile\s*=|data ?file\s*:)\s*(.*?)\s*$", re.MULTILINE | re.IGNORECASE)
 
 
-class Volume(Image):
+class VolumeImage(Image):
+    """Its frames are the volume's slices, time point by time point."""
+
     def __init__(self, blob: Blob, kind: str, limits: Limits) -> None:
         self._blob = blob
         self._kind = kind
@@ -85,13 +89,21 @@ class Volume(Image):
             frame = luma_frame(samples, 8)
         else:
             raise Skip("unsupported", f"voxels of {samples.shape[2]} x {samples.dtype} are not supported")
-        frame.aspect = self._reader.GetSpacing()[1] / self._reader.GetSpacing()[0]
+        across, down = self._reader.GetSpacing()[:2]
+        frame.spacing = down, across
+        frame.aspect = down / across
+        if recipe.orient:
+            frame.turn = self.display_turn(index)
         return frame
 
-    def describe(self, index: int) -> dict[str, Any]:
+    def display_turn(self, index: int) -> Turn:
+        cosines = self.describe(index).get("orientation")
+        return orientation.from_cosines(cosines) if cosines else Turn()
+
+    def describe(self, index: int) -> Record:
         spacing = self._reader.GetSpacing()
         axes = self._reader.GetDimension()
-        record: dict[str, Any] = {
+        record: Record = {
             "encoding": self._kind,
             "source_height": self._size[1],
             "source_width": self._size[0],

@@ -1,10 +1,10 @@
 """Proportional prioritised sampling (Schaul et al. 2016)."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from dicomprep.errors import SettingError, within
+from dicomprep.jit import kernel
 from dicomprep.replay.saving import Reader, Writer
 from dicomprep.replay.sumtree import SumTree, set_leaves
 
@@ -61,7 +61,7 @@ class Priorities:
         self._highest = float(reader.state["highest"])
 
 
-@njit(cache=True)
+@kernel()
 def _update(
     sums: NDArray,
     lows: NDArray,

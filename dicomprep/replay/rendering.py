@@ -18,7 +18,7 @@ from dicomprep.space.views import POSE, check_poses
 def fan(planner: Planner, per_frame: int, history: int) -> int:
     """The channels that each plane fills: one, where a frame or the whole history has as many planes; or else all."""
     channels = len(planner.mean)
-    one_window = len(planner.windows or [None]) == 1
+    one_window = not planner.windows or len(planner.windows.each) == 1
     return 1 if per_frame == channels or (per_frame * history == channels and one_window) else channels
 
 

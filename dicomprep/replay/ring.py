@@ -16,6 +16,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from dicomprep.jit import kernel
 from dicomprep.replay.saving import Reader, Writer
 
 NONE = -1
@@ -151,7 +152,7 @@ class Ring:
         return totals.astype(np.float32)
 
 
-@njit(cache=True)
+@kernel()
 def _new_frame(frames: np.ndarray, counters: np.ndarray, before: int) -> int:
     frame = counters[_FREE]
     if frame == NONE:
@@ -173,13 +174,13 @@ def _count_user(frames: np.ndarray, counters: np.ndarray, frame: int, change: in
         counters[_HELD] -= 1
 
 
-@njit(cache=True)
+@kernel()
 def _hold(frames: np.ndarray, counters: np.ndarray, held: np.ndarray, change: int) -> None:
     for frame in held.ravel():
         _count_user(frames, counters, frame, change)
 
 
-@njit(cache=True)
+@kernel()
 def _count_users(frames: np.ndarray, counters: np.ndarray, frame: int, history: int, change: int) -> None:
     """Count a transition in or out of the frames that it shows: its next frame, and `history` before that."""
     for _ in range(history + 1):
@@ -190,7 +191,7 @@ def _count_users(frames: np.ndarray, counters: np.ndarray, frame: int, history: 
         frame = before
 
 
-@njit(cache=True)
+@kernel()
 def _append(
     steps: np.ndarray,
     frames: np.ndarray,
@@ -223,14 +224,14 @@ def _append(
     return obs, following
 
 
-@njit(cache=True)
+@kernel()
 def _trace_back(frames: np.ndarray, newest: int, history: np.ndarray) -> None:
     history[-1] = newest
     for place in range(len(history) - 2, -1, -1):
         history[place] = frames[history[place + 1]]["before"]
 
 
-@njit(cache=True)
+@kernel()
 def _follow(
     steps: NDArray,
     frames: NDArray,

@@ -5,9 +5,9 @@ step that is left of an episode. Drawing these evenly trains on every step equal
 """
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from dicomprep.jit import kernel
 from dicomprep.replay.priorities import Priorities
 from dicomprep.replay.ring import NONE, Ring
 from dicomprep.replay.saving import Reader, Writer
@@ -75,7 +75,7 @@ class Sequences:
         self._positions[: len(self._ring)] = reader.get("positions")
 
 
-@njit(cache=True)
+@kernel()
 def _link_back(steps: NDArray, added: int, positions: NDArray[np.int32], predecessors: NDArray[np.int32]) -> None:
     for serial in range(max(added - len(steps), 0), added):
         slot = serial % len(steps)

@@ -4,6 +4,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from dicomprep.jit import kernel
+
 _BITS = 3
 _FAN = 1 << _BITS  # children of a node: one cache line, and inner nodes cost a seventh of the leaves
 
@@ -49,14 +51,14 @@ def _sum_children(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, level:
     lows[starts[level + 1] + node - leaves] = low
 
 
-@njit(cache=True)
+@kernel()
 def _set(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slot: int, value: float) -> None:
     sums[slot] = value
     for level in range(len(starts) - 1):
         _sum_children(sums, lows, starts, level, slot >> _BITS * (level + 1))
 
 
-@njit(cache=True)
+@kernel()
 def set_leaves(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slots: np.ndarray, values: np.ndarray) -> None:
     """Go up one level at a time, so that cache misses overlap, and few nodes near the root are summed twice."""
     for i in range(len(slots)):
@@ -67,7 +69,7 @@ def set_leaves(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slots: np
             _sum_children(sums, lows, starts, level, i if nodes <= len(slots) else slots[i] >> _BITS * (level + 1))
 
 
-@njit(cache=True)
+@kernel()
 def _draw(
     sums: np.ndarray,
     lows: np.ndarray,

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dicomprep.errors import Skip, cause
 from dicomprep.sources import remote
-from dicomprep.sources.items import Item, Options, is_remote
+from dicomprep.sources.access import Access, is_remote
+from dicomprep.sources.items import Item
 from dicomprep.sources.picks import Pick
 
 _LITTER = {".ds_store", "thumbs.db", "ehthumbs.db", "desktop.ini", "autorun.inf", "icon\r"}
@@ -39,8 +40,8 @@ def litter(path: str) -> Skip | None:
 class Lister:
     """Lists picks. The folder `avoid`, which is the cache's, is left out."""
 
-    def __init__(self, options: Options, avoid: Path | None = None) -> None:
-        self._options = options
+    def __init__(self, access: Access, avoid: Path | None = None) -> None:
+        self._access = access
         self._avoid = _identity(avoid.stat()) if avoid and avoid.exists() else None
         self._entered: set[tuple[int, int]] = set()
 
@@ -49,12 +50,12 @@ class Lister:
         if not is_remote(pick.root):
             yield from self._local(source, pick.root, pick.path, wanted)
             return
-        files = remote.list_files(*pick, self._options)
+        files = remote.list_files(*pick, self._access)
         if not files and pick.path:
-            yield Item(source, pick.path, skip=Skip("unreadable", "No such file or directory"))
-        for path, size, stamp in files:
+            yield Item(source, pick.path, skip=Skip("unreadable", "No such file or directory"), missing=True)
+        for path, url, size, stamp in files:
             if wanted is None or wanted(path):
-                yield Item(source, path, size, stamp, size, url=f"{pick.root}/{path}", skip=litter(path))
+                yield Item(source, path, size, stamp, size, url=url, skip=litter(path))
 
     def _local(self, source: int, root: str, path: str, wanted: Callable[[str], bool] | None) -> Iterator[Item]:
         prefix = root.rstrip("/") + "/"
@@ -79,7 +80,8 @@ class Lister:
                     names = sorted(os.listdir(url), key=remote.listing_order, reverse=True)
                     pending.extend([f"{path}/{name}" for name in names] if path else names)
             except OSError as error:
-                yield Item(source, name, skip=litter(path + "/") or Skip("unreadable", cause(error)))
+                skip = litter(path + "/") or Skip("unreadable", cause(error))
+                yield Item(source, name, skip=skip, missing=isinstance(error, FileNotFoundError | NotADirectoryError))
 
     def _is_repeat(self, url: str, status: os.stat_result) -> bool:
         """Whether a folder is a link that leads back up, or to where another link has led."""

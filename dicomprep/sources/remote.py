@@ -1,15 +1,30 @@
-"""Listing sources behind URLs, through fsspec."""
+"""Listing sources behind URLs."""
 
 import glob
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
 import xxhash
 
 from dicomprep.errors import DicomprepError, cause
-from dicomprep.sources.items import Options, filesystem, retrying
+from dicomprep.sources.access import Access, is_http, is_refusal, original, retrying
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
+#: What a store says of a file.
+Info = Mapping[str, Any]
+_VERSIONS = ("ETag", "etag", "mtime", "Last-Modified", "created")
+_EXTRAS = {"s3": "Install dicomprep with its s3 extra", "http": "Install dicomprep with its http extra"}
+
+
+class RemoteFile(NamedTuple):
+    path: str  #: from the root, as people read it
+    url: str
+    size: int
+    stamp: int
 
 
 def listing_order(path: str) -> list[str]:
@@ -17,61 +32,101 @@ def listing_order(path: str) -> list[str]:
     return path.replace(".", "\0").split("/")
 
 
-def split_bucket(url: str) -> tuple[str, str]:
-    """Such as ("s3://bucket", "folder/key")."""
-    scheme, _, rest = url.partition("://")
-    bucket, _, path = rest.partition("/")
-    return f"{scheme}://{bucket}", path.strip("/")
+def resolve(url: str, access: Access) -> list[tuple[str, str]]:
+    """The roots and paths that a URL names. It is a pattern only if nothing has that very name."""
 
-
-def resolve(url: str, options: Options) -> list[tuple[str, str]]:
-    """The roots and paths that a URL names."""
-
-    def look(fs: Any, path: str) -> list[tuple[str, str]]:
-        if glob.has_magic(url):
-            parts = url.split("/")
-            root = "/".join(parts[: next(i for i, part in enumerate(parts) if glob.has_magic(part))])
-            prefix = len(filesystem(root, options)[1].rstrip("/")) + 1
-            found = [(root, match[prefix:]) for match in sorted(fs.glob(path), key=listing_order)]
-            if not found:
-                raise FileNotFoundError
-            return found
-        if fs.info(path)["type"] == "directory":
+    def look(fs: "AbstractFileSystem", path: str) -> list[tuple[str, str]]:
+        try:
+            info = fs.info(path)
+        except FileNotFoundError:
+            if glob.has_magic(url) and (found := _matches(url, access)):
+                return found
+            raise
+        if _is_folder(info):
             return [(url.rstrip("/"), "")]
-        return [(url.rpartition("/")[0], url.rpartition("/")[2])]
+        root = url.partition("?")[0].rpartition("/")[0] if is_http(url) else url.rpartition("/")[0]
+        return [(root, url[len(root) + 1 :])]
 
-    return _ask(url, options, look)
+    return _ask(url, access, look)
 
 
-def list_files(root: str, path: str, options: Options) -> list[tuple[str, int, int]]:
-    """The path from `root`, the size and the stamp of each file at or under `path`."""
+def _matches(url: str, access: Access) -> list[tuple[str, str]]:
+    parts = url.split("/")
+    root = "/".join(parts[: next(i for i, part in enumerate(parts) if glob.has_magic(part))])
+    fs, base = access.filesystem(root)
+    prefix = base.rstrip("/") + "/"
+    matches = fs.glob(prefix + url[len(root) + 1 :])
+    return [(root, match[len(prefix) :].rstrip("/")) for match in sorted(matches, key=listing_order)]
 
-    def look(fs: Any, base: str) -> list[tuple[str, int, int]]:
-        base = base.rstrip("/")
+
+def _is_folder(info: Info) -> bool:
+    return info["type"] == "directory" or info.get("mimetype") == "text/html"
+
+
+def list_files(root: str, path: str, access: Access) -> list[RemoteFile]:
+    """Each file at or under `path`."""
+    url = f"{root}/{path}" if path else root
+
+    def look(fs: "AbstractFileSystem", start: str) -> list[RemoteFile]:
         files = []
-        for name, info in fs.find(f"{base}/{path}".rstrip("/"), detail=True).items():
+        for name, info in _walk_pages(fs, start) if is_http(url) else fs.find(start, detail=True).items():
             if info["type"] == "file" and not name.endswith("/"):  # consoles make such keys for folders
-                version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if key in info), None)
+                whole = url + name[len(start.rstrip("/")) :]
+                shown = whole[len(root) + 1 :]
+                version = next((info[key] for key in _VERSIONS if key in info), None)
                 stamp = xxhash.xxh3_64_intdigest(str(version).encode()) >> 1
-                files.append((name[len(base) + 1 :], info["size"], stamp))
-        return sorted(files, key=lambda file: listing_order(file[0]))
+                files.append(RemoteFile(unquote(shown) if is_http(url) else shown, whole, info["size"] or 0, stamp))
+        return sorted(files, key=lambda file: listing_order(file.path))
 
-    return _ask(root, options, look)
+    return _ask(url, access, look)
 
 
-def _ask(url: str, options: Options, action: Callable[[Any, str], T]) -> T:
+def _walk_pages(fs: "AbstractFileSystem", url: str, depth: int = 32) -> Iterator[tuple[str, Info]]:
+    """A web server's file; or if it is an index page, the files that it links to below itself."""
     try:
-        fs, path = filesystem(url, options)
-        return retrying(lambda: action(fs, path))
-    except ImportError as error:
-        mend = "Install dicomprep with its s3 extra" if url.startswith("s3") else cause(error)
-        raise DicomprepError(f"Reading {url} needs another package. {mend}.") from error
+        info = fs.info(url)
     except FileNotFoundError as error:
-        raise DicomprepError(f"The source {url} does not exist. Check the bucket and the path.") from error
+        if original(error) is error:
+            return
+        raise
+    if not _is_folder(info):
+        yield url, info
+    elif depth:
+        folder = url.rstrip("/") + "/"
+        for link in sorted({link.rstrip("/") for link in fs.ls(folder, detail=False)}):
+            name = link.removeprefix(folder)
+            if link.startswith(folder) and not {"?", "#"} & set(name) and not {"", ".", ".."} & set(name.split("/")):
+                yield from _walk_pages(fs, link, depth - 1)
+
+
+def size_of(url: str, access: Access) -> int:
+    return _ask(url, access, lambda fs, path: fs.size(path) or 0)
+
+
+def _ask(url: str, access: Access, action: Callable[["AbstractFileSystem", str], T]) -> T:
+    def attempt() -> T:
+        fs, path = access.filesystem(url)
+        fs.invalidate_cache()
+        return action(fs, path)
+
+    try:
+        return retrying(attempt)
+    except ImportError as error:
+        mend = next((mend for scheme, mend in _EXTRAS.items() if url.startswith(scheme)), cause(error))
+        raise DicomprepError(f"Reading {url} needs another package. {mend}.") from error
     except Exception as error:
-        if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-            raise DicomprepError(
-                f"Can't read {url}: the credentials are missing or refused ({cause(error)}). Set AWS_PROFILE, "
-                "or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; for a public bucket, use --storage anon=true."
-            ) from error
-        raise DicomprepError(f"Can't list {url}: {cause(error)}.") from error
+        raise _explained(url, original(error)) from None  # a library's own message may hold a signed URL
+
+
+def _explained(url: str, error: BaseException) -> DicomprepError:
+    if isinstance(error, FileNotFoundError):
+        return DicomprepError(f"The source {url} does not exist. Check the host or bucket, and the path.")
+    if not is_refusal(error):
+        return DicomprepError(f"Can't list {url}: {cause(error)}.")
+    mend = "Check the user and the password, which go before the host as user:password@"
+    if url.startswith("s3"):
+        mend = (
+            "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; "
+            "for a public bucket, use --storage anon=true"
+        )
+    return DicomprepError(f"Can't read {url}: the credentials are missing or refused ({cause(error)}). {mend}.")

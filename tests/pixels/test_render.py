@@ -4,7 +4,7 @@ from PIL import Image
 
 import dicomprep as dp
 from dicomprep.pixels.curves import Lut, Rescale, window
-from dicomprep.pixels.frame import Frame, Offer
+from dicomprep.pixels.frame import Frame, Preset
 from dicomprep.pixels.render import render
 from tests.builders import cached, dicom, noise, unit, write
 from tests.pixels.plain import render_plainly
@@ -24,7 +24,7 @@ def random_frame(rng):
     values = frame.modality(stored.astype(float))
     width = rng.choice([0.4, 1, 3, np.ptp(values) / 2 + 2])
     curve = window(rng.choice(values.ravel()), width, rng.choice(["LINEAR", "LINEAR_EXACT", "SIGMOID"]))
-    frame.offers = (Offer("window", "", curve),)
+    frame.presets = (Preset("window", "", curve),)
     return frame
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from dicomprep.readers.decode import codecs
 from tests.builders import ENCODERS, LOSSLESS, SAMPLES, cached, column, dicom, noise, unit, write
 
 RGB = {"SamplesPerPixel": 3, "PhotometricInterpretation": "RGB"}
@@ -157,17 +156,6 @@ def test_a_whole_jpeg_without_its_end_marker_is_read():
     pixels = noise(0, (32, 32))
     stream = bytes(ENCODERS["jpeg-lossless"][1](pixels, 16))
     assert np.array_equal(stored(dicom(pixels, "jpeg-lossless", streams=[stream[:-2]]), 32, 16)[0], pixels)
-
-
-@pytest.mark.parametrize("syntax", ["jpeg-lossless", "jpeg-ls", "jpeg-2000"])
-def test_simpleitk_is_the_last_resort_and_neither_inverts_nor_rescales(monkeypatch, syntax):
-    data = dicom(noise(0, (32, 32)), syntax, PhotometricInterpretation="MONOCHROME1", RescaleSlope=2)
-
-    def refuse(stream):
-        raise RuntimeError("no")
-
-    monkeypatch.setattr(codecs, "DECODERS", dict.fromkeys(codecs.DECODERS, refuse))
-    assert np.array_equal(stored(data, 32, 16)[0], 65535 - noise(0, (32, 32)))
 
 
 def test_damaged_samples_give_a_plane_or_a_clear_error():

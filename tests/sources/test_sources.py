@@ -11,7 +11,7 @@ from pydicom import dcmread
 from pydicom.fileset import FileSet
 
 import dicomprep as dp
-from dicomprep.sources import archives, items
+from dicomprep.sources import archives, opener
 from tests.builders import SAMPLES, cached, column, dicom, noise, reasons, tree, write, write_images
 
 
@@ -57,7 +57,7 @@ def test_a_tar_gz_is_read_in_one_pass(tmp_path, monkeypatch):
             counts.append(len(data := super().read(size)))
             return data
 
-    monkeypatch.setattr(items.Opener, "_open", lambda self, url: Counting(url))
+    monkeypatch.setattr(opener.Opener, "_open", lambda self, item: Counting(item.url))
     assert len(cached(path, tmp_path / "out")) == 30
     assert path.stat().st_size <= sum(counts) < 1.2 * path.stat().st_size
 

@@ -15,6 +15,7 @@ from dicomprep.engine.plan import EFFECT, GAMMA, HASH, HASH_DEVIATION, HASH_MEAN
 from dicomprep.engine.threads import in_parallel
 from dicomprep.engine.transfer import CPU, Parcel, move
 from dicomprep.engine.trial import Trial
+from dicomprep.jit import kernel
 from dicomprep.pixels import crops, volumes
 from dicomprep.pixels.intrinsics import fence, pointer, wide_vectors
 from dicomprep.pixels.lines import LINE, clip, load, multiply_add, repeat, store, stream
@@ -70,7 +71,7 @@ def _run(planes: Planes, plan: Plan, out: Tensor, layout: int) -> None:
     in_parallel(loop, images, images * (pixels * fan + planes.shape[0] * planes.shape[1]))
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _shade_planes(
     addresses: NDArray[np.int64], word: np.integer, pixels: int, tones: Floats, target: Target, start: int, stop: int
 ) -> None:
@@ -79,7 +80,7 @@ def _shade_planes(
         _emit(carray(pointer(addresses[i], word), pixels), tone, target, i * len(tone))
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _crop_planes(
     addresses: NDArray[np.int64],
     word: np.integer,
@@ -103,7 +104,7 @@ def _crop_planes(
         _finish(image.ravel(), size, tones[i % len(tones)], effects, target, i)
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _sample_stacks(
     addresses: NDArray[np.int64],
     word: np.integer,
@@ -123,7 +124,7 @@ def _sample_stacks(
         _finish(image.ravel(), size[1:], tones[i % len(tones)], effects, target, i)
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _finish(values: Floats, size: tuple[int, ...], tone: Floats, effects: Floats, target: Target, image: int) -> None:
     """Write the channels of image number `image`, with its effects if there are any."""
     first = image * len(tone)
@@ -141,7 +142,7 @@ def _finish(values: Floats, size: tuple[int, ...], tone: Floats, effects: Floats
         _emit(unit, normalise, target, first + f)
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST, error_model="numpy")
+@kernel(nogil=True, fastmath=_FAST, error_model="numpy")
 def _affect(values: Floats, size: tuple[int, ...], gain: float, offset: float, effect: Floats, unit: Floats) -> None:
     """Fill `unit` with the windowed values after gamma, noise and cutout."""
     wide_vectors()
@@ -196,7 +197,7 @@ def _shade(value: np.number, gain: float, offset: float, scale: float, shift: fl
     return min(max(_f(value) * gain + offset, _f(0)), _f(1)) * scale + shift
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@kernel(nogil=True, fastmath=_FAST)
 def _emit(values: NDArray, tone: Floats, target: Target, first: int) -> None:
     """Write one channel for each line of `tone`, from channel `first` on, which is counted through the whole batch."""
     address, layout, channels = target
@@ -211,7 +212,7 @@ def _emit(values: NDArray, tone: Floats, target: Target, first: int) -> None:
         _write_in_turn(values, tone, sample, channel * pixels, layout == _STREAMED)
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@kernel(nogil=True, fastmath=_FAST)
 def _interleave(values: NDArray, tone: Floats, sample: Floats, channel: int) -> None:
     wide_vectors()
     channels = sample.size // values.size
@@ -236,7 +237,7 @@ def _in_lines(tone: Floats, f: int) -> tuple:
     return repeat(tone[f, 0]), repeat(tone[f, 1]), repeat(tone[f, 2]), repeat(tone[f, 3])
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@kernel(nogil=True, fastmath=_FAST)
 def _write_three(values: NDArray, tone: Floats, out: Floats, place: int) -> None:
     """Three channels in one pass over the values, which also keeps three streams of stores under way."""
     wide_vectors()
@@ -259,7 +260,7 @@ def _write_three(values: NDArray, tone: Floats, out: Floats, place: int) -> None
             out[place + f * pixels + x] = _shade(values[x], tone[f, 0], tone[f, 1], tone[f, 2], tone[f, 3])
 
 
-@njit(nogil=True, cache=True, fastmath=_FAST)
+@kernel(nogil=True, fastmath=_FAST)
 def _write_in_turn(values: NDArray, tone: Floats, out: Floats, place: int, streamed: bool) -> None:
     """Any number of channels, a stretch of each in turn. Streamed stores don't read a line before they overwrite it."""
     wide_vectors()

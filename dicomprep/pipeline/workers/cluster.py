@@ -3,13 +3,16 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.pipeline.workers.jobs import Job
-from dicomprep.pipeline.workers.pools import Crew, Pool
+from dicomprep.pipeline.workers.pools import Crew, Pending, Pool
 from dicomprep.pipeline.workers.supervisor import Answer
 from dicomprep.sources.items import Item
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 CONNECT_SECONDS = 15
 
@@ -22,10 +25,10 @@ class DaskPool(Pool):
     batches_per_worker = 2
     workers = 2
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: "Client | str") -> None:
         self._owned = isinstance(client, str)
         self._name = os.urandom(8).hex()
-        if self._owned:
+        if isinstance(client, str):
             try:
                 from distributed import Client
 
@@ -35,9 +38,10 @@ class DaskPool(Pool):
             except (OSError, ValueError) as error:
                 raise DicomprepError(f"Can't reach the Dask scheduler {client}: {cause(error)}.") from error
         self._client = client
+        self._closed = False
         self._submitted = 0
 
-    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Any:
+    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Pending:
         if self._submitted % 16 == 0:  # clusters grow and shrink
             self.workers = max(sum(self._client.nthreads().values()), 2)
         self._submitted += 1
@@ -46,7 +50,7 @@ class DaskPool(Pool):
             order.run, key=f"dicomprep-{self._name}-{self._submitted}", priority=-self._submitted
         )
 
-    def _wait(self, future: Any, idle: Callable[[], None]) -> Answer:
+    def _wait(self, future: Pending, idle: Callable[[], None]) -> Answer:
         try:
             return super()._wait(future, idle)
         except (DicomprepError, OSError):
@@ -58,13 +62,13 @@ class DaskPool(Pool):
             ) from error
 
     def close(self) -> None:
-        if self._client is None:
+        if self._closed:
             return
         with suppress(Exception):  # the cluster may be gone
             self._client.run(_dismiss, self._name, on_error="ignore")
         if self._owned:
             self._client.close()
-        self._client = None
+        self._closed = True
 
 
 _crews: dict[str, Crew] = {}  # on a Dask worker, by run

@@ -1,14 +1,20 @@
 """What the driver and its workers tell each other."""
 
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from dicomprep.cache.manifest import Part
+from dicomprep.cache.schema import Record
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pipeline.selection import Selection
+from dicomprep.readers.blob import Digest
 from dicomprep.recipe import Recipe
+from dicomprep.sources.access import Access
+from dicomprep.sources.items import Item
+
+DOWNLOADS = 8  # that a worker has in flight at once
 
 
 @dataclass(frozen=True)
@@ -19,10 +25,11 @@ class Job:
     limits: Limits = Limits()
     selection: Selection = Selection()
     tags: tuple[str, ...] = ()
-    storage_options: dict[str, Any] = field(default_factory=dict)
-    staging: Path = Path()  # where workers leave their planes
+    access: Access = field(default_factory=Access)
+    staging: Path = field(default_factory=lambda: Path(tempfile.gettempdir()))  # where workers leave their planes
     adopt: bool = False  # their files become shards as they are, instead of being copied into full-size ones
     mapped: bool = False  # local files may be mapped instead of read
+    renew: bool = False  # files that were read under earlier rules are read again
 
 
 @dataclass(slots=True)
@@ -31,8 +38,9 @@ class Outcome:
 
     skip: Skip | None = None
     unchanged: bool = False  # it still has its known digest
-    records: list[dict[str, Any]] = field(default_factory=list)  # one for each frame
-    digest: int = 0  # of the file's bytes
+    records: list[Record] = field(default_factory=list)  # one for each frame
+    digest: Digest = Digest(0)
     identity: int = 0  # equal for copies of one image, however they are encoded
     staged: Part | None = None  # the file in which the records' slots lie
+    members: list[Item] = field(default_factory=list)  # of an archive, and then the archive itself
     could_be_faster: bool = False

@@ -5,18 +5,28 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Protocol
 
 from dicomprep.machine import usable_cpus
-from dicomprep.pipeline.workers.jobs import Job, Outcome
-from dicomprep.pipeline.workers.supervisor import Answer, Supervisor
+from dicomprep.pipeline.workers.jobs import DOWNLOADS, Job, Outcome
+from dicomprep.pipeline.workers.supervisor import Answer, Supervisor, check_platform
 from dicomprep.sources.items import Item
+from dicomprep.sources.opener import is_fetched_whole
 
 _CARRIED_BYTES = 64 << 20  # of tar.gz members in flight, in all
 
 
+class Pending(Protocol):
+    """The future of an answer, from a thread or from Dask."""
+
+    def done(self) -> bool: ...
+
+    def result(self, timeout: float | None = None) -> Answer: ...
+
+
 class Pool(ABC):
-    """Batches are sized to take about `pace` seconds each."""
+    """A set of workers. Batches are sized to take about `pace` seconds each."""
 
     workers: int
     pace: float
@@ -24,7 +34,7 @@ class Pool(ABC):
     batches_per_worker: int
 
     @abstractmethod
-    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Any:
+    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Pending:
         """A future of the `Answer`."""
 
     @abstractmethod
@@ -36,9 +46,9 @@ class Pool(ABC):
         """Each item with its outcome, in order. `idle` is called a few times a second while waiting."""
         items = iter(items)
         size = 1
-        flying: deque[tuple[list[Item], Any]] = deque()
+        flying: deque[tuple[list[Item], Pending]] = deque()
 
-        def launch(batch: list[Item]) -> tuple[list[Item], Any]:
+        def launch(batch: list[Item]) -> tuple[list[Item], Pending]:
             return batch, self.submit(job, task, batch, 2 * self.pace)
 
         while True:
@@ -54,11 +64,11 @@ class Pool(ABC):
             outcomes, seconds = self._wait(future, idle)
             fitting = self.pace * len(outcomes) / max(seconds, 1e-6)
             size = max(1, min(int(fitting), 4 * len(outcomes), self.largest_batch))
-            left = batch[len(outcomes) :]  # the worker ran out of time
-            flying.extendleft(reversed([launch(left[i : i + size]) for i in range(0, len(left), size)]))
+            left = iter(batch[len(outcomes) :])  # the worker ran out of time
+            flying.extendleft(reversed([launch(part) for part in iter(partial(_take, left, size), [])]))
             yield from zip(batch, outcomes, strict=False)
 
-    def _wait(self, future: Any, idle: Callable[[], None]) -> Answer:
+    def _wait(self, future: Pending, idle: Callable[[], None]) -> Answer:
         while True:
             try:
                 return future.result(timeout=0.2)
@@ -73,12 +83,13 @@ def _carried(batch: list[Item]) -> int:
 
 
 def _take(items: Iterator[Item], most: int) -> list[Item]:
+    """The next batch. However slow a remote store is, a batch has enough of its files for downloads to overlap."""
     batch = []
     carried = 0
     for item in items:
         batch.append(item)
         carried += _carried([item])
-        if len(batch) >= most or carried > _CARRIED_BYTES // 8:
+        if len(batch) >= max(most, DOWNLOADS * is_fetched_whole(item)) or carried > _CARRIED_BYTES // 8:
             break
     return batch
 
@@ -107,11 +118,12 @@ class LocalPool(Pool):
     batches_per_worker = 6
 
     def __init__(self, workers: int | None = None) -> None:
+        check_platform()
         self.workers = workers or usable_cpus()
         self._threads = ThreadPoolExecutor(self.workers)
         self._crew = Crew()
 
-    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Any:
+    def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Pending:
         return self._threads.submit(self._crew.run, job, task, items, seconds)
 
     def close(self) -> None:

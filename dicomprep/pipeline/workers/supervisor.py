@@ -12,7 +12,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dicomprep.errors import DicomprepError, Skip
 from dicomprep.pipeline.workers.jobs import Job, Outcome
@@ -20,6 +20,11 @@ from dicomprep.sources.items import Item
 
 COMMAND = [sys.executable, "-P", "-m", "dicomprep.pipeline.workers.worker"]
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"), "1")
+
+
+def check_platform() -> None:
+    if not hasattr(signal, "SIGALRM"):
+        raise DicomprepError("Ingest needs POSIX signals to guard its workers: use Linux, macOS or WSL.")
 
 
 class Answer(NamedTuple):
@@ -83,13 +88,13 @@ class Supervisor:
                     last_words = log.read()[-500:].decode(errors="replace").strip()
         raise DicomprepError(f"A worker process can't start: {last_words}")
 
-    def _ask(self, *request: Any) -> list[Outcome]:
+    def _ask(self, *request: object) -> list[Outcome]:
         answer = self._exchange(request)
         if isinstance(answer, OSError):
             raise answer
         return answer
 
-    def _exchange(self, request: object) -> Any:
+    def _exchange(self, request: object) -> list[Outcome] | OSError:
         process = self._process
         assert process and process.stdin and process.stdout
         try:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 
+from dicomprep.cache.schema import Record
 from dicomprep.cache.shards import checksum
 from dicomprep.pipeline.selection import ALL_FORMATS
 from dicomprep.pipeline.workers.jobs import Job, Outcome
@@ -17,17 +17,20 @@ from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.image import Image
 from dicomprep.readers.open import open_image
 from dicomprep.recipe import CT_WINDOWS
-from dicomprep.sources.items import Item, Opener
+from dicomprep.sources.archives import Unpacker
+from dicomprep.sources.items import Item
+from dicomprep.sources.opener import Opener
 
 _IDENTIFYING = ("sop_uid", "series_uid", "patient_id", "instance_number", "position", "checksum")
+_FEWEST_BINS = 64  # in a frame's histogram
 
 
 class Tasks:
-    """`guard` is told when foreign code starts (True) and stops (False) working on the file's bytes."""
+    """The steps that read an item. `guard` is told when decoding starts (True) and stops (False)."""
 
     def __init__(self, job: Job, guard: Callable[[bool], None] = lambda on: None) -> None:
         self.job = job
-        self.opener = Opener(job.storage_options)
+        self.opener = Opener(job.access, job.staging)
         self._guard = guard
 
     @contextmanager
@@ -43,21 +46,22 @@ class Tasks:
     def open(self, item: Item, outcome: Outcome | None = None) -> Iterator[Image | None]:
         """The item as an image. With `outcome`, note its digest, and give None if that is the known one."""
         with ExitStack() as stack:
-            image = None
             with self._reading():
                 blob = stack.enter_context(self.opener.blob(item, self.job.mapped))
-                # Before the pixels, so that a file which changes meanwhile won't pass for unchanged next time.
-                if outcome is not None and (blob.data is not None or item.known_digest is not None):
-                    outcome.digest = blob.digest()
-                    outcome.unchanged = outcome.digest == item.known_digest
-                if outcome is None or not outcome.unchanged:
-                    formats = ALL_FORMATS if item.cached else self.job.selection.formats
-                    image = open_image(blob, self.job.limits, formats)
-                    if not item.cached:
-                        self.job.selection.check(image)
-            if outcome is not None and not outcome.digest:  # a large file is read through only if it is an image
+            if outcome is not None and (known := item.known_digest):
                 with blaming_the_file():
-                    outcome.digest = blob.digest()
+                    outcome.digest = blob.digest(known.pixels)
+                outcome.unchanged = outcome.digest.value == known.value
+                if outcome.unchanged:
+                    yield None
+                    return
+            with self._reading():
+                image = open_image(blob, self.job.limits, ALL_FORMATS if item.cached else self.job.selection.formats)
+                if not item.cached:
+                    self.job.selection.check(image)
+            if outcome is not None:  # before the pixels, so that a file which changes meanwhile is read again
+                with blaming_the_file():
+                    outcome.digest = blob.digest(image.words_at if image.tag("SOPInstanceUID") else None)
             yield image
 
     def frames(self, image: Image) -> Iterator[Frame]:
@@ -81,14 +85,27 @@ class Tasks:
         return outcome
 
     def measure(self, item: Item) -> Outcome:
-        """A record for each frame, with its `histogram`."""
+        """A record for each frame, with its `histogram`, and a `checksum` of its pixels."""
         outcome = Outcome()
         with self.open(item) as image:
             assert image is not None
+            bins = max(item.bins // image.frames, _FEWEST_BINS)
             for index, frame in enumerate(self.frames(image)):
                 with blaming_the_file():
-                    histogram = None if frame.colour else ranges.measure(frame, self.job.recipe)
-                    outcome.records.append(image.describe(index) | {"histogram": histogram})
+                    record = image.describe(index) | {"histogram": None, "checksum": frame.fingerprint()}
+                    if not frame.colour:
+                        focus = None if item.focus is None else item.focus.get(index, [])
+                        record["histogram"] = ranges.measure(frame, self.job.recipe).merged(bins, focus)
+                    outcome.records.append(record)
+        return outcome
+
+    def unpack(self, item: Item) -> Outcome:
+        """The `members` of an archive, as files in the staging folder."""
+        outcome = Outcome()
+        for member in Unpacker(self.job.limits, self.job.access, self.job.staging).expand(item, suspect=True):
+            if member.data is not None:
+                member.spool(self.job.staging, member.data)
+            outcome.members.append(member)
         return outcome
 
     def convert(self, item: Item, store: Callable[[np.ndarray], int]) -> Outcome:
@@ -102,18 +119,21 @@ class Tasks:
                 with blaming_the_file():
                     tags = {keyword: image.tag(keyword, index) for keyword in self.job.tags}
                     record = _record(image.describe(index) | tags, rendered)
+                    if not self.job.recipe.orient and any(image.display_turn(index)):
+                        record["flags"].append("odd-orientation")
                 record["frame"] = index
                 record["slot"] = store(rendered.plane)
                 outcome.records.append(record)
-                traits.append([frame.fingerprint(), *map(record.get, _IDENTIFYING)])
+                traits.append([frame.fingerprint(outcome.digest.of_pixels), *map(record.get, _IDENTIFYING)])
         outcome.could_be_faster = image.could_be_faster
-        outcome.identity = outcome.digest
+        outcome.identity = outcome.digest.value
         if outcome.records[0].get("sop_uid"):
             outcome.identity = checksum(ascii(traits).encode())
         return outcome
 
 
-def _record(record: dict[str, Any], rendered: Rendered) -> dict[str, Any]:
+def _record(record: Record, rendered: Rendered) -> Record:
+    """Add the columns that come from the plane to those from the header."""
     tone, rule, flags = rendered.choice
     record["mean"], record["std"], earned = statistics(rendered)
     record["flags"] += [*flags, *earned]

@@ -7,17 +7,21 @@ import signal
 import sys
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
 from dicomprep.cache.shards import ShardWriter
 from dicomprep.errors import Skip
 from dicomprep.pipeline.workers.imports import quickly
-from dicomprep.pipeline.workers.jobs import Job, Outcome
-from dicomprep.sources.items import Item, is_remote
+from dicomprep.pipeline.workers.jobs import DOWNLOADS, Job, Outcome
+from dicomprep.readers.blame import internal_error
+from dicomprep.sources.items import Item
+from dicomprep.sources.opener import is_fetched_whole
 
 # pydicom and numba look for these, and where they are installed that adds half a second to the start.
 with quickly(without=["scipy", "cffi", "requests", "tqdm", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls"]):
@@ -27,7 +31,7 @@ with quickly(without=["scipy", "cffi", "requests", "tqdm", "gdcm", "pylibjpeg", 
     scan(bytes(128) + b"DICM")  # compiled now, on a first run, and not while the alarm is set
 
 _PR_SET_PDEATHSIG = 1
-_DOWNLOADS = 8  # in flight at once
+_downloaders = ThreadPoolExecutor(DOWNLOADS)  # they last, since some stores keep a connection for each thread
 
 
 def run_batch(tasks: Tasks, task: str, items: list[Item], seconds: float) -> list[Outcome]:
@@ -45,14 +49,16 @@ def run_batch(tasks: Tasks, task: str, items: list[Item], seconds: float) -> lis
     action = partial(tasks.convert, store=store) if task == "convert" else getattr(tasks, task)
     outcomes = []
     try:
-        for item in _downloaded(tasks, items):
+        for item in _downloaded(tasks, items, deadline):
             try:
                 outcomes.append(action(item))
             except Skip as skip:
                 outcomes.append(Outcome(Skip(skip.reason, skip.detail)))
+            except OSError:  # reading errors are skips by now, so this is the cache's disk
+                raise
+            except Exception as error:
+                outcomes.append(Outcome(internal_error(error)))
             item.data = None
-            if time.monotonic() > deadline:
-                break
         part = staged.flush(durable=job.adopt) if staged else None
     finally:
         if staged:
@@ -62,8 +68,8 @@ def run_batch(tasks: Tasks, task: str, items: list[Item], seconds: float) -> lis
     return outcomes
 
 
-def _downloaded(tasks: Tasks, items: list[Item]) -> Iterator[Item]:
-    """The items in order, with remote ones fetched ahead on threads."""
+def _downloaded(tasks: Tasks, items: list[Item], deadline: float) -> Iterator[Item]:
+    """The items in order until the deadline, with remote ones fetched ahead on threads. None is fetched in vain."""
 
     def download(item: Item) -> Item:
         try:
@@ -72,18 +78,21 @@ def _downloaded(tasks: Tasks, items: list[Item]) -> Iterator[Item]:
             item.skip = skip
         return item
 
-    if not any(is_remote(item.url) for item in items):
-        yield from items
+    in_time = takewhile(lambda item: item is items[0] or time.monotonic() < deadline, items)
+    if not any(map(is_fetched_whole, items)):
+        yield from in_time
         return
-    with ThreadPoolExecutor(_DOWNLOADS) as threads:
-        ahead = [threads.submit(download, item) for item in items[:_DOWNLOADS]]
-        for following in range(_DOWNLOADS, len(items) + _DOWNLOADS):
-            yield ahead.pop(0).result()
-            ahead.extend(threads.submit(download, item) for item in items[following : following + 1])
+    ahead: deque[Future[Item]] = deque()
+    for item in in_time:
+        ahead.append(_downloaders.submit(download, item))
+        if len(ahead) >= DOWNLOADS:
+            yield ahead.popleft().result()
+    while ahead:
+        yield ahead.popleft().result()
 
 
 def _watch(job: Job, on: bool) -> None:
-    """The alarm's default action ends the process, even where a decoder holds the GIL."""
+    """Set or clear the alarm. Its default action ends the process, even where a decoder holds the GIL."""
     signal.alarm(job.limits.seconds if on else 0)
 
 
@@ -106,7 +115,7 @@ def main() -> None:
             tasks = Tasks(job, partial(_watch, job))
         try:
             answer = run_batch(tasks, task, items, seconds)
-        except OSError as error:  # reading errors are skips by now, so this is the cache's disk
+        except OSError as error:
             answer = error
 
 

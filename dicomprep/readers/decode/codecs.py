@@ -8,16 +8,14 @@ import numpy as np
 
 from dicomprep.errors import Skip, cause
 from dicomprep.limits import Limits
-from dicomprep.readers import last_resort
-from dicomprep.readers.decode import lossless
+from dicomprep.readers.blame import raised_by_a_parser
+from dicomprep.readers.decode import entropy, lossless
 from dicomprep.readers.decode.native import arrange, lower_bits, unpack
 from dicomprep.readers.decode.streams import END, Stream
+from dicomprep.readers.decode.syntaxes import DEFLATED_FRAMES, RLE, UNCOMPRESSED_FRAMES, is_jpeg
+from dicomprep.readers.header.dictionary import uid_name
 from dicomprep.readers.header.layout import Decoded, Layout
-from dicomprep.readers.header.parse import uid_name
-
-RLE = "1.2.840.10008.1.2.5"
-DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
-UNCOMPRESSED_FRAMES = "1.2.840.10008.1.2.1.98"
+from dicomprep.readers.image import SUSPECT
 
 
 def decode_plain(data: bytes, syntax: str, layout: Layout, repairs: set[str]) -> Decoded:
@@ -29,8 +27,8 @@ def decode_plain(data: bytes, syntax: str, layout: Layout, repairs: set[str]) ->
     if syntax == DEFLATED_FRAMES:
         data = zlib.decompressobj(15 if data[:1] == b"\x78" else -15).decompress(data, size)
     elif syntax != UNCOMPRESSED_FRAMES:
-        if syntax.startswith("1.2.840.10008.1.2.4.") and "JPEG XL" not in (name := uid_name(syntax)) and "JPEG" in name:
-            raise Skip("damaged", f"the pixel data is not the {name} stream that the header promises")
+        if is_jpeg(syntax):
+            raise Skip("damaged", f"the pixel data is not the {uid_name(syntax)} stream that the header promises")
         raise Skip("unsupported", f"the transfer syntax {uid_name(syntax)!r} is not supported")
     if len(data) < size:
         raise Skip("truncated", f"a frame is truncated: it has {len(data):,} of {size:,} bytes")
@@ -41,6 +39,8 @@ def _rle(data: bytes, layout: Layout) -> np.ndarray:
     """PS3.5 annex G: a PackBits segment for each byte of each sample, the most significant first."""
     pixels = layout.rows * layout.columns
     width = -(-layout.allocated // 8)
+    if len(data) < 64:
+        raise Skip("truncated", "an RLE frame ends within its header")
     segments, *offsets = struct.unpack_from("<16I", data)
     if segments != layout.samples * width or segments > 15:
         raise Skip("damaged", f"the RLE frame has {segments} segments; it needs {layout.samples * width}")
@@ -81,20 +81,20 @@ def check_stream(stream: Stream, layout: Layout, limits: Limits, repairs: set[st
         raise Skip("unsupported", f"the compressed stream has {stream.samples} samples per pixel")
     if stream.samples != layout.samples:
         repairs.add(f"SamplesPerPixel is {layout.samples}, but the stream has {stream.samples}")
-
-
-def decode_stream(stream: Stream, layout: Layout, limits: Limits, repairs: set[str]) -> Decoded:
-    """A frame in JPEG, JPEG-LS or JPEG 2000."""
-    try:
-        words = DECODERS[stream.codec](stream)
-    except (RuntimeError, ValueError, NotImplementedError) as error:
-        rescued = last_resort.decode(stream, limits.seconds / 2)
-        if rescued is None:
-            raise Skip("damaged", f"the {stream.codec} stream can't be decoded: {cause(error)}") from error
-        repairs.add(f"only SimpleITK could decode the {stream.codec} stream")
-        words = rescued
     if stream.end_missing:
         repairs.add("the stream lacks its end marker")
+    if stream.most_zeros and stream.data.find(bytes(stream.most_zeros), stream.start) >= 0:
+        repairs.add(f"{SUSPECT}: the {stream.codec} stream has a long run of zeros")
+
+
+def decode_stream(stream: Stream, layout: Layout, repairs: set[str]) -> Decoded:
+    """A frame in JPEG, JPEG-LS or JPEG 2000."""
+    try:
+        words = _jpeg(stream, repairs) if stream.codec == "jpeg" else DECODERS[stream.codec](stream)
+    except (RuntimeError, ValueError, NotImplementedError) as error:
+        if not raised_by_a_parser(error):
+            raise
+        raise Skip("damaged", f"the {stream.codec} stream can't be decoded: {cause(error)}") from error
     if words.ndim == 3 and words.shape[:2] != stream.shape:
         words = np.moveaxis(words, 0, -1)
     return interpret(words, stream, layout, repairs)
@@ -111,41 +111,42 @@ def interpret(words: np.ndarray, stream: Stream, layout: Layout, repairs: set[st
         bits = stream.precision
     elif stream.precision > layout.high_bit and not stream.lossy:
         words = lower_bits(words, layout, repairs)
+    if words.ndim == 2 and stream.signed and not signed and words.min() < 0:
+        repairs.add("PixelRepresentation is unsigned, but the stream holds negative values")
+        signed = True
+    if stream.lossy and stream.precision > bits and stream.signed == signed:
+        low = -(1 << bits - 1) if signed else 0  # masking would turn a slight overshoot into black
+        words = np.clip(words, low, low + (1 << bits) - 1)
     if words.ndim == 3:
         if stream.codec in ("jpeg2000", "htj2k") and (stream.colour_space or photometric[-3:] in ("RCT", "ICT")):
             photometric = "RGB"  # the decoder undoes the transform
         elif stream.codec == "jpeg":
             photometric = stream.colour_space or photometric
         return Decoded(words, min(bits, stream.precision), False, photometric)
-    if stream.signed and not signed and words.min() < 0:
-        repairs.add("PixelRepresentation is unsigned, but the stream holds negative values")
-        signed = True
-    if stream.lossy and stream.precision > bits and signed == stream.signed:
-        low = -(1 << bits - 1) if signed else 0  # masking would turn a slight overshoot into black
-        words = np.clip(words, low, low + (1 << bits) - 1)
     return Decoded(words, bits, signed, photometric if layout.samples == 1 else "MONOCHROME2")
 
 
-def _jpeg(stream: Stream) -> np.ndarray:
-    def decode(data: bytes) -> np.ndarray:
-        space = "RGB" if stream.samples == 3 else None  # the same in and out, so that nothing is converted
-        return imagecodecs.jpeg8_decode(data, colorspace=space, outcolorspace=space)
-
-    if (words := lossless.decode(stream)) is not None:
+def _jpeg(stream: Stream, repairs: set[str]) -> np.ndarray:
+    if (words := lossless.decode(stream, repairs)) is not None:
         return words
-    words = decode(stream.data)
-    if may_be_cut(words, stream):
-        # A whole stream ignores bytes before its end marker. One that ran dry decodes them.
-        for filler in (b"\x5a\xa7\x3c\xd1", b"\xfe\x97\x61\xeb"):
-            if not np.array_equal(words, decode(stream.data[:-2] + filler * 64 + END)):
-                raise Skip("truncated", "the JPEG stream is truncated")
-    return words
+    check_jpeg(stream, repairs)
+    return _libjpeg(stream.data, stream.samples)
 
 
-def may_be_cut(words: np.ndarray, stream: Stream) -> bool:
-    """libjpeg doesn't complain when its data runs out: it paints the rest mid-grey."""
-    small = len(stream.data) < 16384  # then a second look costs next to nothing
-    return small or stream.end_missing or 1 << stream.precision - 1 in words[-1, -1:].ravel().tolist()
+def _libjpeg(data: bytes, samples: int) -> np.ndarray:
+    space = "RGB" if samples == 3 else None  # the same in and out, so that nothing is converted
+    return imagecodecs.jpeg8_decode(data, colorspace=space, outcolorspace=space)
+
+
+def check_jpeg(stream: Stream, repairs: set[str]) -> None:
+    """Raise `Skip` for a damaged stream. libjpeg doesn't complain when its data runs out: it paints the rest grey."""
+    if entropy.check(stream, repairs):
+        return
+    # A whole stream ignores bytes before its end marker. One that ran dry decodes them.
+    words = _libjpeg(stream.data, stream.samples)
+    for filler in (b"\x5a\xa7\x3c\xd1", b"\xfe\x97\x61\xeb"):
+        if not np.array_equal(words, _libjpeg(stream.data[:-2] + filler * 64 + END, stream.samples)):
+            raise Skip("truncated", "the JPEG stream is truncated")
 
 
 def _jpegls(stream: Stream) -> np.ndarray:
@@ -163,4 +164,4 @@ def _htj2k(stream: Stream) -> np.ndarray:
     return _jpeg2000(stream) if stream.lossy else imagecodecs.htj2k_decode(stream.data)
 
 
-DECODERS = {"jpeg": _jpeg, "jpegls": _jpegls, "jpeg2000": _jpeg2000, "htj2k": _htj2k}
+DECODERS = {"jpegls": _jpegls, "jpeg2000": _jpeg2000, "htj2k": _htj2k}

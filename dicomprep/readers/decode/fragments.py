@@ -7,13 +7,14 @@ from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob
 
 ITEM = b"\xfe\xff\x00\xe0"
-_STREAM_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  ")
+STREAM_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  ")
 
 
 class Fragments:
     """The compressed frames of a file, found without reading them."""
 
-    def __init__(self, blob: Blob, offset: int, declared_frames: int | None, limits: Limits) -> None:
+    def __init__(self, blob: Blob, offset: int, declared_frames: int | None, limits: Limits, streams: bool) -> None:
+        """`streams` says that frames begin with the marker of a JPEG family."""
         self._blob = blob
         opening = []
         self._spans: list[tuple[int, int]] = []  # the offset and length of each fragment
@@ -25,7 +26,7 @@ class Fragments:
                 limits.check("inflated_bytes", offset)
             if length or not self._spans:
                 self._spans.append((offset - length, length))
-                opening.append(head[8:].startswith(_STREAM_STARTS))
+                opening.append(streams and head[8:].startswith(STREAM_STARTS))
         if len(self._spans) < 2:
             raise Skip("truncated", "the pixel data is truncated: it holds no fragment")
         table = self._spans[0]
@@ -55,3 +56,15 @@ class Fragments:
         """The compressed bytes of one frame."""
         spans = self._spans[self._bounds[index] : self._bounds[index + 1]]
         return b"".join(self._blob.read(*span) for span in spans)
+
+
+class BareStream:
+    """The one compressed frame of a file whose writer didn't encapsulate it."""
+
+    frames = 1
+
+    def __init__(self, blob: Blob, offset: int, length: int) -> None:
+        self._data = bytes(blob.read(offset, length))
+
+    def stream(self, index: int) -> bytes:
+        return self._data

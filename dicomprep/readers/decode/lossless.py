@@ -5,35 +5,37 @@ anything malformed, is left to libjpeg-turbo.
 """
 
 from functools import cache
-from typing import Any
 
 import numpy as np
-from numba import njit
 
 from dicomprep.errors import Skip
+from dicomprep.jit import kernel
+from dicomprep.readers.decode.entropy import MALFORMED, RAN_OUT, code_table, eight_bytes, judge_rest, unstuffed
 from dicomprep.readers.decode.streams import Stream, segments
 
 _QUICK = 11  # codes of up to this many bits are found in one look-up
-_WHOLE, _RAN_OUT, _MALFORMED = range(3)
 _HARMLESS = {0xFE, *range(0xE0, 0xF0)}  # comments and application data
 _u = np.uint64  # numba makes a float of any sum of signed and unsigned
 
 
-def decode(stream: Stream) -> np.ndarray | None:
+def decode(stream: Stream, repairs: set[str]) -> np.ndarray | None:
     """The samples, or None for a stream that is not of the usual kind."""
     if not (found := _usual_scan(stream)):
         return None
     table, start = found
-    codes = _codes(np.frombuffer(table, np.uint8))
+    codes = code_table(np.frombuffer(table, np.uint8), False)
     # A sample takes at most four bytes, and the end is looked for only after each row.
-    data, size = _unstuffed(np.frombuffer(stream.data, np.uint8)[start:-2], 4 * stream.shape[1] + 32)
+    data, size = unstuffed(np.frombuffer(stream.data, np.uint8)[start:-2], 4 * stream.shape[1] + 32)
     if size < 0 or not codes.size:
         return None
     words = np.empty(stream.shape, np.uint16)
-    outcome = _decode(data, size, codes, _differences(), 1 << stream.precision - 1, words)
-    if outcome == _RAN_OUT:
+    used = _decode(data, size, codes, _differences(), 1 << stream.precision - 1, words)
+    if used == RAN_OUT:
         raise Skip("truncated", "the JPEG stream is truncated")
-    return None if outcome == _MALFORMED else words if stream.precision > 8 else words.astype(np.uint8)
+    if used == MALFORMED:
+        return None
+    judge_rest(data[:size], used, repairs)
+    return words if stream.precision > 8 else words.astype(np.uint8)
 
 
 def _usual_scan(stream: Stream) -> tuple[bytes, int] | None:
@@ -64,55 +66,11 @@ def _differences() -> np.ndarray:
     return np.concatenate([*table, np.full(1 << 16, -32768)]).astype(np.int16)
 
 
-@njit(nogil=True, cache=True)
-def _codes(table: np.ndarray) -> np.ndarray:
-    """By the next 16 bits of data: the bits that the sample takes, plus 256 times its category. 0 is no code."""
-    codes = np.zeros(1 << 16, np.uint16)
-    first = 0
-    symbol = 16
-    for length in range(1, 17):
-        for _ in range(table[length - 1]):
-            category = table[symbol]
-            end = first + (1 << 16 - length)
-            if category > 16 or end >= codes.size:  # the code of all ones is reserved
-                return codes[:0]
-            codes[first:end] = category << 8 | length + category % 16  # category 16 has no further bits
-            first = end
-            symbol = symbol + 1
-    return codes
-
-
-@njit(nogil=True, cache=True)
-def _unstuffed(data: np.ndarray, spare: int) -> tuple[np.ndarray, int]:
-    """The bytes without the 00 after each FF, followed by zeros, and their number: -1 if there is a marker."""
-    out = np.zeros(data.size + spare, np.uint8)
-    size = 0
-    stuffed = False
-    end = data.size
-    while end and data[end - 1] == 0xFF:  # fill bytes may come before the end marker
-        end -= 1
-    for byte in data[:end]:
-        if not stuffed:
-            out[_u(size)] = byte
-            size += 1
-        elif byte:
-            return out, -1
-        stuffed = byte == 0xFF
-    return out, size
-
-
-@njit(nogil=True, cache=True)
-def _eight_bytes(data: np.ndarray, at: Any) -> Any:
-    value = _u(0)
-    for i in range(8):
-        value = value << _u(8) | _u(data[at + _u(i)])
-    return value
-
-
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _decode(
     data: np.ndarray, size: int, codes: np.ndarray, differences: np.ndarray, middle: int, words: np.ndarray
 ) -> int:
+    """Returns the bytes that the image took up; or RAN_OUT, or MALFORMED."""
     quick = codes[:: 1 << 16 - _QUICK].copy()  # small enough for the first-level cache
     for i, code in enumerate(quick):
         if (code & 0xFF) - (code >> 8) % 16 > _QUICK:
@@ -123,14 +81,14 @@ def _decode(
     for y in range(words.shape[0]):
         value = np.int64(words[y - 1, 0]) if y else middle
         for x in range(words.shape[1]):
-            bits |= _eight_bytes(data, at) >> held  # topping up each time is cheaper than asking whether to
+            bits |= eight_bytes(data, at) >> held  # topping up each time is cheaper than asking whether to
             at = at + ((_u(63) - held) >> _u(3))
             held = held | _u(56)
             code = _u(quick[bits >> _u(64 - _QUICK)])
             if code == 0:
                 code = _u(codes[bits >> _u(48)])
                 if code == 0:
-                    return _RAN_OUT if np.int64(at) > size else _MALFORMED
+                    return RAN_OUT if np.int64(at) > size else MALFORMED
             taken = code & _u(63)
             lead = _u(1) << (code >> _u(8))
             value += differences[lead | ((bits >> (_u(64) - taken)) & (lead - _u(1)))]
@@ -138,5 +96,5 @@ def _decode(
             bits = bits << taken
             held = held - taken
         if 8 * np.int64(at) - np.int64(held) > 8 * size:
-            return _RAN_OUT
-    return _WHOLE
+            return RAN_OUT
+    return int((8 * np.int64(at) - np.int64(held) + 7) // 8)

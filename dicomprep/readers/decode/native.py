@@ -9,13 +9,15 @@ from dicomprep.readers.header.parse import Parsed
 
 
 class NativePixels:
-    def __init__(self, parsed: Parsed, layout: Layout, declared_frames: int | None) -> None:
+    """The uncompressed frames of a file."""
+
+    def __init__(self, parsed: Parsed, layout: Layout, declared_frames: int | None, big_pixels: bool) -> None:
         assert parsed.pixels is not None
         self._blob: Blob = parsed.blob
         self._layout = layout
         self._offset = parsed.pixels.offset
         self._repairs = parsed.header.repairs
-        self._little = parsed.header.little
+        self._little = parsed.header.little and not big_pixels
         length = parsed.pixels.length
         # Big-endian OW swaps bytes in pairs even where samples are narrower than a word.
         self._swap_pairs = not self._little and layout.allocated < 16 and parsed.pixels.vr == "OW"
@@ -34,6 +36,14 @@ class NativePixels:
         elif present > self.frames and length > needed + 1:
             self._repairs.add("the pixel data is longer than its frames")
         self.end = self._offset + needed
+
+    @property
+    def words_at(self) -> slice | None:
+        """Where the file holds the words of its only frame, if nothing need be done to them."""
+        layout = self._layout
+        plain = layout.samples == 1 and layout.allocated in (8, 16) and layout.high_bit + 1 == layout.bits
+        extended = not layout.signed or layout.bits == layout.allocated
+        return slice(self._offset, self.end) if plain and extended and self._little and self.frames == 1 else None
 
     def decode(self, index: int) -> Decoded:
         layout = self._layout

@@ -1,41 +1,71 @@
-"""`decode="fast"`: decoding a greyscale frame at only the resolution that its plane needs."""
+"""Decoding a greyscale frame at only the resolution that its plane needs.
+
+That averages before the window instead of after. `decode="fast"` does so only where the tone is close to a straight
+line. `decode="faster"` does so with any tone, and on fewer pixels, wherever a trial shows that it does little harm.
+"""
 
 import io
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from dicomprep.pixels.curves import Ramp, Rescale
 from dicomprep.pixels.frame import Frame
+from dicomprep.pixels.render import place_frame
 from dicomprep.pixels.tone import fixed_tone
-from dicomprep.readers.decode.codecs import may_be_cut
+from dicomprep.readers.decode import codecs
 from dicomprep.readers.decode.streams import Stream
+from dicomprep.readers.header.layout import Decoded, Layout
 from dicomprep.recipe import Recipe
-from dicomprep.space.geometry import fit_box
 
 _OVERSAMPLING = 1.9  # decoded pixels per plane pixel, below which the codec's own low-pass shows
 _SMALLEST_SIDE = 400  # below this, anatomy is fine enough to alias in that low-pass
 _OVERHANG = 0.25  # how far values may lie outside the window, as a share of its width
 
 
-def halvings(stream: Stream, frame: Frame, recipe: Recipe) -> int:
-    """How often the resolution may be halved. Only the header's part of `frame` is looked at.
+def frame(
+    stream: Stream, layout: Layout, recipe: Recipe, repairs: set[str], to_frame: Callable[[Decoded], Frame]
+) -> Frame | None:
+    """The frame at a lower resolution, or None if it needs its full one."""
+    blank = to_frame(Decoded(np.zeros((1, 1), np.uint16), min(layout.bits, 16), layout.signed, layout.photometric))
+    levels = _halvings(stream, blank, recipe)
+    if not levels or stream.precision > layout.bits or (recipe.decode == "fast" and not _is_straight(blank, recipe)):
+        return None
+    if stream.codec == "jpeg":
+        codecs.check_jpeg(stream, repairs)
+    if (decoded := decode(stream, levels)) is None:
+        return None
+    words, shift = decoded
+    small = to_frame(codecs.interpret(words, stream, layout, repairs))
+    small = replace(small, reduction=1 << levels, shift=shift, full_shape=stream.shape)
+    return small if _stays_in_window(small, recipe) else None
 
-    Averaging before the window instead of after is right only where the tone is close to a straight line,
-    so padding, tables and ranges taken from the pixels all need the full frame.
-    """
-    plain_samples = stream.samples == 1 and 8 <= stream.precision <= 16 and frame.signed == stream.signed
-    if not plain_samples or frame.colour or frame.padding or recipe.trim or recipe.flip != "none":
-        return 0
-    choice = fixed_tone(frame, recipe)
-    if not choice or not isinstance(choice.tone.modality, Rescale) or not isinstance(choice.tone.voi, Ramp):
+
+def would_help(stream: Stream, full: Frame, recipe: Recipe) -> bool:
+    """Whether `decode="fast"` would have saved much on a frame."""
+    possible = stream.codec != "jpeg" and _halvings(stream, full, recipe) > 0
+    return possible and _is_straight(full, recipe) and _stays_in_window(full, recipe)
+
+
+def _halvings(stream: Stream, frame: Frame, recipe: Recipe) -> int:
+    """How often the resolution may be halved. Only the header's part of `frame` is looked at."""
+    if stream.samples != 1 or not 8 <= stream.precision <= 16 or frame.signed != stream.signed or frame.colour:
         return 0
     height, width = stream.shape
-    geometry = fit_box((0, 0, width, height), frame.aspect, recipe.shape, recipe.fit)
+    geometry = place_frame(frame, (0, 0, width, height), frame.turn, recipe)
     room = min(1 / (max(geometry.scale_x, geometry.scale_y) * _OVERSAMPLING), min(stream.shape) / _SMALLEST_SIDE)
     return min(max(int(room).bit_length() - 1, 0), stream.levels)
 
 
-def stays_in_window(frame: Frame, recipe: Recipe) -> bool:
+def _is_straight(frame: Frame, recipe: Recipe) -> bool:
+    """Whether the header settles a straight tone, and nothing else depends on the pixels."""
+    if frame.padding or recipe.trim or recipe.flip != "none" or (choice := fixed_tone(frame, recipe)) is None:
+        return False
+    return isinstance(choice.tone.modality, Rescale) and isinstance(choice.tone.voi, Ramp)
+
+
+def _stays_in_window(frame: Frame, recipe: Recipe) -> bool:
     """Whether the window clips so little of a reduced frame that the order of the steps hardly matters."""
     choice = fixed_tone(frame, recipe)
     assert choice and isinstance(choice.tone.voi, Ramp)
@@ -56,7 +86,7 @@ def decode(stream: Stream, levels: int) -> tuple[np.ndarray, float] | None:
             picture = JpegImagePlugin.JpegImageFile(io.BytesIO(stream.data))
             picture.draft("L", (stream.shape[1] // factor, stream.shape[0] // factor))
             words = np.asarray(picture)
-            return None if words.shape != (height, width) or may_be_cut(words, stream) else (words, 0.0)
+            return None if words.shape != (height, width) else (words, 0.0)
         image = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(stream.data))
         # Pillow's own `reduce` rounds the size to nearest where the codec rounds up, and then fails.
         tile = image.tile[0]

@@ -1,11 +1,13 @@
 """What a JPEG, JPEG-LS or JPEG 2000 stream says about itself, read before any decoder is trusted with it."""
 
 import struct
+from collections import Counter
 from typing import NamedTuple
 
 from dicomprep.errors import Skip
 
 END = b"\xff\xd9"
+_RESTARTS = range(0xD0, 0xD8)
 _FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 
 
@@ -20,13 +22,15 @@ class Stream(NamedTuple):
     signed: bool = False
     levels: int = 0  # how often the resolution can be halved in decoding
     end_missing: bool = False
+    start: int = 0  # of its coded data
+    most_zeros: int | None = None  # the longest run of zero bytes that its coded data can hold, where that is known
 
 
 def inspect(data: bytes) -> Stream | None:
     """The stream's description, or None if it is of neither family."""
     try:
-        if data.startswith(b"\xff\xd8"):
-            return _jpeg(data)
+        if data.startswith((b"\xff\xd8", b"\xff\xff")) and (rest := data.lstrip(b"\xff")).startswith(b"\xd8"):
+            return _jpeg(b"\xff" + rest)
         if data.startswith(b"\0\0\0\x0cjP  "):  # a JP2 file, which DICOM forbids but writers use
             data = data[data.index(b"jp2c") + 4 :]
         return _jpeg2000(data) if data.startswith(b"\xff\x4f\xff\x51") else None
@@ -34,15 +38,16 @@ def inspect(data: bytes) -> Stream | None:
         raise Skip("damaged", "the compressed stream's header is truncated or malformed") from error
 
 
-def segments(data: bytes) -> list[tuple[int, bytes, int]]:
-    """The marker, the body and the end of each segment of a JPEG or JPEG-LS stream, up to its first scan's header."""
-    at = 2
+def segments(data: bytes, at: int = 2) -> list[tuple[int, bytes, int]]:
+    """The marker, the body and the end of each segment of a JPEG or JPEG-LS stream, up to a scan's header."""
     marker = 0
     found = []
     while marker != 0xDA:
-        at = data.index(b"\xff", at)
+        at = data.find(b"\xff", at)
+        if not 0 <= at < len(data) - 3:
+            raise Skip("damaged", "the compressed stream's header is truncated or malformed")
         marker = data[at + 1]
-        if marker in (0xFF, 0x00):
+        if marker in (0xFF, 0x00, *_RESTARTS):
             at += 1
             continue
         (length,) = struct.unpack_from(">H", data, at + 2)
@@ -80,7 +85,7 @@ def _jpeg(data: bytes) -> Stream:
     end = data.rfind(END, at)
     return Stream(
         "jpegls" if frame[0] == 0xF7 else "jpeg",
-        data[: end + 2] if end >= 0 else data + END,
+        (data[:end] if end >= 0 else data).rstrip(b"\xff") + END,  # fill bytes may come before any marker, B.1.1.2
         (height, width),
         samples,
         precision,
@@ -88,6 +93,8 @@ def _jpeg(data: bytes) -> Stream:
         colour_space=space,
         levels=3 if frame[0] == 0xC0 else 0,
         end_missing=end < 0,
+        most_zeros=16 if frame[0] == 0xF7 else None,  # a code has at most 64 bits, of which one is set
+        start=at,
     )
 
 
@@ -102,19 +109,30 @@ def _jpeg2000(data: bytes) -> Stream:
         if marker == 0xFF52:
             coding = data[at + 4 : at + 2 + length]
         at += 2 + length
-    tiles = set()
+    start = at
+    length = 0
+    tiles: Counter[int] = Counter()
+    parts: dict[int, int] = {}  # of each tile, where the stream says
     while data[at : at + 2] == b"\xff\x90":
-        tile, length = struct.unpack_from(">HI", data, at + 4)
-        tiles.add(tile)
+        tile, length, _, count = struct.unpack_from(">HIBB", data, at + 4)
+        tiles[tile] += 1
+        parts[tile] = max(parts.get(tile, 0), count)
         at = at + length if length else max(data.rfind(END, at), at + 1)
     if not tile_width or not tile_height:
         raise ValueError("empty tiles")
     expected = -(-(right - tile_x) // tile_width) * -(-(bottom - tile_y) // tile_height)
-    if data[at : at + 2] != END or len(tiles) < expected:
+    end_missing = data[at : at + 2] != END
+    complete = (
+        at <= len(data) and data[at:].rstrip(b"\0") in (b"", b"\xff") and all(tiles[t] >= parts[t] for t in tiles)
+    )
+    if (end_missing and not (complete and length)) or len(tiles) < expected:
         raise Skip("truncated", "the JPEG 2000 stream is truncated")
+    # Arithmetic coding gives no long runs of zeros. Empty packets do, but without precincts they are few.
+    arithmetic = not profile & 0x4000 and not coding[0] & 1 and not coding[8] & 0x41
+    packets = int.from_bytes(coding[2:4], "big") * (coding[5] + 1) * samples
     return Stream(
         "htj2k" if profile & 0x4000 else "jpeg2000",
-        data[: at + 2],
+        data[:at] + END,
         (bottom - top, right - left),
         samples,
         (depth & 0x7F) + 1,
@@ -122,4 +140,7 @@ def _jpeg2000(data: bytes) -> Stream:
         colour_space="YBR" if coding[4] else None,
         signed=depth >= 0x80,
         levels=coding[5] if left == top == 0 else 0,
+        end_missing=end_missing,
+        start=start,
+        most_zeros=64 + 2 * packets if arithmetic else None,
     )

@@ -1,11 +1,12 @@
 """The index columns that come from a DICOM header. None holds a name, a birth date or an address."""
 
-from typing import Any
-
-import numpy as np
-
-from dicomprep.readers.header.display import spacing
+from dicomprep.cache.schema import Record
+from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
+from dicomprep.readers.header.place import place, spacing
+from dicomprep.readers.header.volumes import volume_columns
+from dicomprep.space import orientation
+from dicomprep.space.geometry import Turn
 
 _TEXT = {
     "patient_id": "PatientID",
@@ -16,8 +17,8 @@ _TEXT = {
     "body_part": "BodyPartExamined",
     "view_position": "ViewPosition",
 }
-_COMPONENTS = {"M": "MAGNITUDE", "P": "PHASE", "R": "REAL", "I": "IMAGINARY"}
-_FRAME_TYPES = ("CTImageFrameTypeSequence", "MRImageFrameTypeSequence")
+_LOCALIZERS = {"LOCALIZER", "SCOUT", "TOPOGRAM", "SURVIEW", "REF_SURVIEW"}
+_FRAME_TYPES = ("CTImageFrameTypeSequence", "MRImageFrameTypeSequence", "PETFrameTypeSequence")
 _MACROS = (
     "PixelMeasuresSequence",
     "PlanePositionSequence",
@@ -42,57 +43,55 @@ _MACROS = (
 )
 
 
-def describe(groups: Groups, index: int) -> dict[str, Any]:
-    """The columns of frame `index`."""
+def describe(groups: Groups) -> Record:
+    """The columns of one frame."""
     header = groups.top
-    record: dict[str, Any] = {column: header.text(keyword) for column, keyword in _TEXT.items()}
-    kinds = "\\".join(filter(None, [header.text("ImageType"), *(groups.text(m, "FrameType") for m in _FRAME_TYPES)]))
-    words = [word.strip() for word in kinds.upper().split("\\")]
+    record: Record = {column: header.text(keyword) for column, keyword in _TEXT.items()}
+    kinds = [header.text("ImageType"), *(groups.text(macro, "FrameType") for macro in _FRAME_TYPES if groups.enhanced)]
+    words = [word.strip() for kind in kinds if kind for word in kind.upper().split("\\")]
     record["spacing_y"], record["spacing_x"] = spacing(groups) or (None, None)
-    record["position"], record["orientation"] = _place(groups, index)
-    record.update(
-        instance_number=header.integer("InstanceNumber"),
-        laterality=header.text("ImageLaterality")
-        or header.text("Laterality")
-        or groups.text("FrameAnatomySequence", "FrameLaterality"),
-        slice_thickness=groups.number("PixelMeasuresSequence", "SliceThickness"),
-        acquisition=header.integer("AcquisitionNumber"),
-        echo=header.integer("EchoNumbers"),
-        echo_time=groups.number("MREchoSequence", "EffectiveEchoTime") or header.number("EchoTime"),
-        time_point=groups.number("FrameContentSequence", "TemporalPositionIndex")
-        or header.number("TemporalPositionIdentifier"),
-        component=_component(groups, words) if record["modality"] == "MR" else None,
-    )
+    record["position"], record["orientation"] = place(groups)
+    record["instance_number"] = header.integer("InstanceNumber")
+    record["frame_of_reference_uid"] = header.text("FrameOfReferenceUID")
+    record["laterality"] = laterality(groups)
+    record["slice_thickness"] = groups.number("PixelMeasuresSequence", "SliceThickness")
+    record.update(volume_columns(groups, record["modality"], words))
     marks = {
-        "localizer": not {"LOCALIZER", "SCOUT", "TOPOGRAM", "SURVIEW", "REF_SURVIEW"}.isdisjoint(words),
-        "mosaic": "MOSAIC" in words,
+        "localizer": not _LOCALIZERS.isdisjoint(words),
+        "mosaic": "MOSAIC" in words and _has_room_for_tiles(header),
         "burned-in": (header.text("BurnedInAnnotation") or "").upper() == "YES",
+        "segmentation": record["modality"] == "SEG",
     }
     record["flags"] = [flag for flag, marked in marks.items() if marked]
     return record
+
+
+def laterality(groups: Groups) -> str | None:
+    header = groups.top
+    return (
+        header.text("ImageLaterality")
+        or header.text("Laterality")
+        or groups.text("FrameAnatomySequence", "FrameLaterality")
+    )
+
+
+def display_turn(groups: Groups) -> Turn:
+    """The turn that shows a frame as images of its plane usually are."""
+    if (cosines := place(groups)[1]) is not None:
+        return orientation.from_cosines(cosines)
+    letters = groups.top.text("PatientOrientation") or ""
+    if groups.top.text("Modality") == "MG":
+        return orientation.of_mammogram(letters, laterality(groups))
+    return orientation.from_letters(letters)
+
+
+def _has_room_for_tiles(header: Header) -> bool:
+    """Slices that were cut out of a mosaic often keep its label. A mosaic is at least two tiles wide."""
+    side = max(header.integer("Rows") or 0, header.integer("Columns") or 0)
+    return side >= 2 * max(header.numbers("AcquisitionMatrix"), default=0)
 
 
 def attribute(groups: Groups, keyword: str) -> str | None:
     """Any attribute of a frame as text, also where an enhanced file keeps it in a functional group."""
     items = (item for macro in _MACROS for item in groups.items(macro))
     return next(filter(None, (item.text(keyword) for item in items)), None) or groups.top.text(keyword)
-
-
-def _component(groups: Groups, words: list[str]) -> str | None:
-    stated = groups.text("MRImageFrameTypeSequence", "ComplexImageComponent")
-    return stated or next((_COMPONENTS[word] for word in words[2:] if word in _COMPONENTS), None)
-
-
-def _place(groups: Groups, index: int) -> tuple[list[float] | None, list[float] | None]:
-    """The centre of the first pixel, and the directions of a row and a column (C.7.6.2.1.1)."""
-    header = groups.top
-    position = groups.numbers("PlanePositionSequence", "ImagePositionPatient")
-    orientation = groups.numbers("PlaneOrientationSequence", "ImageOrientationPatient")
-    if len(orientation) != 6 or not all(0.9 < sum(v * v for v in orientation[i : i + 3]) < 1.1 for i in (0, 3)):
-        return None, None
-    if len(position) != 3:
-        return None, list(orientation)
-    if index and index < len(offsets := header.numbers("GridFrameOffsetVector")):  # RT Dose, C.8.8.3.2
-        normal = np.cross(orientation[:3], orientation[3:])
-        return (position + normal * (offsets[index] - offsets[0])).tolist(), list(orientation)
-    return list(position), list(orientation)

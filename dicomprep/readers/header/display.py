@@ -6,16 +6,21 @@ import numpy as np
 
 from dicomprep.errors import Skip
 from dicomprep.pixels.curves import Lut, Rescale, window
-from dicomprep.pixels.frame import Frame, Offer, luma_frame
+from dicomprep.pixels.frame import Frame, Preset, luma_frame
 from dicomprep.readers.header import luts
+from dicomprep.readers.header.columns import display_turn
+from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
 from dicomprep.readers.header.layout import Decoded
-from dicomprep.readers.header.parse import Header
+from dicomprep.readers.header.place import positive_pair, spacing
+from dicomprep.readers.header.suv import suv_factor
+from dicomprep.recipe import Recipe
 
+_XA_AND_XRF = "1.2.840.10008.5.1.4.1.1.12."
 _FUNCTIONS = ("LINEAR", "LINEAR_EXACT", "SIGMOID")
 
 
-def make_frame(decoded: Decoded, groups: Groups) -> Frame:
+def make_frame(decoded: Decoded, groups: Groups, recipe: Recipe) -> Frame:
     """The decoded samples as a frame, by the rules of PS3.3 C.11."""
     words, bits, signed, photometric = decoded
     header = groups.top
@@ -26,27 +31,18 @@ def make_frame(decoded: Decoded, groups: Groups) -> Frame:
     else:
         frame = Frame(words, bits, signed, _modality(groups, signed))
         frame.padding = _padding(header, frame)
-        frame.offers = _offers(groups, frame)
+        frame.presets = _presets(groups, frame)
         shape = (header.text("PresentationLUTShape") or "").upper()
         frame.invert = photometric == "MONOCHROME1" or shape == "INVERSE"
-    height, width = spacing(groups) or _positive_pair(header.numbers("PixelAspectRatio")) or (1, 1)
+    if recipe.window == "suv":
+        frame.suv_factor = suv_factor(header)
+    if recipe.orient:
+        frame.turn = display_turn(groups)
+    frame.spacing = spacing(groups)
+    height, width = frame.spacing or positive_pair(header.numbers("PixelAspectRatio")) or (1, 1)
     if 1e-3 <= height / width <= 1e3:
         frame.aspect = height / width
     return frame
-
-
-def spacing(groups: Groups) -> tuple[float, float] | None:
-    """The distance between rows and between columns, in millimetres."""
-    return (
-        _positive_pair(groups.numbers("PixelMeasuresSequence", "PixelSpacing"))
-        or _positive_pair(groups.numbers("FramePixelDataPropertiesSequence", "ImagerPixelSpacing"))
-        or _positive_pair(groups.top.numbers("NominalScannedPixelSpacing"))
-        or _positive_pair(groups.top.numbers("ImagePlanePixelSpacing"))
-    )
-
-
-def _positive_pair(numbers: tuple[float, ...]) -> tuple[float, float] | None:
-    return (numbers[0], numbers[1]) if len(numbers) == 2 and min(numbers) > 0 else None
 
 
 def _colour_frame(samples: np.ndarray, bits: int, photometric: str) -> Frame:
@@ -69,6 +65,8 @@ def _to_rgb(samples: np.ndarray, bits: int, photometric: str) -> np.ndarray:
 
 
 def _modality(groups: Groups, signed: bool) -> Rescale | Lut:
+    if groups.top.text("PixelIntensityRelationship") in ("LOG", "DISP") and _is_angiogram(groups.top):
+        return Rescale()  # C.8.7.1.1.2: its table leads back to the beam's intensity, and is not for display
     for header in groups.within("PixelValueTransformationSequence"):
         for item in header.items("ModalityLUTSequence"):
             if lut := luts.modality_lut(item, signed):
@@ -80,6 +78,10 @@ def _modality(groups: Groups, signed: bool) -> Rescale | Lut:
         if slope is not None or intercept is not None:
             return Rescale(slope or 1.0, intercept or 0.0)
     return Rescale()
+
+
+def _is_angiogram(header: Header) -> bool:
+    return (header.text("SOPClassUID") or "").startswith(_XA_AND_XRF)
 
 
 def _padding(header: Header, frame: Frame) -> tuple[float, float] | None:
@@ -106,23 +108,23 @@ def _stored_value(header: Header, keyword: str, frame: Frame) -> float | None:
     return value
 
 
-def _offers(groups: Groups, frame: Frame) -> tuple[Offer, ...]:
+def _presets(groups: Groups, frame: Frame) -> tuple[Preset, ...]:
     for header in groups.within("FrameVOILUTSequence"):
-        if offers := (*_lut_offers(header, frame), *_window_offers(header)):
-            return offers
+        if presets := (*_lut_presets(header, frame), *_window_presets(header)):
+            return presets
     return ()
 
 
-def _lut_offers(header: Header, frame: Frame) -> list[Offer]:
-    offers = []
+def _lut_presets(header: Header, frame: Frame) -> list[Preset]:
+    presets = []
     for item in header.items("VOILUTSequence"):
         signed = frame.modality(np.array(frame.stored_range, np.float64)).min() < 0
         if lut := luts.voi_lut(item, bool(signed)):
-            offers.append(Offer("lut", item.text("LUTExplanation") or "", lut))
-    return offers
+            presets.append(Preset("lut", item.text("LUTExplanation") or "", lut))
+    return presets
 
 
-def _window_offers(header: Header) -> list[Offer]:
+def _window_presets(header: Header) -> list[Preset]:
     pairs = list(zip(header.numbers("WindowCenter"), header.numbers("WindowWidth"), strict=False))
     if not pairs:
         return []
@@ -131,7 +133,7 @@ def _window_offers(header: Header) -> list[Offer]:
         header.repairs.add("VOILUTFunction is unknown, taken as LINEAR")
     names = (header.text("WindowCenterWidthExplanation") or "").split("\\") + [""] * len(pairs)
     return [
-        Offer("window", name.strip(), window(centre, width, function))
+        Preset("window", name.strip(), window(centre, width, function))
         for (centre, width), name in zip(pairs, names, strict=False)
         if width > 0
     ]

@@ -1,6 +1,6 @@
 """Looking an attribute up for one frame: in its functional groups, the shared ones, then the top level."""
 
-from dicomprep.readers.header.parse import Header
+from dicomprep.readers.header.elements import Header
 
 
 class Groups:
@@ -8,8 +8,10 @@ class Groups:
 
     def __init__(self, header: Header, frame: int) -> None:
         self.top = header
+        self.index = frame
         per_frame = header.items("PerFrameFunctionalGroupsSequence")[frame : frame + 1]
         self._groups = per_frame + header.items("SharedFunctionalGroupsSequence")[:1]
+        self.enhanced = bool(self._groups)
 
     def items(self, macro: str) -> list[Header]:
         """The items of the sequence `macro`, the most specific first."""
@@ -28,6 +30,11 @@ class Groups:
     def number(self, macro: str, keyword: str) -> float | None:
         found = self.numbers(macro, keyword)
         return found[0] if found else None
+
+    def in_vector(self, keyword: str) -> float | None:
+        """The frame's own value of an attribute that has one for each frame, as in nuclear medicine."""
+        values = self.top.numbers(keyword)
+        return values[self.index] if self.index < len(values) else None
 
     def text(self, macro: str, keyword: str) -> str | None:
         for header in self.within(macro):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dicomprep.errors import Skip
-from dicomprep.readers.header.parse import Header
+from dicomprep.readers.header.elements import Header
 
 _FLOAT_BITS = {0x7FE00008: 32, 0x7FE00009: 64}
 _GREY = ("MONOCHROME1", "MONOCHROME2", "PALETTE COLOR")

@@ -4,7 +4,7 @@ import numpy as np
 
 from dicomprep.errors import Skip
 from dicomprep.pixels.curves import Lut
-from dicomprep.readers.header.parse import Header
+from dicomprep.readers.header.elements import Header
 
 
 def modality_lut(item: Header, signed: bool) -> Lut | None:

@@ -1,21 +1,17 @@
 """A fast walk over plain little-endian headers, which on small slices cost more than the pixels.
 
-It only finds where top-level elements lie, and gives up on anything unusual, which then goes to pydicom.
+It only finds where top-level elements lie, and gives up on anything unusual, which then goes to `walk.py`.
 """
 
-from collections.abc import Callable
 from mmap import mmap
 
 import numpy as np
-from numba import njit
 
+from dicomprep.jit import kernel
+from dicomprep.readers.header.elements import Finder
+from dicomprep.readers.header.walk import ITEM, ITEM_END, PIXEL_TAGS, SEQUENCE_END, UNDEFINED, Head
 from dicomprep.readers.sniff import LONG_VRS
 
-UNDEFINED = 0xFFFFFFFF
-PIXEL_TAGS = (0x7FE00008, 0x7FE00009, 0x7FE00010)
-_ITEM = 0xFFFEE000
-_ITEM_END = 0xFFFEE00D
-_SEQUENCE_END = 0xFFFEE0DD
 _SHORT_VRS = b"AE AS AT CS DA DS DT FD FL IS LO LT PN SH SL SS ST TM UI UL US".split()
 _VR_NAMES: dict[int, str | None] = {int.from_bytes(vr, "little"): vr.decode() for vr in (*_SHORT_VRS, *LONG_VRS)}
 _HEAD_BYTES = np.zeros(1 << 16, np.uint8)  # the size of an element's tag, VR and length, by VR
@@ -25,11 +21,9 @@ _SQ = int.from_bytes(b"SQ", "little")
 _IMPLICIT = b"1.2.840.10008.1.2"
 _DEFLATED = (b"1.2.840.10008.1.2.1.99", b"1.2.840.10008.1.2.4.95")
 
-Finder = Callable[[int], tuple[str | None, bytes, bool] | None]
 
-
-def scan(data: bytes | mmap) -> tuple[Finder, tuple[int, str | None, int, int]] | None:
-    """A function that finds elements by tag, and the pixel data's tag, VR, offset and length."""
+def scan(data: bytes | mmap) -> tuple[Finder, Head] | None:
+    """A function that finds elements by tag, and where the pixel data lies."""
     if data[128:132] != b"DICM":
         return None
     table = _walk(np.frombuffer(data, np.uint8), _HEAD_BYTES)
@@ -46,15 +40,15 @@ def scan(data: bytes | mmap) -> tuple[Finder, tuple[int, str | None, int, int]] 
     syntax = (find(0x00020010) or (None, b""))[1].strip(b" \0")
     if not syntax or not syntax.isascii() or syntax in _DEFLATED or (syntax == _IMPLICIT) != (not vrs[-1]):
         return None
-    return find, (tags[-1], _VR_NAMES[vrs[-1]], offsets[-1], lengths[-1])
+    return find, Head(tags[-1], _VR_NAMES[vrs[-1]], offsets[-1], lengths[-1])
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _word(data: np.ndarray, at: int) -> int:
     return int(data[at]) | int(data[at + 1]) << 8
 
 
-@njit(nogil=True, cache=True)
+@kernel(nogil=True)
 def _walk(data: np.ndarray, head_bytes: np.ndarray) -> np.ndarray:
     """Rows of tag, VR, offset and length that end with the pixel data's; no rows if in any doubt."""
     table = np.empty((2048, 4), np.int64)
@@ -73,14 +67,11 @@ def _walk(data: np.ndarray, head_bytes: np.ndarray) -> np.ndarray:
         length = _word(data, at + 4) | _word(data, at + 6) << 16
         if depth % 2 or tag >> 16 == 0xFFFE:
             at += 8
-            if depth % 2 and tag == _ITEM:
+            if depth % 2 and tag == ITEM:
                 depth += 1
                 ends[depth] = UNDEFINED if length == UNDEFINED else at + length
             elif (
-                depth
-                and length == 0
-                and ends[depth] == UNDEFINED
-                and tag == (_SEQUENCE_END if depth % 2 else _ITEM_END)
+                depth and length == 0 and ends[depth] == UNDEFINED and tag == (SEQUENCE_END if depth % 2 else ITEM_END)
             ):
                 depth -= 1
                 if depth == 0:

@@ -70,7 +70,7 @@ class PlaneStore(Store[Integers]):
         if len(shape) not in (2, 3) or 0 in shape:
             raise SettingError(f"{name} must have shape (H, W) or (C, H, W), not {shape}.")
         if transform := self.transform:
-            channel_tones(transform.mean, transform.std, transform.windows, itemsize)
+            channel_tones(transform.mean, transform.std, transform.planner.windows, itemsize)
             if len(shape) == 3 and shape[0] not in (1, len(transform.mean)):
                 raise SettingError(
                     f"{name} has shape {shape}, but the transform takes (C, H, W) with "

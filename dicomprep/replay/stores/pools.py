@@ -12,7 +12,6 @@ from typing import cast
 
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from dicomprep.engine.memory import check_room
 from dicomprep.engine.transfer import CPU, host_buffer
 from dicomprep.engine.words import word_dtype
 from dicomprep.errors import DicomprepError, cause
+from dicomprep.jit import kernel
 from dicomprep.pixels.planes import Planes
 from dicomprep.text import byte_size
 
@@ -103,7 +103,7 @@ class Pool:
         return Planes(addresses, self.shape[1:], self.itemsize, self._blocks, self._in_ram)
 
 
-@njit(cache=True)
+@kernel()
 def _find(table: NDArray[np.int64], numbers: NDArray[np.int64], plane_bytes: int, addresses: NDArray[np.int64]) -> None:
     for place, number in np.ndenumerate(numbers):
         block = 0
@@ -112,7 +112,7 @@ def _find(table: NDArray[np.int64], numbers: NDArray[np.int64], plane_bytes: int
         addresses[place] = table[block, 1] + (number - table[block, 0]) * plane_bytes
 
 
-@njit(cache=True)
+@kernel()
 def _same(one: Pixels, other: Pixels) -> bool:
     one = one.ravel()
     other = other.ravel()
@@ -154,4 +154,5 @@ class FilePool(Pool):
         return np.frombuffer(mapped, f"u{self.itemsize}", offset=skipped).reshape(count, *self.shape)
 
     def write(self, frame: int, pixels: Pixels) -> None:
-        os.pwrite(self._file.fileno(), pixels.data, frame * self.frame_bytes)
+        self._file.seek(frame * self.frame_bytes)
+        self._file.write(pixels.data)

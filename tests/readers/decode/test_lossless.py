@@ -15,7 +15,7 @@ def encode(pixels, bits, **options):
 
 
 def decode(data):
-    return lossless.decode(streams.inspect(data))
+    return lossless.decode(streams.inspect(data), set())
 
 
 def test_a_stream_written_by_hand():

@@ -1,14 +1,15 @@
-"""The fast header scan must agree with pydicom wherever it gives an answer."""
+"""The fast header scan must agree with the plain walk wherever it gives an answer, and the walk with pydicom."""
 
 import io
 import random
 
+import pydicom
 import pytest
 from pydicom.datadict import keyword_dict
 
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob
-from dicomprep.readers.header.parse import parse, parse_with_pydicom
+from dicomprep.readers.header.parse import parse, parse_plainly
 from dicomprep.readers.header.scan import scan
 from tests.builders import CORPUS, SAMPLES, dicom, item, needs_corpus, noise
 
@@ -31,7 +32,7 @@ def agrees(data, keywords=KEYWORDS):
     """Whether the scan took the file; if it did, the two must agree."""
     if scan(data) is None:
         return False
-    fast, slow = (read(Blob(io.BytesIO(data), len(data)), Limits()) for read in (parse, parse_with_pydicom))
+    fast, slow = (read(Blob(io.BytesIO(data), len(data)), Limits()) for read in (parse, parse_plainly))
     assert view(fast, keywords) == view(slow, keywords)
     return True
 
@@ -51,14 +52,14 @@ def test_plain_headers_are_taken(syntax, undefined):
 
 
 @pytest.mark.parametrize("syntax", ["big-endian", "deflated"])
-def test_others_are_left_to_pydicom(syntax):
+def test_others_are_left_to_the_walk(syntax):
     assert not agrees(nested(syntax, True))
 
 
 def mutate_and_compare(files, rounds):
     rng, taken = random.Random(0), 0
     for original in files:
-        header = parse_with_pydicom(Blob(io.BytesIO(original), len(original)), Limits())
+        header = parse_plainly(Blob(io.BytesIO(original), len(original)), Limits())
         keywords = [keyword for keyword in KEYWORDS if header.header.raw(keyword)]
         for _ in range(rounds):
             data = bytearray(original)
@@ -78,3 +79,27 @@ def test_the_corpus_and_its_mutations():
     files = [data for path in sorted(CORPUS.rglob("*")) if path.is_file() and agrees(data := path.read_bytes())]
     assert len(files) > 650
     mutate_and_compare([data for data in files if len(data) < 400_000][::12], 20)
+
+
+def compare_with_pydicom(header, data_set):
+    """How many plain values, at any depth, were found to be the very bytes that pydicom finds."""
+    compared = 0
+    for raw in data_set.elements():
+        keyword = pydicom.datadict.keyword_for_tag(raw.tag)
+        if not keyword or raw.tag.group >= 0x5000:
+            continue
+        if pydicom.datadict.dictionary_VR(raw.tag) == "SQ":
+            pairs = zip(header.items(keyword), data_set[raw.tag].value, strict=True)
+            compared += sum(compare_with_pydicom(*pair) for pair in pairs)
+        elif raw.is_raw and raw.value and keyword_dict[keyword] == raw.tag:
+            assert header.raw(keyword)[1] == raw.value, keyword
+            compared += 1
+    return compared
+
+
+@pytest.mark.parametrize("syntax", ["explicit", "implicit", "big-endian", "deflated"])
+@pytest.mark.parametrize("undefined", [False, True])
+def test_the_walk_finds_what_pydicom_finds(syntax, undefined):
+    data = nested(syntax, undefined)
+    header = parse_plainly(Blob(io.BytesIO(data), len(data)), Limits()).header
+    assert compare_with_pydicom(header, pydicom.dcmread(io.BytesIO(data))) >= 12

@@ -11,7 +11,7 @@ NAME = ".survey"
 
 
 class SurveyNotes:
-    """One line of JSON for each file. They only save time, so a torn or missing line is no error."""
+    """The series of each file, as one line of JSON. They only save time, so a torn or missing line is no error."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / NAME
@@ -20,17 +20,17 @@ class SurveyNotes:
         with suppress(FileNotFoundError), self._path.open("rb") as lines:
             for line in lines:
                 with suppress(ValueError, TypeError):
-                    mark, uid = json.loads(line)
-                    self._series[mark] = uid
+                    file_hash, uid = json.loads(line)
+                    self._series[file_hash] = uid
 
     def __contains__(self, item: Item) -> bool:
-        return _mark(item) in self._series
+        return _file_hash(item) in self._series
 
     def __getitem__(self, item: Item) -> str | None:
-        return self._series[_mark(item)]
+        return self._series[_file_hash(item)]
 
     def add(self, item: Item, uid: str | None) -> None:
-        self._unsaved.append(json.dumps([_mark(item), uid]))
+        self._unsaved.append(json.dumps([_file_hash(item), uid]))
 
     def save(self) -> None:
         if self._unsaved:
@@ -43,6 +43,6 @@ class SurveyNotes:
         self._path.unlink(missing_ok=True)
 
 
-def _mark(item: Item) -> int:
-    """A file that has changed gets another."""
+def _file_hash(item: Item) -> int:
+    """Hash of a file's path, size and timestamp."""
     return checksum(ascii((item.key, item.size, item.stamp)).encode())

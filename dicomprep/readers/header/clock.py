@@ -1,0 +1,43 @@
+"""Dates and times (PS3.5 6.2), as people and old scanners write them too."""
+
+import re
+from datetime import datetime, timedelta
+
+from dicomprep.readers.header.elements import Header
+
+_TIME = re.compile(r"(\d\d):?(\d\d)?:?(\d\d(?:\.\d*)?)?")
+#: Stands in for a date that a file lacks.
+UNDATED = datetime(2000, 1, 1)
+
+
+def seconds(time: str | None) -> float | None:
+    """A time of day, in seconds since midnight."""
+    match = _TIME.match(time or "")
+    return match and 3600 * int(match[1]) + 60 * int(match[2] or 0) + float(match[3] or 0)
+
+
+def midnight(date: str | None) -> datetime | None:
+    digits = (date or "").replace(".", "").replace("-", "")
+    try:
+        return datetime(int(digits[:4]), int(digits[4:6]), int(digits[6:8]))
+    except ValueError:
+        return None
+
+
+def from_date_time(text: str | None) -> datetime | None:
+    """A DT value that has a time of day. An offset from UTC is left out, as all other times are local."""
+    if not text or (day := midnight(text[:8])) is None or (time := seconds(text[8:])) is None:
+        return None
+    return day + timedelta(seconds=time)
+
+
+def first_day(header: Header) -> datetime:
+    """The date of the series, or else of the study."""
+    return midnight(header.text("SeriesDate")) or midnight(header.text("StudyDate")) or UNDATED
+
+
+def moment(header: Header, name: str) -> datetime | None:
+    """The date and time of the "Series", the "Acquisition" or the "Content". Without a date, it is on `first_day`."""
+    if (time := seconds(header.text(f"{name}Time"))) is None:
+        return None
+    return (midnight(header.text(f"{name}Date")) or first_day(header)) + timedelta(seconds=time)

@@ -1,0 +1,102 @@
+"""Reaching the bytes of an item, wherever they are."""
+
+import io
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from dicomprep.errors import Skip, cause
+from dicomprep.readers.blob import IN_MEMORY, Blob, span
+from dicomprep.sources.access import Access, is_http, is_remote, original, retrying
+from dicomprep.sources.downloads import Copied, Resuming
+from dicomprep.sources.items import Item
+
+_BLOCK = 1 << 20
+
+
+def is_fetched_whole(item: Item) -> bool:
+    """Whether an item is remote, and small enough to get in one request."""
+    return item.member is None and is_remote(item.url) and not item.skip and item.size <= IN_MEMORY
+
+
+class Opener:
+    """Opens items. It keeps the last zip open, since reading its directory for each member is quadratic.
+
+    Large remote files are copied to `scratch` while they are read; by default, to the system's temporary folder.
+    """
+
+    def __init__(self, access: Access, scratch: Path | None = None) -> None:
+        self.access = access
+        self._scratch = scratch
+        self._zip: tuple[str, zipfile.ZipFile] | None = None
+        self._zip_file = ExitStack()
+
+    def fetch(self, item: Item) -> bytes | None:
+        """All bytes of a small remote item in one request; for any other item, those that it has."""
+        if not is_fetched_whole(item):
+            return item.data
+        part = {} if item.start is None else {"start": item.start, "end": item.start + item.size}
+        try:
+            fs, path = self.access.filesystem(item.url)
+            return retrying(lambda: fs.cat_file(path, **part))
+        except Exception as error:
+            raise Skip("unreadable", f"the download failed: {cause(original(error))}") from error
+
+    @contextmanager
+    def stream(self, item: Item) -> Iterator[IO[bytes]]:
+        """The item's bytes as a seekable stream."""
+        if item.data is not None:
+            yield io.BytesIO(item.data)
+        elif item.member is not None:
+            if self._zip is None or self._zip[0] != item.url:
+                self.close()
+                self._zip = item.url, zipfile.ZipFile(self._zip_file.enter_context(self._open(item)))
+            with self._zip[1].open(self._zip[1].filelist[item.member]) as stream:
+                yield stream
+        else:
+            with self._open(item) as stream:
+                yield stream if item.start is None else span(stream, item.start, item.size)
+
+    @contextmanager
+    def blob(self, item: Item, mapped: bool = False) -> Iterator[Blob]:
+        """The item's bytes, for a reader."""
+        if item.skip:
+            raise item.skip
+        with self.stream(item) as stream:
+            if item.is_whole_file and not is_remote(item.url):
+                yield Blob(stream, os.fstat(stream.fileno()).st_size, None if item.temporary else item.url, mapped)
+            elif item.data is None and item.size > IN_MEMORY and is_remote(item.url) and not is_http(item.url):
+                with self._copied(stream, item.size) as copied:
+                    yield Blob(copied, item.size)
+            else:
+                yield Blob(stream, item.size)
+
+    @contextmanager
+    def _open(self, item: Item) -> Iterator[IO[bytes]]:
+        """The file at the item's URL."""
+        if not is_remote(item.url):
+            with open(item.url, "rb") as file:
+                yield file
+            return
+        fs, path = self.access.filesystem(item.url)
+        size = item.size if item.is_whole_file else retrying(lambda: fs.size(path))
+        block = 0 if is_http(item.url) else _BLOCK  # many web servers can only send a file from its start
+        with io.BufferedReader(Resuming(lambda: fs.open(path, "rb", block_size=block), size)) as stream:
+            if block:
+                yield stream
+            else:
+                with self._copied(stream, size) as copied:
+                    yield copied
+
+    @contextmanager
+    def _copied(self, stream: IO[bytes], size: int) -> Iterator[IO[bytes]]:
+        with tempfile.TemporaryFile(dir=self._scratch) as copy:
+            yield io.BufferedReader(Copied(stream, size, copy))
+
+    def close(self) -> None:
+        self._zip_file.close()
+        self._zip = None
