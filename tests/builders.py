@@ -1,10 +1,13 @@
 """DICOM files for tests, written by pydicom, and the corpus's place."""
 
 import csv
+import gzip
 import io
 import os
 import subprocess
 import sys
+import tarfile
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -21,6 +24,10 @@ ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_data"
 CORPUS = ROOT.parent / "shared" / "corpus"
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason=f"the corpus of real files is not at {CORPUS}")
+CASES = CORPUS.with_name("cases")
+needs_cases = pytest.mark.skipif(not CASES.is_dir(), reason=f"the hard cases are not at {CASES}")
+SPATIAL = CORPUS.with_name("spatial")
+needs_spatial = pytest.mark.skipif(not SPATIAL.is_dir(), reason=f"the real series with masks are not at {SPATIAL}")
 AXIAL = [1, 0, 0, 0, 1, 0]
 
 #: For each encapsulated syntax, its UID and how to encode a frame of so many bits.
@@ -129,6 +136,26 @@ def write_images(folder, count, first=0, shape=(24, 20), **elements):
     for number in range(first, first + count):
         write(folder / f"{number:04d}.dcm", dicom(noise(number, shape), **{"PatientID": f"{number:03d}"} | elements))
     return folder
+
+
+def pack(kind, members):
+    file = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+        return file.getvalue()
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return gzip.compress(file.getvalue()) if kind == "tar.gz" else file.getvalue()
+
+
+def corrupt_tar_gz(members, victim):
+    """A tar.gz in which the first bytes of `victim` were overwritten after it was packed."""
+    return gzip.compress(pack("tar", members), 0).replace(victim[:16], bytes(16), 1)
 
 
 def ct_slice(pixels, z, **elements):

@@ -1,5 +1,6 @@
 """What users stored with a release opens in every later one. The files in stored/ are never made again."""
 
+import json
 import lzma
 import pickle
 import shutil
@@ -82,3 +83,29 @@ def test_pickled_objects(monkeypatch):
     assert next(iter(dp.Loader(cache, labels=stored["labels"]))).labels.tolist() == [1, 0, 1]
     assert stored["dataset"][1][1] == 0
     assert stored["env"].reset()[0].shape == (1, 4, 4) and stored["env"].step(4)[1] != 0
+
+
+def test_rows_that_would_now_come_out_differently_are_named_and_renewed(tmp_path):
+    """Row 0 is a plain image and row 1 a sound JPEG-LS. Row 2 has GE's big-endian pixels, and row 3 an unknown syntax.
+
+    Rows 4 to 7 are two time points of two slices, whose numbering runs against their Trigger Time.
+    """
+    folder = shutil.copytree(V1 / "outdated", tmp_path / "copy")
+    cache = folder / "cache"
+    manifest = json.loads((cache / "manifest.json").read_text())
+    (cache / "manifest.json").write_text(json.dumps(manifest | {"sources": [str(tmp_path / "in")]}))
+    assert (dp.verify(cache).outdated, dp.verify(cache).unchecked) == ([], [1, 2, 3, 4, 5, 6, 7])
+
+    (folder / "in").rename(tmp_path / "in")
+    verdict = dp.verify(cache)
+    assert (verdict.ok, verdict.outdated, verdict.unchecked) == (True, [2, 3, 4, 5, 6, 7], [])
+    assert "2-7" in str(verdict) and "--renew" in str(verdict)
+    recipe = dp.Cache(cache).recipe
+    assert "An earlier release read 8 files" in str(dp.ingest(tmp_path / "in", cache, recipe))
+    assert dp.Cache(cache)[2][0, 0] == 0x0201
+
+    assert "earlier release" not in str(dp.ingest(tmp_path / "in", cache, recipe, renew=True))
+    renewed = dp.Cache(cache)
+    assert (renewed[2][0, 0], renewed.rows.tolist()) == (0x0102, [0, 1, 2, 4, 5, 6, 7])
+    assert [stack.rows for stack in renewed.stacks()][-2:] == [[6, 7], [4, 5]]
+    assert dp.verify(cache).outdated == []

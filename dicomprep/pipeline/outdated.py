@@ -43,11 +43,11 @@ def compare_with_sources(snapshot: Snapshot, job: Job) -> tuple[list[int], list[
 def _in_doubt(snapshot: Snapshot, files: set[Key]) -> Iterator[Record]:
     """Nothing has changed for a sound, uncompressed image of a common modality, in a series of one volume."""
     index = snapshot.index.take(snapshot.live_rows)
-    stacks = Counter(stack.series_uid for stack in snapshot.stacks.stacks)
+    stacks = Counter(stack.series_uid for stack in snapshot.stacks.stacks if stack.series_uid)
     for batch in index.to_batches(4096):
         for record in batch.to_pylist():
             steady = record["encoding"] in _UNCOMPRESSED and record["modality"] in _STEADY_MODALITIES
-            plain = {"repaired", "mosaic"}.isdisjoint(record["flags"]) and stacks[record["series_uid"]] == 1
+            plain = {"repaired", "mosaic"}.isdisjoint(record["flags"]) and stacks[record["series_uid"]] <= 1
             if (record["source"], record["path"]) in files and not (steady and plain):
                 yield record
 

@@ -80,7 +80,7 @@ def _naming(path: str) -> Iterator[None]:
     try:
         yield
     except Skip as skip:
-        raise DicomprepError(printable(f"Can't preprocess {path}: {skip.detail}.")) from skip
+        raise DicomprepError(printable(f"Can't preprocess {path}: {skip.detail.splitlines()[0]}.")) from skip
 
 
 def _item(number: int, file: object, access: Access) -> Item:

@@ -1,7 +1,7 @@
 """One ingest, from the listing to the last commit."""
 
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -41,7 +41,7 @@ class Run:
         self._unpacker = Unpacker(job.limits, job.access, job.staging, self._is_wanted, elsewhere)
         self._notes = SurveyNotes(writer.folder)
         self._seen: set[Key] = set()
-        self._could_be_faster = 0
+        self._faster_decodes: Counter[str | None] = Counter()
 
     def __call__(self, picks: Sequence[Pick]) -> None:
         try:
@@ -118,7 +118,7 @@ class Run:
             self._recorder.record(item, outcome)
         item.release()
         self._report.bytes_in += item.weight
-        self._could_be_faster += outcome.could_be_faster
+        self._faster_decodes[outcome.faster_decode] += 1
         self._advance(item)
 
     def _advance(self, item: Item) -> None:
@@ -169,9 +169,11 @@ class Run:
     def _advise(self, outdated: int) -> None:
         report = self._report
         report.drop_zeros()
-        if 4 * self._could_be_faster >= report.files > 0:
+        helped = self._faster_decodes["fast"] + self._faster_decodes["faster"]
+        if 4 * helped >= report.files > 0:
+            setting = "faster" if self._faster_decodes["faster"] else "fast"
             report.advice.append(
-                f"--decode fast would speed up {count(self._could_be_faster, 'file')} in JPEG 2000 several "
+                f"--decode {setting} would speed up {count(helped, 'file')} in JPEG 2000 several "
                 "times over, at a small cost in accuracy."
             )
         if outdated:

@@ -1,5 +1,6 @@
 """Telling what is wrong with a file from what is wrong with dicomprep."""
 
+import re
 import traceback
 import zipfile
 import zlib
@@ -52,7 +53,8 @@ def _library_called(error: Exception) -> str | None:
     """The first parser or store that was entered after dicomprep's own code last ran."""
     called = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        module = frame.f_globals.get("__name__") or frame.f_code.co_filename  # compiled modules have only the second
+        package = re.split(r"[./]", module)[0]
         if package == "dicomprep":
             called = None
         elif called is None and package in _PARSERS | _STORES:

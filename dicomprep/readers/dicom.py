@@ -123,7 +123,8 @@ class DicomImage(Image):
         if recipe.decode != "exact" and (frame := reduced.frame(stream, self._layout, recipe, repairs, to_frame)):
             return frame
         frame = to_frame(codecs.decode_stream(stream, self._layout, repairs))
-        self.could_be_faster |= recipe.decode == "exact" and reduced.would_help(stream, frame, recipe)
+        if recipe.decode == "exact":
+            self.faster_decode = reduced.would_help(stream, frame, recipe)
         return frame
 
     @property

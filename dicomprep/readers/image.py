@@ -18,8 +18,8 @@ class Image(ABC):
     frames: int
     #: What was mended or doubted so far.
     repairs: Set[str] = frozenset()
-    #: Whether a faster `decode` would have cut the work on a frame decoded so far.
-    could_be_faster = False
+    #: The value of `decode` that would have cut the work on the last frame, if any.
+    faster_decode: str | None = None
     #: Where the file holds the very words of its only frame, if it does.
     words_at: slice | None = None
 

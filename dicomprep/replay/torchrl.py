@@ -11,7 +11,7 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.recipe import parse_view_size
-from dicomprep.replay.rendering import render_vectors
+from dicomprep.replay.stores.rendering import render_vectors
 from dicomprep.space.boxes import as_floats
 
 

@@ -15,8 +15,9 @@ _BLOCK = 1 << 20
 class Resuming(Derived):
     """A remote file that is opened again, at the same place, when a read fails."""
 
-    def __init__(self, connect: Callable[[], IO[bytes]], size: int) -> None:
+    def __init__(self, connect: Callable[[], IO[bytes]], size: int, can_seek: bool) -> None:
         self.size = size
+        self._can_seek = can_seek
         self._connect = connect
         self._file: IO[bytes] | None = None
         self._at = 0  # where `_file` stands
@@ -35,8 +36,9 @@ class Resuming(Derived):
             if self._file is None:
                 self._file = self._connect()
                 self._at = 0
-            if self._file.seekable():
-                self._at = self._file.seek(self.position)
+            if self._can_seek:
+                self._file.seek(self.position)
+                self._at = self.position
             while self._at < self.position and (passed := self._file.read(min(self.position - self._at, _BLOCK))):
                 self._at += len(passed)
             data = self._file.read(length)

@@ -85,7 +85,7 @@ class Opener:
         fs, path = self.access.filesystem(item.url)
         size = item.size if item.is_whole_file else retrying(lambda: fs.size(path))
         block = 0 if is_http(item.url) else _BLOCK  # many web servers can only send a file from its start
-        with io.BufferedReader(Resuming(lambda: fs.open(path, "rb", block_size=block), size)) as stream:
+        with io.BufferedReader(Resuming(lambda: fs.open(path, "rb", block_size=block), size, bool(block))) as stream:
             if block:
                 yield stream
             else:

@@ -3,7 +3,6 @@
 import logging
 import shutil
 import threading
-import time
 
 import boto3
 import numpy as np
@@ -18,11 +17,12 @@ KEYS = 1010
 
 
 class Store:
-    """moto behind a layer that can fail and dawdle, and that counts downloads."""
+    """moto behind a layer that counts downloads, fails some, and can hold them until several have begun."""
 
     def __init__(self):
         self.app = DomainDispatcherApplication(create_backend_app)
-        self.failures, self.downloads, self.waiting, self.most_at_once, self.delay = 0, 0, set(), 0, 0
+        self.failures = self.downloads = self.sent = 0
+        self.meeting = None
 
     def __call__(self, environ, start_response):
         if environ["REQUEST_METHOD"] == "GET" and environ["PATH_INFO"].endswith(".dcm"):
@@ -31,11 +31,11 @@ class Store:
                 self.failures -= 1
                 start_response("502 Bad Gateway", [("Content-Length", "0")])
                 return []
-            self.waiting.add(threading.get_ident())
-            time.sleep(self.delay)
-            self.most_at_once = max(self.most_at_once, len(self.waiting))
-            self.waiting.discard(threading.get_ident())
-        return self.app(environ, start_response)
+            if self.meeting:
+                self.meeting.wait(timeout=60)  # only reads that don't overlap can make it wait so long
+        body = b"".join(self.app(environ, start_response))
+        self.sent += len(body)
+        return [body]
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_more_keys_than_a_page_equal_a_local_run_and_are_not_fetched_twice(s3, t
     local, remote = cached(tmp_path / "in", tmp_path / "a"), cached("s3://scans/many/", tmp_path / "b", workers=2)
     assert (len(remote), column(remote, "path"), reasons(remote)) == (KEYS, column(local, "path"), {})
     assert np.array_equal(remote[:], local[:])
-    s3.client.put_object(Bucket="scans", Key="many/0007.dcm", Body=dicom(noise(0)))
+    s3.client.put_object(Bucket="scans", Key="many/0007.dcm", Body=dicom(noise(0), PatientID="007"))
     s3.downloads = 0
     remote = cached("s3://scans/many", tmp_path / "b")
     assert s3.downloads == 1
@@ -82,13 +82,32 @@ def test_more_keys_than_a_page_equal_a_local_run_and_are_not_fetched_twice(s3, t
     assert not np.array_equal(remote[7], local[7])
 
 
-def test_reads_overlap_and_passing_errors_are_retried(s3, tmp_path):
-    upload(s3, write_images(tmp_path / "in", 40), "flaky")
-    s3.failures, s3.delay, s3.most_at_once = 2, 0.03, 0
-    cache = cached("s3://scans/flaky/*.dcm", tmp_path / "out")
-    s3.delay = 0
-    assert (len(cache), s3.failures) == (40, 0)
-    assert s3.most_at_once > 1
+def test_reads_overlap_from_the_first_batch_on(s3, tmp_path, monkeypatch):
+    upload(s3, write_images(tmp_path / "in", 8), "slow")
+    monkeypatch.setattr(s3, "meeting", threading.Barrier(8))
+    assert len(cached("s3://scans/slow", tmp_path / "out")) == 8
+    assert not s3.meeting.broken
+
+
+def test_passing_errors_are_retried(s3, tmp_path):
+    upload(s3, write_images(tmp_path / "in", 12), "flaky")
+    s3.failures = 2
+    assert (len(cached("s3://scans/flaky/*.dcm", tmp_path / "out")), s3.failures) == (12, 0)
+
+
+def test_a_large_object_is_downloaded_once_and_retried(s3, tmp_path):
+    data = dicom(noise(0, (17, 1024, 1024)))
+    s3.client.put_object(Bucket="scans", Key="large/a.dcm", Body=data)
+    s3.failures, s3.sent = 1, 0
+    assert (len(cached("s3://scans/large", tmp_path)), s3.failures) == (17, 0)
+    assert len(data) <= s3.sent < 1.1 * len(data)
+
+
+@pytest.mark.parametrize("source", ["odd", "odd/scan [1]", "odd/scan [1]/a::b.dcm", "odd/scan */*"])
+def test_keys_with_brackets_and_colons(s3, tmp_path, source):
+    s3.client.put_object(Bucket="scans", Key="odd/scan [1]/a::b.dcm", Body=dicom(noise(0)))
+    cache = cached(f"s3://scans/{source}", tmp_path)
+    assert np.array_equal(cache[:], dp.preprocess(dicom(noise(0)), cache.recipe))
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])

@@ -1,9 +1,6 @@
 import bz2
-import gzip
 import io
 import lzma
-import tarfile
-import zipfile
 
 import numpy as np
 import pytest
@@ -12,23 +9,7 @@ from pydicom.fileset import FileSet
 
 import dicomprep as dp
 from dicomprep.sources import archives, opener
-from tests.builders import SAMPLES, cached, column, dicom, noise, reasons, tree, write, write_images
-
-
-def pack(kind, members):
-    file = io.BytesIO()
-    if kind == "zip":
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, data in members.items():
-                archive.writestr(name, data)
-        return file.getvalue()
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return gzip.compress(file.getvalue()) if kind == "tar.gz" else file.getvalue()
-
+from tests.builders import SAMPLES, cached, column, dicom, noise, pack, reasons, tree, write, write_images
 
 KINDS = ["zip", "tar", "tar.gz"]
 MEMBERS = {"é/a.dcm": dicom(noise(0)), "b": dicom(noise(1), "rle"), "notes.txt": b"hi", "__MACOSX/._b": b"x"}
@@ -125,7 +106,20 @@ def test_a_list_of_nothing_says_so(tmp_path):
         cached(write(tmp_path / "list.txt", b"a.dcm\nb.dcm"), tmp_path / "out")
 
 
-def test_a_dicomdir_names_its_files(tmp_path):
+def test_a_list_and_a_recipe_in_another_encoding(tmp_path):
+    write_images(tmp_path / "снимки", 1)
+    paths = write(tmp_path / "list.txt", "снимки/0000.dcm".encode("cp1251"))
+    recipe = write(tmp_path / "mine.toml", "size = 8  # размер".encode("cp1251"))
+    with pytest.raises(dp.DicomprepError, match="encoding="):
+        cached(paths, tmp_path / "out")
+    assert cached(paths, tmp_path / "out", recipe, encoding="cp1251")[:].shape == (1, 8, 8)
+
+
+RENAMINGS = [str, str.lower, lambda name: name + ".dcm", lambda name: name + ";1", lambda name: name[::-1]]
+
+
+@pytest.mark.parametrize("rename", RENAMINGS)
+def test_a_dicomdir_names_its_files(tmp_path, rename):
     file_set = FileSet()
     for path in sorted(SAMPLES.glob("ct/*"))[:3]:
         data = dcmread(path)
@@ -133,6 +127,8 @@ def test_a_dicomdir_names_its_files(tmp_path):
         file_set.add(data)
     file_set.write(tmp_path / "cd")
     write_images(tmp_path / "cd/viewer", 1)
+    for path in list(tmp_path.glob("cd/**/IM*")):
+        path.rename(path.with_name(rename(path.name)))
     cache = cached(tmp_path / "cd/DICOMDIR", tmp_path / "out")
     assert sorted(column(cache, "instance_number")) == [1, 2, 3]
 

@@ -43,4 +43,4 @@ class Outcome:
     identity: int = 0  # equal for copies of one image, however they are encoded
     staged: Part | None = None  # the file in which the records' slots lie
     members: list[Item] = field(default_factory=list)  # of an archive, and then the archive itself
-    could_be_faster: bool = False
+    faster_decode: str | None = None  # the setting that would have saved time

@@ -125,7 +125,7 @@ class Tasks:
                 record["slot"] = store(rendered.plane)
                 outcome.records.append(record)
                 traits.append([frame.fingerprint(outcome.digest.of_pixels), *map(record.get, _IDENTIFYING)])
-        outcome.could_be_faster = image.could_be_faster
+        outcome.faster_decode = image.faster_decode
         outcome.identity = outcome.digest.value
         if outcome.records[0].get("sop_uid"):
             outcome.identity = checksum(ascii(traits).encode())

@@ -12,7 +12,7 @@ import numpy as np
 
 from dicomprep.pixels.curves import Ramp, Rescale
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.render import place_frame
+from dicomprep.pixels.render import place_frame, render
 from dicomprep.pixels.tone import fixed_tone
 from dicomprep.readers.decode import codecs
 from dicomprep.readers.decode.streams import Stream
@@ -20,6 +20,8 @@ from dicomprep.readers.header.layout import Decoded, Layout
 from dicomprep.recipe import Recipe
 
 _OVERSAMPLING = 1.9  # decoded pixels per plane pixel, below which the codec's own low-pass shows
+_LEAST_OVERSAMPLING = 0.7  # that "faster" may try
+_TRIAL_DECIBELS = 42.0  # on radiographs and mammograms, a plane is 5 to 10 dB nearer to exact than to its trial
 _SMALLEST_SIDE = 400  # below this, anatomy is fine enough to alias in that low-pass
 _OVERHANG = 0.25  # how far values may lie outside the window, as a share of its width
 
@@ -29,33 +31,62 @@ def frame(
 ) -> Frame | None:
     """The frame at a lower resolution, or None if it needs its full one."""
     blank = to_frame(Decoded(np.zeros((1, 1), np.uint16), min(layout.bits, 16), layout.signed, layout.photometric))
-    levels = _halvings(stream, blank, recipe)
-    if not levels or stream.precision > layout.bits or (recipe.decode == "fast" and not _is_straight(blank, recipe)):
+    if stream.precision > layout.bits:
         return None
+
+    def reduced(levels: int) -> Frame | None:
+        if (decoded := decode(stream, levels)) is None:
+            return None
+        if stream.codec == "jpeg":
+            codecs.check_jpeg(stream, repairs)
+        small = to_frame(codecs.interpret(decoded[0], stream, layout, repairs))
+        return replace(small, reduction=1 << levels, shift=decoded[1], full_shape=stream.shape)
+
+    levels = _halvings(stream, blank, recipe, _OVERSAMPLING)
+    if recipe.decode == "fast":
+        small = reduced(levels) if levels and _is_straight(blank, recipe) else None
+        return small if small and _stays_in_window(small, recipe) else None
+    attempts = map(reduced, range(_most_halvings(stream, blank, recipe), 0, -1))
+    return next((small for small in attempts if small and _passes_trial(small, recipe)), None)
+
+
+def would_help(stream: Stream, full: Frame, recipe: Recipe) -> str | None:
+    """The value of `decode` that would have saved much on a frame, if there is one."""
     if stream.codec == "jpeg":
-        codecs.check_jpeg(stream, repairs)
-    if (decoded := decode(stream, levels)) is None:
         return None
-    words, shift = decoded
-    small = to_frame(codecs.interpret(words, stream, layout, repairs))
-    small = replace(small, reduction=1 << levels, shift=shift, full_shape=stream.shape)
-    return small if _stays_in_window(small, recipe) else None
+    if _halvings(stream, full, recipe, _OVERSAMPLING) and _is_straight(full, recipe) and _stays_in_window(full, recipe):
+        return "fast"
+    return "faster" if _most_halvings(stream, full, recipe) >= 2 else None
 
 
-def would_help(stream: Stream, full: Frame, recipe: Recipe) -> bool:
-    """Whether `decode="fast"` would have saved much on a frame."""
-    possible = stream.codec != "jpeg" and _halvings(stream, full, recipe) > 0
-    return possible and _is_straight(full, recipe) and _stays_in_window(full, recipe)
-
-
-def _halvings(stream: Stream, frame: Frame, recipe: Recipe) -> int:
+def _halvings(stream: Stream, frame: Frame, recipe: Recipe, oversampling: float) -> int:
     """How often the resolution may be halved. Only the header's part of `frame` is looked at."""
     if stream.samples != 1 or not 8 <= stream.precision <= 16 or frame.signed != stream.signed or frame.colour:
         return 0
     height, width = stream.shape
     geometry = place_frame(frame, (0, 0, width, height), frame.turn, recipe)
-    room = min(1 / (max(geometry.scale_x, geometry.scale_y) * _OVERSAMPLING), min(stream.shape) / _SMALLEST_SIDE)
+    room = min(1 / (max(geometry.scale_x, geometry.scale_y) * oversampling), min(stream.shape) / _SMALLEST_SIDE)
     return min(max(int(room).bit_length() - 1, 0), stream.levels)
+
+
+def _most_halvings(stream: Stream, frame: Frame, recipe: Recipe) -> int:
+    """Where "faster" begins. Two halvings save nine tenths of the time, so only those are worth a loss of detail."""
+    if fixed_tone(frame, recipe) is None:  # a minimum or a percentile needs every pixel
+        return 0
+    bold = min(_halvings(stream, frame, recipe, _LEAST_OVERSAMPLING), 2)
+    return max(_halvings(stream, frame, recipe, _OVERSAMPLING), bold)
+
+
+def _passes_trial(small: Frame, recipe: Recipe) -> bool:
+    """Whether one halving more would change the plane so little that the last one, which changed it less, was safe."""
+    stored = small.stored()
+    even = np.pad(stored, [(0, side % 2) for side in stored.shape], "edge").astype(np.int32)
+    rows = even[::2] + even[1::2]
+    words = ((rows[:, ::2] + rows[:, 1::2] + 2) >> 2).astype(stored.dtype)
+    fine = recipe.replace(dtype="uint16")
+    smaller = replace(small, words=words, reduction=2 * small.reduction)
+    difference = render(small, fine).plane.astype(np.float32) - render(smaller, fine).plane
+    return bool(np.mean(np.square(difference)) <= 65535**2 / 10 ** (_TRIAL_DECIBELS / 10))
 
 
 def _is_straight(frame: Frame, recipe: Recipe) -> bool:

@@ -20,8 +20,8 @@ from dicomprep.engine.words import from_words, word_dtype
 from dicomprep.errors import SettingError
 from dicomprep.models.resnet import DEFAULT_WEIGHTS, load_resnet
 from dicomprep.recipe import parse_view_size
-from dicomprep.replay.rendering import fan, render_vectors
 from dicomprep.replay.sb3.packing import holds_planes
+from dicomprep.replay.stores.rendering import fan, render_vectors
 from dicomprep.space.boxes import as_floats
 from dicomprep.space.views import POSE
 

@@ -16,10 +16,10 @@ from dicomprep.engine.sources import ArraySource, Integers, PlaneSource, as_inte
 from dicomprep.engine.transfer import CPU, Parcel, gather
 from dicomprep.engine.words import from_words, to_words
 from dicomprep.errors import SettingError
-from dicomprep.replay.rendering import fan
 from dicomprep.replay.saving import Reader, Writer
 from dicomprep.replay.stores.base import Store
 from dicomprep.replay.stores.pools import FilePool, Pixels, Pool
+from dicomprep.replay.stores.rendering import fan
 from dicomprep.replay.views import View
 from dicomprep.space.views import VolumeView
 

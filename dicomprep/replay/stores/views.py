@@ -21,10 +21,10 @@ from dicomprep.engine.staging import Staging
 from dicomprep.engine.transfer import Parcel
 from dicomprep.engine.words import from_unit
 from dicomprep.errors import SettingError
-from dicomprep.replay.rendering import plan_views
 from dicomprep.replay.saving import Reader, Writer
 from dicomprep.replay.stores.base import Store
 from dicomprep.replay.stores.fingerprints import save_fingerprint
+from dicomprep.replay.stores.rendering import plan_views
 from dicomprep.replay.views import View, from_vector
 from dicomprep.space.boxes import as_boxes, bad_box, is_box
 from dicomprep.space.views import POSE, VolumeView, as_poses, check_poses

@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster
 import dicomprep as dp
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.pipeline.workers import cluster
-from tests.builders import cached, cli, column, dicom, noise, reasons, write, write_images
+from tests.builders import cached, cli, column, corrupt_tar_gz, dicom, noise, pack, reasons, write, write_images
 
 
 @pytest.fixture(scope="module")
@@ -77,3 +77,14 @@ def test_a_scheduler_that_is_not_there(local, tmp_path, monkeypatch):
         with pytest.raises(dp.DicomprepError, match="Can't reach the Dask scheduler"):
             cached(local.sources, tmp_path / "out", client=f"tcp://127.0.0.1:{closed.getsockname()[1]}")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_tar_gz_is_unpacked_by_a_worker(client, tmp_path, monkeypatch):
+    members = {f"{n}.dcm": dicom(noise(n)) for n in range(5)}
+    write(tmp_path / "in/a.tgz", corrupt_tar_gz(members, noise(3).tobytes()))
+    write(tmp_path / "in/b.tgz", pack("tar.gz", members | {"inner.zip": pack("zip", {"c": dicom(noise(9))})}))
+    here = cached(tmp_path / "in", tmp_path / "here")
+    monkeypatch.delattr("dicomprep.sources.members.of_tar")  # in the driver alone
+    there = cached(tmp_path / "in", tmp_path / "there", client=client)
+    assert (reasons(there), len(there.rows)) == (reasons(here), 6)
+    assert np.array_equal(there.take(there.rows), here.take(here.rows))

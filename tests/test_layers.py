@@ -1,0 +1,62 @@
+"""The layout of docs/architecture.md."""
+
+import ast
+from collections import Counter
+
+import pytest
+
+from tests.builders import ROOT
+
+PACKAGE = ROOT / "dicomprep"
+#: From the bottom up. A module may import from its own layer and from those before it.
+LAYERS = [
+    {"errors", "glossary", "jit", "machine", "limits", "disk", "text", "recipe"},
+    {"pixels", "space"},
+    {"cache"},
+    {"readers"},
+    {"sources"},
+    {"pipeline"},
+    {"labels"},
+    {"engine"},
+    {"batches"},
+    {"models"},
+    {"replay"},
+    {"preview", "export", "demo"},
+    {"cli", "__init__", "__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imports():
+    """Each import anywhere in the source, as the importing file, its package, and the dotted name."""
+    for path in sorted(PACKAGE.rglob("*.py")):
+        package = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path, package, (prefix + alias.name).split(".")) for alias in node.names)
+
+
+@pytest.fixture(scope="module")
+def found():
+    return list(imports())
+
+
+def test_imports_run_downward(found):
+    ours = [(path, package, name[1]) for path, package, name in found if name[0] == "dicomprep" and name[1:]]
+    assert len(ours) > 500
+    assert [(path, other) for path, package, other in ours if LEVEL.get(other, 0) > LEVEL[package]] == []
+
+
+def test_nothing_below_the_engine_imports_torch(found):
+    assert [path for path, package, name in found if name[0] == "torch" and LEVEL[package] < LEVEL["engine"]] == []
+
+
+def test_no_private_name_is_imported(found):
+    private = [(path, name) for path, _, name in found if name[0] == "dicomprep" and name[-1].startswith("_")]
+    assert [(path, name) for path, name in private if name[-1] != "__version__"] == []
+
+
+def test_no_folder_is_crowded():
+    modules = Counter(path.parent for path in PACKAGE.rglob("[!_]*.py"))
+    assert {folder: number for folder, number in modules.items() if number > 15} == {}
