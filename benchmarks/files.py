@@ -1,14 +1,14 @@
 """One file to a 224 x 224 uint8 plane: CPU time on one thread."""
 
+import io
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import cv2
-import dicomsdl
 import imagecodecs
 import numpy as np
 import pydicom
@@ -16,44 +16,23 @@ import SimpleITK as sitk
 import torch
 import torchio
 from monai import transforms as monai
+from PIL import Image
 from pydicom import uid
 from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
 import dicomprep as dp
 from benchmarks import inputs
-from benchmarks.harness import OURS, check_alike, compare, heading, race
+from benchmarks.dicomsdl_script import SIZE, with_dicomsdl
+from benchmarks.harness import OURS, Timing, check_alike, compare, heading, line, race, verdict
+from dicomprep.readers.decode import reduced, streams
 
-SIZE = (224, 224)
 DECODERS = {
     uid.JPEGBaseline8Bit: imagecodecs.jpeg8_decode,
     uid.JPEGLosslessSV1: imagecodecs.jpeg8_decode,
     uid.JPEGLSLossless: imagecodecs.jpegls_decode,
     uid.JPEG2000Lossless: partial(imagecodecs.jpeg2k_decode, numthreads=1),
 }
-
-
-@cache
-def _table(
-    bits: int, signed: bool, slope: float, intercept: float, low: float, high: float, invert: bool
-) -> np.ndarray:
-    values = np.arange(2**bits).astype(f"{'i' if signed else 'u'}{bits // 8}") * slope + intercept
-    unit = ((values - low) / (high - low)).clip(0, 1)
-    return np.rint(255 * (1 - unit if invert else unit)).astype(np.uint8)
-
-
-def with_dicomsdl(path: Path) -> np.ndarray:
-    data = dicomsdl.open(str(path))
-    pixels, info = data.pixelData(storedvalue=True), data.getPixelDataInfo()
-    slope, intercept = info["RescaleSlope"] or 1.0, info["RescaleIntercept"] or 0.0
-    if info["WindowWidth"]:
-        centre, width = (np.ravel(info[name])[0] for name in ("WindowCenter", "WindowWidth"))
-        low, high = centre - width / 2, centre + width / 2 - 1
-    else:
-        low, high = (value * slope + intercept for value in cv2.minMaxLoc(pixels)[:2])
-    invert = info["PhotometricInterpretation"] == "MONOCHROME1"
-    table = _table(8 * pixels.itemsize, pixels.dtype.kind == "i", slope, intercept, low, high, invert)
-    return cv2.resize(cv2.LUT(pixels.view(f"u{pixels.itemsize}"), table), SIZE, interpolation=cv2.INTER_AREA)
 
 
 def usual_script(path: Path) -> np.ndarray:
@@ -108,6 +87,68 @@ def floor(path: Path) -> Callable[[], object]:
     return partial(DECODERS[syntax], next(generate_frames(data.PixelData)))
 
 
+def real_series(folder: Path) -> None:
+    """Every slice has its own header, and none is still in the CPU's caches."""
+    paths = [inputs.save(data, folder / f"{number}.dcm") for number, data in enumerate(inputs.ct_slices())]
+    recipe = dp.Recipe(fit="stretch")
+    rivals = {OURS: lambda path: dp.preprocess(path, recipe)[0], "dicomsdl": with_dicomsdl}
+    for path in paths:
+        check_alike(f"dicomsdl on {path.name}", with_dicomsdl(path), rivals[OURS](path), most=3)
+    passes = {name: lambda work=work: [work(path).shape for path in paths] for name, work in rivals.items()}
+    timings = race(passes, 31, 1, time.process_time)
+    compare(
+        f"{len(paths)} CT slices in turn",
+        {name: Timing(t.median / len(paths), t.spread) for name, t in timings.items()},
+        2.5,
+    )
+
+
+def reduced_decoding(folder: Path) -> None:
+    heading('JPEG 2000 with `decode="faster"`', "Work", "faster", "exact", "Ratio", "PSNR", "Target")
+    cases = [
+        ("VOI LUT", inputs.mammogram("lut"), dp.Recipe()),
+        ("sigmoid", inputs.mammogram("sigmoid"), dp.Recipe()),
+        ("padding", inputs.mammogram("padding"), dp.Recipe()),
+        ("`trim`", inputs.mammogram(), dp.Recipe(trim=True)),
+        ("`flip`", inputs.mammogram(), dp.Recipe(flip="left")),
+        (
+            "all of them, to 1024 x 512",
+            inputs.mammogram("lut", "padding"),
+            dp.Recipe.load("mammography").replace(size=(1024, 512)),
+        ),
+        ("the preset `mammography-fast`", inputs.mammogram("lut", "padding"), dp.Recipe.load("mammography")),
+    ]
+    for name, data, recipe in cases:
+        path = inputs.save(data, folder / "a.dcm", uid.JPEG2000Lossless)
+        rivals = {how: partial(dp.preprocess, path, recipe.replace(decode=how)) for how in ("faster", "exact")}
+        error = (rivals["faster"]().astype(float) - rivals["exact"]()) / np.iinfo(recipe.dtype).max
+        psnr = -10 * np.log10(np.mean(error**2))
+        faster, exact = race(rivals, 5, 1, time.process_time).values()
+        ratio = exact.median / faster.median
+        line(
+            name, faster, exact, f"{ratio:.1f}x", f"{psnr:.1f} dB", verdict("4x above 45 dB", ratio >= 4 and psnr > 45)
+        )
+
+
+def without_patching_pillow(folder: Path) -> None:
+    """What it would cost to use only Pillow's public `reduce`, which fails on some sizes."""
+    heading("Quarter resolution from Pillow", "Source", "Patched", "Public `reduce`, or else a full decode")
+    pixels = inputs.radiograph().pixel_array
+    for height, width in ((1760, 1760), (1753, 1757)):
+        data = bytes(imagecodecs.jpeg2k_encode(pixels[:height, :width], codecformat="j2k", reversible=True))
+
+        def public(data: bytes = data) -> np.ndarray:
+            try:
+                image = Image.open(io.BytesIO(data))
+                image.reduce = 2
+                return np.asarray(image)
+            except OSError:
+                return imagecodecs.jpeg2k_decode(data, numthreads=1)
+
+        timings = race({"patched": partial(reduced.decode, streams.inspect(data), 2), "public": public}, 5)
+        line(f"{height} x {width}", *timings.values())
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     cv2.setNumThreads(1)
@@ -115,7 +156,7 @@ def main() -> None:
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
     cases = [
         ("uncompressed 1760", inputs.radiograph, None, "exact", 3),
-        ("uncompressed CT 512", inputs.ct, None, "exact", 1),
+        ("uncompressed CT 512", inputs.ct, None, "exact", 2.5),
         ("JPEG baseline 1024", inputs.eight_bit, uid.JPEGBaseline8Bit, "exact", 2),
         ("JPEG lossless 1760", inputs.radiograph, uid.JPEGLosslessSV1, "exact", 1.5),
         ("JPEG-LS 1760", inputs.radiograph, uid.JPEGLSLossless, "exact", 1.2),
@@ -139,6 +180,8 @@ def main() -> None:
             calls = 1 if syntax and make is inputs.radiograph else 5
             timings = race(rivals, 31, calls, time.process_time) | race(slow, 5, 1, time.process_time)
             compare(name, timings, target, peer="dicomsdl")
+        for part in (real_series, reduced_decoding, without_patching_pillow):
+            part(Path(folder))
 
 
 if __name__ == "__main__":

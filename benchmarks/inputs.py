@@ -45,6 +45,24 @@ def ct() -> pydicom.Dataset:
     return _real("series/ct_phantom_with_localizer/S2010/I140") if CORPUS.is_dir() else _phantom(512)
 
 
+def ct_slices() -> list[pydicom.Dataset]:
+    """The slices of four series from three makers."""
+    if not CORPUS.is_dir():
+        return [_phantom(512) for _ in range(8)]
+    series = ("ct_phantom_with_localizer/S2010", "ct_phantom_tilted", "ct_same_position", "ct_uneven_spacing")
+    paths = [path for name in series for path in sorted((CORPUS / "series" / name).iterdir())]
+    return [_real(str(path)) for path in paths if path.stat().st_size > 2 * 512 * 512]
+
+
+def mammogram(*kept: str) -> pydicom.Dataset:
+    """3062 x 2394, with a linear window and those of "lut", "sigmoid" and "padding" that are `kept`."""
+    data = _real("xray/GH133.dcm") if CORPUS.is_dir() else _phantom(2400)
+    for name, keyword in {"lut": "VOILUTSequence", "sigmoid": "VOILUTFunction", "padding": "PixelPaddingValue"}.items():
+        if name not in kept:
+            data.pop(keyword, None)
+    return data
+
+
 def eight_bit() -> pydicom.Dataset:
     """1024 x 1024, without a window, as the public chest X-ray sets ship."""
     if CORPUS.is_dir():
@@ -63,24 +81,20 @@ def save(data: pydicom.Dataset, path: Path, syntax: uid.UID | None = None) -> Pa
     return path
 
 
-def distinct_copies(data: pydicom.Dataset, folder: Path, count: int, syntax: uid.UID | None = None) -> list[Path]:
-    """Files that differ in their UID, so that none is a duplicate, a thousand to a folder."""
+def distinct_copies(
+    originals: Sequence[pydicom.Dataset], folder: Path, count: int, syntax: uid.UID | None = None
+) -> list[Path]:
+    """Files that take turns through the originals and differ in their UID, a thousand to a folder."""
     mark = b"2.25.1" + b"7" * 20
-    data.SOPInstanceUID = data.file_meta.MediaStorageSOPInstanceUID = mark.decode()
     folder.mkdir(parents=True)
-    template, paths = save(data, folder / "template", syntax).read_bytes(), []
+    templates = []
+    for data in originals:
+        data.SOPInstanceUID = data.file_meta.MediaStorageSOPInstanceUID = mark.decode()
+        templates.append(save(data, folder / "template", syntax).read_bytes())
     (folder / "template").unlink()
-    for number in range(count):
-        paths.append(folder / f"{number // 1000:03d}" / f"{number:06d}.dcm")
-        paths[-1].parent.mkdir(exist_ok=True)
-        paths[-1].write_bytes(template.replace(mark, b"2.25.1%020d" % number, 2))
+    paths = [folder / f"{number // 1000:03d}" / f"{number:06d}.dcm" for number in range(count)]
+    for number, path in enumerate(paths):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(templates[number % len(templates)].replace(mark, b"2.25.1%020d" % number, 2))
     os.sync()
     return paths
-
-
-def links(originals: Sequence[Path], folder: Path, count: int) -> None:
-    """More names for the same files, where real copies would not fit in the page cache."""
-    for number in range(count):
-        path = folder / f"{number // 1000:03d}" / f"{number:06d}.dcm"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.hardlink_to(originals[number % len(originals)])

@@ -1,6 +1,5 @@
 """Whole commands: rates with start-up included, scaling, and resident memory."""
 
-import json
 import resource
 import shutil
 import statistics
@@ -8,13 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from itertools import pairwise, repeat
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -22,101 +16,19 @@ from pydicom import uid
 
 import dicomprep as dp
 from benchmarks import inputs
-from benchmarks.harness import check_alike, heading, line, race, verdict
+from benchmarks.commands import COMMAND, apart, ingest, median_of
+from benchmarks.harness import heading, line, race, verdict
 from benchmarks.synthetic import write_cache
 from dicomprep.cache import shards
 from examples import phantoms
+from tests.builders import ct_slice, dicom, noise, write
 
-COMMAND = [sys.executable, "-m", "dicomprep"]
 ROUNDS = 3
-
-
-class Run(NamedTuple):
-    seconds: float
-    driver_mb: float
-    worker_mb: float
-    report: dict[str, Any]
-
-
-def ingest(source: Path, cache: Path, *flags: str, fresh: bool = True) -> Run:
-    """Memory is the peak of samples taken ten times a second."""
-    if fresh:
-        shutil.rmtree(cache, ignore_errors=True)
-    started, peaks = time.perf_counter(), [0, 0]
-    command = [*COMMAND, "ingest", source, "-o", cache, "--json", *flags]
-    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        children = []
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                output = process.communicate(timeout=0.1)[0]
-                break
-            with suppress(psutil.Error):
-                children = children if len(children) > 1 else process.children()
-                peaks[0] = max(peaks[0], process.memory_info().rss)
-                peaks[1] = max([peaks[1], *(child.memory_info().rss for child in children)])
-    return Run(time.perf_counter() - started, peaks[0] / 1e6, peaks[1] / 1e6, json.loads(output))
-
-
-def apart(work: Callable, *arguments: object) -> Any:
-    """In a fresh process, so that neither memory nor imports carry over."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(work, *arguments).result()
-
-
-def seconds_per_file(paths: list[Path], usual: bool) -> float:
-    from benchmarks.files import cv2, usual_script
-
-    cv2.setNumThreads(1)
-    recipe = dp.Recipe(fit="stretch")
-    work = usual_script if usual else lambda path: dp.preprocess(path, recipe)[0]
-    check_alike("The usual script", work(paths[0]), dp.preprocess(paths[0], recipe)[0], 3)
-    return race({"": lambda: [work(path).shape for path in paths]}, rounds=1, calls=8)[""].median / len(paths)
-
-
-def median_of(ratios: list[float], form: str) -> str:
-    return f"{statistics.median(ratios):{form}} (from {min(ratios):{form}} to {max(ratios):{form}})"
-
-
-def radiographs(folder: Path, count: int = 20_000) -> None:
-    """Hard links to 400 files, which is far more than the CPU's caches hold. Copies are decoded in full too.
-
-    Each ingest is held against the mean of `preprocess` just before and just after it.
-    """
-    originals = inputs.distinct_copies(inputs.radiograph(), folder / "originals", 400)
-    inputs.links(originals, folder / "links", count)
-    inputs.links(originals, folder / "one", 1)
-    first = statistics.median(ingest(folder / "one", folder / "cache").seconds for _ in range(5))
-    line("a whole ingest of one file", f"{first:.2f} s", verdict("under 2 s", first < 2))
-    usual, alone, runs = apart(seconds_per_file, originals[:20], True), [apart(seconds_per_file, originals, False)], []
-    for _ in range(ROUNDS):
-        runs.append(ingest(folder / "links", folder / "cache", "--fit", "stretch", "--workers", "2"))
-        alone.append(apart(seconds_per_file, originals, False))
-    shares = [
-        statistics.mean(pair) * count / (2 * run.seconds) for run, pair in zip(runs, pairwise(alone), strict=True)
-    ]
-    seconds, memory = statistics.median(run.seconds for run in runs), max(run.worker_mb for run in runs)
-    each = 2 * seconds / count
-    line(
-        f"{count:,} uncompressed radiographs on 2 cores",
-        f"{seconds:.1f} s, or {each * 1e3:.2f} ms a file and core; alone, {statistics.median(alone) * 1e3:.2f} ms",
-        "",
-    )
-    line(
-        "the same, as a share of that rate", median_of(shares, ".0%"), verdict("85%", statistics.median(shares) >= 0.85)
-    )
-    data = originals[0].read_bytes()
-    line("hashing such a file once, from the CPU's cache", race({"": lambda: shards.checksum(data)}, 9, 50)[""], "")
-    line(
-        "the same ingest, against the usual script on each core",
-        f"{usual / each:.1f}x",
-        verdict("8x", usual / each >= 8),
-    )
-    line("the same, memory of a worker", f"{memory:.0f} MB", verdict("under 300 MB", memory < 300))
 
 
 def compressed(folder: Path, count: int = 1200) -> None:
     """Each run of one worker is held against the mean of the runs of two just before and just after it."""
-    inputs.distinct_copies(inputs.radiograph(), folder / "in", count, uid.JPEGLSLossless)
+    inputs.distinct_copies([inputs.radiograph()], folder / "in", count, uid.JPEGLSLossless)
     seconds = [ingest(folder / "in", folder / "cache", "--workers", workers).seconds for workers in "2" + "12" * ROUNDS]
     ones, twos = seconds[1::2], seconds[::2]
     gains = [one / statistics.mean(pair) for one, pair in zip(ones, pairwise(twos), strict=True)]
@@ -131,7 +43,7 @@ def many_files(folder: Path) -> None:
     runs = []
     for count in (10_000, 100_000):
         small = phantoms.dataset(phantoms.head(np.random.default_rng(0), 64, 0) + 1024, "a", "a", "a", "CT")
-        inputs.distinct_copies(small, folder / str(count), count)
+        inputs.distinct_copies([small], folder / str(count), count)
         runs.append(ingest(folder / str(count), folder / "cache"))
     few, many = runs
     again = ingest(folder / "100000", folder / "cache", fresh=False)
@@ -149,6 +61,45 @@ def many_files(folder: Path) -> None:
         verdict("under +150 MB", more < 150),
     )
     line("the same again, with nothing new", f"{again.seconds:.2f} s: {share:.1%}", verdict("under 5%", share < 0.05))
+
+
+def series_percentiles(folder: Path) -> None:
+    """Slices of 512 x 512 noise, in one series of a usual length and in one of ten times that."""
+    rng = np.random.default_rng(0)
+    kinds = {
+        "floats": lambda: rng.random((512, 512), np.float32),
+        "16 bits": lambda: rng.integers(0, 65536, (512, 512), np.uint16),
+    }
+    for name, draw in kinds.items():
+        runs = []
+        for count in (380, 3800):
+            for z in range(count):
+                write(folder / "in" / f"{z}.dcm", ct_slice(draw(), z))
+            runs.append(ingest(folder / "in", folder / "cache", "--window", "percentile", "--scope", "series"))
+        usual, tenfold = runs
+        line(
+            f"percentiles of a series of {name}, 380 and 3,800 slices",
+            f"driver {usual.driver_mb:.0f} and {tenfold.driver_mb:.0f} MB, "
+            f"worker {tenfold.worker_mb:.0f} MB; {usual.seconds:.0f} and {tenfold.seconds:.0f} s",
+            verdict("under 500 MB", max(tenfold.driver_mb, tenfold.worker_mb) < 500),
+        )
+
+
+def deleted_sources(folder: Path) -> None:
+    """Folders of one file each are ingested and deleted, and as many others are ingested into the same cache."""
+    seconds = []
+    for count in (400, 4000):
+        for first in (0, count):
+            shutil.rmtree(folder / "in", ignore_errors=True)
+            sources = [
+                write(folder / "in" / str(n) / "IM0001", dicom(noise(n))).parent for n in range(first, first + count)
+            ]
+            seconds.append(dp.ingest(sources, folder / str(count), progress=False).seconds)
+    line(
+        "400 and 4,000 new folders, after as many were deleted",
+        f"{seconds[1]:.1f} and {seconds[3]:.1f} s, where the first runs took {seconds[0]:.1f} and {seconds[2]:.1f} s",
+        verdict("at most 11x", seconds[3] / seconds[1] <= 11),
+    )
 
 
 def write_million(folder: Path) -> None:
@@ -219,7 +170,7 @@ def help_text(folder: Path) -> None:
     line("`dicomprep --help`", timing, verdict("under 0.3 s", timing.median < 0.3))
 
 
-PARTS = [help_text, radiographs, compressed, many_files, million_rows, replay_memory]
+PARTS = [help_text, compressed, many_files, series_percentiles, deleted_sources, million_rows, replay_memory]
 
 if __name__ == "__main__":
     heading("Whole commands, scale and memory", "Work", "Measured", "Target")

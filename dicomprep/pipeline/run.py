@@ -15,7 +15,6 @@ from dicomprep.pipeline.recorder import Recorder
 from dicomprep.pipeline.report import Report
 from dicomprep.pipeline.series import survey
 from dicomprep.pipeline.series.notes import SurveyNotes
-from dicomprep.pipeline.series.ranges import with_ranges
 from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.pipeline.workers.pools import Pool
 from dicomprep.sources.archives import Unpacker
@@ -143,6 +142,8 @@ class Run:
 
     def _with_stack_ranges(self, items: Iterable[Item]) -> Iterator[Item]:
         """New slices move their stack's range, so its cached slices are rendered again, and first."""
+        from dicomprep.pipeline.series.ranges import with_ranges  # only now, since it loads numba
+
         self._progress.start("Grouping", self._progress.total)
         surveyor = survey.Surveyor(self._job, self._notes, partial(self._map, "survey"), self._record, self._advance)
         surveyed = surveyor.survey(items)

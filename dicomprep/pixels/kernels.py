@@ -1,4 +1,4 @@
-"""The fused loops from words to a plane. `plain.py` is their twin.
+"""The fused loops from words to a plane. tests/pixels/plain.py is their twin.
 
 None of the arithmetic is reordered or contracted, so every machine gives the same bytes.
 """
@@ -107,7 +107,6 @@ def _tone_row(words: np.ndarray, y: int, coding: np.ndarray, curve: np.ndarray, 
 def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndarray, row: int) -> None:
     """The vertical pass, from the source rows that begin at `first` into one row of the band."""
     taps, width = ring.shape
-    band[row] = 0
     for k in range(0, taps - 3, 4):
         a = (first + k) % taps * width
         b = (first + k + 1) % taps * width
@@ -120,12 +119,15 @@ def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndar
         for x in range(0, width, LINE):
             upper = load(ring, a + x) * wa + load(ring, b + x) * wb
             lower = load(ring, c + x) * wc + load(ring, d + x) * wd
-            store(band, row * width + x, load(band, row * width + x) + (upper + lower))
+            store(band, row * width + x, load(band, row * width + x) + (upper + lower) if k else upper + lower)
     for k in range(taps - taps % 4, taps):
+        if k and weights[k] == 0:
+            continue
         a = (first + k) % taps * width
         wa = repeat(weights[k])
         for x in range(0, width, LINE):
-            store(band, row * width + x, load(band, row * width + x) + load(ring, a + x) * wa)
+            part = load(ring, a + x) * wa
+            store(band, row * width + x, load(band, row * width + x) + part if k else part)
 
 
 @kernel(nogil=True)
@@ -194,12 +196,22 @@ def tone_and_resize(
 @kernel(nogil=True)
 def describe(plane: np.ndarray, top: int) -> tuple[int, int, int]:
     """The sum, the sum of squares, and the number of pixels at 0 or `top`."""
+    wide_vectors()
     total = squares = clipped = 0
     for y in range(plane.shape[0]):
         line = plane[y]
+        line_total = line_clipped = line_squares = np.uint32(
+            0
+        )  # narrow sums are faster, and a line can't overflow them
         for x in range(line.size):
-            value = int(line[x])
-            total += value
-            squares += value * value
-            clipped += (value == 0) | (value == top)
+            value = np.uint32(line[x])
+            line_total = np.uint32(line_total + value)
+            line_clipped = np.uint32(line_clipped + ((value == 0) | (value == np.uint32(top))))
+            if plane.itemsize == 1:
+                line_squares = np.uint32(line_squares + value * value)
+            else:
+                squares += int(line[x]) * int(line[x])
+        total += int(line_total)
+        squares += int(line_squares)
+        clipped += int(line_clipped)
     return total, squares, clipped

@@ -18,6 +18,7 @@ from dicomprep.pixels.intrinsics import Definition, Intrinsic, Values
 
 LINE = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LINE)
+_QUARTER = ir.VectorType(ir.FloatType(), LINE // 4)
 _INT = ir.IntType(32)
 
 
@@ -37,7 +38,7 @@ def _address(
 
 
 def _shuffle(builder: ir.IRBuilder, one: ir.Value, other: ir.Value, picks: list[int]) -> ir.Value:
-    return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(_INT, LINE), picks))
+    return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(_INT, len(picks)), picks))
 
 
 def _load(typing: Context, array: types.Array, place: types.Type) -> Definition:
@@ -104,13 +105,24 @@ def _transpose(
             places = (builder.add(first, builder.mul(apart, apart.type(row))) for row in range(LINE))
             return [_address(context, builder, kind, array, place) for place in places]
 
-        lines = [builder.load(row, align=4) for row in rows(source, *arguments[:3])]
-        half = LINE // 2
-        zips = [[start + i // 2 + i % 2 * LINE for i in range(LINE)] for start in (0, half)]
-        for _ in range(4):  # zipping the first half with the second, log2(LINE) times over, is a transposition
-            lines = [_shuffle(builder, lines[i], lines[i + half], picks) for i in range(half) for picks in zips]
-        for line, row in zip(lines, rows(target, *arguments[3:]), strict=True):
-            builder.store(line, row, align=4)
+        def quarters(lines: list[ir.Value], part: int) -> ir.Value:
+            """One line made of the same quarter of four. Joining loads costs a CPU less than shuffling registers."""
+            parts = [
+                builder.load(builder.gep(builder.bitcast(line, _QUARTER.as_pointer()), [_INT(part)]), align=4)
+                for line in lines
+            ]
+            left, right = (_shuffle(builder, parts[i], parts[i + 1], list(range(LINE // 2))) for i in (0, 2))
+            return _shuffle(builder, left, right, list(range(LINE)))
+
+        sources = rows(source, *arguments[:3])
+        targets = rows(target, *arguments[3:])
+        zips = [[i // 4 * 4 + start + i % 4 // 2 + i % 2 * LINE for i in range(LINE)] for start in (0, 2)]
+        for part in range(4):
+            lines = [quarters(sources[row::4], part) for row in range(4)]
+            for _ in range(2):  # zipping the first two with the last two, twice over, transposes each 4 x 4 block
+                lines = [_shuffle(builder, lines[i], lines[i + 2], picks) for i in range(2) for picks in zips]
+            for line, row in zip(lines, targets[4 * part :], strict=False):
+                builder.store(line, row, align=4)
 
     return types.void(source, types.int64, types.int64, target, types.int64, types.int64), generate
 

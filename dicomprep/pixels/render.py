@@ -1,6 +1,7 @@
 """A frame and a recipe to a plane."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Ren
     geometry = place_frame(frame, box, turn, recipe)
     top = 255 if recipe.dtype == "uint8" else 65535
     picture = turn.apply(_resize(frame, source, geometry[:4], geometry.scaled, recipe.filter, top))
+    if picture.shape == recipe.shape:
+        return Rendered(picture.astype(recipe.dtype, order="C"), geometry, choice)
     plane = np.zeros(recipe.shape, recipe.dtype)
     geometry.picture_in(plane)[...] = picture
     return Rendered(plane, geometry, choice)
@@ -72,11 +75,14 @@ def _kernel_source(frame: Frame, tone: Tone) -> tuple[np.ndarray, np.ndarray, np
         for y in range(0, len(stored), 64):
             toned[y : y + 64] = tone(stored[y : y + 64])
         return toned, np.zeros(4, np.int32), np.zeros(3, np.float32)
-    lowest, highest = frame.stored_range
-    curve = _ramp(tone, lowest, highest)
-    if curve is None:
-        curve = tone(np.arange(lowest, highest + 1)).astype(np.float32)
-    return (*kernels.kernel_input(frame), curve)
+    return (*kernels.kernel_input(frame), _curve(tone, *frame.stored_range))
+
+
+@lru_cache(maxsize=8)
+def _curve(tone: Tone, lowest: int, highest: int) -> np.ndarray:
+    """A ramp's three numbers, or else a table with an entry for each stored value."""
+    ramp = _ramp(tone, lowest, highest)
+    return tone(np.arange(lowest, highest + 1)).astype(np.float32) if ramp is None else ramp
 
 
 def _ramp(tone: Tone, lowest: int, highest: int) -> np.ndarray | None:

@@ -46,6 +46,8 @@ class DicomImage(Image):
         self._pixels = self._find_pixels(parsed, parsed.pixels, declared)
         self.frames = self._pixels.frames
         limits.check("frames", self.frames)
+        if self.frames > 1:  # each frame has other values
+            self.header.gather = None
         if isinstance(self._pixels, NativePixels) and parsed.blob is blob and blob.size is not None:
             self.words_at = self._pixels.words_at
 
@@ -141,12 +143,13 @@ class DicomImage(Image):
         return note_repairs(record, self.header.repairs)
 
     def display_turn(self, index: int) -> Turn:
-        return columns.display_turn(self.groups(index))
+        return columns.display_turn(self.header, index)
 
     def tag(self, keyword: str, index: int = 0) -> str | None:
         if tag_for(keyword) >> 16 == 2:
             return self._meta.text(keyword)
-        return columns.attribute(self.groups(index), keyword)
+        groups = self.groups(index)
+        return columns.attribute(groups, keyword) if groups.enhanced else self.header.text(keyword)
 
 
 def _no_image(parsed: Parsed) -> Skip:

@@ -66,10 +66,14 @@ class Opener:
         """The item's bytes, for a reader."""
         if item.skip:
             raise item.skip
+        if item.is_whole_file and not is_remote(item.url):
+            with open(item.url, "rb", buffering=0) as file:
+                size = os.fstat(file.fileno()).st_size
+                buffered = io.BufferedReader(file) if size > IN_MEMORY else file
+                yield Blob(buffered, size, None if item.temporary else item.url, mapped)
+            return
         with self.stream(item) as stream:
-            if item.is_whole_file and not is_remote(item.url):
-                yield Blob(stream, os.fstat(stream.fileno()).st_size, None if item.temporary else item.url, mapped)
-            elif item.data is None and item.size > IN_MEMORY and is_remote(item.url) and not is_http(item.url):
+            if item.data is None and item.size > IN_MEMORY and is_remote(item.url) and not is_http(item.url):
                 with self._copied(stream, item.size) as copied:
                     yield Blob(copied, item.size)
             else:

@@ -4,6 +4,7 @@ Coordinates are (x, y) and run along pixel edges: the first pixel spans 0 to 1, 
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,6 +138,7 @@ def _move(coordinates: ArrayLike, linear: Floats, shift: Floats) -> Floats:
     return np.concatenate([np.minimum(one, other), np.maximum(one, other)], axis=-1)
 
 
+@lru_cache(maxsize=64)
 def fit_box(box: Box, aspect: float, shape: tuple[int, int], fit: str, turn: Turn = Turn()) -> Geometry:  # noqa: B008
     """Fit a box of a frame, whose pixels are `aspect` times as tall as wide, into a plane of `shape`."""
     x0, y0, x1, y1 = box

@@ -1,6 +1,5 @@
 """What the driver and its workers tell each other."""
 
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,7 +25,7 @@ class Job:
     selection: Selection = Selection()
     tags: tuple[str, ...] = ()
     access: Access = field(default_factory=Access)
-    staging: Path = field(default_factory=lambda: Path(tempfile.gettempdir()))  # where workers leave their planes
+    staging: Path = Path()  # where workers leave their planes, and copies of large remote files
     adopt: bool = False  # their files become shards as they are, instead of being copied into full-size ones
     mapped: bool = False  # local files may be mapped instead of read
     renew: bool = False  # files that were read under earlier rules are read again

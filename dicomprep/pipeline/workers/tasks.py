@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import TracebackType
 
 import numpy as np
 
@@ -25,28 +26,33 @@ _IDENTIFYING = ("sop_uid", "series_uid", "patient_id", "instance_number", "posit
 _FEWEST_BINS = 64  # in a frame's histogram
 
 
+class _Guarded(blaming_the_file):
+    """A block in which decoders work on a file's bytes."""
+
+    def __init__(self, guard: Callable[[bool], None]) -> None:
+        self._guard = guard
+
+    def __enter__(self) -> None:
+        self._guard(True)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._guard(False)
+        super().__exit__(kind, error, trace)
+
+
 class Tasks:
     """The steps that read an item. `guard` is told when decoding starts (True) and stops (False)."""
 
     def __init__(self, job: Job, guard: Callable[[bool], None] = lambda on: None) -> None:
         self.job = job
-        self.opener = Opener(job.access, job.staging)
-        self._guard = guard
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        self._guard(True)
-        try:
-            with blaming_the_file():
-                yield
-        finally:
-            self._guard(False)
+        self.opener = Opener(job.access, job.staging if job.staging.name else None)
+        self._reading = _Guarded(guard)
 
     @contextmanager
     def open(self, item: Item, outcome: Outcome | None = None) -> Iterator[Image | None]:
         """The item as an image. With `outcome`, note its digest, and give None if that is the known one."""
         with ExitStack() as stack:
-            with self._reading():
+            with self._reading:
                 blob = stack.enter_context(self.opener.blob(item, self.job.mapped))
             if outcome is not None and (known := item.known_digest):
                 with blaming_the_file():
@@ -55,7 +61,7 @@ class Tasks:
                 if outcome.unchanged:
                     yield None
                     return
-            with self._reading():
+            with self._reading:
                 image = open_image(blob, self.job.limits, ALL_FORMATS if item.cached else self.job.selection.formats)
                 if not item.cached:
                     self.job.selection.check(image)
@@ -66,7 +72,7 @@ class Tasks:
 
     def frames(self, image: Image) -> Iterator[Frame]:
         for index in range(image.frames):
-            with self._reading():
+            with self._reading:
                 frame = image.frame(index, self.job.recipe)
             yield frame
 
@@ -79,7 +85,7 @@ class Tasks:
     def survey(self, item: Item) -> Outcome:
         """The header alone: one record, with the number of `frames`."""
         outcome = Outcome()
-        with self.open(item, outcome if item.known_digest is not None else None) as image, self._reading():
+        with self.open(item, outcome if item.known_digest is not None else None) as image, self._reading:
             if image:
                 outcome.records.append(image.describe(0) | {"frames": image.frames})
         return outcome

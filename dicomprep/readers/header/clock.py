@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime, timedelta
+from functools import lru_cache
 
 from dicomprep.readers.header.elements import Header
 
@@ -16,6 +17,7 @@ def seconds(time: str | None) -> float | None:
     return match and 3600 * int(match[1]) + 60 * int(match[2] or 0) + float(match[3] or 0)
 
 
+@lru_cache(maxsize=16)
 def midnight(date: str | None) -> datetime | None:
     digits = (date or "").replace(".", "").replace("-", "")
     try:

@@ -3,8 +3,9 @@
 from dicomprep.cache.schema import Record
 from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
-from dicomprep.readers.header.place import place, spacing
-from dicomprep.readers.header.volumes import volume_columns
+from dicomprep.readers.header.place import cosines, position, spacing
+from dicomprep.readers.header.reuse import reused
+from dicomprep.readers.header.volumes import acquired, volume_columns
 from dicomprep.space import orientation
 from dicomprep.space.geometry import Turn
 
@@ -12,7 +13,7 @@ _TEXT = {
     "patient_id": "PatientID",
     "study_uid": "StudyInstanceUID",
     "series_uid": "SeriesInstanceUID",
-    "sop_uid": "SOPInstanceUID",
+    "frame_of_reference_uid": "FrameOfReferenceUID",
     "modality": "Modality",
     "body_part": "BodyPartExamined",
     "view_position": "ViewPosition",
@@ -46,19 +47,30 @@ _MACROS = (
 def describe(groups: Groups) -> Record:
     """The columns of one frame."""
     header = groups.top
+    record = _steady_columns(header, groups.index).copy()
+    record["flags"] = record["flags"].copy()
+    record["sop_uid"] = header.text("SOPInstanceUID")
+    record["instance_number"] = header.integer("InstanceNumber")
+    record["position"] = position(groups, record["orientation"])
+    record["acquired"] = acquired(groups)
+    return record
+
+
+@reused
+def _steady_columns(header: Header, index: int) -> Record:
+    """The columns that mostly stay the same from slice to slice."""
+    groups = Groups(header, index)
     record: Record = {column: header.text(keyword) for column, keyword in _TEXT.items()}
     kinds = [header.text("ImageType"), *(groups.text(macro, "FrameType") for macro in _FRAME_TYPES if groups.enhanced)]
-    words = [word.strip() for kind in kinds if kind for word in kind.upper().split("\\")]
+    terms = [word.strip() for kind in kinds if kind for word in kind.upper().split("\\")]
     record["spacing_y"], record["spacing_x"] = spacing(groups) or (None, None)
-    record["position"], record["orientation"] = place(groups)
-    record["instance_number"] = header.integer("InstanceNumber")
-    record["frame_of_reference_uid"] = header.text("FrameOfReferenceUID")
+    record["orientation"] = cosines(groups)
     record["laterality"] = laterality(groups)
     record["slice_thickness"] = groups.number("PixelMeasuresSequence", "SliceThickness")
-    record.update(volume_columns(groups, record["modality"], words))
+    record.update(volume_columns(groups, record["modality"], terms))
     marks = {
-        "localizer": not _LOCALIZERS.isdisjoint(words),
-        "mosaic": "MOSAIC" in words and _has_room_for_tiles(header),
+        "localizer": not _LOCALIZERS.isdisjoint(terms),
+        "mosaic": "MOSAIC" in terms and _has_room_for_tiles(header),
         "burned-in": (header.text("BurnedInAnnotation") or "").upper() == "YES",
         "segmentation": record["modality"] == "SEG",
     }
@@ -75,12 +87,14 @@ def laterality(groups: Groups) -> str | None:
     )
 
 
-def display_turn(groups: Groups) -> Turn:
+@reused
+def display_turn(header: Header, index: int) -> Turn:
     """The turn that shows a frame as images of its plane usually are."""
-    if (cosines := place(groups)[1]) is not None:
-        return orientation.from_cosines(cosines)
-    letters = groups.top.text("PatientOrientation") or ""
-    if groups.top.text("Modality") == "MG":
+    groups = Groups(header, index)
+    if (directions := cosines(groups)) is not None:
+        return orientation.from_cosines(directions)
+    letters = header.text("PatientOrientation") or ""
+    if header.text("Modality") == "MG":
         return orientation.of_mammogram(letters, laterality(groups))
     return orientation.from_letters(letters)
 

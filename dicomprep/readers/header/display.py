@@ -13,6 +13,7 @@ from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
 from dicomprep.readers.header.layout import Decoded
 from dicomprep.readers.header.place import positive_pair, spacing
+from dicomprep.readers.header.reuse import reused
 from dicomprep.readers.header.suv import suv_factor
 from dicomprep.recipe import Recipe
 
@@ -23,23 +24,38 @@ _FUNCTIONS = ("LINEAR", "LINEAR_EXACT", "SIGMOID")
 def make_frame(decoded: Decoded, groups: Groups, recipe: Recipe) -> Frame:
     """The decoded samples as a frame, by the rules of PS3.3 C.11."""
     words, bits, signed, photometric = decoded
-    header = groups.top
     if words.ndim == 3:
-        frame = _colour_frame(words, bits, photometric)
-    elif photometric == "PALETTE COLOR":
-        frame = Frame(words, bits, signed, luts.palette_luma(header, signed), colour=True)
-    else:
-        frame = Frame(words, bits, signed, _modality(groups, signed))
-        frame.padding = _padding(header, frame)
-        frame.presets = _presets(groups, frame)
-        shape = (header.text("PresentationLUTShape") or "").upper()
-        frame.invert = photometric == "MONOCHROME1" or shape == "INVERSE"
+        return _placed(_colour_frame(words, bits, photometric), groups, recipe)
+    frame = Frame(**vars(_blank_frame(groups.top, groups.index, words.dtype, bits, signed, photometric, recipe)))
+    frame.words = words
+    return frame
+
+
+@reused
+def _blank_frame(
+    header: Header, index: int, dtype: np.dtype, bits: int, signed: bool, photometric: str, recipe: Recipe
+) -> Frame:
+    """A frame of one sample per pixel, without its pixels."""
+    groups = Groups(header, index)
+    words = np.zeros((0, 0), dtype)
+    if photometric == "PALETTE COLOR":
+        return _placed(Frame(words, bits, signed, luts.palette_luma(header, signed), colour=True), groups, recipe)
+    frame = Frame(words, bits, signed, _modality(groups, signed))
+    frame.padding = _padding(header, frame)
+    frame.presets = _presets(groups, frame)
+    shape = (header.text("PresentationLUTShape") or "").upper()
+    frame.invert = photometric == "MONOCHROME1" or shape == "INVERSE"
+    return _placed(frame, groups, recipe)
+
+
+def _placed(frame: Frame, groups: Groups, recipe: Recipe) -> Frame:
+    """Give a frame its units, its turn and the size of its pixels."""
     if recipe.window == "suv":
-        frame.suv_factor = suv_factor(header)
+        frame.suv_factor = suv_factor(groups.top)
     if recipe.orient:
-        frame.turn = display_turn(groups)
+        frame.turn = display_turn(groups.top, groups.index)
     frame.spacing = spacing(groups)
-    height, width = frame.spacing or positive_pair(header.numbers("PixelAspectRatio")) or (1, 1)
+    height, width = frame.spacing or positive_pair(groups.top.numbers("PixelAspectRatio")) or (1, 1)
     if 1e-3 <= height / width <= 1e3:
         frame.aspect = height / width
     return frame

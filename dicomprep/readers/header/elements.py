@@ -7,11 +7,15 @@ import math
 import struct
 from collections.abc import Callable
 
+import numpy as np
+
 from dicomprep.readers.header.dictionary import BINARY, decode_text, standard_vr, tag_for
 from dicomprep.readers.header.walk import Item, Walker
 
-#: Finds an element by its tag: its VR, its bytes or its items, and whether it is implicit.
-Finder = Callable[[int], tuple[str | None, bytes | list[Item], bool] | None]
+#: A VR, the bytes or the items, and whether it is implicit.
+Element = tuple[str | None, bytes | list[Item], bool]
+#: Finds an element by its tag.
+Finder = Callable[[int], Element | None]
 
 
 class Header:
@@ -23,6 +27,18 @@ class Header:
         self.repairs = repairs  #: shared by all headers of a file
         self._inherited_character_set = character_set
         self._items: dict[str, list[Header]] = {}
+        #: Gives the elements of some rising tags as one string of bytes. It is None where that would be slow.
+        self.gather: Callable[[np.ndarray], bytes] | None = None
+
+    def watched(self) -> tuple["Header", set[int]]:
+        """A twin with its own repairs, and the set in which it notes each tag that is looked for."""
+        seen: set[int] = set()
+
+        def find(tag: int) -> Element | None:
+            seen.add(tag)
+            return self._find(tag)
+
+        return Header(find, self.little, set(), self._inherited_character_set), seen
 
     def raw(self, keyword: str) -> tuple[str, bytes] | None:
         """The VR and the bytes of an element that is no sequence."""

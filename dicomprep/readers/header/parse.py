@@ -24,9 +24,8 @@ class Parsed(NamedTuple):
 def parse(blob: Blob, limits: Limits) -> Parsed:
     """Read a file's header, up to its pixel data."""
     if blob.data is not None and (found := scan(blob.data)):
-        find, pixels = found
+        header, pixels = found
         limits.check("header_bytes", pixels.offset)
-        header = Header(find, True, set())
         return Parsed(header, header, pixels, blob)
     return parse_plainly(blob, limits)
 

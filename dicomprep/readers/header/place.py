@@ -34,22 +34,31 @@ def _region_spacing(header: Header) -> Pair | None:
     return positive_pair(found.pop()) if len(found) == 1 else None
 
 
-def place(groups: Groups) -> tuple[list[float] | None, list[float] | None]:
-    """The centre of the first pixel, and the directions of a row and a column (C.7.6.2.1.1)."""
-    header = groups.top
-    position = groups.numbers("PlanePositionSequence", "ImagePositionPatient")
-    orientation = groups.numbers("PlaneOrientationSequence", "ImageOrientationPatient")
-    if not orientation and (detectors := header.items("DetectorInformationSequence")):  # NM, C.8.4.11
-        detector = detectors[min(max(int(groups.in_vector("DetectorVector") or 1), 1), len(detectors)) - 1]
-        orientation = detector.numbers("ImageOrientationPatient")
-        position = detector.numbers("ImagePositionPatient") if _is_tomogram(header) else ()
-    if not _is_orientation(orientation):
-        return None, None
-    if len(position) != 3:
-        return None, list(orientation)
+def cosines(groups: Groups) -> list[float] | None:
+    """The directions of a row and of a column (C.7.6.2.1.1)."""
+    found = groups.numbers("PlaneOrientationSequence", "ImageOrientationPatient")
+    if not found and (detector := _detector(groups)):
+        found = detector.numbers("ImageOrientationPatient")
+    return list(found) if _is_orientation(found) else None
+
+
+def position(groups: Groups, directions: list[float] | None) -> list[float] | None:
+    """The centre of the first pixel of a frame with those `cosines`."""
+    found = groups.numbers("PlanePositionSequence", "ImagePositionPatient")
+    if not found and (detector := _detector(groups)) and _is_tomogram(groups.top):
+        found = detector.numbers("ImagePositionPatient")
+    if directions is None or len(found) != 3:
+        return None
     if groups.index and (offset := _offset(groups)):
-        return (position + np.cross(orientation[:3], orientation[3:]) * offset).tolist(), list(orientation)
-    return list(position), list(orientation)
+        return (found + np.cross(directions[:3], directions[3:]) * offset).tolist()
+    return list(found)
+
+
+def _detector(groups: Groups) -> Header | None:
+    """Nuclear medicine gives its geometry for each detector (C.8.4.11)."""
+    detectors = groups.top.items("DetectorInformationSequence")
+    number = int(groups.in_vector("DetectorVector") or 1)
+    return detectors[min(max(number, 1), len(detectors)) - 1] if detectors else None
 
 
 def _is_orientation(cosines: tuple[float, ...]) -> bool:

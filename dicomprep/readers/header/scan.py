@@ -3,12 +3,13 @@
 It only finds where top-level elements lie, and gives up on anything unusual, which then goes to `walk.py`.
 """
 
+from bisect import bisect_left
 from mmap import mmap
 
 import numpy as np
 
 from dicomprep.jit import kernel
-from dicomprep.readers.header.elements import Finder
+from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.walk import ITEM, ITEM_END, PIXEL_TAGS, SEQUENCE_END, UNDEFINED, Head
 from dicomprep.readers.sniff import LONG_VRS
 
@@ -22,25 +23,50 @@ _IMPLICIT = b"1.2.840.10008.1.2"
 _DEFLATED = (b"1.2.840.10008.1.2.1.99", b"1.2.840.10008.1.2.4.95")
 
 
-def scan(data: bytes | mmap) -> tuple[Finder, Head] | None:
-    """A function that finds elements by tag, and where the pixel data lies."""
+def scan(data: bytes | mmap) -> tuple[Header, Head] | None:
+    """The header, with the file's meta information in it, and where the pixel data lies."""
     if data[128:132] != b"DICM":
         return None
-    table = _walk(np.frombuffer(data, np.uint8), _HEAD_BYTES)
+    array = np.frombuffer(data, np.uint8)
+    table = _walk(array, _HEAD_BYTES)
     if not len(table):
         return None
-    tags, vrs, offsets, lengths = table.T.tolist()
-    places = dict(zip(tags[:-1], range(len(tags)), strict=False))
+    elements = table[:-1]
+    tags = elements[:, 0].tolist()
 
     def find(tag: int) -> tuple[str | None, bytes, bool] | None:
-        if (i := places.get(tag)) is None:
+        place = bisect_left(tags, tag)
+        if place == len(tags) or tags[place] != tag:
             return None
-        return _VR_NAMES[vrs[i]], data[offsets[i] : offsets[i] + lengths[i]], not vrs[i]
+        _, vr, offset, length = elements[place].tolist()
+        return _VR_NAMES[vr], data[offset : offset + length], not vr
 
+    tag, vr, offset, length = table[-1].tolist()
     syntax = (find(0x00020010) or (None, b""))[1].strip(b" \0")
-    if not syntax or not syntax.isascii() or syntax in _DEFLATED or (syntax == _IMPLICIT) != (not vrs[-1]):
+    if not syntax or not syntax.isascii() or syntax in _DEFLATED or (syntax == _IMPLICIT) != (not vr):
         return None
-    return find, Head(tags[-1], _VR_NAMES[vrs[-1]], offsets[-1], lengths[-1])
+    header = Header(find, True, set())
+    header.gather = lambda wanted: _gather(array, elements, wanted).tobytes()
+    return header, Head(tag, _VR_NAMES[vr], offset, length)
+
+
+@kernel(nogil=True)
+def _gather(data: np.ndarray, table: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The elements of the `wanted` tags that are present, each as its tag, VR, length and value."""
+    places = np.minimum(np.searchsorted(table[:, 0], wanted), len(table) - 1)
+    places = places[table[places, 0] == wanted]
+    out = np.empty(table[places, 3].sum() + 12 * len(places), np.uint8)
+    at = 0
+    for place in places:
+        tag, vr, offset, length = table[place]
+        for i in range(4):
+            out[at + i] = tag >> 8 * i
+            out[at + 4 + i] = vr >> 8 * i
+            out[at + 8 + i] = length >> 8 * i
+        for i in range(length):
+            out[at + 12 + i] = data[offset + i]
+        at += 12 + length
+    return out
 
 
 @kernel(nogil=True)

@@ -25,7 +25,6 @@ def volume_columns(groups: Groups, modality: str | None, frame_type: list[str]) 
         "time_point": groups.number("FrameContentSequence", "TemporalPositionIndex")
         or header.number("TemporalPositionIdentifier"),
         "frame_type": "\\".join(frame_type) or None,
-        "acquired": _acquired(groups),
         "trigger_time": header.number("TriggerTime"),
     }
     if groups.enhanced and record["trigger_time"] is None:
@@ -47,16 +46,16 @@ def volume_columns(groups: Groups, modality: str | None, frame_type: list[str]) 
     return record
 
 
-def _acquired(groups: Groups) -> float | None:
+def acquired(groups: Groups) -> float | None:
     """Seconds from the midnight before the series, so that the index holds no date."""
     header = groups.top
     when = (
-        clock.from_date_time(groups.text("FrameContentSequence", "FrameAcquisitionDateTime"))
+        (groups.enhanced and clock.from_date_time(groups.text("FrameContentSequence", "FrameAcquisitionDateTime")))
         or clock.moment(header, "Acquisition")
         or clock.from_date_time(header.text("AcquisitionDateTime"))
         or clock.moment(header, "Content")
     )
-    if when is None:
+    if not when:
         return None
     day = clock.first_day(header)
     return (

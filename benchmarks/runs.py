@@ -1,0 +1,79 @@
+"""Whole ingests of distinct files, beside the rate for one file and beside a script on a process pool.
+
+The files fill up to 60% of the free memory, so that they stay in the page cache and the disk is not what is measured.
+"""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import pydicom
+
+import dicomprep as dp
+from benchmarks import inputs
+from benchmarks.commands import ingest, median_of
+from benchmarks.harness import check_alike, heading, line, verdict
+from dicomprep.machine import free_memory, usable_cpus
+
+ROUNDS = 5
+WORKERS = usable_cpus()
+
+
+def preprocess_all(paths: list[Path]) -> float:
+    """Seconds, with start-up left out."""
+    recipe = dp.Recipe(fit="stretch")
+    dp.preprocess(paths[0], recipe)
+    started = time.perf_counter()
+    for path in paths:
+        dp.preprocess(path, recipe)
+    return time.perf_counter() - started
+
+
+def script(source: Path, output: Path) -> float:
+    shutil.rmtree(output, ignore_errors=True)
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "benchmarks.dicomsdl_script", source, output, str(WORKERS)], check=True)
+    return time.perf_counter() - started
+
+
+def measure(name: str, originals: list[pydicom.Dataset], folder: Path) -> None:
+    count = int(min(0.6 * free_memory(), 15e9) / len(originals[0].PixelData))
+    paths = inputs.distinct_copies(originals, folder / "in", count)
+    first = folder / "one"
+    first.mkdir()
+    shutil.copy(paths[0], first)
+    rounds = []
+    for _ in range(ROUNDS):
+        with ProcessPoolExecutor(WORKERS, get_context("spawn")) as processes:
+            alone = statistics.mean(processes.map(preprocess_all, [paths[n::WORKERS] for n in range(WORKERS)]))
+        starts = ingest(first, folder / "cache").seconds, script(first, folder / "planes")
+        run = ingest(folder / "in", folder / "cache", "--fit", "stretch")
+        rounds.append((alone, *starts, run.seconds, script(folder / "in", folder / "planes"), run.worker_mb))
+    check_alike("The script", np.load(folder / "planes/000000.npy"), dp.Cache(folder / "cache")[:64], 3)
+    alone, our_start, their_start, ours, theirs, memory = np.array(rounds).T
+
+    def judge(work: str, ratios: np.ndarray, form: str, target: float) -> None:
+        met = statistics.median(ratios) >= target
+        line(f"{name}: {work}", median_of(ratios.tolist(), form), verdict(f"{target:{form}}", met))
+
+    medians = [f"{np.median(seconds):.2f} s" for seconds in (ours, our_start, theirs, their_start, alone)]
+    timing = "ingest {}, of which {} to start; the script {} and {}; `preprocess` on each core {}".format(*medians)
+    line(f"{name}: {count:,} files on {WORKERS} cores", f"{timing}; a worker has {memory.max():.0f} MB", "")
+    judge("share of the rate of `preprocess`", alone / ours, ".0%", 0.85)
+    judge("the same, once started", alone / (ours - our_start), ".0%", 0.85)
+    judge("times as fast as the script", theirs / ours, ".2f", 2)
+    judge("the same, once started", (theirs - their_start) / (ours - our_start), ".2f", 2)
+
+
+if __name__ == "__main__":
+    heading(f"Whole runs, on {inputs.ORIGIN}", "Work", "Measured", "Target")
+    for title, make in {"CT": inputs.ct_slices, "radiographs": lambda: [inputs.radiograph()]}.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(title, make(), Path(scratch))
