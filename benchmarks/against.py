@@ -94,7 +94,7 @@ def main(commit: str) -> None:
         subprocess.run(["tar", "-x", "-C", folder / "then"], input=tree, check=True)
         inputs.save(inputs.ct(), folder / "ct.dcm")
         inputs.save(inputs.radiograph(), folder / "radiograph.dcm")
-        inputs.distinct_copies(inputs.ct(), folder / "in", 1000)
+        inputs.distinct_copies([inputs.ct()], folder / "in", 1000)
         ingest = [sys.executable, "-m", "dicomprep", "ingest", folder / "in", "-o", folder / "cache", "--size", "256"]
         subprocess.run(ingest, cwd=folder / "then", capture_output=True, check=True)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}

@@ -23,12 +23,16 @@ _MODULES = {
     "cache.stacks": ["Stack"],
     "engine.resident": ["Resident"],
     "errors": ["DicomprepError"],
-    "labels.boxes": ["Boxes"],
+    "export.masks": ["export_masks"],
+    "labels.boxes.join": ["join_boxes"],
+    "labels.boxes.store": ["Boxes"],
     "labels.join": ["Labels", "join_labels"],
+    "labels.masks.join": ["join_masks"],
     "labels.masks.store": ["Masks"],
     "labels.splits": ["kfold", "split"],
     "limits": ["Limits"],
     "models.classifier": ["Classifier"],
+    "models.networks": ["load_network"],
     "models.resnet": ["load_resnet"],
     "pipeline.ingest": ["ingest"],
     "pipeline.preprocess": ["preprocess"],
@@ -59,14 +63,18 @@ if TYPE_CHECKING:
     from dicomprep.cache.stacks import Stack as Stack
     from dicomprep.engine.resident import Resident as Resident
     from dicomprep.errors import DicomprepError as DicomprepError
-    from dicomprep.labels.boxes import Boxes as Boxes
+    from dicomprep.export.masks import export_masks as export_masks
+    from dicomprep.labels.boxes.join import join_boxes as join_boxes
+    from dicomprep.labels.boxes.store import Boxes as Boxes
     from dicomprep.labels.join import Labels as Labels
     from dicomprep.labels.join import join_labels as join_labels
+    from dicomprep.labels.masks.join import join_masks as join_masks
     from dicomprep.labels.masks.store import Masks as Masks
     from dicomprep.labels.splits import kfold as kfold
     from dicomprep.labels.splits import split as split
     from dicomprep.limits import Limits as Limits
     from dicomprep.models.classifier import Classifier as Classifier
+    from dicomprep.models.networks import load_network as load_network
     from dicomprep.models.resnet import load_resnet as load_resnet
     from dicomprep.pipeline.ingest import ingest as ingest
     from dicomprep.pipeline.preprocess import preprocess as preprocess

@@ -28,7 +28,7 @@ def _steps(folder: str) -> Iterator[str]:
 
     import torch
 
-    from dicomprep.models.resnet import DEFAULT_WEIGHTS
+    from dicomprep.models.weights import DEFAULT_WEIGHTS
 
     yield f"Loaded torch {torch.__version__}."
 

@@ -14,24 +14,29 @@ _USUAL = ["utf-8", "windows-1252"]
 
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
-    """The text of a file, with its lines ending in a line feed.
+    """The text of a file, as `decode_text` gives it."""
+    try:
+        return decode_text(Path(path).read_bytes(), path, encoding)
+    except OSError as error:
+        raise DicomprepError(f"Can't read {path}: {cause(error)}.") from error
 
-    Without `encoding`, it may be UTF-8, Windows-1252, or anything with a byte order mark.
+
+def decode_text(data: bytes, origin: object, encoding: str | None = None) -> str:
+    """Bytes as text whose lines end in a line feed.
+
+    Without `encoding`, they may be UTF-8, Windows-1252, or anything with a byte order mark.
     """
     from bs4 import UnicodeDammit
 
     try:
-        data = Path(path).read_bytes()
         text = data.decode(encoding) if encoding else UnicodeDammit(data, user_encodings=_USUAL).unicode_markup or ""
-    except OSError as error:
-        raise DicomprepError(f"Can't read {path}: {cause(error)}.") from error
     except LookupError:
         raise SettingError(f"There is no encoding {encoding!r}. Use one such as cp1251, gbk or shift_jis.") from None
     except UnicodeError as error:
-        raise DicomprepError(f"{path} is not in the encoding {encoding!r}: {cause(error)}.") from error
+        raise DicomprepError(f"{origin} is not in the encoding {encoding!r}: {cause(error)}.") from error
     if "\0" in text:
         raise DicomprepError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or give encoding=."
+            f"{origin} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or give encoding=."
         )
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
 

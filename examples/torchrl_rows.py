@@ -10,17 +10,12 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import dicomprep as dp
+from dicomprep.replay.torchrl import RenderViews
 
 
 def make_buffer(cache: dp.Cache, transform: dp.BatchTransform, capacity: int) -> TensorDictReplayBuffer:
-    def fetch_pixels(batch: TensorDict) -> TensorDict:
-        for step in (batch, batch["next"]):
-            step["pixels"] = transform.gather(cache, step["row"], step["box"])
-        return batch
-
-    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(capacity))
-    buffer.append_transform(fetch_pixels)  # it runs when sampling, so the storage never holds a pixel
-    return buffer
+    render = RenderViews(cache, transform, in_keys=["row", ("next", "row")], box_key="box")
+    return TensorDictReplayBuffer(storage=LazyTensorStorage(capacity), transform=render)  # it runs when sampling
 
 
 def zooming_steps(cache: dp.Cache) -> TensorDict:

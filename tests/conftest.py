@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import dicomprep as dp
+from tests.annotations import SHAPE, write_study
 from tests.builders import CORPUS, SAMPLES, cached, ct_slice, noise, write
 
 pydicom.config.settings.writing_validation_mode = pydicom.config.IGNORE  # many tests write broken values
@@ -28,6 +29,13 @@ def hu(tmp_path_factory):
         data = ct_slice(noise(row, (32, 32), 2000), z, SeriesInstanceUID=f"1.{series}", RescaleIntercept=-1000)
         write(folder / "in" / f"{row}.dcm", data)
     return cached(folder / "in", folder / "cache", dp.Recipe(size=32, window="hu"))
+
+
+@pytest.fixture(scope="session")
+def study(tmp_path_factory):
+    """At their own size: rows 0 to 3 are Ann's CT, rows 4 to 7 are Bob's, and row 8 is a radiograph."""
+    folder = tmp_path_factory.mktemp("study")
+    return cached(write_study(folder / "in"), folder / "cache", dp.Recipe(SHAPE))
 
 
 @pytest.fixture(scope="session")

@@ -118,13 +118,17 @@ class BatchTransform(torch.nn.Module):
 
         Args:
             source: A torchvision weights enum, a timm model or config, a Hugging Face image processor or its config,
-                a network from `load_network` or `load_resnet`, or a `Cache`.
+                a network from `load_network` or `load_resnet`, or a `Cache`. A timm network that takes only one
+                size gives the transform that size.
             **settings: The transform's other settings.
 
         Example:
             >>> dp.BatchTransform.from_stats(torchvision.models.ResNet50_Weights.DEFAULT, size=224)
         """
         if not isinstance(source, Cache):
+            about = getattr(source, "pretrained_cfg", {})
+            if about.get("fixed_input_size") and not settings.get("crop"):
+                settings.setdefault("size", tuple(about["input_size"][1:]))
             return cls(*find_statistics(source), **settings)
         if settings.get("windows"):  # the index knows only the unwindowed planes
             rows = np.random.default_rng(0).permutation(source.rows)[:256]

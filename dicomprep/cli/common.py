@@ -1,17 +1,21 @@
 """Options and output that several commands share."""
 
 import json
+import pkgutil
 import sys
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from typer import Argument, Option
 
-from dicomprep.errors import SettingError, one_of
+from dicomprep.errors import SettingError, cause, one_of
 from dicomprep.limits import Limits
 from dicomprep.text import printable
+
+if TYPE_CHECKING:
+    from torch import nn
 
 CachePath = Annotated[Path, Argument(metavar="CACHE", help="The cache's folder.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -26,6 +30,10 @@ Limit = Annotated[
 Storage = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An fsspec option for URLs, such as anon=true.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files, such as cp1251 or shift_jis.")]
 BatchSize = Annotated[int, Option(metavar="N", help="Images in each batch.")]
+Model = Annotated[
+    str | None,
+    Option(metavar="MODULE:NAME", help="For a checkpoint of your own network: the class or function that builds it."),
+]
 Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:1, or auto.")]
 
 
@@ -48,6 +56,22 @@ def spare_caches(output: Path) -> None:
 
     if manifest.is_cache(output.parent) and (output.name == manifest.NAME or manifest.PART_NAME.fullmatch(output.name)):
         raise SettingError(f"{output} is part of a cache. Choose another name.")
+
+
+def own_model(name: str | None) -> "nn.Module | None":
+    """Build the network that --model names. Its module may lie in the working folder."""
+    if name is None:
+        return None
+    sys.path.append(str(Path.cwd()))
+    try:
+        model = pkgutil.resolve_name(name)()
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise SettingError(
+            f"Can't build --model {name}: {cause(error)}. Name what needs no arguments, as nets:Mine."
+        ) from error
+    if not hasattr(model, "load_state_dict"):
+        raise SettingError(f"--model {name} gives {type(model).__name__}, not a torch.nn.Module.")
+    return model
 
 
 def pairs(texts: Iterable[str] | None) -> dict[str, Any]:

@@ -18,12 +18,13 @@ def command(
         "features.npy"
     ),
     weights: Annotated[
-        str, Option(metavar="NAME|FILE", help="resnet18 to resnet152, a Hugging Face name, a file or a checkpoint.")
+        str, Option(metavar="NAME|FILE", help="A torchvision or Hugging Face name, a file or a checkpoint.")
     ] = "timm/resnet18.a1_in1k",
+    model: common.Model = None,
     batch_size: common.BatchSize = 32,
     device: common.Device = "auto",
 ) -> None:
-    """Write a pretrained ResNet's features for every row."""
+    """Write a pretrained network's features for every row."""
     from dicomprep.cache.reader import Cache
 
     common.spare_caches(output)
@@ -35,5 +36,6 @@ def command(
 
     with closing(Progress(True, "images")) as progress:
         progress.start("Embedding", len(opened))
-        rows, width = write_features(opened, output, weights, batch_size, as_device(device), progress.advance)
+        own = common.own_model(model)
+        rows, width = write_features(opened, output, weights, batch_size, as_device(device), progress.advance, own)
     print(printable(f"Wrote {rows:,} x {width} features to {output}."))

@@ -9,7 +9,7 @@ from dicomprep.disk import replacing
 
 EXAMPLES = """\
   dicomprep predict model.safetensors new-scans/ -o scores.csv
-  dicomprep predict model.safetensors cache --json"""
+  dicomprep predict model.safetensors cache --pool study --json"""
 
 
 def command(
@@ -18,6 +18,9 @@ def command(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="A .csv or .json file.  [default: standard output]")
     ] = None,
+    pool: Annotated[str | None, Option(metavar="LEVEL", help="One line for each series, study or patient.")] = None,
+    reduce: Annotated[str, Option(metavar="HOW", help="For --pool: mean or max.")] = "mean",
+    model: common.Model = None,
     formats: common.Formats = None,
     batch_size: common.BatchSize = 32,
     device: common.Device = "auto",
@@ -35,10 +38,12 @@ def command(
     if output:
         common.spare_caches(output)
     records = predict(
-        Classifier.load(checkpoint).to(as_device(device)),
+        Classifier.load(checkpoint, common.own_model(model)).to(as_device(device)),
         sources,
         batch_size,
         lambda skip: common.note(f"Skipped {skip['path']}: {skip['detail']}"),
+        pool,
+        reduce,
         formats=formats or (),
         workers=workers,
         limits=common.limits(limit),

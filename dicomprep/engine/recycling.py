@@ -11,10 +11,12 @@ from collections import deque
 import numpy as np
 import torch
 
+from dicomprep.engine.memory import check_room
 from dicomprep.engine.transfer import CPU
 
 _ALIGNMENT = 64
 _WORTH_KEEPING = 1 << 20  # bytes
+_WORTH_CHECKING = 1 << 30
 _MOST_KEPT = 4
 
 
@@ -60,4 +62,6 @@ class Recycler:
             if block.memory.size == size:
                 return block.memory
             self._spare.appendleft(block)
+        if size > _WORTH_CHECKING:
+            check_room(size, CPU, "This batch", "Make it smaller, or its images.")
         return np.empty(size, np.uint8)  # NumPy asks for huge pages, which torch doesn't

@@ -1,51 +1,59 @@
 """Joining a table of labels to the rows of a cache."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, one_of
-from dicomprep.labels.keys import Key, rows_by_key, spell
-from dicomprep.labels.tables import Table, read_table
-from dicomprep.labels.targets import KINDS, parse_targets
+from dicomprep.errors import DicomprepError, SettingError, one_of, within
+from dicomprep.labels import merging, targets
+from dicomprep.labels.matching import Columns, Matching, as_list, likely_keys
+from dicomprep.labels.tables import TableSource, read_table
+from dicomprep.labels.targets import KINDS, Policy, Targets
 from dicomprep.text import count, printable
 
-#: What a table's column may be called for `on` to be found without being told, the finest first.
-_USUAL_KEYS = {
-    "path": ("path", "file path"),
-    "stem": ("stem", "file name", "file"),
-    "sop_uid": ("sop_uid", "SOPInstanceUID"),
-    "series_uid": ("series_uid", "SeriesInstanceUID"),
-    "study_uid": ("study_uid", "StudyInstanceUID"),
-    "patient_id": ("patient_id",),
-}
+_UNCERTAIN = {"positive": 1.0, "negative": 0.0, "ignore": math.nan}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Labels:
-    """`labels[rows]` gives the values of those rows of the cache."""
+    """Classes, findings or numbers for some rows of a cache, as `join_labels` gives them.
 
-    rows: np.ndarray  #: the labelled rows, rising
-    values: np.ndarray  #: int64 (N,) for classes; else float32 (N, targets), with NaN for gaps
-    kind: str  #: "classes", "multilabel" or "numbers"
-    names: list[str]  #: of the classes, or else of the targets: one for each output of a model
-    unlabelled_rows: np.ndarray  #: rows of the cache that got no label
-    unmatched_keys: list[str]  #: keys of the table that name no row
-    paths: pa.ChunkedArray  #: of all the cache's rows, by which another cache is told from it
+    Attributes:
+        rows: The labelled rows, rising.
+        values: int64 (N,) for classes; else float32 (N, targets), with NaN for gaps.
+        kind: "classes", "multilabel" or "numbers".
+        names: Of the classes, or else of the targets: one for each output of a model.
+        unlabelled_rows: Rows of the cache that got no label.
+        unmatched_keys: Keys of the table that name no row.
+        paths: Of all the cache's rows, by which another cache is told from it.
+
+    Example:
+        >>> labels[[0, 3]]  # the values of those rows of the cache
+        array([1, 0])
+    """
+
+    rows: NDArray[np.int64]
+    values: NDArray
+    kind: str
+    names: list[str]
+    unlabelled_rows: NDArray[np.int64]
+    unmatched_keys: list[str]
+    paths: pa.ChunkedArray
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[NDArray]:
         return iter(self.values)
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
+    def __getitem__(self, rows: ArrayLike) -> NDArray:
         rows = np.asarray(rows)
         if rows.size and rows.dtype.kind not in "iu":
             raise SettingError(f"Labels are looked up by row numbers, not by {rows.dtype}. All are in `values`.")
@@ -70,109 +78,146 @@ class Labels:
 
 def join_labels(
     cache: Cache | PathLike,
-    table: Any,
+    table: TableSource,
     target: str | Sequence[str],
     *,
-    on: str | Sequence[str] | None = None,
-    key: str | Sequence[str] | None = None,
+    on: Columns = None,
+    key: Columns = None,
     kind: str = "auto",
     names: Sequence[str] | None = None,
+    prefix: str = "",
+    separator: str = "|",
+    finding: str | None = None,
+    key_separator: str | None = None,
+    uncertain: str | float | None = None,
+    blank: float | None = None,
+    rater: str | None = None,
+    merge: str | None = None,
+    encoding: str | None = None,
 ) -> Labels:
-    """Label each row whose `on` equals a `key` of the table. It warns of whatever finds no partner.
-
-    >>> dp.join_labels(cache, "labels.csv", "diagnosis", on="patient_id", key="Subject")
+    """Join a table of labels to the rows of a cache. It warns of whatever finds no partner.
 
     Args:
-        table: A CSV, TSV or Parquet file, a data frame, or a dict of columns.
+        cache: A `Cache` or its folder.
+        table: A CSV or TSV file, which may be compressed; a Parquet file; a data frame; or a dict of columns.
         target: The table's column of labels, or several.
-        on: "path", "stem" or any index column; or several, such as ("path", "frame"). By default it follows
-            from the table's column names.
+        on: What names a row: "path", "stem", "folder" or any index column; or several, such as ("path", "frame").
+            By default it follows from the table's column names.
         key: The table's columns that hold those values; by default the ones of the same name.
-        kind: "classes", "multilabel" or "numbers". "auto" takes one target as classes unless it has
-            fractions, and several as multilabel if they hold only 0 and 1.
-        names: The classes in their order; by default those in the table, sorted. Give the training labels'
-            names when joining a second table, which may lack a class.
+        kind: "classes", "multilabel" or "numbers". "auto" takes one target as classes unless it has fractions, and
+            several as multilabel if they hold only 0 and 1. One multilabel target of text lists findings.
+        names: The classes in their order, or the findings to keep; by default those in the table, sorted. Give the
+            training labels' names when joining a second table, which may lack some.
+        prefix: Is taken off the start of each key, such as a folder that the archive lacks.
+        separator: Stands between the findings in one cell.
+        finding: For a long form: the column that says which finding a line's target is of.
+        key_separator: For a long form with keys like "ID_abc_subdural": what comes before the finding, here "_".
+        uncertain: What -1 counts as: "positive", "negative", "ignore" for a gap, or a number from 0 to 1.
+        blank: What an empty cell counts as, such as 0. By default it is a gap.
+        rater: The column that says whose opinion a line is. Without it, each line is one opinion.
+        merge: Of several opinions: "any", "majority" (more than half) or "mean". By default they must agree.
+        encoding: Of a file that is not UTF-8, UTF-16 or Windows-1252.
+
+    Example:
+        >>> dp.join_labels(cache, "labels.csv", "diagnosis", on="patient_id", key="Subject")
+        >>> dp.join_labels(cache, "nih.csv", "Finding Labels", on="stem", key="Image Index", kind="multilabel")
     """
     cache = as_cache(cache)
-    targets = _names(target)
-    if not targets:
+    columns = as_list(target)
+    if not columns:
         raise SettingError("target must name at least one column of the table.")
-    usual = [name for names in _USUAL_KEYS.values() for name in names]
-    content = read_table(table, [*targets, *(_names(key) or [*_names(on), *usual])])
-    on, key = _key_columns(content, _names(on), _names(key))
-    kind = one_of("kind", kind, ("auto", *KINDS)) if names is None else "classes"
-    kind, values, classes = parse_targets(content, targets, kind, names)
-    keys = list(
-        zip(
-            *([spell(o, cell) for cell in content.column(k)] for o, k in zip(on, key, strict=True)),
-            strict=True,
-        )
-    )
-    known = rows_by_key(cache, on)
-    chosen = _match(cache, content, keys, values, known, by_file=not {"path", "stem"}.isdisjoint(on))
-    unmatched = list(dict.fromkeys(", ".join(k) for k in keys if k not in known))
+    kind = one_of("kind", kind, ("auto", *KINDS))
+    merge = None if merge is None else one_of("merge", merge, merging.MERGES)
+    policy = Policy(_parse_uncertain(uncertain), None if blank is None else within("blank", blank, -1e30, 1e30))
+    content = read_table(table, [*columns, *likely_keys(on, key)], encoding)
+    matching = Matching(cache, content, on, key, prefix, key_separator)
+    content = matching.table
+    findings = content.column(finding) if finding else matching.suffixes
+    numeric = all(targets.holds_numbers(content, column) for column in columns)
+    listed = len(columns) == 1 and not numeric and (kind == "multilabel" or (kind == "auto" and merge is not None))
+    if listed:
+        found = targets.parse_findings(content, columns[0], separator, names, policy.blank)
+    elif findings or (merge and kind == "auto"):
+        found = _as_columns(matching, columns, kind, policy, findings, names)
+    else:
+        found = targets.parse_targets(content, columns, kind if names is None else "classes", names, policy)
+
+    records = np.flatnonzero(~np.isnan(found.values).all(axis=1))
+    lines = merging.Lines([matching.keys[record] for record in records], found.values[records], records)
+    if not any(map(matching.rows, lines.keys)):
+        raise matching.nothing_matches("label")
+    lines = _one_line_each(matching, lines, found, rater, merge, partial=bool(findings), listed=listed)
+    return _labels(cache, matching, lines, found)
+
+
+def _parse_uncertain(uncertain: str | float | None) -> float | None:
+    if isinstance(uncertain, str):
+        return _UNCERTAIN[one_of("uncertain", uncertain, _UNCERTAIN)]
+    return None if uncertain is None else within("uncertain", uncertain, 0, 1)
+
+
+def _as_columns(
+    matching: Matching, columns: list[str], kind: str, policy: Policy, findings: list[str], names: Sequence[str] | None
+) -> Targets:
+    """Targets that are numbers even if there is only one, as a long form and a vote need them."""
+    if findings and (len(columns) > 1 or kind == "classes"):
+        raise SettingError("A long form has one target, of numbers.")
+    policy = policy._replace(blank=math.nan) if policy.blank is None else policy
+    found = targets.parse_targets(matching.table, columns, kind, None, policy)
+    return targets.spread(matching.table, found, findings, names) if findings else found
+
+
+def _one_line_each(
+    matching: Matching,
+    lines: merging.Lines,
+    found: Targets,
+    rater: str | None,
+    merge: str | None,
+    partial: bool,
+    listed: bool,
+) -> merging.Lines:
+    """Only lines that name a row are looked at, so that the others may disagree."""
+    table = matching.table
+    matched = np.flatnonzero([bool(matching.rows(key)) for key in lines.keys])
+    lines = lines.of_groups(matched, lines.values[matched])
+    if rater:
+        raters = table.column(rater)
+        opinions = [(key, raters[record]) for key, record in zip(lines.keys, lines.records, strict=True)]
+        lines = merging.unite(table, lines, opinions, partial, listed)
+    if merge:
+        return merging.vote(lines, found, merge)
+    return merging.unite(table, lines, lines.keys, partial, listed and not rater)
+
+
+def _labels(cache: Cache, matching: Matching, lines: merging.Lines, found: Targets) -> Labels:
+    chosen = np.full(len(cache), -1)
+    for line in np.flatnonzero(~np.isnan(lines.values).all(axis=1)).tolist():
+        for row in matching.rows(lines.keys[line]):
+            if chosen[row] >= 0 and not np.array_equal(lines.values[chosen[row]], lines.values[line], equal_nan=True):
+                raise merging.conflict(matching.table, lines, chosen[row], line)
+            chosen[row] = line
     rows = np.flatnonzero(chosen >= 0)
     if not rows.size:
-        raise DicomprepError(
-            f"No label of {content.origin} matches a row. Its {', '.join(key)} looks like "
-            f"{', '.join(keys[0] if keys else ())!r}, and the cache's {', '.join(on)} like "
-            f"{', '.join(min(known, key=lambda k: len(k[0]), default=()))!r}. Check on= and key=."
-        )
-    values = values[chosen[rows]].astype(np.int64 if kind == "classes" else np.float32)
-    values = values[:, 0] if kind == "classes" else values
-    labels = Labels(
-        rows, values, kind, classes or targets, np.setdiff1d(cache.rows, rows), unmatched, cache.index["path"]
-    )
-    if unmatched or labels.unlabelled_rows.size:
-        warnings.warn(f"Not everything matched: {labels}", stacklevel=2)
+        raise DicomprepError(f"No row has a majority in {matching.table.origin}.")
+    values = lines.values[chosen[rows]]
+    if found.kind == "classes":
+        _warn_of_a_last_class(matching, found)
+    values = values[:, 0].astype(np.int64) if found.kind == "classes" else values.astype(np.float32)
+    unlabelled = np.setdiff1d(cache.rows, rows)
+    labels = Labels(rows, values, found.kind, found.names, unlabelled, matching.unmatched, cache.index["path"])
+    if matching.unmatched or unlabelled.size:
+        warnings.warn(f"Not everything matched: {labels}", stacklevel=3)
     return labels
 
 
-def _names(given: str | Sequence[str] | None) -> list[str]:
-    return [given] if isinstance(given, str) else list(given or ())
-
-
-def _key_columns(table: Table, on: list[str], key: list[str]) -> tuple[list[str], list[str]]:
-    if not on:
-        named = table._replace(names=key) if key else table
-        on = [column for column, names in _USUAL_KEYS.items() if any(map(named.has, names))][:1]
-        if not on:
-            raise SettingError(
-                printable(f"Can't tell how the columns {', '.join(named.names)} of {table.origin} name a row. ")
-                + "Pass on= (such as 'path', 'stem' or 'patient_id') and key= (the table's column)."
-            )
-    key = key or [next(filter(table.has, _USUAL_KEYS.get(name, ())), name) for name in on]
-    if len(key) != len(on):
-        raise SettingError(f"on names {len(on)} columns and key {len(key)}; they must pair up.")
-    return on, key
-
-
-def _match(
-    cache: Cache,
-    table: Table,
-    keys: list[Key],
-    values: np.ndarray,
-    known: dict[Key, list[int]],
-    by_file: bool,
-) -> np.ndarray:
-    """For each row of the cache, the record that labels it, or -1."""
-    chosen = np.full(len(cache), -1)
-    frames = cache.index["frame"].to_pylist()
-    spelled = [record.tobytes() for record in values]
-    for record in np.flatnonzero(~np.isnan(values).all(axis=1)).tolist():
-        rows = known.get(keys[record], [])
-        if by_file and len({frames[row] for row in rows}) < len(rows):
-            paths = " and ".join(map(repr, cache.index["path"].take([rows[0], rows[-1]]).to_pylist()))
-            raise DicomprepError(
-                f"{table.origin}: {', '.join(keys[record])!r} names different files, such as {paths}. "
-                "Join on the whole path, an absolute one if there are several sources, or on sop_uid."
-            )
-        for row in rows:
-            if (other := chosen[row]) >= 0 and spelled[other] != spelled[record]:
-                names = " and its copy ".join(dict.fromkeys(repr(", ".join(keys[r])) for r in (other, record)))
-                raise DicomprepError(
-                    f"{table.origin}, lines {table.records[other][0]} and {table.records[record][0]}: "
-                    f"conflicting labels for {names}. Keep one."
-                )
-            chosen[row] = record
-    return chosen
+def _warn_of_a_last_class(matching: Matching, found: Targets) -> None:
+    """A footer in words that aren't known shows as a last line that names no row, and has a class of its own."""
+    *others, last = found.values[:, 0].tolist()
+    if not matching.rows(matching.keys[-1]) and not math.isnan(last) and last not in others:
+        warnings.warn(
+            printable(
+                f"{matching.table.at(-1)} names no row, and is the only one of the class {found.names[int(last)]!r}. "
+                "If it is a footer, delete it."
+            ),
+            stacklevel=4,
+        )

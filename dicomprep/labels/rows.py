@@ -1,5 +1,7 @@
 """What masks and boxes share: the rows that they annotate, and a way to know their cache again."""
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -18,16 +20,24 @@ def fingerprints(cache: Cache, rows: NDArray[np.int64]) -> NDArray[np.uint64]:
     return np.array([checksum(ascii(own).encode()) for own in traits], np.uint64)
 
 
-class Annotated:
+class Annotated(ABC):
     """Annotations on the planes of some rows. A row that was annotated as empty is among `rows`."""
 
-    def __init__(self, names: list[str], rows: NDArray[np.int64], marks: NDArray[np.uint64]) -> None:
+    def __init__(self, names: list[str], rows: NDArray[np.int64], hashes: NDArray[np.uint64]) -> None:
         self.names = names  #: of the classes
         self.rows = rows  #: the annotated rows, rising
-        self._fingerprints = marks
+        self._fingerprints = hashes
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @abstractmethod
+    def present(self, rows: ArrayLike) -> NDArray[np.bool_]:
+        """Say which classes some rows have, as (rows, classes).
+
+        Args:
+            rows: A flat list of annotated rows.
+        """
 
     def check_cache(self, cache: Cache) -> None:
         """Raise unless the annotated rows of a cache show the same frames, at the same places in their planes."""

@@ -1,30 +1,47 @@
 """Seeded, stratified splits that keep each patient on one side."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole, within
-from dicomprep.labels.selection import select
+from dicomprep.labels.rows import Annotated
+from dicomprep.labels.selection import Annotation, Annotations, select_rows, values_of
 from dicomprep.text import count
+
+Rows = NDArray[np.int64]
 
 
 def split(
     cache: Cache | PathLike,
     fractions: Sequence[float] = (0.8, 0.2),
     *,
-    labels: Any = None,
-    rows: Any = None,
+    labels: Annotations | None = None,
+    rows: ArrayLike | None = None,
     by: str = "patient_id",
     seed: int = 0,
-) -> list[np.ndarray]:
-    """The rows of each part. Rows that share the index column `by` stay together, and labels are spread evenly.
+    groups: ArrayLike | None = None,
+) -> list[Rows]:
+    """Split the rows of a cache into parts, such that no patient is in two, and labels are spread evenly.
 
-    >>> train, test = dp.split(cache, (0.8, 0.2), labels=labels)
+    Args:
+        cache: A `Cache` or its folder.
+        fractions: The parts' shares of the rows.
+        labels: Whatever `Loader` takes. Masks and boxes count by which classes a row has.
+        rows: A subset; by default the rows that have all the labels.
+        by: The index column whose equal values stay together.
+        seed: Fixes the split.
+        groups: In place of `by`, a value of your own for each row of the cache, such as its site.
+
+    Returns:
+        The rows of each part.
+
+    Example:
+        >>> train, test = dp.split(cache, (0.8, 0.2), labels=labels)
     """
     if not isinstance(fractions, Sequence) or len(fractions) < 2:
         raise SettingError(f"fractions must be two or more shares, such as (0.8, 0.2), not {fractions!r}.")
@@ -32,28 +49,65 @@ def split(
     if abs(shares.sum() - 1) > 0.011:
         raise SettingError(f"fractions must add up to 1, not {shares.sum():g}.")
     cache = as_cache(cache)
-    rows, values = select(cache, rows, labels)
-    groups = _groups(cache, rows, by, len(shares))
-    parts = _assign(groups, _strata(values, len(rows)), shares, np.random.default_rng(whole("seed", seed, 0)))
-    return [rows[parts[groups] == part] for part in range(len(shares))]
+    annotations = list(labels.values()) if isinstance(labels, Mapping) else [] if labels is None else [labels]
+    rows = select_rows(cache, rows, annotations)
+    ids = _ids(cache, rows, by) if groups is None else _own_ids(cache, rows, groups)
+    owners = _numbered(ids, by if groups is None else "groups", len(shares))
+    strata = _strata([_values(cache, rows, annotation) for annotation in annotations], len(rows))
+    parts = _assign(owners, strata, shares, np.random.default_rng(whole("seed", seed, 0)))
+    return [rows[parts[owners] == part] for part in range(len(shares))]
 
 
 def kfold(
     cache: Cache | PathLike,
     folds: int = 5,
     *,
-    labels: Any = None,
-    rows: Any = None,
+    labels: Annotations | None = None,
+    rows: ArrayLike | None = None,
     by: str = "patient_id",
     seed: int = 0,
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The training and test rows of each fold, made as `split` makes its parts."""
-    parts = split(cache, [1 / whole("folds", folds, 2)] * folds, labels=labels, rows=rows, by=by, seed=seed)
+    groups: ArrayLike | None = None,
+) -> list[tuple[Rows, Rows]]:
+    """Split the rows of a cache for cross-validation, as `split` makes its parts.
+
+    Args:
+        cache: A `Cache` or its folder.
+        folds: How many.
+        labels: As for `split`.
+        rows: As for `split`.
+        by: As for `split`.
+        seed: As for `split`.
+        groups: As for `split`.
+
+    Returns:
+        The training and the test rows of each fold.
+
+    Example:
+        >>> for train, test in dp.kfold(cache, 5, labels=labels):
+        ...     loader = dp.Loader(cache, rows=train, labels=labels)
+    """
+    shares = [1 / whole("folds", folds, 2)] * folds
+    parts = split(cache, shares, labels=labels, rows=rows, by=by, seed=seed, groups=groups)
     return [(np.sort(np.concatenate(parts[:i] + parts[i + 1 :])), part) for i, part in enumerate(parts)]
 
 
-def _groups(cache: Cache, rows: np.ndarray, by: str, parts: int) -> np.ndarray:
-    """Each row's group, counted from 0."""
+def _values(cache: Cache, rows: Rows, annotation: Annotation) -> NDArray:
+    return annotation.present(rows) if isinstance(annotation, Annotated) else values_of(cache, rows, annotation)
+
+
+def _own_ids(cache: Cache, rows: Rows, groups: ArrayLike) -> list[object]:
+    ids = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups, object)
+    if ids.shape != (len(cache),):
+        raise SettingError(
+            f"groups must have one value for each of the cache's {len(cache)} rows, not shape {ids.shape}."
+        )
+    for row in rows.tolist():
+        if str(ids[row]) in ("None", "nan", "<NA>", ""):
+            raise SettingError(f"groups has no value for row {row}. Give it one, or leave it out with rows=.")
+    return ids[rows].tolist()
+
+
+def _ids(cache: Cache, rows: Rows, by: str) -> list[object]:
     if not isinstance(by, str):
         raise SettingError(f"by must name one index column, not {by!r}.")
     table = cache.columns(*dict.fromkeys([by, "study_uid", "series_uid", "path"])).take(rows)
@@ -66,6 +120,11 @@ def _groups(cache: Cache, rows: np.ndarray, by: str, parts: int) -> np.ndarray:
         )
         others = zip(*(table[name].to_pylist() for name in ("study_uid", "series_uid", "path")), strict=True)
         ids = [(next(filter(None, other)),) if id_ is None else id_ for id_, other in zip(ids, others, strict=True)]
+    return ids
+
+
+def _numbered(ids: list[object], by: str, parts: int) -> Rows:
+    """Each row's group, counted from 0."""
     numbers: dict[object, int] = {}
     groups = np.array([numbers.setdefault(id_, len(numbers)) for id_ in ids])
     if len(numbers) < parts:
@@ -77,10 +136,10 @@ def _groups(cache: Cache, rows: np.ndarray, by: str, parts: int) -> np.ndarray:
     return groups
 
 
-def _strata(values: np.ndarray | None, length: int) -> np.ndarray:
+def _strata(labels: list[NDArray], length: int) -> np.ndarray:
     """(rows, strata): whether each row counts towards each of the totals that are to be shared out."""
     columns = [np.ones((length, 1), bool)]
-    for column in [] if values is None else values.reshape(length, -1).T:
+    for column in (column for values in labels for column in values.reshape(length, -1).T):
         known = np.unique(column[~np.isnan(column)])
         if column.dtype.kind == "f" and len(known) > 4:
             quarters = np.searchsorted(np.nanquantile(column, [0.25, 0.5, 0.75]), column)

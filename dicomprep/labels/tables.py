@@ -1,21 +1,39 @@
-"""A label table as columns of text, however it was saved."""
+"""A table as columns of text, however it was saved."""
 
 import csv
 import io
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, cause, suggest
-from dicomprep.text import printable, read_text
+from dicomprep.text import decode_text, printable
 
 _TITLE_LINES = 30  # how far down the header may be
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_LONGEST_CELL = 1 << 28  # run lengths are long
+#: What other encodings look like when they are read as Windows-1252.
+_GARBLED = re.compile("[\x80-\xffŒœŠšŸŽžƒˆ˜\u2013-\u2122\ufffd]{3}|[ƒˆ†‡‰‹›‚\ufffd]")
+
+#: A line's number, and its cells.
+Line = tuple[int, list[str]]
+
+
+class DataFrame(Protocol):
+    """Of pandas, Polars or Arrow."""
+
+    @property
+    def columns(self) -> Iterable[object]: ...
+
+
+TableSource = PathLike | Mapping[str, Iterable[object]] | DataFrame
 
 
 def plain_name(name: object) -> str:
@@ -23,10 +41,17 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name)).casefold() or str(name).strip()
 
 
+def encoding_hint(texts: Iterable[str]) -> str:
+    """A sentence for the end of a message, if some texts look as if they were read in the wrong encoding."""
+    garbled = next(filter(_GARBLED.search, texts), None)
+    return f" {garbled[:40]!r} looks garbled: give the file's encoding=, such as 'cp1251' or 'gbk'." if garbled else ""
+
+
 class Table(NamedTuple):
     origin: str
     names: list[str]
-    records: list[tuple[int, list[str]]]  # each with its line or row number
+    records: list[Line]
+    unit: str = "line"  #: what their numbers count
 
     def has(self, name: str) -> bool:
         return plain_name(name) in map(plain_name, self.names)
@@ -38,25 +63,41 @@ class Table(NamedTuple):
         if len(places) > 1:
             raise DicomprepError(f"{self.origin} has more than one column {name!r}. Rename all but one.")
         if not places:
-            raise SettingError(printable(f"{self.origin} has no column {name!r}. {suggest(name, self.names, 40)}"))
+            hint = suggest(name, self.names, 40) + encoding_hint(self.names)
+            raise SettingError(printable(f"{self.origin} has no column {name!r}. {hint}"))
         return [cells[places[0]] if places[0] < len(cells) else "" for _, cells in self.records]
 
+    def at(self, record: int) -> str:
+        """Where a record is, for the start of a message."""
+        return f"{self.origin}, {self.unit} {self.records[record][0]}"
 
-def read_table(source: Any, wanted: Sequence[str]) -> Table:
-    """From a CSV, TSV or Parquet file, a data frame, or a dict of columns. `wanted` names help find the header."""
+    def only(self, kept: Iterable[bool]) -> "Table":
+        return self._replace(records=[record for record, keep in zip(self.records, kept, strict=True) if keep])
+
+
+def read_table(source: TableSource, wanted: Sequence[str], encoding: str | None = None, alone: bool = False) -> Table:
+    """Read a CSV or TSV file, which may be compressed; a Parquet file; a data frame; or a dict of columns.
+
+    Args:
+        wanted: Names that help to find the header.
+        alone: Accept a first line with nothing under it.
+    """
     if not isinstance(source, str | os.PathLike):
         return _from_columns("The table", source)
     path = Path(source).expanduser()
     try:
-        with path.open("rb") as file:
-            magic = file.read(4)
-        if magic == b"PAR1":
-            return _from_columns(str(path), pq.ParquetFile(path).read())
+        with path.open("rb") as file, pa.input_stream(file, _COMPRESSIONS.get(path.suffix.lower())) as stream:
+            data = stream.read()
+        if data.startswith(b"PAR1"):
+            return _from_columns(str(path), pq.ParquetFile(pa.BufferReader(data)).read())
     except (OSError, pa.ArrowException) as error:
         raise DicomprepError(f"Can't read {path}: {cause(error)}.") from error
-    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise DicomprepError(f"{path} is a workbook or a zip file. Save the sheet as CSV.")
-    return _from_text(str(path), read_text(path), wanted)
+    table = _from_text(str(path), decode_text(data, path, encoding), wanted)
+    if not table.names or not (table.records or alone):
+        raise DicomprepError(f"{path} has no rows under a header.")
+    return table
 
 
 def _from_columns(origin: str, source: Any) -> Table:
@@ -76,7 +117,7 @@ def _from_columns(origin: str, source: Any) -> Table:
     return Table(origin, [str(name).strip() for name in columns], list(enumerate(records, 1)))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return ""
     if isinstance(value, float) and (math.isnan(value) or value.is_integer()):  # a gap turns pandas' ints to floats
@@ -90,28 +131,14 @@ def _from_text(origin: str, text: str, wanted: Sequence[str]) -> Table:
     lines = text.split("\n", _TITLE_LINES)
 
     def fit(choice: tuple[int, str]) -> tuple[int, int]:
-        names = [
-            name for name in next(csv.reader([lines[choice[0]][:100_000]], delimiter=choice[1]), []) if name.strip()
-        ]
+        cells = next(csv.reader([lines[choice[0]][:100_000]], delimiter=choice[1]), [])
+        names = [name for name in cells if name.strip()]
         found = len(sought.intersection(map(plain_name, names))) * (len(names) > 1)
         return found, len(names)
 
     first, delimiter = max(((i, d) for i in range(min(len(lines), _TITLE_LINES)) for d in ",;\t|"), key=fit)
-    body = io.StringIO("\n".join(lines[first:]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-    records = []
-    line = first + 1
-    try:
-        for cells in reader:
-            cells = [re.sub(r'^="(.*)"$', r"\1", cell.strip()) for cell in cells]  # how Excel keeps 007 as text
-            if any(cells):
-                records.append((line, cells))
-            line = first + reader.line_num + 1
-    except csv.Error as error:
-        raise DicomprepError(f"{origin}, line {line}: {error}. Look for a quote that isn't closed.") from error
-    if len(records) < 2:
-        raise DicomprepError(f"{origin} has no rows under a header.")
-    names = records[0][1]
+    records = list(_lines(origin, "\n".join(lines[first:]), first + 1, delimiter))
+    names = records[0][1] if records else []
     for line, cells in records[1:]:
         if any(cells[len(names) :]):
             raise DicomprepError(
@@ -119,5 +146,29 @@ def _from_text(origin: str, text: str, wanted: Sequence[str]) -> Table:
                 f"Put quotes around values that hold {delimiter!r}."
             )
         if any(cell.count("\n") and cell.count(delimiter) >= cell.count("\n") * (len(names) - 1) > 0 for cell in cells):
-            raise DicomprepError(f"{origin}, line {line}: a quote isn't closed, and swallows the lines after it.")
+            raise unclosed_quote(f"{origin}, line {line}")
     return Table(origin, names, [record for record in records[1:] if record[1] != names])
+
+
+def _lines(origin: str, text: str, first: int, delimiter: str) -> Iterator[Line]:
+    """The records that aren't empty."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    lines = io.StringIO(text).readlines()
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    start = 0
+    for cells in reader:
+        if reader.line_num > start + 1 and any("\n" in cell.strip() for cell in cells):
+            try:
+                list(
+                    csv.reader(lines[start : reader.line_num], delimiter=delimiter, skipinitialspace=True, strict=True)
+                )
+            except csv.Error:
+                raise unclosed_quote(f"{origin}, line {first + start}") from None
+        cells = [re.sub(r'^="(.*)"$', r"\1", cell.strip()) for cell in cells]  # how Excel keeps 007 as text
+        if any(cells):
+            yield first + start, cells
+        start = reader.line_num
+
+
+def unclosed_quote(place: str) -> DicomprepError:
+    return DicomprepError(f"{place}: a quote isn't closed, and swallows the lines after it.")

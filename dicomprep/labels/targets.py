@@ -1,44 +1,120 @@
-"""The text of label cells as classes or numbers."""
+"""The text of label cells as classes, findings or numbers."""
 
 import math
 import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.tables import Table
+from dicomprep.labels.tables import Table, encoding_hint
+from dicomprep.text import count, printable
 
 KINDS = ("classes", "multilabel", "numbers")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
+#: What people write where they have no label, and what spreadsheets show for a failed formula.
+_PLACEHOLDER = re.compile(r"[-\u2010-\u2015\u2212?._*/#]+|#[A-Z/0_ ]+[!?]|#NV|Err:\d+", re.IGNORECASE)
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
+class Targets(NamedTuple):
+    kind: str
+    values: NDArray[np.float64]  #: (records, targets) with NaN for gaps; for classes, one column of their numbers
+    names: list[str]
+
+
+class Policy(NamedTuple):
+    """What becomes of the cells that are neither 0 nor 1. None leaves them as they are."""
+
+    uncertain: float | None = None  #: for -1
+    blank: float | None = None
+
+
 def parse_targets(
-    table: Table, names: Sequence[str], kind: str, classes: Sequence[str] | None
-) -> tuple[str, np.ndarray, list[str]]:
-    """The kind, the values as (records, targets) with NaN for gaps, and the names of the classes."""
-    columns = [[_plain(cell) for cell in table.column(name)] for name in names]
-    if not any(map(any, columns)):
-        raise DicomprepError(f"{table.origin} has no label at all under {', '.join(names)}.")
-    if kind == "classes" and len(names) > 1:
-        raise SettingError(f"kind 'classes' takes one target, not {len(names)}.")
-    if kind == "auto" and len(names) == 1:
-        numbers = [_number(cell) for cell in set(columns[0]) if cell]
-        fractions = any(number is not None and number % 1 for number in numbers)
-        kind = "numbers" if fractions and 2 * numbers.count(None) < len(numbers) else "classes"
+    table: Table, columns: Sequence[str], kind: str, names: Sequence[str] | None, policy: Policy
+) -> Targets:
+    """Read one class, or a number for each column."""
+    cells = [_cells(table, name) for name in columns]
+    if not any(map(any, cells)):
+        raise DicomprepError(f"{table.origin} has no label at all under {', '.join(columns)}.")
+    if kind == "auto" and len(columns) == 1 and policy == Policy():
+        found = [_number(cell) for cell in set(cells[0]) if cell]
+        fractions = any(number is not None and number % 1 for number in found)
+        kind = "numbers" if fractions and 2 * found.count(None) < len(found) else "classes"
+    if kind == "classes" and len(columns) == 1:
+        return _classes(table, columns[0], cells[0], names)
+    values = np.array([numbers(table, name) for name in columns]).T
+    if policy.blank is not None:
+        values[np.isnan(values)] = policy.blank
+    if policy.uncertain is not None:
+        values[values == -1] = policy.uncertain
     if kind == "classes":
-        return kind, *_classes(table, names[0], columns[0], classes)
-    values = np.array([_numbers(table, name, cells) for name, cells in zip(names, columns, strict=True)]).T
+        return _one_hot(table, columns, values, names)
     known = values[~np.isnan(values)]
     if kind == "auto":
-        kind = "multilabel" if np.isin(known, (0, 1)).all() else "numbers"
-    if kind == "multilabel" and (outside := known[(known < 0) | (known > 1)]).size:
-        raise DicomprepError(f"{table.origin}: multilabel targets run from 0 to 1, but one is {outside[0]:g}.")
-    return kind, values, []
+        kind = "multilabel" if np.isin(known, (0, 1, *filter(None, policy))).all() else "numbers"
+        if kind == "numbers" and np.isin(known, (-1, 0, 1)).all():
+            warnings.warn(
+                f"{table.origin} is read as numbers. If its -1 means uncertain, pass uncertain=.", stacklevel=4
+            )
+    if kind == "multilabel" and (outside := np.argwhere((values < 0) | (values > 1))).size:
+        record, column = outside[0].tolist()
+        mend = " Say what that counts as, with uncertain=." * bool(values[record, column] == -1)
+        raise DicomprepError(
+            f"{table.at(record)}: multilabel targets run from 0 to 1, but {columns[column]} is "
+            f"{values[record, column]:g}.{mend}"
+        )
+    return Targets(kind, values, list(columns))
+
+
+def holds_numbers(table: Table, column: str) -> bool:
+    """Whether most of a column's different cells are numbers, or yes and no."""
+    numeric = [cell.lower() in _TRUTHS or _number(cell) is not None for cell in set(_cells(table, column)) if cell]
+    return 2 * sum(numeric) >= len(numeric)
+
+
+def parse_findings(
+    table: Table, column: str, separator: str, names: Sequence[str] | None, blank: float | None
+) -> Targets:
+    """Read cells that list findings, such as "Mass|Nodule"."""
+    cells = _without_placeholders(table, column, _cells(table, column), names)
+    listed = [[_spelled(part) for part in cell.split(separator) if part.strip()] for cell in cells]
+    found = _in_order(table, column, {finding for findings in listed for finding in findings})
+    chosen = choose(table, found, names)
+    places = {name: place for place, name in enumerate(chosen)}
+    values = np.zeros((len(listed), len(chosen)))
+    for line, findings in zip(values, listed, strict=True):
+        line[[places[finding] for finding in findings if finding in places]] = 1
+        if not findings:
+            line[:] = math.nan if blank is None else blank
+    return Targets("multilabel", values, chosen)
+
+
+def spread(table: Table, targets: Targets, findings: list[str], names: Sequence[str] | None) -> Targets:
+    """From a long form, in which each record has the value of one finding, to a column for each finding."""
+    findings = [_spelled(_plain(finding)) for finding in findings]
+    chosen = choose(table, _in_order(table, "The findings", set(findings) - {""}), names)
+    own = np.array(findings)[:, None] == np.array(chosen)
+    return Targets(targets.kind, np.where(own, targets.values, math.nan), chosen)
+
+
+def choose(table: Table, found: list[str], names: Sequence[str] | None) -> list[str]:
+    chosen = found if names is None else [_spelled(_plain(str(name))) for name in names]
+    if absent := [name for name in chosen if name not in found]:
+        warnings.warn(printable(f"{table.origin} never names {absent}. It has {found[:40]}."), stacklevel=5)
+    return chosen
+
+
+def _cells(table: Table, name: str) -> list[str]:
+    cells = table.column(name)
+    plain = {cell: _plain(cell) for cell in set(cells)}
+    return [plain[cell] for cell in cells]
 
 
 def _plain(cell: str) -> str:
@@ -53,34 +129,93 @@ def _number(cell: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _numbers(table: Table, name: str, cells: list[str]) -> list[float]:
-    decimal_commas = any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells)
-    numbers = []
-    for (line, _), cell in zip(table.records, cells, strict=True):
-        number = _TRUTHS.get(cell.lower(), _number(cell)) if cell else math.nan
+def numbers(table: Table, name: str) -> list[float]:
+    """A column as numbers, with NaN for gaps."""
+    cells = _cells(table, name)
+    decimal_commas = any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in set(cells))
+    parsed = {"": math.nan}
+    for record, cell in enumerate(cells):
+        if cell in parsed:
+            continue
+        number = _TRUTHS.get(cell.lower(), _number(cell))
         if number is None or (not decimal_commas and _THOUSANDS.fullmatch(cell)):
             problem = "is not a number" if number is None else "could be a fraction or thousands"
             raise DicomprepError(
-                f"{table.origin}, line {line}: {name} {cell!r} {problem}. Write it like 1234.5, or leave it empty."
+                f"{table.at(record)}: {name} {cell!r} {problem}. Write it like 1234.5, or leave it empty."
             )
-        numbers.append(number)
-    return numbers
+        parsed[cell] = number
+    return [parsed[cell] for cell in cells]
 
 
-def _classes(table: Table, name: str, cells: list[str], given: Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
+def words(table: Table, name: str) -> list[str]:
+    """A column of class names, each spelled one way, with "" for gaps."""
+    cells = [_spelled(cell) for cell in _without_placeholders(table, name, _cells(table, name), None)]
+    _in_order(table, name, set(cells) - {""})
+    return cells
+
+
+def _spelled(cell: str) -> str:
+    return re.sub(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", " ".join(cell.split()))
+
+
+def _without_placeholders(table: Table, name: str, cells: list[str], given: Sequence[str] | None) -> list[str]:
+    """A minus is a class beside a plus, and so is whatever the user lists."""
+    meant = {*map(str, given or ()), *(["-"] if "+" in cells else [])}
+    placeholders = {cell for cell in set(cells) - meant if _PLACEHOLDER.fullmatch(cell)}
+    if not placeholders:
+        return cells
+    records = [record for record, cell in enumerate(cells) if cell in placeholders]
+    warnings.warn(
+        printable(
+            f"{table.at(records[0])}: {name} {cells[records[0]]!r} counts as no label, "
+            f"on {count(len(records), 'line')} in all. If it is a class, list it in names=."
+        ),
+        stacklevel=6,
+    )
+    return ["" if cell in placeholders else cell for cell in cells]
+
+
+def _in_order(table: Table, name: str, found: set[str]) -> list[str]:
     """Classes are in order of number if all are numbers, and else of name."""
-    spelled = {cell: re.sub(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", " ".join(cell.split())) for cell in set(cells) if cell}
-    classes = sorted(set(spelled.values()), key=lambda word: (word.casefold(), word))
+    classes = sorted(found, key=lambda word: (word.casefold(), word))
     firsts: dict[str, str] = {}
     for word in classes:
         if (first := firsts.setdefault(word.casefold().rstrip("."), word)) != word:
             raise DicomprepError(f"{table.origin}: {name} has both {first!r} and {word!r}. Spell each class one way.")
     if all(_number(word) is not None for word in classes):
         classes.sort(key=lambda word: _number(word) or 0)
+    if hint := encoding_hint(classes):
+        warnings.warn(printable(f"{table.origin}:{hint}"), stacklevel=6)
+    return classes
+
+
+def _classes(table: Table, name: str, cells: list[str], given: Sequence[str] | None) -> Targets:
+    cells = _without_placeholders(table, name, cells, given)
+    spelled = {cell: _spelled(cell) for cell in set(cells) if cell}
+    classes = _in_order(table, name, set(spelled.values()))
+    if any("|" in word and set(word.split("|")) & set(classes) for word in classes) and given is None:
+        warnings.warn(
+            f"Each mix of findings in {name} is one class. To part them, pass kind='multilabel'.", stacklevel=5
+        )
     if given is not None:
-        found = classes
         classes = [str(word) for word in given]
-        if unknown := [word for word in found if word not in classes]:
-            raise DicomprepError(f"{table.origin}: {name} has the class {unknown[0]!r}, which is not in {classes}.")
+        for record, cell in enumerate(cells):
+            if cell and spelled[cell] not in classes:
+                raise DicomprepError(
+                    f"{table.at(record)}: {name} has the class {spelled[cell]!r}, which is not in {classes}."
+                )
     codes = {word: code for code, word in enumerate(classes)}
-    return np.array([[codes[spelled[cell]] if cell else math.nan] for cell in cells]).reshape(-1, 1), classes
+    return Targets(
+        "classes", np.array([codes[spelled[cell]] if cell else math.nan for cell in cells])[:, None], classes
+    )
+
+
+def _one_hot(table: Table, columns: Sequence[str], values: NDArray[np.float64], names: Sequence[str] | None) -> Targets:
+    marked = np.nan_to_num(values)
+    wrong = np.flatnonzero(~np.isin(marked, (0, 1)).all(axis=1) | (marked.sum(axis=1) > 1))
+    if wrong.size or names is not None:
+        raise SettingError(
+            "kind 'classes' takes one target, or else no names= and a column for each class, of which one is 1."
+            + (f" {table.at(wrong[0])} is not so." if wrong.size else "")
+        )
+    return Targets("classes", np.where(marked.any(axis=1), marked.argmax(axis=1), math.nan)[:, None], list(columns))

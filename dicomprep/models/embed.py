@@ -1,20 +1,75 @@
-"""ResNet features for every row of a cache."""
+"""A network's features for every row of a cache."""
 
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.lib import format as npy
+from torch import Tensor, nn
+from torchvision.models import ResNet
 
+from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import SettingError
-from dicomprep.models.classifier import Classifier, is_checkpoint, outputs
-from dicomprep.models.resnet import load_resnet
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.models.architectures import set_channels
+from dicomprep.models.checkpoints import is_checkpoint
+from dicomprep.models.classifier import Classifier, outputs
+from dicomprep.models.networks import load_network
 
-_CT_CHANNELS = ("soft-tissue", "lung", "bone")
+#: Units fill a sliver of their range, which a pretrained network would see as black.
+_WINDOWS: dict[object, list[str | tuple[float, float]]] = {
+    "hu": ["soft-tissue", "lung", "bone"],
+    "suv": [(1.25, 2.5), (2.5, 5), (7.5, 15)],
+}
+
+
+class Features(nn.Module):
+    """A network without its last layer: it gives what that layer is given, averaged over any height and width."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        if hasattr(self.model, "forward_head"):  # timm's
+            return self.model.forward_head(self.model.forward_features(images), pre_logits=True)  # type: ignore[operator]
+        last: list[Tensor] = []
+
+        def remember(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            last[:] = inputs[:1]
+
+        layers = (module for module in self.model.modules() if isinstance(module, nn.Linear | nn.Conv2d))
+        hooks = [layer.register_forward_pre_hook(remember) for layer in layers]
+        try:
+            self.model(images)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if not last:
+            raise DicomprepError("The network has no linear or convolutional layer whose input could be its features.")
+        return last[0].mean((2, 3)) if last[0].ndim == 4 else last[0].flatten(1)
+
+
+def _pretrained(cache: Cache, weights: PathLike) -> tuple[nn.Module, BatchTransform]:
+    """Planes are resized to the input size of the weights' config. Only the usual ResNets see them as they are."""
+    model = load_network(weights)
+    about = getattr(model, "pretrained_cfg", {})
+    size = tuple(about.get("input_size", ())[1:]) or None
+    if isinstance(model, ResNet) and size == (224, 224):
+        size = None
+    mean, std = (
+        np.resize(about.get(name, usual), 3).tolist()
+        for name, usual in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD))
+    )
+    set_channels(model, 3)
+    window = cache.recipe.window
+    return model, BatchTransform(
+        mean, std, size=size, windows=_WINDOWS.get(window), units="suv" if window == "suv" else "hu"
+    )
 
 
 def write_features(
@@ -24,25 +79,28 @@ def write_features(
     batch_size: int,
     device: torch.device,
     done: Callable[[int], None],
+    model: nn.Module | None = None,
 ) -> tuple[int, int]:
     """Write a float32 `.npy` with one line for each row, batch by batch. Stale rows get NaN. Returns its shape."""
     if path.suffix != ".npy":
         raise SettingError(f"Features are written as a NumPy file, so {path} must end in .npy.")
     if is_checkpoint(weights):
-        classifier = Classifier.load(weights)
+        classifier = Classifier.load(weights, model)
         classifier.check_cache(cache)
         model = classifier.model
         transform = classifier.transform
-    else:  # Hounsfield units fill a sliver of their range, which a pretrained model would see as black
-        model = load_resnet(weights, channels=3)
-        transform = BatchTransform(windows=_CT_CHANNELS if cache.recipe.window == "hu" else None)
-    shape = len(cache), model.get_parameter("fc.weight").shape[1]
-    model.fc = torch.nn.Identity()
+    elif model is None:
+        model, transform = _pretrained(cache, weights)
+    else:
+        raise SettingError(f"A model of your own goes with a checkpoint of dp.Classifier, and {weights} is none.")
+    batches = outputs(Features(model).to(device), transform, cache, None, batch_size)
+    first = next(batches)
+    shape = len(cache), first[1].shape[1]
     gap = np.full(shape[1], np.nan, np.float32).tobytes()
     written = 0
     with replacing(path) as temporary, temporary.open("wb") as file:
         npy.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for rows, features in outputs(model.to(device), transform, cache, None, batch_size):
+        for rows, features in chain([first], batches):
             for row, line in zip(rows.tolist(), features.numpy(), strict=True):
                 file.write(gap * (row - written) + line.tobytes())
                 written = row + 1

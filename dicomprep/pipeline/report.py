@@ -37,6 +37,7 @@ class Report:
         seconds: The run's duration.
         advice: Sentences on what to do next.
         reused: Files whose names held another patient before. Their rows now show the new one.
+        in_colour: This run's planes that were reduced from colour to luma.
 
     Example:
         >>> report = dp.ingest("archive/", "cache/")
@@ -60,6 +61,7 @@ class Report:
     seconds: float = 0.0
     advice: list[str] = field(default_factory=list)
     reused: int = 0
+    in_colour: int = 0
 
     @property
     def failed(self) -> int:
@@ -75,6 +77,7 @@ class Report:
         self.images += number
         self.modalities[record.get("modality") or "unknown"] += number
         self.source_sizes[f"{record['source_height']} x {record['source_width']}"] += number
+        self.in_colour += number * (record.get("window_rule") == "colour")
         for flag in record["flags"]:
             self.flags[flag] += number
 
@@ -109,6 +112,10 @@ class Report:
             )
         if self.images:
             lines += [f"Modalities:   {commonest(self.modalities)}", f"Source sizes: {commonest(self.source_sizes, 4)}"]
+        if self.in_colour:
+            lines.append(
+                f"Colour:       reduced to luma in {count(self.in_colour, 'image')}; a cache holds one channel"
+            )
         lines += tally_lines("Skipped files", self.skipped, REASONS) + tally_lines("Flagged images", self.flags, FLAGS)
         if self.failures:
             lines += ["", "Failed files:", *(f"  {f.path}: {f.detail}" for f in self.failures)]

@@ -63,13 +63,34 @@ class VolumeImage(Image):
             raise Skip("unsupported", f"the data file {name!r} must be one file beside a header on a local disk")
         Path(self._folder.name, name).symlink_to(Path(self._blob.path).absolute().with_name(name))
 
+    @property
+    def affine(self) -> np.ndarray | None:
+        """From the indices (x, y, z) of voxel centres to the patient; None for a flat picture."""
+        axes = self._reader.GetDimension()
+        if axes < 3:
+            return None
+        affine = np.eye(4)
+        affine[:3, :3] = (np.reshape(self._reader.GetDirection(), (axes, axes)) * self._reader.GetSpacing())[:3, :3]
+        affine[:3, 3] = self._reader.GetOrigin()[:3]
+        return affine
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {key: self._reader.GetMetaData(key) for key in self._reader.GetMetaDataKeys()}
+
+    @property
+    def volumes(self) -> np.ndarray:
+        """All voxels, as (volumes, D, H, W, components)."""
+        return self._voxels.reshape(-1, self._size[2], *self._voxels.shape[1:])
+
     @cached_property
     def _voxels(self) -> np.ndarray:
         with self._path.open("wb") as copy:
             self._blob.stream.seek(0)
             if self._kind == "nifti":  # its reader fills what is missing with zeros
                 offset, bits = (float(self._reader.GetMetaData(key)) for key in ("vox_offset", "bitpix"))
-                end = int(offset + math.prod(self._size) * bits // 8)
+                vector = int(self._reader.GetMetaData("dim[5]")) if int(self._reader.GetMetaData("dim[0]")) >= 5 else 1
+                end = int(offset + math.prod(self._size) * vector * bits // 8)
                 self._limits.check("inflated_bytes", end)
                 for start in range(0, end, 1 << 22):
                     copy.write(self._blob.read(start, min(1 << 22, end - start)))

@@ -27,6 +27,7 @@ class RenderViews(Transform):
         in_keys: Where the observations are: integer rows, or floats of a `ViewSpace` or a `VolumeViewSpace`. An axis
             between the batch's and the last holds history, which becomes channels.
         out_keys: Where their images go.
+        box_key: For integer rows, the name of the entry beside each that holds its box; by default the whole plane.
         same_for: Samples with one value under this key, such as the steps of a `SliceSampler`'s episode, share a draw.
 
     Example:
@@ -42,6 +43,7 @@ class RenderViews(Transform):
         in_keys: Sequence[NestedKey] = ("view", ("next", "view")),
         out_keys: Sequence[NestedKey] = ("pixels", ("next", "pixels")),
         *,
+        box_key: str | None = None,
         same_for: NestedKey | None = None,
     ) -> None:
         if not isinstance(transform, BatchTransform) or len(in_keys) != len(out_keys):
@@ -50,6 +52,7 @@ class RenderViews(Transform):
         self.cache = as_cache(cache)
         self.batch_transform = transform
         self.size = self.cache.recipe.shape if size is None else parse_view_size(size)
+        self.box_key = box_key
         self.same_for = same_for
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -76,6 +79,8 @@ class RenderViews(Transform):
         if values.is_floating_point():
             return as_floats(values).reshape(samples, -1, values.shape[-1])
         rows = as_floats(values).reshape(samples, -1, 1)
-        return np.concatenate(
-            [rows, np.broadcast_to((0, 0, *self.cache.recipe.shape[::-1]), (*rows.shape[:2], 4))], axis=2
-        )
+        boxes = np.array([0, 0, *self.cache.recipe.shape[::-1]], np.float64)
+        if self.box_key:
+            beside = (self.box_key,) if isinstance(key, str) else (*key[:-1], self.box_key)
+            boxes = as_floats(tensordict[beside]).reshape(samples, -1, 4)
+        return np.concatenate([rows, np.broadcast_to(boxes, (*rows.shape[:2], 4))], axis=2)

@@ -1,6 +1,7 @@
 import json
 import pickle
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -131,3 +132,24 @@ def test_dataset_workers_augment_differently_in_every_epoch(samples):
     dataset = dp.CacheDataset(samples, augmenting(), rows=[0, 0])
     loader = DataLoader(dataset, num_workers=2, multiprocessing_context="fork")
     assert len({image.numpy().tobytes() for _ in range(2) for image in loader}) == 4
+
+
+def test_evaluation_is_said_plainly_and_the_trap_is_loud(samples):
+    transform = dp.BatchTransform(augment=dp.Augment(rotate=30))
+    with pytest.warns(UserWarning, match="train=False"):
+        next(iter(dp.Loader(samples, transform=transform)))
+    with warnings.catch_warnings(action="error"):
+        plain, augmented = (next(iter(dp.Loader(samples, transform=transform, train=train))) for train in (False, True))
+    assert torch.equal(plain.images, dp.BatchTransform()(samples[:])) and not torch.equal(
+        augmented.images, plain.images
+    )
+    assert transform.training
+
+
+def test_balance_by_targets_and_by_weights(samples):
+    targets = np.zeros((28, 2), np.float32)
+    targets[0, 0] = targets[1:4, 1] = 1
+    (batch,) = dp.Loader(samples, labels=targets, balance=True)
+    assert all(count in (9, 10) for count in batch.labels.sum(0).tolist())
+    (batch,) = dp.Loader(samples, balance=[3, 1] + [0] * 26)
+    assert batch.rows.bincount().tolist() == [21, 7]

@@ -1,3 +1,4 @@
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,3 +98,10 @@ print(caught)
 """
     result = python("-c", script, cwd=ROOT)
     assert result.stdout.strip() == "1000", result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds of torch link to GNU OpenMP")
+def test_torch_still_links_to_the_openmp_runtime_that_is_borrowed():
+    script = "import os; from dicomprep.engine.threads import openmp_runtime; print(bool(openmp_runtime(os.getpid())))"
+    advice = f"torch {torch.__version__} no longer has the GOMP_parallel_start that engine/threads.py calls"
+    assert python("-c", script).stdout == "True\n", advice

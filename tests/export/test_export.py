@@ -8,6 +8,7 @@ from PIL import Image
 import dicomprep as dp
 from dicomprep.export.nifti import write_volumes
 from tests.builders import cached, cli, ct_slice, dicom, noise, tree, write
+from tests.stacks import SmoothStack
 
 
 def test_pngs_are_lossless(samples, hu, tmp_path):
@@ -57,7 +58,7 @@ def test_a_spot_keeps_its_place_in_the_patient(tmp_path, settings):
     assert volume.TransformContinuousIndexToPhysicalPoint(centre) == pytest.approx(expected, abs=0.02)
 
 
-def test_irregular_stacks_are_refused_by_name(tmp_path):
+def test_irregular_stacks_are_resampled_and_flat_ones_refused_by_name(tmp_path):
     places = {
         "uneven": [(0, 0, 0), (0, 0, 1), (0, 0, 3)],
         "tilted": [(0, 0, 0), (0, 1, 2), (0, 2, 4)],
@@ -72,7 +73,8 @@ def test_irregular_stacks_are_refused_by_name(tmp_path):
     result = cli(
         "export", cached(tmp_path / "in", tmp_path / "cache").path, "-o", tmp_path / "out", "--format", "nifti"
     )
-    assert result.returncode == 1 and not (tmp_path / "out").exists()
+    assert (result.stderr.count("Resampled"), result.stderr.count("Refused")) == (3, 2)
+    assert len(list(tmp_path.glob("out/*.nii.gz"))) == 3
     for name in (*places, "no position"):
         assert any(f"of {name}/0" in line and line.count(name) == 2 for line in result.stderr.splitlines())
 
@@ -82,3 +84,13 @@ def test_an_export_never_replaces_a_file_of_the_cache(tmp_path):
     before = tree(cache.path)
     assert "part of a cache" in cli("export", cache.path, "-o", cache.path / "manifest.json", "--format", "csv").stderr
     assert tree(cache.path) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*has gaps")
+def test_a_tilted_uneven_stack_is_exported_with_its_values_in_their_places(tmp_path):
+    rng = np.random.default_rng(0)
+    stack = SmoothStack(rng, uneven=True)
+    write_volumes(stack.write_planes(tmp_path / "cache"), tmp_path / "out", lambda note: None)
+    volume = sitk.ReadImage(tmp_path / "out/stack-0000000.nii.gz")
+    points = stack.points(rng, 20, margin=0.35)
+    assert [volume.EvaluateAtPhysicalPoint(point) for point in points] == pytest.approx(stack.value(points), abs=0.2)

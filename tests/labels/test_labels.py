@@ -85,6 +85,7 @@ def test_what_did_not_match_is_reported_on_both_sides(cache):
         ("patient_id,yy\n7,a", "no column 'y'. Did you mean 'yy'"),
         ("who,y\n7,a", "Pass on="),
         ("patient_id,y\n07,a", "looks like '07'"),
+        ("path,y\nset/a/x.dcm,a", "Pass prefix='set/'"),
         ("patient_id,y\n7,1,5", "line 2: there are more cells"),
         ('patient_id,y\n7,"a\n8,b\n007,c', "line 2: a quote"),
         ("patient_id;y\n7;1,234", "line 2: y '1,234' could be"),
@@ -152,3 +153,16 @@ def test_classes_can_be_pinned_and_labels_know_their_cache(cache, samples):
     ]:
         with pytest.raises(dp.DicomprepError, match=message):
             call()
+
+
+def test_groups_of_ones_own(cohort):
+    cache, patients, ill = cohort
+    sites = [f"site {patient % 10}" for patient in patients]
+    for train, test in [
+        dp.split(cache, (0.7, 0.3), groups=sites),
+        *dp.kfold(cache, 3, labels={"ill": ill}, groups=sites),
+    ]:
+        assert len(train) + len(test) == len(cache) and not set(patients[train] % 10) & set(patients[test] % 10)
+    for groups, message in [(sites[1:], "each of the cache's"), ([None, *sites[1:]], "no value for row 0")]:
+        with pytest.raises(dp.DicomprepError, match=message):
+            dp.split(cache, groups=groups)

@@ -14,7 +14,7 @@ from dicomprep.engine.renderer import Output, Renderer
 from dicomprep.engine.sources import PlaneSource
 from dicomprep.engine.transfer import gather
 from dicomprep.engine.words import from_words
-from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
 
 Rows = NDArray[np.int64]

@@ -22,7 +22,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.engine.transfer import upload
 from dicomprep.engine.words import from_words, to_words
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dicomprep.batches.samples.base import Drawn, Rows, Samples
 from dicomprep.engine.transfer import Parcel
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
 from dicomprep.labels.selection import Annotation, Annotations, values_of
 

@@ -17,7 +17,7 @@ from dicomprep.cache.resampling import covering_grid, parse_spacing
 from dicomprep.engine.sources import ArraySource
 from dicomprep.engine.words import from_unit
 from dicomprep.errors import SettingError, span, whole, within
-from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
 from dicomprep.pixels.volumes import sample
 from dicomprep.recipe import parse_view_size

@@ -24,7 +24,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.engine.sources import ArraySource, in_order
 from dicomprep.engine.transfer import gather
 from dicomprep.errors import whole
-from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
 
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, cause, check_version
-from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.rows import Annotated, fingerprints
 from dicomprep.text import count
 
@@ -61,12 +61,12 @@ class Masks(Annotated):
         self,
         names: list[str],
         rows: NDArray[np.int64],
-        marks: NDArray[np.uint64],
+        hashes: NDArray[np.uint64],
         shape: tuple[int, int],
         pieces: NDArray[np.int64],
         bits: NDArray[np.uint8],
     ) -> None:
-        super().__init__(names, rows, marks)
+        super().__init__(names, rows, hashes)
         self.shape = shape
         self._pieces = pieces  # (N, 6): row, class and box, in order
         self._bits = bits
@@ -114,6 +114,9 @@ class Masks(Annotated):
             counts = np.add.reduceat(np.bitwise_count(self._bits), self._offsets[:-1], dtype=np.int64)
             areas[self._places(self._pieces[:, _ROW]), self._pieces[:, _CLASS]] = counts
         return areas[self._places(rows)]
+
+    def present(self, rows: ArrayLike) -> NDArray[np.bool_]:
+        return self.areas(rows) > 0
 
     def boxes(self, *, islands: bool = True) -> Boxes:
         """Make the tightest boxes around the masks.

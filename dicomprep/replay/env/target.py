@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError, whole, within
-from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.boxes.store import Boxes
 from dicomprep.recipe import parse_size
 from dicomprep.replay.env.camera import Camera, to_rgb
 from dicomprep.replay.env.spaces import ViewSpace

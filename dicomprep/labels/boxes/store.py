@@ -23,12 +23,12 @@ class Boxes(Annotated):
         self,
         names: list[str],
         rows: NDArray[np.int64],
-        marks: NDArray[np.uint64],
+        hashes: NDArray[np.uint64],
         owners: ArrayLike,
         boxes: ArrayLike,
         classes: ArrayLike,
     ) -> None:
-        super().__init__(names, rows, marks)
+        super().__init__(names, rows, hashes)
         order = np.argsort(owners, kind="stable")
         self._boxes = np.asarray(boxes, np.float32).reshape(-1, 4)[order]
         self._classes = np.asarray(classes, np.int64)[order]
@@ -52,6 +52,9 @@ class Boxes(Annotated):
             rows: A flat list of annotated rows.
         """
         return [self._classes[span].copy() for span in self._spans(rows)]
+
+    def present(self, rows: ArrayLike) -> NDArray[np.bool_]:
+        return np.array([np.isin(np.arange(len(self.names)), own) for own in self.classes(rows)])
 
     def _spans(self, rows: ArrayLike) -> list[slice]:
         return [slice(self._starts[place], self._starts[place + 1]) for place in self._places(rows).ravel()]

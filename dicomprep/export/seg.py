@@ -1,0 +1,113 @@
+"""Masks as a DICOM SEG that refers to its source images, written by highdicom."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pydicom
+from numpy.typing import NDArray
+
+from dicomprep import __version__
+from dicomprep.cache.reader import Cache
+from dicomprep.cache.schema import Record
+from dicomprep.disk import replacing
+from dicomprep.errors import DicomprepError, SettingError, Skip, cause
+from dicomprep.pipeline import finder
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.readers.blame import blaming_the_file
+from dicomprep.sources.access import Access
+from dicomprep.sources.items import Key
+from dicomprep.sources.opener import Opener
+
+#: The standard wants these, even if empty, and anonymisers remove them.
+_MAY_BE_EMPTY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyDate"),
+    *("StudyTime", "ReferringPhysicianName"),
+)
+_LONGEST_LABEL = 64
+
+
+def write_seg(
+    cache: Cache,
+    records: list[Record],
+    masks: list[NDArray[np.bool_]],
+    names: list[str],
+    path: Path,
+    options: dict[str, object],
+) -> None:
+    """Write a binary SEG with a segment for each name. `masks` has (classes, H, W) for each record."""
+    try:
+        import highdicom
+    except ImportError as error:
+        raise DicomprepError("Writing a SEG needs highdicom. Install dicomprep with its seg extra.") from error
+    if len({record["series_uid"] for record in records}) > 1 or not all(record["sop_uid"] for record in records):
+        raise SettingError("A SEG refers to the DICOM images of one series. Export each series by itself.")
+    for name in names:
+        if not name.strip() or len(name) > _LONGEST_LABEL or "\\" in name or not name.isprintable():
+            raise SettingError(
+                f"A SEG's names have 1 to {_LONGEST_LABEL} characters and no backslash, unlike {name!r}."
+            )
+    images = _source_images(cache, records, options)
+    firsts = dict(zip(images, np.cumsum([0, *map(_frames, images.values())]).tolist(), strict=False))
+    pixels = np.zeros((sum(map(_frames, images.values())), *masks[0].shape[1:], len(names)), bool)
+    tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
+    family = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
+    algorithm = highdicom.AlgorithmIdentificationSequence("dicomprep", family, __version__)
+    try:
+        for record, own in zip(records, masks, strict=True):
+            pixels[firsts[record["source"], record["path"]] + record["frame"]] = np.moveaxis(own, 0, -1)
+        segments = [
+            highdicom.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)
+            for number, name in enumerate(names, 1)
+        ]
+        seg = highdicom.seg.Segmentation(
+            list(images.values()),
+            pixels,
+            "BINARY",
+            segments,
+            series_instance_uid=highdicom.UID(),
+            series_number=300,
+            sop_instance_uid=highdicom.UID(),
+            instance_number=1,
+            manufacturer="dicomprep",
+            manufacturer_model_name="dicomprep",
+            software_versions=__version__,
+            device_serial_number="0",
+            omit_empty_frames=bool(pixels.any()),
+            specific_character_set="ISO_IR 192",
+        )
+    except (AttributeError, ValueError, TypeError, KeyError) as error:
+        raise DicomprepError(
+            f"No SEG can be made for {records[0]['path']!r} and its series: {cause(error)}."
+        ) from error
+    with replacing(path) as temporary:
+        seg.save_as(temporary)
+
+
+def _frames(image: pydicom.Dataset) -> int:
+    return int(image.get("NumberOfFrames") or 1)
+
+
+def _source_images(cache: Cache, records: list[Record], options: dict[str, object]) -> dict[Key, pydicom.Dataset]:
+    """The header of each file, in the order of the records."""
+    wanted = {(record["source"], record["path"]): record for record in records}
+    found = {}
+    with tempfile.TemporaryDirectory() as scratch, closing(Opener(Access(options))) as opener:
+        job = Job(cache.recipe, access=opener.access, staging=Path(scratch))
+        for item in finder.find(wanted, cache.sources, job):
+            try:
+                with blaming_the_file(), opener.stream(item) as stream:
+                    found[item.key] = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
+            except Skip as skip:
+                raise DicomprepError(
+                    f"A SEG needs its source images, but {item.path!r} can't be read: {skip}."
+                ) from skip
+    for key, record in wanted.items():
+        if key not in found or found[key].get("SOPInstanceUID") != record["sop_uid"]:
+            raise DicomprepError(f"A SEG needs its source images, but {record['path']!r} is gone or has changed.")
+        for keyword in _MAY_BE_EMPTY:
+            found[key].setdefault(keyword, None)
+        if record["position"]:
+            found[key].setdefault("SliceThickness", 1.0)
+    return {key: found[key] for key in wanted}

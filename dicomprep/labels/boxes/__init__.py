@@ -1,0 +1,1 @@
+"""Boxes: their storage, and reading them from tables and COCO files."""

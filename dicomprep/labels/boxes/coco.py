@@ -1,0 +1,39 @@
+"""A COCO file as a table of boxes."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError, cause
+from dicomprep.labels.tables import Table
+from dicomprep.text import read_text
+
+KEY = "file_name"
+LABEL = "category"
+BOX = ("x", "y", "width", "height")
+SIZE = ("image_height", "image_width")
+
+
+def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tuple[Table, list[str]]:
+    """A record for each annotation and an empty one for each image, numbered as in their lists; and the categories."""
+    origin = "The COCO data" if isinstance(source, Mapping) else str(source)
+    try:
+        content = source if isinstance(source, Mapping) else json.loads(read_text(Path(source).expanduser(), encoding))
+        categories = {entry["id"]: str(entry["name"]) for entry in content.get("categories", ())}
+        images = {
+            image["id"]: [str(image[KEY]), str(image.get("height") or ""), str(image.get("width") or "")]
+            for image in content["images"]
+        }
+        records = list(enumerate(images.values(), 1))
+        for number, annotation in enumerate(content["annotations"], 1):
+            category = annotation.get("category_id", "box")
+            x, y, width, height = map(str, annotation["bbox"])
+            label = categories.get(category, str(category))
+            records.append((number, [*images[annotation["image_id"]], label, x, y, width, height]))
+    except KeyError as error:
+        raise DicomprepError(f"{origin} is not whole COCO data: it lacks the entry or the image {error}.") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DicomprepError(f"{origin} is not COCO JSON: {cause(error)}.") from error
+    return Table(origin, [KEY, *SIZE, LABEL, *BOX], records, "entry"), [categories[id_] for id_ in sorted(categories)]

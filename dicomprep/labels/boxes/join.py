@@ -1,0 +1,129 @@
+"""Joining boxes, which are given in source pixels, to the planes of a cache."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.labels import targets
+from dicomprep.labels.boxes import coco
+from dicomprep.labels.boxes.store import Boxes
+from dicomprep.labels.classes import Choice, Classes
+from dicomprep.labels.matching import Columns, Matching, as_list, likely_keys
+from dicomprep.labels.rows import fingerprints
+from dicomprep.labels.tables import Table, TableSource, plain_name, read_table
+from dicomprep.space import geometry
+from dicomprep.text import count, printable
+
+#: By the name of the third column.
+_FORMATS = {"w": "xywh", "width": "xywh", "xmax": "xyxy", "maxx": "xyxy", "x2": "xyxy", "x1": "xyxy", "right": "xyxy"}
+
+
+def join_boxes(
+    cache: Cache | PathLike,
+    table: TableSource,
+    columns: Sequence[str] | None = None,
+    *,
+    format: str | None = None,
+    on: Columns = None,
+    key: Columns = None,
+    label: str | None = None,
+    classes: Choice = None,
+    prefix: str = "",
+    encoding: str | None = None,
+) -> Boxes:
+    """Join boxes in source pixels to the planes of a cache. A line with empty cells marks an image without any.
+
+    Args:
+        cache: A `Cache` or its folder.
+        table: As for `join_labels`, with a line for each box; or COCO JSON, as a file or a dict.
+        columns: The table's four columns of a box. COCO needs none.
+        format: "xywh" or "xyxy"; by default it follows from the columns' names, where those tell.
+        on: As for `join_labels`. For COCO it is "stem" by default, and the key is `file_name`.
+        key: As for `join_labels`.
+        label: The column of each box's class. Without it all are of one class, "box".
+        classes: As for `join_masks`.
+        prefix: As for `join_labels`.
+        encoding: As for `join_labels`.
+
+    Example:
+        >>> dp.join_boxes(cache, "boxes.csv", ("x", "y", "width", "height"), format="xywh", key="patientId", on="stem")
+        >>> dp.join_boxes(cache, "coco.json")
+    """
+    cache = as_cache(cache)
+    chosen = Classes(classes)
+    is_coco = "annotations" in table if isinstance(table, Mapping) else str(table).lower().endswith(".json")
+    if is_coco:
+        content, categories = coco.read_coco(table, encoding)  # type: ignore[arg-type]
+        for category in categories:
+            chosen.of(category)
+        matching = Matching(cache, content, on or "stem", coco.KEY, prefix)
+        boxes = _corners(matching.table, coco.BOX, "xywh")
+        label = coco.LABEL
+    else:
+        columns = as_list(columns)
+        if len(columns) != 4:
+            raise SettingError(f"columns must name four, such as ('x', 'y', 'width', 'height'), not {columns}.")
+        matching = Matching(cache, read_table(table, [*columns, *likely_keys(on, key)], encoding), on, key, prefix)
+        boxes = _corners(matching.table, columns, format)
+    names = targets.words(matching.table, label) if label else ["box"] * len(boxes)
+    has_box = ~np.isnan(boxes[:, 0])
+    if nameless := [record for record in np.flatnonzero(has_box).tolist() if not names[record]]:
+        raise DicomprepError(f"{matching.table.at(nameless[0])}: the box has no {label}.")
+    own = {name: chosen.of(name) for name in sorted({names[record] for record in np.flatnonzero(has_box)})}
+    order = chosen.names(matching.table.origin) or ["box"]
+    kinds = [
+        [order.index(kind) for kind in own[name]] if there else [] for name, there in zip(names, has_box, strict=True)
+    ]
+    return _on_planes(cache, matching, boxes, kinds, order, is_coco)
+
+
+def _corners(table: Table, columns: Sequence[str], format: str | None) -> NDArray[np.float64]:
+    """Each record's box as x0, y0, x1, y1, or NaN where it has none."""
+    format = format or _FORMATS.get(plain_name(columns[2]))
+    if format is None:
+        raise SettingError(f"Can't tell what the columns {list(columns)} hold. Pass format='xywh' or 'xyxy'.")
+    boxes = np.array([targets.numbers(table, name) for name in columns]).T
+    if one_of("format", format, ("xywh", "xyxy")) == "xywh":
+        boxes[:, 2:] += boxes[:, :2]
+    empty = np.isnan(boxes).all(axis=1)
+    for record in np.flatnonzero(~empty & ~(boxes[:, 2:] > boxes[:, :2]).all(axis=1)).tolist():
+        problem = "lacks some of its numbers" if np.isnan(boxes[record]).any() else f"has no area as {format}"
+        raise DicomprepError(f"{table.at(record)}: the box {problem}. For an image without one, leave all four empty.")
+    return boxes
+
+
+def _on_planes(
+    cache: Cache, matching: Matching, boxes: NDArray[np.float64], kinds: list[list[int]], names: list[str], sized: bool
+) -> Boxes:
+    table = matching.table
+    pairs = [(record, row) for record, key in enumerate(matching.keys) for row in matching.rows(key)]
+    if not pairs:
+        raise matching.nothing_matches("box")
+    rows = np.unique([row for _, row in pairs])
+    index = cache.columns("source_height", "source_width", *geometry.COLUMNS).take(rows).to_pylist()
+    frames = dict(zip(rows.tolist(), index, strict=True))
+    sizes = (
+        np.array([targets.numbers(table, name) for name in coco.SIZE]).T if sized else np.full((len(boxes), 2), np.nan)
+    )
+    found = []
+    for record, row in pairs:
+        height, width = size = frames[row]["source_height"], frames[row]["source_width"]
+        x0, y0, x1, y1 = boxes[record]
+        if (np.abs(sizes[record] - size) > 0).any():
+            raise DicomprepError(
+                printable(f"{table.origin}: {matching.keys[record][0]!r} was annotated at another size than its ")
+                + f"{height} x {width} pixels: {sizes[record, 0]:g} x {sizes[record, 1]:g}."
+            )
+        if kinds[record] and (x0 >= width or y0 >= height or x1 <= 0 or y1 <= 0):
+            raise DicomprepError(f"{table.at(record)}: the box lies outside its image of {height} x {width} pixels.")
+        found += [(row, kind, *geometry.geometry_of(frames[row]).to_plane(boxes[record])) for kind in kinds[record]]
+    if matching.unmatched:
+        lost = f"{count(len(matching.unmatched), 'key')} without a row, such as {matching.unmatched[0]!r}"
+        warnings.warn(printable(f"Not everything matched: {table.origin} has {lost}."), stacklevel=3)
+    columns = np.array(found).reshape(-1, 6)
+    return Boxes(names, rows, fingerprints(cache, rows), columns[:, 0], columns[:, 2:], columns[:, 1])

@@ -1,0 +1,106 @@
+"""Networks by name: building one of timm's or torchvision's, and finding the name of one that is built."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torchvision import models
+
+from dicomprep.errors import DicomprepError
+from dicomprep.models.weights import State, torchvision_names
+
+#: What tells torchvision's networks of one name apart, as attributes and as arguments.
+_TORCHVISION_OPTIONS = ("aux_logits", "transform_input", "image_size")
+
+
+class Architecture(NamedTuple):
+    """All that it takes to build a network again."""
+
+    library: str  #: "timm" or "torchvision"
+    name: str
+    options: dict[str, Any]
+    channels: int
+
+    def build(self, outputs: int) -> nn.Module:
+        """The network with random weights. torch's generator is left as it was."""
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
+            if self.library == "timm":
+                if not timm().is_model(self.name):  # other names could make timm fetch something
+                    raise DicomprepError(f"timm has no network {self.name!r}. Upgrade timm.")
+                options = self.options | {"pretrained": False, "num_classes": outputs, "in_chans": self.channels}
+                return timm().create_model(self.name, **options).eval()
+            model = models.get_model(self.name, **self.options | {"weights": None, "num_classes": outputs})
+            set_channels(model, self.channels)
+            return model.eval()
+
+    def with_state(self, state: State, outputs: int) -> nn.Module:
+        model = self.build(outputs)
+        model.load_state_dict(state)
+        return model
+
+
+def timm() -> ModuleType:
+    try:
+        import timm
+    except ImportError as error:
+        raise DicomprepError("This network needs timm. Install dicomprep with its timm extra.") from error
+    return timm
+
+
+def first_convolution(model: nn.Module) -> nn.Conv2d | None:
+    return next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+
+
+def set_channels(model: nn.Module, channels: int) -> None:
+    """Adapt the first layer, so that an image repeated in all channels gives what it gave before."""
+    layer = first_convolution(model)
+    if layer is not None and layer.in_channels != channels:
+        layer.weight = nn.Parameter(layer.weight.detach().sum(dim=1, keepdim=True).repeat(1, channels, 1, 1) / channels)
+        layer.in_channels = channels
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Out of the wrappers of torch.compile and of data parallelism."""
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = next(model.children())
+    return model
+
+
+def on_cpu(model: nn.Module) -> nn.Module:
+    """A float32 copy in evaluation mode."""
+    return copy.deepcopy(unwrapped(model)).float().cpu().eval()
+
+
+def candidates(model: nn.Module, channels: int) -> Iterator[Architecture]:
+    """The architectures that a network may have been built as, the likeliest first."""
+    home = type(model).__module__
+    if home.startswith("timm.") and (name := getattr(model, "pretrained_cfg", {}).get("architecture")):
+        yield Architecture("timm", name, {}, channels)
+        pool = getattr(model, "global_pool", None)
+        size = getattr(getattr(model, "patch_embed", None), "img_size", None)
+        options = {"global_pool": getattr(pool, "pool_type", pool), "img_size": size}
+        options["dynamic_img_size"] = getattr(model, "dynamic_img_size", None) or None
+        yield Architecture(
+            "timm", name, {k: v for k, v in options.items() if isinstance(v, str | tuple | bool)}, channels
+        )
+    elif home.startswith("torchvision.models."):
+        options = {name: getattr(model, name) for name in _TORCHVISION_OPTIONS if hasattr(model, name)}
+        shapes = [tensor.shape[:1] for tensor in model.state_dict().values()]
+        for name in (name for name in torchvision_names() if models.get_model_builder(name).__module__ == home):
+            candidate = Architecture("torchvision", name, options, channels)
+            if _may_fit(candidate, shapes):
+                yield candidate
+
+
+def _may_fit(candidate: Architecture, shapes: list[torch.Size]) -> bool:
+    """A quick look, without memory for weights. A few networks can't be built so."""
+    with suppress(RuntimeError, NotImplementedError), torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        state = models.get_model(candidate.name, **candidate.options).state_dict()
+        pairs = zip(state.values(), shapes, strict=False)
+        return len(state) == len(shapes) and all(own.shape[:1] in (shape, (1000,)) for own, shape in pairs)
+    return True

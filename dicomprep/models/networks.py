@@ -1,0 +1,110 @@
+"""`dp.load_network`: pretrained weights in the network that they were trained in."""
+
+import os
+import re
+
+from torch import nn
+
+from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError, cause, whole
+from dicomprep.models import plain
+from dicomprep.models.architectures import Architecture, set_channels
+from dicomprep.models.weights import Config, State, fetch
+
+#: Options of transformers' ResNet that change the network but not its weights, with their usual values.
+_PLAIN_IN_TRANSFORMERS = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False, "hidden_act": "relu"}
+
+
+def load_network(weights: PathLike, outputs: int | None = None, channels: int | None = None) -> nn.Module:
+    """Load a pretrained network, **in evaluation mode**: call `.train()` before training it.
+
+    It never falls back on random weights. Its `pretrained_cfg` has the mean, std and input size of its config, if it
+    has one, and `BatchTransform.from_stats` reads that.
+
+    Args:
+        weights: A name of torchvision's, such as "densenet121"; a timm network or a ResNet on the Hugging Face hub, or
+            a folder with its files; or a file with a plain ResNet's weights. timm's networks need the extra `timm`,
+            except for plain ResNets.
+        outputs: Replace the last layer by a fresh one of this many outputs.
+        channels: Adapt the first layer to this many input channels. An image repeated in all of them gives what it
+            gave in three.
+
+    Example:
+        >>> model = dp.load_network("timm/efficientnet_b0.ra_in1k", outputs=3).train()
+        >>> transform = dp.BatchTransform.from_stats(model)
+    """
+    outputs = None if outputs is None else whole("outputs", outputs)
+    state, config = fetch(os.fspath(weights))
+    name = config.get("architecture") or config.get("torchvision")
+    if name is None or (
+        name in plain.ARCHITECTURES and not config.get("model_args") and config.get("global_pool", "avg") == "avg"
+    ):
+        model = _plain_resnet(state, config, outputs, weights)
+    else:
+        try:
+            model = (
+                _from_timm(state, config, outputs)
+                if "architecture" in config
+                else _from_torchvision(state, config, outputs)
+            )
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise DicomprepError(
+                f"{weights} doesn't hold the weights of its network, {name}: {cause(error)}."
+            ) from error
+    if channels is not None:
+        set_channels(model, whole("channels", channels))
+    if about := _input_of(config):
+        vars(model)["pretrained_cfg"] = getattr(model, "pretrained_cfg", {}) | about
+    return model.eval()
+
+
+def _input_of(config: Config) -> Config:
+    if "image_mean" not in config:
+        about = config.get("pretrained_cfg", config)
+        return {key: about[key] for key in ("mean", "std", "input_size") if key in about}
+    size = config.get("size", 224)
+    side = next(iter(size.values())) if isinstance(size, dict) else size
+    return {"mean": config["image_mean"], "std": config["image_std"], "input_size": [3, side, side]}
+
+
+def _plain_resnet(state: State, config: Config, outputs: int | None, origin: object) -> nn.Module:
+    for option, usual in _PLAIN_IN_TRANSFORMERS.items():
+        if config.get(option, usual) != usual:
+            raise DicomprepError(f"{origin} is no plain ResNet: its config has {option} = {config[option]!r}.")
+    model = plain.from_state(state, origin)
+    if outputs is not None:
+        model.fc = nn.Linear(model.fc.in_features, outputs)
+    return model
+
+
+def _from_timm(state: State, config: Config, outputs: int | None) -> nn.Module:
+    about = config.get("pretrained_cfg", config)
+    channels, *size = about.get("input_size", [3])
+    options = dict(config.get("model_args", {}))
+    if about.get("fixed_input_size"):
+        options["pretrained_cfg_overlay"] = {"input_size": (channels, *size)}
+    if config.get("global_pool"):
+        options["global_pool"] = config["global_pool"]
+    architecture = Architecture("timm", config["architecture"], options, channels)
+    model = architecture.with_state(state, config.get("num_classes", about.get("num_classes", 1000)))
+    if outputs is not None:
+        model.reset_classifier(outputs)  # type: ignore[operator]
+    return model
+
+
+def _from_torchvision(state: State, config: Config, outputs: int | None) -> nn.Module:
+    name = config["torchvision"]
+    options = {"transform_input": True, "aux_logits": False} if name in ("googlenet", "inception_v3") else {}
+    state = {
+        re.sub(r"(norm|conv)\.([12])\.", r"\1\2.", key) if "denselayer" in key else key: value
+        for key, value in state.items()
+    }
+    state = {key: value for key, value in state.items() if not key.lower().startswith("aux")}
+    model = Architecture("torchvision", name, options, 3).with_state(state, 1000)
+    if outputs is not None:
+        place, last = [pair for pair in model.named_modules() if isinstance(pair[1], nn.Linear | nn.Conv2d)][-1]
+        width = last.weight.shape[1]
+        model.set_submodule(
+            place, nn.Linear(width, outputs) if isinstance(last, nn.Linear) else nn.Conv2d(width, outputs, 1)
+        )
+    return model

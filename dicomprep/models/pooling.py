@@ -1,0 +1,40 @@
+"""The rows whose scores are pooled to one line for a series, a study or a patient."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dicomprep.cache.reader import Cache
+from dicomprep.errors import DicomprepError, one_of
+
+#: The index columns that the rows of each level share. The last names them.
+LEVELS = {
+    "patient": ("patient_id",),
+    "study": ("patient_id", "study_uid"),
+    "series": ("patient_id", "study_uid", "series_uid"),
+}
+_REDUCTIONS: dict[str, Callable[..., NDArray]] = {"mean": np.mean, "max": np.max}
+
+
+def columns_of(level: str) -> tuple[str, ...]:
+    return LEVELS[one_of("pool", level.removesuffix("_uid").removesuffix("_id"), LEVELS)]
+
+
+def reduction(name: str) -> Callable[..., NDArray]:
+    return _REDUCTIONS[one_of("reduce", name, _REDUCTIONS)]
+
+
+def groups_of(cache: Cache, rows: NDArray[np.int64], level: str) -> dict[str, list[int]]:
+    """For each UID or ID, its places among some rows."""
+    column = columns_of(level)[-1]
+    groups = defaultdict(list)
+    patients: dict[str, str | None] = {}
+    for place, record in enumerate(cache.columns(*{column, "patient_id", "path"}).take(rows).to_pylist()):
+        if (name := record[column]) is None:
+            raise DicomprepError(f"Can't pool by {level}: {record['path']!r} has no {column}.")
+        if patients.setdefault(name, record["patient_id"]) != record["patient_id"]:
+            raise DicomprepError(f"Can't pool by {level}: several patients have the {column} {name!r}.")
+        groups[name].append(place)
+    return dict(groups)

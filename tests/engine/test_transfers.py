@@ -1,0 +1,124 @@
+"""What crosses to a device, and when."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import dicomprep as dp
+from benchmarks.synthetic import write_cache
+from dicomprep import machine
+from dicomprep.engine import staging, transfer
+from dicomprep.replay.stores import views
+from tests.builders import ROOT, noise, python
+from tests.engine.test_backends import needs_triton
+from tests.stacks import SmoothStack
+
+
+def count_for_samples(device, folder):
+    """The uploads and the launches of one sample: of planes, of views and of volume views, with all options on."""
+    from dicomprep.engine.backends import gpu
+
+    rng = np.random.default_rng(0)
+    stack = SmoothStack(rng)
+    cache = stack.write_planes(folder)
+    kinds = [
+        ({}, lambda n: noise(n, (8, 8), 256, np.uint8)),
+        ({"cache": cache, "size": 8}, lambda n: dp.View(n, (0, n, 9, 19))),
+        ({"cache": cache, "size": (2, 4, 4)}, lambda n: dp.VolumeView(0, stack.middle + n)),
+    ]
+    calls, send = [], transfer.send
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transfer, "send", lambda *arguments: calls.append("upload") or send(*arguments))
+        for kernel in (gpu.transform_kernel, gpu.interleave_kernel, gpu.volume_kernel):
+            patch.setattr(kernel, "run", lambda *a, run=kernel.run, **k: calls.append("launch") or run(*a, **k))
+        for options, frame in kinds:
+            transform = dp.BatchTransform(0.5, 0.2, augment=dp.Augment(hflip=0.5, rotate=5), backend="triton")
+            buffer = dp.ReplayBuffer(9, transform, n_step=2, history=2, prioritized=True, device=device, **options)
+            for n in range(4):
+                buffer.add(frame(n), n, 1.0, frame(n + 1), False, extras={"state": np.zeros(3)})
+            buffer.sample(2)  # the kernel checks itself
+            calls.clear()
+            buffer.sample(2)
+            yield "+".join(calls)
+
+
+@needs_triton
+def test_a_sample_is_one_upload_and_one_launch(tmp_path):
+    script = f"from tests.engine.test_transfers import *; print(*count_for_samples('cpu', {str(tmp_path)!r}))"
+    result = python("-c", script, env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
+    assert result.stdout.split() == ["upload+launch"] * 3, result.stderr
+
+
+@pytest.mark.gpu
+def test_on_a_card_too(tmp_path):
+    assert list(count_for_samples("cuda", tmp_path)) == ["upload+launch"] * 3
+
+
+@pytest.mark.gpu
+def test_nothing_waits_for_the_card():
+    buffer = dp.ReplayBuffer(99, dp.BatchTransform(0.5, 0.2), history=2, prioritized=True, device="cuda")
+    frames = torch.randint(256, (9, 8, 8), dtype=torch.uint8, device="cuda")
+    try:
+        for step in range(8):
+            torch.cuda.set_sync_debug_mode("error" if step > 3 else "default")
+            action = buffer.observe(frames[step]).argmax()
+            buffer.add(frames[step], action, action.float(), frames[step + 1], False)
+            batch = buffer.sample(4)
+            buffer.update_priorities(batch.index, batch.reward.abs())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(buffer) == 8
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return write_cache(tmp_path / "cache", 8, noise(0, (20, 8, 8), 256, np.uint8))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_resident_stands_in_for_its_cache(cache, device):
+    planes, transform = dp.Resident(cache, device, rows=[3, 5, 9]), dp.BatchTransform().to(device)
+    assert torch.equal(transform.gather(planes, [9, 3]), transform.gather(cache, [9, 3]))
+    (batch,) = dp.Loader(planes)
+    assert batch.rows.tolist() == [3, 5, 9] and np.array_equal(batch.images.cpu(), cache[[3, 5, 9]])
+    for call in (lambda: transform.gather(planes, [4]), lambda: dp.ReplayBuffer(9, cache=planes).observe(dp.View(4))):
+        with pytest.raises(dp.DicomprepError, match="Row 4 is not among"):
+            call()
+
+
+def test_a_resident_that_cannot_fit_says_so(cache, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    with pytest.raises(dp.DicomprepError, match=r"20 planes needs 1.3 kB.*1.0 kB is free.*rows="):
+        dp.Resident(cache, "cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_staging_fetches_ahead_and_changes_no_batch(cache, monkeypatch, device):
+    plain = dp.ReplayBuffer(12, dp.BatchTransform(), 2, seed=0, cache=cache, device=device)
+    monkeypatch.setattr(views, "_SHARE_OF_DEVICE", 0)
+    staged = dp.ReplayBuffer(12, dp.BatchTransform(), 2, seed=0, cache=cache, device=device)
+    if device == "cpu":
+        staged._held.store._source = staging.Staging(cache, transfer.CPU)
+    for step in range(19):
+        for buffer in (plain, staged):
+            buffer.add(dp.View(step), 0, 0, dp.View(step + 1), False)
+        torch.testing.assert_close(staged.sample(3), plain.sample(3), atol=0, rtol=0)
+    copies, copy = [], staging.Staging._copy
+    monkeypatch.setattr(staging.Staging, "_copy", lambda *a: copies.append(threading.current_thread()) or copy(*a))
+    for _ in range(3):
+        staged.sample(3)
+    assert copies and threading.current_thread() not in copies
+
+
+@pytest.mark.parametrize("default", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_torchs_default_device_does_not_move_host_memory(cache, default):
+    transform = dp.BatchTransform()
+    expected = transform(cache[:2])
+    buffer = dp.ReplayBuffer(2, transform)
+    buffer.add(cache[0], 0, 0, cache[1], False)
+    with torch.device(default):
+        assert transfer.host_buffer([4], torch.uint8, transfer.CPU).is_cpu
+        assert torch.equal(torch.cat(buffer.sample(1)[0:4:3]), expected)
+        assert torch.equal(next(iter(dp.Loader(cache, 2, transform=transform))).images, expected)

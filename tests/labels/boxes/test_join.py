@@ -1,0 +1,82 @@
+import json
+
+import pytest
+
+import dicomprep as dp
+from tests.builders import cached, dicom, noise, write
+
+XYWH = ("x", "y", "width", "height")
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """Three images of 20 x 40, at half their size with 5 rows of padding above."""
+    folder = tmp_path_factory.mktemp("boxes")
+    for name in "abc":
+        write(folder / f"in/{name}.dcm", dicom(noise(ord(name), (20, 40))))
+    return cached(folder / "in", folder / "out", dp.Recipe(20))
+
+
+def coco(**changes):
+    return {
+        "images": [
+            {"id": 7, "file_name": "png/a.png", "height": 20, "width": 40} | changes,
+            {"id": 8, "file_name": "b.png"},
+        ],
+        "annotations": [
+            {"image_id": 7, "category_id": 5, "bbox": [2, 4, 6, 8]},
+            {"image_id": 7, "category_id": 3, "bbox": [10, 0, 1, 2]},
+        ],
+        "categories": [{"id": 5, "name": "nodule"}, {"id": 3, "name": "mass"}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        (
+            "t.csv",
+            "patientId,x,y,width,height,kind\na,2,4,6,8,nodule\nb,,,,,No finding\na,10,0,1,2,mass",
+            {"columns": XYWH, "format": "xywh", "key": "patientId", "on": "stem", "label": "kind"},
+        ),
+        (
+            "t.csv",
+            "file;kind;x_min;y_min;x_max;y_max\r\na;nodule;2,0;4;8;12\r\na;mass;10;0;11;2\r\nb;;;;;\r\nTotal;2",
+            {"columns": ("x_min", "y_min", "x_max", "y_max"), "label": "kind"},
+        ),
+        ("t.json", json.dumps(coco()), {}),
+    ],
+)
+def test_tables_and_coco(cache, tmp_path, name, text, options):
+    boxes = dp.join_boxes(cache, write(tmp_path / name, text.encode("utf-8-sig")), **options)
+    assert (boxes.names, boxes.rows.tolist()) == (["mass", "nodule"], [0, 1])
+    assert [own.tolist() for own in boxes.take([0, 1])] == [[[1, 7, 4, 11], [5, 5, 5.5, 6]], []]
+    assert boxes.classes([0])[0].tolist() == [1, 0]
+    with pytest.raises(dp.DicomprepError, match="never annotated"):
+        boxes.take([2])
+
+
+def test_classes_choose(cache):
+    assert dp.join_boxes(cache, coco(), classes=["nodule"]).take([0])[0].tolist() == [[1, 7, 4, 11]]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("a,1,2,3,", "line 2.*lacks some"),
+        ("a,1,2,0,4", "line 2.*no area"),
+        ("a,50,2,3,4", "line 2.*outside"),
+        ("a,1,2,?,4", "line 2.*not a number"),
+        ("z,1,2,3,4", "No box.*matches"),
+    ],
+)
+def test_mistakes_are_named_by_their_line(cache, tmp_path, line, message):
+    with pytest.raises(dp.DicomprepError, match=message):
+        dp.join_boxes(cache, write(tmp_path / "t.csv", f"file,x,y,width,height\n{line}".encode()), XYWH)
+
+
+def test_nothing_is_guessed(cache):
+    with pytest.raises(dp.DicomprepError, match="another size"):
+        dp.join_boxes(cache, coco(width=1024))
+    with pytest.raises(dp.DicomprepError, match="Pass format="):
+        dp.join_boxes(cache, {"file": ["a"], "a": [1], "b": [1], "c": [2], "d": [2]}, tuple("abcd"))

@@ -1,0 +1,72 @@
+"""By hand: 70 kg and 350 MBq make 5,000 Bq/ml an SUV of 1. The half-life is an hour."""
+
+import pytest
+
+import dicomprep as dp
+from tests.builders import dicom, item
+
+DRUG = {"RadionuclideTotalDose": 350e6, "RadionuclideHalfLife": 3600, "RadiopharmaceuticalStartTime": "110000"}
+SCAN = {
+    "Modality": "PT",
+    "Units": "BQML",
+    "DecayCorrection": "START",
+    "PatientWeight": 70,
+    "SeriesDate": "20200102",
+    "SeriesTime": "120000",
+}
+
+
+def suv(drug=None, **elements):
+    data = dicom([[5000]], RadiopharmaceuticalInformationSequence=[item(**DRUG | (drug or {}))], **SCAN | elements)
+    return dp.to_suv(dp.preprocess(data, dp.Recipe(1, window="suv"))).item()
+
+
+@pytest.mark.parametrize(
+    ("drug", "elements", "expected"),
+    [
+        ({}, {}, 2),
+        ({}, {"RescaleSlope": 3}, 6),
+        ({}, {"DecayCorrection": "ADMIN"}, 1),
+        ({"RadionuclideTotalDose": 350}, {}, 2),
+        ({"RadiopharmaceuticalStartDateTime": "20200102100000"}, {}, 4),
+        ({"RadiopharmaceuticalStartTime": "233000"}, {"SeriesTime": "003000"}, 2),
+        ({}, {"DecayCorrection": "NONE", "AcquisitionTime": "130000", "ActualFrameDuration": 1}, 4),
+        (
+            {},
+            {
+                "SeriesTime": "180000",
+                "AcquisitionTime": "130000",
+                "ActualFrameDuration": 1,
+                "FrameReferenceTime": 3_600_000,
+            },
+            2,
+        ),
+        ({}, {"Units": "GML", "RescaleSlope": 0.001}, 5),
+        (
+            {},
+            {"Units": "GML", "RescaleSlope": 0.001, "SUVType": "IBW", "PatientSex": "M", "PatientSize": 1.52},
+            5 * 70 / 48,
+        ),
+    ],
+)
+def test_right_values(drug, elements, expected):
+    assert suv(drug, **elements) == pytest.approx(expected, abs=0.003)
+
+
+@pytest.mark.parametrize(
+    ("drug", "elements", "tag"),
+    [
+        ({}, {"PatientWeight": ...}, "PatientWeight"),
+        ({"RadionuclideHalfLife": ...}, {}, "RadionuclideHalfLife"),
+        ({}, {"Units": ...}, "Units"),
+        ({}, {"Units": "CNTS"}, "7053"),
+    ],
+)
+def test_what_is_missing_is_named(drug, elements, tag):
+    with pytest.raises(dp.DicomprepError, match=tag):
+        suv(drug, **elements)
+
+
+def test_windows_in_suv():
+    planes = dp.preprocess(dicom([[5]], Modality="PT", Units="GML"), dp.Recipe(1, window="suv"))
+    assert dp.BatchTransform(0, 1, windows=[(10, 20)], units="suv")(planes).item() == pytest.approx(0.25)
