@@ -39,6 +39,7 @@ _MODULES = {
     "pipeline.report": ["Report"],
     "pipeline.verify": ["verify"],
     "pixels.units": ["to_hu", "to_suv"],
+    "preview.write": ["write_preview"],
     "recipe": ["Recipe"],
     "replay.batch": ["ReplayBatch"],
     "replay.buffer": ["ReplayBuffer"],
@@ -82,6 +83,7 @@ if TYPE_CHECKING:
     from dicomprep.pipeline.verify import verify as verify
     from dicomprep.pixels.units import to_hu as to_hu
     from dicomprep.pixels.units import to_suv as to_suv
+    from dicomprep.preview.write import write_preview as write_preview
     from dicomprep.recipe import Recipe as Recipe
     from dicomprep.replay.batch import ReplayBatch as ReplayBatch
     from dicomprep.replay.buffer import ReplayBuffer as ReplayBuffer

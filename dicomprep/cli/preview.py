@@ -8,7 +8,8 @@ from dicomprep.text import printable
 
 EXAMPLES = """\
   dicomprep preview cache -o report.html
-  dicomprep preview cache -o sheet.png
+  dicomprep preview cache -o sheet.png --window lung --masks structures/
+  dicomprep preview cache --labels labels.csv --target finding --boxes labels.csv --box-columns x0,y0,x1,y1
   dicomprep preview archive/ --recipe ct-brain --recipe mine.toml -o compare.png"""
 
 
@@ -24,11 +25,31 @@ def command(
         int | None,
         Option(metavar="N", help="The most images to show.  [default: 400 on a page, 48 on a sheet, 6 files]"),
     ] = None,
+    window: Annotated[str | None, Option(metavar="NAME|C,W", help="For a cache of Hounsfield units or SUV.")] = None,
+    masks: Annotated[
+        Path | None, Option(metavar="PATH", help="Draw masks: a file, a folder, a table of run lengths or saved ones.")
+    ] = None,
+    mask_format: Annotated[str | None, Option(metavar="NAME", help="Of run lengths: siim or kaggle.")] = None,
+    boxes: Annotated[Path | None, Option(metavar="FILE", help="Draw boxes: a table or COCO JSON.")] = None,
+    box_columns: Annotated[str | None, Option(metavar="LIST", help="The table's four columns of a box.")] = None,
+    box_format: Annotated[str | None, Option(metavar="NAME", help="xywh or xyxy, if their names don't tell.")] = None,
+    box_label: Annotated[str | None, Option(metavar="COLUMN", help="The column of each box's class.")] = None,
+    labels: Annotated[Path | None, Option(metavar="FILE", help="Show the labels of this table.")] = None,
+    target: Annotated[list[str] | None, Option(metavar="COLUMN", help="Its column of labels. Repeatable.")] = None,
+    on: Annotated[str | None, Option(metavar="NAME", help="For tables: path, stem, folder or an index column.")] = None,
+    key: Annotated[str | None, Option(metavar="COLUMN", help="The tables' column that holds those values.")] = None,
+    encoding: common.Encoding = None,
     formats: common.Formats = None,
     storage: common.Storage = None,
 ) -> None:
     """See what the model will see: a cache's report, or recipes side by side."""
+    from dicomprep.preview.files import Joiner
     from dicomprep.preview.write import write_preview
 
-    write_preview(sources, output, recipe or (), count, formats or (), common.pairs(storage))
+    joiner = Joiner(sources[0], on, key, encoding)
+    found = joiner.labels(labels, target)
+    found |= joiner.masks(masks, mask_format)
+    found |= joiner.boxes(boxes, box_columns, box_format, box_label)
+    options = common.pairs(storage)
+    write_preview(sources, output, recipe or (), count, formats or (), options, labels=found or None, window=window)
     print(printable(f"Wrote {output}."))

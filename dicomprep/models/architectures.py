@@ -1,6 +1,7 @@
 """Networks by name: building one of timm's or torchvision's, and finding the name of one that is built."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -90,17 +91,20 @@ def candidates(model: nn.Module, channels: int) -> Iterator[Architecture]:
         )
     elif home.startswith("torchvision.models."):
         options = {name: getattr(model, name) for name in _TORCHVISION_OPTIONS if hasattr(model, name)}
-        shapes = [tensor.shape[:1] for tensor in model.state_dict().values()]
         for name in (name for name in torchvision_names() if models.get_model_builder(name).__module__ == home):
             candidate = Architecture("torchvision", name, options, channels)
-            if _may_fit(candidate, shapes):
+            if _may_fit(candidate, model):
                 yield candidate
 
 
-def _may_fit(candidate: Architecture, shapes: list[torch.Size]) -> bool:
-    """A quick look, without memory for weights. A few networks can't be built so."""
+def _may_fit(candidate: Architecture, model: nn.Module) -> bool:
+    """A quick look, without memory for weights. RegNets can't be built so, and go by their number of parameters."""
+    shapes = [tensor.shape[:1] for tensor in model.state_dict().values()]
     with suppress(RuntimeError, NotImplementedError), torch.device("meta"), warnings.catch_warnings(action="ignore"):
         state = models.get_model(candidate.name, **candidate.options).state_dict()
         pairs = zip(state.values(), shapes, strict=False)
         return len(state) == len(shapes) and all(own.shape[:1] in (shape, (1000,)) for own, shape in pairs)
-    return True
+    *body, weight, _bias = model.parameters()
+    with_usual_head = sum(part.numel() for part in body) + 1000 * (weight.shape[-1] + 1)
+    listed = models.get_model_weights(candidate.name)["DEFAULT"].meta["num_params"]
+    return math.isclose(with_usual_head, listed, rel_tol=0.01)

@@ -1,14 +1,15 @@
 """Which rows of a cache to show, and in what order."""
 
 from itertools import chain, zip_longest
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.reader import Cache
+from dicomprep.cache.schema import Record
 from dicomprep.cache.stacks import Stack
 from dicomprep.glossary import FLAGS
 
@@ -19,8 +20,8 @@ ROUTINE = ("guessed-window", "lossy")
 _UNUSUAL = 5.0  # robust standard deviations
 
 
-def choose_rows(cache: Cache, most: int) -> list[dict[str, Any]]:
-    """Index records, the flagged and outlying first. Each flag and each modality gets its turn."""
+def choose_rows(cache: Cache, most: int, marked: NDArray[np.int64]) -> list[Record]:
+    """Index records, the flagged and outlying first. Each flag, each modality and the `marked` rows get a turn."""
     index = cache.columns("row", "modality", "flags", "mean", "std").combine_chunks()
     rng = np.random.default_rng(0)
     live = np.zeros(len(cache), bool)
@@ -38,7 +39,7 @@ def choose_rows(cache: Cache, most: int) -> list[dict[str, Any]]:
     outliers = np.flatnonzero(oddness > _UNUSUAL)
     outliers = outliers[np.argsort(-oddness[outliers], kind="stable")][:most].tolist()
     urgent = _in_turn([outliers, *(rows for flag, rows in flagged.items() if flag not in ROUTINE)])
-    usual = _in_turn([*map(some, modalities), *(flagged[flag] for flag in ROUTINE)])
+    usual = _in_turn([some(marked), *map(some, modalities), *(flagged[flag] for flag in ROUTINE)])
     rows = list(dict.fromkeys([*urgent[: -(-2 * most // 3)], *usual, *urgent]))[:most]
     shown = ("row", "path", "frame", "modality", "flags", "source_height", "source_width", "window_rule")
     records = cache.columns(*shown, "window_low", "window_high").take(pa.array(rows, pa.int64())).to_pylist()
@@ -73,14 +74,21 @@ def _oddness(index: pa.Table, groups: list[np.ndarray]) -> np.ndarray:
     return oddness
 
 
-def choose_stacks(cache: Cache, most: int) -> list[Stack]:
-    """The longest stack of each of the longest series, without grouping the whole cache."""
+def choose_stacks(cache: Cache, most: int, marked: NDArray[np.int64]) -> list[Stack]:
+    """The longest stack of each of the longest series, without grouping the whole cache. `marked` rows go first."""
     index = cache.columns(*COLUMNS)
     index = index if len(cache.rows) == len(cache) else index.take(cache.rows)
     series = pc.coalesce(index["series_uid"], index["path"])
     counts = series.value_counts()
     stacks = []
-    for place in np.argsort(-counts.field("counts").to_numpy(), kind="stable")[: 4 * most]:
+    lengths = counts.field("counts").to_numpy()
+    has_marks = pc.is_in(counts.field("values"), series.filter(np.isin(index["row"], marked)).unique())
+    unmarked = ~has_marks.to_numpy(zero_copy_only=False) | (lengths == 1)
+
+    def rank(stack: Stack) -> tuple[bool, bool, int]:
+        return not np.isin(stack.rows, marked).any(), not stack.gaps, -len(stack)
+
+    for place in np.lexsort((-lengths, unmarked))[: 4 * most]:
         records = index.filter(pc.equal(series, counts.field("values")[int(place)])).slice(0, 20_000).to_pylist()
-        stacks.append(max(group_rows(records).stacks, key=len))
-    return sorted((stack for stack in stacks if len(stack) > 1), key=lambda s: (not s.gaps, -len(s)))[:most]
+        stacks.append(min(group_rows(records).stacks, key=lambda stack: (len(stack) == 1, rank(stack))))
+    return sorted((stack for stack in stacks if len(stack) > 1), key=rank)[:most]

@@ -15,7 +15,7 @@ from dicomprep.errors import DicomprepError
 from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.pipeline.workers.pools import LocalPool, Pool
 from dicomprep.pipeline.workers.survey import survey_all
-from dicomprep.preview.pictures import Tile, picture
+from dicomprep.preview.pictures import Display, Tile
 from dicomprep.recipe import Recipe
 from dicomprep.sources.items import Item
 from dicomprep.sources.listing import Lister
@@ -50,4 +50,4 @@ def _tile(item: Item, name: str, job: Job, pool: Pool) -> Tile | None:
         return None
     record = outcome.records[len(outcome.records) // 2]
     plane = np.array(map_planes(job.staging, outcome.staged, job.recipe)[record["slot"]])
-    return Tile(picture(plane, job.recipe, 288), name, ", ".join([record["window_rule"], *record["flags"]]))
+    return Tile(Display(job.recipe).picture(plane, 288), name, ", ".join([record["window_rule"], *record["flags"]]))

@@ -23,13 +23,3 @@ if (byId("grid")) {
   }
   byId("zoom").onclick = () => byId("zoom").close();
 }
-
-for (const stack of document.querySelectorAll(".stack")) {
-  const slider = stack.querySelector("input");
-  const slices = [...stack.querySelectorAll("img")];
-  slider.oninput = () => {
-    slices.forEach((slice, place) => (slice.hidden = place !== slider.valueAsNumber));
-    stack.querySelector("output").textContent = slices[slider.valueAsNumber].alt;
-  };
-  slider.oninput();
-}

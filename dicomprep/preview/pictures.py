@@ -2,21 +2,70 @@
 
 import base64
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from dicomprep.pixels.curves import window
-from dicomprep.pixels.units import to_hu
-from dicomprep.recipe import CT_WINDOWS, Recipe
+from dicomprep.errors import SettingError
+from dicomprep.pixels import curves
+from dicomprep.pixels.units import to_units
+from dicomprep.recipe import CT_WINDOWS, UNITS, Recipe, parse_window
 from dicomprep.text import printable
 
 SIDE = 224
-HU_NOTE = "Hounsfield units are shown in the soft-tissue window (centre 40, width 400)."
+#: The centre and width of the windows on offer for planes of physical units. The first is the default.
+WINDOWS = {
+    "hu": {"soft-tissue": CT_WINDOWS["soft-tissue"]} | CT_WINDOWS,
+    "suv": {f"SUV 0 to {top:g}": (top / 2, top) for top in (10, 2.5, 5, 20, 50)},
+}
 _MARGIN = 10
 _LINE = 16
+
+Colour = tuple[int, int, int]
+Window = str | tuple[float, float] | None
+
+
+class Display:
+    """How the planes of a recipe are shown: in their own tones, or in a window if they hold physical units."""
+
+    def __init__(self, recipe: Recipe, window: Window = None) -> None:
+        self.units = str(recipe.window) if recipe.window in UNITS else None
+        #: By name. Pictures are made in the first.
+        self.windows = dict(WINDOWS[self.units]) if self.units else {}
+        if window is None:
+            return
+        chosen = parse_window(window, ())
+        if self.units is None:
+            raise SettingError("A window needs planes of window 'hu' or 'suv'. These have been windowed already.")
+        if isinstance(chosen, str) and chosen not in self.windows:
+            raise SettingError("Named windows are for CT. For SUV give a centre and a width, such as 5,10.")
+        first = {chosen: self.windows[chosen]} if isinstance(chosen, str) else {"chosen": chosen}
+        self.windows = first | self.windows
+
+    @property
+    def note(self) -> str:
+        """A sentence that names the window, or nothing."""
+        if not self.units:
+            return ""
+        name, (centre, width) = next(iter(self.windows.items()))
+        if self.units == "suv":
+            return f"SUV is shown from {centre - width / 2:g} to {centre + width / 2:g}."
+        return f"Hounsfield units are shown in the {name} window (centre {centre:g}, width {width:g})."
+
+    def picture(self, plane: NDArray[np.unsignedinteger], side: int = SIDE) -> Image.Image:
+        """Eight bits, no larger than `side`."""
+        if self.units:
+            function = "LINEAR" if self.units == "hu" else "LINEAR_EXACT"
+            unit = curves.window(*next(iter(self.windows.values())), function)(to_units(plane, self.units))
+        else:
+            unit = plane / np.iinfo(plane.dtype).max
+        image = Image.fromarray(np.rint(unit * 255).astype(np.uint8))
+        image.thumbnail((side, side), Image.Resampling.LANCZOS)
+        return image
 
 
 class Tile(NamedTuple):
@@ -25,31 +74,23 @@ class Tile(NamedTuple):
     remark: str = ""
 
 
-def picture(plane: np.ndarray, recipe: Recipe, side: int = SIDE) -> Image.Image:
-    """Eight bits, no larger than `side`. Its tones are the plane's own, unless those are Hounsfield units."""
-    unit = (
-        window(*CT_WINDOWS["soft-tissue"])(to_hu(plane)) if recipe.window == "hu" else plane / np.iinfo(plane.dtype).max
-    )
-    image = Image.fromarray(np.rint(unit * 255).astype(np.uint8))
-    image.thumbnail((side, side), Image.Resampling.LANCZOS)
-    return image
-
-
 def data_url(image: Image.Image) -> str:
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=90)
+    image.save(file, "JPEG", quality=90, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def contact_sheet(tiles: Sequence[Tile], columns: int, title: str) -> Image.Image:
-    """A grid of captioned tiles under a title."""
+def contact_sheet(tiles: Sequence[Tile], columns: int, title: str, legend: Mapping[str, Colour]) -> Image.Image:
+    """A grid of captioned tiles, between a title and the names of classes in their colours."""
     font = ImageFont.load_default(12)
     cell = (SIDE + _MARGIN, SIDE + 2 * _LINE + _MARGIN + 4)
-    size = max(columns, 2) * cell[0] + _MARGIN, -(-len(tiles) // columns) * cell[1] + 2 * _LINE + 4
+    across = max(columns, 2)
+    bottom = math.ceil(len(tiles) / columns) * cell[1] + 2 * _LINE + 4
+    size = across * cell[0] + _MARGIN, bottom + math.ceil(len(legend) / across) * (_LINE + 4)
     sheet = Image.new("RGB", size, "#1b1f24")
     draw = ImageDraw.Draw(sheet)
 
-    def write(x: int, y: int, text: str, width: int, colour: str, keep_end: bool = False) -> None:
+    def write(x: int, y: int, text: str, width: int, colour: str | Colour, keep_end: bool = False) -> None:
         text = printable(text)[-200:] if keep_end else printable(text)[:400]
         while draw.textlength(text, font) > width:
             text = "..." + text[4:] if keep_end else text[:-4] + "..."
@@ -66,4 +107,6 @@ def contact_sheet(tiles: Sequence[Tile], columns: int, title: str) -> Image.Imag
         sheet.paste(image, (x + (SIDE - image.width) // 2, y + (SIDE - image.height) // 2))
         write(x, y + SIDE + 3, caption, SIDE, "#d7dde4", keep_end=True)
         write(x, y + SIDE + 3 + _LINE, remark, SIDE, "#f0b849")
+    for place, (name, colour) in enumerate(legend.items()):
+        write(_MARGIN + place % across * cell[0], bottom + place // across * (_LINE + 4), name, SIDE, colour)
     return sheet

@@ -1,45 +1,73 @@
-"""Choosing between the previews: of a cache or of recipes, as a page or as a sheet."""
+"""`dp.write_preview`: of a cache or of recipes, as a page or as a sheet."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 from dicomprep.cache.manifest import is_cache
 from dicomprep.cache.reader import Cache
-from dicomprep.disk import replacing
+from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.labels.selection import Annotations
 from dicomprep.pipeline.selection import Selection, Words
 from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.preview.choose import choose_rows
 from dicomprep.preview.compare import compare
+from dicomprep.preview.overlay import Overlay
 from dicomprep.preview.page import cache_page, comparison_page
-from dicomprep.preview.pictures import HU_NOTE, Tile, contact_sheet, picture
+from dicomprep.preview.pictures import Display, Tile, Window, contact_sheet
 from dicomprep.recipe import Recipe
 from dicomprep.sources.access import Access
 
 
 def write_preview(
-    sources: Sequence[str],
-    path: Path,
-    recipes: Sequence[str],
-    most: int | None,
-    formats: Words,
-    options: dict[str, Any],
+    sources: Cache | PathLike | Sequence[PathLike],
+    path: PathLike,
+    recipes: Sequence[str] = (),
+    most: int | None = None,
+    formats: Words = (),
+    storage_options: Mapping[str, object] | None = None,
+    *,
+    labels: Annotations | None = None,
+    window: Window = None,
 ) -> None:
+    """Write a page or a sheet that shows what the model will see.
+
+    Args:
+        sources: A `Cache` or its folder; or what `ingest` takes, to try recipes on a few files.
+        path: A `.html` page, which works offline, or a `.png` sheet.
+        recipes: For sources: the presets or TOML files to put side by side.
+        most: The images to show; by default 400 on a page, 48 on a sheet, or 6 files.
+        formats: For sources, as for `ingest`.
+        storage_options: For sources, as for `ingest`.
+        labels: For a cache: whatever `Loader` takes. Masks and boxes are drawn, and labels written beneath.
+        window: For a cache of Hounsfield units or SUV: the name of a CT window, or a centre and a width.
+
+    Example:
+        >>> dp.write_preview(cache, "report.html", labels={"finding": labels, "masks": masks})
+    """
+    path = Path(path).expanduser()
     if path.suffix.lower() not in (".html", ".htm", ".png"):
         raise SettingError(f"The preview {path} must end in .html for a page, or .png for a sheet.")
     as_sheet = path.suffix.lower() == ".png"
-    most = None if most is None else whole("--count", most)
-    if not any(is_cache(Path(source)) for source in sources):
-        job = Job(Recipe(), selection=Selection.parse(formats), access=Access(options))
-        result = _comparison(sources, {name: Recipe.load(name) for name in recipes}, most or 6, job, as_sheet)
-    elif len(sources) > 1 or recipes:
-        raise SettingError("A cache is previewed alone, with its own recipe. To try recipes, name its sources.")
+    most = None if most is None else whole("The count of images", most)
+    given = [sources.path] if isinstance(sources, Cache) else sources
+    names = [os.fspath(source) for source in ([given] if isinstance(given, str | os.PathLike) else given)]
+    if any(is_cache(Path(name).expanduser()) for name in names):
+        if len(names) > 1 or recipes:
+            raise SettingError("A cache is previewed alone, with its own recipe. To try recipes, name its sources.")
+        cache = sources if isinstance(sources, Cache) else Cache(names[0])
+        looks = Display(cache.recipe, window), Overlay(cache, labels)
+        result = _sheet(cache, most or 48, *looks) if as_sheet else cache_page(cache, most or 400, *looks)
+    elif labels is not None or window is not None:
+        raise SettingError("Annotations and a window are shown on a cache. Ingest the sources first.")
     else:
-        result = _sheet(Cache(sources[0]), most or 48) if as_sheet else cache_page(Cache(sources[0]), most or 400)
+        job = Job(Recipe(), selection=Selection.parse(formats), access=Access(dict(storage_options or {})))
+        listed = [recipes] if isinstance(recipes, str) else recipes
+        result = _comparison(names, {name: Recipe.load(name) for name in listed}, most or 6, job, as_sheet)
     with replacing(path) as temporary:
         if isinstance(result, str):
             temporary.write_text(result, "utf-8")
@@ -47,15 +75,16 @@ def write_preview(
             result.save(temporary, "PNG")
 
 
-def _sheet(cache: Cache, most: int) -> Image.Image:
-    tiles = [
-        Tile(picture(cache[r["row"]], cache.recipe), r["path"], ", ".join([f"row {r['row']}", *r["flags"]]))
-        for r in choose_rows(cache, most)
-    ]
+def _sheet(cache: Cache, most: int, display: Display, overlay: Overlay) -> Image.Image:
+    tiles = []
+    for record in choose_rows(cache, most, overlay.rows):
+        row = record["row"]
+        remark = ", ".join([f"row {row}", *overlay.captions(row), *record["flags"]])
+        tiles.append(Tile(overlay.draw(row, display.picture(cache[row])), record["path"], remark))
     if not tiles:
         raise DicomprepError(f"{cache.path} holds no image. A .html preview shows what was skipped.")
-    title = f"{len(tiles):,} of {len(cache):,} images. {cache.recipe}. {HU_NOTE * (cache.recipe.window == 'hu')}"
-    return contact_sheet(tiles, min(len(tiles), math.ceil(math.sqrt(len(tiles) * 4 / 3))), title)
+    title = f"{len(tiles):,} of {len(cache):,} images. {cache.recipe}. {display.note}"
+    return contact_sheet(tiles, min(len(tiles), math.ceil(math.sqrt(len(tiles) * 4 / 3))), title, overlay.legend)
 
 
 def _comparison(
@@ -63,11 +92,11 @@ def _comparison(
 ) -> Image.Image | str:
     recipes = recipes or {"default": Recipe()}
     files = compare(sources, recipes, most, job)
-    notes = ["Files picked at random."] + [HU_NOTE] * any(recipe.window == "hu" for recipe in recipes.values())
-    notes += ["Each file is ranged alone here, not with its stack."] * any(
-        r.scope == "series" for r in recipes.values()
-    )
+    notes = ["Files picked at random.", *dict.fromkeys(Display(recipe).note for recipe in recipes.values())]
+    if any(recipe.scope == "series" for recipe in recipes.values()):
+        notes.append("Each file is ranged alone here, not with its stack.")
+    note = " ".join(filter(None, notes))
     if not as_sheet:
-        return comparison_page({name: repr(recipe) for name, recipe in recipes.items()}, files, " ".join(notes))
+        return comparison_page({name: repr(recipe) for name, recipe in recipes.items()}, files, note)
     tiles = [Tile(t.picture, path, f"{t.caption}: {t.remark}") for path, row in files.items() for t in row]
-    return contact_sheet(tiles, len(recipes) if len(recipes) > 1 else min(len(tiles), 3), " ".join(notes))
+    return contact_sheet(tiles, len(recipes) if len(recipes) > 1 else min(len(tiles), 3), note, {})

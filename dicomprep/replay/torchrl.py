@@ -1,6 +1,7 @@
 """A TorchRL transform that renders views or rows when its buffers are sampled."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from tensordict import NestedKey, TensorDictBase
@@ -54,6 +55,11 @@ class RenderViews(Transform):
         self.size = self.cache.recipe.shape if size is None else parse_view_size(size)
         self.box_key = box_key
         self.same_for = same_for
+
+    def train(self, mode: bool = True) -> Self:
+        """Leave the mode of `transform` as it is. TorchRL's buffers call `eval`, which would end its augmentation."""
+        self.training = mode
+        return self
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Render a sampled batch."""

@@ -76,7 +76,7 @@ def test_what_cannot_be_saved_is_refused_at_once(tmp_path):
     for model, message in [
         (changed, "own=True"),
         (nn.LazyLinear(2), "can't be saved"),
-        (timm.create_model("test_vit", num_classes=2), "size"),
+        (timm.create_model("vit_tiny_patch16_224", num_classes=2, depth=1), "size"),
     ]:
         with pytest.raises(dp.DicomprepError, match=message):
             dp.Classifier(model, dp.Recipe(32), dp.BatchTransform(), "ab")

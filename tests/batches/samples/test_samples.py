@@ -25,13 +25,13 @@ GEOMETRY = {
 
 @pytest.fixture(scope="module")
 def numbered(tmp_path_factory):
-    """Stacks of 10 and 3 slices, stored top down. A plane shows its row; rows 0 to 8 share a study."""
+    """Stacks of 10 and 3 slices, stored top down. A plane shows its row; each stack is a study."""
 
     def place(row):
         uids = {
             "patient_id": "a",
             "series_uid": str(row // 10),
-            "study_uid": str(row // 9),
+            "study_uid": str(row // 10),
             "laterality": "RL"[row % 2],
         }
         return uids | {"position": [0, 0, -row], "orientation": AXIAL, "spacing_x": 1.0, "spacing_y": 1.0}
@@ -61,8 +61,8 @@ def test_groups_are_padded_and_ordered(numbered):
     (batch,) = dp.Loader(
         numbered, rows=range(6, 13), sample=dp.Groups("study_uid", ("laterality",)), transform=dp.BatchTransform(0.5, 1)
     )
-    assert batch.rows.tolist() == [[7, 6, 8, -1], [9, 11, 10, 12]] and batch.images.shape == (2, 4, 1, 4, 4)
-    assert not batch.images[0, 3].any() and batch.images[1, 1, 0, 0, 0] == pytest.approx(11 / 255 - 0.5)
+    assert batch.rows.tolist() == [[7, 9, 6, 8], [11, 10, 12, -1]] and batch.images.shape == (2, 4, 1, 4, 4)
+    assert not batch.images[1, 3].any() and batch.images[1, 0, 0, 0, 0] == pytest.approx(11 / 255 - 0.5)
 
 
 @pytest.fixture(

@@ -1,0 +1,105 @@
+"""Annotations in a preview: masks and boxes drawn over a picture, and labels put into words."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+
+from dicomprep.cache.reader import Cache
+from dicomprep.export.colours import PALETTE
+from dicomprep.labels.boxes.store import Boxes
+from dicomprep.labels.join import Labels
+from dicomprep.labels.masks.store import Masks
+from dicomprep.labels.rows import Annotated
+from dicomprep.labels.selection import Annotation, Annotations, values_of
+
+#: In a layer, 0 is clear and 1 + n is a tint of the palette's n-th colour. With EDGE added, that colour is solid.
+EDGE = 128
+TINT = 0.25
+
+
+class Overlay:
+    """The annotations of a cache, as `Loader` takes them. Classes of one name share a colour."""
+
+    def __init__(self, cache: Cache, labels: Annotations | None) -> None:
+        given = labels.items() if isinstance(labels, Mapping) else [] if labels is None else [("", labels)]
+        self._shape = cache.recipe.shape
+        self._parts: dict[str, Labels | Annotated | NDArray] = {name: _checked(cache, part) for name, part in given}
+        self._drawn = [part for part in self._parts.values() if isinstance(part, Annotated)]
+        #: The classes that are drawn.
+        self.names = list(dict.fromkeys(name for part in self._drawn for name in part.names))
+        marked = [part.rows[part.present(part.rows).any(axis=1)] for part in self._drawn]
+        #: The rows on which something is drawn.
+        self.rows = np.unique(np.concatenate([np.empty(0, np.int64), *marked]))
+
+    @property
+    def legend(self) -> dict[str, tuple[int, int, int]]:
+        """The colour of each class."""
+        return {name: PALETTE[self._code(name) - 1] for name in self.names}
+
+    def _code(self, name: str) -> int:
+        return 1 + self.names.index(name) % len(PALETTE)
+
+    def layer(self, row: int, size: tuple[int, int]) -> NDArray[np.uint8]:
+        """What is drawn over a row's picture of this width and height."""
+        layer = np.zeros(size[::-1], np.uint8)
+        parts = [part for part in self._drawn if row in part.rows]
+        for masks in (part for part in parts if isinstance(part, Masks)):
+            pairs = zip(masks.names, masks.take(row), strict=True)
+            for name, mask in sorted(pairs, key=lambda pair: -pair[1].sum()):  # the small ones on top
+                shares = Image.fromarray(mask.astype(np.float32)).resize(size, Image.Resampling.BOX)
+                inside = np.asarray(shares) > 0  # so that no speck is lost
+                layer[inside] = self._code(name) + EDGE * _rim(inside)[inside]
+        canvas = Image.fromarray(layer)
+        zoom = np.tile(np.divide(size, self._shape[::-1]), 2)
+        for boxes in (part for part in parts if isinstance(part, Boxes)):
+            for box, kind in zip(boxes.take([row])[0] * zoom, boxes.classes([row])[0], strict=True):
+                first = np.floor(box[:2] + 0.5)
+                last = np.maximum(np.floor(box[2:] - 0.5), first)
+                ImageDraw.Draw(canvas).rectangle([*first, *last], outline=self._code(boxes.names[kind]) + EDGE)
+        return np.asarray(canvas)
+
+    def draw(self, row: int, picture: Image.Image) -> Image.Image:
+        """A row's picture with its masks and boxes."""
+        if row not in self.rows:
+            return picture
+        layer = self.layer(row, picture.size)
+        opacity = np.select([layer > EDGE, layer > 0], [1, TINT])[..., None]
+        colours = np.array([(0, 0, 0), *PALETTE])[layer % EDGE]
+        blended = np.asarray(picture)[..., None] * (1 - opacity) + colours * opacity
+        return Image.fromarray(blended.round().astype(np.uint8))
+
+    def captions(self, row: int) -> list[str]:
+        """A few words for each kind of annotation."""
+        return [f"{name}: " * bool(name) + _words(part, row) for name, part in self._parts.items()]
+
+
+def _checked(cache: Cache, part: Annotation) -> Labels | Annotated | NDArray:
+    if not isinstance(part, Labels | Annotated):
+        return values_of(cache, np.arange(len(cache)), part)
+    part.check_cache(cache)
+    return part
+
+
+def _rim(inside: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    padded = np.pad(inside, 1)
+    return ~(padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:])
+
+
+def _words(part: Labels | Annotated | NDArray, row: int) -> str:
+    if isinstance(part, np.ndarray):
+        return np.array2string(part[row], precision=4, threshold=8)
+    if row not in part.rows:
+        return "no label" if isinstance(part, Labels) else "not annotated"
+    values = part[row] if isinstance(part, Labels) else part.present([row])[0]
+    if isinstance(part, Labels) and part.kind == "classes":
+        return part.names[int(values)]
+    pairs = list(zip(part.names, values.astype(float).tolist(), strict=True))
+    if isinstance(part, Labels) and part.kind == "numbers":
+        return ", ".join(f"{name} {value:.4g}" for name, value in pairs)
+    return ", ".join(name + _doubt(value) for name, value in pairs if value) or "none"
+
+
+def _doubt(value: float) -> str:
+    return "" if value == 1 else "?" if np.isnan(value) else f" {value:.2g}"
