@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.harness import machine
 
-SUITES = ("files", "runs", "batches", "loader", "volumes", "scale", "gpu")
+SUITES = ("files", "runs", "batches", "replay", "loader", "augmentation", "volumes", "scale", "memory", "gpu")
 
 if unknown := set(sys.argv[1:]) - set(SUITES):
     sys.exit(f"There is no suite {unknown.pop()!r}. Choose from: {', '.join(SUITES)}.")

@@ -1,4 +1,4 @@
-"""The transform and the loader on a CUDA device. It needs neither pydicom nor a network.
+"""The transform, replay and the loader on a CUDA device. It needs neither pydicom nor a network.
 
 python -m benchmarks.gpu
 TRITON_INTERPRET=1 python -m benchmarks.gpu     # tiny and on the CPU, only to check that this script runs
@@ -6,7 +6,6 @@ TRITON_INTERPRET=1 python -m benchmarks.gpu     # tiny and on the CPU, only to c
 
 import os
 import tempfile
-import time
 from collections.abc import Iterable
 from functools import partial
 from itertools import product, repeat
@@ -18,15 +17,11 @@ import torchvision
 from torchvision.transforms.v2.functional import resized_crop
 
 import dicomprep as dp
+from benchmarks import gpu_replay
+from benchmarks.gpu_replay import clock
 from benchmarks.harness import OURS, check_alike, compare, heading, line, race, verdict
 from benchmarks.normalise import V2, with_v2
 from benchmarks.synthetic import write_cache
-
-
-def clock() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def kernel(device: str, shape: tuple[int, int, int], rounds: int) -> None:
@@ -51,9 +46,9 @@ def small_batches(device: str, count: int, side: int, rounds: int) -> None:
     """What a replay step asks for. Here the host's time for each call counts more than the card's."""
     planes = torch.randint(256, (count, side, side), dtype=torch.uint8, device=device)
     fused = dp.BatchTransform(backend="triton").to(device)
-    for place, batch in {"on the card": planes, "in RAM": planes.cpu()}.items():
+    for place, batch, target in (("on the card", planes, 2), ("in RAM", planes.cpu(), 1.5)):
         rivals = {OURS: partial(fused, batch), V2: lambda batch=batch: with_v2(batch.to(device))}
-        compare(f"transform, {count} x {side} x {side} {place}", race(rivals, rounds, 20 * rounds, clock))
+        compare(f"transform, {count} x {side} x {side} {place}", race(rivals, rounds, 20 * rounds, clock), target)
 
 
 def crops(device: str, count: int, side: int, size: int, rounds: int) -> None:
@@ -111,14 +106,19 @@ def main() -> None:
             kernel("cpu", (4, 16, 16), 1)
             small_batches("cpu", 1, 8, 1)
             crops("cpu", 2, 16, 8, 1)
-            training("cpu", Path(name), 16, 2, 1, 1)
+            gpu_replay.samples("cpu", Path(name, "small"), side=8, steps=4, batch=2, rounds=1)
+            gpu_replay.dqn_step("cpu", Path(name, "dqn"), side=16, size=8, steps=4, batch=2, rounds=1)
+            training("cpu", Path(name, "loader"), 16, 2, 1, 1)
         else:
             torch.backends.cudnn.benchmark = True
             heading(f"On {torch.cuda.get_device_name()}, torch {torch.__version__}")
             kernel("cuda", (128, 1024, 1024), 9)
             small_batches("cuda", 32, 224, 9)
             crops("cuda", 64, 1024, 224, 9)
-            training("cuda", Path(name), 256, 128, 60, 5)
+            for side in (224, 1024):
+                gpu_replay.samples("cuda", Path(name, str(side)), side, steps=1024, batch=32, rounds=9)
+            gpu_replay.dqn_step("cuda", Path(name, "dqn"), side=1024, size=224, steps=1024, batch=32, rounds=9)
+            training("cuda", Path(name, "loader"), 256, 128, 60, 5)
 
 
 if __name__ == "__main__":

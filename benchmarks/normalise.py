@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torchvision.transforms import v2
 
-from dicomprep.batches.transform import IMAGENET_MEAN, IMAGENET_STD
+from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD
 
 V2 = "torchvision v2"
 normalise = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize(IMAGENET_MEAN, IMAGENET_STD)])

@@ -11,7 +11,6 @@ from itertools import pairwise, repeat
 from pathlib import Path
 
 import numpy as np
-import psutil
 from pydicom import uid
 
 import dicomprep as dp
@@ -136,44 +135,15 @@ def million_rows(folder: Path) -> None:
     )
 
 
-def resident_per_transition(capacity: int, cache: Path | None, history: int) -> float:
-    """Bytes, once a prioritised buffer has wrapped round with episodes of 50 steps."""
-    frames = [dp.View(0, (0, 0, n + 1, 8)) if cache else np.full((224, 224), n, np.uint8) for n in range(51)]
-
-    def filled(size: int) -> dp.ReplayBuffer:
-        buffer = dp.ReplayBuffer(size, history=history, prioritized=True, cache=cache)
-        for step in range(size * 3 // 2):
-            buffer.add(frames[step % 50], 1, 0.0, frames[step % 50 + 1], step % 50 == 49)
-        return buffer
-
-    filled(10)  # loads the compiled code
-    before = psutil.Process().memory_info().rss
-    buffer = filled(capacity)
-    return (psutil.Process().memory_info().rss - before) / len(buffer)
-
-
-def replay_memory(folder: Path) -> None:
-    for history in (1, 8):
-        planes = apart(resident_per_transition, 20_000, None, history) / 224**2
-        line(
-            f"replay of planes, history {history}",
-            f"{planes:.3f} planes a transition",
-            verdict("at most 1.05", planes <= 1.05),
-        )
-    write_cache(folder / "cache", 8, [np.zeros((8, 8), np.uint8)])
-    size = apart(resident_per_transition, 1_000_000, folder / "cache", 4)
-    line("replay of a million views", f"{size:.0f} bytes a transition", verdict("at most 128", size <= 128))
-
-
 def help_text(folder: Path) -> None:
     timing = race({"": lambda: subprocess.run([*COMMAND, "--help"], check=True, capture_output=True)})[""]
     line("`dicomprep --help`", timing, verdict("under 0.3 s", timing.median < 0.3))
 
 
-PARTS = [help_text, compressed, many_files, series_percentiles, deleted_sources, million_rows, replay_memory]
+PARTS = [help_text, compressed, many_files, series_percentiles, deleted_sources, million_rows]
 
 if __name__ == "__main__":
-    heading("Whole commands, scale and memory", "Work", "Measured", "Target")
+    heading("Whole commands and scale", "Work", "Measured", "Target")
     for part in PARTS:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as name:

@@ -5,6 +5,7 @@ Run this file to write sample_data/ anew:  python examples/phantoms.py sample_da
 
 import csv
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import imagecodecs
@@ -14,6 +15,9 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.encaps import encapsulate
 
 Box = tuple[float, float, float, float]
+#: An ellipsoid's centre and its three radii, in a head that spans -1 to 1.
+Ball = Sequence[float]
+BLEED = (0.34, -0.2, 0.2, 0.12, 0.16, 0.45)
 
 
 def _grid(shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
@@ -50,17 +54,22 @@ def chest(rng: np.random.Generator, shape: tuple[int, int], mass: bool) -> tuple
     return density.clip(0, 1), (x0, y0, x1, y1)
 
 
-def head(rng: np.random.Generator, side: int, z: float) -> np.ndarray:
+def head(rng: np.random.Generator, side: int, z: float, bleed: Ball = BLEED) -> np.ndarray:
     """Hounsfield units of the slice at height `z`, from -1 to 1: skull, brain, ventricles and a bleed."""
+    hu = -1000 + 1040 * ball(side, z, (0, 0, 0, 0.76, 0.92, 1.3), edge=0.015)
+    hu += 1100 * ball(side, z, (0, 0, 0, 0.72, 0.88, 1.25), edge=0.008)
+    hu -= 1100 * ball(side, z, (0, 0, 0, 0.66, 0.82, 1.18), edge=0.008)
+    hu -= 12 * ball(side, z, (0, 0, 0, 0.52, 0.68, 0.95), edge=0.1)
+    for x in (-0.12, 0.12):
+        hu -= 24 * ball(side, z, (x, 0, 0, 0.08, 0.3, 0.6), edge=0.1)
+    return hu + 42 * ball(side, z, bleed) + rng.normal(0, 2, hu.shape)
+
+
+def ball(side: int, z: float, where: Ball, edge: float = 0.15) -> np.ndarray:
+    """The slice at height `z` of an ellipsoid, from 1 inside to 0 outside."""
     x, y = _grid((side, side))
-
-    def ball(at_x: float, at_y: float, at_z: float, *radii: float, edge: float = 0.015) -> np.ndarray:
-        return _blob(np.hypot((x - at_x) / radii[0], (y - at_y) / radii[1]), np.array(z - at_z), 1, radii[2], edge)
-
-    hu = -1000 + 1040 * ball(0, 0, 0, 0.76, 0.92, 1.3) + 1100 * ball(0, 0, 0, 0.72, 0.88, 1.25, edge=0.008)
-    hu -= 1100 * ball(0, 0, 0, 0.66, 0.82, 1.18, edge=0.008) + 12 * ball(0, 0, 0, 0.52, 0.68, 0.95, edge=0.1)
-    hu -= 24 * (ball(-0.12, 0, 0, 0.08, 0.3, 0.6, edge=0.1) + ball(0.12, 0, 0, 0.08, 0.3, 0.6, edge=0.1))
-    return hu + 42 * ball(0.34, -0.2, 0.2, 0.12, 0.16, 0.45, edge=0.15) + rng.normal(0, 2, x.shape)
+    at_x, at_y, at_z, radius_x, radius_y, radius_z = where
+    return _blob(np.hypot((x - at_x) / radius_x, (y - at_y) / radius_y), np.array(z - at_z), 1, radius_z, edge)
 
 
 def dataset(pixels: np.ndarray, name: str, series: str, patient: str, modality: str) -> Dataset:
@@ -86,35 +95,44 @@ def radiograph(density: np.ndarray, name: str, patient: str, inverted: bool = Fa
     return data
 
 
+def ct_slice(hu: np.ndarray, name: str, series: str, patient: str, number: int, gap: float) -> Dataset:
+    """One of a series of axial slices that are 224 mm wide and `gap` mm apart."""
+    data = dataset(hu + 1024, name, series, patient, "CT")
+    data.ImageType = ["ORIGINAL", "PRIMARY", "AXIAL"]
+    data.BodyPartExamined = "HEAD"
+    data.InstanceNumber = number + 1
+    data.ImagePositionPatient = [-112, -112, gap * number]
+    data.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
+    data.PixelSpacing = [round(224 / len(hu), 6)] * 2
+    data.SliceThickness = gap
+    data.RescaleSlope = 1
+    data.RescaleIntercept = -1024
+    data.WindowCenter = 40
+    data.WindowWidth = 80
+    return data
+
+
 def write_samples(folder: Path) -> None:
-    rng, labels = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    labels = [["path", "patient_id", "finding", "x0", "y0", "x1", "y1"]]
     for name in ("chest", "ct"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     for number in range(16):
-        path, patient = f"chest/{number:02d}.dcm", f"{number + 1:03d}"
+        path = f"chest/{number:02d}.dcm"
+        patient = f"{number + 1:03d}"
         density, box = chest(rng, (256, 224), mass=number % 2 == 1)
         data = radiograph(density, path, patient, inverted=number % 4 >= 2)
         if number == 15:
             data.PixelData = encapsulate([imagecodecs.jpegls_encode(data.pixel_array)])
-            data.file_meta.TransferSyntaxUID, data["PixelData"].VR = uid.JPEGLSLossless, "OB"
+            data.file_meta.TransferSyntaxUID = uid.JPEGLSLossless
+            data["PixelData"].VR = "OB"
         data.save_as(folder / path, enforce_file_format=True)
         labels.append([path, patient, "mass" if box else "normal", *(box or [""] * 4)])
     for number, z in enumerate(np.linspace(-0.9, 0.9, 12)):
         path = f"ct/{number:02d}.dcm"
-        data = dataset(head(rng, 160, z) + 1024, path, "ct", "017", "CT")
-        data.ImageType, data.BodyPartExamined, data.InstanceNumber = (
-            ["ORIGINAL", "PRIMARY", "AXIAL"],
-            "HEAD",
-            number + 1,
-        )
-        data.ImagePositionPatient, data.ImageOrientationPatient = [-112, -112, 10 * number], [1, 0, 0, 0, 1, 0]
-        data.PixelSpacing, data.SliceThickness, data.RescaleSlope, data.RescaleIntercept = [1.4, 1.4], 10, 1, -1024
-        data.WindowCenter, data.WindowWidth = 40, 80
-        data.save_as(folder / path, enforce_file_format=True)
+        ct_slice(head(rng, 160, z), path, "ct", "017", number, 10).save_as(folder / path, enforce_file_format=True)
     with open(folder / "labels.csv", "w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            [["path", "patient_id", "finding", "x0", "y0", "x1", "y1"], *labels]
-        )
+        csv.writer(file, lineterminator="\n").writerows(labels)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 import importlib.util
 import re
 
+import highdicom
 import numpy as np
+import onnxruntime
 import pytest
 
 import dicomprep as dp
@@ -20,20 +22,55 @@ def test_the_samples_are_what_their_script_makes(tmp_path):
     assert sum(map(len, tree(SAMPLES).values())) < 3e6
 
 
+def share(pattern, result):
+    """The number that an example printed."""
+    assert result.returncode == 0, result.stderr
+    return float(re.search(pattern, result.stdout)[1])
+
+
 def test_finetune(weights, tmp_path):
-    result = python(ROOT / "examples/finetune.py", "--weights", weights, "--epochs", 1, cwd=tmp_path)
-    assert "Accuracy on 4 images" in result.stdout, result.stderr
+    result = python(ROOT / "examples/finetune.py", "--weights", weights, cwd=tmp_path)
+    assert share(r"Epoch 12: loss (\S+)", result) < share(r"Epoch 1: loss (\S+)", result) / 2
     assert dp.Classifier.load(tmp_path / "model.safetensors").names == ["mass", "normal"]
 
 
-@pytest.mark.parametrize("resnet", [False, True])
-def test_dqn(weights, resnet):
-    result = python(ROOT / "examples/dqn.py", "--steps", 6, "--phantoms", 5, *["--resnet", weights] * resnet)
-    assert re.search(r"random policy \d+%\s+DQN +\d+%", result.stdout), result.stderr
+def test_lightning_ends_in_a_checkpoint_and_an_onnx_file_that_agree(samples, weights, tmp_path):
+    script = ROOT / "examples/with_lightning.py"
+    arguments = [samples.path, SAMPLES / "labels.csv", "finding", "--weights", weights, "--epochs", 25]
+    result = python(script, *arguments, cwd=tmp_path)
+    assert "Accuracy on other patients" in result.stdout, result.stderr
+    assert len(script.read_text().splitlines()) < 60
+    logits = dp.Classifier.load(tmp_path / "model.safetensors")(samples[:16]).detach().numpy()
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"planes": samples[:16]})
+    assert exported == pytest.approx(logits, abs=1e-3)
+    assert (logits.argmax(axis=1) == [1, 0] * 8).mean() >= 0.75  # the odd phantoms have a mass
+
+
+def test_dqn_learns():
+    result = python(ROOT / "examples/dqn.py", "--steps", 3000, "--phantoms", 100)
+    assert share(r"DQN +(\d+)%", result) >= 40 > 15 >= share(r"random policy (\d+)%", result)
+
+
+def test_dqn_takes_a_resnet(weights):
+    result = python(ROOT / "examples/dqn.py", "--steps", 6, "--phantoms", 5, "--resnet", weights)
+    assert share(r"(\d+) views at \(64, 64\)", result) >= 7
+
+
+def test_the_landmark_agent_learns():
+    result = python(ROOT / "examples/landmark.py", "--phantom", "--steps", 1000, "--episodes", 20)
+    assert share(r"DQN .* median is (\S+) mm", result) < 15 < 50 < share(r"random .* median is (\S+) mm", result)
+
+
+def test_the_segmenter_learns_and_writes_a_seg(tmp_path):
+    result = python(ROOT / "examples/segment.py", "--patients", 8, "--epochs", 20, cwd=tmp_path)
+    assert share(r"patients: (\S+),", result) > 0.7
+    seg = highdicom.seg.segread(tmp_path / "bleed.dcm")
+    assert seg.get_segment_description(1).segment_label == "bleed" and seg.pixel_array.shape[1:] == (128, 128)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_the_gpu_benchmark_runs_without_pydicom():
     script = "import sys; sys.modules['pydicom'] = None; from benchmarks.gpu import main; main()"
     result = python("-c", script, env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
-    assert result.stdout.count("through Loader") == 1, result.stderr
+    works = ("transform, 1 x 8", "replay sample", "a DQN step", "through Loader")
+    assert [result.stdout.count(work) for work in works] == [2, 2, 1, 1], result.stderr

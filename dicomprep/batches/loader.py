@@ -72,6 +72,8 @@ class Loader:
         ...     loss = cross_entropy(model(batch.images), batch.labels)
     """
 
+    batch_sampler = None  # Lightning looks for one wherever there is a `sampler`
+
     def __init__(
         self,
         cache: Cache | PathLike,

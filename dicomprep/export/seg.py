@@ -1,6 +1,7 @@
 """Masks as a DICOM SEG that refers to its source images, written by highdicom."""
 
 import tempfile
+import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -61,22 +62,24 @@ def write_seg(
             highdicom.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)
             for number, name in enumerate(names, 1)
         ]
-        seg = highdicom.seg.Segmentation(
-            list(images.values()),
-            pixels,
-            "BINARY",
-            segments,
-            series_instance_uid=highdicom.UID(),
-            series_number=300,
-            sop_instance_uid=highdicom.UID(),
-            instance_number=1,
-            manufacturer="dicomprep",
-            manufacturer_model_name="dicomprep",
-            software_versions=__version__,
-            device_serial_number="0",
-            omit_empty_frames=bool(pixels.any()),
-            specific_character_set="ISO_IR 192",
-        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* intended person name")  # it would print the patient's
+            seg = highdicom.seg.Segmentation(
+                list(images.values()),
+                pixels,
+                "BINARY",
+                segments,
+                series_instance_uid=highdicom.UID(),
+                series_number=300,
+                sop_instance_uid=highdicom.UID(),
+                instance_number=1,
+                manufacturer="dicomprep",
+                manufacturer_model_name="dicomprep",
+                software_versions=__version__,
+                device_serial_number="0",
+                omit_empty_frames=bool(pixels.any()),
+                specific_character_set="ISO_IR 192",
+            )
     except (AttributeError, ValueError, TypeError, KeyError) as error:
         raise DicomprepError(
             f"No SEG can be made for {records[0]['path']!r} and its series: {cause(error)}."

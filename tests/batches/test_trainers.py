@@ -26,18 +26,27 @@ class Recording(lightning.LightningModule):
         self.seen.setdefault(self.current_epoch, []).append([batch.rows.tolist(), batch.warp.angles.tolist()])
         return torch.nn.functional.cross_entropy(self.layer(batch.images.mean((2, 3))), batch.labels)
 
+    def validation_step(self, batch):
+        self.log("images", float(len(batch.rows)), reduce_fx="sum", batch_size=1)
+        self.log("turned", float(abs(batch.warp.angles).sum()), reduce_fx="sum", batch_size=1)
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return batch.rows
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def loader_of(cache):
+def loader_of(cache, train=True):
     transform = dp.BatchTransform(size=8, augment=dp.Augment(rotate=10, gamma=0.1))
-    return dp.Loader(cache, 4, shuffle=True, transform=transform, labels=dp.Cache(cache).rows % 2)
+    return dp.Loader(cache, 4, shuffle=train, transform=transform, train=train, labels=dp.Cache(cache).rows % 2)
 
 
 def fit(cache, epochs, resume=None, **options):
     model, trainer = Recording(), lightning.Trainer(max_epochs=epochs, enable_checkpointing=False, **QUIET, **options)
-    trainer.fit(model, loader_of(cache), ckpt_path=resume)
+    trainer.fit(model, loader_of(cache), loader_of(cache, train=False), ckpt_path=resume)
     return trainer, model.seen
 
 
@@ -48,6 +57,15 @@ def rows(batches):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed"])
 def test_an_augmented_epoch(samples, precision):
     assert sorted(rows(fit(samples.path, 1, precision=precision)[1][0])) == list(range(28))
+
+
+def test_validating_testing_and_predicting(samples):
+    trainer = lightning.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET)
+    held_out = loader_of(samples.path, train=False)
+    trainer.fit(Recording(), loader_of(samples.path), held_out)
+    assert trainer.callback_metrics == {"images": 28, "turned": 0}
+    assert trainer.test(Recording(), held_out, verbose=False) == [{"images": 28, "turned": 0}]
+    assert torch.cat(trainer.predict(Recording(), held_out)).tolist() == list(range(28))
 
 
 def test_resuming_gives_the_epochs_of_a_run_that_was_never_stopped(samples, tmp_path):
