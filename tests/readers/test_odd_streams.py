@@ -178,3 +178,22 @@ def test_no_damage_passes_for_a_fault_of_dicomprep(syntax):
             data[rng.randrange(132, len(data))] = rng.choice([0, 255, rng.randrange(256)])
         loud += is_loud(bytes(data))
     assert loud
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_error_within_an_htj2k_stream_never_leaves_the_rest_black():
+    pixels = noise(0, (200, 200)) | 1
+    original = dicom(pixels, "htj2k")
+    rng = random.Random(0)
+    loud = 0
+    for _ in range(40):
+        data = bytearray(original)
+        place = rng.randrange(1000, len(data) - 100)
+        data[place : place + 40] = rng.randbytes(40)
+        if is_loud(bytes(data)):
+            loud += 1
+        else:
+            assert stored(bytes(data), pixels.shape)[-1].any()
+    assert loud
+    pixels[-1] = 0
+    assert np.array_equal(stored(dicom(pixels, "htj2k"), pixels.shape), pixels)

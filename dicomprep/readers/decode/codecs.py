@@ -160,8 +160,14 @@ def _jpeg2000(stream: Stream) -> np.ndarray:
 
 
 def _htj2k(stream: Stream) -> np.ndarray:
-    # OpenJPH is the faster, but it wraps the overshoot of lossy streams where OpenJPEG clips it.
-    return _jpeg2000(stream) if stream.lossy else imagecodecs.htj2k_decode(stream.data)
+    """OpenJPH is the faster decoder, and OpenJPEG stands in where its result can't be trusted."""
+    if stream.lossy:  # OpenJPH wraps an overshoot, where OpenJPEG clips it
+        return _jpeg2000(stream)
+    words = imagecodecs.htj2k_decode(stream.data)
+    last_line = words[-1] if words.ndim == 2 else words.flat[-1:]
+    if not last_line.any():  # an error in mid-stream isn't raised: it leaves the rest 0
+        return _jpeg2000(stream)
+    return words
 
 
 DECODERS = {"jpegls": _jpegls, "jpeg2000": _jpeg2000, "htj2k": _htj2k}
