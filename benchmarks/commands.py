@@ -29,7 +29,8 @@ def ingest(source: Path, cache: Path, *flags: str, fresh: bool = True) -> Run:
     """Memory is the peak of samples taken ten times a second."""
     if fresh:
         shutil.rmtree(cache, ignore_errors=True)
-    started, peaks = time.perf_counter(), [0, 0]
+    started = time.perf_counter()
+    peaks = [0, 0]
     command = [*COMMAND, "ingest", source, "-o", cache, "--json", *flags]
     with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         children = []

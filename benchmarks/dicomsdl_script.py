@@ -29,11 +29,14 @@ def _table(
 
 def with_dicomsdl(path: Path) -> np.ndarray:
     data = dicomsdl.open(str(path))
-    pixels, info = data.pixelData(storedvalue=True), data.getPixelDataInfo()
-    slope, intercept = info["RescaleSlope"] or 1.0, info["RescaleIntercept"] or 0.0
+    pixels = data.pixelData(storedvalue=True)
+    info = data.getPixelDataInfo()
+    slope = info["RescaleSlope"] or 1.0
+    intercept = info["RescaleIntercept"] or 0.0
     if info["WindowWidth"]:
         centre, width = (np.ravel(info[name])[0] for name in ("WindowCenter", "WindowWidth"))
-        low, high = centre - width / 2, centre + width / 2 - 1
+        low = centre - width / 2
+        high = centre + width / 2 - 1
     else:
         low, high = (value * slope + intercept for value in cv2.minMaxLoc(pixels)[:2])
     invert = info["PhotometricInterpretation"] == "MONOCHROME1"

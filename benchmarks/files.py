@@ -42,7 +42,8 @@ def usual_script(path: Path) -> np.ndarray:
         low = -(2 ** (data.BitsStored - 1)) if data.PixelRepresentation else 0
         low, high = apply_modality_lut(np.array([low, low + 2**data.BitsStored - 1]), data).tolist()
     else:
-        low, high = pixels.min(), pixels.max()
+        low = pixels.min()
+        high = pixels.max()
     pixels = (pixels - low) / (high - low)
     if data.PhotometricInterpretation == "MONOCHROME1":
         pixels = 1 - pixels
@@ -52,11 +53,14 @@ def usual_script(path: Path) -> np.ndarray:
 def frameworks(path: Path) -> dict[str, Callable[[], np.ndarray]]:
     """MONAI and TorchIO know nothing of a file's window, so they are told it beforehand, for free."""
     data = pydicom.dcmread(path)
-    values, invert = apply_modality_lut(data.pixel_array, data), data.PhotometricInterpretation == "MONOCHROME1"
-    low, high = float(values.min()), float(values.max())
+    values = apply_modality_lut(data.pixel_array, data)
+    invert = data.PhotometricInterpretation == "MONOCHROME1"
+    low = float(values.min())
+    high = float(values.max())
     if "WindowWidth" in data:
         centre, width = (float(np.ravel(data[name].value)[0]) for name in ("WindowCenter", "WindowWidth"))
-        low, high = centre - width / 2, centre + width / 2 - 1
+        low = centre - width / 2
+        high = centre + width / 2 - 1
     in_monai = monai.Compose(
         [
             monai.LoadImage(reader="PydicomReader", ensure_channel_first=True, swap_ij=False),
@@ -166,7 +170,8 @@ def main() -> None:
     heading(f"One file to a plane, CPU time, on {inputs.ORIGIN}")
     with tempfile.TemporaryDirectory() as folder:
         for name, make, syntax, decode, target in cases:
-            path, recipe = inputs.save(make(), Path(folder, "a.dcm"), syntax), dp.Recipe(fit="stretch", decode=decode)
+            path = inputs.save(make(), Path(folder, "a.dcm"), syntax)
+            recipe = dp.Recipe(fit="stretch", decode=decode)
             rivals = {
                 OURS: lambda path=path, recipe=recipe: dp.preprocess(path, recipe)[0],
                 "dicomsdl": partial(with_dicomsdl, path),

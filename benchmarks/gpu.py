@@ -77,7 +77,8 @@ def training(device: str, folder: Path, side: int, batch: int, steps: int, round
         folder, side, (rng.integers(256, size=(side, side), dtype=np.uint8) for _ in range(batch * steps))
     )
     model = torchvision.models.resnet50(num_classes=2).to(device, memory_format=torch.channels_last)
-    optimiser, labels = torch.optim.SGD(model.parameters(), lr=1e-3), rng.integers(2, size=len(cache))
+    optimiser = torch.optim.SGD(model.parameters(), lr=1e-3)
+    labels = rng.integers(2, size=len(cache))
 
     def train(batches: Iterable) -> None:
         for images, targets, *_ in batches:

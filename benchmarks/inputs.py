@@ -76,7 +76,8 @@ def eight_bit() -> pydicom.Dataset:
 def save(data: pydicom.Dataset, path: Path, syntax: uid.UID | None = None) -> Path:
     if syntax:
         data.PixelData = encapsulate([bytes(_ENCODERS[syntax](data.pixel_array, data.BitsStored))])
-        data.file_meta.TransferSyntaxUID, data["PixelData"].VR = syntax, "OB"
+        data.file_meta.TransferSyntaxUID = syntax
+        data["PixelData"].VR = "OB"
     data.save_as(path, enforce_file_format=True)
     return path
 

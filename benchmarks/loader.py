@@ -20,7 +20,8 @@ from benchmarks.harness import OURS, check_alike, compare, heading, race
 from benchmarks.normalise import with_v2
 from benchmarks.synthetic import write_cache
 
-IMAGES, BATCH = 2048, 32
+IMAGES = 2048
+BATCH = 32
 WORKERS = (0, 1, 2)
 
 
@@ -30,7 +31,8 @@ def read_png(path: Path) -> torch.Tensor:
 
 class Mapped(Dataset):
     def __init__(self, items: Dataset | list, then: Callable) -> None:
-        self.items, self.then = items, then
+        self.items = items
+        self.then = then
 
     def __len__(self) -> int:
         return IMAGES
@@ -62,7 +64,8 @@ def measure(name: str, folder: Path, side: int, transform: dp.BatchTransform, au
     for path, pixels in zip(paths, planes, strict=True):
         Image.fromarray(pixels).save(path, compress_level=1)
     loader = dp.Loader(write_cache(folder / "cache", side, planes), BATCH, shuffle=True, transform=transform)
-    rivals, ours = {OURS: partial(epoch, loader, lambda batch: batch.images)}, next(iter(loader))
+    rivals = {OURS: partial(epoch, loader, lambda batch: batch.images)}
+    ours = next(iter(loader))
     for peer, dataset in peers(paths, folder).items():
         first = dataset[int(ours.rows[0])]
         if ours.warp:  # the box that was drawn for us, to whole pixels

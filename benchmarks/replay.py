@@ -44,7 +44,8 @@ def host_time() -> None:
 
 
 def replay(planes: np.ndarray, most_over_the_floor: float | None) -> None:
-    shape, rng = planes.shape[1:], np.random.default_rng(0)
+    shape = planes.shape[1:]
+    rng = np.random.default_rng(0)
     ours = dp.ReplayBuffer(STEPS, transform=dp.BatchTransform(), seed=0)
     in_cpprb = cpprb.ReplayBuffer(
         STEPS, {"obs": {"shape": shape, "dtype": np.uint8}, "act": {}, "rew": {}, "done": {}}, next_of="obs"
@@ -96,12 +97,14 @@ def replay(planes: np.ndarray, most_over_the_floor: float | None) -> None:
 
 def views(folder: Path, planes: np.ndarray) -> None:
     """Boxes of 224 to 1024 pixels. The action says which two views a step has."""
-    cache, rng = write_cache(folder / "views", 1024, planes), np.random.default_rng(0)
+    cache = write_cache(folder / "views", 1024, planes)
+    rng = np.random.default_rng(0)
     sides = rng.integers(224, 1025, len(planes))
     boxes = [
         (x, y, x + side, y + side) for side in sides.tolist() for x, y in [rng.integers(1025 - side, size=2).tolist()]
     ]
-    ours, tensors = dp.ReplayBuffer(STEPS, dp.BatchTransform(), seed=0, cache=cache, size=224), torch.from_numpy(planes)
+    ours = dp.ReplayBuffer(STEPS, dp.BatchTransform(), seed=0, cache=cache, size=224)
+    tensors = torch.from_numpy(planes)
     for step in range(STEPS):
         ours.add(dp.View(step, boxes[step]), step, 0.0, dp.View(step + 1, boxes[step + 1]), False)
 
@@ -125,10 +128,12 @@ def views(folder: Path, planes: np.ndarray) -> None:
 
 def adding(planes: np.ndarray) -> None:
     """Into buffers that have wrapped round, so that neither pays for fresh pages."""
-    frames, fields = list(planes[:STEPS]), {"act": {"dtype": np.int64}, "rew": {}, "done": {}}
+    frames = list(planes[:STEPS])
+    fields = {"act": {"dtype": np.int64}, "rew": {}, "done": {}}
     ours = dp.ReplayBuffer(2000)
     theirs = cpprb.ReplayBuffer(2000, {"obs": {"shape": planes.shape[1:], "dtype": np.uint8}, **fields}, next_of="obs")
-    our_steps, their_steps = count(), count()
+    our_steps = count()
+    their_steps = count()
 
     def add_ours() -> None:
         step = next(our_steps)
@@ -145,13 +150,16 @@ def adding(planes: np.ndarray) -> None:
 
 def priorities(size: int = 1_000_000) -> None:
     """Planes of one pixel, so that the tree and the bookkeeping are all there is."""
-    pixel, rng = np.zeros((1, 1), np.uint8), np.random.default_rng(0)
+    pixel = np.zeros((1, 1), np.uint8)
+    rng = np.random.default_rng(0)
     ours = dp.ReplayBuffer(size, prioritized=True, seed=0)
     fields = {"obs": {"shape": (1, 1), "dtype": np.uint8}, "act": {"dtype": np.int64}, "rew": {}, "done": {}}
     theirs = cpprb.PrioritizedReplayBuffer(size, fields, next_of="obs", alpha=0.6, eps=0)
     for step in range(size):
         ours.add(pixel, step, 0.0, pixel, False)
-    pixels, zeros, first = np.zeros((size, 1, 1), np.uint8), np.zeros(size), rng.uniform(0.1, 2, size)
+    pixels = np.zeros((size, 1, 1), np.uint8)
+    zeros = np.zeros(size)
+    first = rng.uniform(0.1, 2, size)
     theirs.add(obs=pixels, act=np.arange(size), rew=zeros, next_obs=pixels, done=zeros, priorities=first)
     ours.update_priorities(np.arange(size), first)
     check_alike("cpprb", theirs.sample(50_000, beta=0.4)["weights"].mean(), ours.sample(50_000).weight.mean(), 0.01)

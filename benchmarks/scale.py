@@ -29,7 +29,8 @@ def compressed(folder: Path, count: int = 1200) -> None:
     """Each run of one worker is held against the mean of the runs of two just before and just after it."""
     inputs.distinct_copies([inputs.radiograph()], folder / "in", count, uid.JPEGLSLossless)
     seconds = [ingest(folder / "in", folder / "cache", "--workers", workers).seconds for workers in "2" + "12" * ROUNDS]
-    ones, twos = seconds[1::2], seconds[::2]
+    ones = seconds[1::2]
+    twos = seconds[::2]
     gains = [one / statistics.mean(pair) for one, pair in zip(ones, pairwise(twos), strict=True)]
     line(
         f"two workers against one, {count:,} JPEG-LS files",
@@ -48,7 +49,9 @@ def many_files(folder: Path) -> None:
     again = ingest(folder / "100000", folder / "cache", fresh=False)
     if (many.report["images"], again.report["unchanged"]) != (100_000, 100_000):
         raise SystemExit(f"The runs did other work than they should: {many.report}, {again.report}")
-    growth, more, share = many.seconds / few.seconds, many.driver_mb - few.driver_mb, again.seconds / many.seconds
+    growth = many.seconds / few.seconds
+    more = many.driver_mb - few.driver_mb
+    share = again.seconds / many.seconds
     line(
         "10,000 to 100,000 files of 64 x 64",
         f"{few.seconds:.1f} s to {many.seconds:.1f} s: {growth:.1f}x",
@@ -108,7 +111,8 @@ def write_million(folder: Path) -> None:
 
 def open_million(folder: Path) -> tuple[float, bool]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    opener, started = dp.Cache, time.perf_counter()
+    opener = dp.Cache
+    started = time.perf_counter()
     cache = opener(folder)
     cache[len(cache) - 1]
     seconds = time.perf_counter() - started

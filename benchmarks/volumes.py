@@ -18,9 +18,11 @@ from benchmarks import inputs
 from benchmarks.harness import OURS, check_alike, compare, heading, race
 from benchmarks.synthetic import write_cache
 
-BATCH, SIDE = 32, 45
+BATCH = 32
+SIDE = 45
 VOXEL = np.array([0.7, 0.7, 1.25])  # mm along x, y and z
-MEAN, STD = 0.4, 0.25
+MEAN = 0.4
+STD = 0.25
 
 
 def make_ct(folder: str) -> dp.Cache:
