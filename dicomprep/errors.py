@@ -98,6 +98,6 @@ def check_version(path: object, found: int, known: int) -> None:
 
 
 def cause(error: BaseException) -> str:
-    """What another library's exception says, on one short line."""
+    """What another library's exception says, on one short line and without a full stop."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    return " ".join(redact(text).split())[:300] or type(error).__name__
+    return " ".join(redact(text).split())[:300].rstrip(".") or type(error).__name__

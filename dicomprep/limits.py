@@ -19,7 +19,7 @@ class Limits:
         nesting: Archives within archives, counting the outermost.
         seconds: To read and decode one frame.
 
-    Example:
+    Examples:
         >>> dp.ingest("slides/", "cache/", limits=dp.Limits(pixels=400_000_000))
     """
 

@@ -59,7 +59,7 @@ class Recipe:
         orient: Turn and mirror frames to the usual display for their plane.
         spacing: Millimetres for each plane pixel. Frames are cropped or padded about their centre, whatever `fit` is.
 
-    Example:
+    Examples:
         >>> dp.Recipe(size=(512, 256), window=(40, 400))
         >>> dp.Recipe.load("ct-hu").replace(size=512, orient=True, spacing=0.8)
     """

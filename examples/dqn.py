@@ -23,7 +23,8 @@ from dicomprep.replay.env import ACTIONS, FindTargetEnv
 
 def make_cache(folder: Path, count: int) -> tuple[dp.Cache, dict[int, np.ndarray]]:
     """Phantoms as DICOM files, their cache, and the box of each row's mass in its plane."""
-    rng, boxes = np.random.default_rng(1), {}
+    rng = np.random.default_rng(1)
+    boxes = {}
     for number in range(count):
         name = f"{number:04d}.dcm"
         density, boxes[name] = chest(rng, (160, 160), mass=True)
@@ -60,7 +61,8 @@ def main() -> None:
     parser.add_argument("--resnet", nargs="?", const="timm/resnet18.a1_in1k", metavar="WEIGHTS")
     args = parser.parse_args()
     torch.manual_seed(0)
-    rng, started = np.random.default_rng(0), time.monotonic()
+    rng = np.random.default_rng(0)
+    started = time.monotonic()
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     with tempfile.TemporaryDirectory() as folder:
@@ -68,9 +70,13 @@ def main() -> None:
         unseen = range(len(cache) * 4 // 5, len(cache))
         env = FindTargetEnv(cache, {row: box for row, box in targets.items() if row not in unseen}, size=32)
         if args.resnet:  # it stays in evaluation mode, so that acting and learning see one function
-            network, transform, size = dp.load_resnet(args.resnet, len(ACTIONS)), dp.BatchTransform(), 64
+            network = dp.load_resnet(args.resnet, len(ACTIONS))
+            transform = dp.BatchTransform()
+            size = 64
         else:
-            network, transform, size = small_network(), dp.BatchTransform(mean=0.4, std=0.25), 32
+            network = small_network()
+            transform = dp.BatchTransform(mean=0.4, std=0.25)
+            size = 32
         target_network = copy.deepcopy(network.to(device))
         optimiser = torch.optim.Adam(network.parameters(), lr=1e-4 if args.resnet else 5e-4)
         buffer = dp.ReplayBuffer(

@@ -34,8 +34,10 @@ def _blob(x: np.ndarray, y: np.ndarray, radius_x: float, radius_y: float, edge: 
 def chest(rng: np.random.Generator, shape: tuple[int, int], mass: bool) -> tuple[np.ndarray, Box | None]:
     """Density from 0 to 1; and with `mass`, the box around a round opacity in one lung."""
     image_x, image_y = _grid(shape)
-    zoom, (shift_x, shift_y) = rng.uniform(0.95, 1.1), rng.uniform(-0.05, 0.05, 2)
-    x, y = image_x * zoom + shift_x, image_y * zoom + shift_y
+    zoom = rng.uniform(0.95, 1.1)
+    (shift_x, shift_y) = rng.uniform(-0.05, 0.05, 2)
+    x = image_x * zoom + shift_x
+    y = image_y * zoom + shift_y
     side = np.abs(x)
     body = np.maximum.reduce([_blob(x, y - 0.35, 0.9, 1.35), _blob(x, y + 0.6, 1.25, 0.28), _blob(x, y + 1, 0.25, 0.5)])
     lungs = _blob(side - 0.36 - 0.1 * y, y - 0.08, 0.32, 0.8, 0.12) * (1 - _blob(side - 0.35, y - 0.95, 0.55, 0.42))
@@ -47,9 +49,12 @@ def chest(rng: np.random.Generator, shape: tuple[int, int], mass: bool) -> tuple
     density += 0.13 * collarbones + rng.normal(0, 0.008, shape)
     if not mass:
         return density.clip(0, 1), None
-    at_x, at_y, radius = rng.choice([-1, 1]) * rng.uniform(0.25, 0.55), rng.uniform(-0.5, 0.45), rng.uniform(0.1, 0.14)
+    at_x = rng.choice([-1, 1]) * rng.uniform(0.25, 0.55)
+    at_y = rng.uniform(-0.5, 0.45)
+    radius = rng.uniform(0.1, 0.14)
     density += 0.5 * _blob(image_x - at_x, image_y - at_y, radius, radius * shape[1] / shape[0], 0.2)
-    centre, reach = (np.array([at_x, at_y]) + 1) * shape[::-1] / 2, radius * shape[1]
+    centre = (np.array([at_x, at_y]) + 1) * shape[::-1] / 2
+    reach = radius * shape[1]
     x0, y0, x1, y1 = np.concatenate([centre - reach, centre + reach]).round(1).tolist()
     return density.clip(0, 1), (x0, y0, x1, y1)
 
@@ -77,12 +82,15 @@ def dataset(pixels: np.ndarray, name: str, series: str, patient: str, modality: 
     data = Dataset()
     data.file_meta = FileMetaDataset()
     data.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
-    data.file_meta.ImplementationClassUID, data.file_meta.ImplementationVersionName = "2.25.1", "PHANTOMS"
+    data.file_meta.ImplementationClassUID = "2.25.1"
+    data.file_meta.ImplementationVersionName = "PHANTOMS"
     data.SOPClassUID = uid.CTImageStorage if modality == "CT" else uid.ComputedRadiographyImageStorage
     data.SOPInstanceUID, data.SeriesInstanceUID, data.StudyInstanceUID = (
         uid.generate_uid(entropy_srcs=[level, text]) for level, text in zip("abc", (name, series, patient), strict=True)
     )
-    data.PatientName, data.PatientID, data.Modality = "Phantom", patient, modality
+    data.PatientName = "Phantom"
+    data.PatientID = patient
+    data.Modality = modality
     data.set_pixel_data(np.rint(pixels).clip(0, 4095).astype(np.uint16), "MONOCHROME2", 12, generate_instance_uid=False)
     return data
 
@@ -90,8 +98,11 @@ def dataset(pixels: np.ndarray, name: str, series: str, patient: str, modality: 
 def radiograph(density: np.ndarray, name: str, patient: str, inverted: bool = False) -> Dataset:
     data = dataset(4095 * (1 - density if inverted else density), name, name, patient, "CR")
     data.PhotometricInterpretation = "MONOCHROME1" if inverted else "MONOCHROME2"
-    data.BodyPartExamined, data.ViewPosition, data.ImagerPixelSpacing = "CHEST", "PA", [1.5, 1.5]
-    data.WindowCenter, data.WindowWidth = 2246 if inverted else 1850, 3700
+    data.BodyPartExamined = "CHEST"
+    data.ViewPosition = "PA"
+    data.ImagerPixelSpacing = [1.5, 1.5]
+    data.WindowCenter = 2246 if inverted else 1850
+    data.WindowWidth = 3700
     return data
 
 
@@ -101,6 +112,7 @@ def ct_slice(hu: np.ndarray, name: str, series: str, patient: str, number: int, 
     data.ImageType = ["ORIGINAL", "PRIMARY", "AXIAL"]
     data.BodyPartExamined = "HEAD"
     data.InstanceNumber = number + 1
+    data.FrameOfReferenceUID = data.SeriesInstanceUID
     data.ImagePositionPatient = [-112, -112, gap * number]
     data.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
     data.PixelSpacing = [round(224 / len(hu), 6)] * 2

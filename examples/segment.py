@@ -29,7 +29,6 @@ def write_patients(folder: Path, count: int) -> None:
             name = f"{patient}-{number}"
             hu = phantoms.head(rng, 128, z, bleed) + rng.normal(0, 12, (128, 128))
             data = phantoms.ct_slice(hu, name, patient, patient, number, gap=10)
-            data.FrameOfReferenceUID = data.SeriesInstanceUID
             data.save_as(folder / "images" / f"{name}.dcm", enforce_file_format=True)
             Image.fromarray(phantoms.ball(128, z, bleed) > 0.5).save(folder / "masks" / f"{name}.png")
 

@@ -20,7 +20,8 @@ def make_buffer(cache: dp.Cache, transform: dp.BatchTransform, capacity: int) ->
 
 def zooming_steps(cache: dp.Cache) -> TensorDict:
     """For each row, one step from the whole plane to its top left quarter."""
-    rows, (height, width) = torch.from_numpy(cache.rows), cache.recipe.shape
+    rows = torch.from_numpy(cache.rows)
+    (height, width) = cache.recipe.shape
     whole = torch.tensor([0.0, 0.0, width, height]).repeat(len(rows), 1)
     following = {"row": rows, "box": whole / 2, "reward": torch.ones(len(rows), 1)}
     return TensorDict({"row": rows, "box": whole, "action": torch.zeros_like(rows), "next": following}, [len(rows)])

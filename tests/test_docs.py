@@ -5,8 +5,10 @@ import shlex
 import shutil
 
 import pytest
+from typer.testing import CliRunner
 
-from tests.builders import ROOT, SAMPLES, cli
+from dicomprep.cli import app
+from tests.builders import ROOT, SAMPLES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh)\n(?s:(.*?))```")
@@ -25,10 +27,14 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         for words in (shlex.split(line, comments=True) for line in code.splitlines() if language == "sh"):
-            result = cli(*words[1:])
-            assert (words[0], result.returncode) == ("dicomprep", 0), result.stderr
+            result = CliRunner().invoke(app, words[1:])
+            assert (words[0], result.exit_code) == ("dicomprep", 0), result.output
         ran += 1
     assert ran
+    if page.name == "tutorial.md":
+        assert names["loss"] < 0.35  # half of what guessing costs
+        assert names["right"].mean() >= 0.75
+        assert len((tmp_path / "scores.csv").read_text().splitlines()) == 1 + 16
 
 
 def test_links_lead_somewhere():
@@ -39,3 +45,9 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings], anchor
+
+
+def test_the_files_that_pages_name_are_there():
+    named = {path for page in PAGES for path in re.findall(r"\b(?:examples|tests)/[\w/]+\.py", page.read_text())}
+    assert len(named) > 10
+    assert [path for path in named if not (ROOT / path).exists()] == []

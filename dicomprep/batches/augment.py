@@ -39,7 +39,7 @@ class Augment:
         cutout: The chance of a black rectangle.
         cutout_size: That rectangle's sides, as a share of the image's.
 
-    Example:
+    Examples:
         >>> dp.BatchTransform(size=224, augment=dp.Augment(scale=(0.6, 1), hflip=0.5, rotate=10, gamma=0.2))
     """
 

@@ -27,7 +27,7 @@ class CacheDataset(torch.utils.data.Dataset):
         labels: From `join_labels`, or an array with an entry for each row of the cache.
         rows: A subset; by default the labelled rows, or all.
 
-    Example:
+    Examples:
         >>> for planes, targets in DataLoader(dp.CacheDataset(cache, labels=labels), 64, num_workers=2):
         ...     logits = model(transform(planes))
     """

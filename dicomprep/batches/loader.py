@@ -33,7 +33,7 @@ from dicomprep.labels.selection import Annotations, select_rows
 class Batch(NamedTuple):
     """A batch from a `Loader`. All its parts are the caller's own.
 
-    Example:
+    Examples:
         >>> images, labels, rows, warp = next(iter(loader))
     """
 
@@ -67,7 +67,7 @@ class Loader:
         world_size: The processes that share each epoch; by default likewise.
         prefetch: Batches made ahead; 0 uses no thread.
 
-    Example:
+    Examples:
         >>> for batch in dp.Loader(cache, 64, shuffle=True, transform=dp.BatchTransform(), labels=labels):
         ...     loss = cross_entropy(model(batch.images), batch.labels)
     """

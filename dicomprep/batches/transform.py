@@ -49,7 +49,7 @@ class BatchTransform(torch.nn.Module):
         channels_last: Lay the output out in that memory format.
         backend: "auto" is the fused kernel "cpu" or "triton" where one can run, and plain "torch" elsewhere.
 
-    Example:
+    Examples:
         >>> dp.BatchTransform()(cache.take([0, 1])).shape
         torch.Size([2, 3, 224, 224])
     """
@@ -122,7 +122,7 @@ class BatchTransform(torch.nn.Module):
                 size gives the transform that size.
             **settings: The transform's other settings.
 
-        Example:
+        Examples:
             >>> dp.BatchTransform.from_stats(torchvision.models.ResNet50_Weights.DEFAULT, size=224)
         """
         if not isinstance(source, Cache):
@@ -246,7 +246,7 @@ class BatchTransform(torch.nn.Module):
             warp: As for `forward`.
             out: As for `forward`.
 
-        Example:
+        Examples:
             >>> transform.gather(cache, [0, 5], boxes=[(0, 0, 128, 128), (50, 20, 200, 170)])
         """
         cache = as_cache(cache)
@@ -279,7 +279,7 @@ class BatchTransform(torch.nn.Module):
         Returns:
             Floats of shape (B, len(mean), *size).
 
-        Example:
+        Examples:
             >>> transform.render(cache, [dp.VolumeView(20, (0, -10, 35), spacing=1.5)], size=(45, 45, 45))
         """
         cache = as_cache(cache)

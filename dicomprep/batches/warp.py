@@ -108,7 +108,7 @@ class Warp(Mover):
     A sample's box is resized to `size`, flipped, sheared, rotated about the centre and bent, in that order. The
     fields from `shears` on are None where `Augment` doesn't ask for them.
 
-    Example:
+    Examples:
         >>> warp = transform.draw(len(planes), planes.shape[-2:])
         >>> images = transform(planes, warp=warp)
         >>> masks = warp.move_masks(masks)
@@ -142,7 +142,7 @@ class Warp(Mover):
     def inverse(self) -> Mover:
         """The way back: its `move_points`, `move_boxes` and `move_masks` go from the output to the planes.
 
-        Example:
+        Examples:
             >>> on_planes = batch.warp.inverse().move_masks(logits > 0)
         """
         return _Inverse(self)

@@ -30,7 +30,7 @@ class Cache:
     Args:
         path: The cache's folder.
 
-    Example:
+    Examples:
         >>> cache = dp.Cache("cache/")
         >>> cache[7].shape, cache.take([0, 5, 9]).shape
         ((224, 224), (3, 224, 224))
@@ -218,7 +218,7 @@ class Cache:
             spacing: Millimetres between voxels: one number, or (x, y, z).
             antialias: Average over each voxel where that is larger than the source's.
 
-        Example:
+        Examples:
             >>> volume = cache.resample(cache.stacks()[0], spacing=2.0)
         """
         if not isinstance(stack, Stack):

@@ -19,7 +19,7 @@ _SLACK = 1e-3  # of a voxel, by which the grid may fall short of the stack: head
 class Volume(NamedTuple):
     """A stack sampled on a regular grid.
 
-    Example:
+    Examples:
         >>> voxels, affine = cache.resample(cache.stacks()[0], spacing=2.0)
         >>> first_voxel = affine @ (0, 0, 0, 1)
     """

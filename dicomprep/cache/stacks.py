@@ -25,7 +25,7 @@ class Stack:
         echo: Its Echo Number.
         time_point: Counted from 0 among the stacks that differ only in time or in diffusion weighting.
 
-    Example:
+    Examples:
         >>> stack = max(cache.stacks(), key=len)
         >>> cache.volume(stack).shape, stack.spacing
     """

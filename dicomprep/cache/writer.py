@@ -3,14 +3,13 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
 from dicomprep.cache import folder as folders
 from dicomprep.cache import shards, tables
 from dicomprep.cache.manifest import Manifest, Part, shard_name
-from dicomprep.cache.schema import FILES, NO_SHARD, index_schema
+from dicomprep.cache.schema import FILES, NO_SHARD, Record, index_schema
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.disk import map_file, sync
 from dicomprep.errors import DicomprepError, cause
@@ -51,10 +50,10 @@ class _Log:
     """Records on their way into a table."""
 
     def __init__(self) -> None:
-        self.records: list[dict[str, Any]] = []
+        self.records: list[Record] = []
         self.tables: list[pa.Table] = []
 
-    def add(self, record: dict[str, Any], schema: pa.Schema) -> None:
+    def add(self, record: Record, schema: pa.Schema) -> None:
         self.records.append(record)
         if len(self.records) >= _PENDING:
             self.pack(schema)
@@ -87,16 +86,16 @@ class CacheWriter:
         self.manifest.rows += 1
         return self.manifest.rows - 1
 
-    def put_row(self, record: dict[str, Any]) -> None:
+    def put_row(self, record: Record) -> None:
         """Add the record of a new row, or replace that of an old one."""
         self._logs["index"].add(record, self._schemas["index"])
 
-    def retire_row(self, record: dict[str, Any]) -> None:
+    def retire_row(self, record: Record) -> None:
         """Keep a row's number, but serve its pixels no more."""
         if record["shard"] != NO_SHARD:
             self.put_row(record | {"shard": NO_SHARD, "slot": 0, "flags": [*record["flags"], "stale"]})
 
-    def put_file(self, record: dict[str, Any]) -> None:
+    def put_file(self, record: Record) -> None:
         self._logs["files"].add(record, FILES)
 
     def append_plane(self, plane: bytes) -> tuple[int, int]:

@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from dicomprep.space.warps import TURN, UNTURNED
 
 #: The columns of `Plan.effects`. Noise has the deviation NOISE and is a hash of SEED and the pixel's number.
-GAMMA, NOISE, SEED, CUTOUT = 0, 1, 2, slice(3, 7)
+GAMMA, NOISE, SEED = range(3)
+CUTOUT = slice(3, 7)
 EFFECT = 8
 #: The hash multiplies by these in turn, modulo 2**32. The sum of its four bytes is close to normal.
 HASH = 0x61C88647, 0x2C1B3C6D, 0x297A2D39

@@ -25,7 +25,7 @@ class Output(NamedTuple):
 class Renderer:
     """Carries plans out. It may be shared among threads, and it keeps the memory of dropped CPU batches to use again.
 
-    Example:
+    Examples:
         >>> tones = np.array([[[1 / 255, 0, 1, 0]]], np.float32)  # one channel, on the scale 0..1
         >>> plan = Plan(np.array([[3], [5]]), cache.recipe.shape, tones)
         >>> Renderer().render(cache, plan, Output()).shape

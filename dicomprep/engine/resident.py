@@ -29,7 +29,7 @@ class Resident(Cache):
         device: Such as "cuda", or "cpu" for RAM.
         rows: The rows to keep; by default all. Using any other is an error.
 
-    Example:
+    Examples:
         >>> planes = dp.Resident(cache, "cuda")
         >>> images = dp.BatchTransform().cuda().gather(planes, [0, 5, 9])
     """

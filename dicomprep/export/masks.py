@@ -45,7 +45,7 @@ def export_masks(
         names: Of the classes. Only a SEG keeps them.
         storage_options: For fsspec, where a SEG's sources are remote.
 
-    Example:
+    Examples:
         >>> dp.export_masks(cache, stack.rows, logits > 0, "tumour.dcm", names=masks.names)
     """
     cache = as_cache(cache)

@@ -34,7 +34,7 @@ class Labels:
         unmatched_keys: Keys of the table that name no row.
         paths: Of all the cache's rows, by which another cache is told from it.
 
-    Example:
+    Examples:
         >>> labels[[0, 3]]  # the values of those rows of the cache
         array([1, 0])
     """
@@ -118,7 +118,7 @@ def join_labels(
         merge: Of several opinions: "any", "majority" (more than half) or "mean". By default they must agree.
         encoding: Of a file that is not UTF-8, UTF-16 or Windows-1252.
 
-    Example:
+    Examples:
         >>> dp.join_labels(cache, "labels.csv", "diagnosis", on="patient_id", key="Subject")
         >>> dp.join_labels(cache, "nih.csv", "Finding Labels", on="stem", key="Image Index", kind="multilabel")
     """

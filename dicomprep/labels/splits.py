@@ -40,7 +40,7 @@ def split(
     Returns:
         The rows of each part.
 
-    Example:
+    Examples:
         >>> train, test = dp.split(cache, (0.8, 0.2), labels=labels)
     """
     if not isinstance(fractions, Sequence) or len(fractions) < 2:
@@ -82,7 +82,7 @@ def kfold(
     Returns:
         The training and the test rows of each fold.
 
-    Example:
+    Examples:
         >>> for train, test in dp.kfold(cache, 5, labels=labels):
         ...     loader = dp.Loader(cache, rows=train, labels=labels)
     """

@@ -42,7 +42,7 @@ class Classifier(nn.Module):
         own: Never save the model by name. One of timm's or torchvision's needs this if its strides or pooling were
             changed.
 
-    Example:
+    Examples:
         >>> dp.Classifier(model, cache.recipe, transform, labels.names).save("model.safetensors")
         >>> dp.Classifier.load("model.safetensors").predict(cache)
     """

@@ -29,7 +29,7 @@ def load_network(weights: PathLike, outputs: int | None = None, channels: int | 
         channels: Adapt the first layer to this many input channels. An image repeated in all of them gives what it
             gave in three.
 
-    Example:
+    Examples:
         >>> model = dp.load_network("timm/efficientnet_b0.ra_in1k", outputs=3).train()
         >>> transform = dp.BatchTransform.from_stats(model)
     """

@@ -19,7 +19,7 @@ def load_resnet(weights: PathLike = DEFAULT_WEIGHTS, outputs: int | None = None,
         outputs: Replace the last layer by a fresh one of this many outputs.
         channels: Adapt the first layer to this many input channels.
 
-    Example:
+    Examples:
         >>> model = dp.load_resnet("timm/resnet50.a1_in1k", outputs=3).train()
     """
     return cast(ResNet, load_network(weights, outputs, channels))

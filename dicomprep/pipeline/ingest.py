@@ -72,7 +72,7 @@ def ingest(
         renew: Read the files again that an earlier release cached. Their rows keep their numbers.
         encoding: Of a list of paths or a recipe file that is not UTF-8, UTF-16 or Windows-1252.
 
-    Example:
+    Examples:
         >>> print(dp.ingest("archive/", "cache/", "chest-xray", modality="CR,DX"))
     """
     started = time.monotonic()

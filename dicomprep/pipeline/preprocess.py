@@ -51,7 +51,7 @@ def preprocess(
     Returns:
         Integers of shape (frames, H, W).
 
-    Example:
+    Examples:
         >>> dp.preprocess("scan.dcm", "chest-xray").shape
         (1, 224, 224)
     """

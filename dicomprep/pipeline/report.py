@@ -39,7 +39,7 @@ class Report:
         reused: Files whose names held another patient before. Their rows now show the new one.
         in_colour: This run's planes that were reduced from colour to luma.
 
-    Example:
+    Examples:
         >>> report = dp.ingest("archive/", "cache/")
         >>> report.images, report.skipped["duplicate"], report.failed
     """
@@ -74,6 +74,7 @@ class Report:
         return bool(self.rows and (self.files or self.unchanged or self.skipped["duplicate"]))
 
     def note_images(self, record: Mapping[str, Any], number: int = 1) -> None:
+        """Count the plane of an index record, or take it back with -1."""
         self.images += number
         self.modalities[record.get("modality") or "unknown"] += number
         self.source_sizes[f"{record['source_height']} x {record['source_width']}"] += number
@@ -82,11 +83,13 @@ class Report:
             self.flags[flag] += number
 
     def note_skip(self, path: str, reason: str, detail: str) -> None:
+        """Count a skipped file."""
         self.skipped[reason] += 1
         if reason in FAILURES and len(self.failures) < 10:
             self.failures.append(Failure(path, reason, detail.partition("\n")[0]))
 
     def drop_zeros(self) -> None:
+        """Remove the counts that are 0."""
         for name in ("skipped", "flags", "modalities", "source_sizes"):
             setattr(self, name, +getattr(self, name))
 

@@ -8,14 +8,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from dicomprep.errors import SettingError, Skip, one_of
-from dicomprep.readers.sniff import PICTURES, VOLUMES
+from dicomprep.readers.sniff import FORMATS
 
 if TYPE_CHECKING:
     from dicomprep.readers.image import Image
 
 Words = str | Iterable[str]
 Where = Words | Mapping[str, object]
-ALL_FORMATS = (*PICTURES, *VOLUMES)
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ALIASES = {"jpg": "jpeg", "tif": "tiff", "nii": "nifti", "mha": "metaimage", "mhd": "metaimage"}
 
@@ -49,7 +48,7 @@ class Selection(NamedTuple):
         cls, formats: Words = (), modality: Words = (), where: Where = (), localizers: bool = True
     ) -> "Selection":
         names = [_ALIASES.get(word.lower().lstrip("."), word) for word in words(formats)]
-        names = [one_of("A format", name, ("dicom", "all", *ALL_FORMATS)) for name in names]
+        names = [one_of("A format", name, ("dicom", "all", *FORMATS)) for name in names]
         if isinstance(where, Mapping):
             where = [
                 f"{k}={','.join(map(str, v)) if isinstance(v, list | tuple | set) else v}" for k, v in where.items()
@@ -57,7 +56,7 @@ class Selection(NamedTuple):
         conditions = [_parse_condition(text) for text in ([where] if isinstance(where, str) else where)]
         if modalities := words(modality):
             conditions.append(Condition("Modality", "=", tuple(modalities)))
-        return cls(tuple(f for f in ALL_FORMATS if f in names or "all" in names), tuple(conditions), localizers)
+        return cls(tuple(f for f in FORMATS if f in names or "all" in names), tuple(conditions), localizers)
 
     def check(self, image: "Image") -> None:
         """Raise `Skip` for an image that is not wanted."""

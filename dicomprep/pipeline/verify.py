@@ -97,7 +97,7 @@ def verify(
         limits: Bounds on one file's size and time.
         storage_options: For fsspec, such as {"anon": True}.
 
-    Example:
+    Examples:
         >>> verdict = dp.verify("cache/")
         >>> verdict.ok, verdict.damaged, verdict.outdated
     """

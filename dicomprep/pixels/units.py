@@ -34,7 +34,7 @@ def to_hu(planes: ArrayLike) -> NDArray[np.float32]:
     Args:
         planes: uint16, made with `window="hu"`.
 
-    Example:
+    Examples:
         >>> dp.to_hu(cache[20]).min()
         -1024.0
     """
@@ -47,7 +47,7 @@ def to_suv(planes: ArrayLike) -> NDArray[np.float32]:
     Args:
         planes: uint16, made with `window="suv"`.
 
-    Example:
+    Examples:
         >>> dp.to_suv(dp.preprocess("pet.dcm", "pet-suv")).max()
     """
     return to_units(planes, "suv")

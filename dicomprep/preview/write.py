@@ -46,7 +46,7 @@ def write_preview(
         labels: For a cache: whatever `Loader` takes. Masks and boxes are drawn, and labels written beneath.
         window: For a cache of Hounsfield units or SUV: the name of a CT window, or a centre and a width.
 
-    Example:
+    Examples:
         >>> dp.write_preview(cache, "report.html", labels={"finding": labels, "masks": masks})
     """
     path = Path(path).expanduser()

@@ -8,6 +8,8 @@ from typing import NamedTuple
 HEAD = 4096  # the bytes that `sniff` wants
 PICTURES = ("png", "jpeg", "tiff")
 VOLUMES = ("nifti", "nrrd", "metaimage")
+#: What `--formats` takes.
+FORMATS = (*PICTURES, *VOLUMES)
 ARCHIVES = ("zip", "tar", "tar.gz")
 #: The value representations whose length takes four bytes (PS3.5 7.1.2).
 LONG_VRS = (b"OB", b"OD", b"OF", b"OL", b"OV", b"OW", b"SQ", b"SV", b"UC", b"UN", b"UR", b"UT", b"UV")
@@ -37,7 +39,7 @@ class Start(NamedTuple):
 
 
 def sniff(head: bytes) -> str | None:
-    """One of "dicom", "gzip", "packed" (in another way), "litter", `PICTURES`, `VOLUMES` and `ARCHIVES`, or None."""
+    """One of "dicom", "gzip", "packed" (in another way), "litter", `FORMATS` and `ARCHIVES`, or None."""
     if head[128:132] == b"DICM":
         return "dicom"
     for magic, kind in _MAGIC.items():

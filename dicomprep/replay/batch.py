@@ -10,7 +10,7 @@ class ReplayBatch(NamedTuple):
 
     Its tensors begin with (B,), or with (B, length) for sequences. All are the caller's own.
 
-    Example:
+    Examples:
         >>> batch = buffer.sample(32)
         >>> target = batch.reward + batch.discount * value(batch.next_obs)
     """

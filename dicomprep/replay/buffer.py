@@ -59,7 +59,7 @@ class ReplayBuffer:
         directory: Keep planes in a temporary file there.
         agents: Each step has this many observations, actions and rewards, and batches are (B, agents, ...).
 
-    Example:
+    Examples:
         >>> buffer = dp.ReplayBuffer(100_000, transform=dp.BatchTransform(), n_step=3, seed=0)
         >>> buffer.add(obs, action, reward, next_obs, terminated, truncated)
         >>> batch = buffer.sample(32)
@@ -235,7 +235,7 @@ class ReplayBuffer:
             beta: As for `sample`.
             details: As for `sample`.
 
-        Example:
+        Examples:
             >>> runs = buffer.sample_sequences(16, 40, burn_in=20)
             >>> loss = (errors[:, 20:] ** 2 * runs.mask[:, 20:]).mean()
         """

@@ -31,7 +31,7 @@ class RenderViews(Transform):
         box_key: For integer rows, the name of the entry beside each that holds its box; by default the whole plane.
         same_for: Samples with one value under this key, such as the steps of a `SliceSampler`'s episode, share a draw.
 
-    Example:
+    Examples:
         >>> render = RenderViews(cache, dp.BatchTransform(), size=224)
         >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(1_000_000), transform=render)
     """

@@ -17,12 +17,12 @@ _EXACT_ROWS = 1 << 24  # in float32
 class View(NamedTuple):
     """A box in one plane of a cache: an observation that costs a few bytes.
 
-    Args:
+    Attributes:
         row: The plane's row.
         box: (x0, y0, x1, y1) in plane pixels; by default all of the plane. It may be fractional, and may reach
             past the edge, where pixels are 0.
 
-    Example:
+    Examples:
         >>> dp.View(7, (100, 80, 356, 336)).step(cache, +1)
     """
 

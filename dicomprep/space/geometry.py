@@ -38,7 +38,7 @@ class Turn(NamedTuple):
 class Geometry(NamedTuple):
     """How a source frame became a plane: its crop box was scaled, turned, and placed at (`pad_x`, `pad_y`).
 
-    Example:
+    Examples:
         >>> cache.geometry(7).to_source([(112, 112)])
     """
 

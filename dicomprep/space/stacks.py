@@ -26,7 +26,9 @@ ORIGIN_A, ORIGIN_B, DEPTH, SCALE_X, SHIFT_X, SCALE_Y, SHIFT_Y, LEFT, RIGHT, TOP,
 SLICE = 12
 #: A grid's line of numbers: a 3 x 4 matrix from its indices (x, y, z, 1) to stack coordinates, row by row; the number
 #: of its stack's first slice; how many slices that has; and the stack's form.
-FIRST, COUNT, FORM = 12, 13, 14
+FIRST = 12
+COUNT = 13
+FORM = 14
 GRID = 16
 #: The forms of a stack: any; slices of one geometry with their origins on a line; and those with even gaps.
 IRREGULAR, STRAIGHT, EVEN = range(3)

@@ -9,7 +9,9 @@ from dicomprep.errors import SettingError
 from dicomprep.space.boxes import as_floats
 
 #: A volume view as numbers, after its row: the centre, the spacing, and the rotation row by row.
-CENTRE, SPACING, ROTATION = slice(0, 3), slice(3, 6), slice(6, 15)
+CENTRE = slice(0, 3)
+SPACING = slice(3, 6)
+ROTATION = slice(6, 15)
 POSE = 15
 FARTHEST = 1e6  # mm
 _ORTHONORMAL = 1e-3
@@ -21,13 +23,13 @@ class VolumeView(NamedTuple):
     In a view of `n = (W, H, D)` voxels, the voxel `i = (x, y, z)` lies at
     `centre + rotation @ (spacing * (i - (n - 1) / 2))`. For a batch of views, give the fields a leading axis.
 
-    Args:
+    Attributes:
         row: Any row of the stack.
         centre: (x, y, z) in patient coordinates: LPS, in millimetres.
         spacing: Millimetres between voxels: one number, or (x, y, z).
         rotation: A 3 x 3 matrix whose columns are the view's axes; by default the patient's own.
 
-    Example:
+    Examples:
         >>> view = dp.VolumeView(20, cache.to_patient(20, (112, 112)), spacing=1.5)
         >>> transform.render(cache, [view], size=(45, 45, 45)).shape
         torch.Size([1, 3, 45, 45, 45])

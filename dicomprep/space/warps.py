@@ -10,7 +10,9 @@ A *bend* is a smooth shift in output pixels, which is 0 along the output's edges
 import numpy as np
 from numpy.typing import NDArray
 
-BOX, FLIPS, TURN = slice(0, 4), slice(4, 6), slice(6, 10)
+BOX = slice(0, 4)
+FLIPS = slice(4, 6)
+TURN = slice(6, 10)
 PLACE = 10
 UNTURNED = np.array([1.0, 0.0, 0.0, 1.0])
 MODES = 4

@@ -37,7 +37,7 @@ class Groups(Sample):
         by: The column, such as "study_uid" or "patient_id".
         order: Columns by which a group's images are sorted, such as ("laterality", "view_position"); else by row.
 
-    Example:
+    Examples:
         >>> for batch in dp.Loader(cache, 8, transform=transform, labels=labels, sample=dp.Groups("study_uid")):
         ...     mask = batch.rows >= 0
     """

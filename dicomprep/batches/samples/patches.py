@@ -45,7 +45,7 @@ class Patches(Sample):
         grid: Tile each stack instead, for `Stitcher`.
         overlap: The least share by which the tiles of a grid overlap.
 
-    Example:
+    Examples:
         >>> patches = dp.Patches((96, 96, 96), spacing=1.5, count=4, rotate=15, foreground=0.5)
         >>> loader = dp.Loader(cache, 2, shuffle=True, transform=transform, labels={"masks": masks}, sample=patches)
     """
@@ -90,7 +90,7 @@ class Patches(Sample):
 class PatchWarp:
     """Where the patches of a batch lie.
 
-    Example:
+    Examples:
         >>> first_voxels = batch.warp.affines @ (0, 0, 0, 1)
     """
 

@@ -39,7 +39,7 @@ class Slices(Sample):
         slab: Show each as the maximum over this many neighbouring slices: a maximum intensity projection.
         jitter: In training, take a random slice from each n-th of the stack, and not the middle one.
 
-    Example:
+    Examples:
         >>> loader = dp.Loader(cache, 8, transform=transform, labels=labels, sample=dp.Slices(32))
     """
 

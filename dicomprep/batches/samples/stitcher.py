@@ -27,7 +27,7 @@ class Stitcher:
     Args:
         cache: The loader's cache.
 
-    Example:
+    Examples:
         >>> stitcher = dp.Stitcher(cache)
         >>> for batch in dp.Loader(cache, 4, transform=transform, sample=dp.Patches(96, 1.5, grid=True), train=False):
         ...     stitcher.add(batch, model(batch.images).sigmoid())
@@ -75,7 +75,7 @@ class Stitcher:
         return self._sums[row]
 
     def volume(self, stack: Stack) -> Volume:
-        """The prediction for a stack, as (K, D, H, W) floats on the grid that `Cache.resample` gives.
+        """The prediction for a stack, on the grid that `Cache.resample` gives. Its voxels are (K, D, H, W) floats.
 
         Args:
             stack: One of `cache.stacks()`.

@@ -50,7 +50,7 @@ def join_boxes(
         prefix: As for `join_labels`.
         encoding: As for `join_labels`.
 
-    Example:
+    Examples:
         >>> dp.join_boxes(cache, "boxes.csv", ("x", "y", "width", "height"), format="xywh", key="patientId", on="stem")
         >>> dp.join_boxes(cache, "coco.json")
     """

@@ -14,7 +14,7 @@ class Boxes(Annotated):
         names: Of the classes.
         rows: The annotated rows, including those without a box.
 
-    Example:
+    Examples:
         >>> boxes.take([0, 3])
         [array([[40., 60., 72., 92.]], dtype=float32), array([], shape=(0, 4), dtype=float32)]
     """

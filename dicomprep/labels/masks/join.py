@@ -58,7 +58,7 @@ def join_masks(
         label: The column of their classes; by default ClassId or class, if there is one.
         encoding: As for `join_labels`.
 
-    Example:
+    Examples:
         >>> masks = dp.join_masks(cache, "structures/", classes={"tumour": ["GTV-1", "gtv_primary"]})
         >>> masks.take(masks.rows[:8]).shape
         (8, 1, 224, 224)

@@ -19,7 +19,9 @@ from dicomprep.text import count
 
 FORMAT = "dicomprep-masks"
 VERSION = 1
-_ROW, _CLASS, _BOX = 0, 1, slice(2, 6)
+_ROW = 0
+_CLASS = 1
+_BOX = slice(2, 6)
 
 
 class Piece(NamedTuple):
@@ -50,7 +52,7 @@ class Masks(Annotated):
         rows: The annotated rows, including those whose masks are empty.
         shape: Of the planes.
 
-    Example:
+    Examples:
         >>> masks.take([20, 21]).shape
         (2, 1, 224, 224)
         >>> masks.save("masks.npz")

@@ -8,7 +8,6 @@ import numpy as np
 
 from dicomprep.cache.schema import Record
 from dicomprep.cache.shards import checksum
-from dicomprep.pipeline.selection import ALL_FORMATS
 from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.pixels import ranges
 from dicomprep.pixels.curves import Ramp
@@ -17,6 +16,7 @@ from dicomprep.pixels.render import Rendered, render, statistics
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.image import Image
 from dicomprep.readers.open import open_image
+from dicomprep.readers.sniff import FORMATS
 from dicomprep.recipe import CT_WINDOWS
 from dicomprep.sources.archives import Unpacker
 from dicomprep.sources.items import Item
@@ -62,7 +62,7 @@ class Tasks:
                     yield None
                     return
             with self._reading:
-                image = open_image(blob, self.job.limits, ALL_FORMATS if item.cached else self.job.selection.formats)
+                image = open_image(blob, self.job.limits, FORMATS if item.cached else self.job.selection.formats)
                 if not item.cached:
                     self.job.selection.check(image)
             if outcome is not None:  # before the pixels, so that a file which changes meanwhile is read again

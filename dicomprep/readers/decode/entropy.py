@@ -17,8 +17,10 @@ from dicomprep.jit import kernel
 from dicomprep.readers.decode.streams import Stream, segments
 from dicomprep.readers.image import SUSPECT
 
-RAN_OUT, MALFORMED = -1, -2
-_SEQUENTIAL, _LOSSLESS = (0xC0, 0xC1), 0xC3
+RAN_OUT = -1
+MALFORMED = -2
+_SEQUENTIAL = (0xC0, 0xC1)
+_LOSSLESS = 0xC3
 _NEXT_MARKER = re.compile(rb"\xff+[^\x00\xff]")
 _MOST_LEFT_OVER = 32  # bytes. Some writers leave a few, so fewer are only suspect
 _NO_PICTURE = bytes(64)  # as coefficients, these are three blocks of nothing but -1

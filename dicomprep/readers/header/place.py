@@ -6,7 +6,8 @@ from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
 
 Pair = tuple[float, float]
-_TWO_DIMENSIONAL, _CENTIMETRES = 1, 3  # of an ultrasound region, C.8.5.5.1
+_TWO_DIMENSIONAL = 1  # of an ultrasound region, C.8.5.5.1
+_CENTIMETRES = 3
 
 
 def spacing(groups: Groups) -> Pair | None:

@@ -8,7 +8,8 @@ from dicomprep.readers.header import clock
 from dicomprep.readers.header.dictionary import tag_for
 from dicomprep.readers.header.elements import Header
 
-_PHILIPS_TO_SUV, _PHILIPS_TO_ACTIVITY = "7053,1000", "7053,1009"
+_PHILIPS_TO_SUV = "7053,1000"
+_PHILIPS_TO_ACTIVITY = "7053,1009"
 _GE_SCAN_TIME = "0009,100D"
 _LARGEST_IN_MBQ = 1e4  # doses are hundreds of MBq, and so hundreds of millions of Bq
 _EARLY_START = timedelta(hours=1)  # by which a dynamic scan may begin before its injection

@@ -11,7 +11,9 @@ from dicomprep.readers.sniff import LONG_VRS
 
 UNDEFINED = 0xFFFFFFFF
 PIXEL_TAGS = (0x7FE00008, 0x7FE00009, 0x7FE00010)
-ITEM, ITEM_END, SEQUENCE_END = 0xFFFEE000, 0xFFFEE00D, 0xFFFEE0DD
+ITEM = 0xFFFEE000
+ITEM_END = 0xFFFEE00D
+SEQUENCE_END = 0xFFFEE0DD
 _DEEPEST = 64  # sequences within sequences
 _MOST_ZERO_TAGS = 8  # a run of zeros reads as endless empty elements
 

@@ -43,7 +43,7 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
         observe: "views" for observations of a `VolumeViewSpace`, or "pixels" for (1, *size) integers.
         render_mode: "rgb_array", for `render`.
 
-    Example:
+    Examples:
         >>> env = FindLandmarkEnv(cache, {20: (12.5, -40, 33)}, rotate=15)
     """
 

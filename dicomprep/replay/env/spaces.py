@@ -51,7 +51,7 @@ class ViewSpace(_Space):
         cache: The cache that the views point into.
         seed: For `sample`.
 
-    Example:
+    Examples:
         >>> space = ViewSpace(cache)
         >>> obs = space.encode(dp.View(3, (0, 0, 128, 128)))
     """
@@ -78,7 +78,7 @@ class VolumeViewSpace(_Space):
         cache: The cache that the views point into.
         seed: For `sample`.
 
-    Example:
+    Examples:
         >>> space = VolumeViewSpace(cache)
         >>> obs = space.encode(dp.VolumeView(20, (0, -10, 35), spacing=2))
     """

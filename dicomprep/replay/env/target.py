@@ -50,7 +50,7 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
         observe: "pixels", or "views" for observations of a `ViewSpace`.
         render_mode: "rgb_array", for `render`.
 
-    Example:
+    Examples:
         >>> env = FindTargetEnv(cache, {0: (40, 60, 72, 92), 1: (10, 10, 50, 50)}, size=64)
     """
 

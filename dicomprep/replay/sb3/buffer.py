@@ -28,6 +28,13 @@ class PlaneBuffer(buffers.ReplayBuffer):
     positional arguments; the others go in `replay_buffer_kwargs`.
 
     Args:
+        buffer_size: How many transitions it holds.
+        observation_space: The environment's.
+        action_space: The environment's.
+        device: Where batches arrive.
+        n_envs: How many environments add to it.
+        optimize_memory_usage: Has no effect, since each frame is stored once anyway.
+        handle_timeout_termination: Tell truncation from termination.
         n_steps: How many steps a transition spans; by default the algorithm's.
         gamma: Their discount; by default the algorithm's.
         history: The number of frames that a frame-stacking wrapper puts along the observations' first axis.
@@ -35,7 +42,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         alpha: The exponent of the priorities.
         directory: Keep the frames in a temporary file there.
 
-    Example:
+    Examples:
         >>> DQN("CnnPolicy", env, replay_buffer_class=PlaneBuffer, replay_buffer_kwargs={"n_steps": 3})
     """
 

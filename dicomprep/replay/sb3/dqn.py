@@ -19,7 +19,7 @@ class PrioritizedDQN(DQN):
         beta: The exponent of the importance weights at the start. It rises to 1 over the run.
         **kwargs: As for `DQN`. `alpha` goes in `replay_buffer_kwargs`.
 
-    Example:
+    Examples:
         >>> PrioritizedDQN("CnnPolicy", env, policy_kwargs={"features_extractor_class": ResNetExtractor}).learn(10_000)
     """
 

@@ -105,7 +105,7 @@ class ResNetExtractor(_Extractor):
         size: At which views are shown; by default, the planes' size.
         key: The image's key in a `Dict`; by default the one that holds planes, or "view".
 
-    Example:
+    Examples:
         >>> settings = {"cache": cache, "size": 224}
         >>> policy = {"features_extractor_class": ResNetExtractor, "features_extractor_kwargs": settings}
         >>> DQN("MlpPolicy", FindTargetEnv(cache, boxes, observe="views"), policy_kwargs=policy)
@@ -143,10 +143,14 @@ class NetworkExtractor(_Extractor):
     """A `BatchTransform` and a network of your own, for planes, views or volume views.
 
     Args:
-        observation_space: As for `ResNetExtractor`, as are `transform`, `cache`, `size` and `key`.
+        observation_space: As for `ResNetExtractor`.
         network: Makes the network, given its number of input channels. That takes a batch to (B, features).
+        transform: As for `ResNetExtractor`.
+        cache: As for `ResNetExtractor`.
+        size: As for `ResNetExtractor`, or (D, H, W) for volume views.
+        key: As for `ResNetExtractor`.
 
-    Example:
+    Examples:
         >>> def network(channels):
         ...     return nn.Sequential(nn.Conv3d(channels, 16, 5, stride=4), nn.ReLU(), nn.Flatten())
         >>> settings = {"network": network, "cache": cache, "size": (45, 45, 45)}

@@ -1,0 +1,61 @@
+site_name: dicomprep
+site_dir: build/site
+strict: true
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            merge_init_into_class: true
+            members_order: source
+            # The second names methods that serve other layers, and not users.
+            filters: ["!^_", "!^(note_.*|drop_zeros|locate|bind|of_pieces|places|planner|output|check)$"]
+            docstring_section_style: list
+            extensions: [griffe_sphinx]
+
+nav:
+  - Overview: index.md
+  - Tutorial: tutorial.md
+  - Guides:
+      - labels.md
+      - training.md
+      - trainers.md
+      - volumes.md
+      - masks.md
+      - replay.md
+      - rl-libraries.md
+      - gpu.md
+      - large-archives.md
+      - comparison.md
+  - Reference:
+      - api.md
+      - cli.md
+      - recipes.md
+      - cache-format.md
+      - benchmarks.md
+      - architecture.md
