@@ -85,6 +85,14 @@ def test_pickled_objects(monkeypatch):
     assert stored["env"].reset()[0].shape == (1, 4, 4) and stored["env"].step(4)[1] != 0
 
 
+def test_pickled_loader(monkeypatch):
+    """It had given one batch of one row. `rest` is what that release gave as its next pass."""
+    monkeypatch.chdir(V1)
+    stored = pickle.loads((V1 / "loader.pkl").read_bytes())
+    for loader in (stored["loader"], pickle.loads(pickle.dumps(stored["loader"]))):
+        assert [(batch.rows.item(), batch.labels.item()) for batch in loader] == stored["rest"]
+
+
 def test_rows_that_would_now_come_out_differently_are_named_and_renewed(tmp_path):
     """Row 0 is a plain image and row 1 a sound JPEG-LS. Row 2 has GE's big-endian pixels, and row 3 an unknown syntax.
 

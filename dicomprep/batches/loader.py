@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -128,6 +128,21 @@ class Loader:
         self._epoch = 0
         self._batch = 0
         self._begun = False  # the position belongs to a pass, and was not set from outside
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of version 0.1 has other parts, so its loader is made anew from its settings."""
+        if "_samples" in state:
+            vars(self).update(state)
+            return
+        labels = state["_labels"]
+        if labels is not None:
+            labels = np.zeros((len(state["cache"]), *labels.shape[1:]), labels.dtype)
+            labels[state["rows"]] = state["_labels"]
+        order = vars(state["_order"])
+        settings = {name: order[name] for name in ("batch_size", "shuffle", "block", "drop_last", "seed")}
+        settings |= {name: state[name] for name in ("cache", "transform", "device", "rows")}
+        Loader.__init__(self, **settings, labels=labels, balance=state["_classes"] is not None)
+        vars(self).update({name: state[name] for name in ("_epoch", "_batch", "_begun", "_prefetch")})
 
     def _parse_balance(self, balance: bool | ArrayLike) -> NDArray | None:
         if balance is None or np.ndim(balance) == 0:

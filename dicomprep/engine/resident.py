@@ -34,6 +34,8 @@ class Resident(Cache):
         >>> images = dp.BatchTransform().cuda().gather(planes, [0, 5, 9])
     """
 
+    _planes: torch.Tensor
+
     def __init__(self, cache: Cache | PathLike, device: torch.device | str, rows: ArrayLike | None = None) -> None:
         cache = as_cache(cache)
         self.path = cache.path
@@ -45,7 +47,8 @@ class Resident(Cache):
     def refresh(self) -> None:
         """See what has been committed since, and copy the planes again."""
         super().refresh()
-        del self._planes  # first, so that the old and the new need not fit together
+        self._addresses = np.zeros(len(self), np.int64)  # freed first, so that old and new need not fit together
+        self._planes = self._planes.new_empty(0)
         self._copy_planes()
 
     def _copy_planes(self) -> None:

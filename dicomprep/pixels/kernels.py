@@ -200,9 +200,8 @@ def describe(plane: np.ndarray, top: int) -> tuple[int, int, int]:
     total = squares = clipped = 0
     for y in range(plane.shape[0]):
         line = plane[y]
-        line_total = line_clipped = line_squares = np.uint32(
-            0
-        )  # narrow sums are faster, and a line can't overflow them
+        # Narrow sums are faster, and a line can't overflow them.
+        line_total = line_clipped = line_squares = np.uint32(0)
         for x in range(line.size):
             value = np.uint32(line[x])
             line_total = np.uint32(line_total + value)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dicomprep.engine.transfer import Download
 from dicomprep.engine.words import to_words
+from dicomprep.errors import DicomprepError
 
 _MOST_CALLS = 32
 _ON_THE_HOST = {np.ndarray, int, float, bool, type(None)}
@@ -24,11 +25,12 @@ def on_card(value: object) -> bool:
 
 
 def any_on_card(values: Iterable[object]) -> bool:
-    """Whether any of the values, or of those in a dict among them, is a tensor on a card."""
+    """Whether any of the values, or of those in a dict or a list among them, is a tensor on a card."""
     for value in values:
-        if type(value) not in _ON_THE_HOST and (
-            any_on_card(value.values()) if isinstance(value, dict) else on_card(value)
-        ):
+        if type(value) in _ON_THE_HOST:
+            continue
+        inner = value.values() if isinstance(value, dict) else value if type(value) is list else None
+        if on_card(value) if inner is None else any_on_card(inner):
             return True
     return False
 
@@ -50,10 +52,10 @@ class Backlog:
 
     def put(self, function: Callable[..., None], arguments: Iterable[object], steps: int = 0) -> None:
         """Queue a call, with its arguments as they are now."""
+        if len(self.calls) >= _MOST_CALLS:
+            self._run_oldest()
         self.calls.append(_Call(function, [_snapshot(value) for value in arguments], steps, self._round))
         self.steps += steps
-        if len(self.calls) > _MOST_CALLS:
-            self._run_oldest()
 
     def next_round(self) -> None:
         while self.calls and self.calls[0].round < self._round:
@@ -67,7 +69,12 @@ class Backlog:
     def _run_oldest(self) -> None:
         call = self.calls.popleft()
         self.steps -= call.steps
-        call.function(*map(_arrived, call.arguments))
+        try:
+            call.function(*map(_arrived, call.arguments))
+        except DicomprepError as error:
+            raise type(error)(
+                f"An earlier call, whose tensors were still on the card, is left out: {error} Repeat the present one."
+            ) from error
 
 
 def _snapshot(value: object) -> object:

@@ -51,9 +51,8 @@ class Intake:
         if any_on_card((index, values)):
             self._backlog.put(function, [index, values])
         else:
-            if self._backlog.calls and any(
-                not call.steps for call in self._backlog.calls
-            ):  # an earlier update must not undo this one
+            # An earlier update must not undo this one.
+            if self._backlog.calls and any(not call.steps for call in self._backlog.calls):
                 self._backlog.run_all()
             function(index, values)
 

@@ -82,6 +82,9 @@ class Sampler:
                 last_extras[name] = array[last]
         if details:
             extras |= _details(held.store, frames, warp, index, extras)
+        if held.agents:  # shaped like the rewards, so that one formula gives the targets
+            discount = discount[:, None].repeat(held.agents, axis=1)
+            terminated = terminated[:, None].repeat(held.agents, axis=1)
         steps = [held.fields.arrays[ACTION][slots], reward, discount, terminated]
         if mask.ndim == 2:
             steps = [_fold(values, mask) for values in steps]

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -95,9 +95,8 @@ class Transitions:
         if (tail := self._resetting.get(step.env)) is None:
             return False
         serial, frame = tail
-        return serial < self.ring.added - self.ring.capacity or self.store.equals(
-            frame, self.store.accept(step.obs, "obs")
-        )
+        is_gone = serial == NONE or serial < self.ring.added - self.ring.capacity
+        return is_gone or self.store.equals(frame, self.store.accept(step.obs, "obs"))
 
     def _check(self, step: Step, like: _Checked | None) -> _Checked:
         obs = self.store.accept(step.obs, "obs", like.obs if like else None)
@@ -202,7 +201,8 @@ class Transitions:
             self._sequences.refresh(slots[slots != NONE])
 
     def update_extras(self, index: object, extras: Mapping[str, object]) -> None:
-        self.fields.overwrite(self.slots_of(index), extras)
+        if self.ring.added or not self.cleared:  # after `clear`, not even the names are known
+            self.fields.overwrite(self.slots_of(index), extras)
 
     def emptied(self, n_step: int) -> "Transitions":
         """An empty successor, which takes over the store's memory and goes on counting."""
@@ -210,7 +210,12 @@ class Transitions:
         priorities = self.priorities and Priorities(ring.capacity, self.priorities.alpha, self.priorities.beta)
         empty = Transitions(ring, self.store, priorities, self.agents, n_step)
         empty.cleared = self.cleared + self.ring.added
+        empty.expect_resets(self._resetting)
         return empty
+
+    def expect_resets(self, envs: Iterable[int]) -> None:
+        """Take the next vector step of these environments for a reset, whatever it shows."""
+        self._resetting = dict.fromkeys(envs, NO_TAIL)
 
     def save(self, writer: Writer) -> None:
         ring = self.ring

@@ -11,7 +11,7 @@ from benchmarks.synthetic import write_cache
 from dicomprep import machine
 from dicomprep.engine import staging, transfer
 from dicomprep.replay.stores import views
-from tests.builders import ROOT, noise, python
+from tests.builders import ROOT, cached, dicom, noise, python, write
 from tests.engine.test_backends import needs_triton
 from tests.stacks import SmoothStack
 
@@ -122,3 +122,23 @@ def test_torchs_default_device_does_not_move_host_memory(cache, default):
         assert transfer.host_buffer([4], torch.uint8, transfer.CPU).is_cpu
         assert torch.equal(torch.cat(buffer.sample(1)[0:4:3]), expected)
         assert torch.equal(next(iter(dp.Loader(cache, 2, transform=transform))).images, expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_buffers_copy_follows_a_refreshed_cache(tmp_path, device):
+    cache = cached(write(tmp_path / "in/0", dicom(noise(0))), tmp_path / "cache")
+    buffer = dp.ReplayBuffer(9, cache=cache, device=device)
+    if device == "cpu":
+        buffer._held.store._source = dp.Resident(cache, "cpu")
+    cached(write(tmp_path / "in/1", dicom(noise(1))), cache.path)
+    cache.refresh()
+    buffer.add(dp.View(0), 0, 0, dp.View(1), False)
+    assert np.array_equal(buffer.sample(1).next_obs[0].cpu(), cache[1])
+
+
+def test_a_resident_whose_refresh_was_refused_is_empty(cache, monkeypatch):
+    planes = dp.Resident(cache, "cpu")
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    with pytest.raises(dp.DicomprepError, match="is free"):
+        planes.refresh()
+    assert len(planes.rows) == 0

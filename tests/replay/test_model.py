@@ -130,8 +130,9 @@ class Scenario:
         assert np.array_equal(batch.obs[at].cpu().numpy(), step.observed[0].cpu().numpy())
         assert batch.action[at].tolist() == step.action.tolist()
         assert batch.reward[at].tolist() == pytest.approx(sum(0.9**k * s.reward for k, s in enumerate(taken)), abs=1e-5)
-        assert batch.discount[at].item() == pytest.approx(0 if taken[-1].terminated else 0.9 ** len(taken))
-        assert batch.terminated[at] == taken[-1].terminated
+        discount = 0 if taken[-1].terminated else 0.9 ** len(taken)
+        assert batch.discount[at].tolist() == pytest.approx(self.own([discount] * 2))
+        assert batch.terminated[at].tolist() == self.own([taken[-1].terminated] * 2)
         assert (batch.extras["serial"][at], batch.last_extras["serial"][at]) == (step.serial, taken[-1].serial)
         assert (batch.extras["state"][at], batch.extras["index"][at]) == (step.state, step.serial)
         if self.kind == "views":

@@ -141,3 +141,40 @@ def test_actors_add_while_a_batch_is_rendered_and_do_not_change_it(monkeypatch):
 
     monkeypatch.setattr(cpu, "run", overwritten_meanwhile)
     assert (buffer.sample(4).obs == 1).all() and len(buffer) == 2
+
+
+def test_a_reset_that_follows_clear_is_no_transition(tmp_path):
+    frames = [np.full((1, 2, 2), number, np.uint8) for number in range(4)]
+    buffer = dp.ReplayBuffer(9)
+    buffer.add_vector(frames[0], [0], [1.0], frames[1], [True], extras={"state": [0.0]})
+    buffer.clear()
+    buffer.update_extras([0], {"state": [1.0]})
+    buffer.save(tmp_path / "replay.npz")
+    for each in (buffer, dp.ReplayBuffer.load(tmp_path / "replay.npz")):
+        each.add_vector(frames[1], [0], [0.0], frames[2], [False])
+        each.add_vector(frames[2], [0], [1.0], frames[3], [False])
+        assert len(each) == 1 and each.sample(1).obs.unique().tolist() == [2]
+
+
+def test_one_formula_gives_the_targets_of_several_agents():
+    planes = np.zeros((2, 2, 2), np.uint8)
+    buffer = dp.ReplayBuffer(9, gamma=0.5, agents=2)
+    buffer.add(planes, [0, 0], [1.0, 2.0], planes, True)
+    buffer.add(planes, [0, 0], [3.0, 4.0], planes, False)
+    batch = buffer.take([0, 1])
+    assert (batch.reward + batch.discount * torch.full((2, 2), 10)).tolist() == [[1, 2], [8, 9]]
+
+
+class OnCard(torch.Tensor):
+    is_cpu = False
+
+
+def test_an_error_of_a_call_on_the_card_names_that_call():
+    planes = np.zeros((2, 2, 2), np.uint8)
+    buffer = dp.ReplayBuffer(9, agents=2)
+    rewards = [torch.tensor(value).as_subclass(OnCard) for value in (1.0, np.nan)]
+    buffer.add(planes, [0, 0], rewards, planes, True)
+    buffer.add(planes, [0, 0], [1.0, 2.0], planes, True)
+    with pytest.raises(dp.DicomprepError, match="An earlier call.*finite"):
+        buffer.sample(1)
+    assert buffer.sample(1).reward.tolist() == [[1, 2]]

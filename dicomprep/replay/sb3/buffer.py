@@ -35,7 +35,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         n_envs: How many environments add to it.
         optimize_memory_usage: Has no effect, since each frame is stored once anyway.
         handle_timeout_termination: Tell truncation from termination.
-        n_steps: How many steps a transition spans; by default the algorithm's.
+        n_steps: How many steps a transition spans. The algorithm ignores its own `n_steps` for a custom buffer.
         gamma: Their discount; by default the algorithm's.
         history: The number of frames that a frame-stacking wrapper puts along the observations' first axis.
         prioritized: Sample by priority. `PrioritizedDQN` sets this.
@@ -58,14 +58,14 @@ class PlaneBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int | None = None,
+        n_steps: int = 1,
         gamma: float | None = None,
         history: int = 1,
         prioritized: bool = False,
         alpha: float = 0.6,
         directory: str | None = None,
     ) -> None:
-        n_steps, gamma = _returns(n_steps, gamma)
+        gamma = _settle_gamma(whole("n_steps", n_steps), gamma)
         shape = observation_space.shape or ()
         if whole("history", history) > 1 or not holds_planes(observation_space) or len(shape) > 3:
             self._packing = Packing(observation_space, history)
@@ -146,8 +146,8 @@ class PlaneBuffer(buffers.ReplayBuffer):
         return words if words.dtype == torch.uint8 else to_float(words)
 
 
-def _returns(n_steps: int | None, gamma: float | None) -> tuple[int, float | None]:
-    """Settle `n_steps` and `gamma`. An algorithm passes neither to a custom buffer, so look for it among callers."""
+def _settle_gamma(n_steps: int, gamma: float | None) -> float | None:
+    """The discount of n-step returns. An algorithm passes none to a custom buffer, so look for it among callers."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
         frame = frame.f_back
@@ -159,9 +159,8 @@ def _returns(n_steps: int | None, gamma: float | None) -> tuple[int, float | Non
                 "discounts the returns. Leave it out, and the algorithm's is used.",
                 stacklevel=3,
             )
-        n_steps = n_steps or algorithm.n_steps
         if gamma is None and n_steps > 1:
             gamma = algorithm.gamma
-    if n_steps not in (None, 1) and gamma is None:
+    if n_steps > 1 and gamma is None:
         raise SettingError("n_steps needs gamma beside it, for a buffer that no algorithm makes.")
-    return n_steps or 1, gamma
+    return gamma

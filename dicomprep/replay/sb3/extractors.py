@@ -31,6 +31,8 @@ Settings = BatchTransform | dict[str, Any] | None
 class _Extractor(BaseFeaturesExtractor):
     """Makes model input of the image in an observation. The rest of a `Dict` is flattened and follows its features."""
 
+    _cache: Cache | None = None  # pickles of version 0.1 lack it
+
     def __init__(
         self,
         observation_space: spaces.Space,

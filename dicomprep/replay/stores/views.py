@@ -53,14 +53,14 @@ class ViewStore(Store[Checked]):
     def _use(self, cache: Cache) -> None:
         """Render from a copy on the device where that fits, and else through staging."""
         self.cache = cache
-        source: PlaneSource = cache
+        self._snapshot = cache.snapshot
+        self._source: PlaneSource = cache  # frees an earlier copy first
         if self._device.type != "cpu" and not (isinstance(cache, Resident) and cache.device == self._device):
             free = free_bytes(self._device)
             if free is None or len(cache.rows) * plane_bytes(cache.recipe) <= _SHARE_OF_DEVICE * free:
-                source = Resident(cache, self._device, cache.rows)
+                self._source = Resident(cache, self._device, cache.rows)
             else:
-                source = Staging(cache, self._device)
-        self._source = source
+                self._source = Staging(cache, self._device)
 
     def __str__(self) -> str:
         return f"views at {self.size}"
@@ -81,6 +81,8 @@ class ViewStore(Store[Checked]):
         return row, numbers
 
     def _check_row(self, row: object, name: str) -> int:
+        if self.cache.snapshot is not self._snapshot:  # the user has refreshed it
+            self._use(self.cache)
         if type(row) is int and self.cache.has_row(row):
             return row
         if isinstance(row, int | np.integer) and row >= len(self.cache):
@@ -95,7 +97,6 @@ class ViewStore(Store[Checked]):
         now = Cache(self.cache.path)
         old, new = ({part.file for part in cache.snapshot.manifest.shards} for cache in (self.cache, now))
         if old < new and not isinstance(self.cache, Resident):
-            self._source = now  # frees the device first
             self._use(now)
 
     def _check_box(self, view: View) -> tuple[float, ...]:
