@@ -1,5 +1,6 @@
 """Turning a transform's settings into warps and plans. The transform, the loader and replay all plan through here."""
 
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -38,6 +39,8 @@ class Planner(NamedTuple):
         return bool(self.size or self.crop or self.augment)
 
     def check_recipe(self, recipe: Recipe) -> None:
+        if self.slices and any(self.slices):
+            warn_if_unaligned(recipe)
         if self.windows and recipe.window != self.windows.units:
             mend = f" Give the transform units={recipe.window!r}." if recipe.window in UNITS else ""
             raise SettingError(
@@ -123,6 +126,16 @@ class Planner(NamedTuple):
             boxes = boxes + (places[:, warps.BOX] - (0, 0, *shape[::-1])) * zoom
         places[:, warps.BOX] = boxes
         return Plan(planes, plan.size, plan.tones, Crops(places, crops.bends), plan.effects)
+
+
+def warn_if_unaligned(recipe: Recipe) -> None:
+    """Warn where the planes of a stack are about to be laid on one another, but may not line up."""
+    if recipe.trim or recipe.flip != "none":
+        warnings.warn(
+            "This cache's trim or flip was settled for each slice by itself, so the slices of a stack may not line up. "
+            "Ingest without them, or use dp.Patches, which places each slice in the patient.",
+            stacklevel=2,
+        )
 
 
 @lru_cache(maxsize=64)

@@ -113,4 +113,16 @@ def _source_images(cache: Cache, records: list[Record], options: dict[str, objec
             found[key].setdefault(keyword, None)
         if record["position"]:
             found[key].setdefault("SliceThickness", 1.0)
+        _share_geometry(found[key])
     return {key: found[key] for key in wanted}
+
+
+def _share_geometry(image: pydicom.Dataset) -> None:
+    """Some scanners repeat in each frame what highdicom looks for among the shared groups."""
+    frames = image.get("PerFrameFunctionalGroupsSequence")
+    shared = image.get("SharedFunctionalGroupsSequence")
+    if not frames or not shared:
+        return
+    for keyword in ("PixelMeasuresSequence", "PlaneOrientationSequence"):
+        if keyword in frames[0] and all(frame.get(keyword) == frames[0].get(keyword) for frame in frames):
+            shared[0][keyword] = frames[0][keyword]

@@ -1,12 +1,14 @@
 """Pairing the lines of a table with the rows of a cache."""
 
+import posixpath
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.keys import Key, rows_by_key, spell
+from dicomprep.labels.keys import Key, rows_by_key, spell, without_suffix
 from dicomprep.labels.tables import Table, encoding_hint, unclosed_quote
 from dicomprep.text import printable
 
@@ -54,6 +56,7 @@ class Matching:
         self._check_quotes(table)
         self.table = self._without_footer(table)
         self.keys = self._keys_of(self.table)
+        self._check_folders()
         self.suffixes = [cell.rpartition(separator)[2] for cell in self.table.column(self._key[0])] if separator else []
         self.unmatched = list(dict.fromkeys(", ".join(key) for key in self.keys if key not in self._known))
 
@@ -63,7 +66,18 @@ class Matching:
             first = [cell.rpartition(self._separator)[0] or cell for cell in first]
         if self._prefix:
             first = [cell.replace("\\", "/").removeprefix(self._prefix).lstrip("/") for cell in first]
-        return [tuple(map(spell, self.on, cells)) for cells in zip(first, *others, strict=True)]
+        keys = [tuple(map(spell, self.on, cells)) for cells in zip(first, *others, strict=True)]
+        return self._under_any_suffix(keys) if self.on == ["path"] else keys
+
+    def _under_any_suffix(self, keys: list[Key]) -> list[Key]:
+        """Annotators often work on pictures, so a/1.png names a/1.dcm if no other file is called a/1."""
+        if all(key in self._known for key in keys):
+            return keys
+        namesakes = defaultdict(list)
+        for known in self._known:
+            namesakes[without_suffix(known[0])].append(known)
+        found = (namesakes.get(without_suffix(key[0]), []) for key in keys)
+        return [own[0] if len(own) == 1 else key for key, own in zip(keys, found, strict=True)]
 
     def _check_quotes(self, table: Table) -> None:
         """Two stray quotes make valid CSV of the lines between them, which then show by their keys."""
@@ -73,6 +87,19 @@ class Matching:
                 first, *rest = re.split(r"[,;\t|]", line)
                 if rest and (spell(self.on[0], first),) in self._known:
                     raise unclosed_quote(table.at(record))
+
+    def _check_folders(self) -> None:
+        """Files of one name in different folders, as of two patients, must not be taken for one."""
+        if self.on != ["stem"]:
+            return
+        first: dict[Key, str] = {}
+        for key, cell in zip(self.keys, self.table.column(self._key[0]), strict=True):
+            path = spell("path", cell)
+            if key in self._known and posixpath.dirname(first.setdefault(key, path)) != posixpath.dirname(path):
+                raise DicomprepError(
+                    printable(f"{self.table.origin} names {first[key]!r} and {path!r}, which have one stem. ")
+                    + "Pass on='path'."
+                )
 
     def _without_footer(self, table: Table) -> Table:
         keys = self._keys_of(table)

@@ -117,6 +117,8 @@ def try_copy(model: nn.Module, channels: int, size: tuple[int, int]) -> tuple[nn
 
 def unpack(state: State, about: dict[str, Any], given: nn.Module | None, path: PathLike) -> nn.Module:
     """The network that `pack` described. `given` is filled in place of a new one."""
+    if given is not None and not isinstance(given, nn.Module):
+        raise SettingError(f"model must be a torch.nn.Module, not {type(given).__name__}. Call what builds it.")
     network = about.get("network")
     try:
         if given is None and network is None:

@@ -6,7 +6,7 @@ from PIL import Image
 
 import dicomprep as dp
 from tests.annotations import SHAPE
-from tests.builders import cached, column, tree
+from tests.builders import CORPUS, cached, column, needs_corpus, tree
 from tests.stacks import SmoothStack
 
 NAMES = ["Leber ü", "../=x"]
@@ -89,3 +89,13 @@ def test_mistakes_write_nothing(study, tmp_path, rows, masks, name, message):
     with pytest.raises(dp.DicomprepError, match=message):
         dp.export_masks(study, rows, masks, tmp_path / name)
     assert not tree(tmp_path)
+
+
+@needs_corpus
+def test_a_seg_of_an_enhanced_file_with_its_spacing_in_each_frame(tmp_path):
+    cache = cached(CORPUS / "series/mr_enhanced_4d", tmp_path / "cache", dp.Recipe(32))
+    rows = cache.stacks()[0].rows
+    masks = np.zeros((len(rows), 1, 32, 32), bool)
+    masks[1, 0, 8:16, 12:20] = True
+    dp.export_masks(cache, rows, masks, tmp_path / "seg.dcm")
+    assert np.array_equal(dp.join_masks(cache, tmp_path / "seg.dcm").take(rows), masks)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.batches.planner import Planner
 from dicomprep.batches.samples.base import Drawn, Rows, Samples
 from dicomprep.engine.transfer import Parcel
 from dicomprep.errors import DicomprepError, SettingError
@@ -33,9 +34,10 @@ class Labelling:
         self._parts: dict[str | None, Masks | Boxes | NDArray] = {}
         for name, part in by_name(labels).items():
             if isinstance(part, Masks | Boxes):
-                if (lacking := np.setdiff1d(samples.rows, part.rows)).size:
+                if (lacking := np.setdiff1d(samples.needed(Planner()), part.rows)).size:
                     raise DicomprepError(
-                        f"Row {lacking[0]} was never annotated. Keep to the rows of the masks or boxes."
+                        f"Row {lacking[0]} was never annotated. Keep to the rows of the masks or boxes, and for "
+                        "patches and slabs to stacks that are annotated throughout."
                     )
                 self._parts[name] = part
             elif self._named and np.shape(getattr(part, "values", part))[1:][-2:] == samples.cache.recipe.shape:  # type: ignore[arg-type]
@@ -80,6 +82,6 @@ def per_sample(samples: Samples, values: NDArray) -> NDArray:
         place = differs.argmax()
         raise DicomprepError(
             f"Rows {samples.rows[firsts[samples.owners[place]]]} and {samples.rows[place]} are in one sample, but "
-            "their labels differ. Join the labels at the sample's level, as with on='series_uid' or on='study_uid'."
+            "their weights or labels differ. Join labels at the sample's level, as with on='series_uid'."
         )
     return values[firsts][samples.units]

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.batches.planner import Planner
+from dicomprep.batches.planner import Planner, warn_if_unaligned
 from dicomprep.batches.samples.base import (
     Drawn,
     Maker,
@@ -52,6 +52,7 @@ class Slices(Sample):
         whole("slab", self.slab)
 
     def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+        warn_if_unaligned(cache.recipe)
         return _SliceSamples(self, cache, rows)
 
 

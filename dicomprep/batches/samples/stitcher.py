@@ -80,6 +80,8 @@ class Stitcher:
         Args:
             stack: One of `cache.stacks()`.
         """
+        if not isinstance(stack, Stack):
+            raise SettingError(f"stack must be one of cache.stacks(), not {stack!r}.")
         sums, affine = self._sums.get(stack.rows[0]) or Volume(np.zeros((1, 1)), np.eye(4))
         if not sums[-1].all():
             raise DicomprepError(f"Some patches of the stack of row {stack.rows[0]} have not been added.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, cause
+from dicomprep.labels.keys import spell
 from dicomprep.labels.tables import Table
 from dicomprep.text import read_text
 
@@ -21,16 +22,16 @@ def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tup
     origin = "The COCO data" if isinstance(source, Mapping) else str(source)
     try:
         content = source if isinstance(source, Mapping) else json.loads(read_text(Path(source).expanduser(), encoding))
-        categories = {entry["id"]: str(entry["name"]) for entry in content.get("categories", ())}
+        categories = {int(entry["id"]): spell("name", entry["name"]) for entry in content.get("categories", ())}
         images = {
             image["id"]: [str(image[KEY]), str(image.get("height") or ""), str(image.get("width") or "")]
             for image in content["images"]
         }
         records = list(enumerate(images.values(), 1))
         for number, annotation in enumerate(content["annotations"], 1):
-            category = annotation.get("category_id", "box")
+            category = int(annotation["category_id"]) if "category_id" in annotation else None
             x, y, width, height = map(str, annotation["bbox"])
-            label = categories.get(category, str(category))
+            label = "box" if category is None else categories.get(category, str(category))
             records.append((number, [*images[annotation["image_id"]], label, x, y, width, height]))
     except KeyError as error:
         raise DicomprepError(f"{origin} is not whole COCO data: it lacks the entry or the image {error}.") from error

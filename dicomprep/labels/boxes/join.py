@@ -1,5 +1,6 @@
 """Joining boxes, which are given in source pixels, to the planes of a cache."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -21,6 +22,7 @@ from dicomprep.text import count, printable
 
 #: By the name of the third column.
 _FORMATS = {"w": "xywh", "width": "xywh", "xmax": "xyxy", "maxx": "xyxy", "x2": "xyxy", "x1": "xyxy", "right": "xyxy"}
+_CENTRE = re.compile("center|centre|^cx$|^xc$")
 
 
 def join_boxes(
@@ -84,6 +86,8 @@ def join_boxes(
 
 def _corners(table: Table, columns: Sequence[str], format: str | None) -> NDArray[np.float64]:
     """Each record's box as x0, y0, x1, y1, or NaN where it has none."""
+    if _CENTRE.search(plain_name(columns[0])):
+        raise SettingError(f"{columns[0]!r} is a box's centre. Give its top left corner, as in x_center - width / 2.")
     format = format or _FORMATS.get(plain_name(columns[2]))
     if format is None:
         raise SettingError(f"Can't tell what the columns {list(columns)} hold. Pass format='xywh' or 'xyxy'.")
@@ -94,6 +98,8 @@ def _corners(table: Table, columns: Sequence[str], format: str | None) -> NDArra
     for record in np.flatnonzero(~empty & ~(boxes[:, 2:] > boxes[:, :2]).all(axis=1)).tolist():
         problem = "lacks some of its numbers" if np.isnan(boxes[record]).any() else f"has no area as {format}"
         raise DicomprepError(f"{table.at(record)}: the box {problem}. For an image without one, leave all four empty.")
+    if not empty.all() and np.nanmax(boxes) <= 1:
+        raise DicomprepError(f"The boxes of {table.origin} all lie between 0 and 1. Give them in source pixels.")
     return boxes
 
 

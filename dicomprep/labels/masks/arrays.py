@@ -18,6 +18,8 @@ def as_masks(
             f"Masks must be numbers on the cache's planes, of shape {(rows, 'classes', *shape)} or {(rows, *shape)}, "
             f"not {array.dtype} of shape {array.shape}. Undo a transform's crop or size with its warp's inverse()."
         )
+    if array.max(initial=0) == 255 and np.isin(array, (0, 255)).all():  # as pictures have them
+        array = array > 0
     top = 1 if array.ndim == 4 else len(names) if names is not None else max(int(np.nanmax(array, initial=0)), 1)
     if array.dtype != bool and not np.isin(array, np.arange(top + 1)).all():
         raise SettingError(

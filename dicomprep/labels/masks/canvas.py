@@ -19,6 +19,7 @@ class Canvas:
     """Masks by row and class, at the size of their sources. What is drawn twice unites."""
 
     def __init__(self) -> None:
+        self.names_its_patient: bool | None = None  #: whether its file's path does, where only that can tell
         self.records: dict[int, Record] = {}  #: of the annotated rows
         self.pieces: dict[tuple[int, str], list[Piece]] = {}
 

@@ -27,6 +27,13 @@ class Misfit(DicomprepError):
     """A mask file can't be placed. The message is a clause that says why."""
 
 
+class OfOtherRows(Misfit):
+    """A mask file is of images that `rows=` leaves out, which in a folder is no fault."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"it is of {path}, which is not among rows=")
+
+
 class PlacedStack:
     """The source frames of one stack in the patient."""
 
@@ -78,9 +85,16 @@ class Catalogue:
 
     def __init__(self, cache: Cache, rows: NDArray[np.int64]) -> None:
         self.cache = cache
+        self._count = len(np.unique(rows))
         records = cache.columns(*_COLUMNS).take(rows).to_pylist()
         self.records = {record["row"]: record for record in records if record["modality"] not in _NOT_IMAGES}
         self._keys: dict[str, dict[Key, list[int]]] = {}
+
+    @cached_property
+    def whole(self) -> "Catalogue":
+        """All rows of the cache. A file's owner is sought among those, or it could pass for another's."""
+        rows = self.cache.rows
+        return self if self._count == len(rows) else Catalogue(self.cache, rows)
 
     def named(self, on: str, name: str) -> list[Record]:
         """The records of the rows that `join_labels` would find under one key."""

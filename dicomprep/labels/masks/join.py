@@ -14,7 +14,7 @@ from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.classes import Choice, Classes, several
 from dicomprep.labels.masks.arrays import as_masks
 from dicomprep.labels.masks.canvas import Canvas
-from dicomprep.labels.masks.catalogue import Catalogue, Misfit
+from dicomprep.labels.masks.catalogue import Catalogue, Misfit, OfOtherRows
 from dicomprep.labels.masks.run_lengths import read_run_lengths
 from dicomprep.labels.masks.store import Masks, Piece
 from dicomprep.labels.matching import Columns
@@ -53,7 +53,7 @@ def join_masks(
         rows: The rows that the masks may belong to; by default all.
         format: Of run lengths: "siim" or "kaggle". It is needed where they read both ways.
         on: For run lengths, as for `join_labels`; by default "stem" or "sop_uid", whichever matches.
-        key: For run lengths, the column that names the image; by default the first.
+        key: For run lengths, the column that names the image; by default ImageId or the like, or else the first.
         column: The column of run lengths; by default EncodedPixels or the like, or else the last.
         label: The column of their classes; by default ClassId or class, if there is one.
         encoding: As for `join_labels`.
@@ -107,21 +107,35 @@ def _from_files(paths: list[Path], catalogue: Catalogue, classes: Classes, notes
     for given in paths:
         in_folder = given.is_dir()
         base = given.resolve().parent if in_folder else given.absolute().parent.parent.parent
+        drawn = []
         for path in files_in(given, catalogue) if in_folder else [given.absolute()]:
             own: list[str] = []
             try:
-                canvas.add(read_file(path, path.relative_to(base), catalogue, classes, own))
-                notes += [f"{path}: {note}." for note in own]
+                drawn.append((path, read_file(path, path.relative_to(base), catalogue, classes, own), own))
             except Misfit as misfit:
                 if not in_folder:
                     raise DicomprepError(printable(f"Can't place the mask {given}: {misfit}.")) from misfit
-                if not isinstance(misfit, NoMask):
+                if not isinstance(misfit, NoMask | OfOtherRows):
                     misfits.append(f"{path} is left out: {misfit}.")
+        # Where a patient's files say whose they are, one that doesn't is most likely of a patient who isn't cached.
+        named = {_patient(part): path for path, part, _ in drawn if part.names_its_patient}
+        for path, part, own in drawn:
+            if part.names_its_patient is False and (rival := named.get(_patient(part))):
+                misfits.append(f"{path} is left out: it fits the images that {rival} is named after.")
+            else:
+                canvas.add(part)
+                notes += [f"{path}: {note}." for note in own]
     if not canvas.records:
         found = f"Of its {count(len(misfits), 'mask file')}, {misfits[0]}" if misfits else "It holds no mask file."
         raise DicomprepError(printable(f"No mask of {paths[0]} could be placed. {found}"))
     notes[:0] = misfits
     return canvas
+
+
+def _patient(canvas: Canvas) -> tuple[str | None, ...]:
+    """What tells the patient of one file's canvas from others."""
+    record = next(iter(canvas.records.values()))
+    return (record["patient_id"],) if record["patient_id"] else (record["study_uid"], os.path.dirname(record["path"]))
 
 
 def _from_array(cache: Cache, rows: np.ndarray, array: ArrayLike, names: Choice) -> Masks:

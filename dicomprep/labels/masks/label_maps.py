@@ -1,7 +1,7 @@
 """Label maps in NIfTI, NRRD and MetaImage files. They have no UIDs, so only their grids and names tell their series."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from dicomprep.labels.classes import Classes
 from dicomprep.labels.keys import spell
 from dicomprep.labels.masks.canvas import Canvas
-from dicomprep.labels.masks.catalogue import Catalogue, Misfit, PlacedStack
+from dicomprep.labels.masks.catalogue import Catalogue, Misfit, OfOtherRows, PlacedStack
 from dicomprep.readers.volumes import VolumeImage
 from dicomprep.space import raster
 from dicomprep.space.patient import Floats, source_placement
 from dicomprep.space.raster import Mask
 
 _MOST_LABELS = 400
+_IDS = ("series_uid", "study_uid", "patient_id")
 _ON_GRID = 0.05  # of a voxel
 
 
@@ -35,6 +36,9 @@ def read_label_map(image: VolumeImage, name: Path, catalogue: Catalogue, classes
         raise Misfit("it has two dimensions, and so no place in the patient; save it as PNG")
     stacks = _own_stacks(catalogue, affine, image.volumes.shape[1:4], name)
     canvas = Canvas()
+    canvas.names_its_patient = _names_of(stacks[0], name.as_posix()) > 0
+    if not canvas.names_its_patient and not _shares_grid(stacks[0], affine) and catalogue.whole is catalogue:
+        notes.append(f"it is put on the series of {stacks[0].first['path']} by overlap alone, so check that")
     for stack in stacks:
         canvas.annotate(stack.records)
     found = drawn = False
@@ -70,10 +74,28 @@ def _structures(image: VolumeImage) -> Iterator[tuple[str, str, Mask]]:
 
 
 def _own_stacks(catalogue: Catalogue, affine: Floats, shape: tuple[int, ...], name: Path) -> list[PlacedStack]:
-    """Narrow the stacks down: by IDs in the name, by the grid, and last by folders' names."""
-    text = "/".join(name.parts)
-    stacks = catalogue.stacks
-    for column in ("series_uid", "study_uid", "patient_id"):
+    """The stacks that a file is drawn on."""
+    roots = catalogue.cache.sources
+    stacks = _narrowed(catalogue.whole.stacks, roots, affine, shape, name)
+    if catalogue.whole is not catalogue:
+        patients = {stack.first["patient_id"] for stack in stacks}
+        if not (chosen := [stack for stack in catalogue.stacks if stack.first["patient_id"] in patients]):
+            raise OfOtherRows(stacks[0].first["path"])
+        stacks = _narrowed(chosen, roots, affine, shape, name)
+    if other := next((stack for stack in stacks if stack.frame != stacks[0].frame), None):
+        raise Misfit(
+            f"it fits several series, such as those of {stacks[0].first['path']} and {other.first['path']}; name it "
+            "after its Patient ID, its series' UID or its series' folder, or choose with rows="
+        )
+    return stacks
+
+
+def _narrowed(
+    stacks: list[PlacedStack], roots: Sequence[str], affine: Floats, shape: tuple[int, ...], name: Path
+) -> list[PlacedStack]:
+    """Narrow some stacks down: by IDs in the name, by the grid, and last by folders' names."""
+    text = name.as_posix()
+    for column in _IDS:
         stacks = [stack for stack in stacks if _mentions(text, stack.first[column], 3)] or stacks
     if not stacks:
         raise Misfit("it matches no series: no image of the cache has a place in the patient")
@@ -82,19 +104,16 @@ def _own_stacks(catalogue: Catalogue, affine: Floats, shape: tuple[int, ...], na
     if not stacks:
         raise Misfit("it matches no series: it lies outside the images")
     stacks = [stack for stack in stacks if _shares_grid(stack, affine)] or stacks
-    roots = catalogue.cache.sources
-    folders = [{*Path(s.first["path"]).parts[:-1], Path(roots[s.first["source"]]).name} for s in stacks]
-    scores = [
-        sum(_mentions(text, word, 1) for word in (*own, spell("stem", stack.first["path"]), stack.first["patient_id"]))
-        for stack, own in zip(stacks, folders, strict=True)
-    ]
-    stacks = [stack for stack, score in zip(stacks, scores, strict=True) if score == max(scores)]
-    if other := next((stack for stack in stacks if stack.frame != stacks[0].frame), None):
-        raise Misfit(
-            f"it fits several series, such as those of {stacks[0].first['path']} and {other.first['path']}; name it "
-            "after its Patient ID, its series' UID or its series' folder, or choose with rows="
-        )
-    return stacks
+    scores = [_names_of(stack, text) + _mentions(text, Path(roots[stack.first["source"]]).name, 1) for stack in stacks]
+    best = max(scores)
+    return [stack for stack, score in zip(stacks, scores, strict=True) if score == best]
+
+
+def _names_of(stack: PlacedStack, text: str) -> int:
+    """How many of a stack's IDs and folders, and its file's stem, a path mentions."""
+    first = stack.first
+    words = [*set(Path(first["path"]).parts[:-1]), spell("stem", first["path"]), *(first[column] for column in _IDS)]
+    return sum(_mentions(text, word, 1) for word in words)
 
 
 def _mentions(text: str, word: str | None, shortest: int) -> bool:

@@ -11,7 +11,7 @@ from dicomprep.cache.schema import Record
 from dicomprep.labels.classes import Classes
 from dicomprep.labels.keys import spell, without_suffix
 from dicomprep.labels.masks.canvas import Canvas, source_shape
-from dicomprep.labels.masks.catalogue import Catalogue, Misfit
+from dicomprep.labels.masks.catalogue import Catalogue, Misfit, OfOtherRows
 from dicomprep.labels.masks.label_maps import labels_in
 from dicomprep.space.raster import Mask
 
@@ -24,6 +24,7 @@ def read_picture(path: Path, name: Path, catalogue: Catalogue, classes: Classes)
     """Draw the chosen values. `name` is the part of the file's path that may say whose it is."""
     records = _own_records(catalogue, name)
     canvas = Canvas()
+    canvas.names_its_patient = _common_folders(Path(records[0]["path"]), name) > 0
     with Image.open(path) as picture:
         if getattr(picture, "n_frames", 1) != len(records):
             raise Misfit(f"{records[0]['path']} has {len(records)} frames; name each mask like a.frame0.png")
@@ -44,11 +45,16 @@ def _own_records(catalogue: Catalogue, name: Path) -> list[Record]:
     whole = spell("stem", name.name)
     stem, frame = match.groups() if (match := _FRAME.fullmatch(whole)) else (whole, None)
     stems = (spell("stem", stem), _ENDING.sub("", stem))
-    records = next(filter(None, (catalogue.named(on, text) for text in stems for on in ("stem", "sop_uid"))), None)
+    found = (catalogue.whole.named(on, text) for text in stems for on in ("stem", "sop_uid"))
+    records = next(filter(None, found), None)
     if not records:
         raise Misfit(f"it matches no image: none has the name or the SOP Instance UID {stem!r}")
     depths = [_common_folders(Path(without_suffix(record["path"])), name) for record in records]
-    records = [record for record, depth in zip(records, depths, strict=True) if depth == max(depths)]
+    best = max(depths)
+    owners = [record for record, depth in zip(records, depths, strict=True) if depth == best]
+    records = [record for record in owners if record["row"] in catalogue.records]
+    if not records:
+        raise OfOtherRows(owners[0]["path"])
     if len({(record["source"], record["path"]) for record in records}) > 1:
         raise Misfit(
             f"it fits several images, such as {records[0]['path']} and {records[-1]['path']}; mirror their folders"

@@ -22,6 +22,7 @@ from dicomprep.text import count
 
 FORMATS = ("siim", "kaggle")
 _COLUMNS = ("EncodedPixels", "rle", "rle_mask", "segmentation", "encoding", "pixels", "mask")
+_KEYS = ("ImageId", "id", "SOPInstanceUID", "file name", "file")
 _LABELS = ("ClassId", "class", "class_name")
 _RUNS = re.compile(r"-1|[\d\s]*")
 
@@ -43,7 +44,7 @@ def read_run_lengths(
 ) -> Canvas:
     table = _with_header(read_table(source, [column or "", *_COLUMNS, *likely_keys(on, key)], encoding, alone=True))
     column = column or next(filter(table.has, _COLUMNS), table.names[-1])
-    key = key or table.names[0]
+    key = key or next(filter(table.has, _KEYS), table.names[0])
     matching = Matching(catalogue.cache, table, on or _likeliest_on(table, key, catalogue), key)
     table = matching.table
     label = label or next(filter(table.has, _LABELS), None)

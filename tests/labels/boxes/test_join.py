@@ -80,3 +80,24 @@ def test_nothing_is_guessed(cache):
         dp.join_boxes(cache, coco(width=1024))
     with pytest.raises(dp.DicomprepError, match="Pass format="):
         dp.join_boxes(cache, {"file": ["a"], "a": [1], "b": [1], "c": [2], "d": [2]}, tuple("abcd"))
+
+
+def test_files_of_one_name_in_two_folders_stay_apart(study):
+    images = [{"id": number, "file_name": f"case{number}/1.png"} for number in (1, 2)]
+    content = {
+        "images": images,
+        "annotations": [{"image_id": 2, "category_id": "1", "bbox": [1, 2, 3, 4]}],
+        "categories": [{"id": 1, "name": " mass "}],
+    }
+    with pytest.raises(dp.DicomprepError, match="one stem. Pass on='path'"):
+        dp.join_boxes(study, content)
+    boxes = dp.join_boxes(study, content, on="path")
+    assert (boxes.names, boxes.rows.tolist()) == (["mass"], [1, 5])
+    assert [own.tolist() for own in boxes.take([1, 5])] == [[], [[1, 2, 4, 6]]]
+
+
+@pytest.mark.parametrize(("x", "side", "message"), [("x_center", 5, "centre"), ("x", 0.25, "between 0 and 1")])
+def test_yolo_boxes_are_not_taken_for_corners_in_pixels(cache, x, side, message):
+    columns = (x, *XYWH[1:])
+    with pytest.raises(dp.DicomprepError, match=message):
+        dp.join_boxes(cache, {"file": ["a"]} | {name: [side] for name in columns}, columns)

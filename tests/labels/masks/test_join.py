@@ -231,3 +231,30 @@ def test_islands_get_a_box_each(study):
     masks = dp.join_masks(study, labels, ["a"], rows=[8])
     assert sorted(masks.boxes().take([8])[0].tolist()) == [[0, 0, 3, 3], [8, 1, 9, 5]]
     assert masks.boxes(islands=False).take([8])[0].tolist() == [[0, 0, 9, 5]]
+
+
+@pytest.mark.parametrize("kind", ["nii", "png"])
+def test_another_patients_mask_never_lands_on_this_one(study, tmp_path, kind):
+    """Ann and Bob lie in the same place, and the patient of case3 is not in the cache."""
+    for number, mask in enumerate([BLOCK, ~BLOCK, ~BLOCK], 1):
+        (folder := tmp_path / f"case{number}").mkdir()
+        if kind == "nii":
+            label_map(folder / "mask.nii", mask.astype(np.uint8))
+        for k in range(SLICES * (kind == "png")):
+            save_picture(folder / f"{k}.png", mask[k])
+    with pytest.warns(UserWarning, match="case3.* is left out") as caught:
+        masks = dp.join_masks(study, tmp_path, rows=ANN)
+    assert np.array_equal(masks.take(ANN)[:, 0], BLOCK)
+    assert not any("case2" in str(warning.message) for warning in caught)
+    with pytest.raises(dp.DicomprepError, match="is of case2/.*not among rows="):
+        dp.join_masks(study, min((tmp_path / "case2").iterdir()), rows=ANN)
+
+
+def test_an_array_of_0_and_255_is_one_mask(study):
+    assert np.array_equal(dp.join_masks(study, BLOCK * np.uint8(255), rows=ANN).take(ANN), BLOCK[:, None])
+
+
+def test_patches_of_a_partly_annotated_stack_are_refused_at_once(study):
+    masks = dp.join_masks(study, BLOCK[:2], rows=[0, 1])
+    with pytest.raises(dp.DicomprepError, match="Row 2 .* annotated throughout"):
+        dp.Loader(study, labels=masks, sample=dp.Patches(4))
