@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import dicomprep as dp
-from benchmarks.floors import BATCH, against_the_floor, effort, fills, in_each_malloc_state, make_planes
-from benchmarks.harness import OURS, check_alike, compare, heading, line, race
+from benchmarks.floors import BATCH, compare_with_floors, effort, fills, in_each_malloc_state, make_planes
+from benchmarks.harness import OURS, check_alike, compare, heading, race
 from benchmarks.normalise import V2, with_v2
 from dicomprep.engine import threads
 
@@ -21,16 +21,14 @@ def host_time() -> None:
     compare("transform at 8", race({OURS: lambda: ours(batch), V2: lambda: with_v2(batch)}, 31, 300), 2)
 
 
-def transform(planes: np.ndarray, target: float | None, most_over_the_floor: float | None) -> None:
+def transform(planes: np.ndarray, most_over_the_floor: float | None) -> None:
     batch = torch.from_numpy(planes[:BATCH])
     ours = dp.BatchTransform()
     side = planes.shape[-1]
     check_alike(V2, with_v2(batch), ours(batch), 1e-6)
     floors = fills(1, side)
     timings = race({OURS: lambda: ours(batch), V2: lambda: with_v2(batch), **floors}, **effort(side))
-    floor = against_the_floor(timings, floors, most_over_the_floor)
-    compare(f"transform at {side}", timings, target)
-    line(*floor)
+    compare_with_floors(f"transform at {side}", timings, floors, most_over_the_floor)
 
 
 def borrowed_threads(planes: np.ndarray) -> None:
@@ -57,9 +55,9 @@ def measure(malloc: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         small = make_planes(Path(name), 224)
         host_time()
-        transform(small, None, 1.15)
+        transform(small, 1.15)
         borrowed_threads(small)
-        transform(make_planes(Path(name), 1024), None, None)
+        transform(make_planes(Path(name), 1024), None)
 
 
 if __name__ == "__main__":

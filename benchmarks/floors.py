@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from numba import njit
 
 import dicomprep as dp
 from benchmarks import inputs
-from benchmarks.harness import OURS, Timing, verdict
+from benchmarks.harness import OURS, Timing, compare, line, verdict
 from dicomprep.engine.threads import in_parallel
 from dicomprep.pixels import lines
 from dicomprep.pixels.intrinsics import fence
@@ -21,6 +21,7 @@ from dicomprep.pixels.kernels import aligned_rows
 
 BATCH = 32
 STEPS = 256
+NEW_OUTPUT = "filling a new output"
 #: A peer's time depends on whether glibc gives it memory that it has had before, or fresh pages.
 MALLOC = {
     "reuses memory": {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)},
@@ -51,21 +52,24 @@ def _stream_ones(out: np.ndarray, start: int, stop: int) -> None:
 
 
 def fills(outputs: int, side: int) -> dict[str, Callable[[], object]]:
-    """Two ways to merely write as many batches, into memory that is already there."""
+    """Ways to merely write as many batches: into new tensors, and twice into memory that is already there."""
     out = aligned_rows(outputs * BATCH, 3 * side * side)
+    shape = (BATCH, 3, side, side)
     return {
+        NEW_OUTPUT: lambda: [torch.from_numpy(np.empty(shape, np.float32)).fill_(1) for _ in range(outputs)],
         "streaming stores": lambda: in_parallel(partial(_stream_ones, out), len(out), out.size),
-        "`fill_`": partial(torch.from_numpy(out).fill_, 1),
+        "`fill_` in place": partial(torch.from_numpy(out).fill_, 1),
     }
 
 
-def against_the_floor(timings: dict[str, Timing], floors: Mapping[str, object], most: float | None) -> list[object]:
-    """Take the floors out of the timings, and give the cells of a line that holds ours against the lower one."""
-    taken = {name: timings.pop(name) for name in floors}
-    name = min(taken, key=lambda name: taken[name].median)
-    ratio = timings[OURS].median / taken[name].median
-    judged = verdict(f"at most {most}x", ratio <= most) if most else ""
-    return ["the same", timings[OURS], f"{name} {taken[name]}", f"{ratio:.2f}x as long", judged, ""]
+def compare_with_floors(work: str, timings: Mapping[str, Timing], floors: Collection[str], most: float | None) -> None:
+    """Lines that hold ours against the peers, against filling a new output, and against the fastest fill of all."""
+    compare(work, {name: timing for name, timing in timings.items() if name not in floors})
+    fastest = min(floors, key=lambda name: timings[name].median)
+    for name in dict.fromkeys([NEW_OUTPUT, fastest]):
+        ratio = timings[OURS].median / timings[name].median
+        judged = verdict(f"at most {most}x", ratio <= most) if most else ""
+        line("the same", timings[OURS], f"{name} {timings[name]}", f"{ratio:.2f}x as long", judged, "")
 
 
 def effort(side: int) -> dict[str, int]:

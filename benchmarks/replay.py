@@ -18,8 +18,8 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import dicomprep as dp
-from benchmarks.floors import BATCH, STEPS, against_the_floor, effort, fills, in_each_malloc_state, make_planes
-from benchmarks.harness import OURS, check_alike, compare, heading, line, race
+from benchmarks.floors import BATCH, STEPS, compare_with_floors, effort, fills, in_each_malloc_state, make_planes
+from benchmarks.harness import OURS, check_alike, compare, heading, race
 from benchmarks.normalise import V2, with_v2
 from benchmarks.synthetic import write_cache
 from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD
@@ -90,9 +90,7 @@ def replay(planes: np.ndarray, most_over_the_floor: float | None) -> None:
             check_alike(name, found[:4], with_v2(planes[np.asarray(steps).astype(int).ravel()[:4] + ahead]), 1e-6)
     floors = fills(2, shape[0])
     timings = race(rivals | floors, **effort(shape[0]))
-    floor = against_the_floor(timings, floors, most_over_the_floor)
-    compare(f"replay sample at {shape[0]}", timings)
-    line(*floor)
+    compare_with_floors(f"replay sample at {shape[0]}", timings, floors, most_over_the_floor)
 
 
 def views(folder: Path, planes: np.ndarray) -> None:
