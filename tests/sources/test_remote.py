@@ -13,18 +13,23 @@ from werkzeug.serving import make_server
 import dicomprep as dp
 from tests.builders import SAMPLES, cached, cli, column, dicom, noise, reasons, write_images
 
-KEYS = 1010
+PAGE = 25  # keys in one answer to a listing, where S3 has 1,000
+KEYS = 2 * PAGE + 10
 
 
 class Store:
-    """moto behind a layer that counts downloads, fails some, and can hold them until several have begun."""
+    """moto behind a layer that shortens pages, counts downloads, fails some, and can hold them until others begin."""
 
     def __init__(self):
         self.app = DomainDispatcherApplication(create_backend_app)
-        self.failures = self.downloads = self.sent = 0
+        self.failures = self.downloads = self.sent = self.later_pages = 0
         self.meeting = None
 
     def __call__(self, environ, start_response):
+        query = environ["QUERY_STRING"]
+        self.later_pages += "continuation-token" in query
+        if "list-type" in query and "max-keys" not in query:
+            environ["QUERY_STRING"] += f"&max-keys={PAGE}"
         if environ["REQUEST_METHOD"] == "GET" and environ["PATH_INFO"].endswith(".dcm"):
             self.downloads += 1
             if self.failures:
@@ -73,7 +78,7 @@ def test_more_keys_than_a_page_equal_a_local_run_and_are_not_fetched_twice(s3, t
     s3.client.put_object(Bucket="scans", Key="many/folder/", Body=b"")
     local, remote = cached(tmp_path / "in", tmp_path / "a"), cached("s3://scans/many/", tmp_path / "b", workers=2)
     assert (len(remote), column(remote, "path"), reasons(remote)) == (KEYS, column(local, "path"), {})
-    assert np.array_equal(remote[:], local[:])
+    assert np.array_equal(remote[:], local[:]) and s3.later_pages >= 2
     s3.client.put_object(Bucket="scans", Key="many/0007.dcm", Body=dicom(noise(0), PatientID="007"))
     s3.downloads = 0
     remote = cached("s3://scans/many", tmp_path / "b")
