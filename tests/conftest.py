@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import dicomprep as dp
+from tests import warm
 from tests.annotations import SHAPE, write_study
 from tests.builders import CORPUS, SAMPLES, cached, ct_slice, noise, write
 
@@ -13,6 +14,14 @@ pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_worker():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dicomprep.pipeline.ingest.LocalPool", warm.pool)
+        yield
+    warm.WarmPool.shared.reap()
 
 
 @pytest.fixture(scope="session")
