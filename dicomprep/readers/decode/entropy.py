@@ -24,6 +24,7 @@ _LOSSLESS = 0xC3
 _NEXT_MARKER = re.compile(rb"\xff\xff*[^\x00\xff]")  # with a literal first byte, searching is ten times as fast
 _MOST_LEFT_OVER = 32  # bytes. Some writers leave a few, so fewer are only suspect
 _NO_PICTURE = bytes(64)  # as coefficients, these are three blocks of nothing but -1
+_LEAP_BITS = 12  # so that a table of leaps stays in the CPU's first cache
 _u = np.uint64  # numba makes a float of any sum of signed and unsigned
 
 
@@ -81,8 +82,14 @@ def _describe_unit(
 
 @lru_cache(maxsize=8)
 def _all_codes(*tables: tuple[bool, bytes]) -> NDArray[np.uint16] | None:
-    codes = [code_table(np.frombuffer(table, np.uint8), of_ac) for of_ac, table in tables]
-    return np.stack(codes) if all(map(len, codes)) else None
+    """A row for each table: its `code_table`, followed by its `_leaps`."""
+    rows = []
+    for of_ac, data in tables:
+        table = np.frombuffer(data, np.uint8)
+        if not len(codes := code_table(table, of_ac)):
+            return None
+        rows.append(np.concatenate([codes, _leaps(table, codes, of_ac)]))
+    return np.stack(rows)
 
 
 def _check_scan(
@@ -141,6 +148,27 @@ def code_table(table: NDArray[np.uint8], of_ac: bool) -> NDArray[np.uint16]:
 
 
 @kernel(nogil=True)
+def _leaps(table: NDArray[np.uint8], codes: NDArray[np.uint16], of_ac: bool) -> NDArray[np.uint16]:
+    """Like `codes`, but for all the AC values whose codes lie in the next few bits. 0 is none.
+
+    The advance leaves out an end of block, which adds 128 instead.
+    """
+    leaps = np.zeros(1 << _LEAP_BITS, np.uint16)
+    ends = np.cumsum(table[:16].astype(np.int64) << np.arange(15, -1, -1))  # of the codes of each length
+    for start in range(leaps.size if of_ac else 0):
+        used = advance = 0
+        while used < _LEAP_BITS and advance < 48:
+            ahead = start << 16 - _LEAP_BITS + used & 0xFFFF
+            if ahead >= ends[_LEAP_BITS - used - 1]:  # this code goes on beyond the known bits
+                break
+            step = int(np.int64(codes[ahead] >> 8))
+            used += int(np.int64(codes[ahead] & 63))
+            advance += 128 if step == 64 else step
+        leaps[start] = advance << 8 | used
+    return leaps
+
+
+@kernel(nogil=True)
 def unstuffed(data: NDArray[np.uint8], spare: int) -> tuple[NDArray[np.uint8], int]:
     """The bytes without the 00 after each FF, followed by zeros, and their number: -1 if there is a marker."""
     out = np.zeros(data.size + spare, np.uint8)
@@ -178,6 +206,13 @@ def _walk(data: NDArray[np.uint8], size: int, codes: NDArray, blocks: NDArray, u
                 bits |= eight_bytes(data, at) >> held
                 at += (_u(63) - held) >> _u(3)
                 held |= _u(56)
+                leap = _u(codes[table, _u(1 << 16) + (bits >> _u(64 - _LEAP_BITS))])
+                advance = int(np.int64(leap >> _u(8)))
+                if leap and coefficient + (advance & 127) < 64:  # all of those values belong to this block
+                    bits <<= leap & _u(63)
+                    held -= leap & _u(63)
+                    coefficient += advance
+                    continue
                 code = _u(codes[table, bits >> _u(48)])
                 if code == 0:
                     return RAN_OUT if np.int64(at) > size else MALFORMED
