@@ -26,6 +26,7 @@ def workloads(folder: Path) -> dict[str, Callable[[], object]]:
     tiny = np.ascontiguousarray(planes[:, :8, :8])
     large = np.resize(planes, (32, 1024, 1024))
     cache = dp.Cache(folder / "cache")
+    out = folder / f"out-{os.getpid()}"  # an earlier release can't overwrite a later one's cache
     transform = dp.BatchTransform()
     crops = dp.BatchTransform(size=224, augment=dp.Augment(scale=(0.5, 1), hflip=0.5, rotate=10), seed=0)
 
@@ -53,7 +54,7 @@ def workloads(folder: Path) -> dict[str, Callable[[], object]]:
     return {
         "a CT slice to a plane": lambda: dp.preprocess(folder / "ct.dcm"),
         "a radiograph to a plane": lambda: dp.preprocess(folder / "radiograph.dcm"),
-        "ingest of 1,000 CT slices": lambda: dp.ingest(folder / "in", folder / "out", overwrite=True, progress=False),
+        "ingest of 1,000 CT slices": lambda: dp.ingest(folder / "in", out, overwrite=True, progress=False),
         "transform at 8": lambda: transform(tiny[:32]),
         "transform at 224": lambda: transform(planes[:32]),
         "transform at 1024": lambda: transform(large),

@@ -74,6 +74,7 @@ def series_percentiles(folder: Path) -> None:
     }
     for name, draw in kinds.items():
         runs = []
+        shutil.rmtree(folder / "in", ignore_errors=True)
         for count in (380, 3800):
             for z in range(count):
                 write(folder / "in" / f"{z}.dcm", ct_slice(draw(), z))
