@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import dicomprep as dp
-from benchmarks.floors import BATCH, compare_with_floors, effort, fills, in_each_malloc_state, make_planes
+from benchmarks.floors import BATCH, compare_with_floors, effort, fills, in_each_malloc_state, make_planes, settle
 from benchmarks.harness import OURS, check_alike, compare, heading, race
 from benchmarks.normalise import V2, with_v2
 from dicomprep.engine import threads
@@ -26,6 +26,7 @@ def transform(planes: np.ndarray, most_over_the_floor: float | None) -> None:
     ours = dp.BatchTransform()
     side = planes.shape[-1]
     check_alike(V2, with_v2(batch), ours(batch), 1e-6)
+    settle(lambda: ours(batch))
     floors = fills(1, side)
     timings = race({OURS: lambda: ours(batch), V2: lambda: with_v2(batch), **floors}, **effort(side))
     compare_with_floors(f"transform at {side}", timings, floors, most_over_the_floor)

@@ -72,6 +72,12 @@ def compare_with_floors(work: str, timings: Mapping[str, Timing], floors: Collec
         line("the same", timings[OURS], f"{name} {timings[name]}", f"{ratio:.2f}x as long", judged, "")
 
 
+def settle(work: Callable[[], object]) -> None:
+    """Get past the first calls, in which the CPU back end tries both its ways of writing."""
+    for _ in range(30):
+        work()
+
+
 def effort(side: int) -> dict[str, int]:
     """The rounds and calls of a race."""
     return {"rounds": 31, "calls": 10} if side < 512 else {"rounds": 5, "calls": 1}

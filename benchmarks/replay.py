@@ -18,7 +18,16 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import dicomprep as dp
-from benchmarks.floors import BATCH, STEPS, compare_with_floors, effort, fills, in_each_malloc_state, make_planes
+from benchmarks.floors import (
+    BATCH,
+    STEPS,
+    compare_with_floors,
+    effort,
+    fills,
+    in_each_malloc_state,
+    make_planes,
+    settle,
+)
 from benchmarks.harness import OURS, check_alike, compare, heading, race
 from benchmarks.normalise import V2, with_v2
 from benchmarks.synthetic import write_cache
@@ -88,6 +97,7 @@ def replay(planes: np.ndarray, most_over_the_floor: float | None) -> None:
         obs, steps, next_obs = work()
         for found, ahead in ((obs, 0), (next_obs, 1)):
             check_alike(name, found[:4], with_v2(planes[np.asarray(steps).astype(int).ravel()[:4] + ahead]), 1e-6)
+    settle(from_ours)
     floors = fills(2, shape[0])
     timings = race(rivals | floors, **effort(shape[0]))
     compare_with_floors(f"replay sample at {shape[0]}", timings, floors, most_over_the_floor)

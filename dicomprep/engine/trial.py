@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 Way = TypeVar("Way")
 _CALLS = 5  # of each way, in a row, so that the later ones meet the cache as that way leaves it
+_ROUNDS = 3  # the first pays for loading kernels and for fresh memory, and a busy machine may spoil another
 
 
 class Trial(Generic[Way]):
@@ -14,13 +15,16 @@ class Trial(Generic[Way]):
     def __init__(self, ways: Sequence[Way]) -> None:
         self._ways = ways
         self._seconds: dict[Hashable, list[tuple[float, int]]] = {}
+        self._winners: dict[Hashable, Way] = {}
 
     def run(self, kind: Hashable, work: Callable[[Way], None]) -> None:
-        timed = self._seconds.setdefault(kind, [])
-        turn = len(timed) // _CALLS
-        if turn >= len(self._ways):
-            work(self._ways[min(timed)[1]])
+        if kind in self._winners:
+            work(self._winners[kind])
             return
+        timed = self._seconds.setdefault(kind, [])
+        turn = len(timed) // _CALLS % len(self._ways)
         started = time.perf_counter()
         work(self._ways[turn])
         timed.append((time.perf_counter() - started, turn))
+        if len(timed) >= _ROUNDS * _CALLS * len(self._ways):
+            self._winners[kind] = self._ways[min(timed)[1]]
