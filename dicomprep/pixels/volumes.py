@@ -190,14 +190,14 @@ def _sample_turned(
     shares = np.empty((4, _RUN), np.float32)  # across, down and deep; and 1 inside the stack
     pairs = np.empty((4, _RUN), np.uint32)  # two neighbouring pixels each
     flat = out.reshape(depth, area)
-    for z in range(depth):
-        corner = (
-            _f(matrix[0, 2] * z + matrix[0, 3]),
-            _f(matrix[1, 2] * z + matrix[1, 3]),
-            _f(matrix[2, 2] * z + matrix[2, 3]),
-        )
-        for start in range(0, area, _RUN):
-            count = min(_RUN, area - start)
+    for start in range(0, area, _RUN):
+        count = min(_RUN, area - start)
+        for z in range(depth):  # innermost, since a run's next slice needs nearly the same lines of the cache
+            corner = (
+                _f(matrix[0, 2] * z + matrix[0, 3]),
+                _f(matrix[1, 2] * z + matrix[1, 3]),
+                _f(matrix[2, 2] * z + matrix[2, 3]),
+            )
             _place(within, start, count, corner, shape, slices, even, places, shares)
             _fetch(addresses, word, shape[1], places, count, pairs)
             _blend(pairs, shares, word, flat[z, start : start + count])
