@@ -70,7 +70,7 @@ def train(model: nn.Module, loader: dp.Loader, epochs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--patients", type=int, default=40, help="of which a quarter are held out")
-    parser.add_argument("--epochs", type=int, default=25)
+    parser.add_argument("--epochs", type=int, default=50)
     parser.add_argument("--output", default="bleed.dcm")
     args = parser.parse_args()
     torch.manual_seed(0)
