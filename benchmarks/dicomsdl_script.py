@@ -27,7 +27,8 @@ def _table(
     return np.rint(255 * (1 - unit if invert else unit)).astype(np.uint8)
 
 
-def with_dicomsdl(path: Path) -> np.ndarray:
+def windowed(path: Path) -> np.ndarray:
+    """A file's pixels as uint8, at their own size."""
     data = dicomsdl.open(str(path))
     pixels = data.pixelData(storedvalue=True)
     info = data.getPixelDataInfo()
@@ -41,7 +42,11 @@ def with_dicomsdl(path: Path) -> np.ndarray:
         low, high = (value * slope + intercept for value in cv2.minMaxLoc(pixels)[:2])
     invert = info["PhotometricInterpretation"] == "MONOCHROME1"
     table = _table(8 * pixels.itemsize, pixels.dtype.kind == "i", slope, intercept, low, high, invert)
-    return cv2.resize(cv2.LUT(pixels.view(f"u{pixels.itemsize}"), table), SIZE, interpolation=cv2.INTER_AREA)
+    return cv2.LUT(pixels.view(f"u{pixels.itemsize}"), table)
+
+
+def with_dicomsdl(path: Path) -> np.ndarray:
+    return cv2.resize(windowed(path), SIZE, interpolation=cv2.INTER_AREA)
 
 
 def convert(paths: list[Path], output: Path) -> None:

@@ -23,7 +23,7 @@ from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
 import dicomprep as dp
 from benchmarks import inputs
-from benchmarks.dicomsdl_script import SIZE, with_dicomsdl
+from benchmarks.dicomsdl_script import SIZE, windowed, with_dicomsdl
 from benchmarks.harness import OURS, Timing, check_alike, compare, heading, line, race, verdict
 from dicomprep.readers.decode import reduced, streams
 
@@ -96,7 +96,10 @@ def real_series(folder: Path) -> None:
     paths = [inputs.save(data, folder / f"{number}.dcm") for number, data in enumerate(inputs.ct_slices())]
     recipe = dp.Recipe(fit="stretch")
     rivals = {OURS: lambda path: dp.preprocess(path, recipe)[0], "dicomsdl": with_dicomsdl}
-    for path in paths:  # some slices are pure noise, on which the two filters agree only in their local means
+    for path in paths:
+        same_filter = Image.fromarray(windowed(path)).resize(SIZE, Image.Resampling.BILINEAR)
+        check_alike(f"dicomsdl and Pillow on {path.name}", np.asarray(same_filter), rivals[OURS](path), most=1)
+        # Some slices are pure noise, on which OpenCV's filter agrees with ours only in its local means.
         ours, theirs = (cv2.blur(work(path), (5, 5)) for work in rivals.values())
         check_alike(f"dicomsdl on {path.name}", theirs, ours, most=3)
     passes = {name: lambda work=work: [work(path).shape for path in paths] for name, work in rivals.items()}
