@@ -1,6 +1,7 @@
 """The fused loops from words to a plane. tests/pixels/plain.py is their twin.
 
-None of the arithmetic is reordered or contracted, so every machine gives the same bytes.
+None of the arithmetic is reordered or contracted, so every machine gives the same bytes. `_nrt=False` keeps numba from
+counting references to a function's arrays, which on a short row costs as much as the arithmetic.
 """
 
 import numpy as np
@@ -8,8 +9,10 @@ from numba import njit
 
 from dicomprep.jit import kernel
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.intrinsics import wide_vectors
+from dicomprep.pixels.intrinsics import prefetch, wide_vectors
 from dicomprep.pixels.lines import LINE, load, repeat, store, transpose
+
+_LINE_BYTES = 4 * LINE
 
 
 def kernel_input(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
@@ -75,7 +78,7 @@ def aligned_rows(height: int, width: int) -> np.ndarray:
     return room[skip : skip + height * stride].reshape(height, stride)
 
 
-@kernel(nogil=True)
+@kernel(nogil=True, _nrt=False)
 def _tone_row(words: np.ndarray, y: int, coding: np.ndarray, curve: np.ndarray, ring: np.ndarray, slot: int) -> None:
     """`curve` is a table with an entry per value, or else a ramp's whole pivot, gain and offset."""
     wide_vectors()
@@ -104,8 +107,11 @@ def _tone_row(words: np.ndarray, y: int, coding: np.ndarray, curve: np.ndarray, 
 
 
 @njit(inline="always")
-def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndarray, row: int) -> None:
-    """The vertical pass, from the source rows that begin at `first` into one row of the band."""
+def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndarray, row: int, ahead: int) -> None:
+    """The vertical pass, from the source rows that begin at `first` into one row of the band.
+
+    It needs only the CPU's caches, so meanwhile the memory from the address `ahead` on is fetched.
+    """
     taps, width = ring.shape
     for k in range(0, taps - 3, 4):
         a = (first + k) % taps * width
@@ -117,6 +123,8 @@ def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndar
         wc = repeat(weights[k + 2])
         wd = repeat(weights[k + 3])
         for x in range(0, width, LINE):
+            prefetch(ahead)
+            ahead += _LINE_BYTES
             upper = load(ring, a + x) * wa + load(ring, b + x) * wb
             lower = load(ring, c + x) * wc + load(ring, d + x) * wd
             store(band, row * width + x, load(band, row * width + x) + (upper + lower) if k else upper + lower)
@@ -126,6 +134,8 @@ def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, band: np.ndar
         a = (first + k) % taps * width
         wa = repeat(weights[k])
         for x in range(0, width, LINE):
+            prefetch(ahead)
+            ahead += _LINE_BYTES
             part = load(ring, a + x) * wa
             store(band, row * width + x, load(band, row * width + x) + part if k else part)
 
@@ -137,7 +147,7 @@ def band_and_room(source_width: int, width: int) -> tuple[np.ndarray, np.ndarray
     return band, aligned_rows(band.shape[1] + LINE, LINE), aligned_rows(LINE, width)
 
 
-@kernel(nogil=True, fastmath=False)  # or it would take on the flags of its first caller
+@kernel(nogil=True, _nrt=False, fastmath=False)  # or it would take on the flags of its first caller
 def blend_columns(
     band: np.ndarray, starts: np.ndarray, weights: np.ndarray, room: np.ndarray, done: np.ndarray
 ) -> None:
@@ -185,7 +195,8 @@ def tone_and_resize(
             for source in range(max(toned, first), first + taps):
                 _tone_row(words, source, coding, curve, ring, source % taps)
             toned = first + taps
-            _blend_rows(ring, first, row_weights[y], band, y - y0)
+            ahead = np.int64(words.ctypes.data) + toned * words.strides[0]
+            _blend_rows(ring, first, row_weights[y], band, y - y0, ahead)
         blend_columns(band, column_starts, column_weights, room, done)
         for i in range(rows):
             for x in range(out.shape[1]):
@@ -193,7 +204,7 @@ def tone_and_resize(
     return out
 
 
-@kernel(nogil=True)
+@kernel(nogil=True, _nrt=False)
 def describe(plane: np.ndarray, top: int) -> tuple[int, int, int]:
     """The sum, the sum of squares, and the number of pixels at 0 or `top`."""
     wide_vectors()
