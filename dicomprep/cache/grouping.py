@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.cache.stacks import SAME_PLACE, Stack
 
 #: The index columns that `group_rows` reads.

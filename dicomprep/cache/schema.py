@@ -1,12 +1,11 @@
 """The columns of a cache's two tables. docs/cache-format.md explains each."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import pyarrow as pa
 
-#: A record of either table, by column.
-Record = dict[str, Any]
+from dicomprep.cache.records import ARCHIVE as ARCHIVE
+from dicomprep.cache.records import Record as Record
 
 _TEXT = pa.string()
 _INT = pa.int32()
@@ -96,7 +95,6 @@ FILES = pa.schema(
 #: Rises with each release that reads some files differently. A file's record holds it; an empty one stands for 1.
 RULES = 2
 NO_SHARD = -1  # the `shard` of a stale row
-ARCHIVE = "archive"  # the `reason` of an archive whose members all have their own records
 
 
 def index_schema(tags: Iterable[str]) -> pa.Schema:

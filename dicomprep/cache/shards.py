@@ -1,5 +1,6 @@
 """Shards: `.npy` files of planes, whose header has a fixed size so that they can grow."""
 
+import io
 import math
 import os
 import struct
@@ -16,6 +17,7 @@ from dicomprep.recipe import Recipe
 
 HEADER_BYTES = 128
 SHARD_BYTES = 256 << 20
+_BUFFER_BYTES = 512 << 10  # the system takes a few large writes much faster than many small ones
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -39,7 +41,7 @@ class ShardWriter:
         self.length = 0
         self._recipe = recipe
         self._hash = xxhash.xxh3_64() if hashed else None
-        self._file = open(path, "wb")  # noqa: SIM115
+        self._file = io.BufferedWriter(io.FileIO(path, "w"), _BUFFER_BYTES)
         self._file.write(header(recipe, 0))
 
     def append(self, plane: bytes | memoryview) -> int:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from dicomprep.cache import shards, tables
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.manifest import Manifest, Part, shard_number
-from dicomprep.cache.schema import ARCHIVE, FILES, NO_SHARD, Record, index_schema
+from dicomprep.cache.records import ARCHIVE, Record
+from dicomprep.cache.schema import FILES, NO_SHARD, index_schema
 from dicomprep.cache.stacks import StackIndex
 from dicomprep.disk import map_file
 from dicomprep.errors import DicomprepError, RowError, SettingError, cause

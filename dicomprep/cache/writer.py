@@ -9,7 +9,8 @@ import pyarrow as pa
 from dicomprep.cache import folder as folders
 from dicomprep.cache import shards, tables
 from dicomprep.cache.manifest import Manifest, Part, shard_name
-from dicomprep.cache.schema import FILES, NO_SHARD, Record, index_schema
+from dicomprep.cache.records import Record
+from dicomprep.cache.schema import FILES, NO_SHARD, index_schema
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.disk import map_file, sync
 from dicomprep.errors import DicomprepError, cause

@@ -10,7 +10,7 @@ import typer
 
 from dicomprep import __version__
 from dicomprep.cli import demo, embed, export, info, ingest, predict, preview, recipes, verify
-from dicomprep.cli.common import note
+from dicomprep.cli.common import OWN_PROCESS, note
 from dicomprep.errors import DicomprepError, SettingError
 
 app = typer.Typer(
@@ -45,7 +45,7 @@ def main() -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
-            app(prog_name="dicomprep")
+            app(prog_name="dicomprep", obj=OWN_PROCESS)
     except (DicomprepError, OSError) as error:
         note(f"Error: {error}")
         sys.exit(2 if isinstance(error, SettingError) else 1)

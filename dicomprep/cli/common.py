@@ -17,6 +17,9 @@ from dicomprep.text import printable
 if TYPE_CHECKING:
     from torch import nn
 
+#: The context's object when the program is the command, and not one that calls it.
+OWN_PROCESS = "own process"
+
 CachePath = Annotated[Path, Argument(metavar="CACHE", help="The cache's folder.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: one per CPU]")]

@@ -1,10 +1,12 @@
+import os
 import signal
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from dicomprep.cli import common
 from dicomprep.errors import DicomprepError
+from dicomprep.pipeline.workers.imports import quickly
 
 EXAMPLES = """\
   dicomprep ingest archive/ -o cache
@@ -15,7 +17,17 @@ def _setting(metavar: str, text: str) -> object:
     return Option(metavar=metavar, help=text, show_default=False)
 
 
+def _load_quickly() -> None:
+    """pyarrow would import pandas, and NumPy start threads that spin, while the workers need the CPUs."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with quickly(without=["pandas"]):
+        from dicomprep.cache import tables
+
+        tables.warm_up()
+
+
 def command(
+    context: Context,
     sources: Annotated[
         list[str], Argument(metavar="SOURCE...", help="Folders, files, archives, globs, URLs or lists of paths.")
     ],
@@ -54,6 +66,8 @@ def command(
     as_json: common.Json = False,
 ) -> None:
     """Cache the images of an archive. Run it again to resume, or to add what is new."""
+    if context.obj == common.OWN_PROCESS:
+        _load_quickly()
     from dicomprep.pipeline.ingest import check_strict, ingest
     from dicomprep.recipe import as_recipe
 

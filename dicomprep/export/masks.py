@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.export.colours import PALETTE

@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from numpy.typing import NDArray
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.cache.stacks import Stack
 from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, cause

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dicomprep import __version__
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, SettingError, Skip, cause
 from dicomprep.pipeline import finder

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from dicomprep.cache import manifest
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.models import pooling
 from dicomprep.models.classifier import Classifier, Scores

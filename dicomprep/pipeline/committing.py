@@ -3,8 +3,6 @@
 import shutil
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from dicomprep.cache.writer import CacheWriter
@@ -15,7 +13,7 @@ COMMIT_EVERY = 10.0  # seconds; the gap doubles from one to the other
 
 
 class Committer:
-    """Commits a writer now and then, but never while a file is half recorded."""
+    """Commits a writer now and then, but never while a file is half recorded, which a `with` block marks."""
 
     def __init__(self, writer: CacheWriter) -> None:
         self._writer = writer
@@ -25,12 +23,13 @@ class Committer:
         self._gap = FIRST_COMMIT
         self._due_at = time.monotonic() + self._gap
 
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        """A block that must be committed whole or not at all. If it is interrupted, nothing more is committed."""
+    def __enter__(self) -> None:
+        """Begin a block that must be committed whole or not at all."""
         self._whole = False
-        yield
-        self._whole = True
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        """If the block was interrupted, nothing more is committed."""
+        self._whole = kind is None
 
     @property
     def is_due(self) -> bool:
@@ -41,7 +40,7 @@ class Committer:
         if recorded == self._committed:
             self._due_at = time.monotonic() + FIRST_COMMIT
             return
-        with self.changing():
+        with self:
             self._writer.commit()
         self._committed = recorded
         self._gap = min(2 * self._gap, COMMIT_EVERY)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError
 from dicomprep.pipeline.ledger import Ledger, parents
 from dicomprep.pipeline.workers.jobs import Job

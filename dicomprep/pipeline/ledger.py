@@ -5,7 +5,8 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from dicomprep.cache.schema import ARCHIVE, RULES, Record
+from dicomprep.cache.records import ARCHIVE, Record
+from dicomprep.cache.schema import RULES
 from dicomprep.cache.shards import checksum
 from dicomprep.errors import Skip
 from dicomprep.glossary import FAILURES

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from dicomprep.cache.grouping import group_rows
-from dicomprep.cache.schema import INDEX, Record
+from dicomprep.cache.records import Record
+from dicomprep.cache.schema import INDEX
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.glossary import PASSING
 from dicomprep.pipeline import finder

@@ -14,6 +14,7 @@ class Progress:
 
     def __init__(self, shown: bool, unit: str = "files") -> None:
         self._shown = shown
+        self._on_terminal = shown and sys.stderr.isatty()
         self._unit = unit
         self._bar: Any = None
         self.start("Listing", 0)
@@ -24,7 +25,7 @@ class Progress:
         self.done = 0
         self._files = 0
         self._started = self._drawn = time.monotonic()
-        if self._shown and total and not sys.stderr.isatty():
+        if self._shown and total and not self._on_terminal:
             print(f"{step}...", file=sys.stderr, flush=True)
 
     def advance(self, weight: int) -> None:
@@ -34,10 +35,7 @@ class Progress:
 
     def draw(self) -> None:
         now = time.monotonic()
-        if not self._shown or now - self._drawn < _BAR_EVERY:
-            return
-        terminal = sys.stderr.isatty()
-        if not terminal and now - self._drawn < _LINE_EVERY:
+        if not self._shown or now - self._drawn < (_BAR_EVERY if self._on_terminal else _LINE_EVERY):
             return
         self._drawn = now
         elapsed = now - self._started
@@ -45,7 +43,7 @@ class Progress:
         share = min(self.done / self.total, 1.0) if self.total else None
         if share:
             text = f"{share:.0%}, {text}, {timedelta(seconds=round(elapsed * (1 - share) / share))} left"
-        if not terminal:
+        if not self._on_terminal:
             print(f"{self._step}: {text}", file=sys.stderr, flush=True)
             return
         self._bar = self._bar or _new_bar()

@@ -2,7 +2,8 @@
 
 from functools import cached_property
 
-from dicomprep.cache.schema import ARCHIVE, NO_SHARD, RULES, Record
+from dicomprep.cache.records import ARCHIVE, Record
+from dicomprep.cache.schema import NO_SHARD, RULES
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import Skip
 from dicomprep.glossary import PASSING

@@ -8,7 +8,7 @@ import numpy as np
 
 from dicomprep.cache import shards
 from dicomprep.cache.manifest import Part, shard_number
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.disk import read_at, replacing
 from dicomprep.pipeline import finder

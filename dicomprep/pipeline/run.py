@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 
 from dicomprep.cache import tables
 from dicomprep.cache.shards import plane_bytes
@@ -23,6 +24,8 @@ from dicomprep.sources.listing import Lister
 from dicomprep.sources.members import UNSOUND
 from dicomprep.sources.picks import Pick
 from dicomprep.text import count, printable
+
+_MANY = 256  # new files, from which the workers are started while the listing goes on
 
 
 class Run:
@@ -60,7 +63,11 @@ class Run:
         numbers = finder.number_sources(list(dict.fromkeys(pick.root for pick in picks)), sources, ledger, self._job)
         lister = Lister(self._job.access, avoid=writer.folder)
         listed = (item for pick in picks for item in lister.list(numbers[pick.root], pick))
-        pending = deque(filter(self._is_wanted, finder.under_known_keys(listed, sources, ledger)))
+        wanted = filter(self._is_wanted, finder.under_known_keys(listed, sources, ledger))
+        pending = deque(islice(wanted, _MANY))
+        if len(pending) == _MANY:
+            self._pool.warm_up(self._job)
+        pending.extend(wanted)
         images = sum(item.skip is None and not item.cached for item in pending)
         self._committer.expect(images * plane_bytes(self._job.recipe))
         self._progress.start("Reading", sum(item.weight for item in pending))
@@ -73,7 +80,7 @@ class Run:
         outdated = set(ledger.outdated()) - self._recorder.renewed
         self._seen.clear()
         forget |= self._revive_duplicates()
-        with self._committer.changing():
+        with self._committer:
             if forget or self._recorder.recorded or not writer.manifest.compact:
                 self._report.flags["uid-conflict"] = writer.compact(forget)
             elif writer.manifest != writer.before.manifest:
@@ -111,7 +118,7 @@ class Run:
     def _record(self, item: Item, outcome: Outcome) -> None:
         if self._unpacker.sets_aside(item, outcome.skip):
             return
-        with self._committer.changing():
+        with self._committer:
             if outcome.skip and outcome.skip.detail.startswith(UNSOUND) and not item.weight:
                 self._recorder.withdraw_members(item)
             self._recorder.record(item, outcome)
@@ -137,7 +144,7 @@ class Run:
                 self._committer.expect(self._report.bytes_out * (self._progress.total - done) // done)
 
     def _reopen(self) -> None:
-        with self._committer.changing():
+        with self._committer:
             self._recorder.reopen()
 
     def _with_stack_ranges(self, items: Iterable[Item]) -> Iterator[Item]:

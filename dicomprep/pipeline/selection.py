@@ -63,7 +63,7 @@ class Selection(NamedTuple):
         for condition in self.conditions:
             if not condition.holds(value := image.tag(condition.keyword)):
                 raise Skip("filtered", f"{condition.keyword} is {repr(value[:80]) if value else 'missing'}")
-        if not self.localizers and "localizer" in image.describe(0)["flags"]:
+        if not self.localizers and image.is_localizer():
             raise Skip("filtered", "a localizer")
 
 

@@ -217,7 +217,7 @@ def describe(plane: np.ndarray, top: int) -> tuple[int, int, int]:
             value = np.uint32(line[x])
             line_total = np.uint32(line_total + value)
             line_clipped = np.uint32(line_clipped + ((value == 0) | (value == np.uint32(top))))
-            if plane.itemsize == 1:
+            if top == 255:
                 line_squares = np.uint32(line_squares + value * value)
             else:
                 squares += int(line[x]) * int(line[x])

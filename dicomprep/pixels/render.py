@@ -11,13 +11,34 @@ from dicomprep.pixels import kernels
 from dicomprep.pixels.curves import Ramp, Rescale, Tone
 from dicomprep.pixels.filters import axis_weights
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.tone import Choice, choose_tone
+from dicomprep.pixels.tone import Choice, choose_tone, fixed_tone
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Box, Geometry, Turn, fit_box, scale_box
 
 _SURVEY_SIDE = 512  # trimming and flipping look at a copy of about this size, which also averages noise out
 _BACKGROUND = 0.02  # how far above the darkest value a pixel still counts as empty
 _SATURATED = 0.98  # the share of black and white pixels from which a plane is flagged
+
+
+class Steps(NamedTuple):
+    """All that takes a frame's words to a plane."""
+
+    arguments: tuple  #: of the kernel, after the words
+    geometry: Geometry
+    choice: Choice
+    shape: tuple[int, int]
+    dtype: str
+    turn: Turn | None
+
+    def apply(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The plane, and its picture: the values as uint16, before they are turned and padded."""
+        picture = kernels.tone_and_resize(words, *self.arguments)
+        turned = self.turn.apply(picture) if self.turn else picture
+        if turned.shape == self.shape:
+            return turned.astype(self.dtype, order="C"), picture
+        plane = np.zeros(self.shape, self.dtype)
+        self.geometry.picture_in(plane)[...] = turned
+        return plane, picture
 
 
 class Rendered(NamedTuple):
@@ -28,17 +49,25 @@ class Rendered(NamedTuple):
 
 def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Rendered:
     """Tone, crop, resize and round a frame."""
+    words, steps = prepare(frame, recipe, stack_range)
+    return Rendered(steps.apply(words)[0], steps.geometry, steps.choice)
+
+
+def prepare(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> tuple[np.ndarray, Steps]:
+    """The frame's words as the kernel takes them, and the steps that make its plane of those."""
     choice = choose_tone(frame, recipe, stack_range)
-    source = _kernel_source(frame, choice.tone)
+    words, coding, curve = source = _kernel_source(frame, choice.tone)
     box, turn = _find_content(frame, source, recipe)
     geometry = place_frame(frame, box, turn, recipe)
-    top = 255 if recipe.dtype == "uint8" else 65535
-    picture = turn.apply(_resize(frame, source, geometry[:4], geometry.scaled, recipe.filter, top))
-    if picture.shape == recipe.shape:
-        return Rendered(picture.astype(recipe.dtype, order="C"), geometry, choice)
-    plane = np.zeros(recipe.shape, recipe.dtype)
-    geometry.picture_in(plane)[...] = picture
-    return Rendered(plane, geometry, choice)
+    weights = _weights(frame, geometry[:4], geometry.scaled, recipe.filter)
+    top = 255.0 if recipe.dtype == "uint8" else 65535.0
+    arguments = coding, curve, *weights, top
+    return words, Steps(arguments, geometry, choice, recipe.shape, recipe.dtype, turn if any(turn) else None)
+
+
+def is_settled(frame: Frame, recipe: Recipe) -> bool:
+    """Whether the steps of a frame follow from its header alone."""
+    return not recipe.trim and recipe.flip == "none" and fixed_tone(frame, recipe) is not None
 
 
 def place_frame(frame: Frame, box: Box, turn: Turn, recipe: Recipe) -> Geometry:
@@ -53,11 +82,9 @@ def place_frame(frame: Frame, box: Box, turn: Turn, recipe: Recipe) -> Geometry:
     return scale_box(box, (frame.spacing[0] / recipe.spacing, frame.spacing[1] / recipe.spacing), recipe.shape, turn)
 
 
-def statistics(rendered: Rendered) -> tuple[float, float, list[str]]:
-    """The plane's mean and deviation on the scale 0..1, and the flags that its pixels earn."""
-    plane = rendered.plane
-    top = (1 << 8 * rendered.plane.itemsize) - 1
-    picture = np.ascontiguousarray(rendered.geometry.picture_in(plane))
+def statistics(plane: np.ndarray, picture: np.ndarray) -> tuple[float, float, list[str]]:
+    """The plane's mean and deviation on the scale 0..1, and the flags that its picture earns."""
+    top = (1 << 8 * plane.itemsize) - 1
     total, squares, clipped = kernels.describe(picture, top)
     flags = []
     if squares * picture.size == total * total:
@@ -103,24 +130,26 @@ def _ramp(tone: Tone, lowest: int, highest: int) -> np.ndarray | None:
     return np.array([pivot - lowest, gain, min(max(offset, -1e30), 1e30)], np.float32)
 
 
-def _resize(
-    frame: Frame, source: tuple[np.ndarray, ...], box: Box, shape: tuple[int, int], filter: str, top: int
-) -> np.ndarray:
+def _weights(
+    frame: Frame, box: Box, shape: tuple[int, int], filter: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The kernel's starts and weights, of the rows and then of the columns, that resize a box to `shape`."""
     x0, y0, x1, y1 = ((edge + frame.shift) / frame.reduction for edge in box)
     rows = axis_weights(frame.words.shape[0], y0, y1, shape[0], filter)
     columns = axis_weights(frame.words.shape[1], x0, x1, shape[1], filter)
-    words, coding, curve = source
-    return kernels.tone_and_resize(words, coding, curve, *rows, *columns, float(top))
+    return *rows, *columns
 
 
-def _find_content(frame: Frame, source: tuple[np.ndarray, ...], recipe: Recipe) -> tuple[Box, Turn]:
+def _find_content(frame: Frame, source: tuple[np.ndarray, np.ndarray, np.ndarray], recipe: Recipe) -> tuple[Box, Turn]:
     """The box to keep, and the turn, with a mirror where that brings the brighter half to the recipe's side."""
     height, width = frame.shape
     box: Box = (0.0, 0.0, float(width), float(height))
     if not recipe.trim and recipe.flip == "none":
         return box, frame.turn
     cell = max(1, max(height, width) // _SURVEY_SIDE)
-    small = _resize(frame, source, box, (-(-height // cell), -(-width // cell)), "bilinear", 65535)
+    small = kernels.tone_and_resize(
+        *source, *_weights(frame, box, (-(-height // cell), -(-width // cell)), "bilinear"), 65535.0
+    )
     small = small.astype(np.float64) - small.min()
     if recipe.trim and small.any():
         filled = small > _BACKGROUND * small.max()

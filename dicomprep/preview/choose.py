@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.cache.stacks import Stack
 from dicomprep.glossary import FLAGS
 

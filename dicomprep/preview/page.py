@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from markupsafe import Markup
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.cache.summary import Summary
 from dicomprep.export.colours import PALETTE
 from dicomprep.glossary import FAILURES, REASONS

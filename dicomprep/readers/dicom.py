@@ -1,6 +1,6 @@
 """A DICOM file as an `Image`."""
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame
@@ -24,8 +24,8 @@ _SIDE_FILES = ("1.2.840.10008.5.1.4.1.1.66", *(f"1.3.46.670589.11.0.0.12.{number
 
 
 class DicomImage(Image):
-    def __init__(self, blob: Blob, limits: Limits) -> None:
-        parsed = parse(blob, limits)
+    def __init__(self, blob: Blob, limits: Limits, parsed: Parsed | None = None) -> None:
+        parsed = parsed or parse(blob, limits)
         if parsed.pixels is None or parsed.header.text("SOPClassUID") in _SIDE_FILES:
             raise _no_image(parsed)
         self._meta = parsed.meta
@@ -134,13 +134,21 @@ class DicomImage(Image):
         return self.header.text("LossyImageCompression") == "01"
 
     def describe(self, index: int) -> Record:
-        record = columns.describe(self.groups(index))
+        record = self.steady_columns(index)
+        record |= columns.own_columns(self.groups(index), record["orientation"])
+        return note_repairs(record, self.header.repairs)
+
+    def steady_columns(self, index: int) -> Record:
+        """The part of `describe` that the slices of a series mostly share."""
+        record = columns.steady_columns(self.header, index).copy()
         record["source_height"] = self._layout.rows
         record["source_width"] = self._layout.columns
         record["encoding"] = self._syntax or None
-        if self._lossy or self._says_lossy:
-            record["flags"].append("lossy")
-        return note_repairs(record, self.header.repairs)
+        record["flags"] = record["flags"] + ["lossy"] * (self._lossy or self._says_lossy)
+        return record
+
+    def is_localizer(self) -> bool:
+        return "localizer" in columns.steady_columns(self.header, 0)["flags"]
 
     def display_turn(self, index: int) -> Turn:
         return columns.display_turn(self.header, index)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Set
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.pixels.frame import Frame
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Turn
@@ -30,6 +30,10 @@ class Image(ABC):
     @abstractmethod
     def describe(self, index: int) -> Record:
         """One frame's index columns, with `flags`. They are complete once the frame has been decoded."""
+
+    def is_localizer(self) -> bool:
+        """Whether it is a scout image."""
+        return False
 
     def display_turn(self, index: int) -> Turn:
         """The turn that shows a frame as images of its plane usually are."""

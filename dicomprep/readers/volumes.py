@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame, luma_frame

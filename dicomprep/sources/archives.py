@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from dicomprep.cache.schema import ARCHIVE
+from dicomprep.cache.records import ARCHIVE
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file

@@ -111,13 +111,15 @@ def test_moved_sources_are_found_among_many_by_reading_each_new_file_once(tmp_pa
     assert (report.unchanged, report.images, report.skipped, len(opened)) == (10, 20, {}, 30)
 
 
-@pytest.mark.parametrize("step", ["render", "open_image", "checksum"])
+@pytest.mark.parametrize(
+    "step", ["tasks.prepare", "tasks.open_image", "tasks.identity", "template.prepare", "template.identity"]
+)
 def test_a_fault_of_our_own_is_not_blamed_on_the_file(tmp_path, monkeypatch, step):
     def broken(*arguments):
         raise KeyError("a slip")
 
-    monkeypatch.setattr(tasks, step, broken)
-    item = Item(0, "a", data=dicom(noise(0)))
+    monkeypatch.setattr(f"dicomprep.pipeline.workers.{step}", broken)
+    item = Item(0, "a", data=dicom(noise(0), "explicit" if step.startswith("template") else "deflated"))
     (outcome,) = run_batch(tasks.Tasks(Job(RECIPE, staging=tmp_path)), "convert", [item], 1)
     assert outcome.skip.reason == "internal-error"
     assert "KeyError" in outcome.skip.detail and ", in broken" in outcome.skip.detail
@@ -126,7 +128,7 @@ def test_a_fault_of_our_own_is_not_blamed_on_the_file(tmp_path, monkeypatch, ste
 def test_files_that_met_an_internal_error_are_tried_again(tmp_path, monkeypatch):
     from dicomprep.pipeline.workers import supervisor
 
-    faulty = "from dicomprep.pipeline.workers import worker, tasks; tasks.render = None; worker.main()"
+    faulty = "from dicomprep.pipeline.workers import worker, records; records.statistics = None; worker.main()"
     with monkeypatch.context() as patch:
         patch.setattr(supervisor, "COMMAND", [supervisor.COMMAND[0], "-c", faulty])
         report = ingest(write_images(tmp_path / "in", 2), tmp_path / "out")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.labels.masks.store import Masks, Piece
 from dicomprep.space import geometry, raster
 from dicomprep.space.raster import Mask

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError
 from dicomprep.labels.keys import Key, rows_by_key
 from dicomprep.labels.masks.canvas import Canvas, source_shape

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.labels.classes import Classes
 from dicomprep.labels.keys import spell, without_suffix
 from dicomprep.labels.masks.canvas import Canvas, source_shape

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.labels import targets
 from dicomprep.labels.classes import Classes

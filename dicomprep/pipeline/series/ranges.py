@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.pipeline.workers.jobs import Outcome
 from dicomprep.pixels.ranges import data_range, doubts
 from dicomprep.recipe import Recipe

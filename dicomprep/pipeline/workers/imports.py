@@ -1,24 +1,34 @@
-"""Loading a worker's libraries quickly."""
+"""Loading libraries quickly, in a worker or in the command's own process."""
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 
+class _Hiding:
+    """An import finder that refuses some packages."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name in self._names:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
 @contextmanager
-def quickly(*, without: Iterable[str]) -> Iterator[None]:
+def quickly(*, without: Collection[str]) -> Iterator[None]:
     """Import with no garbage collection, and as if the optional packages in `without` were not installed.
 
     A library remembers what it found, so this must never run in a caller's process.
     """
-    hidden = [name for name in without if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    hiding = _Hiding(without)
+    sys.meta_path.insert(0, hiding)
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
-        for name in hidden:
-            del sys.modules[name]
+        sys.meta_path.remove(hiding)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dicomprep.cache.manifest import Part
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pipeline.selection import Selection

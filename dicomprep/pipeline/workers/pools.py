@@ -40,6 +40,9 @@ class Pool(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def warm_up(self, job: Job) -> None:  # noqa: B027
+        """Get ready for many items."""
+
     def map(
         self, job: Job, task: str, items: Iterable[Item], idle: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Item, Outcome]]:
@@ -88,7 +91,8 @@ def _take(items: Iterator[Item], most: int) -> list[Item]:
     carried = 0
     for item in items:
         batch.append(item)
-        carried += _carried([item])
+        if item.data is not None or item.temporary:
+            carried += item.size
         if len(batch) >= max(most, DOWNLOADS * is_fetched_whole(item)) or carried > _CARRIED_BYTES // 8:
             break
     return batch
@@ -125,6 +129,11 @@ class LocalPool(Pool):
 
     def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Pending:
         return self._threads.submit(self._crew.run, job, task, items, seconds)
+
+    def warm_up(self, job: Job) -> None:
+        """An empty batch starts a worker, which then loads its libraries meanwhile."""
+        for _ in range(self.workers):
+            self.submit(job, "survey", [], 0)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from dicomprep.cache.schema import ARCHIVE
+from dicomprep.cache.records import ARCHIVE
 from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.pipeline.workers.pools import Pool
 from dicomprep.sources.archives import Unpacker

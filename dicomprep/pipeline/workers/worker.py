@@ -18,13 +18,14 @@ import numpy as np
 from dicomprep.cache.shards import ShardWriter
 from dicomprep.errors import Skip
 from dicomprep.pipeline.workers.imports import quickly
-from dicomprep.pipeline.workers.jobs import DOWNLOADS, Job, Outcome
+from dicomprep.pipeline.workers.jobs import DOWNLOADS, Outcome
 from dicomprep.readers.blame import internal_error
 from dicomprep.sources.items import Item
 from dicomprep.sources.opener import is_fetched_whole
 
 # pydicom and numba look for these, and where they are installed that adds half a second to the start.
-with quickly(without=["scipy", "cffi", "requests", "tqdm", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls"]):
+_UNWANTED = ("scipy", "cffi", "requests", "tqdm", "PIL", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls")
+with quickly(without=_UNWANTED):
     from dicomprep.pipeline.workers.tasks import Tasks
     from dicomprep.readers.header.scan import scan
 
@@ -91,15 +92,10 @@ def _downloaded(tasks: Tasks, items: list[Item], deadline: float) -> Iterator[It
         yield ahead.popleft().result()
 
 
-def _watch(job: Job, on: bool) -> None:
-    """Set or clear the alarm. Its default action ends the process, even where a decoder holds the GIL."""
-    signal.alarm(job.limits.seconds if on else 0)
-
-
 def main() -> None:
     if sys.platform == "linux":  # elsewhere, the closed pipe ends the worker after its batch
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process, even where a decoder holds the GIL
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what decoders print must not get among the answers
     tasks: Tasks | None = None
@@ -112,7 +108,7 @@ def main() -> None:
         except EOFError:
             os._exit(0)
         if tasks is None or tasks.job != job:
-            tasks = Tasks(job, partial(_watch, job))
+            tasks = Tasks(job, signal.alarm)
         try:
             answer = run_batch(tasks, task, items, seconds)
         except OSError as error:

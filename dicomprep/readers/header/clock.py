@@ -38,8 +38,20 @@ def first_day(header: Header) -> datetime:
     return midnight(header.text("SeriesDate")) or midnight(header.text("StudyDate")) or UNDATED
 
 
+def day_of(header: Header, name: str) -> datetime:
+    """The date of the "Series", the "Acquisition" or the "Content", or without one `first_day`."""
+    return midnight(header.text(f"{name}Date")) or first_day(header)
+
+
 def moment(header: Header, name: str) -> datetime | None:
-    """The date and time of the "Series", the "Acquisition" or the "Content". Without a date, it is on `first_day`."""
+    """The date and time of one of those."""
     if (time := seconds(header.text(f"{name}Time"))) is None:
         return None
-    return (midnight(header.text(f"{name}Date")) or first_day(header)) + timedelta(seconds=time)
+    return day_of(header, name) + timedelta(seconds=time)
+
+
+def since_midnight(when: datetime, day: datetime) -> float:
+    """Seconds from the start of `day`; or if that is a month away or more, of their own day."""
+    if abs(when - day).days >= 30:
+        day = when.replace(hour=0, minute=0, second=0, microsecond=0)
+    return (when - day).total_seconds()

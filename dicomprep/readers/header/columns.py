@@ -1,6 +1,6 @@
 """The index columns that come from a DICOM header. None holds a name, a birth date or an address."""
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
 from dicomprep.readers.header.place import cosines, position, spacing
@@ -44,20 +44,19 @@ _MACROS = (
 )
 
 
-def describe(groups: Groups) -> Record:
-    """The columns of one frame."""
-    header = groups.top
-    record = _steady_columns(header, groups.index).copy()
-    record["flags"] = record["flags"].copy()
-    record["sop_uid"] = header.text("SOPInstanceUID")
-    record["instance_number"] = header.integer("InstanceNumber")
-    record["position"] = position(groups, record["orientation"])
-    record["acquired"] = acquired(groups)
-    return record
+def own_columns(groups: Groups, directions: list[float] | None) -> Record:
+    """The columns that change from slice to slice. `directions` is the steady column `orientation`."""
+    return {
+        "sop_uid": groups.top.text("SOPInstanceUID"),
+        "instance_number": groups.top.integer("InstanceNumber"),
+        "acquisition": groups.top.integer("AcquisitionNumber"),
+        "position": position(groups, directions),
+        "acquired": acquired(groups),
+    }
 
 
 @reused
-def _steady_columns(header: Header, index: int) -> Record:
+def steady_columns(header: Header, index: int) -> Record:
     """The columns that mostly stay the same from slice to slice."""
     groups = Groups(header, index)
     record: Record = {column: header.text(keyword) for column, keyword in _TEXT.items()}

@@ -38,7 +38,14 @@ class Header:
             seen.add(tag)
             return self._find(tag)
 
-        return Header(find, self.little, set(), self._inherited_character_set), seen
+        def gather(tags: np.ndarray) -> bytes:
+            assert self.gather
+            seen.update(tags.tolist())
+            return self.gather(tags)
+
+        twin = Header(find, self.little, set(), self._inherited_character_set)
+        twin.gather = self.gather and gather
+        return twin, seen
 
     def raw(self, keyword: str) -> tuple[str, bytes] | None:
         """The VR and the bytes of an element that is no sequence."""

@@ -14,10 +14,10 @@ from dicomprep.readers.header.walk import ITEM, ITEM_END, PIXEL_TAGS, SEQUENCE_E
 from dicomprep.readers.sniff import LONG_VRS
 
 _SHORT_VRS = b"AE AS AT CS DA DS DT FD FL IS LO LT PN SH SL SS ST TM UI UL US".split()
-_VR_NAMES: dict[int, str | None] = {int.from_bytes(vr, "little"): vr.decode() for vr in (*_SHORT_VRS, *LONG_VRS)}
-_HEAD_BYTES = np.zeros(1 << 16, np.uint8)  # the size of an element's tag, VR and length, by VR
-_HEAD_BYTES[list(_VR_NAMES)] = [8] * len(_SHORT_VRS) + [12] * len(LONG_VRS)
-_VR_NAMES[0] = None
+VR_NAMES: dict[int, str | None] = {int.from_bytes(vr, "little"): vr.decode() for vr in (*_SHORT_VRS, *LONG_VRS)}
+HEAD_BYTES = np.zeros(1 << 16, np.uint8)  # the size of an element's tag, VR and length, by VR
+HEAD_BYTES[list(VR_NAMES)] = [8] * len(_SHORT_VRS) + [12] * len(LONG_VRS)
+VR_NAMES[0] = None
 _SQ = int.from_bytes(b"SQ", "little")
 _IMPLICIT = b"1.2.840.10008.1.2"
 _DEFLATED = (b"1.2.840.10008.1.2.1.99", b"1.2.840.10008.1.2.4.95")
@@ -28,7 +28,7 @@ def scan(data: bytes | mmap) -> tuple[Header, Head] | None:
     if data[128:132] != b"DICM":
         return None
     array = np.frombuffer(data, np.uint8)
-    table = _walk(array, _HEAD_BYTES)
+    table = locate(array, HEAD_BYTES)
     if not len(table):
         return None
     elements = table[:-1]
@@ -39,19 +39,19 @@ def scan(data: bytes | mmap) -> tuple[Header, Head] | None:
         if place == len(tags) or tags[place] != tag:
             return None
         _, vr, offset, length = elements[place].tolist()
-        return _VR_NAMES[vr], data[offset : offset + length], not vr
+        return VR_NAMES[vr], data[offset : offset + length], not vr
 
     tag, vr, offset, length = table[-1].tolist()
     syntax = (find(0x00020010) or (None, b""))[1].strip(b" \0")
     if not syntax or not syntax.isascii() or syntax in _DEFLATED or (syntax == _IMPLICIT) != (not vr):
         return None
     header = Header(find, True, set())
-    header.gather = lambda wanted: _gather(array, elements, wanted).tobytes()
-    return header, Head(tag, _VR_NAMES[vr], offset, length)
+    header.gather = lambda wanted: gather(array, elements, wanted).tobytes()
+    return header, Head(tag, VR_NAMES[vr], offset, length)
 
 
 @kernel(nogil=True)
-def _gather(data: np.ndarray, table: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def gather(data: np.ndarray, table: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The elements of the `wanted` tags that are present, each as its tag, VR, length and value."""
     places = np.minimum(np.searchsorted(table[:, 0], wanted), len(table) - 1)
     places = places[table[places, 0] == wanted]
@@ -75,7 +75,7 @@ def _word(data: np.ndarray, at: int) -> int:
 
 
 @kernel(nogil=True)
-def _walk(data: np.ndarray, head_bytes: np.ndarray) -> np.ndarray:
+def locate(data: np.ndarray, head_bytes: np.ndarray) -> np.ndarray:
     """Rows of tag, VR, offset and length that end with the pixel data's; no rows if in any doubt."""
     table = np.empty((2048, 4), np.int64)
     at = 132

@@ -2,7 +2,7 @@
 
 import xxhash
 
-from dicomprep.cache.schema import Record
+from dicomprep.cache.records import Record
 from dicomprep.readers.header import clock
 from dicomprep.readers.header.groups import Groups
 
@@ -19,7 +19,6 @@ _NM_VECTORS = {"EnergyWindowVector": "energy window", "DetectorVector": "detecto
 def volume_columns(groups: Groups, modality: str | None, frame_type: list[str]) -> Record:
     header = groups.top
     record: Record = {
-        "acquisition": header.integer("AcquisitionNumber"),
         "echo": header.integer("EchoNumbers"),
         "echo_time": groups.number("MREchoSequence", "EffectiveEchoTime") or header.number("EchoTime"),
         "time_point": groups.number("FrameContentSequence", "TemporalPositionIndex")
@@ -55,12 +54,7 @@ def acquired(groups: Groups) -> float | None:
         or clock.from_date_time(header.text("AcquisitionDateTime"))
         or clock.moment(header, "Content")
     )
-    if not when:
-        return None
-    day = clock.first_day(header)
-    return (
-        when - (day if abs(when - day).days < 30 else when.replace(hour=0, minute=0, second=0, microsecond=0))
-    ).total_seconds()
+    return clock.since_midnight(when, clock.first_day(header)) if when else None
 
 
 def _diffusion(groups: Groups) -> str | None:

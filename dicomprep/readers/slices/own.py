@@ -1,0 +1,62 @@
+"""The fast twin of `own_columns` in `header/columns.py`, for classic slices with well-formed values."""
+
+import math
+from datetime import datetime, timedelta
+
+from dicomprep.cache.records import Record
+from dicomprep.readers.header import clock
+from dicomprep.readers.header.elements import Header
+from dicomprep.readers.header.groups import Groups
+
+#: The elements that change from slice to slice.
+KEYWORDS = (
+    "SOPInstanceUID",
+    "InstanceNumber",
+    "AcquisitionNumber",
+    "ImagePositionPatient",
+    "AcquisitionTime",
+    "AcquisitionDateTime",
+    "ContentTime",
+)
+
+
+def are_classic(header: Header) -> bool:
+    """Whether a slice's own columns come from those elements alone."""
+    return not Groups(header, 0).enhanced and not header.items("DetectorInformationSequence")
+
+
+class OwnColumns:
+    """Reads the own columns of slices that have the dates of `header`. Only `oriented` ones have a position."""
+
+    def __init__(self, header: Header, oriented: bool) -> None:
+        self._oriented = oriented
+        self._first_day = clock.first_day(header)
+        self._acquisition_day = clock.day_of(header, "Acquisition")
+        self._content_day = clock.day_of(header, "Content")
+
+    def read(self, values: list[str]) -> Record:
+        """From the values of `KEYWORDS`. Raises `ValueError` for whatever would need a repair."""
+        uid, number, acquisition, place, time, date_time, content_time = [value.strip(" \0") for value in values]
+        position = None
+        if place:
+            x, y, z = position = list(map(float, place.split("\\")))
+            if not math.isfinite(x + y + z):
+                raise ValueError(place)
+        when: datetime | None
+        if (seconds := clock.seconds(time)) is not None:
+            when = self._acquisition_day + timedelta(seconds=seconds)
+        elif not (when := clock.from_date_time(date_time)) and (seconds := clock.seconds(content_time)) is not None:
+            when = self._content_day + timedelta(seconds=seconds)
+        return {
+            "sop_uid": uid or None,
+            "instance_number": _whole(number) if number else None,
+            "acquisition": _whole(acquisition) if acquisition else None,
+            "position": position if self._oriented else None,
+            "acquired": clock.since_midnight(when, self._first_day) if when else None,
+        }
+
+
+def _whole(text: str) -> int:
+    if len(text) > 12:  # PS3.5 6.2
+        raise ValueError(text)
+    return int(text)

@@ -1,0 +1,185 @@
+"""The short way through a series must give what the long way gives."""
+
+import random
+
+import numpy as np
+import pytest
+from pydicom import DataElement, config
+
+import dicomprep as dp
+from dicomprep.errors import Skip
+from dicomprep.limits import Limits
+from dicomprep.pipeline.selection import Selection
+from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.tasks import Tasks
+from dicomprep.pixels.curves import Ramp
+from dicomprep.sources.items import Item
+from tests.builders import AXIAL, CORPUS, ct_slice, dicom, item, needs_corpus, noise
+
+STEADY = {
+    "BitsStored": [16, 16, 12, 99],
+    "PixelRepresentation": [0, 0, 1],
+    "NumberOfFrames": [..., ..., 1, 2],
+    "RescaleSlope": [..., 2, 2, 0],
+    "WindowCenter": [..., 1000, 1001],
+    "WindowWidth": [500, 500, ...],
+    "PixelPaddingValue": [..., ("US", 7)],
+    "PhotometricInterpretation": ["MONOCHROME2", "MONOCHROME1"],
+    "PixelSpacing": [..., [1, 2], [2, 1]],
+    "ImageOrientationPatient": [AXIAL, [-1, 0, 0, 0, 1, 0], ...],
+    "ImageType": [..., ["ORIGINAL", "PRIMARY", "LOCALIZER"]],
+    "Modality": ["CT", "CT", "MR"],
+    "PatientID": ["a", "b", ...],
+    "SeriesDate": [..., "20240301"],
+    "AcquisitionDate": [..., "20240301", "20240302", "20240131"],
+    "ContentDate": [..., "20240229"],
+    "SliceLocation": [..., 1, 2],
+    "DetectorInformationSequence": [..., ..., ..., [item(ImagePositionPatient=[4, 5, 6])]],
+}
+#: The first of each is the usual one.
+OWN = {
+    "SOPInstanceUID": ["1.2.3", "1.2.34", "1.2.3456789", "", ...],
+    "InstanceNumber": ["7", "-12", " +3", "1.5", "1\\2", "x", "9" * 20, "", ...],
+    "AcquisitionNumber": ["1", "2", ("US", 12337), ...],
+    "ImagePositionPatient": ["1\\-2.5\\3e1", "0\\0\\0.125", "1,5\\2\\3", "1\\2", "nan\\0\\0", "1\\2\\3\\", "  ", ...],
+    "AcquisitionTime": ["101500.25", "000000", "10:15", "noon", "é", ...],
+    "AcquisitionDateTime": [..., "20240302101500", "2024"],
+    "ContentTime": ["235959.999999", ...],
+}
+
+
+def as_written(keyword, value):
+    """An element with this very text, valid or not."""
+    if not isinstance(value, str):
+        return value
+    vr = "UI" if keyword == "SOPInstanceUID" else "LO"
+    return DataElement(keyword, vr, value, validation_mode=config.IGNORE)
+
+
+def file_of(pixels, syntax, steady, own):
+    data = dicom(pixels, syntax, **steady, **{keyword: as_written(keyword, value) for keyword, value in own.items()})
+    vrs = {b" \0\x13\0": b"IS", b" \0\x12\0": b"IS", b" \0\x32\0": b"DS", b"\x08\0\x2a\0": b"DT"}
+    for tag, vr in (vrs | {b"\x08\0\x32\0": b"TM", b"\x08\0\x33\0": b"TM"}).items():
+        data = data.replace(tag + b"LO", tag + vr, 1)
+    return data
+
+
+class Ways:
+    """Converts each file in both ways, and counts those that took the short one."""
+
+    def __init__(self, job):
+        self.short = Tasks(job)
+        self.long = Tasks(job)
+        self.long._shortcut.convert = lambda *_: None
+        self.taken = 0
+        self.short._shortcut.convert = self.counting(self.short._shortcut.convert)
+
+    def counting(self, convert):
+        def counted(*arguments):
+            found = convert(*arguments)
+            self.taken += found is not None
+            return found
+
+        return counted
+
+    def compare(self, given):
+        short, long = (self.result(tasks, given) for tasks in (self.short, self.long))
+        assert short == long
+        return short
+
+    def result(self, tasks, given):
+        planes = []
+        try:
+            outcome = tasks.convert(given, lambda plane: planes.append((plane.shape, plane.tobytes())))
+        except Skip as skip:
+            return skip.reason, skip.detail
+        return outcome, planes
+
+
+JOBS = {
+    "default": Job(dp.Recipe(12)),
+    "turned": Job(dp.Recipe((12, 16), dtype="uint16", orient=True), tags=("SliceLocation",)),
+    "trimmed": Job(dp.Recipe(12, trim=True, flip="left", window="percentile")),
+    "filtered": Job(dp.Recipe(12, window="hu"), selection=Selection.parse(where="PatientID!=b", localizers=False)),
+}
+
+
+@pytest.mark.parametrize("syntax", ["explicit", "implicit"])
+@pytest.mark.parametrize("name", JOBS)
+def test_both_ways_agree_on_slices_that_change_one_element_at_a_time(name, syntax):
+    rng = random.Random(name + syntax)
+    ways = Ways(JOBS[name])
+    usual = {keyword: values[0] for keyword, values in STEADY.items()}
+    steady = usual
+    for number in range(240):
+        if number % 4 == 0:
+            keyword = rng.choice(list(STEADY))
+            steady = (steady if number % 24 else usual) | {keyword: rng.choice(STEADY[keyword])}
+        own = {keyword: rng.choice(values) if rng.random() < 0.25 else values[0] for keyword, values in OWN.items()}
+        ways.compare(Item(0, "a", data=file_of(noise(number), syntax, steady, own)))
+    assert 40 < ways.taken < 220
+
+
+def test_a_slice_of_the_short_way_has_the_values_of_its_own_header():
+    ways = Ways(Job(dp.Recipe(2, window=(1000.5, 2001))))
+    for z, time in enumerate(["235959", "000001.5"]):
+        dates = {"SeriesDate": "20240229", "AcquisitionDate": "20240301", "AcquisitionTime": time}
+        data = ct_slice([[0, 400], [1200, 2000]], z, SOPInstanceUID=f"1.{z}", InstanceNumber=9 - z, **dates)
+        outcome, planes = ways.compare(Item(0, "a", data=data))
+    assert ways.taken == 2
+    own = {"sop_uid": "1.1", "instance_number": 8, "position": [0, 0, 1], "acquired": 86401.5, "flags": []}
+    assert own.items() <= outcome.records[0].items()
+    assert planes == [((2, 2), bytes([0, 51, 153, 255]))]
+
+
+def like_a_jpeg(pixels):
+    pixels.view(np.uint8).flat[:3] = 0xFF, 0xD8, 0xFF
+    return pixels
+
+
+ODD_ONES = {
+    "cut short": lambda: ct_slice(noise(1), 1)[:-2],
+    "longer pixel data": lambda: ct_slice(noise(1), 1, PixelData=("OW", bytes(2 * 24 * 20 * 2))),
+    "begins like a stream": lambda: ct_slice(like_a_jpeg(noise(1)), 1),
+    "long header": lambda: ct_slice(noise(1), 1, ImageComments="x" * 2000),
+    "no prefix": lambda: ct_slice(noise(1), 1).replace(b"DICM", b"DICN"),
+    "pixels on an odd address": lambda: ct_slice(noise(1), 1, StudyID="ab").replace(b"SH\2\0ab", b"SH\1\0a"),
+    "another shape": lambda: ct_slice(noise(1, (20, 24)), 1, BitsStored=99),
+}
+
+
+@pytest.mark.parametrize("name", ODD_ONES)
+def test_an_odd_file_among_plain_ones_goes_the_long_way(name):
+    ways = Ways(Job(dp.Recipe(12), Limits(header_bytes=1500)))
+    for data in (ct_slice(noise(0), 0), ct_slice(noise(3), 3), ODD_ONES[name](), ct_slice(noise(2), 2)):
+        ways.compare(Item(0, "a", data=data))
+    assert ways.taken == 3
+
+
+def test_the_range_of_a_stack_is_used_on_the_short_way():
+    ways = Ways(Job(dp.Recipe(2, window="minmax", scope="series")))
+    for z in range(2):
+        given = Item(0, "a", data=ct_slice([[0, 100], [200, 300]], z), ranges={0: Ramp(0, 500)})
+        _, planes = ways.compare(given)
+    assert ways.taken == 2
+    assert planes == [((2, 2), bytes([0, 51, 102, 153]))]
+
+
+def test_templates_are_seldom_made_where_each_file_differs_and_again_for_the_next_series():
+    ways = Ways(Job(dp.Recipe(4)))
+    for number in range(200):
+        ways.compare(Item(0, "a", data=ct_slice(noise(0, (4, 4)), 0, PatientID=str(number))))
+    assert ways.taken < 12
+    ways.taken = 0
+    for _ in range(100):
+        ways.compare(Item(0, "a", data=ct_slice(noise(0, (4, 4)), 0)))
+    assert ways.taken > 100 - 64
+
+
+@needs_corpus
+def test_both_ways_agree_on_real_series():
+    ways = Ways(Job(dp.Recipe(64), mapped=True))
+    for path in sorted((CORPUS / "series").rglob("*")):
+        if path.is_file():
+            ways.compare(Item(0, path.name, url=str(path)))
+    assert ways.taken > 50
