@@ -4,6 +4,8 @@ None of the arithmetic is reordered or contracted, so every machine gives the sa
 counting references to a function's arrays, which on a short row costs as much as the arithmetic.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from numba import njit
 
@@ -20,12 +22,18 @@ def kernel_input(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
 
     The kernels work on `(word & mask) ^ sign`: the stored value less the lowest that the bits can hold.
     """
-    words = frame.words if frame.words.flags.c_contiguous and frame.words.flags.aligned else frame.words.copy()
-    words = words.view(np.uint8 if words.itemsize == 1 else np.uint16)
-    words.flags.writeable = False  # so that one compiled version serves every decoder's output
-    lowest = frame.stored_range[0]
-    padding = [min(max(int(value) - lowest, -1), 65536) for value in frame.padding or ()] or [-1, -1]
-    return words, np.array([(1 << frame.bits) - 1, -lowest, *padding], np.int32)
+    words = frame.words
+    flags = words.flags
+    if flags.writeable or not flags.c_contiguous or not flags.aligned or words.dtype.kind != "u":
+        words = np.require(words, requirements=["C", "A"]).view(f"u{words.itemsize}")
+        words.flags.writeable = False  # so that one compiled version serves every decoder's output
+    return words, _coding(frame.bits, frame.stored_range[0], frame.padding)
+
+
+@lru_cache(maxsize=8)
+def _coding(bits: int, lowest: int, padding: tuple[float, float] | None) -> np.ndarray:
+    ends = [min(max(int(value) - lowest, -1), 65536) for value in padding or ()] or [-1, -1]
+    return np.array([(1 << bits) - 1, -lowest, *ends], np.int32)
 
 
 @kernel(nogil=True)

@@ -53,6 +53,17 @@ def measure(frame: Frame, recipe: Recipe) -> Histogram:
     return _in_order(frame.modality(stored[kept]), counts[kept])
 
 
+def own_range(frame: Frame, recipe: Recipe) -> Ramp:
+    """The `data_range` of one frame. For the usual min and max, that needs no histogram."""
+    if recipe.window == "percentile" or not isinstance(frame.modality, Rescale) or not frame.is_narrow:
+        return data_range([measure(frame, recipe)], recipe)
+    low, high = kernels.extremes(*kernels.kernel_input(frame))
+    if low > high:
+        return Ramp(0.0, 0.0)
+    slope, intercept = frame.modality.slope, frame.modality.intercept
+    return Ramp(*sorted(float(end + frame.stored_range[0]) * slope + intercept for end in (low, high)))
+
+
 def _in_order(values: np.ndarray, counts: np.ndarray) -> Histogram:
     order = np.argsort(values, kind="stable")
     values = values[order]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from dicomprep.errors import Skip
 from dicomprep.pixels.curves import Ramp, Rescale, Tone, Voi, window
 from dicomprep.pixels.frame import Frame, Preset
-from dicomprep.pixels.ranges import data_range, measure
+from dicomprep.pixels.ranges import own_range
 from dicomprep.pixels.units import SCALES
 from dicomprep.recipe import CT_WINDOWS, Recipe
 
@@ -48,7 +48,7 @@ def choose_tone(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -
     """The tone of a frame. `stack_range` stands in for the frame's own under `scope="series"`."""
     if choice := fixed_tone(frame, recipe):
         return choice
-    ramp = stack_range or data_range([measure(frame, recipe)], recipe)
+    ramp = stack_range or own_range(frame, recipe)
     if recipe.window in ("minmax", "percentile"):
         return Choice(_tone(frame, ramp), str(recipe.window))
     return Choice(_tone(frame, ramp), "minmax", ("guessed-window",))

@@ -38,6 +38,7 @@ class Blob:
     """
 
     def __init__(self, stream: IO[bytes], size: int | None, path: str | None = None, mapped: bool = False) -> None:
+        self.close: Callable[[], None] = stream.close  #: what the end of a `with` block does
         self.data: bytes | mmap.mmap | None = None
         if mapped and size is not None and _WORTH_MAPPING <= size <= IN_MEMORY:
             with suppress(OSError, ValueError):  # not every file system can
@@ -50,7 +51,6 @@ class Blob:
         self.stream = stream
         self.size = size
         self.path = path
-        self.close: Callable[[], None] = stream.close  #: what the end of a `with` block does
 
     def __enter__(self) -> "Blob":
         return self
@@ -181,12 +181,10 @@ def of_file(path: str, mapped: bool, named: bool) -> Blob:
     file = io.FileIO(path)
     try:
         size = os.fstat(file.fileno()).st_size
-        blob = Blob(io.BufferedReader(file) if size > IN_MEMORY else file, size, path if named else None, mapped)
+        return Blob(io.BufferedReader(file) if size > IN_MEMORY else file, size, path if named else None, mapped)
     except BaseException:
         file.close()
         raise
-    blob.close = file.close
-    return blob
 
 
 def span(stream: IO[bytes], start: int, size: int) -> IO[bytes]:

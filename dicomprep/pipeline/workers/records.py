@@ -35,7 +35,7 @@ def add_plane(record: Record, steps: Steps, words: np.ndarray) -> np.ndarray:
     plane, picture = steps.apply(words)
     record["mean"], record["std"], earned = statistics(plane, picture)
     record["flags"] = record["flags"] + earned  # a new list, since slices share the old one
-    record["checksum"] = checksum(plane)
+    record["checksum"] = checksum(plane.data)
     return plane
 
 
