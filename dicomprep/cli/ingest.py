@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from typing import Annotated
@@ -17,9 +18,10 @@ def _setting(metavar: str, text: str) -> object:
     return Option(metavar=metavar, help=text, show_default=False)
 
 
-def _load_quickly() -> None:
-    """pyarrow would import pandas, and NumPy start threads that spin, while the workers need the CPUs."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+def _spare_the_cpus() -> None:
+    """Keep this process from using CPU time that the workers need. pyarrow would spend 0.4 s on importing pandas."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin
+    gc.set_threshold(20_000)  # records hold no cycles, so looking for those is in vain
     with quickly(without=["pandas"]):
         from dicomprep.cache import tables
 
@@ -67,7 +69,7 @@ def command(
 ) -> None:
     """Cache the images of an archive. Run it again to resume, or to add what is new."""
     if context.obj == common.OWN_PROCESS:
-        _load_quickly()
+        _spare_the_cpus()
     from dicomprep.pipeline.ingest import check_strict, ingest
     from dicomprep.recipe import as_recipe
 

@@ -2,9 +2,7 @@
 
 import io
 import mmap
-import os
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -30,6 +28,15 @@ class Digest(NamedTuple):
         return None if self.pixels_start is None else slice(self.pixels_start, self.pixels_end)
 
 
+def digest_apart(data: bytes | mmap.mmap, start: int, stop: int) -> Digest:
+    """Hash the pixels between `start` and `stop` on their own, and let their hash seed that of the rest."""
+    view = memoryview(data)
+    part = xxhash.xxh3_64_intdigest(view[start:stop])
+    state = xxhash.xxh3_64(view[:start], part)
+    state.update(view[stop:])
+    return Digest(state.intdigest(), start, stop, part)
+
+
 class Blob:
     """A seekable stream and, where it is small, all of its bytes.
 
@@ -38,7 +45,6 @@ class Blob:
     """
 
     def __init__(self, stream: IO[bytes], size: int | None, path: str | None = None, mapped: bool = False) -> None:
-        self.close: Callable[[], None] = stream.close  #: what the end of a `with` block does
         self.data: bytes | mmap.mmap | None = None
         if mapped and size is not None and _WORTH_MAPPING <= size <= IN_MEMORY:
             with suppress(OSError, ValueError):  # not every file system can
@@ -51,12 +57,6 @@ class Blob:
         self.stream = stream
         self.size = size
         self.path = path
-
-    def __enter__(self) -> "Blob":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def peek(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes."""
@@ -79,13 +79,9 @@ class Blob:
             raise Skip("truncated", f"the file is truncated: it has {self.size:,} of at least {end:,} bytes")
 
     def digest(self, pixels: slice | None = None) -> Digest:
-        """Hash all the bytes. With `pixels`, that part is hashed on its own, and its hash seeds that of the rest."""
+        """Hash all the bytes. With `pixels`, as `digest_apart` does."""
         if pixels is not None and self.data is not None:
-            data = memoryview(self.data)
-            part = xxhash.xxh3_64_intdigest(data[pixels])
-            state = xxhash.xxh3_64(data[: pixels.start], seed=part)
-            state.update(data[pixels.stop :])
-            return Digest(state.intdigest(), pixels.start, pixels.stop, part)
+            return digest_apart(self.data, pixels.start, pixels.stop)
         if self.data is not None:
             return Digest(xxhash.xxh3_64_intdigest(self.data))
         state = xxhash.xxh3_64()
@@ -174,17 +170,6 @@ class _Inflated(Derived):
                 self.produced += len(data)
                 return data
         return b""
-
-
-def of_file(path: str, mapped: bool, named: bool) -> Blob:
-    """A local file. Only if it is `named` may a reader look for files beside it."""
-    file = io.FileIO(path)
-    try:
-        size = os.fstat(file.fileno()).st_size
-        return Blob(io.BufferedReader(file) if size > IN_MEMORY else file, size, path if named else None, mapped)
-    except BaseException:
-        file.close()
-        raise
 
 
 def span(stream: IO[bytes], start: int, size: int) -> IO[bytes]:

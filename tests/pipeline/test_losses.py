@@ -11,6 +11,7 @@ import dicomprep as dp
 from dicomprep.pipeline import finder
 from dicomprep.pipeline.workers import tasks
 from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.shortcut import Shortcut
 from dicomprep.pipeline.workers.worker import run_batch
 from dicomprep.sources.items import Item
 from tests.builders import cached, column, corrupt_tar_gz, dicom, noise, pack, reasons, write, write_images
@@ -111,16 +112,15 @@ def test_moved_sources_are_found_among_many_by_reading_each_new_file_once(tmp_pa
     assert (report.unchanged, report.images, report.skipped, len(opened)) == (10, 20, {}, 30)
 
 
-@pytest.mark.parametrize(
-    "step", ["tasks.prepare", "tasks.open_image", "tasks.identity", "template.prepare", "template.identity"]
-)
+@pytest.mark.parametrize("step", ["records.statistics", "tasks.prepare", "tasks.open_image", "tasks.identity"])
 def test_a_fault_of_our_own_is_not_blamed_on_the_file(tmp_path, monkeypatch, step):
     def broken(*arguments):
         raise KeyError("a slip")
 
     monkeypatch.setattr(f"dicomprep.pipeline.workers.{step}", broken)
-    item = Item(0, "a", data=dicom(noise(0), "explicit" if step.startswith("template") else "deflated"))
-    (outcome,) = run_batch(tasks.Tasks(Job(RECIPE, staging=tmp_path)), "convert", [item], 1)
+    data = dicom(noise(0), "explicit" if step.startswith("records") else "deflated")
+    shortcut = Shortcut(tasks.Tasks(Job(RECIPE, staging=tmp_path)))
+    (outcome,) = run_batch(shortcut, "convert", [Item(0, "a", len(data), data=data)], 1)
     assert outcome.skip.reason == "internal-error"
     assert "KeyError" in outcome.skip.detail and ", in broken" in outcome.skip.detail
 

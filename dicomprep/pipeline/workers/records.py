@@ -10,6 +10,9 @@ from dicomprep.pixels.curves import Ramp
 from dicomprep.pixels.render import Steps, statistics
 from dicomprep.recipe import CT_WINDOWS
 
+#: A plane's mean and deviation, the flags that it earns, and its checksum.
+Measures = tuple[float, float, list[str], int]
+
 _IDENTIFYING = ("sop_uid", "series_uid", "patient_id", "instance_number", "position", "checksum")
 
 
@@ -30,13 +33,15 @@ def with_steps(from_header: Record, steps: Steps, oddly_turned: bool) -> Record:
     return record
 
 
-def add_plane(record: Record, steps: Steps, words: np.ndarray) -> np.ndarray:
-    """Make the plane, add what is measured on it to the record, and return it."""
+def make_plane(steps: Steps, words: np.ndarray) -> tuple[np.ndarray, Measures]:
+    """The plane, and what is measured on it."""
     plane, picture = steps.apply(words)
-    record["mean"], record["std"], earned = statistics(plane, picture)
+    return plane, (*statistics(plane, picture), checksum(plane.data))
+
+
+def add_measures(record: Record, measures: Measures) -> None:
+    record["mean"], record["std"], earned, record["checksum"] = measures
     record["flags"] = record["flags"] + earned  # a new list, since slices share the old one
-    record["checksum"] = checksum(plane.data)
-    return plane
 
 
 def identity(records: Sequence[Record], fingerprints: Sequence[int | None]) -> int:

@@ -1,19 +1,17 @@
 """What a worker does with one item. `preprocess` takes the same steps in the caller's process."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 
 import numpy as np
 
 from dicomprep.pipeline.workers.jobs import Job, Outcome
-from dicomprep.pipeline.workers.records import add_plane, identity, with_steps
-from dicomprep.pipeline.workers.template import Shortcut
+from dicomprep.pipeline.workers.records import add_measures, identity, make_plane, with_steps
 from dicomprep.pixels import ranges
 from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.render import Rendered, prepare, render
 from dicomprep.readers.blame import blaming_the_file
-from dicomprep.readers.blob import Blob
 from dicomprep.readers.image import Image
 from dicomprep.readers.open import open_image
 from dicomprep.readers.sniff import FORMATS
@@ -46,38 +44,33 @@ class Tasks:
     def __init__(self, job: Job, alarm: Callable[[int], object] = lambda seconds: None) -> None:
         self.job = job
         self.opener = Opener(job.access, job.staging if job.staging.name else None)
-        self._reading = _Guarded(alarm, job.limits.seconds)
-        self._shortcut = Shortcut(job, self._reading)
+        self.reading = _Guarded(alarm, job.limits.seconds)
 
     @contextmanager
     def open(self, item: Item, outcome: Outcome | None = None) -> Iterator[Image | None]:
         """The item as an image. With `outcome`, note its digest, and give None if that is the known one."""
-        with self._blob(item) as blob:
-            yield self._image(item, blob, outcome)
-
-    def _blob(self, item: Item) -> Blob:
-        with self._reading:
-            return self.opener.blob(item, self.job.mapped)
-
-    def _image(self, item: Item, blob: Blob, outcome: Outcome | None) -> Image | None:
-        if outcome is not None and (known := item.known_digest):
-            with blaming_the_file():
-                outcome.digest = blob.digest(known.pixels)
-            outcome.unchanged = outcome.digest.value == known.value
-            if outcome.unchanged:
-                return None
-        with self._reading:
-            image = open_image(blob, self.job.limits, FORMATS if item.cached else self.job.selection.formats)
-            if not item.cached:
-                self.job.selection.check(image)
-        if outcome is not None:  # before the pixels, so that a file which changes meanwhile is read again
-            with blaming_the_file():
-                outcome.digest = blob.digest(image.words_at if image.tag("SOPInstanceUID") else None)
-        return image
+        with ExitStack() as stack:
+            with self.reading:
+                blob = stack.enter_context(self.opener.blob(item, self.job.mapped))
+            if outcome is not None and (known := item.known_digest):
+                with blaming_the_file():
+                    outcome.digest = blob.digest(known.pixels)
+                outcome.unchanged = outcome.digest.value == known.value
+                if outcome.unchanged:
+                    yield None
+                    return
+            with self.reading:
+                image = open_image(blob, self.job.limits, FORMATS if item.cached else self.job.selection.formats)
+                if not item.cached:
+                    self.job.selection.check(image)
+            if outcome is not None:  # before the pixels, so that a file which changes meanwhile is read again
+                with blaming_the_file():
+                    outcome.digest = blob.digest(image.words_at if image.tag("SOPInstanceUID") else None)
+            yield image
 
     def frames(self, image: Image) -> Iterator[Frame]:
         for index in range(image.frames):
-            with self._reading:
+            with self.reading:
                 frame = image.frame(index, self.job.recipe)
             yield frame
 
@@ -90,7 +83,7 @@ class Tasks:
     def survey(self, item: Item) -> Outcome:
         """The header alone: one record, with the number of `frames`."""
         outcome = Outcome()
-        with self.open(item, outcome if item.known_digest is not None else None) as image, self._reading:
+        with self.open(item, outcome if item.known_digest is not None else None) as image, self.reading:
             if image:
                 outcome.records.append(image.describe(0) | {"frames": image.frames})
         return outcome
@@ -121,32 +114,24 @@ class Tasks:
 
     def convert(self, item: Item, store: Callable[[np.ndarray], int]) -> Outcome:
         """A record for each frame, whose plane `store` takes and gives a slot."""
-        with self._blob(item) as blob:
-            with blaming_the_file():
-                found = None if item.known_digest else self._shortcut.convert(blob, (item.ranges or {}).get(0))
-            if found is None:
-                return self._convert(item, blob, store)
-        outcome, plane = found
-        outcome.records[0]["slot"] = store(plane)
-        return outcome
-
-    def _convert(self, item: Item, blob: Blob, store: Callable[[np.ndarray], int]) -> Outcome:
         outcome = Outcome()
-        if (image := self._image(item, blob, outcome)) is None:
-            return outcome
-        fingerprints = []
         recipe = self.job.recipe
-        for index, frame in enumerate(self.frames(image)):
-            with blaming_the_file():
-                words, steps = prepare(frame, recipe, (item.ranges or {}).get(index))
-                tags = {keyword: image.tag(keyword, index) for keyword in self.job.tags}
-                oddly_turned = not recipe.orient and any(image.display_turn(index))
-                record = with_steps(image.describe(index) | tags, steps, oddly_turned)
-                plane = add_plane(record, steps, words)
-            record["frame"] = index
-            record["slot"] = store(plane)
-            outcome.records.append(record)
-            fingerprints.append(frame.fingerprint(outcome.digest.of_pixels))
+        fingerprints = []
+        with self.open(item, outcome) as image:
+            if image is None:
+                return outcome
+            for index, frame in enumerate(self.frames(image)):
+                with blaming_the_file():
+                    words, steps = prepare(frame, recipe, (item.ranges or {}).get(index))
+                    plane, measures = make_plane(steps, words)
+                    tags = {keyword: image.tag(keyword, index) for keyword in self.job.tags}
+                    oddly_turned = not recipe.orient and any(image.display_turn(index))
+                    record = with_steps(image.describe(index) | tags, steps, oddly_turned)
+                add_measures(record, measures)
+                record["frame"] = index
+                record["slot"] = store(plane)
+                outcome.records.append(record)
+                fingerprints.append(frame.fingerprint(outcome.digest.of_pixels))
         outcome.faster_decode = image.faster_decode
         has_uid = outcome.records[0].get("sop_uid")
         outcome.identity = identity(outcome.records, fingerprints) if has_uid else outcome.digest.value

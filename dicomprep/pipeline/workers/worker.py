@@ -8,7 +8,7 @@ import sys
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import takewhile
@@ -26,19 +26,24 @@ from dicomprep.sources.opener import is_fetched_whole
 # pydicom and numba look for these, and where they are installed that adds half a second to the start.
 _UNWANTED = ("scipy", "cffi", "requests", "tqdm", "PIL", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls")
 with quickly(without=_UNWANTED):
+    from dicomprep.pipeline.workers.shortcut import Draft, Shortcut
     from dicomprep.pipeline.workers.tasks import Tasks
     from dicomprep.readers.header.scan import scan
 
     scan(bytes(128) + b"DICM")  # compiled now, on a first run, and not while the alarm is set
 
 _PR_SET_PDEATHSIG = 1
+_GROUP = 32
 _downloaders = ThreadPoolExecutor(DOWNLOADS)  # they last, since some stores keep a connection for each thread
 
 
-def run_batch(tasks: Tasks, task: str, items: list[Item], seconds: float) -> list[Outcome]:
+def run_batch(shortcut: Shortcut, task: str, items: list[Item], seconds: float) -> list[Outcome]:
     """The outcomes of as many of the items as fit in `seconds`, and of one at least."""
+    tasks = shortcut.tasks
     job = tasks.job
-    deadline = time.monotonic() + seconds
+    in_time = _downloaded(tasks, items, time.monotonic() + seconds)
+    if task != "convert":
+        return [_outcome(getattr(tasks, task), item) for item in in_time]
     staged: ShardWriter | None = None
 
     def store(plane: np.ndarray) -> int:
@@ -47,19 +52,8 @@ def run_batch(tasks: Tasks, task: str, items: list[Item], seconds: float) -> lis
         staged = staged or ShardWriter(job.staging / f"{uuid.uuid4().hex}.npy", job.recipe, hashed=job.adopt)
         return staged.append(plane.data)
 
-    action = partial(tasks.convert, store=store) if task == "convert" else getattr(tasks, task)
-    outcomes = []
     try:
-        for item in _downloaded(tasks, items, deadline):
-            try:
-                outcomes.append(action(item))
-            except Skip as skip:
-                outcomes.append(Outcome(Skip(skip.reason, skip.detail)))
-            except OSError:  # reading errors are skips by now, so this is the cache's disk
-                raise
-            except Exception as error:
-                outcomes.append(Outcome(internal_error(error)))
-            item.data = None
+        outcomes = list(_convert_all(shortcut, in_time, store))
         part = staged.flush(durable=job.adopt) if staged else None
     finally:
         if staged:
@@ -67,6 +61,38 @@ def run_batch(tasks: Tasks, task: str, items: list[Item], seconds: float) -> lis
     for outcome in outcomes:
         outcome.staged = part
     return outcomes
+
+
+def _convert_all(shortcut: Shortcut, items: Iterator[Item], store: Callable[[np.ndarray], int]) -> Iterator[Outcome]:
+    """Pixels push Python out of the CPU's caches, so drafts are finished in groups, at twice the speed."""
+    long_way = partial(shortcut.tasks.convert, store=store)
+    drafted: list[tuple[Item, Draft | None]] = []
+
+    def finish_all() -> Iterator[Outcome]:
+        for item, draft in drafted:
+            yield draft and draft.finish() or _outcome(long_way, item)
+            item.data = None
+        drafted.clear()
+
+    for item in items:
+        draft = shortcut.draft(item, store)
+        drafted.append((item, draft))
+        if draft is None or len(drafted) == _GROUP:
+            yield from finish_all()
+    yield from finish_all()
+
+
+def _outcome(action: Callable[[Item], Outcome], item: Item) -> Outcome:
+    try:
+        return action(item)
+    except Skip as skip:
+        return Outcome(Skip(skip.reason, skip.detail))
+    except OSError:  # reading errors are skips by now, so this is the cache's disk
+        raise
+    except Exception as error:
+        return Outcome(internal_error(error))
+    finally:
+        item.data = None
 
 
 def _downloaded(tasks: Tasks, items: list[Item], deadline: float) -> Iterator[Item]:
@@ -98,7 +124,7 @@ def main() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process, even where a decoder holds the GIL
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what decoders print must not get among the answers
-    tasks: Tasks | None = None
+    shortcut: Shortcut | None = None
     answer: object = "ready"
     while True:
         pickle.dump(answer, answers)
@@ -107,10 +133,10 @@ def main() -> None:
             job, task, items, seconds = pickle.load(sys.stdin.buffer)
         except EOFError:
             os._exit(0)
-        if tasks is None or tasks.job != job:
-            tasks = Tasks(job, signal.alarm)
+        if shortcut is None or shortcut.tasks.job != job:
+            shortcut = Shortcut(Tasks(job, signal.alarm))
         try:
-            answer = run_batch(tasks, task, items, seconds)
+            answer = run_batch(shortcut, task, items, seconds)
         except OSError as error:
             answer = error
 

@@ -5,11 +5,12 @@ from datetime import datetime, timedelta
 
 from dicomprep.cache.records import Record
 from dicomprep.readers.header import clock
+from dicomprep.readers.header.dictionary import tag_for
 from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
+from dicomprep.readers.slices.pattern import split
 
-#: The elements that change from slice to slice.
-KEYWORDS = (
+_KEYWORDS = (
     "SOPInstanceUID",
     "InstanceNumber",
     "AcquisitionNumber",
@@ -18,6 +19,8 @@ KEYWORDS = (
     "AcquisitionDateTime",
     "ContentTime",
 )
+#: The elements that change from slice to slice.
+OWN_TAGS = [tag_for(keyword) for keyword in _KEYWORDS]
 
 
 def are_classic(header: Header) -> bool:
@@ -34,9 +37,11 @@ class OwnColumns:
         self._acquisition_day = clock.day_of(header, "Acquisition")
         self._content_day = clock.day_of(header, "Content")
 
-    def read(self, values: list[str]) -> Record:
-        """From the values of `KEYWORDS`. Raises `ValueError` for whatever would need a repair."""
-        uid, number, acquisition, place, time, date_time, content_time = [value.strip(" \0") for value in values]
+    def read(self, values: bytes) -> Record:
+        """From what a `Pattern` picked for `OWN_TAGS`. Raises `ValueError` for whatever would need a repair."""
+        uid, number, acquisition, place, time, date_time, content_time = split(values)
+        if not uid:
+            raise ValueError("Without a UID, the digest is made in another way.")
         position = None
         if place:
             x, y, z = position = list(map(float, place.split("\\")))
@@ -48,7 +53,7 @@ class OwnColumns:
         elif not (when := clock.from_date_time(date_time)) and (seconds := clock.seconds(content_time)) is not None:
             when = self._content_day + timedelta(seconds=seconds)
         return {
-            "sop_uid": uid or None,
+            "sop_uid": uid,
             "instance_number": _whole(number) if number else None,
             "acquisition": _whole(acquisition) if acquisition else None,
             "position": position if self._oriented else None,

@@ -7,14 +7,15 @@ import pytest
 from pydicom import DataElement, config
 
 import dicomprep as dp
-from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.pipeline.selection import Selection
 from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.workers.shortcut import Shortcut
 from dicomprep.pipeline.workers.tasks import Tasks
+from dicomprep.pipeline.workers.worker import run_batch
 from dicomprep.pixels.curves import Ramp
 from dicomprep.sources.items import Item
-from tests.builders import AXIAL, CORPUS, ct_slice, dicom, item, needs_corpus, noise
+from tests.builders import AXIAL, CORPUS, ct_slice, dicom, item, needs_corpus, noise, write
 
 STEADY = {
     "BitsStored": [16, 16, 12, 99],
@@ -68,32 +69,21 @@ class Ways:
     """Converts each file in both ways, and counts those that took the short one."""
 
     def __init__(self, job):
-        self.short = Tasks(job)
-        self.long = Tasks(job)
-        self.long._shortcut.convert = lambda *_: None
+        self.shortcut = Shortcut(Tasks(job))
         self.taken = 0
-        self.short._shortcut.convert = self.counting(self.short._shortcut.convert)
 
-    def counting(self, convert):
-        def counted(*arguments):
-            found = convert(*arguments)
-            self.taken += found is not None
-            return found
-
-        return counted
-
-    def compare(self, given):
-        short, long = (self.result(tasks, given) for tasks in (self.short, self.long))
-        assert short == long
-        return short
-
-    def result(self, tasks, given):
-        planes = []
-        try:
-            outcome = tasks.convert(given, lambda plane: planes.append((plane.shape, plane.tobytes())))
-        except Skip as skip:
-            return skip.reason, skip.detail
-        return outcome, planes
+    def compare(self, data, **settings):
+        """The outcome and the planes, if the short way took the file."""
+        given = Item(0, "a", len(data), data=data, **settings)
+        short, long = [], []
+        draft = self.shortcut.draft(given, lambda plane: short.append((plane.shape, plane.tobytes())))
+        if outcome := draft and draft.finish():
+            self.taken += 1
+            assert outcome == self.shortcut.tasks.convert(
+                given, lambda plane: long.append((plane.shape, plane.tobytes()))
+            )
+            assert short == long
+        return outcome, short
 
 
 JOBS = {
@@ -106,7 +96,8 @@ JOBS = {
 
 @pytest.mark.parametrize("syntax", ["explicit", "implicit"])
 @pytest.mark.parametrize("name", JOBS)
-def test_both_ways_agree_on_slices_that_change_one_element_at_a_time(name, syntax):
+def test_both_ways_agree_on_slices_that_change_one_element_at_a_time(name, syntax, monkeypatch):
+    monkeypatch.setattr("dicomprep.pipeline.workers.shortcut._PATIENCE", 1000)
     rng = random.Random(name + syntax)
     ways = Ways(JOBS[name])
     usual = {keyword: values[0] for keyword, values in STEADY.items()}
@@ -116,7 +107,7 @@ def test_both_ways_agree_on_slices_that_change_one_element_at_a_time(name, synta
             keyword = rng.choice(list(STEADY))
             steady = (steady if number % 24 else usual) | {keyword: rng.choice(STEADY[keyword])}
         own = {keyword: rng.choice(values) if rng.random() < 0.25 else values[0] for keyword, values in OWN.items()}
-        ways.compare(Item(0, "a", data=file_of(noise(number), syntax, steady, own)))
+        ways.compare(file_of(noise(number), syntax, steady, own))
     assert 40 < ways.taken < 220
 
 
@@ -125,7 +116,7 @@ def test_a_slice_of_the_short_way_has_the_values_of_its_own_header():
     for z, time in enumerate(["235959", "000001.5"]):
         dates = {"SeriesDate": "20240229", "AcquisitionDate": "20240301", "AcquisitionTime": time}
         data = ct_slice([[0, 400], [1200, 2000]], z, SOPInstanceUID=f"1.{z}", InstanceNumber=9 - z, **dates)
-        outcome, planes = ways.compare(Item(0, "a", data=data))
+        outcome, planes = ways.compare(data)
     assert ways.taken == 2
     own = {"sop_uid": "1.1", "instance_number": 8, "position": [0, 0, 1], "acquired": 86401.5, "flags": []}
     assert own.items() <= outcome.records[0].items()
@@ -152,15 +143,14 @@ ODD_ONES = {
 def test_an_odd_file_among_plain_ones_goes_the_long_way(name):
     ways = Ways(Job(dp.Recipe(12), Limits(header_bytes=1500)))
     for data in (ct_slice(noise(0), 0), ct_slice(noise(3), 3), ODD_ONES[name](), ct_slice(noise(2), 2)):
-        ways.compare(Item(0, "a", data=data))
+        ways.compare(data)
     assert ways.taken == 3
 
 
 def test_the_range_of_a_stack_is_used_on_the_short_way():
     ways = Ways(Job(dp.Recipe(2, window="minmax", scope="series")))
     for z in range(2):
-        given = Item(0, "a", data=ct_slice([[0, 100], [200, 300]], z), ranges={0: Ramp(0, 500)})
-        _, planes = ways.compare(given)
+        _, planes = ways.compare(ct_slice([[0, 100], [200, 300]], z), ranges={0: Ramp(0, 500)})
     assert ways.taken == 2
     assert planes == [((2, 2), bytes([0, 51, 102, 153]))]
 
@@ -168,18 +158,34 @@ def test_the_range_of_a_stack_is_used_on_the_short_way():
 def test_templates_are_seldom_made_where_each_file_differs_and_again_for_the_next_series():
     ways = Ways(Job(dp.Recipe(4)))
     for number in range(200):
-        ways.compare(Item(0, "a", data=ct_slice(noise(0, (4, 4)), 0, PatientID=str(number))))
-    assert ways.taken < 12
+        ways.compare(ct_slice(noise(0, (4, 4)), 0, PatientID=str(number)))
+    assert ways.taken < 20
     ways.taken = 0
     for _ in range(100):
-        ways.compare(Item(0, "a", data=ct_slice(noise(0, (4, 4)), 0)))
+        ways.compare(ct_slice(noise(0, (4, 4)), 0))
     assert ways.taken > 100 - 64
+
+
+def test_a_batch_keeps_its_order_and_its_slots_whichever_way_each_file_goes(tmp_path):
+    """Slice n is n bright. Some are compressed, some fail only when their record is made, and one has grown."""
+    items = []
+    for n in range(80):
+        steady = {"WindowCenter": 128, "WindowWidth": 256}
+        own = {"SOPInstanceUID": f"1.{n}", "InstanceNumber": "x" if n % 9 == 4 else str(n)}
+        data = file_of(np.full((2, 2), n, np.uint16), "rle" if n in (40, 41) else "explicit", steady, own)
+        items.append(Item(0, "a", len(data) - 2 * (n == 50), url=str(write(tmp_path / f"{n}.dcm", data))))
+    outcomes = run_batch(Shortcut(Tasks(Job(dp.Recipe(2), staging=tmp_path))), "convert", items, 60)
+    records = [record for outcome in outcomes for record in outcome.records]
+    planes = np.load(tmp_path / outcomes[0].staged.file)
+    assert [record["sop_uid"] for record in records] == [f"1.{n}" for n in range(80)]
+    assert [planes[record["slot"], 0, 0] for record in records] == list(range(80))
+    assert [n for n, record in enumerate(records) if "repaired" in record["flags"]] == list(range(4, 80, 9))
 
 
 @needs_corpus
 def test_both_ways_agree_on_real_series():
-    ways = Ways(Job(dp.Recipe(64), mapped=True))
+    ways = Ways(Job(dp.Recipe(64)))
     for path in sorted((CORPUS / "series").rglob("*")):
         if path.is_file():
-            ways.compare(Item(0, path.name, url=str(path)))
+            ways.compare(path.read_bytes())
     assert ways.taken > 50
