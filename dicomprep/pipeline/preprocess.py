@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,20 +67,17 @@ def preprocess(
         if job.recipe.scope == "series":
             _range_stacks(items, tasks, with_siblings=files[0] is source)
         for item in items:
-            with _naming(item.path), tasks.open(item) as image:
-                assert image is not None
-                planes += [rendered.plane for _, rendered in tasks.planes(item, image)]
-                for doubt in (repair for repair in image.repairs if repair.startswith(SUSPECT)):
-                    warnings.warn(printable(f"In {item.path}, {doubt}."), stacklevel=2)
+            try:
+                made, repairs = tasks.planes(item)
+            except Skip as skip:
+                raise DicomprepError(
+                    printable(f"Can't preprocess {item.path}: {skip.detail.splitlines()[0]}.")
+                ) from skip
+            planes += made
+            for repair in repairs:
+                if repair.startswith(SUSPECT):
+                    warnings.warn(printable(f"In {item.path}, {repair}."), stacklevel=2)
     return planes[0][None] if len(planes) == 1 else np.stack(planes)
-
-
-@contextmanager
-def _naming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except Skip as skip:
-        raise DicomprepError(printable(f"Can't preprocess {path}: {skip.detail.splitlines()[0]}.")) from skip
 
 
 def _item(number: int, file: object, access: Access) -> Item:

@@ -186,15 +186,17 @@ def tone_and_resize(
     row_weights: np.ndarray,
     column_starts: np.ndarray,
     column_weights: np.ndarray,
-    top: float,
-) -> np.ndarray:
-    """Integers from 0 to `top`. Each source row is toned once, into a ring as tall as the filter."""
+    out: np.ndarray,
+) -> None:
+    """Fill `out` with integers over the whole range of its type.
+
+    Each source row is toned once, into a ring as tall as the filter.
+    """
     wide_vectors()
     height, taps = row_weights.shape
-    out = np.empty((height, column_starts.size), np.uint16)
     ring = aligned_rows(taps, words.shape[1])
     band, room, done = band_and_room(words.shape[1], out.shape[1])
-    scale = np.float32(top)
+    scale = np.float32(np.iinfo(out.dtype).max)
     toned = 0
     for y0 in range(0, height, LINE):
         rows = min(LINE, height - y0)
@@ -209,7 +211,6 @@ def tone_and_resize(
         for i in range(rows):
             for x in range(out.shape[1]):
                 out[y0 + i, x] = np.int32(min(max(done[i, x] * scale, np.float32(0)), scale) + np.float32(0.5))
-    return out
 
 
 @kernel(nogil=True, _nrt=False)
@@ -225,7 +226,7 @@ def describe(plane: np.ndarray, top: int) -> tuple[int, int, int]:
             value = np.uint32(line[x])
             line_total = np.uint32(line_total + value)
             line_clipped = np.uint32(line_clipped + ((value == 0) | (value == np.uint32(top))))
-            if top == 255:
+            if plane.itemsize == 1:
                 line_squares = np.uint32(line_squares + value * value)
             else:
                 squares += int(line[x]) * int(line[x])

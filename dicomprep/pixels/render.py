@@ -23,21 +23,22 @@ _SATURATED = 0.98  # the share of black and white pixels from which a plane is f
 class Steps(NamedTuple):
     """All that takes a frame's words to a plane."""
 
-    arguments: tuple  #: of the kernel, after the words
+    arguments: tuple[np.ndarray, ...]  #: of the kernel, between the words and the picture
     geometry: Geometry
     choice: Choice
-    shape: tuple[int, int]
+    scaled: tuple[int, int]  #: the picture's shape
+    shape: tuple[int, int]  #: the plane's
     dtype: str
     turn: Turn | None
 
     def apply(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The plane, and its picture: the values as uint16, before they are turned and padded."""
-        picture = kernels.tone_and_resize(words, *self.arguments)
-        turned = self.turn.apply(picture) if self.turn else picture
-        if turned.shape == self.shape:
-            return turned.astype(self.dtype, order="C"), picture
+        """The plane, and its picture, which is neither turned nor padded."""
+        picture = np.empty(self.scaled, self.dtype)
+        kernels.tone_and_resize(words, *self.arguments, picture)  # type: ignore[call-arg]
+        if self.turn is None and self.scaled == self.shape:
+            return picture, picture
         plane = np.zeros(self.shape, self.dtype)
-        self.geometry.picture_in(plane)[...] = turned
+        self.geometry.picture_in(plane)[...] = self.turn.apply(picture) if self.turn else picture
         return plane, picture
 
 
@@ -59,10 +60,9 @@ def prepare(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> tu
     words, coding, curve = source = _kernel_source(frame, choice.tone)
     box, turn = _find_content(frame, source, recipe)
     geometry = place_frame(frame, box, turn, recipe)
-    weights = _weights(frame, geometry[:4], geometry.scaled, recipe.filter)
-    top = 255.0 if recipe.dtype == "uint8" else 65535.0
-    arguments = coding, curve, *weights, top
-    return words, Steps(arguments, geometry, choice, recipe.shape, recipe.dtype, turn if any(turn) else None)
+    scaled = geometry.scaled
+    arguments = coding, curve, *_weights(frame, geometry[:4], scaled, recipe.filter)
+    return words, Steps(arguments, geometry, choice, scaled, recipe.shape, recipe.dtype, turn if any(turn) else None)
 
 
 def is_settled(frame: Frame, recipe: Recipe) -> bool:
@@ -147,10 +147,9 @@ def _find_content(frame: Frame, source: tuple[np.ndarray, np.ndarray, np.ndarray
     if not recipe.trim and recipe.flip == "none":
         return box, frame.turn
     cell = max(1, max(height, width) // _SURVEY_SIDE)
-    small = kernels.tone_and_resize(
-        *source, *_weights(frame, box, (-(-height // cell), -(-width // cell)), "bilinear"), 65535.0
-    )
-    small = small.astype(np.float64) - small.min()
+    survey = np.empty((-(-height // cell), -(-width // cell)), np.uint16)
+    kernels.tone_and_resize(*source, *_weights(frame, box, survey.shape, "bilinear"), survey)
+    small = survey.astype(np.float64) - survey.min()
     if recipe.trim and small.any():
         filled = small > _BACKGROUND * small.max()
         ys = np.flatnonzero(filled.any(axis=1))

@@ -2,7 +2,9 @@
 
 import io
 import mmap
+import os
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -45,6 +47,7 @@ class Blob:
     """
 
     def __init__(self, stream: IO[bytes], size: int | None, path: str | None = None, mapped: bool = False) -> None:
+        self.close: Callable[[], None] = stream.close  #: what the end of a `with` block does
         self.data: bytes | mmap.mmap | None = None
         if mapped and size is not None and _WORTH_MAPPING <= size <= IN_MEMORY:
             with suppress(OSError, ValueError):  # not every file system can
@@ -57,6 +60,12 @@ class Blob:
         self.stream = stream
         self.size = size
         self.path = path
+
+    def __enter__(self) -> "Blob":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def peek(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes."""
@@ -170,6 +179,17 @@ class _Inflated(Derived):
                 self.produced += len(data)
                 return data
         return b""
+
+
+def of_file(path: str, mapped: bool, named: bool) -> Blob:
+    """A local file. Only if it is `named` may a reader look for files beside it."""
+    file = io.FileIO(path)
+    try:
+        size = os.fstat(file.fileno()).st_size
+        return Blob(io.BufferedReader(file) if size > IN_MEMORY else file, size, path if named else None, mapped)
+    except BaseException:
+        file.close()
+        raise
 
 
 def span(stream: IO[bytes], start: int, size: int) -> IO[bytes]:

@@ -11,9 +11,11 @@ from dicomprep.readers.decode.native import NativePixels
 from dicomprep.readers.header import columns
 from dicomprep.readers.header.dictionary import tag_for, uid_name
 from dicomprep.readers.header.display import make_frame
+from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
-from dicomprep.readers.header.layout import Decoded, read_layout
+from dicomprep.readers.header.layout import Decoded, Layout, read_layout
 from dicomprep.readers.header.parse import CUT_SHORT, Parsed, parse
+from dicomprep.readers.header.reuse import reused
 from dicomprep.readers.header.walk import UNDEFINED, Head
 from dicomprep.readers.image import Image, note_repairs
 from dicomprep.recipe import Recipe
@@ -26,7 +28,7 @@ _SIDE_FILES = ("1.2.840.10008.5.1.4.1.1.66", *(f"1.3.46.670589.11.0.0.12.{number
 class DicomImage(Image):
     def __init__(self, blob: Blob, limits: Limits, parsed: Parsed | None = None) -> None:
         parsed = parsed or parse(blob, limits)
-        if parsed.pixels is None or parsed.header.text("SOPClassUID") in _SIDE_FILES:
+        if parsed.pixels is None or (extent := _extent(parsed.header, parsed.pixels.tag)) is None:
             raise _no_image(parsed)
         self._meta = parsed.meta
         self.header = parsed.header
@@ -34,13 +36,9 @@ class DicomImage(Image):
         self._blob = parsed.blob
         self._limits = limits
         self._syntax = parsed.meta.text("TransferSyntaxUID") or ""
-        self._layout = read_layout(self.header, parsed.pixels.tag)
+        self._layout, declared = extent
         self._lossy = False
         self._groups = Groups(self.header, 0)
-        declared = self.header.integer("NumberOfFrames")
-        if declared is not None and declared < 1:
-            self.header.repairs.add(f"NumberOfFrames is {declared}")
-            declared = None
         limits.check("pixels", self._layout.rows * self._layout.columns)
         limits.check("frames", declared or 1)
         self._pixels = self._find_pixels(parsed, parsed.pixels, declared)
@@ -158,6 +156,19 @@ class DicomImage(Image):
             return self._meta.text(keyword)
         groups = self.groups(index)
         return columns.attribute(groups, keyword) if groups.enhanced else self.header.text(keyword)
+
+
+@reused
+def _extent(header: Header, pixel_tag: int) -> tuple[Layout, int | None] | None:
+    """The layout and the declared number of frames, or None for a file whose pixel data is no image."""
+    if header.text("SOPClassUID") in _SIDE_FILES:
+        return None
+    layout = read_layout(header, pixel_tag)
+    declared = header.integer("NumberOfFrames")
+    if declared is not None and declared < 1:
+        header.repairs.add(f"NumberOfFrames is {declared}")
+        declared = None
+    return layout, declared
 
 
 def _no_image(parsed: Parsed) -> Skip:

@@ -1,7 +1,6 @@
 """Reaching the bytes of an item, wherever they are."""
 
 import io
-import os
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from dicomprep.errors import Skip, cause
-from dicomprep.readers.blob import IN_MEMORY, Blob, span
+from dicomprep.readers.blob import IN_MEMORY, Blob, of_file, span
 from dicomprep.sources.access import Access, is_http, is_remote, original, retrying
 from dicomprep.sources.downloads import Copied, Resuming
 from dicomprep.sources.items import Item
@@ -69,23 +68,19 @@ class Opener:
             with self._open(item) as stream:
                 yield stream if item.start is None else span(stream, item.start, item.size)
 
-    @contextmanager
-    def blob(self, item: Item, mapped: bool = False) -> Iterator[Blob]:
-        """The item's bytes, for a reader."""
+    def blob(self, item: Item, mapped: bool = False) -> Blob:
+        """The item's bytes, for a reader, to be used in a `with` block."""
         if item.skip:
             raise item.skip
         if item.is_whole_file and not is_remote(item.url):
-            with open(item.url, "rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                buffered = io.BufferedReader(file) if size > IN_MEMORY else file
-                yield Blob(buffered, size, None if item.temporary else item.url, mapped)
-            return
-        with self.stream(item) as stream:
+            return of_file(item.url, mapped, named=not item.temporary)
+        with ExitStack() as stack:
+            stream = stack.enter_context(self.stream(item))
             if item.data is None and item.size > IN_MEMORY and is_remote(item.url) and not is_http(item.url):
-                with self._copied(stream, item.size) as copied:
-                    yield Blob(copied, item.size)
-            else:
-                yield Blob(stream, item.size)
+                stream = stack.enter_context(self._copied(stream, item.size))
+            blob = Blob(stream, item.size)
+            blob.close = stack.pop_all().close
+        return blob
 
     @contextmanager
     def _open(self, item: Item) -> Iterator[IO[bytes]]:

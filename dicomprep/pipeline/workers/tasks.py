@@ -1,7 +1,6 @@
 """What a worker does with one item. `preprocess` takes the same steps in the caller's process."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Set
 from types import TracebackType
 
 import numpy as np
@@ -10,8 +9,9 @@ from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.pipeline.workers.records import add_measures, identity, make_plane, with_steps
 from dicomprep.pixels import ranges
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.render import Rendered, prepare, render
+from dicomprep.pixels.render import prepare
 from dicomprep.readers.blame import blaming_the_file
+from dicomprep.readers.blob import Blob
 from dicomprep.readers.image import Image
 from dicomprep.readers.open import open_image
 from dicomprep.readers.sniff import FORMATS
@@ -46,27 +46,27 @@ class Tasks:
         self.opener = Opener(job.access, job.staging if job.staging.name else None)
         self.reading = _Guarded(alarm, job.limits.seconds)
 
-    @contextmanager
-    def open(self, item: Item, outcome: Outcome | None = None) -> Iterator[Image | None]:
+    def blob(self, item: Item) -> Blob:
+        """The item's bytes, to be used in a `with` block."""
+        with self.reading:
+            return self.opener.blob(item, self.job.mapped)
+
+    def image(self, item: Item, blob: Blob, outcome: Outcome | None = None) -> Image | None:
         """The item as an image. With `outcome`, note its digest, and give None if that is the known one."""
-        with ExitStack() as stack:
-            with self.reading:
-                blob = stack.enter_context(self.opener.blob(item, self.job.mapped))
-            if outcome is not None and (known := item.known_digest):
-                with blaming_the_file():
-                    outcome.digest = blob.digest(known.pixels)
-                outcome.unchanged = outcome.digest.value == known.value
-                if outcome.unchanged:
-                    yield None
-                    return
-            with self.reading:
-                image = open_image(blob, self.job.limits, FORMATS if item.cached else self.job.selection.formats)
-                if not item.cached:
-                    self.job.selection.check(image)
-            if outcome is not None:  # before the pixels, so that a file which changes meanwhile is read again
-                with blaming_the_file():
-                    outcome.digest = blob.digest(image.words_at if image.tag("SOPInstanceUID") else None)
-            yield image
+        if outcome is not None and (known := item.known_digest):
+            with blaming_the_file():
+                outcome.digest = blob.digest(known.pixels)
+            outcome.unchanged = outcome.digest.value == known.value
+            if outcome.unchanged:
+                return None
+        with self.reading:
+            image = open_image(blob, self.job.limits, FORMATS if item.cached else self.job.selection.formats)
+            if not item.cached:
+                self.job.selection.check(image)
+        if outcome is not None:  # before the pixels, so that a file which changes meanwhile is read again
+            with blaming_the_file():
+                outcome.digest = blob.digest(image.words_at if image.tag("SOPInstanceUID") else None)
+        return image
 
     def frames(self, image: Image) -> Iterator[Frame]:
         for index in range(image.frames):
@@ -74,24 +74,33 @@ class Tasks:
                 frame = image.frame(index, self.job.recipe)
             yield frame
 
-    def planes(self, item: Item, image: Image) -> Iterator[tuple[Frame, Rendered]]:
-        for index, frame in enumerate(self.frames(image)):
+    def planes(self, item: Item) -> tuple[list[np.ndarray], Set[str]]:
+        """The planes alone, and what was mended or doubted."""
+        planes = []
+        with self.blob(item) as blob:
+            image = self.image(item, blob)
+            assert image is not None
             with blaming_the_file():
-                rendered = render(frame, self.job.recipe, (item.ranges or {}).get(index))
-            yield frame, rendered
+                for index in range(image.frames):
+                    frame = image.frame(index, self.job.recipe)
+                    words, steps = prepare(frame, self.job.recipe, (item.ranges or {}).get(index))
+                    planes.append(steps.apply(words)[0])
+        return planes, image.repairs
 
     def survey(self, item: Item) -> Outcome:
         """The header alone: one record, with the number of `frames`."""
         outcome = Outcome()
-        with self.open(item, outcome if item.known_digest is not None else None) as image, self.reading:
-            if image:
-                outcome.records.append(image.describe(0) | {"frames": image.frames})
+        with self.blob(item) as blob:
+            if image := self.image(item, blob, outcome if item.known_digest is not None else None):
+                with self.reading:
+                    outcome.records.append(image.describe(0) | {"frames": image.frames})
         return outcome
 
     def measure(self, item: Item) -> Outcome:
         """A record for each frame, with its `histogram`, and a `checksum` of its pixels."""
         outcome = Outcome()
-        with self.open(item) as image:
+        with self.blob(item) as blob:
+            image = self.image(item, blob)
             assert image is not None
             bins = max(item.bins // image.frames, _FEWEST_BINS)
             for index, frame in enumerate(self.frames(image)):
@@ -117,8 +126,8 @@ class Tasks:
         outcome = Outcome()
         recipe = self.job.recipe
         fingerprints = []
-        with self.open(item, outcome) as image:
-            if image is None:
+        with self.blob(item) as blob:
+            if (image := self.image(item, blob, outcome)) is None:
                 return outcome
             for index, frame in enumerate(self.frames(image)):
                 with blaming_the_file():

@@ -1,5 +1,7 @@
 """Looking an attribute up for one frame: in its functional groups, the shared ones, then the top level."""
 
+from functools import cached_property
+
 from dicomprep.readers.header.elements import Header
 
 
@@ -9,9 +11,15 @@ class Groups:
     def __init__(self, header: Header, frame: int) -> None:
         self.top = header
         self.index = frame
-        per_frame = header.items("PerFrameFunctionalGroupsSequence")[frame : frame + 1]
-        self._groups = per_frame + header.items("SharedFunctionalGroupsSequence")[:1]
-        self.enhanced = bool(self._groups)
+
+    @cached_property
+    def _groups(self) -> list[Header]:
+        per_frame = self.top.items("PerFrameFunctionalGroupsSequence")[self.index : self.index + 1]
+        return per_frame + self.top.items("SharedFunctionalGroupsSequence")[:1]
+
+    @property
+    def enhanced(self) -> bool:
+        return bool(self._groups)
 
     def items(self, macro: str) -> list[Header]:
         """The items of the sequence `macro`, the most specific first."""

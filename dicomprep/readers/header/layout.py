@@ -6,7 +6,6 @@ import numpy as np
 
 from dicomprep.errors import Skip
 from dicomprep.readers.header.elements import Header
-from dicomprep.readers.header.reuse import reused
 
 _FLOAT_BITS = {0x7FE00008: 32, 0x7FE00009: 64}
 _GREY = ("MONOCHROME1", "MONOCHROME2", "PALETTE COLOR")
@@ -34,7 +33,6 @@ class Decoded(NamedTuple):
     photometric: str
 
 
-@reused
 def read_layout(header: Header, pixel_tag: int) -> Layout:
     """The layout, with harmless gaps filled in and noted as repairs."""
     rows = header.integer("Rows") or 0
