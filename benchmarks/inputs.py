@@ -1,5 +1,6 @@
 """Files to measure on: real images from the corpus, encoded as needed, or phantoms where it is absent."""
 
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,18 +41,30 @@ def radiograph() -> pydicom.Dataset:
     return _real("xray/RG3_J2KR.dcm") if CORPUS.is_dir() else _phantom(1760)
 
 
+def radiographs() -> list[pydicom.Dataset]:
+    """Copies of that one. As in an archive, each has a patient, a series and a window of its own."""
+    copies = [copy.deepcopy(data) for data in [radiograph()] * 16]
+    for number, data in enumerate(copies):
+        data.PatientID = str(number)
+        data.SeriesInstanceUID = f"2.25.{number + 1}"
+        data.WindowCenter += number
+    return copies
+
+
 def ct() -> pydicom.Dataset:
     """512 x 512, with a scanner's full header."""
     return _real("series/ct_phantom_with_localizer/S2010/I140") if CORPUS.is_dir() else _phantom(512)
 
 
-def ct_slices() -> list[pydicom.Dataset]:
-    """The slices of four series from three makers."""
+def ct_slices(repeats: int = 1) -> list[pydicom.Dataset]:
+    """The slices of four series from three makers. The corpus has 4 to 28 of each, which `repeats` multiplies."""
     if not CORPUS.is_dir():
-        return [_phantom(512) for _ in range(8)]
-    series = ("ct_phantom_with_localizer/S2010", "ct_phantom_tilted", "ct_same_position", "ct_uneven_spacing")
-    paths = [path for name in series for path in sorted((CORPUS / "series" / name).iterdir())]
-    return [_real(str(path)) for path in paths if path.stat().st_size > 2 * 512 * 512]
+        return [_phantom(512) for _ in range(8)] * repeats
+    slices = []
+    for name in ("ct_phantom_with_localizer/S2010", "ct_phantom_tilted", "ct_same_position", "ct_uneven_spacing"):
+        paths = sorted((CORPUS / "series" / name).iterdir())
+        slices += [_real(str(path)) for path in paths if path.stat().st_size > 2 * 512 * 512] * repeats
+    return slices
 
 
 def mammogram(*kept: str) -> pydicom.Dataset:

@@ -3,6 +3,7 @@
 The files fill up to 60% of the free memory, so that they stay in the page cache and the disk is not what is measured.
 """
 
+import compileall
 import shutil
 import statistics
 import subprocess
@@ -36,6 +37,11 @@ def preprocess_all(paths: list[Path]) -> float:
     return time.perf_counter() - started
 
 
+def warm(paths: list[Path]) -> None:
+    """Read the files, since some machines drop what has lain in the page cache for a minute."""
+    subprocess.run(["xargs", "-0", "cat"], input=b"\0".join(map(bytes, paths)), stdout=subprocess.DEVNULL, check=True)
+
+
 def script(source: Path, output: Path) -> float:
     shutil.rmtree(output, ignore_errors=True)
     started = time.perf_counter()
@@ -51,10 +57,13 @@ def measure(name: str, originals: list[pydicom.Dataset], folder: Path) -> None:
     shutil.copy(paths[0], first)
     rounds = []
     for _ in range(ROUNDS):
+        warm(paths)
         with ProcessPoolExecutor(WORKERS, get_context("spawn")) as processes:
             alone = statistics.mean(processes.map(preprocess_all, [paths[n::WORKERS] for n in range(WORKERS)]))
         starts = ingest(first, folder / "cache").seconds, script(first, folder / "planes")
+        warm(paths)
         run = ingest(folder / "in", folder / "cache", "--fit", "stretch")
+        warm(paths)
         rounds.append((alone, *starts, run.seconds, script(folder / "in", folder / "planes"), run.worker_mb))
     check_alike("The script", np.load(folder / "planes/000000.npy"), dp.Cache(folder / "cache")[:64], 3)
     alone, our_start, their_start, ours, theirs, memory = np.array(rounds).T
@@ -74,6 +83,12 @@ def measure(name: str, originals: list[pydicom.Dataset], folder: Path) -> None:
 
 if __name__ == "__main__":
     heading(f"Whole runs, on {inputs.ORIGIN}", "Work", "Measured", "Target")
-    for title, make in {"CT": inputs.ct_slices, "radiographs": lambda: [inputs.radiograph()]}.items():
+    compileall.compile_dir(Path(dp.__file__).parent, quiet=1)  # as installing does
+    archives = {
+        "CT": lambda: inputs.ct_slices(repeats=10),
+        "CT in short series": inputs.ct_slices,
+        "radiographs": inputs.radiographs,
+    }
+    for title, make in archives.items():
         with tempfile.TemporaryDirectory() as scratch:
             measure(title, make(), Path(scratch))

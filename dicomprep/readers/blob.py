@@ -13,7 +13,7 @@ import xxhash
 from dicomprep.errors import Skip
 
 IN_MEMORY = 32 << 20  # smaller files are read in one go; larger ones frame by frame
-_WORTH_MAPPING = 1 << 20
+WORTH_MAPPING = 1 << 20
 _CHUNK = 4 << 20
 
 
@@ -49,7 +49,7 @@ class Blob:
     def __init__(self, stream: IO[bytes], size: int | None, path: str | None = None, mapped: bool = False) -> None:
         self.close: Callable[[], None] = stream.close  #: what the end of a `with` block does
         self.data: bytes | mmap.mmap | None = None
-        if mapped and size is not None and _WORTH_MAPPING <= size <= IN_MEMORY:
+        if mapped and size is not None and WORTH_MAPPING <= size <= IN_MEMORY:
             with suppress(OSError, ValueError):  # not every file system can
                 flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
                 self.data = mmap.mmap(stream.fileno(), size, flags, mmap.PROT_READ)
@@ -61,6 +61,14 @@ class Blob:
         self.size = size
         self.path = path
 
+    @classmethod
+    def of(cls, data: bytes | mmap.mmap) -> "Blob":
+        """Bytes that are at hand. It has no `stream` over them."""
+        blob = cls(io.BytesIO(), None)
+        blob.data = data
+        blob.size = len(data)
+        return blob
+
     def __enter__(self) -> "Blob":
         return self
 
@@ -69,6 +77,8 @@ class Blob:
 
     def peek(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes."""
+        if self.data is not None:
+            return self.data[offset : offset + length]
         self.stream.seek(offset)
         return self.stream.read(length)
 

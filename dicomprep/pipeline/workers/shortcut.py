@@ -1,11 +1,13 @@
-"""A short way through the slices of a series, whose headers would otherwise cost more than their pixels.
+"""A short way for plain uncompressed images, whose headers would otherwise cost as much as their pixels.
 
-A slice that matches the pattern of the last is converted by its template. Whatever is unusual is left to the long way,
-`Tasks.convert`, which gives the same results and names the faults.
+A file that matches the pattern of the last one shares its template. And since pixels push Python out of the CPU's
+caches, where it runs at half its speed or less, a group of files takes each step together. Whatever is unusual is left
+to the long way, `Tasks.convert`, which gives the same results and names the faults.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from mmap import mmap
 from typing import NamedTuple
 
 import numpy as np
@@ -13,99 +15,134 @@ import numpy as np
 from dicomprep.cache.records import Record
 from dicomprep.pipeline.workers.jobs import Outcome
 from dicomprep.pipeline.workers.records import Measures, add_measures, identity, make_plane, with_steps
-from dicomprep.pipeline.workers.tasks import Tasks
+from dicomprep.pipeline.workers.tasks import Store, Tasks
 from dicomprep.pipeline.workers.template import Template, learn
 from dicomprep.pixels.render import prepare
-from dicomprep.readers.blob import Digest, digest_apart
+from dicomprep.readers.blob import IN_MEMORY, WORTH_MAPPING, Digest, digest_apart
 from dicomprep.readers.decode.fragments import STREAM_STARTS
 from dicomprep.readers.slices.own import OWN_TAGS, OwnColumns
 from dicomprep.readers.slices.pattern import Pattern
 from dicomprep.sources.items import Item
 
-_LARGEST = 1 << 20  # bytes. In a larger file the header hardly counts, and mapping saves more.
-_PATIENCE = 8  # files in a row that no template is reused for, as in MR with a window for each slice
+_GROUP_FILES = 32
+_GROUP_BYTES = 40 << 20
+_PATIENCE = 8  # files in a row that the short way doesn't help, as in MR with a window for each slice
 _PERIOD = 64  # from then on, two files are tried in so many
 
 
-class Draft(NamedTuple):
-    """A slice whose plane is stored, and whose record is yet to be made."""
+class _Matched(NamedTuple):
+    """A file after the first step, which reads its header."""
+
+    data: bytes | mmap
+    start: int  # of its words
+    values: bytes  # of its own elements
+    template: Template
+
+
+class _Drawn(NamedTuple):
+    """A file after the second step, which stores its plane. The third makes its record."""
 
     steady: Record
     own: OwnColumns
-    values: bytes  #: of its own elements
+    values: bytes
     digest: Digest
     measures: Measures
     slot: int
 
-    def finish(self) -> Outcome | None:
-        """Its outcome, or None if it must go the long way after all."""
-        try:
-            record = self.steady | self.own.read(self.values)
-        except ValueError:
-            return None
-        add_measures(record, self.measures)
-        record["slot"] = self.slot
-        return Outcome(records=[record], digest=self.digest, identity=identity([record], [self.digest.of_pixels]))
-
 
 class Shortcut:
-    """Drafts small uncompressed slices by the template of the last one."""
+    """Converts items, by the short way where it can."""
 
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks
         self._pattern: Pattern | None = None
         self._template: Template | None = None
-        self._misses = 0  # files since the last one that a template was reused for
+        self._misses = 0  # files since the last one that was helped
 
-    def draft(self, item: Item, store: Callable[[np.ndarray], int]) -> Draft | None:
-        """Make and store an item's plane, unless it must go the long way."""
-        if item.skip or item.known_digest or not 0 < item.size <= _LARGEST:
+    def convert(self, items: Iterable[Item], store: Store, long_way: Callable[[Item], Outcome]) -> Iterator[Outcome]:
+        """The outcome of each item, in order."""
+        group: list[tuple[Item, _Matched | _Drawn | None]] = []
+        size = 0
+        for item in items:
+            state: _Matched | _Drawn | None = self._match(item)
+            if isinstance(state, _Matched) and item.size < WORTH_MAPPING:  # while its bytes are in the caches
+                state = self._draw(item, state, store)
+            group.append((item, state))
+            size += item.size
+            if state is None or len(group) == _GROUP_FILES or size > _GROUP_BYTES:
+                yield from self._finish(group, store, long_way)
+                group = []
+                size = 0
+        yield from self._finish(group, store, long_way)
+
+    def _finish(
+        self, group: list[tuple[Item, _Matched | _Drawn | None]], store: Store, long_way: Callable[[Item], Outcome]
+    ) -> Iterator[Outcome]:
+        states = [self._draw(item, state, store) if isinstance(state, _Matched) else state for item, state in group]
+        for (item, _), drawn in zip(group, states, strict=True):
+            yield (drawn and _outcome(drawn)) or long_way(item)
+            item.data = None
+
+    def _match(self, item: Item) -> _Matched | None:
+        if item.skip or item.known_digest or not 0 < item.size <= IN_MEMORY:
             return None
         self._misses += 1
         if self._misses > _PATIENCE and self._misses % _PERIOD > 1:
             return None
         try:
-            with self.tasks.reading:
-                data = self.tasks.opener.read(item)
-            if len(data) != item.size:
-                return None
-            draft = self._draft(item, data, store)
-        except OSError:  # reading errors are skips by now, so this is the cache's disk
-            raise
+            data = self._read(item)
+            reused = self._pattern and self._pattern.match(data)
+            found = reused or self._learn(data)
         except Exception:  # the long way will meet it too, and report it
             return None
-        if draft is None and item.member is not None:  # so that it isn't inflated twice
-            item.data = data
-        return draft
-
-    def _draft(self, item: Item, data: bytes, store: Callable[[np.ndarray], int]) -> Draft | None:
-        found = self._pattern and self._pattern.match(data)
-        if found and self._template:
+        if not found or not (template := self._template):
+            return None
+        if reused or item.size >= WORTH_MAPPING:  # for large files, the groups alone are worth it
             self._misses = 0
-        if not (found := found or self._learn(data)) or not self._template:
-            return None
         start, values = found
-        frame, record, own, steps, oddly_turned = self._template
-        stop = start + frame.words.nbytes
-        if start % 2 or start > self.tasks.job.limits.header_bytes or stop > len(data):
+        whole = start + template.frame.words.nbytes <= len(data) == item.size
+        if not whole or start % 2 or start > self.tasks.job.limits.header_bytes:
             return None
-        if data.startswith(STREAM_STARTS, start):
-            return None
+        return None if data[start : start + 8].startswith(STREAM_STARTS) else _Matched(data, start, values, template)
 
-        digest = digest_apart(data, start, stop)
-        words = np.ndarray(frame.words.shape, frame.words.dtype, data, start)
-        if steps is None:
-            words, steps = prepare(replace(frame, words=words), self.tasks.job.recipe, (item.ranges or {}).get(0))
-            record = with_steps(record, steps, oddly_turned)
-        plane, measures = make_plane(steps, words)
-        return Draft(record, own, values, digest, measures, store(plane))
+    def _read(self, item: Item) -> bytes | mmap:
+        if item.size >= WORTH_MAPPING and item.is_whole_file:
+            with self.tasks.blob(item) as blob:
+                return blob.data or b""
+        with self.tasks.reading:
+            data = self.tasks.opener.read(item)
+        if item.member is not None:  # so that the long way needn't inflate it again
+            item.data = data
+        return data
 
-    def _learn(self, data: bytes) -> tuple[int, bytes] | None:
+    def _learn(self, data: bytes | mmap) -> tuple[int, bytes] | None:
         """Take the pattern and the template from a file, and match it."""
         with self.tasks.reading:
             lesson = learn(data, self.tasks.job)
         if lesson is None:
             return None
-        shared, self._template = lesson
-        self._pattern = Pattern(data, shared, OWN_TAGS)
+        self._pattern, self._template = Pattern(data, lesson.tags, OWN_TAGS), lesson.template
         return self._pattern.match(data)
+
+    def _draw(self, item: Item, matched: _Matched, store: Store) -> _Drawn | None:
+        data, start, values, (frame, record, own, steps, oddly_turned) = matched
+        try:
+            words = np.ndarray(frame.words.shape, frame.words.dtype, data, start)
+            digest = digest_apart(data, start, start + words.nbytes)  # first, as on the long way
+            if steps is None:
+                words, steps = prepare(replace(frame, words=words), self.tasks.job.recipe, (item.ranges or {}).get(0))
+                record = with_steps(record, steps, oddly_turned)
+            plane, measures = make_plane(steps, words)
+        except Exception:  # as above
+            return None
+        return _Drawn(record, own, values, digest, measures, store(plane))
+
+
+def _outcome(drawn: _Drawn) -> Outcome | None:
+    try:
+        record = drawn.steady | drawn.own.read(drawn.values)
+    except ValueError:
+        return None
+    add_measures(record, drawn.measures)
+    record["slot"] = drawn.slot
+    return Outcome(records=[record], digest=drawn.digest, identity=identity([record], [drawn.digest.of_pixels]))

@@ -19,6 +19,9 @@ from dicomprep.sources.archives import Unpacker
 from dicomprep.sources.items import Item
 from dicomprep.sources.opener import Opener
 
+#: Takes a plane, and gives its slot.
+Store = Callable[[np.ndarray], int]
+
 _FEWEST_BINS = 64  # in a frame's histogram
 
 
@@ -121,7 +124,7 @@ class Tasks:
             outcome.members.append(member)
         return outcome
 
-    def convert(self, item: Item, store: Callable[[np.ndarray], int]) -> Outcome:
+    def convert(self, item: Item, store: Store) -> Outcome:
         """A record for each frame, whose plane `store` takes and gives a slot."""
         outcome = Outcome()
         recipe = self.job.recipe

@@ -1,6 +1,6 @@
-"""What the slices of a series have in common, worked out from the first of them."""
+"""What follows from the header of a plain image, and so holds for the other slices of its series."""
 
-import io
+from mmap import mmap
 from typing import NamedTuple
 
 from dicomprep.cache.records import Record
@@ -28,11 +28,15 @@ class Template(NamedTuple):
     oddly_turned: bool
 
 
-def learn(data: bytes, job: Job) -> tuple[set[int], Template | None] | None:
-    """The tags that were looked at, and the template of all files that have the same in those.
+class Lesson(NamedTuple):
+    tags: set[int]  #: that were looked at
+    template: Template | None  #: of all files that have the same in those
 
-    Only wanted files that hold the very words of one frame, and need no repair, have a template. A header that is
-    too unusual to be compared gives None.
+
+def learn(data: bytes | mmap, job: Job) -> Lesson | None:
+    """What a file shows about files like it, or None if its header is too unusual to compare.
+
+    Only wanted files that hold the very words of one frame, and need no repair, have a template.
     """
     if (found := scan(data)) is None:
         return None
@@ -42,14 +46,14 @@ def learn(data: bytes, job: Job) -> tuple[set[int], Template | None] | None:
         template = _template(watched, pixels, data, job)
     except Skip:
         template = None
-    return seen, None if watched.repairs else template
+    return Lesson(seen, None if watched.repairs else template)
 
 
-def _template(header: Header, pixels: Head, data: bytes, job: Job) -> Template | None:
+def _template(header: Header, pixels: Head, data: bytes | mmap, job: Job) -> Template | None:
     recipe = job.recipe
     if pixels.offset + pixels.length > len(data):  # as for an undefined length
         return None
-    blob = Blob(io.BytesIO(data), len(data))
+    blob = Blob.of(data)
     image = DicomImage(blob, job.limits, Parsed(header, header, pixels, blob))
     job.selection.check(image)
     if image.words_at is None or not are_classic(header):

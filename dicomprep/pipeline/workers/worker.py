@@ -26,14 +26,13 @@ from dicomprep.sources.opener import is_fetched_whole
 # pydicom and numba look for these, and where they are installed that adds half a second to the start.
 _UNWANTED = ("scipy", "cffi", "requests", "tqdm", "PIL", "gdcm", "pylibjpeg", "openjpeg", "libjpeg", "jpeg_ls")
 with quickly(without=_UNWANTED):
-    from dicomprep.pipeline.workers.shortcut import Draft, Shortcut
+    from dicomprep.pipeline.workers.shortcut import Shortcut
     from dicomprep.pipeline.workers.tasks import Tasks
     from dicomprep.readers.header.scan import scan
 
     scan(bytes(128) + b"DICM")  # compiled now, on a first run, and not while the alarm is set
 
 _PR_SET_PDEATHSIG = 1
-_GROUP = 32
 _downloaders = ThreadPoolExecutor(DOWNLOADS)  # they last, since some stores keep a connection for each thread
 
 
@@ -53,7 +52,7 @@ def run_batch(shortcut: Shortcut, task: str, items: list[Item], seconds: float) 
         return staged.append(plane.data)
 
     try:
-        outcomes = list(_convert_all(shortcut, in_time, store))
+        outcomes = list(shortcut.convert(in_time, store, partial(_outcome, partial(tasks.convert, store=store))))
         part = staged.flush(durable=job.adopt) if staged else None
     finally:
         if staged:
@@ -61,25 +60,6 @@ def run_batch(shortcut: Shortcut, task: str, items: list[Item], seconds: float) 
     for outcome in outcomes:
         outcome.staged = part
     return outcomes
-
-
-def _convert_all(shortcut: Shortcut, items: Iterator[Item], store: Callable[[np.ndarray], int]) -> Iterator[Outcome]:
-    """Pixels push Python out of the CPU's caches, so drafts are finished in groups, at twice the speed."""
-    long_way = partial(shortcut.tasks.convert, store=store)
-    drafted: list[tuple[Item, Draft | None]] = []
-
-    def finish_all() -> Iterator[Outcome]:
-        for item, draft in drafted:
-            yield draft and draft.finish() or _outcome(long_way, item)
-            item.data = None
-        drafted.clear()
-
-    for item in items:
-        draft = shortcut.draft(item, store)
-        drafted.append((item, draft))
-        if draft is None or len(drafted) == _GROUP:
-            yield from finish_all()
-    yield from finish_all()
 
 
 def _outcome(action: Callable[[Item], Outcome], item: Item) -> Outcome:

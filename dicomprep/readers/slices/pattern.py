@@ -1,6 +1,7 @@
 """Recognising, in one compiled call, a header that is like an earlier one."""
 
 from collections.abc import Sequence, Set
+from mmap import mmap
 
 import numpy as np
 
@@ -18,7 +19,7 @@ class Pattern:
     An element that is absent there must be absent too. The `own` elements may hold any ASCII text.
     """
 
-    def __init__(self, data: bytes, shared: Set[int], own: Sequence[int]) -> None:
+    def __init__(self, data: bytes | mmap, shared: Set[int], own: Sequence[int]) -> None:
         array = np.frombuffer(data, np.uint8)
         table = locate(array, HEAD_BYTES)
         tags = np.array(sorted(shared), np.int64)
@@ -27,9 +28,9 @@ class Pattern:
         own_tags = np.array(own, np.int64)
         self._arguments = HEAD_BYTES, tags, values, table[-1].copy(), own_tags, np.frombuffer(self._picked, np.uint8)
 
-    def match(self, data: bytes) -> tuple[int, bytes] | None:
+    def match(self, data: bytes | mmap) -> tuple[int, bytes] | None:
         """Where the pixel data begins, and the own elements' values for `split`."""
-        if not data.startswith(b"DICM", 128):
+        if data[128:132] != b"DICM":
             return None
         start, length = _match(np.frombuffer(data, np.uint8), *self._arguments)
         return (start, bytes(self._picked[:length])) if start else None

@@ -76,8 +76,11 @@ class Ways:
         """The outcome and the planes, if the short way took the file."""
         given = Item(0, "a", len(data), data=data, **settings)
         short, long = [], []
-        draft = self.shortcut.draft(given, lambda plane: short.append((plane.shape, plane.tobytes())))
-        if outcome := draft and draft.finish():
+        (outcome,) = self.shortcut.convert(
+            [given], lambda plane: short.append((plane.shape, plane.tobytes())), lambda item: None
+        )
+        given.data = data
+        if outcome:
             self.taken += 1
             assert outcome == self.shortcut.tasks.convert(
                 given, lambda plane: long.append((plane.shape, plane.tobytes()))
@@ -180,6 +183,19 @@ def test_a_batch_keeps_its_order_and_its_slots_whichever_way_each_file_goes(tmp_
     assert [record["sop_uid"] for record in records] == [f"1.{n}" for n in range(80)]
     assert [planes[record["slot"], 0, 0] for record in records] == list(range(80))
     assert [n for n, record in enumerate(records) if "repaired" in record["flags"]] == list(range(4, 80, 9))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_large_files_take_the_short_way_though_each_has_its_own_header(tmp_path, mapped):
+    items = []
+    for n in range(12):
+        data = dicom(np.full((800, 700), 100, np.uint16), PatientID=str(n), WindowCenter=128 + n, WindowWidth=256)
+        items.append(Item(0, "a", len(data), url=str(write(tmp_path / f"{n}.dcm", data))))
+    tasks = Tasks(Job(dp.Recipe(4, "stretch"), mapped=mapped))
+    planes = []
+    outcomes = list(Shortcut(tasks).convert(items, planes.append, lambda item: None))
+    assert [plane[0, 0] for plane in planes] == [100 - n for n in range(12)]
+    assert outcomes == [tasks.convert(item, lambda plane: None) for item in items]
 
 
 @needs_corpus
