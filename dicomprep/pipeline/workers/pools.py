@@ -118,8 +118,8 @@ class Crew:
 
 class LocalPool(Pool):
     pace = 0.1
-    largest_batch = 128
-    batches_per_worker = 6
+    largest_batch = 256
+    batches_per_worker = 10  # so that workers have enough to do while the driver waits for a commit
 
     def __init__(self, workers: int | None = None) -> None:
         check_platform()
