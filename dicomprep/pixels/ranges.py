@@ -60,8 +60,9 @@ def own_range(frame: Frame, recipe: Recipe) -> Ramp:
     low, high = kernels.extremes(*kernels.kernel_input(frame))
     if low > high:
         return Ramp(0.0, 0.0)
-    slope, intercept = frame.modality.slope, frame.modality.intercept
-    return Ramp(*sorted(float(end + frame.stored_range[0]) * slope + intercept for end in (low, high)))
+    rescale = frame.modality
+    ends = (float(end + frame.stored_range[0]) * rescale.slope + rescale.intercept for end in (low, high))
+    return Ramp(*sorted(ends))
 
 
 def _in_order(values: np.ndarray, counts: np.ndarray) -> Histogram:

@@ -1,6 +1,7 @@
 """The same work on a Dask cluster."""
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -51,8 +52,11 @@ class DaskPool(Pool):
         )
 
     def _wait(self, future: Pending, idle: Callable[[], None]) -> Answer:
+        while not future.done():  # a timeout on `result` can cancel an answer that is on its way, and Dask then fails
+            time.sleep(0.02)
+            idle()
         try:
-            return super()._wait(future, idle)
+            return future.result()
         except (DicomprepError, OSError):
             raise
         except Exception as error:

@@ -121,7 +121,8 @@ class Shortcut:
             lesson = learn(data, self.tasks.job)
         if lesson is None:
             return None
-        self._pattern, self._template = Pattern(data, lesson.tags, OWN_TAGS), lesson.template
+        self._pattern = Pattern(data, lesson.tags, OWN_TAGS)
+        self._template = lesson.template
         return self._pattern.match(data)
 
     def _draw(self, item: Item, matched: _Matched, store: Store) -> _Drawn | None:
