@@ -9,7 +9,8 @@ demo: .venv/installed
 	$(BIN)/dicomprep demo
 
 test: .venv/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q dicomprep  # or, where Python keeps no bytecode, each subprocess compiles it
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

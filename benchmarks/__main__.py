@@ -5,7 +5,19 @@ import sys
 
 from benchmarks.harness import machine
 
-SUITES = ("files", "runs", "batches", "replay", "loader", "augmentation", "volumes", "scale", "memory", "gpu")
+SUITES = (
+    "files",
+    "runs",
+    "batches",
+    "replay",
+    "loader",
+    "augmentation",
+    "volumes",
+    "scale",
+    "memory",
+    "learning",
+    "gpu",
+)
 
 if unknown := set(sys.argv[1:]) - set(SUITES):
     sys.exit(f"There is no suite {unknown.pop()!r}. Choose from: {', '.join(SUITES)}.")
