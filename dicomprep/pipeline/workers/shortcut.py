@@ -34,7 +34,7 @@ class _Matched(NamedTuple):
     """A file after the first step, which reads its header."""
 
     data: bytes | mmap
-    start: int  # of its words
+    header: bytes  # a copy of all before its words, since a mapped file can change
     values: bytes  # of its own elements
     template: Template
 
@@ -92,18 +92,21 @@ class Shortcut:
         try:
             data = self._read(item)
             reused = self._pattern and self._pattern.match(data)
-            found = reused or self._learn(data)
+            if not (found := reused or self._learn(data)) or not (template := self._template):
+                return None
+            start, values = found
+            if not reused or self._misses > 1:  # so that a whole series of odd values isn't drawn in vain
+                template.own.read(values)
         except Exception:  # the long way will meet it too, and report it
-            return None
-        if not found or not (template := self._template):
             return None
         if reused or item.size >= WORTH_MAPPING:  # for large files, the groups alone are worth it
             self._misses = 0
-        start, values = found
         whole = start + template.frame.words.nbytes <= len(data) == item.size
         if not whole or start % 2 or start > self.tasks.job.limits.header_bytes:
             return None
-        return None if data[start : start + 8].startswith(STREAM_STARTS) else _Matched(data, start, values, template)
+        if data[start : start + 8].startswith(STREAM_STARTS):
+            return None
+        return _Matched(data, data[:start], values, template)
 
     def _read(self, item: Item) -> bytes | mmap:
         if item.size >= WORTH_MAPPING and item.is_whole_file:
@@ -111,7 +114,7 @@ class Shortcut:
                 return blob.data or b""
         with self.tasks.reading:
             data = self.tasks.opener.read(item)
-        if item.member is not None:  # so that the long way needn't inflate it again
+        if item.member is not None and len(data) == item.size:  # so that the long way needn't inflate it again
             item.data = data
         return data
 
@@ -126,10 +129,13 @@ class Shortcut:
         return self._pattern.match(data)
 
     def _draw(self, item: Item, matched: _Matched, store: Store) -> _Drawn | None:
-        data, start, values, (frame, record, own, steps, oddly_turned) = matched
+        data, header, values, (frame, record, own, steps, oddly_turned) = matched
+        start = len(header)
         try:
             words = np.ndarray(frame.words.shape, frame.words.dtype, data, start)
-            digest = digest_apart(data, start, start + words.nbytes)  # first, as on the long way
+            digest = digest_apart(data, start, start + words.nbytes)  # before the plane, as on the long way
+            if data[:start] != header:
+                return None
             if steps is None:
                 words, steps = prepare(replace(frame, words=words), self.tasks.job.recipe, (item.ranges or {}).get(0))
                 record = with_steps(record, steps, oddly_turned)
@@ -142,7 +148,7 @@ class Shortcut:
 def _outcome(drawn: _Drawn) -> Outcome | None:
     try:
         record = drawn.steady | drawn.own.read(drawn.values)
-    except ValueError:
+    except (ValueError, OverflowError):
         return None
     add_measures(record, drawn.measures)
     record["slot"] = drawn.slot

@@ -14,7 +14,7 @@ from dicomprep.readers.dicom import DicomImage
 from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.parse import Parsed
 from dicomprep.readers.header.scan import scan
-from dicomprep.readers.header.walk import Head
+from dicomprep.readers.header.walk import UNDEFINED, Head
 from dicomprep.readers.slices.own import OwnColumns, are_classic
 
 
@@ -34,13 +34,17 @@ class Lesson(NamedTuple):
 
 
 def learn(data: bytes | mmap, job: Job) -> Lesson | None:
-    """What a file shows about files like it, or None if its header is too unusual to compare.
+    """What a file shows about files like it, or None if it is cut short or too unusual to compare.
 
     Only wanted files that hold the very words of one frame, and need no repair, have a template.
     """
     if (found := scan(data)) is None:
         return None
     header, pixels = found
+    if pixels.length == UNDEFINED:
+        return Lesson(set(), None)
+    if pixels.offset + pixels.length > len(data):
+        return None
     watched, seen = header.watched()
     try:
         template = _template(watched, pixels, data, job)
@@ -51,8 +55,6 @@ def learn(data: bytes | mmap, job: Job) -> Lesson | None:
 
 def _template(header: Header, pixels: Head, data: bytes | mmap, job: Job) -> Template | None:
     recipe = job.recipe
-    if pixels.offset + pixels.length > len(data):  # as for an undefined length
-        return None
     blob = Blob.of(data)
     image = DicomImage(blob, job.limits, Parsed(header, header, pixels, blob))
     job.selection.check(image)

@@ -25,7 +25,8 @@ OWN_TAGS = [tag_for(keyword) for keyword in _KEYWORDS]
 
 def are_classic(header: Header) -> bool:
     """Whether a slice's own columns come from those elements alone."""
-    return not Groups(header, 0).enhanced and not header.items("DetectorInformationSequence")
+    of_detectors = header.items("DetectorInformationSequence") or header.raw("DetectorVector")
+    return not Groups(header, 0).enhanced and not of_detectors
 
 
 class OwnColumns:

@@ -15,7 +15,7 @@ from dicomprep.pipeline.workers.tasks import Tasks
 from dicomprep.pipeline.workers.worker import run_batch
 from dicomprep.pixels.curves import Ramp
 from dicomprep.sources.items import Item
-from tests.builders import AXIAL, CORPUS, ct_slice, dicom, item, needs_corpus, noise, write
+from tests.builders import AXIAL, CORPUS, ct_slice, dicom, item, needs_corpus, noise, pack, write
 
 STEADY = {
     "BitsStored": [16, 16, 12, 99],
@@ -35,6 +35,7 @@ STEADY = {
     "AcquisitionDate": [..., "20240301", "20240302", "20240131"],
     "ContentDate": [..., "20240229"],
     "SliceLocation": [..., 1, 2],
+    "DetectorVector": [..., ..., ("LO", "x")],
     "DetectorInformationSequence": [..., ..., ..., [item(ImagePositionPatient=[4, 5, 6])]],
 }
 #: The first of each is the usual one.
@@ -138,6 +139,7 @@ ODD_ONES = {
     "long header": lambda: ct_slice(noise(1), 1, ImageComments="x" * 2000),
     "no prefix": lambda: ct_slice(noise(1), 1).replace(b"DICM", b"DICN"),
     "pixels on an odd address": lambda: ct_slice(noise(1), 1, StudyID="ab").replace(b"SH\2\0ab", b"SH\1\0a"),
+    "past the last day": lambda: ct_slice(noise(1), 1, AcquisitionDate="99991231", AcquisitionTime="235960"),
     "another shape": lambda: ct_slice(noise(1, (20, 24)), 1, BitsStored=99),
 }
 
@@ -196,6 +198,39 @@ def test_large_files_take_the_short_way_though_each_has_its_own_header(tmp_path,
     outcomes = list(Shortcut(tasks).convert(items, planes.append, lambda item: None))
     assert [plane[0, 0] for plane in planes] == [100 - n for n in range(12)]
     assert outcomes == [tasks.convert(item, lambda plane: None) for item in items]
+
+
+def test_a_mapped_file_that_changes_between_the_steps_goes_the_long_way(tmp_path):
+    old, new = (ct_slice(noise(z, (800, 700)), z, SOPInstanceUID=f"1.{z}") for z in (1, 3))
+    path = write(tmp_path / "a.dcm", old)
+
+    def items():
+        yield Item(0, "a", len(old), url=str(path))
+        with open(path, "r+b") as file:
+            file.write(new)
+
+    tasks = Tasks(Job(dp.Recipe(4), mapped=True))
+    (outcome,) = Shortcut(tasks).convert(items(), id, lambda item: tasks.convert(item, id))
+    assert (outcome.records[0]["sop_uid"], outcome.records[0]["position"]) == ("1.3", [0, 0, 3])
+
+
+def test_a_first_slice_that_is_cut_short_does_not_slow_the_others():
+    ways = Ways(Job(dp.Recipe(4)))
+    for data in [ct_slice(noise(0), 0)[:-10], *(ct_slice(noise(z), z) for z in range(5))]:
+        ways.compare(data)
+    assert ways.taken == 5
+
+
+def test_a_series_without_uids_is_not_drawn_twice():
+    ways = Ways(Job(dp.Recipe(4)))
+    assert [ways.compare(ct_slice(noise(z), z, SOPInstanceUID=...)) for z in range(5)] == [(None, [])] * 5
+
+
+def test_a_member_that_grew_after_it_was_listed_is_read_whole(tmp_path):
+    path = write(tmp_path / "a.zip", pack("zip", {"a": ct_slice(noise(0, (40, 40)), 0)}))
+    shortcut = Shortcut(Tasks(Job(dp.Recipe(4), staging=tmp_path)))
+    (outcome,) = run_batch(shortcut, "convert", [Item(0, "a.zip/a", 1000, url=str(path), member=0)], 60)
+    assert outcome.records[0]["source_height"] == 40
 
 
 @needs_corpus
