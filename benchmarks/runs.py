@@ -1,6 +1,7 @@
 """Whole ingests of distinct files, beside the rate for one file and beside a script on a process pool.
 
-The files fill up to 60% of the free memory, so that they stay in the page cache and the disk is not what is measured.
+The files fill 6 GB, or half of the free memory if that is less. So they stay in the page cache, and the disk is not
+what is measured.
 """
 
 import compileall
@@ -24,6 +25,7 @@ from benchmarks.harness import check_alike, heading, line, verdict
 from dicomprep.machine import free_memory, usable_cpus
 
 ROUNDS = 5
+ARCHIVE_BYTES = 6e9
 WORKERS = usable_cpus()
 
 
@@ -50,7 +52,7 @@ def script(source: Path, output: Path) -> float:
 
 
 def measure(name: str, originals: list[pydicom.Dataset], folder: Path) -> None:
-    count = int(min(0.6 * free_memory(), 15e9) / len(originals[0].PixelData))
+    count = int(min(0.5 * free_memory(), ARCHIVE_BYTES) / len(originals[0].PixelData))
     paths = inputs.distinct_copies(originals, folder / "in", count)
     first = folder / "one"
     first.mkdir()
