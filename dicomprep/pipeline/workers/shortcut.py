@@ -148,7 +148,7 @@ class Shortcut:
 def _outcome(drawn: _Drawn) -> Outcome | None:
     try:
         record = drawn.steady | drawn.own.read(drawn.values)
-    except (ValueError, OverflowError):
+    except ValueError:
         return None
     add_measures(record, drawn.measures)
     record["slot"] = drawn.slot

@@ -9,6 +9,8 @@ from dicomprep.readers.header.elements import Header
 _TIME = re.compile(r"(\d\d):?(\d\d)?:?(\d\d(?:\.\d*)?)?")
 #: Stands in for a date that a file lacks.
 UNDATED = datetime(2000, 1, 1)
+# Anonymisers write the first or the last day that there is. These years leave room to add a time, or to take one away.
+_ROOMIER_YEARS = {1: 2, 9999: 9998}
 
 
 def seconds(time: str | None) -> float | None:
@@ -21,7 +23,8 @@ def seconds(time: str | None) -> float | None:
 def midnight(date: str | None) -> datetime | None:
     digits = (date or "").replace(".", "").replace("-", "")
     try:
-        return datetime(int(digits[:4]), int(digits[4:6]), int(digits[6:8]))
+        year = int(digits[:4])
+        return datetime(_ROOMIER_YEARS.get(year, year), int(digits[4:6]), int(digits[6:8]))
     except ValueError:
         return None
 

@@ -127,6 +127,13 @@ def test_a_slice_of_the_short_way_has_the_values_of_its_own_header():
     assert planes == [((2, 2), bytes([0, 51, 153, 255]))]
 
 
+def test_the_date_that_anonymisers_write_costs_no_image():
+    """PS3.5 6.2 allows the leap second 60, which lies past the last day that Python has."""
+    ways = Ways(Job(dp.Recipe(2)))
+    outcome, _ = ways.compare(ct_slice(noise(1), 1, SeriesDate="99991231", AcquisitionTime="235960"))
+    assert outcome.records[0]["acquired"] == 24 * 3600
+
+
 def like_a_jpeg(pixels):
     pixels.view(np.uint8).flat[:3] = 0xFF, 0xD8, 0xFF
     return pixels
@@ -139,7 +146,6 @@ ODD_ONES = {
     "long header": lambda: ct_slice(noise(1), 1, ImageComments="x" * 2000),
     "no prefix": lambda: ct_slice(noise(1), 1).replace(b"DICM", b"DICN"),
     "pixels on an odd address": lambda: ct_slice(noise(1), 1, StudyID="ab").replace(b"SH\2\0ab", b"SH\1\0a"),
-    "past the last day": lambda: ct_slice(noise(1), 1, AcquisitionDate="99991231", AcquisitionTime="235960"),
     "another shape": lambda: ct_slice(noise(1, (20, 24)), 1, BitsStored=99),
 }
 

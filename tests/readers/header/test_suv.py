@@ -30,6 +30,8 @@ def suv(drug=None, **elements):
         ({"RadionuclideTotalDose": 350}, {}, 2),
         ({"RadiopharmaceuticalStartDateTime": "20200102100000"}, {}, 4),
         ({"RadiopharmaceuticalStartTime": "233000"}, {"SeriesTime": "003000"}, 2),
+        ({"RadiopharmaceuticalStartTime": "233000"}, {"SeriesDate": "00010101", "SeriesTime": "003000"}, 2),
+        ({"RadiopharmaceuticalStartTime": "223000"}, {"SeriesDate": "99991231", "SeriesTime": "233000"}, 2),
         ({}, {"DecayCorrection": "NONE", "AcquisitionTime": "130000", "ActualFrameDuration": 1}, 4),
         (
             {},
