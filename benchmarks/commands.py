@@ -39,7 +39,7 @@ def ingest(source: Path, cache: Path, *flags: str, fresh: bool = True) -> Run:
                 output = process.communicate(timeout=0.1)[0]
                 break
             with suppress(psutil.Error):
-                children = children if len(children) > 1 else process.children()
+                children = children if len(children) > 2 else process.children(recursive=True)
                 peaks[0] = max(peaks[0], process.memory_info().rss)
                 peaks[1] = max([peaks[1], *(child.memory_info().rss for child in children)])
     return Run(time.perf_counter() - started, peaks[0] / 1e6, peaks[1] / 1e6, json.loads(output))

@@ -21,7 +21,7 @@ def warm_worker():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("dicomprep.pipeline.ingest.LocalPool", warm.pool)
         yield
-    warm.WarmPool.shared.reap()
+    warm.WarmPool.dismiss()
 
 
 @pytest.fixture(scope="session")

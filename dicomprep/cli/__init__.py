@@ -1,53 +1,23 @@
 """The command line. Commands import what they need when they run, so that `--help` answers at once."""
 
-import gc
-import io
 import sys
-import warnings
-from typing import Annotated
-
-import typer
-
-from dicomprep import __version__
-from dicomprep.cli import demo, embed, export, info, ingest, predict, preview, recipes, verify
-from dicomprep.cli.common import OWN_PROCESS, note
-from dicomprep.errors import DicomprepError, SettingError
-
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for _module in (ingest, info, preview, verify, export, embed, predict, recipes, demo):
-    app.command(_module.__name__.rpartition(".")[2], epilog=f"\b\nExamples:\n{_module.EXAMPLES}")(_module.command)
-
-
-def _version(asked: bool) -> None:
-    if asked:
-        print(f"dicomprep {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """From DICOM archives to pretrained image models. Start with: dicomprep demo"""
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
-            app(prog_name="dicomprep", obj=OWN_PROCESS)
-    except (DicomprepError, OSError) as error:
-        note(f"Error: {error}")
-        sys.exit(2 if isinstance(error, SettingError) else 1)
-    finally:
-        gc.freeze()  # or Python spends a fifth of a second collecting what the exit frees anyway
+    """The program. For an ingest, another CPU loads the workers' libraries while this process loads its own."""
+    if sys.argv[1:2] == ["ingest"]:
+        from dicomprep.pipeline.workers import forkserver
+
+        forkserver.start_ahead()
+    from dicomprep.cli import program
+
+    program.run()
+
+
+def __getattr__(name: str) -> object:
+    """`app`, the Typer application, which is imported on first use."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from dicomprep.cli.program import app
+
+    return app

@@ -66,7 +66,7 @@ class Run:
         wanted = filter(self._is_wanted, finder.under_known_keys(listed, sources, ledger))
         pending = deque(islice(wanted, _MANY))
         if len(pending) == _MANY:
-            self._pool.warm_up(self._job)
+            self._pool.warm_up()
         pending.extend(wanted)
         images = sum(item.skip is None and not item.cached for item in pending)
         self._committer.expect(images * plane_bytes(self._job.recipe))

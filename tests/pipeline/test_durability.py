@@ -12,14 +12,14 @@ import psutil
 import pytest
 
 import dicomprep as dp
-from dicomprep.pipeline.workers import pools, supervisor
+from dicomprep.pipeline.workers import forkserver, pools
 from tests.builders import cached, cli, column, dicom, noise, reasons, write, write_images
 
 FILES = 120
 #: A worker whose decoder is slow, or crashes or hangs on patients 003 and 005.
 WORKER = """
 import ctypes, os, sys, time
-from dicomprep.pipeline.workers import worker
+from dicomprep.pipeline.workers import forkserver
 from dicomprep.readers.dicom import DicomImage
 decode = DicomImage.frame
 def frame(self, *arguments):
@@ -35,13 +35,13 @@ def frame(self, *arguments):
         ctypes.PyDLL(None).sleep(600)  # holding the GIL
     return decode(self, *arguments)
 DicomImage.frame = frame
-worker.main()
+forkserver.main()
 """
 DRIVER = f"""
 import sys
 from dicomprep.cli import main
-from dicomprep.pipeline.workers import supervisor
-supervisor.COMMAND = [sys.executable, "-c", {WORKER!r}, "slow"]
+from dicomprep.pipeline.workers import forkserver
+forkserver.COMMAND = [sys.executable, "-c", {WORKER!r}, "slow"]
 main()
 """
 
@@ -61,12 +61,12 @@ def wait_for(condition):
 
 @pytest.fixture
 def running(whole, tmp_path):
-    """A slow ingest that has made its first commit, and its workers."""
+    """A slow ingest that has made its first commit, and its other processes: the fork server, then the workers."""
     arguments = ["ingest", whole.sources[0], "-o", tmp_path / "out", "--size", "16", "--workers", "2"]
     with subprocess.Popen([sys.executable, "-c", DRIVER, *arguments], stderr=subprocess.PIPE, text=True) as driver:
         try:
             wait_for(lambda: (tmp_path / "out/manifest.json").exists() and len(dp.Cache(tmp_path / "out")))
-            yield driver, psutil.Process(driver.pid).children()
+            yield driver, psutil.Process(driver.pid).children(recursive=True)
         finally:
             driver.kill()
 
@@ -87,13 +87,13 @@ def has_ended(process):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_opens_and_resumes(whole, running, tmp_path, stop):
-    driver, workers = running
+    driver, processes = running
     time.sleep(0.3)
     driver.send_signal(stop)
     assert "Traceback" not in driver.communicate()[1]
     assert driver.returncode == (-9 if stop == signal.SIGKILL else 130)
-    assert len(workers) == 2
-    wait_for(lambda: all(map(has_ended, workers)))
+    assert len(processes) == 3
+    wait_for(lambda: all(map(has_ended, processes)))
     part = dp.Cache(tmp_path / "out")
     assert 0 < len(part) < FILES and np.array_equal(part[:], whole[: len(part)])
     assert dp.verify(part.path).ok
@@ -101,12 +101,14 @@ def test_a_stopped_run_opens_and_resumes(whole, running, tmp_path, stop):
     assert_same(dp.Cache(part.path), whole)
 
 
-def test_a_second_writer_is_refused_and_a_killed_worker_costs_nothing(whole, running, tmp_path):
-    driver, workers = running
+@pytest.mark.parametrize("killed", [0, 1], ids=["fork server", "worker"])
+def test_a_second_writer_is_refused_and_a_killed_process_costs_nothing(whole, running, tmp_path, killed):
+    driver, processes = running
     with pytest.raises(dp.DicomprepError, match="another ingest"):
         cached(whole.sources, tmp_path / "out")
-    workers[0].kill()
+    processes[killed].kill()
     driver.communicate()
+    wait_for(lambda: all(map(has_ended, processes)))
     assert driver.returncode == 0
     assert_same(dp.Cache(tmp_path / "out"), whole)
 
@@ -114,7 +116,7 @@ def test_a_second_writer_is_refused_and_a_killed_worker_costs_nothing(whole, run
 def test_a_decoder_that_crashes_or_hangs_costs_one_file(tmp_path, monkeypatch):
     write_images(tmp_path / "in", 12)
     with monkeypatch.context() as patch:
-        patch.setattr(supervisor, "COMMAND", [sys.executable, "-c", WORKER, "hostile"])
+        patch.setattr(forkserver, "COMMAND", [sys.executable, "-c", WORKER, "hostile"])
         cache = cached(tmp_path / "in", tmp_path / "out", workers=2, limits=dp.Limits(seconds=1))
     assert (len(cache), reasons(cache)) == (10, {"0003.dcm": "crashed", "0005.dcm": "timed-out"})
     assert len(cached(tmp_path / "in", tmp_path / "out")) == 12
@@ -158,7 +160,7 @@ def test_large_files_are_mapped_and_one_cut_meanwhile_is_named(tmp_path, monkeyp
     for path, syntax in zip(paths, ("explicit", "big-endian"), strict=True):
         write(path, dicom(noise(len(syntax), (800, 800)), syntax, ImageComments=str(paths[0])))
     assert np.array_equal(cached(tmp_path / "in", tmp_path / "whole")[:], dp.preprocess(paths, dp.Recipe(size=16)))
-    monkeypatch.setattr(supervisor, "COMMAND", [sys.executable, "-c", WORKER, "cutting"])
+    monkeypatch.setattr(forkserver, "COMMAND", [sys.executable, "-c", WORKER, "cutting"])
     cache = cached(tmp_path / "in", tmp_path / "out")
     assert (len(cache), reasons(cache)) == (1, {"0.dcm": "truncated"})
 

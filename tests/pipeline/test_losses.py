@@ -126,11 +126,11 @@ def test_a_fault_of_our_own_is_not_blamed_on_the_file(tmp_path, monkeypatch, ste
 
 
 def test_files_that_met_an_internal_error_are_tried_again(tmp_path, monkeypatch):
-    from dicomprep.pipeline.workers import supervisor
+    from dicomprep.pipeline.workers import forkserver
 
-    faulty = "from dicomprep.pipeline.workers import worker, records; records.statistics = None; worker.main()"
+    faulty = "from dicomprep.pipeline.workers import forkserver, records; records.statistics = None; forkserver.main()"
     with monkeypatch.context() as patch:
-        patch.setattr(supervisor, "COMMAND", [supervisor.COMMAND[0], "-c", faulty])
+        patch.setattr(forkserver, "COMMAND", [forkserver.COMMAND[0], "-c", faulty])
         report = ingest(write_images(tmp_path / "in", 2), tmp_path / "out")
     assert (report.skipped, report.failed) == ({"internal-error": 2}, 2) and "Traceback" not in str(report)
     assert "Traceback" in dp.Cache(tmp_path / "out").skipped["detail"][0].as_py()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.pipeline.workers.jobs import Job
-from dicomprep.pipeline.workers.pools import Crew, Pending, Pool
-from dicomprep.pipeline.workers.supervisor import Answer
+from dicomprep.pipeline.workers.pools import Pending, Pool
+from dicomprep.pipeline.workers.supervisor import Answer, Crew
 from dicomprep.sources.items import Item
 
 if TYPE_CHECKING:
@@ -97,4 +97,4 @@ class _Order:
 def _dismiss(name: str) -> None:
     if crew := _crews.pop(name, None):
         crew.stop()
-        crew.reap()
+        crew.hang_up()

@@ -1,6 +1,5 @@
 """Spreading items over workers, and getting the outcomes back in order."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +9,7 @@ from typing import Protocol
 
 from dicomprep.machine import usable_cpus
 from dicomprep.pipeline.workers.jobs import DOWNLOADS, Job, Outcome
-from dicomprep.pipeline.workers.supervisor import Answer, Supervisor, check_platform
+from dicomprep.pipeline.workers.supervisor import Answer, Crew, check_platform
 from dicomprep.sources.items import Item
 from dicomprep.sources.opener import is_fetched_whole
 
@@ -40,7 +39,7 @@ class Pool(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def warm_up(self, job: Job) -> None:  # noqa: B027
+    def warm_up(self) -> None:  # noqa: B027
         """Get ready for many items."""
 
     def map(
@@ -98,24 +97,6 @@ def _take(items: Iterator[Item], most: int) -> list[Item]:
     return batch
 
 
-class Crew:
-    """A supervisor for each thread that asks."""
-
-    def __init__(self) -> None:
-        self._supervisors: dict[int, Supervisor] = {}
-
-    def run(self, job: Job, task: str, items: list[Item], seconds: float) -> Answer:
-        return self._supervisors.setdefault(threading.get_ident(), Supervisor()).run(job, task, items, seconds)
-
-    def stop(self) -> None:
-        for supervisor in list(self._supervisors.values()):
-            supervisor.stop()
-
-    def reap(self) -> None:
-        while self._supervisors:
-            self._supervisors.popitem()[1].reap()
-
-
 class LocalPool(Pool):
     pace = 0.1
     largest_batch = 256
@@ -130,13 +111,11 @@ class LocalPool(Pool):
     def submit(self, job: Job, task: str, items: list[Item], seconds: float) -> Pending:
         return self._threads.submit(self._crew.run, job, task, items, seconds)
 
-    def warm_up(self, job: Job) -> None:
-        """An empty batch starts a worker, which then loads its libraries meanwhile."""
-        for _ in range(self.workers):
-            self.submit(job, "survey", [], 0)
+    def warm_up(self) -> None:
+        self._crew.server()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._crew.stop()
         self._threads.shutdown()
-        self._crew.reap()
+        self._crew.hang_up()

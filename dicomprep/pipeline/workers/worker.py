@@ -1,9 +1,9 @@
-"""A worker process: it takes batches of items on its standard input, and answers on its standard output."""
+"""A worker process: it takes batches of items from the driver, and answers with their outcomes."""
 
 import ctypes
-import os
 import pickle
 import signal
+import socket
 import sys
 import time
 import uuid
@@ -98,28 +98,24 @@ def _downloaded(tasks: Tasks, items: list[Item], deadline: float) -> Iterator[It
         yield ahead.popleft().result()
 
 
-def main() -> None:
-    if sys.platform == "linux":  # elsewhere, the closed pipe ends the worker after its batch
+def serve(channel: socket.socket) -> None:
+    """Answer batches until the driver hangs up."""
+    if sys.platform == "linux":  # elsewhere, a worker that outlives its fork server ends after its batch
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process, even where a decoder holds the GIL
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what decoders print must not get among the answers
+    driver = channel.makefile("rwb")
     shortcut: Shortcut | None = None
     answer: object = "ready"
     while True:
-        pickle.dump(answer, answers)
-        answers.flush()
+        pickle.dump(answer, driver)
+        driver.flush()
         try:
-            job, task, items, seconds = pickle.load(sys.stdin.buffer)
+            job, task, items, seconds = pickle.load(driver)
         except EOFError:
-            os._exit(0)
+            return
         if shortcut is None or shortcut.tasks.job != job:
             shortcut = Shortcut(Tasks(job, signal.alarm))
         try:
             answer = run_batch(shortcut, task, items, seconds)
         except OSError as error:
             answer = error
-
-
-if __name__ == "__main__":
-    main()
