@@ -17,7 +17,7 @@ from dicomprep.recipe import Recipe
 
 HEADER_BYTES = 128
 SHARD_BYTES = 256 << 20
-_BUFFER_BYTES = 512 << 10  # the system takes a few large writes much faster than many small ones
+_BUFFER_BYTES = 512 << 10  # a file grows much faster by a few large writes than by many small ones
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -34,14 +34,17 @@ def header(recipe: Recipe, length: int) -> bytes:
 
 
 class ShardWriter:
-    """Appends planes with ordinary writes, so that a full disk is an error and not a signal."""
+    """Appends planes with ordinary writes, so that a full disk is an error and not a signal.
 
-    def __init__(self, path: Path, recipe: Recipe, hashed: bool = True) -> None:
+    With `over`, it writes over an existing file, whose old bytes may remain after the last plane.
+    """
+
+    def __init__(self, path: Path, recipe: Recipe, hashed: bool = True, over: bool = False) -> None:
         self.path = path
         self.length = 0
         self._recipe = recipe
         self._hash = xxhash.xxh3_64() if hashed else None
-        self._file = io.BufferedWriter(io.FileIO(path, "w"), _BUFFER_BYTES)
+        self._file = io.BufferedWriter(io.FileIO(path, "r+" if over else "w"), HEADER_BYTES if over else _BUFFER_BYTES)
         self._file.write(header(recipe, 0))
 
     def append(self, plane: bytes | memoryview) -> int:
@@ -54,9 +57,10 @@ class ShardWriter:
 
     def flush(self, durable: bool = True) -> Part:
         """Make the file a valid array of the planes so far."""
+        end = self._file.tell()
         self._file.seek(0)
         self._file.write(header(self._recipe, self.length))
-        self._file.seek(0, os.SEEK_END)
+        self._file.seek(end)
         if durable:
             os.fsync(self._file.fileno())
         return Part(self.path.name, self.length, self._hash.hexdigest() if self._hash else "")

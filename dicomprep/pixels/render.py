@@ -31,14 +31,14 @@ class Steps(NamedTuple):
     dtype: str
     turn: Turn | None
 
-    def apply(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The plane, and its picture, which is neither turned nor padded."""
-        picture = np.empty(self.scaled, self.dtype)
+    def apply(self, words: np.ndarray, out: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The plane, which is `out` if that is given; and its picture, which is neither turned nor padded."""
+        plane = np.empty(self.shape, self.dtype) if out is None else out
+        picture = plane if self.turn is None and self.scaled == self.shape else np.empty(self.scaled, self.dtype)
         kernels.tone_and_resize(words, *self.arguments, picture)  # type: ignore[call-arg]
-        if self.turn is None and self.scaled == self.shape:
-            return picture, picture
-        plane = np.zeros(self.shape, self.dtype)
-        self.geometry.picture_in(plane)[...] = self.turn.apply(picture) if self.turn else picture
+        if picture is not plane:
+            plane.fill(0)
+            self.geometry.picture_in(plane)[...] = self.turn.apply(picture) if self.turn else picture
         return plane, picture
 
 

@@ -30,7 +30,7 @@ class Digest(NamedTuple):
         return None if self.pixels_start is None else slice(self.pixels_start, self.pixels_end)
 
 
-def digest_apart(data: bytes | mmap.mmap, start: int, stop: int) -> Digest:
+def digest_apart(data: bytes | mmap.mmap | memoryview, start: int, stop: int) -> Digest:
     """Hash the pixels between `start` and `stop` on their own, and let their hash seed that of the rest."""
     view = memoryview(data)
     part = xxhash.xxh3_64_intdigest(view[start:stop])

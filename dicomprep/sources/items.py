@@ -2,7 +2,8 @@
 
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from pathlib import Path
 from typing import IO
 
@@ -40,6 +41,10 @@ class Item:
     bins: int = 0  # about how many its histograms may have together
     focus: dict[int, list[Ramp]] | None = None  # by frame, the values that its histogram must be finest in
 
+    def __reduce__(self) -> tuple[type, tuple]:
+        """Pickled without its fields' names, which is three times as fast."""
+        return Item, _values(self)
+
     @property
     def key(self) -> Key:
         return self.source, self.path
@@ -62,3 +67,6 @@ class Item:
         self.data = None
         if self.temporary:
             Path(self.url).unlink(missing_ok=True)
+
+
+_values = attrgetter(*(field.name for field in fields(Item)))

@@ -10,9 +10,6 @@ from dicomprep.pixels.curves import Ramp
 from dicomprep.pixels.render import Steps, statistics
 from dicomprep.recipe import CT_WINDOWS
 
-#: A plane's mean and deviation, the flags that it earns, and its checksum.
-Measures = tuple[float, float, list[str], int]
-
 _IDENTIFYING = ("sop_uid", "series_uid", "patient_id", "instance_number", "position", "checksum")
 
 
@@ -33,15 +30,12 @@ def with_steps(from_header: Record, steps: Steps, oddly_turned: bool) -> Record:
     return record
 
 
-def make_plane(steps: Steps, words: np.ndarray) -> tuple[np.ndarray, Measures]:
-    """The plane, and what is measured on it."""
-    plane, picture = steps.apply(words)
-    return plane, (*statistics(plane, picture), checksum(plane.data))
-
-
-def add_measures(record: Record, measures: Measures) -> None:
-    record["mean"], record["std"], earned, record["checksum"] = measures
-    record["flags"] = record["flags"] + earned  # a new list, since slices share the old one
+def add_measures(record: Record, plane: np.ndarray, picture: np.ndarray) -> None:
+    """Add a plane's mean, deviation and checksum to its record, and the flags that its picture earns."""
+    record["mean"], record["std"], earned = statistics(plane, picture)
+    record["checksum"] = checksum(plane.data)
+    if earned:
+        record["flags"] = record["flags"] + earned  # a new list, since slices share the old one
 
 
 def identity(records: Sequence[Record], fingerprints: Sequence[int | None]) -> int:

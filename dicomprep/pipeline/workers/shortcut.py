@@ -6,6 +6,7 @@ to the long way, `Tasks.convert`, which gives the same results and names the fau
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from mmap import mmap
 from typing import NamedTuple
@@ -13,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dicomprep.cache.records import Record
+from dicomprep.cache.shards import plane_bytes
 from dicomprep.pipeline.workers.jobs import Outcome
-from dicomprep.pipeline.workers.records import Measures, add_measures, identity, make_plane, with_steps
+from dicomprep.pipeline.workers.records import add_measures, identity, with_steps
 from dicomprep.pipeline.workers.tasks import Store, Tasks
 from dicomprep.pipeline.workers.template import Template, learn
 from dicomprep.pixels.render import prepare
@@ -23,9 +25,12 @@ from dicomprep.readers.decode.fragments import STREAM_STARTS
 from dicomprep.readers.slices.own import OWN_TAGS, OwnColumns
 from dicomprep.readers.slices.pattern import Pattern
 from dicomprep.sources.items import Item
+from dicomprep.sources.peeking import Peeked, Peeker, can_peek
 
-_GROUP_FILES = 32
+_GROUP_FILES = 64
 _GROUP_BYTES = 40 << 20
+_GROUP_PLANE_BYTES = 8 << 20
+_STREAM_START_BYTES = 8
 _PATIENCE = 8  # files in a row that the short way doesn't help, as in MR with a window for each slice
 _PERIOD = 64  # from then on, two files are tried in so many
 
@@ -33,21 +38,24 @@ _PERIOD = 64  # from then on, two files are tried in so many
 class _Matched(NamedTuple):
     """A file after the first step, which reads its header."""
 
-    data: bytes | mmap
-    header: bytes  # a copy of all before its words, since a mapped file can change
+    data: bytes | mmap | Peeked
+    header: bytes  # a copy of all before its words, since a file can change
     values: bytes  # of its own elements
     template: Template
 
 
 class _Drawn(NamedTuple):
-    """A file after the second step, which stores its plane. The third makes its record."""
+    """A file after the second step, which makes its plane. The third stores that, and makes its record."""
 
     steady: Record
     own: OwnColumns
     values: bytes
     digest: Digest
-    measures: Measures
-    slot: int
+    plane: np.ndarray
+    picture: np.ndarray
+
+
+_Group = list[tuple[Item, _Matched | _Drawn | None]]
 
 
 class Shortcut:
@@ -55,33 +63,42 @@ class Shortcut:
 
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks
+        self._peeker = Peeker()
         self._pattern: Pattern | None = None
         self._template: Template | None = None
         self._misses = 0  # files since the last one that was helped
+        recipe = tasks.job.recipe
+        most = min(max(_GROUP_PLANE_BYTES // plane_bytes(recipe), 1), _GROUP_FILES)
+        self._planes = list(np.empty((most, *recipe.shape), recipe.dtype))  # one for each file of a group
 
     def convert(self, items: Iterable[Item], store: Store, long_way: Callable[[Item], Outcome]) -> Iterator[Outcome]:
         """The outcome of each item, in order."""
-        group: list[tuple[Item, _Matched | _Drawn | None]] = []
+        items = iter(items)
+        while True:
+            with closing(self._peeker):
+                group = self._next_group(items)
+                states = [
+                    self._draw(item, state, plane) if isinstance(state, _Matched) else state
+                    for (item, state), plane in zip(group, self._planes, strict=False)
+                ]
+            if not group:
+                return
+            for (item, _), drawn in zip(group, states, strict=True):
+                yield (drawn and _outcome(drawn, store)) or long_way(item)
+                item.data = None
+
+    def _next_group(self, items: Iterator[Item]) -> _Group:
+        group: _Group = []
         size = 0
-        for item in items:
+        for plane, item in zip(self._planes, items, strict=False):
             state: _Matched | _Drawn | None = self._match(item)
-            if isinstance(state, _Matched) and item.size < WORTH_MAPPING:  # while its bytes are in the caches
-                state = self._draw(item, state, store)
+            if isinstance(state, _Matched) and isinstance(state.data, bytes):  # while they are in the caches
+                state = self._draw(item, state, plane)
             group.append((item, state))
             size += item.size
-            if state is None or len(group) == _GROUP_FILES or size > _GROUP_BYTES:
-                yield from self._finish(group, store, long_way)
-                group = []
-                size = 0
-        yield from self._finish(group, store, long_way)
-
-    def _finish(
-        self, group: list[tuple[Item, _Matched | _Drawn | None]], store: Store, long_way: Callable[[Item], Outcome]
-    ) -> Iterator[Outcome]:
-        states = [self._draw(item, state, store) if isinstance(state, _Matched) else state for item, state in group]
-        for (item, _), drawn in zip(group, states, strict=True):
-            yield (drawn and _outcome(drawn)) or long_way(item)
-            item.data = None
+            if state is None or size > _GROUP_BYTES:
+                break
+        return group
 
     def _match(self, item: Item) -> _Matched | None:
         if item.skip or item.known_digest or not 0 < item.size <= IN_MEMORY:
@@ -91,8 +108,12 @@ class Shortcut:
             return None
         try:
             data = self._read(item)
-            reused = self._pattern and self._pattern.match(data)
-            if not (found := reused or self._learn(data)) or not (template := self._template):
+            head = data.head if isinstance(data, Peeked) else data
+            found = reused = self._pattern and self._pattern.match(head)
+            if not reused:
+                data = head = self._read_whole(item) if isinstance(data, Peeked) else data
+                found = self._learn(data)
+            if not found or not (template := self._template):
                 return None
             start, values = found
             if not reused or self._misses > 1:  # so that a whole series of odd values isn't drawn in vain
@@ -101,14 +122,21 @@ class Shortcut:
             return None
         if reused or item.size >= WORTH_MAPPING:  # for large files, the groups alone are worth it
             self._misses = 0
-        whole = start + template.frame.words.nbytes <= len(data) == item.size
+        whole = start + template.frame.words.nbytes <= item.size
         if not whole or start % 2 or start > self.tasks.job.limits.header_bytes:
             return None
-        if data[start : start + 8].startswith(STREAM_STARTS):
+        if head[start : start + _STREAM_START_BYTES].startswith(STREAM_STARTS):
             return None
-        return _Matched(data, data[:start], values, template)
+        return _Matched(data, head[:start], values, template)
 
-    def _read(self, item: Item) -> bytes | mmap:
+    def _read(self, item: Item) -> bytes | mmap | Peeked:
+        """The file, or if that is small, only as far as the last template's words would have to begin."""
+        if not self._template or not can_peek(item) or item.size < self._template.frame.words.nbytes:
+            return self._read_whole(item)
+        with self.tasks.reading:
+            return self._peeker.peek(item, item.size - self._template.frame.words.nbytes + _STREAM_START_BYTES)
+
+    def _read_whole(self, item: Item) -> bytes | mmap:
         if item.size >= WORTH_MAPPING and item.is_whole_file:
             with self.tasks.blob(item) as blob:
                 return blob.data or b""
@@ -128,28 +156,32 @@ class Shortcut:
         self._template = lesson.template
         return self._pattern.match(data)
 
-    def _draw(self, item: Item, matched: _Matched, store: Store) -> _Drawn | None:
-        data, header, values, (frame, record, own, steps, oddly_turned) = matched
+    def _draw(self, item: Item, matched: _Matched, plane: np.ndarray) -> _Drawn | None:
+        source, header, values, (frame, record, own, steps, oddly_turned) = matched
         start = len(header)
         try:
+            if isinstance(source, Peeked):
+                with self.tasks.reading:
+                    data = self._peeker.read(source, item.size + 1, start)
+            else:
+                data = memoryview(source)
             words = np.ndarray(frame.words.shape, frame.words.dtype, data, start)
             digest = digest_apart(data, start, start + words.nbytes)  # before the plane, as on the long way
-            if data[:start] != header:
+            if len(data) != item.size or data[:start].tobytes() != header:
                 return None
             if steps is None:
                 words, steps = prepare(replace(frame, words=words), self.tasks.job.recipe, (item.ranges or {}).get(0))
                 record = with_steps(record, steps, oddly_turned)
-            plane, measures = make_plane(steps, words)
+            return _Drawn(record, own, values, digest, *steps.apply(words, plane))
         except Exception:  # as above
             return None
-        return _Drawn(record, own, values, digest, measures, store(plane))
 
 
-def _outcome(drawn: _Drawn) -> Outcome | None:
+def _outcome(drawn: _Drawn, store: Store) -> Outcome | None:
     try:
         record = drawn.steady | drawn.own.read(drawn.values)
-    except ValueError:
+        add_measures(record, drawn.plane, drawn.picture)
+    except Exception:  # as above
         return None
-    add_measures(record, drawn.measures)
-    record["slot"] = drawn.slot
+    record["slot"] = store(drawn.plane)
     return Outcome(records=[record], digest=drawn.digest, identity=identity([record], [drawn.digest.of_pixels]))

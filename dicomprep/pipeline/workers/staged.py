@@ -1,17 +1,48 @@
-"""The files in which workers leave their planes."""
+"""The files in which workers leave their planes.
 
-from typing import IO
+Those that the driver is done with are used again, since writing over a file takes half the time of filling a new one.
+"""
+
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
 from dicomprep.cache.manifest import Part
-from dicomprep.cache.shards import HEADER_BYTES, plane_bytes
-from dicomprep.cache.writer import CacheWriter
-from dicomprep.disk import read_at
+from dicomprep.cache.shards import HEADER_BYTES, ShardWriter, plane_bytes
+from dicomprep.pipeline.workers.jobs import Job
+
+if TYPE_CHECKING:  # a worker needn't load pyarrow
+    from dicomprep.cache.writer import CacheWriter
+
+_SPARE = ".spare"
+_MOST_SPARES = 4
+_LARGEST_SPARE = 32 << 20
+
+
+def start_staging(job: Job) -> ShardWriter:
+    """A worker's file for one batch. Its name is new, so that a batch which runs twice harms nothing."""
+    path = job.staging / f"{uuid.uuid4().hex}.npy"
+    return ShardWriter(path, job.recipe, hashed=job.adopt, over=not job.adopt and _claim_spare(path))
+
+
+def _spares(staging: Path) -> list[Path]:
+    return [staging / name for name in os.listdir(staging) if name.endswith(_SPARE)]
+
+
+def _claim_spare(path: Path) -> bool:
+    for spare in _spares(path.parent):
+        with suppress(FileNotFoundError):  # another worker was first
+            spare.rename(path)
+            return True
+    return False
 
 
 class StagedPlanes:
     """Moves planes from the file that a worker left for one batch into the cache."""
 
-    def __init__(self, writer: CacheWriter, adopt: bool) -> None:
+    def __init__(self, writer: "CacheWriter", adopt: bool) -> None:
         self._writer = writer
         self._adopt = adopt
         self.plane_bytes = plane_bytes(writer.recipe)
@@ -26,7 +57,12 @@ class StagedPlanes:
         if self._file:
             self._file.close()
         if self._part:
-            (self._writer.staging / self._part.file).unlink(missing_ok=True)
+            path = self._writer.staging / self._part.file
+            is_small = self._part.length * self.plane_bytes <= _LARGEST_SPARE
+            if self._file and is_small and len(_spares(path.parent)) < _MOST_SPARES:
+                path.rename(path.with_suffix(_SPARE))
+            else:
+                path.unlink(missing_ok=True)
         self._part = part
         self._file = None
         self._shard = None
@@ -34,7 +70,7 @@ class StagedPlanes:
     def read(self, slot: int) -> bytes:
         assert self._part is not None
         self._file = self._file or open(self._writer.staging / self._part.file, "rb", buffering=0)  # noqa: SIM115
-        return read_at(self._file, HEADER_BYTES + slot * self.plane_bytes, self.plane_bytes)
+        return os.pread(self._file.fileno(), self.plane_bytes, HEADER_BYTES + slot * self.plane_bytes)
 
     def store(self, slot: int) -> tuple[int, int]:
         """The shard and slot in the cache of a staged plane."""

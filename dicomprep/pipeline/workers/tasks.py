@@ -6,7 +6,7 @@ from types import TracebackType
 import numpy as np
 
 from dicomprep.pipeline.workers.jobs import Job, Outcome
-from dicomprep.pipeline.workers.records import add_measures, identity, make_plane, with_steps
+from dicomprep.pipeline.workers.records import add_measures, identity, with_steps
 from dicomprep.pixels import ranges
 from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.render import prepare
@@ -19,7 +19,7 @@ from dicomprep.sources.archives import Unpacker
 from dicomprep.sources.items import Item
 from dicomprep.sources.opener import Opener
 
-#: Takes a plane, and gives its slot.
+#: Copies a plane, and gives its slot.
 Store = Callable[[np.ndarray], int]
 
 _FEWEST_BINS = 64  # in a frame's histogram
@@ -135,11 +135,11 @@ class Tasks:
             for index, frame in enumerate(self.frames(image)):
                 with blaming_the_file():
                     words, steps = prepare(frame, recipe, (item.ranges or {}).get(index))
-                    plane, measures = make_plane(steps, words)
+                    plane, picture = steps.apply(words)
                     tags = {keyword: image.tag(keyword, index) for keyword in self.job.tags}
                     oddly_turned = not recipe.orient and any(image.display_turn(index))
                     record = with_steps(image.describe(index) | tags, steps, oddly_turned)
-                add_measures(record, measures)
+                    add_measures(record, plane, picture)
                 record["frame"] = index
                 record["slot"] = store(plane)
                 outcome.records.append(record)

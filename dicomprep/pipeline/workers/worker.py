@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +18,7 @@ from dicomprep.cache.shards import ShardWriter
 from dicomprep.errors import Skip
 from dicomprep.pipeline.workers.imports import quickly
 from dicomprep.pipeline.workers.jobs import DOWNLOADS, Outcome
+from dicomprep.pipeline.workers.staged import start_staging
 from dicomprep.readers.blame import internal_error
 from dicomprep.sources.items import Item
 from dicomprep.sources.opener import is_fetched_whole
@@ -47,8 +47,7 @@ def run_batch(shortcut: Shortcut, task: str, items: list[Item], seconds: float) 
 
     def store(plane: np.ndarray) -> int:
         nonlocal staged
-        # A new name each time, so that a batch which runs twice harms nothing.
-        staged = staged or ShardWriter(job.staging / f"{uuid.uuid4().hex}.npy", job.recipe, hashed=job.adopt)
+        staged = staged or start_staging(job)
         return staged.append(plane.data)
 
     try:

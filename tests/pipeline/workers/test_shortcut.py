@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import psutil
 import pytest
 from pydicom import DataElement, config
 
@@ -67,20 +68,22 @@ def file_of(pixels, syntax, steady, own):
 
 
 class Ways:
-    """Converts each file in both ways, and counts those that took the short one."""
+    """Converts each file in both ways, and counts those that took the short one. With a `folder`, from the disk."""
 
-    def __init__(self, job):
+    def __init__(self, job, folder=None):
         self.shortcut = Shortcut(Tasks(job))
+        self.folder = folder
         self.taken = 0
 
     def compare(self, data, **settings):
         """The outcome and the planes, if the short way took the file."""
-        given = Item(0, "a", len(data), data=data, **settings)
+        where = {"url": str(write(self.folder / "a", data))} if self.folder else {"data": data}
+        given = Item(0, "a", len(data), **where, **settings)
         short, long = [], []
         (outcome,) = self.shortcut.convert(
             [given], lambda plane: short.append((plane.shape, plane.tobytes())), lambda item: None
         )
-        given.data = data
+        given.data = where.get("data")
         if outcome:
             self.taken += 1
             assert outcome == self.shortcut.tasks.convert(
@@ -88,6 +91,11 @@ class Ways:
             )
             assert short == long
         return outcome, short
+
+
+@pytest.fixture(params=["in memory", "on disk"])
+def folder(request, tmp_path):
+    return tmp_path if request.param == "on disk" else None
 
 
 JOBS = {
@@ -100,10 +108,10 @@ JOBS = {
 
 @pytest.mark.parametrize("syntax", ["explicit", "implicit"])
 @pytest.mark.parametrize("name", JOBS)
-def test_both_ways_agree_on_slices_that_change_one_element_at_a_time(name, syntax, monkeypatch):
+def test_both_ways_agree_on_slices_that_change_one_element_at_a_time(name, syntax, folder, monkeypatch):
     monkeypatch.setattr("dicomprep.pipeline.workers.shortcut._PATIENCE", 1000)
     rng = random.Random(name + syntax)
-    ways = Ways(JOBS[name])
+    ways = Ways(JOBS[name], folder)
     usual = {keyword: values[0] for keyword, values in STEADY.items()}
     steady = usual
     for number in range(240):
@@ -151,8 +159,8 @@ ODD_ONES = {
 
 
 @pytest.mark.parametrize("name", ODD_ONES)
-def test_an_odd_file_among_plain_ones_goes_the_long_way(name):
-    ways = Ways(Job(dp.Recipe(12), Limits(header_bytes=1500)))
+def test_an_odd_file_among_plain_ones_goes_the_long_way(name, folder):
+    ways = Ways(Job(dp.Recipe(12), Limits(header_bytes=1500)), folder)
     for data in (ct_slice(noise(0), 0), ct_slice(noise(3), 3), ODD_ONES[name](), ct_slice(noise(2), 2)):
         ways.compare(data)
     assert ways.taken == 3
@@ -206,18 +214,41 @@ def test_large_files_take_the_short_way_though_each_has_its_own_header(tmp_path,
     assert outcomes == [tasks.convert(item, lambda plane: None) for item in items]
 
 
-def test_a_mapped_file_that_changes_between_the_steps_goes_the_long_way(tmp_path):
-    old, new = (ct_slice(noise(z, (800, 700)), z, SOPInstanceUID=f"1.{z}") for z in (1, 3))
+@pytest.mark.parametrize("shape", [(800, 700), (8, 7)], ids=["mapped", "peeked"])
+def test_a_file_that_changes_between_the_steps_goes_the_long_way(tmp_path, shape):
+    old, new = (ct_slice(noise(z, shape), z, SOPInstanceUID=f"1.{z}") for z in (1, 3))
     path = write(tmp_path / "a.dcm", old)
 
     def items():
+        yield Item(0, "first", len(old), data=old)
         yield Item(0, "a", len(old), url=str(path))
         with open(path, "r+b") as file:
             file.write(new)
 
     tasks = Tasks(Job(dp.Recipe(4), mapped=True))
-    (outcome,) = Shortcut(tasks).convert(items(), id, lambda item: tasks.convert(item, id))
+    _, outcome = Shortcut(tasks).convert(items(), id, lambda item: tasks.convert(item, id))
     assert (outcome.records[0]["sop_uid"], outcome.records[0]["position"]) == ("1.3", [0, 0, 3])
+
+
+def test_slices_of_other_sizes_and_with_trailing_bytes_stay_on_the_short_way(folder):
+    """A small plane follows a large one into the same memory, and its border must be black."""
+    ways = Ways(Job(dp.Recipe(12)), folder)
+    padding = b"\xfc\xff\xfc\xffOB\0\0\4\0\0\0abcd"  # PS3.10 7.2
+    for z, shape in enumerate([(30, 30), (30, 30), (4, 30), (4, 30), (40, 40), (40, 40)]):
+        ways.compare(ct_slice(noise(z, shape), z) + padding * (z % 2))
+    assert ways.taken == 6
+
+
+def test_no_file_stays_open_after_a_batch_whose_disk_is_full(tmp_path):
+    def full(plane):
+        raise OSError("full")
+
+    data = ct_slice(noise(0), 0)
+    items = [Item(0, "a", len(data), url=str(write(tmp_path / f"{n}.dcm", data))) for n in range(5)]
+    shortcut = Shortcut(Tasks(Job(dp.Recipe(4))))
+    with pytest.raises(OSError, match="full"):
+        list(shortcut.convert(items, full, None))
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
 
 def test_a_first_slice_that_is_cut_short_does_not_slow_the_others():
