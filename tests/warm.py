@@ -39,6 +39,9 @@ class WarmPool(LocalPool):
         cls.shared.hang_up()
         cls.shared = supervisor.Crew()
 
+    def warm_up(self):
+        self.shared.server()
+
     def close(self):
         pass
 

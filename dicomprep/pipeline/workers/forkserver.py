@@ -69,7 +69,10 @@ class ForkServer:
     def _ask(self, number: int, *descriptors: int) -> int | None:
         with self._lock:
             try:
-                socket.send_fds(self._control, [_NUMBER.pack(number)], descriptors)
+                if descriptors:
+                    socket.send_fds(self._control, [_NUMBER.pack(number)], descriptors)
+                else:
+                    self._control.sendall(_NUMBER.pack(number))
                 return _NUMBER.unpack(self._control.recv(_NUMBER.size))[0]
             except (OSError, struct.error):
                 self.has_ended = True
@@ -127,6 +130,8 @@ def main() -> NoReturn:
                 workers.remove(number)
                 answer = _reap(number)
             control.sendall(_NUMBER.pack(answer))
+    for worker in workers:  # all first, since one that hangs on a dead mount can't be waited for
+        os.kill(worker, signal.SIGKILL)
     for worker in workers:
         _reap(worker)
     os._exit(0)

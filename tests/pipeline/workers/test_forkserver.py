@@ -3,6 +3,7 @@
 import signal
 import socket
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
@@ -35,6 +36,15 @@ def test_an_ingest_leaves_no_process_and_no_open_file(tmp_path):
         socket.setdefaulttimeout(None)
         signal.signal(signal.SIGCHLD, handler)
     assert set(me.children(recursive=True)) <= set(before[0]) and me.num_fds() <= before[1]
+
+
+def test_the_server_has_one_thread_when_it_forks():
+    """A lock that another thread held would stay locked in each worker."""
+    ours, theirs = forkserver.socket_pair()
+    with ours, theirs, closing(forkserver.start()) as server:
+        worker = server.fork(theirs)
+        assert psutil.Process(worker).parent().num_threads() == 1
+        assert server.reap(worker) == -signal.SIGKILL
 
 
 def test_other_systems_load_their_libraries_after_the_fork(tmp_path, monkeypatch):
