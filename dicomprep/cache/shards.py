@@ -44,7 +44,8 @@ class ShardWriter:
         self.length = 0
         self._recipe = recipe
         self._hash = xxhash.xxh3_64() if hashed else None
-        self._file = io.BufferedWriter(io.FileIO(path, "r+" if over else "w"), HEADER_BYTES if over else _BUFFER_BYTES)
+        buffered = HEADER_BYTES if over else _BUFFER_BYTES  # where the file needn't grow, a buffer only adds a copy
+        self._file = io.BufferedWriter(io.FileIO(path, "r+" if over else "w"), buffered)
         self._file.write(header(recipe, 0))
 
     def append(self, plane: bytes | memoryview) -> int:

@@ -87,5 +87,5 @@ def integers(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def warm_up() -> None:
-    """Load what a run's last commit needs. pyarrow's first conversion imports pandas too, if that is installed."""
-    pa.array([]).is_null()
+    """pyarrow's first conversion of Python values imports pandas, if that is installed. Get it over with."""
+    pa.array([])

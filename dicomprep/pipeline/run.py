@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from importlib import import_module
 from itertools import islice
 
 from dicomprep.cache import tables
@@ -25,7 +26,7 @@ from dicomprep.sources.members import UNSOUND
 from dicomprep.sources.picks import Pick
 from dicomprep.text import count, printable
 
-_MANY = 256  # new files, from which the workers are started while the listing goes on
+_MANY = 256  # new files, from which the pool warms up while the listing goes on
 
 
 class Run:
@@ -133,6 +134,7 @@ class Run:
 
     def _idle(self) -> None:
         tables.warm_up()  # the first wait is for the workers to start
+        import_module("pyarrow.compute")  # which the last commit would otherwise load while they all wait
         self._progress.draw()
         self._tick()
 

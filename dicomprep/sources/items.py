@@ -10,6 +10,7 @@ from typing import IO
 from dicomprep.errors import Skip
 from dicomprep.pixels.curves import Ramp
 from dicomprep.readers.blob import Digest
+from dicomprep.sources.access import is_remote
 
 #: Names a file in a cache: the number of its source, and its path from there.
 Key = tuple[int, str]
@@ -52,6 +53,10 @@ class Item:
     @property
     def is_whole_file(self) -> bool:
         return self.data is None and self.member is None and self.start is None
+
+    @property
+    def is_local_file(self) -> bool:
+        return self.is_whole_file and not is_remote(self.url)
 
     def spool(self, folder: Path, head: bytes, rest: IO[bytes] | None = None) -> None:
         """Copy the bytes to a file, for an item too large or too long-lived to hold in memory."""

@@ -47,7 +47,7 @@ class Opener:
 
     def read(self, item: Item) -> bytes:
         """The bytes of a small item. If it has grown since it was listed, there is one more than its size."""
-        if item.is_whole_file and not is_remote(item.url):
+        if item.is_local_file:
             with io.FileIO(item.url) as file:
                 return file.read(item.size + 1)
         with self.stream(item) as stream:
@@ -72,7 +72,7 @@ class Opener:
         """The item's bytes, for a reader, to be used in a `with` block."""
         if item.skip:
             raise item.skip
-        if item.is_whole_file and not is_remote(item.url):
+        if item.is_local_file:
             return of_file(item.url, mapped, named=not item.temporary)
         with ExitStack() as stack:
             stream = stack.enter_context(self.stream(item))

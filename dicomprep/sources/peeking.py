@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dicomprep.readers.blob import WORTH_MAPPING
-from dicomprep.sources.access import is_remote
 from dicomprep.sources.items import Item
 
 _CACHE_LINE = 64
@@ -23,7 +22,7 @@ class Peeked(NamedTuple):
 
 
 def can_peek(item: Item) -> bool:
-    return item.size < WORTH_MAPPING and item.is_whole_file and not is_remote(item.url)
+    return item.size < WORTH_MAPPING and item.is_local_file
 
 
 class Peeker:

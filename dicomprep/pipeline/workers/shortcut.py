@@ -107,13 +107,13 @@ class Shortcut:
         if self._misses > _PATIENCE and self._misses % _PERIOD > 1:
             return None
         try:
-            data = self._read(item)
-            head = data.head if isinstance(data, Peeked) else data
-            found = reused = self._pattern and self._pattern.match(head)
-            if not reused:
-                data = head = self._read_whole(item) if isinstance(data, Peeked) else data
-                found = self._learn(data)
-            if not found or not (template := self._template):
+            peeked = self._peek(item)
+            data = peeked.head if peeked else self._read(item)
+            reused = self._pattern and self._pattern.match(data)
+            if peeked and not reused:  # learning takes the whole file
+                peeked = None
+                data = self._read(item)
+            if not (found := reused or self._learn(data)) or not (template := self._template):
                 return None
             start, values = found
             if not reused or self._misses > 1:  # so that a whole series of odd values isn't drawn in vain
@@ -125,18 +125,18 @@ class Shortcut:
         whole = start + template.frame.words.nbytes <= item.size
         if not whole or start % 2 or start > self.tasks.job.limits.header_bytes:
             return None
-        if head[start : start + _STREAM_START_BYTES].startswith(STREAM_STARTS):
+        if data[start : start + _STREAM_START_BYTES].startswith(STREAM_STARTS):
             return None
-        return _Matched(data, head[:start], values, template)
+        return _Matched(peeked or data, data[:start], values, template)
 
-    def _read(self, item: Item) -> bytes | mmap | Peeked:
-        """The file, or if that is small, only as far as the last template's words would have to begin."""
+    def _peek(self, item: Item) -> Peeked | None:
+        """A small local file, as far as the last template's words would have to begin."""
         if not self._template or not can_peek(item) or item.size < self._template.frame.words.nbytes:
-            return self._read_whole(item)
+            return None
         with self.tasks.reading:
             return self._peeker.peek(item, item.size - self._template.frame.words.nbytes + _STREAM_START_BYTES)
 
-    def _read_whole(self, item: Item) -> bytes | mmap:
+    def _read(self, item: Item) -> bytes | mmap:
         if item.size >= WORTH_MAPPING and item.is_whole_file:
             with self.tasks.blob(item) as blob:
                 return blob.data or b""

@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING
 
 from dicomprep.cache.manifest import Part
 from dicomprep.cache.shards import HEADER_BYTES, ShardWriter, plane_bytes
+from dicomprep.disk import read_at
 from dicomprep.pipeline.workers.jobs import Job
 
 if TYPE_CHECKING:  # a worker needn't load pyarrow
@@ -70,7 +71,7 @@ class StagedPlanes:
     def read(self, slot: int) -> bytes:
         assert self._part is not None
         self._file = self._file or open(self._writer.staging / self._part.file, "rb", buffering=0)  # noqa: SIM115
-        return os.pread(self._file.fileno(), self.plane_bytes, HEADER_BYTES + slot * self.plane_bytes)
+        return read_at(self._file, HEADER_BYTES + slot * self.plane_bytes, self.plane_bytes)
 
     def store(self, slot: int) -> tuple[int, int]:
         """The shard and slot in the cache of a staged plane."""

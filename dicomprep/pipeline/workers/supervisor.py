@@ -65,7 +65,7 @@ class Supervisor:
 
     def run(self, job: Job, task: str, items: list[Item], seconds: float) -> Answer:
         """After a death each item runs alone, so only one that kills a worker twice is given up."""
-        self._worker = self._worker or self._start()
+        self._worker = self._worker or self._start()  # before the clock, whose reading sizes the next batches
         started = time.monotonic()
         try:
             outcomes = self._ask(job, task, items, seconds)
