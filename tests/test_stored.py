@@ -9,12 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 import dicomprep as dp
+from dicomprep.replay.env import FindTargetEnv
+from dicomprep.replay.sb3 import PrioritizedDQN
 from tests.builders import cached, column, ct_slice, reasons, write
 
 V1 = Path(__file__).parent / "stored/v1"
 UNITS = np.arange(64).reshape(8, 8) + np.array([-100, 0, 100])[:, None, None]
+#: Its cache has three slices, 2 mm apart, of 100 * slice + 8 * y + x Hounsfield units in pixels of 1 mm.
+V2 = V1.with_name("v2")
 
 
 def test_cache(tmp_path):
@@ -117,3 +123,65 @@ def test_rows_that_would_now_come_out_differently_are_named_and_renewed(tmp_path
     assert (renewed[2][0, 0], renewed.rows.tolist()) == (0x0102, [0, 1, 2, 4, 5, 6, 7])
     assert [stack.rows for stack in renewed.stacks()][-2:] == [[6, 7], [4, 5]]
     assert dp.verify(cache).outdated == []
+
+
+def test_masks():
+    masks = dp.Masks.load(V2 / "masks.npz", V2 / "cache")
+    expected = np.zeros((3, 2, 8, 8), bool)
+    expected[0, 0, 1:3, 2:5] = True
+    expected[2, 1, 4:, :1] = True
+    assert masks.names == ["liver", "spleen"] and np.array_equal(masks.take(masks.rows), expected)
+
+
+def test_replay_of_volume_views():
+    """From 2 x 2 voxels of 1 mm about (3, 4, 1) to as many of 2 mm about (4, 4, 3)."""
+    batch = dp.ReplayBuffer.load(V2 / "volumes.npz", cache=V2 / "cache").sample(1)
+    before, after = (images[0, 0, 0].numpy() * 65535 / 8 - 1024 for images in (batch.obs, batch.next_obs))
+    assert before == pytest.approx(np.array([[80.5, 81.5], [88.5, 89.5]]), abs=0.01)
+    assert after == pytest.approx(np.array([[177, 179], [193, 195]]), abs=0.01)
+    assert (batch.action.item(), batch.reward.item(), batch.discount.item()) == (2, 1.5, 0.5)
+
+
+def test_checkpoints_of_version_2(tmp_path):
+    """timm's network has the logits 0 and 1 for any image. The user's own gives twice the image's mean, plus 1."""
+    named = dp.Classifier.load(write(tmp_path / "m", lzma.decompress((V2 / "named.safetensors.xz").read_bytes())))
+    assert named.predict(V2 / "cache")[:, 1] == pytest.approx([np.e / (1 + np.e)] * 3)
+    module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(1, 1))
+    means = (np.array([31.5, 131.5, 231.5]) + 1024) * 8 / 65535
+    assert dp.Classifier.load(V2 / "own.safetensors", module).predict(V2 / "cache")[:, 0] == pytest.approx(
+        2 * means + 1
+    )
+
+
+def stored_envs(name, cache):
+    targets = {0: (1, 1, 4, 4), 1: (2, 2, 6, 6), 2: (4, 3, 7, 7)}
+    observe = "pixels" if name == "planes" else "views"
+    envs = DummyVecEnv([lambda: FindTargetEnv(cache, targets, 8, observe=observe, max_steps=4)])
+    return VecFrameStack(envs, 3, channels_order="first") if name == "stacked" else envs
+
+
+def check_agent(name, agent, envs):
+    """values.json has what that release's agent made of one observation. It had taken 12 steps, or for PPO 16."""
+    envs.seed(1)
+    envs.reset()
+    obs = agent.policy.obs_to_tensor(envs.step(np.array([4]))[0])[0]
+    values = agent.policy.predict_values(obs) if name == "ppo" else agent.q_net(obs)
+    assert values[0].tolist() == pytest.approx(json.loads((V2 / "values.json").read_text())[name], abs=1e-5)
+    if name != "ppo":
+        assert agent.replay_buffer.size() == 12
+    assert agent.learn(8, reset_num_timesteps=False).num_timesteps == (24 if name == "ppo" else 20)
+
+
+AGENTS = {"views": DQN, "stacked": PrioritizedDQN, "plain": DQN, "planes": DQN, "ppo": PPO}
+
+
+@pytest.mark.filterwarnings("ignore:The algorithm's gamma")
+@pytest.mark.parametrize("name", AGENTS)
+def test_agents_and_their_buffers(name, monkeypatch):
+    """The buffer of "views" has another gamma than its algorithm, and that of "plain" is Stable-Baselines3's own."""
+    monkeypatch.chdir(V2)
+    envs = stored_envs(name, "cache")
+    agent = AGENTS[name].load(f"agent-{name}", envs, device="cpu")
+    if name != "ppo":
+        agent.load_replay_buffer(f"buffer-{name}")
+    check_agent(name, agent, envs)
