@@ -20,7 +20,8 @@ from benchmarks.harness import heading, line, race, verdict
 from benchmarks.synthetic import write_cache
 from dicomprep.cache import shards
 from examples import phantoms
-from tests.builders import ct_slice, dicom, noise, write
+from tests.builders import ct_slice, dicom
+from tests.common import noise, write
 
 ROUNDS = 3
 

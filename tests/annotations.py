@@ -7,7 +7,8 @@ import SimpleITK as sitk
 from pydicom import dcmwrite, uid
 from pydicom.dataset import FileMetaDataset
 
-from tests.builders import AXIAL, ct_slice, dicom, item, noise, write
+from tests.builders import AXIAL, ct_slice, dicom, item
+from tests.common import noise, write
 
 SHAPE = (12, 16)
 SLICES = 4

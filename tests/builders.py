@@ -3,24 +3,23 @@
 import csv
 import gzip
 import io
-import os
-import subprocess
-import sys
 import tarfile
 import zipfile
 import zlib
-from pathlib import Path
 
 import imagecodecs
 import numpy as np
 import pytest
-from pydicom import DataElement, Dataset, dcmwrite, uid
+from pydicom import DataElement, Dataset, config, dcmwrite, uid
 from pydicom.dataset import FileMetaDataset
 from pydicom.encaps import encapsulate
 
 import dicomprep as dp
+from tests.common import ROOT, noise, write
 
-ROOT = Path(__file__).parent.parent
+config.settings.writing_validation_mode = config.IGNORE  # many tests write broken values
+config.settings.reading_validation_mode = config.IGNORE
+
 SAMPLES = ROOT / "sample_data"
 CORPUS = ROOT.parent / "shared" / "corpus"
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason=f"the corpus of real files is not at {CORPUS}")
@@ -121,16 +120,6 @@ def dicom(pixels, syntax="explicit", *, streams=None, fragments=1, table=True, *
     return file.getvalue()
 
 
-def noise(seed, shape=(24, 20), top=4096, dtype=np.uint16):
-    return np.random.default_rng(seed).integers(0, top, shape).astype(dtype)
-
-
-def write(path, data):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-    return path
-
-
 def write_images(folder, count, first=0, shape=(24, 20), **elements):
     """Files 0000.dcm and on, of noise seeded by their number, each of its own patient."""
     for number in range(first, first + count):
@@ -188,14 +177,3 @@ def tree(folder):
 def expected_planes():
     path = CORPUS / "expected" / "planes.csv"
     return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-
-
-def python(*arguments, env=None, **options):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=240, **options)
-
-
-def cli(*arguments, **options):
-    result = python("-m", "dicomprep", *arguments, **options)
-    assert "Traceback" not in result.stderr, result.stderr
-    return result

@@ -1,14 +1,10 @@
-import pydicom
+"""Fixtures import the DICOM libraries only when they are used, since the tests in gpu/ must do without them."""
+
 import pytest
 import torch
 
 import dicomprep as dp
-from tests import warm
-from tests.annotations import SHAPE, write_study
-from tests.builders import CORPUS, SAMPLES, cached, ct_slice, noise, write
-
-pydicom.config.settings.writing_validation_mode = pydicom.config.IGNORE  # many tests write broken values
-pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
+from tests.common import noise, write
 
 
 def pytest_runtest_setup(item):
@@ -18,6 +14,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def warm_worker():
+    from tests import warm
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("dicomprep.pipeline.ingest.LocalPool", warm.pool)
         yield
@@ -27,12 +25,16 @@ def warm_worker():
 @pytest.fixture(scope="session")
 def samples(tmp_path_factory):
     """sample_data/ at 64 pixels: 16 radiographs and then 12 CT slices. Tests must not change it."""
+    from tests.builders import SAMPLES, cached
+
     return cached(SAMPLES, tmp_path_factory.mktemp("samples"), dp.Recipe(size=64))
 
 
 @pytest.fixture(scope="session")
 def hu(tmp_path_factory):
     """Two stacks of noise in Hounsfield units: rows 0 to 3 in spatial order, and rows 4 to 6 against it."""
+    from tests.builders import cached, ct_slice
+
     folder = tmp_path_factory.mktemp("hu")
     for row, (series, z) in enumerate([(1, 0), (1, 1), (1, 2), (1, 3), (2, 2), (2, 1), (2, 0)]):
         data = ct_slice(noise(row, (32, 32), 2000), z, SeriesInstanceUID=f"1.{series}", RescaleIntercept=-1000)
@@ -43,6 +45,9 @@ def hu(tmp_path_factory):
 @pytest.fixture(scope="session")
 def study(tmp_path_factory):
     """At their own size: rows 0 to 3 are Ann's CT, rows 4 to 7 are Bob's, and row 8 is a radiograph."""
+    from tests.annotations import SHAPE, write_study
+    from tests.builders import cached
+
     folder = tmp_path_factory.mktemp("study")
     return cached(write_study(folder / "in"), folder / "cache", dp.Recipe(SHAPE))
 
@@ -50,6 +55,8 @@ def study(tmp_path_factory):
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """The whole corpus under the recipe of its expected planes."""
+    from tests.builders import CORPUS, cached
+
     recipe = dp.Recipe(size=64, fit="stretch", dtype="uint16", window="auto")
     return cached(CORPUS, tmp_path_factory.mktemp("corpus"), recipe, workers=2)
 

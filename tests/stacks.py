@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
-from tests.builders import cached, dicom, write
+from tests.common import write
 
 
 def random_rotation(rng):
@@ -45,6 +45,8 @@ class SmoothStack:
 
     def write_files(self, folder, rng, **elements):
         """In random order, in steps of 1/8 HU."""
+        from tests.builders import dicom  # only here, since the tests in gpu/ have no pydicom
+
         for name, k in enumerate(rng.permutation(len(self.origins))):
             place = {
                 "ImagePositionPatient": [f"{v:.6f}" for v in self.origins[k]],
@@ -61,6 +63,8 @@ class SmoothStack:
         return folder
 
     def ingest(self, folder, rng, **settings):
+        from tests.builders import cached
+
         recipe = dp.Recipe(**{"size": self.shape, "fit": "stretch", "window": "hu"} | settings)
         return cached(self.write_files(folder / "in", rng), folder / "cache", recipe)
 

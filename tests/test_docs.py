@@ -8,7 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from dicomprep.cli import app
-from tests.builders import ROOT, SAMPLES
+from tests.builders import SAMPLES
+from tests.common import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh)\n(?s:(.*?))```")

@@ -8,7 +8,7 @@ import pytest
 
 import dicomprep as dp
 from dicomprep.replay import env, sb3
-from tests.builders import ROOT
+from tests.common import ROOT
 
 LISTED = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
 

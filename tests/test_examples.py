@@ -11,7 +11,8 @@ import torch
 
 import dicomprep as dp
 from examples.phantoms import write_samples
-from tests.builders import ROOT, SAMPLES, python, tree
+from tests.builders import SAMPLES, tree
+from tests.common import ROOT, python
 
 
 def test_the_samples_are_what_their_script_makes(tmp_path):

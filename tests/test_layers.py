@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.builders import ROOT
+from tests.common import ROOT
 
 PACKAGE = ROOT / "dicomprep"
 #: From the bottom up. A module may import from its own layer and from those before it.

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from dicomprep import machine
-from tests.builders import ROOT, SAMPLES, python, write
+from tests.builders import SAMPLES
+from tests.common import ROOT, python, write
 
 #: Takes away what Windows lacks, and then runs the command line.
 WITHOUT_POSIX = """

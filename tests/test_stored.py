@@ -15,7 +15,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 import dicomprep as dp
 from dicomprep.replay.env import FindTargetEnv
 from dicomprep.replay.sb3 import PrioritizedDQN
-from tests.builders import cached, column, ct_slice, reasons, write
+from tests.builders import cached, column, ct_slice, reasons
+from tests.common import write
 
 V1 = Path(__file__).parent / "stored/v1"
 UNITS = np.arange(64).reshape(8, 8) + np.array([-100, 0, 100])[:, None, None]

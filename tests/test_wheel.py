@@ -1,6 +1,6 @@
 import zipfile
 
-from tests.builders import ROOT, python
+from tests.common import ROOT, python
 
 
 def test_a_wheel_finds_its_presets_samples_and_page(tmp_path):

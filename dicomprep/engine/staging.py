@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.shards import plane_bytes
+from dicomprep.engine import streams
 from dicomprep.engine.transfer import gather
 from dicomprep.pixels.planes import Planes
 
@@ -23,9 +24,8 @@ class Staging:
     def __init__(self, cache: Cache, device: torch.device) -> None:
         self._cache = cache
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, "dicomprep-staging")
-        self._staged: tuple[NDArray[np.int64], Future[tuple[Tensor, torch.cuda.Event | None]]] | None = None
+        self._staged: tuple[NDArray[np.int64], Future[tuple[Tensor, streams.Event]]] | None = None
 
     def stage(self, rows: NDArray[np.int64]) -> None:
         """Start copying rows on a thread and a stream of their own. They replace those staged before."""
@@ -36,11 +36,9 @@ class Staging:
         with suppress(RuntimeError):  # no thread takes work once the main one has ended
             self._staged = rows, self._thread.submit(self._copy_ahead, rows)
 
-    def _copy_ahead(self, rows: NDArray[np.int64]) -> tuple[Tensor, torch.cuda.Event | None]:
-        if self._stream is None:
-            return self._copy(rows), None
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            return self._copy(rows), self._stream.record_event()
+    def _copy_ahead(self, rows: NDArray[np.int64]) -> tuple[Tensor, streams.Event]:
+        with streams.on(self._device), streams.side_stream(self._device, "staging"):
+            return self._copy(rows), streams.current(self._device).record_event()
 
     def _copy(self, rows: NDArray[np.int64]) -> Tensor:
         return gather(self._cache.locate(rows), self._device)
@@ -58,16 +56,10 @@ class Staging:
         staged = self._staged
         if staged and np.isin(numbers, staged[0]).any():
             with suppress(CancelledError):
-                serve(staged[0], self._hand_over(*staged[1].result()))
+                block, copied = staged[1].result()
+                streams.take_over([block], copied, self._device)
+                serve(staged[0], block)
         if not blocks or not addresses.all():
             missing = np.unique(numbers[addresses == 0])
             serve(missing, self._copy(missing))
         return Planes(addresses, recipe.shape, recipe.itemsize, blocks, self._device.type == "cpu")
-
-    def _hand_over(self, block: Tensor, copied: torch.cuda.Event | None) -> Tensor:
-        """Make the caller's stream wait for the copy, and tell the allocator that this stream uses the block."""
-        if copied:
-            current = torch.cuda.current_stream(self._device)
-            current.wait_event(copied)
-            block.record_stream(current)
-        return block

@@ -10,56 +10,57 @@ from numba import carray
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.engine import streams
 from dicomprep.engine.sources import ArraySource, in_order
 from dicomprep.engine.threads import in_parallel
-from dicomprep.engine.words import to_words, word_dtype
+from dicomprep.engine.words import to_words
 from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import pointer
 from dicomprep.pixels.planes import Planes
 
 CPU = torch.device("cpu")
-_ALIGNMENT = 16  # bytes; enough for any dtype, and for Triton's wide loads
-_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float32", "float64")}
+_WORDS: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.int16)}
 
 
-def host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Empty RAM for values on their way to or from `device`: pinned, if that is a CUDA device.
+def host_buffer(shape: int | tuple[int, ...], dtype: np.dtype, device: torch.device) -> tuple[Tensor, NDArray]:
+    """Empty RAM for values on their way to or from `device`, as a tensor and as an array. For CUDA it is pinned.
 
     torch hands pinned memory out again only once the copy that uses it has finished.
     """
     if device.type != "cuda":
-        return torch.empty(shape, dtype=dtype, device=CPU)
-    with torch.cuda.device(device):  # or pinning opens a context on the thread's default GPU
-        return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=True)
+        array = np.empty(shape, dtype)  # NumPy asks for huge pages, which torch doesn't
+        return torch.from_numpy(array), array
+    with streams.on(device):
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=CPU, pin_memory=True)
+    return tensor, tensor.numpy()
 
 
 def send(buffer: Tensor, device: torch.device) -> Tensor:
     """Start copying a `host_buffer` to the device. Every upload goes through here."""
-    return buffer.to(device, non_blocking=device.type == "cuda")
+    return buffer if device == CPU else buffer.to(device, non_blocking=device.type == "cuda")
 
 
 def upload(arrays: Sequence[NDArray], device: torch.device) -> list[Tensor]:
-    """Copy arrays to a device, packed into one transfer."""
-    sizes = []  # of each array, and of the gap after it
-    for array in arrays:
-        sizes += [array.nbytes, -array.nbytes % _ALIGNMENT]
-    buffer = host_buffer([sum(sizes)], torch.uint8, device)
-    room = buffer.numpy()
-    start = 0
-    for array, gap in zip(arrays, sizes[1::2], strict=True):
-        np.ndarray(array.shape, array.dtype, room, start)[...] = array
-        start += array.nbytes + gap
-    # "Unsafe" parts don't share a version counter, so changing one in place doesn't upset autograd about another.
-    parts = send(buffer, device).unsafe_split_with_sizes(sizes)[::2]
-    tensors = []
-    for part, array in zip(parts, arrays, strict=True):
-        tensor = part.view(_DTYPES[array.dtype])
-        tensors.append(tensor if array.ndim == 1 else tensor.view(array.shape))
-    return tensors
+    """Copy arrays to a device, in one transfer for each dtype. `torch.save` refuses one memory under several."""
+    places_by_dtype: dict[np.dtype, list[int]] = {}
+    for place, array in enumerate(arrays):
+        places_by_dtype.setdefault(array.dtype, []).append(place)
+    tensors = {}
+    for dtype, places in places_by_dtype.items():
+        alike = [arrays[place] for place in places]
+        sizes = [array.size for array in alike]
+        buffer, room = host_buffer(sum(sizes), dtype, device)
+        np.concatenate(alike, axis=None, out=room)
+        sent = send(buffer, device)
+        # "Unsafe" parts don't share a version counter, so changing one in place doesn't upset autograd about another.
+        parts = sent.unsafe_split_with_sizes(sizes) if len(sizes) > 1 else [sent]
+        for place, array, part in zip(places, alike, parts, strict=True):
+            tensors[place] = part if array.ndim == 1 else part.view(array.shape)
+    return [tensors[place] for place in range(len(arrays))]
 
 
 class Parcel:
-    """Arrays, such as rewards, that travel to the device in the same upload as the renderer's own table."""
+    """Arrays, such as rewards, that travel to the device along with the renderer's own table."""
 
     def __init__(self, arrays: Sequence[NDArray] = ()) -> None:
         self._arrays = arrays
@@ -72,11 +73,7 @@ class Parcel:
 
     def receive(self, device: torch.device) -> list[Tensor]:
         """The arrays as tensors on the device. They are uploaded now if no back end has taken them along."""
-        if self._tensors is not None:
-            return self._tensors
-        if device == CPU or not self._arrays:
-            return list(map(torch.from_numpy, self._arrays))
-        return upload(self._arrays, device)
+        return upload(self._arrays, device) if self._tensors is None else self._tensors
 
 
 class Download:
@@ -84,15 +81,16 @@ class Download:
 
     def __init__(self, tensor: Tensor) -> None:
         dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy has no bfloat16
-        self._buffer = host_buffer(tensor.shape, dtype, tensor.device)
-        to_words(self._buffer).copy_(to_words(tensor.detach().to(dtype)), non_blocking=tensor.is_cuda)
-        self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        in_numpy = torch.empty(0, dtype=dtype, device=CPU).numpy().dtype
+        buffer, self._values = host_buffer(tuple(tensor.shape), in_numpy, tensor.device)
+        to_words(buffer).copy_(to_words(tensor.detach().to(dtype)), non_blocking=tensor.is_cuda)
+        self._arrived = streams.current(tensor.device).record_event()
 
     def wait(self) -> NDArray:
         """The values. This waits only for the work that was queued before the download began."""
         if self._arrived:
             self._arrived.synchronize()
-        return self._buffer.numpy()
+        return self._values
 
 
 def device_of(planes: Planes) -> torch.device:
@@ -117,14 +115,14 @@ def gather(planes: Planes, device: torch.device) -> Tensor:
     shape = (*planes.addresses.shape, *planes.shape)
     if not planes.in_ram:
         return _gather_on_device(planes).view(shape).to(device)
-    if device == CPU:
-        return torch.from_numpy(_copy_into(np.empty(shape, np.uint8 if planes.itemsize == 1 else np.int16), planes))
-    buffer = host_buffer(shape, word_dtype(planes.itemsize), device)
-    _copy_into(buffer.numpy(), planes)
+    buffer, pixels = host_buffer(shape, _WORDS[planes.itemsize], device)
+    addresses = planes.addresses.ravel()
+    in_parallel(partial(_copy, addresses, pixels), len(addresses), pixels.nbytes // 4)
     return send(buffer, device)
 
 
 def _gather_on_device(planes: Planes) -> Tensor:
+    streams.keep_for_current(planes.memory)
     blocks = [to_words(block).view(-1, *planes.shape) for block in cast(Sequence[Tensor], planes.memory)]
     if planes.packed:
         return blocks[0]
@@ -137,12 +135,6 @@ def _gather_on_device(planes: Planes) -> Tensor:
             targets, sources = upload([inside, places[inside]], block.device)
             words.index_copy_(0, targets, block.index_select(0, sources))
     return words
-
-
-def _copy_into(out: NDArray, planes: Planes) -> NDArray:
-    addresses = planes.addresses.ravel()
-    in_parallel(partial(_copy, addresses, out), len(addresses), out.nbytes // 4)
-    return out
 
 
 @kernel(nogil=True)

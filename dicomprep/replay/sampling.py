@@ -144,7 +144,7 @@ def _fold(values: NDArray, mask: NDArray[np.bool_]) -> NDArray:
 
 
 def make_batch(store: Store, picked: Picked) -> ReplayBatch:
-    """Render `obs` and `next_obs` together. All else travels to the device in the renderer's one upload."""
+    """Render `obs` and `next_obs` together. All else travels to the device with the renderer's table."""
     frames, warp, index, core, extras, last_extras = picked
     sequences = core[-1].shape if core[-1].ndim == 2 else None
     arrays = [*core, *extras.values(), *last_extras.values()] if extras else core

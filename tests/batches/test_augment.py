@@ -5,7 +5,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
 import dicomprep as dp
-from tests.builders import noise
+from tests.common import noise
 
 PLANES = noise(0, (16, 32, 32), 256, np.uint8)
 UNIT = torch.from_numpy(PLANES)[:, None] / 255

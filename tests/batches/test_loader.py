@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dicomprep as dp
-from tests.builders import python, write
+from tests.common import python, write
 
 
 def rows_of(batches):
@@ -18,20 +18,6 @@ def rows_of(batches):
 
 def augmenting():
     return dp.BatchTransform(size=16, augment=dp.Augment(scale=(0.5, 1), rotate=10))
-
-
-@pytest.mark.parametrize("keep", ["disk", "ram", "device"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("transform", [None, dp.BatchTransform(slices=(-1, 0, 1), windows=["lung"])])
-def test_batches_hold_their_rows_and_labels_and_stay_the_callers(hu, keep, device, transform):
-    loader = dp.Loader(hu, 2, True, transform, device, keep=keep, rows=[6, 1, 2, 4, 0], labels=np.arange(7) * 10)
-    batches = list(loader)
-    assert [len(batch.rows) for batch in batches] == [2, 2, 1] and sorted(rows_of(batches)) == [0, 1, 2, 4, 6]
-    for batch in batches:
-        expected = transform.gather(hu, batch.rows) if transform else torch.from_numpy(hu.take(batch.rows))
-        assert batch.images.device.type == device
-        torch.testing.assert_close(batch.images.cpu(), expected)
-        assert batch.labels.tolist() == (batch.rows * 10).tolist()
 
 
 def test_epochs_differ_and_seeds_repeat(samples):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import dicomprep as dp
-from tests.builders import noise
+from tests.common import noise
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"

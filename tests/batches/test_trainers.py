@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dicomprep as dp
-from tests.builders import ROOT, python
+from tests.common import ROOT, python
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -9,7 +9,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
 import dicomprep as dp
-from tests.builders import noise
+from tests.common import noise
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 EVERYTHING = dp.Augment(scale=(0.3, 1), ratio=(0.7, 1.4), hflip=0.5, vflip=0.5, rotate=20, contrast=0.3, brightness=0.1)

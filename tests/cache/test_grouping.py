@@ -8,7 +8,8 @@ import pytest
 from pydicom import DataElement
 
 import dicomprep as dp
-from tests.builders import AXIAL, cached, column, ct_slice, dicom, item, reasons, write
+from tests.builders import AXIAL, cached, column, ct_slice, dicom, item, reasons
+from tests.common import write
 
 NAMING = dp.Recipe(size=4, dtype="uint16", window="full")
 THREE = [[100, 101, 102, 103], [200, 201, 202, 203], [300, 301, 302, 303]]

@@ -7,7 +7,8 @@ import pytest
 
 import dicomprep as dp
 from dicomprep.cache import shards
-from tests.builders import SAMPLES, cached, column, dicom, noise, python, write, write_images
+from tests.builders import SAMPLES, cached, column, dicom, write_images
+from tests.common import noise, python, write
 
 
 def test_rows_equal_preprocess_bit_for_bit(samples):

@@ -4,7 +4,8 @@ import SimpleITK as sitk
 
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
-from tests.builders import AXIAL, noise
+from tests.builders import AXIAL
+from tests.common import noise
 from tests.stacks import SmoothStack, random_rotation
 
 pytestmark = pytest.mark.filterwarnings("ignore:The stack.*has gaps")

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from tests.builders import AXIAL, cached, column, ct_slice, dicom, item, noise, write
+from tests.builders import AXIAL, cached, column, ct_slice, dicom, item
+from tests.common import noise, write
 
 
 def stacks_of(tmp_path, files):

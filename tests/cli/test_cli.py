@@ -9,7 +9,8 @@ from contextlib import suppress
 import pytest
 
 import dicomprep as dp
-from tests.builders import ROOT, SAMPLES, cli, dicom, noise, python, write
+from tests.builders import SAMPLES, dicom
+from tests.common import ROOT, cli, noise, python, write
 from tests.pipeline.test_durability import DRIVER
 
 COMMANDS = ["ingest", "info", "preview", "verify", "export", "embed", "predict", "recipes", "demo"]

@@ -1,6 +1,7 @@
 """The fused kernels against plain torch, on random plans."""
 
 import importlib.util
+import re
 import warnings
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 import dicomprep as dp
 from dicomprep.engine import backends, fallback
-from tests.builders import ROOT, noise, python
+from tests.common import ROOT, noise, python
 from tests.stacks import SmoothStack, random_rotation
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -108,14 +109,14 @@ def test_the_triton_kernels_in_their_interpreter(tmp_path):
     assert result.stdout.split() == ["24", "6"], result.stderr
 
 
-def compile_for(capability, itemsize, floats, geometry, effects=False, planar=True, packed=False, side=224):
+def compile_for(capability, itemsize, floats, geometry, effects=False, planar=True, packed=False, side=224, fan=3):
     """The kernel that such a batch launches, built as a launch would build it."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     from dicomprep.engine.backends import gpu
 
-    launch = gpu.prepare((side, side), itemsize, packed, not packed, geometry, effects, 3, (3, side, side), planar)
+    launch = gpu.prepare((side, side), itemsize, packed, not packed, geometry, effects, fan, (3, side, side), planar)
     kernel = launch.kernel
     pointers = {
         "pool": "*fp32" if not packed else "*u8" if itemsize == 1 else "*i16",
@@ -144,7 +145,9 @@ def compile_for(capability, itemsize, floats, geometry, effects=False, planar=Tr
     ],
 )
 def test_the_triton_kernels_compile(capability, kind):
-    assert compile_for(capability, *kind)["cubin"].startswith(b"\x7fELF")
+    compiled = compile_for(capability, *kind)
+    assert compiled["cubin"].startswith(b"\x7fELF")
+    assert not re.search(r"div\.(full|approx)|rcp\.approx", compiled["ptx"])  # which would change a view's integers
 
 
 @needs_triton
@@ -155,6 +158,23 @@ def test_whole_planes_are_stored_in_vectors(capability, packed, planar):
     ptx = compile_for(capability, 1, "bf16", None, planar=planar, packed=packed)["ptx"]
     stores = [line for line in ptx.splitlines() if "st.global" in line]
     assert stores and all("st.global.v" in line for line in stores)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("floats", "geometry", "fan"),
+    [
+        ("bf16", ("crops", False, False), 3),
+        ("fp32", ("crops", False, False), 3),
+        ("bf16", ("crops", False, False), 1),
+        ("bf16", None, 1),
+        ("bf16", ("grids",), 3),
+    ],
+    ids=["a crop", "in float32", "of three slices", "whole slices", "a patch"],
+)
+def test_channels_last_is_stored_in_vectors_of_16_bytes(floats, geometry, fan):
+    ptx = compile_for(90, 1, floats, geometry, planar=False, fan=fan)["ptx"]
+    assert set(re.findall(r"st\.global[\w.]*", ptx)) == {"st.global.v4.b32"}
 
 
 @pytest.fixture
@@ -199,9 +219,3 @@ def test_a_passing_failure_costs_one_batch(flaky):
         for _ in range(9):
             dp.BatchTransform()(np.zeros((1, 4, 4), "u1"))
     assert flaky.calls == 9
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_on_a_gpu(backend, tmp_path):
-    assert compare(backend, "cuda", 60, tmp_path) and compare_volumes(backend, "cuda", 12, tmp_path)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dicomprep.engine.threads import in_parallel
-from tests.builders import ROOT, python
+from tests.common import ROOT, python
 
 
 @pytest.fixture(params=["the main thread", "another thread"])

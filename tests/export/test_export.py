@@ -7,7 +7,8 @@ from PIL import Image
 
 import dicomprep as dp
 from dicomprep.export.nifti import write_volumes
-from tests.builders import cached, cli, ct_slice, dicom, noise, tree, write
+from tests.builders import cached, ct_slice, dicom, tree
+from tests.common import cli, noise, write
 from tests.stacks import SmoothStack
 
 

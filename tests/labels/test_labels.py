@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 import dicomprep as dp
-from tests.builders import cached, column, dicom, noise, write, write_images
+from tests.builders import cached, column, dicom, write_images
+from tests.common import noise, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not everything matched")
 CLEAN = "patient_id,finding,score\n007,Ödem,1.5\n7,normal,2.25\n"

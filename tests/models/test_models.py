@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 import dicomprep as dp
 from dicomprep.models import predictions
 from dicomprep.models.embed import write_features
-from tests.builders import CORPUS, SAMPLES, cached, cli, column, dicom, needs_corpus, noise, write
+from tests.builders import CORPUS, SAMPLES, cached, column, dicom, needs_corpus
+from tests.common import cli, noise, write
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"])

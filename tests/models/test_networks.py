@@ -14,7 +14,8 @@ from torch import nn
 import dicomprep as dp
 from dicomprep.models import predictions
 from dicomprep.models.embed import write_features
-from tests.builders import cli, column, write
+from tests.builders import column
+from tests.common import cli, write
 
 CPU = torch.device("cpu")
 MINE = """

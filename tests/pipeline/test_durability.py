@@ -13,7 +13,8 @@ import pytest
 
 import dicomprep as dp
 from dicomprep.pipeline.workers import forkserver, pools
-from tests.builders import cached, cli, column, dicom, noise, reasons, write, write_images
+from tests.builders import cached, column, dicom, reasons, write_images
+from tests.common import cli, noise, write
 
 FILES = 120
 #: A worker whose decoder is slow, or crashes or hangs on patients 003 and 005.

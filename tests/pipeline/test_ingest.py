@@ -7,7 +7,8 @@ import pytest
 
 import dicomprep as dp
 from dicomprep.glossary import FLAGS
-from tests.builders import SAMPLES, cached, column, dicom, item, noise, python, reasons, tree, write, write_images
+from tests.builders import SAMPLES, cached, column, dicom, item, reasons, tree, write_images
+from tests.common import noise, python, write
 
 
 def test_any_number_of_workers_gives_the_same_bytes(tmp_path):

@@ -14,7 +14,8 @@ from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.pipeline.workers.shortcut import Shortcut
 from dicomprep.pipeline.workers.worker import run_batch
 from dicomprep.sources.items import Item
-from tests.builders import cached, column, corrupt_tar_gz, dicom, noise, pack, reasons, write, write_images
+from tests.builders import cached, column, corrupt_tar_gz, dicom, pack, reasons, write_images
+from tests.common import noise, write
 
 MEMBERS = {f"{n}.dcm": dicom(noise(n)) for n in range(6)} | {"copy of 3": dicom(noise(3))}
 RECIPE = dp.Recipe(size=16)

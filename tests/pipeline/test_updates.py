@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from tests.builders import cached, column, ct_slice, dicom, noise, reasons, tree, write, write_images
+from tests.builders import cached, column, ct_slice, dicom, reasons, tree, write_images
+from tests.common import noise, write
 
 RECIPE = dp.Recipe(16)
 

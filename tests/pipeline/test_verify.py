@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from tests.builders import SAMPLES, cached, cli, dicom, noise, tree, write, write_images
+from tests.builders import SAMPLES, cached, dicom, tree, write_images
+from tests.common import cli, noise, write
 
 
 def flip(path, offset):

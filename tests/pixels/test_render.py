@@ -6,7 +6,8 @@ import dicomprep as dp
 from dicomprep.pixels.curves import Lut, Rescale, window
 from dicomprep.pixels.frame import Frame, Preset
 from dicomprep.pixels.render import render
-from tests.builders import cached, dicom, noise, unit, write
+from tests.builders import cached, dicom, unit
+from tests.common import noise, write
 from tests.pixels.plain import render_plainly
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from tests.builders import dicom, item, noise, unit
+from tests.builders import dicom, item, unit
+from tests.common import noise
 
 STEP = 1 / 65535
 

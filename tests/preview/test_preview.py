@@ -8,7 +8,8 @@ from PIL import Image
 import dicomprep as dp
 from dicomprep.preview.page import cache_page
 from tests.browser import use
-from tests.builders import SAMPLES, cached, cli, ct_slice, dicom, noise, write
+from tests.builders import SAMPLES, cached, ct_slice, dicom
+from tests.common import cli, noise, write
 
 HOSTILE = "\"'><img src=x onerror=alert(1)><script>alert(2)<"
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from tests.builders import ENCODERS, LOSSLESS, SAMPLES, cached, column, dicom, noise, unit, write
+from tests.builders import ENCODERS, LOSSLESS, SAMPLES, cached, column, dicom, unit
+from tests.common import noise, write
 
 RGB = {"SamplesPerPixel": 3, "PhotometricInterpretation": "RGB"}
 

@@ -5,7 +5,8 @@ import SimpleITK as sitk
 from PIL import Image
 
 import dicomprep as dp
-from tests.builders import cached, noise, reasons
+from tests.builders import cached, reasons
+from tests.common import noise
 
 FULL = dp.Recipe((24, 20), "stretch", "uint16", "full")
 

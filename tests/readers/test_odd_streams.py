@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from tests.builders import ENCODERS, cached, column, dicom, item, noise, reasons, write
+from tests.builders import ENCODERS, cached, column, dicom, item, reasons
+from tests.common import noise, write
 
 
 def stored(data, shape):

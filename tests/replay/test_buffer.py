@@ -10,7 +10,8 @@ import torch
 
 import dicomprep as dp
 from dicomprep.replay import saving
-from tests.builders import cached, dicom, noise, write, write_images
+from tests.builders import cached, dicom, write_images
+from tests.common import noise, write
 
 
 def plane(value):

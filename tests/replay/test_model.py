@@ -190,11 +190,13 @@ class Scenario:
         self.buffer = loaded
 
 
-@pytest.mark.filterwarnings("ignore:.*env=")
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("kind", ["planes", "views", "volumes"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_equals_a_naive_list(seed, kind, tmp_path, device):
+def test_it_equals_a_naive_list(seed, kind, tmp_path):
+    compare_with_a_list(seed, kind, tmp_path, "cpu")
+
+
+def compare_with_a_list(seed, kind, tmp_path, device):
     rng = np.random.default_rng([seed, len(kind)])
     stack = SmoothStack(rng)
     planes = rng.integers(65536, size=(5, 32, 32), dtype="u2")
@@ -214,11 +216,14 @@ def test_it_equals_a_naive_list(seed, kind, tmp_path, device):
 
 
 @pytest.mark.parametrize("vector", [False, True])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_tensors_on_a_card_are_stored_later_but_alike(monkeypatch, device, vector):
+def test_tensors_on_a_card_are_stored_later_but_alike(monkeypatch, vector):
     """Without a card, every tensor is treated as if it were on one."""
     for module in (backlog, intake):
         monkeypatch.setattr(module, "on_card", lambda value: isinstance(value, torch.Tensor))
+    compare_deferred_calls("cpu", vector)
+
+
+def compare_deferred_calls(device, vector):
     rng = np.random.default_rng(0)
     direct, deferred = (dp.ReplayBuffer(40, n_step=2, history=3, prioritized=True, seed=0) for _ in range(2))
     obs = rng.integers(256, size=(2, 3, 3), dtype="u1")

@@ -12,7 +12,7 @@ import torch
 import dicomprep as dp
 from dicomprep.engine.backends import cpu
 from dicomprep.replay.env import FindTargetEnv
-from tests.builders import python
+from tests.common import python
 
 
 def plane(value, dtype=np.uint8):

@@ -11,7 +11,8 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 import dicomprep as dp
-from tests.builders import SAMPLES, cached, cli, column, dicom, noise, reasons, write_images
+from tests.builders import SAMPLES, cached, column, dicom, reasons, write_images
+from tests.common import cli, noise
 
 PAGE = 25  # keys in one answer to a listing, where S3 has 1,000
 KEYS = 2 * PAGE + 10

@@ -9,7 +9,8 @@ from pydicom.fileset import FileSet
 
 import dicomprep as dp
 from dicomprep.sources import archives, opener
-from tests.builders import SAMPLES, cached, column, dicom, noise, pack, reasons, tree, write, write_images
+from tests.builders import SAMPLES, cached, column, dicom, pack, reasons, tree, write_images
+from tests.common import noise, write
 
 KINDS = ["zip", "tar", "tar.gz"]
 MEMBERS = {"é/a.dcm": dicom(noise(0)), "b": dicom(noise(1), "rle"), "notes.txt": b"hi", "__MACOSX/._b": b"x"}

@@ -15,7 +15,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 import dicomprep as dp
 from dicomprep.sources import access, opener
 from dicomprep.sources.downloads import Resuming
-from tests.builders import cached, cli, column, dicom, noise, pack, reasons, tree, write, write_images
+from tests.builders import cached, column, dicom, pack, reasons, tree, write_images
+from tests.common import cli, noise, write
 
 PASSWORD = "hunter2@/#x"
 

@@ -6,7 +6,8 @@ import pytest
 import dicomprep as dp
 from dicomprep.space import raster
 from dicomprep.space.geometry import Turn, fit_box
-from tests.builders import cached, column, ct_slice, dicom, noise, write
+from tests.builders import cached, column, ct_slice, dicom
+from tests.common import noise, write
 from tests.stacks import SmoothStack
 
 RECIPES = [

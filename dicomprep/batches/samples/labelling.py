@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dicomprep.batches.planner import Planner
 from dicomprep.batches.samples.base import Drawn, Rows, Samples
-from dicomprep.engine.transfer import Parcel
+from dicomprep.engine.transfer import upload
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
@@ -53,7 +53,7 @@ class Labelling:
         return [part for part in self._parts.values() if isinstance(part, np.ndarray)]
 
     def batch(self, numbers: Rows, drawn: Drawn, device: torch.device) -> tuple[BatchLabels, list[Tensor]]:
-        """The labels of some samples, and all the tensors in them. They go to the device in one upload."""
+        """The labels of some samples, and all the tensors in them. They go to the device together."""
         found: dict[str | None, Any] = {}
         arrays = []
         for name, part in self._parts.items():
@@ -63,7 +63,7 @@ class Labelling:
             else:
                 found[name] = self._samples.masks(drawn, part) if isinstance(part, Masks) else part[numbers]
                 arrays.append(found[name])
-        tensors = Parcel(arrays).receive(device)
+        tensors = upload(arrays, device)
         arrived = iter(tensors)
         labels = {name: _replace(part, arrived) for name, part in found.items()}
         return labels if self._named else labels.get(None), tensors

@@ -3,11 +3,12 @@
 The table has a line of float32 for each image: its plane's address in two words, its tones, its place, its bend and
 its effects, as far as the plan has them. For volumes, a line is tones, grid and effects, and after those lines come the
 slices, each with its address first.
+
+Triton's `/` is approximate on a GPU, and exact in its interpreter. Views are rounded to integers, so `div_rn` divides.
 """
 
 import math
 from collections.abc import Hashable
-from contextlib import nullcontext
 from functools import lru_cache
 from typing import NamedTuple, cast
 
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.engine import plan as plans
+from dicomprep.engine import streams
 from dicomprep.engine.plan import Grids, Plan
 from dicomprep.engine.transfer import Parcel, move
 from dicomprep.engine.words import to_words
@@ -28,6 +30,7 @@ from dicomprep.space import stacks, warps
 PLAIN_TILE = 1024  # output pixels of each program
 WARPED_TILE = 256
 INTERLEAVED_TILE = 512, 8  # output values in each of a program's stores, and its stores
+LARGEST_TILE = 4096  # output values of a program that writes all channels of its pixels
 _MOST_KEPT = 256
 _kept: dict[Hashable, tuple[Tensor, Plan]] = {}  # with the plan, so that the ids in a key stay its own
 
@@ -38,14 +41,14 @@ _REACH = tl.constexpr(stacks.REACH)
 _MODES = tl.constexpr(warps.MODES)
 _HASH_0, _HASH_1, _HASH_2 = map(tl.constexpr, plans.HASH)
 _HASH_MEAN = tl.constexpr(plans.HASH_MEAN)
-_HASH_DEVIATION = tl.constexpr(plans.HASH_DEVIATION)
+_HASH_SCALE = tl.constexpr(1 / plans.HASH_DEVIATION)
 
 
 class Launch(NamedTuple):
     """A kernel, with those of its arguments that are the same for every batch of one kind."""
 
     kernel: triton.JITFunction
-    tiles: int  #: programs for each image
+    programs: int  #: for each sample
     arguments: dict[str, object]
 
 
@@ -67,8 +70,9 @@ def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
     source = planes.shape, planes.itemsize, planes.packed, aligned
     geometry = plan.geometry and plan.geometry.kind
     launch = prepare(*source, geometry, plan.effects is not None, plan.fan, out.shape[1:], out.is_contiguous())
-    with torch.cuda.device(device) if out.is_cuda else nullcontext():
-        launch.kernel[(math.prod(plan.counts) * launch.tiles,)](pool, table, out, lines, columns, **launch.arguments)
+    with streams.on(device):
+        launch.kernel[(len(out) * launch.programs,)](pool, table, out, lines, columns, **launch.arguments)
+    streams.keep_for_current(planes.memory)
 
 
 @lru_cache(maxsize=256)
@@ -92,16 +96,19 @@ def prepare(
         block, stores = INTERLEAVED_TILE
         tiles = triton.cdiv(out_area, block * stores) * fan
         return Launch(interleave_kernel, tiles, shared | source | {"tiles": tiles, "BLOCK": block, "STORES": stores})
-    block = WARPED_TILE if geometry else PLAIN_TILE
+    # Channels-last output is stored in whole pixels, so one program makes all images of a sample.
+    images = channels // fan
+    lanes = 1 if planar else triton.next_power_of_2(channels)
+    block = min(WARPED_TILE if geometry else PLAIN_TILE, max(LARGEST_TILE // lanes, 16))
     tiles = triton.cdiv(out_area, block)
+    programs = tiles * images if planar else tiles
     shared |= {"height": shape[0], "width": shape[1], "out_height": size[-2], "out_width": size[-1], "tiles": tiles}
-    shared |= {"LANES": 0 if planar else triton.next_power_of_2(fan), "CHANNELS": channels, "BLOCK": block}
-    shared |= {"EFFECTS": effects}
+    shared |= {"IMAGES": 1 if planar else images, "LANES": lanes, "BLOCK": block, "EFFECTS": effects}
     if geometry == ("grids",):
-        return Launch(volume_kernel, tiles, shared)
+        return Launch(volume_kernel, programs, shared)
     _, turns, bends = geometry or (None, False, False)
     steps = {"area": shape[0] * shape[1], "CROP": geometry is not None, "TURN": turns, "BEND": bends}
-    return Launch(transform_kernel, tiles, shared | source | steps)
+    return Launch(transform_kernel, programs, shared | source | steps)
 
 
 def _as_words(addresses: NDArray[np.int64]) -> NDArray[np.float32]:
@@ -156,6 +163,11 @@ def _read(plane: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.cast(a, tl.float32), tl.cast(b, tl.float32))
+
+
+@triton.jit
 def _weight(j: tl.tensor, centre: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.maximum(1 - tl.abs(j + 0.5 - centre) * slope, 0.0)
 
@@ -170,10 +182,10 @@ def _axis(place: tl.tensor, i: tl.tensor, size: tl.tensor, length: tl.tensor) ->
     low = tl.load(place)
     high = tl.load(place + 2)
     flip = tl.load(place + 4)
-    step = (high - low) / size
+    step = _divide(high - low, size)
     stretch = tl.maximum(step, 1.0)
     centre = low + (tl.where(flip > 0, size - 1 - i, i) + 0.5) * step
-    slope = 1 / stretch
+    slope = _divide(1.0, stretch)
     first = tl.maximum(tl.floor(centre - stretch + 0.5), tl.floor(low)).to(tl.int32)
     end = tl.maximum(tl.ceil(high), tl.floor(low) + 1).to(tl.int32)
     taps = tl.ceil(2 * stretch).to(tl.int32)
@@ -213,7 +225,7 @@ def _resample(
             across += 1
         total += line * _weight(row, centre_y, slope_y)
         down += 1
-    return total / tl.maximum(sum_x * sum_y, 1e-12)
+    return _divide(total, tl.maximum(sum_x * sum_y, 1e-12))
 
 
 @triton.jit
@@ -234,9 +246,9 @@ def _turn(
     dy = y + 0.5 - out_height * 0.5
     if BEND:
         for i in tl.static_range(_MODES):
-            down = tl.sin((i + 1) * 3.14159265 * (y + 0.5) / out_height)
+            down = tl.sin((i + 1) * 3.14159265 * _divide(y + 0.5, out_height))
             for j in tl.static_range(_MODES):
-                wave = down * tl.sin((j + 1) * 3.14159265 * (x + 0.5) / out_width)
+                wave = down * tl.sin((j + 1) * 3.14159265 * _divide(x + 0.5, out_width))
                 dx += tl.load(place + _PLACE + i * _MODES + j) * wave
                 dy += tl.load(place + _PLACE + (_MODES + i) * _MODES + j) * wave
     u = tl.load(place + 6) * dx + tl.load(place + 7) * dy + out_width * 0.5 - 0.5
@@ -265,10 +277,27 @@ def _affect(unit: tl.tensor, effect: tl.tensor, pixel: tl.tensor, y: tl.tensor, 
     hashed = (hashed ^ hashed >> 15) * _HASH_2
     hashed = hashed ^ hashed >> 15
     total = (hashed & 255) + (hashed >> 8 & 255) + (hashed >> 16 & 255) + (hashed >> 24)
-    unit = _clip(unit + (total.to(tl.float32) - _HASH_MEAN) / _HASH_DEVIATION * tl.load(effect + 1))
+    unit = _clip(unit + (total.to(tl.float32) - _HASH_MEAN) * _HASH_SCALE * tl.load(effect + 1))
     across = (x >= tl.load(effect + 3)) & (x < tl.load(effect + 5))
     down = (y >= tl.load(effect + 4)) & (y < tl.load(effect + 6))
     return tl.where(across & down, 0.0, unit)
+
+
+@triton.jit
+def _shade(
+    value: tl.tensor,
+    tone: tl.tensor,
+    effect: tl.tensor,
+    pixel: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    EFFECTS: tl.constexpr,
+) -> tl.tensor:
+    """Window, effects and normalisation."""
+    unit = _clip(value * tl.load(tone) + tl.load(tone + 1))
+    if EFFECTS:
+        unit = _affect(unit, effect, pixel, y, x)
+    return unit * tl.load(tone + 2) + tl.load(tone + 3)
 
 
 @triton.jit
@@ -282,31 +311,45 @@ def _emit(
     y: tl.tensor,
     x: tl.tensor,
     out_area: tl.tensor,
+    tile: tl.tensor,
     FAN: tl.constexpr,
+    IMAGES: tl.constexpr,
     LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
     EFFECTS: tl.constexpr,
-) -> None:
-    """Write the channels of image `number`. `LANES` is 0, or for channels-last `FAN` rounded up to a power of two."""
-    live = pixel < out_area
-    if LANES:  # all channels in one store, so that neighbouring threads write neighbouring values
+) -> tl.tensor:
+    """Write the channels of image `number`; or for channels-last, return the (pixels, LANES) `tile` with them in it."""
+    if LANES > 1:
         lane = tl.arange(0, LANES)[None, :]
-        channel = number * FAN % CHANNELS
-        target = out + (number * FAN - channel) * out_area + channel + pixel[:, None].to(tl.int64) * CHANNELS + lane
-        own = tone + 4 * tl.minimum(lane, FAN - 1)
-        unit = _clip(value[:, None] * tl.load(own) + tl.load(own + 1))
-        if EFFECTS:
-            unit = _affect(unit, effect, pixel[:, None], y[:, None], x[:, None])
-        shaded = unit * tl.load(own + 2) + tl.load(own + 3)
-        tl.store(target, shaded.to(out.dtype.element_ty), mask=live[:, None] & (lane < FAN))
+        shaded = _shade(
+            value[:, None], tone + 4 * (lane % FAN), effect, pixel[:, None], y[:, None], x[:, None], EFFECTS
+        )
+        tile = tl.where(lane // FAN == number % IMAGES, shaded, tile)
     else:
         for f in tl.static_range(FAN):
-            own = tone + 4 * f
-            unit = _clip(value * tl.load(own) + tl.load(own + 1))
-            if EFFECTS:
-                unit = _affect(unit, effect, pixel, y, x)
-            shaded = unit * tl.load(own + 2) + tl.load(own + 3)
-            tl.store(out + (number * FAN + f) * out_area + pixel, shaded.to(out.dtype.element_ty), mask=live)
+            shaded = _shade(value, tone + 4 * f, effect, pixel, y, x, EFFECTS)
+            target = out + (number * FAN + f) * out_area + pixel
+            tl.store(target, shaded.to(out.dtype.element_ty), mask=pixel < out_area)
+    return tile
+
+
+@triton.jit
+def _store_pixels(
+    tile: tl.tensor,
+    out: tl.tensor,
+    sample: tl.tensor,
+    first: tl.tensor,
+    out_area: tl.tensor,
+    CHANNELS: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write a (BLOCK, LANES) tile from pixel `first` on. Its spare lanes are squeezed out, so that stores are wide."""
+    at = tl.arange(0, BLOCK * LANES)
+    values = tl.reshape(tile, (BLOCK * LANES,))
+    if CHANNELS < LANES:
+        values = tl.gather(values, tl.minimum(at // CHANNELS, BLOCK - 1) * LANES + at % CHANNELS, 0)
+    live = at < tl.minimum(out_area - first, BLOCK) * CHANNELS
+    tl.store(out + (sample * out_area + first) * CHANNELS + at, values.to(out.dtype.element_ty), mask=live)
 
 
 # Triton compiles again for each argument that is 1 or a multiple of 16. Only the two areas gain from that.
@@ -332,27 +375,37 @@ def transform_kernel(
     TURN: tl.constexpr,
     BEND: tl.constexpr,
     EFFECTS: tl.constexpr,
+    IMAGES: tl.constexpr,
     LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One tile of one image. `pool` is read only where the table has no addresses."""
-    number = (tl.program_id(0) // tiles).to(tl.int64)  # pools and batches can pass 2**31 values
-    pixel = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
+    """One tile of `IMAGES` images. `pool` is read only where the table has no addresses.
+
+    `LANES` is 1, or for channels-last the number of channels, rounded up to a power of two.
+    """
+    group = tl.program_id(0) // tiles
+    first = tl.program_id(0) % tiles * BLOCK
+    pixel = first + tl.arange(0, BLOCK)
     live = pixel < out_area
-    line = table + tl.program_id(0) // tiles % lines * columns
-    plane = _plane(pool, line, number, area, WORD, GATHER, ALIGNED)
-    tone = line + 2 * GATHER
-    place = tone + 4 * FAN
     y = pixel // out_width
     x = pixel % out_width
-    if TURN:
-        value = _turn(plane, place, y, x, live, height, width, out_height, out_width, BEND)
-    elif CROP:
-        value = _resample(plane, place, y, x, live, height, width, out_height, out_width)
-    else:
-        value = _read(plane, pixel, live)
-    _emit(value, tone, line + columns - _EFFECT, out, number, pixel, y, x, out_area, FAN, LANES, CHANNELS, EFFECTS)
+    tile = tl.zeros((BLOCK, LANES), tl.float32)
+    for image in range(IMAGES):
+        number = (group * IMAGES + image).to(tl.int64)  # pools and batches can pass 2**31 values
+        line = table + (group * IMAGES + image) % lines * columns
+        plane = _plane(pool, line, number, area, WORD, GATHER, ALIGNED)
+        tone = line + 2 * GATHER
+        place = tone + 4 * FAN
+        if TURN:
+            value = _turn(plane, place, y, x, live, height, width, out_height, out_width, BEND)
+        elif CROP:
+            value = _resample(plane, place, y, x, live, height, width, out_height, out_width)
+        else:
+            value = _read(plane, pixel, live)
+        effect = line + columns - _EFFECT
+        tile = _emit(value, tone, effect, out, number, pixel, y, x, out_area, tile, FAN, IMAGES, LANES, EFFECTS)
+    if LANES > 1:
+        _store_pixels(tile, out, group.to(tl.int64), first, out_area, FAN * IMAGES, LANES, BLOCK)
 
 
 @triton.jit(do_not_specialize=["lines", "columns", "tiles"])
@@ -428,6 +481,39 @@ def _along(row: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tenso
     return tl.load(row) * x + tl.load(row + 1) * y + tl.load(row + 2) * z + tl.load(row + 3)
 
 
+@triton.jit
+def _trilinear(
+    grid: tl.tensor,
+    all_slices: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    live: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    WORD: tl.constexpr,
+) -> tl.tensor:
+    """The values of a grid's voxels, by the rule in `space/stacks.py`."""
+    slices = all_slices + tl.load(grid + 12).to(tl.int32) * _SLICE
+    last_gap = tl.load(grid + 13).to(tl.int32) - 2
+    depth = _along(grid + 8, x, y, z)
+    gap = tl.zeros_like(x)
+    step = last_gap + 1
+    while step > 1:  # a binary search for the slice below
+        step = (step + 1) // 2
+        further = tl.minimum(gap + step, last_gap)
+        gap = tl.where(tl.load(slices + further * _SLICE + 4) <= depth, further, gap)
+    below = slices + gap * _SLICE
+    above = below + _SLICE
+    t = _divide(depth - tl.load(below + 4), tl.load(above + 4) - tl.load(below + 4))
+    a = _along(grid, x, y, z) - tl.load(below + 2) * (1 - t) - tl.load(above + 2) * t
+    b = _along(grid + 4, x, y, z) - tl.load(below + 3) * (1 - t) - tl.load(above + 3) * t
+    share = _clip(t)
+    inside = live & (tl.abs(t - share) <= _REACH)
+    value = _bilinear(below, a, b, inside, height, width, WORD) * (1 - share)
+    return value + _bilinear(above, a, b, inside, height, width, WORD) * share
+
+
 @triton.jit(do_not_specialize=["lines", "columns", "height", "width", "out_height", "out_width", "tiles"])
 def volume_kernel(
     pool: tl.tensor,
@@ -444,34 +530,23 @@ def volume_kernel(
     FAN: tl.constexpr,
     WORD: tl.constexpr,
     EFFECTS: tl.constexpr,
+    IMAGES: tl.constexpr,
     LANES: tl.constexpr,
-    CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One tile of one grid, by the rule in `space/stacks.py`."""
-    number = (tl.program_id(0) // tiles).to(tl.int64)
-    voxel = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
+    """One tile of `IMAGES` grids, which is stored as in `transform_kernel`."""
+    group = (tl.program_id(0) // tiles).to(tl.int64)
+    first = tl.program_id(0) % tiles * BLOCK
+    voxel = first + tl.arange(0, BLOCK)
     x = voxel % out_width
     y = voxel // out_width % out_height
     z = voxel // (out_width * out_height)
-    line = table + number * columns
-    grid = line + 4 * FAN
-    slices = table + lines * columns + tl.load(grid + 12).to(tl.int32) * _SLICE
-    last_gap = tl.load(grid + 13).to(tl.int32) - 2
-    depth = _along(grid + 8, x, y, z)
-    gap = tl.zeros_like(voxel)
-    step = last_gap + 1
-    while step > 1:  # a binary search for the slice below
-        step = (step + 1) // 2
-        further = tl.minimum(gap + step, last_gap)
-        gap = tl.where(tl.load(slices + further * _SLICE + 4) <= depth, further, gap)
-    below = slices + gap * _SLICE
-    above = below + _SLICE
-    t = (depth - tl.load(below + 4)) / (tl.load(above + 4) - tl.load(below + 4))
-    a = _along(grid, x, y, z) - tl.load(below + 2) * (1 - t) - tl.load(above + 2) * t
-    b = _along(grid + 4, x, y, z) - tl.load(below + 3) * (1 - t) - tl.load(above + 3) * t
-    share = _clip(t)
-    live = (voxel < out_area) & (tl.abs(t - share) <= _REACH)
-    value = _bilinear(below, a, b, live, height, width, WORD) * (1 - share)
-    value += _bilinear(above, a, b, live, height, width, WORD) * share
-    _emit(value, line, line + columns - _EFFECT, out, number, voxel, y, x, out_area, FAN, LANES, CHANNELS, EFFECTS)
+    tile = tl.zeros((BLOCK, LANES), tl.float32)
+    for image in range(IMAGES):
+        number = group * IMAGES + image
+        line = table + number * columns
+        value = _trilinear(line + 4 * FAN, table + lines * columns, x, y, z, voxel < out_area, height, width, WORD)
+        effect = line + columns - _EFFECT
+        tile = _emit(value, line, effect, out, number, voxel, y, x, out_area, tile, FAN, IMAGES, LANES, EFFECTS)
+    if LANES > 1:
+        _store_pixels(tile, out, group, first, out_area, FAN * IMAGES, LANES, BLOCK)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -111,7 +112,7 @@ class PlaneStore(Store[Integers]):
 
     def render(self, frames: NDArray[np.int64], warp: Warp | None, parcel: Parcel | None) -> Tensor:
         assert self._form is not None
-        return self._render(self.pool, self.pool.numbers(frames), *self._form, warp, parcel)
+        return self.pool.read(partial(self._render, self.pool, self.pool.numbers(frames), *self._form, warp, parcel))
 
     def observe(self, earlier: NDArray[np.int64], obs: Integers, repeats: int) -> Tensor:
         planes = np.tile(np.arange((1, *obs.shape)[-3]), (1, repeats))
@@ -123,7 +124,8 @@ class PlaneStore(Store[Integers]):
     def words(self, frames: NDArray[np.int64], device: torch.device) -> Tensor:
         """A copy of (K,) frames on a device, each shaped as it was added."""
         assert self._form is not None
-        return gather(self.pool.locate(self.pool.numbers(frames[None])), device).view(-1, *self._form[0])
+        planes = self.pool.locate(self.pool.numbers(frames[None]))
+        return self.pool.read(partial(gather, planes, device)).view(-1, *self._form[0])
 
     def show(self, words: Tensor) -> Tensor:
         """One unaugmented sample of K frames that are given as a tensor."""

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import weakref
 from bisect import bisect_right
+from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
@@ -17,8 +18,9 @@ from torch import Tensor
 
 from dicomprep.cache.shards import checksum
 from dicomprep.engine.memory import check_room
+from dicomprep.engine.streams import LastUses, keep_for_current
 from dicomprep.engine.transfer import CPU, host_buffer
-from dicomprep.engine.words import word_dtype
+from dicomprep.engine.words import to_words, word_dtype
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.jit import kernel
 from dicomprep.pixels.planes import Planes
@@ -34,6 +36,9 @@ class Pool:
 
     A pool begins with room for a little more than the capacity. Short episodes need up to two frames for each
     transition, so it grows by blocks, and nothing ever moves. On a device, frames are compared by a hash.
+
+    Actors and the learner may each have a CUDA stream of their own. A read waits for the writes that were queued before
+    it, and a write for the reads and the writes. So a frame may be overwritten as soon as its reader is queued.
     """
 
     def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int, device: torch.device = CPU) -> None:
@@ -47,6 +52,8 @@ class Pool:
         self._starts = [0]  # each block's first frame, and then the room in all
         self._table = np.empty((0, 2), np.int64)  # each block's first plane and its address
         self._hashes: dict[int, int] = {}  # of the frames on a device
+        self._reads = LastUses(device)
+        self._writes = LastUses(device)
 
     @property
     def room(self) -> int:
@@ -80,10 +87,22 @@ class Pool:
         if isinstance(target, np.ndarray):
             target[...] = pixels
             return
-        staged = host_buffer(self.shape, target.dtype, self._device)
-        staged.numpy().view(pixels.dtype)[...] = pixels
-        target.copy_(staged, non_blocking=target.is_cuda)
+        staged, room = host_buffer(self.shape, pixels.dtype, self._device)
+        room[...] = pixels
+        self._reads.wait()
+        self._writes.wait()
+        target.copy_(to_words(staged), non_blocking=target.is_cuda)
+        keep_for_current([target])
+        self._writes.record()
         self._hashes[frame] = checksum(pixels.data)
+
+    def read(self, queue: Callable[[], Tensor]) -> Tensor:
+        """Call `queue`, which queues work that reads the pool, in its turn among the writes."""
+        self._writes.wait()
+        try:
+            return queue()
+        finally:
+            self._reads.record()
 
     def equals(self, frame: int, pixels: Pixels) -> bool:
         if self._in_ram:

@@ -7,7 +7,8 @@ import torchvision
 
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
-from tests.builders import AXIAL, SAMPLES, cached, ct_slice, write
+from tests.builders import AXIAL, SAMPLES, cached, ct_slice
+from tests.common import write
 from tests.stacks import SmoothStack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has gaps")

@@ -3,7 +3,8 @@ import json
 import pytest
 
 import dicomprep as dp
-from tests.builders import cached, dicom, noise, write
+from tests.builders import cached, dicom
+from tests.common import noise, write
 
 XYWH = ("x", "y", "width", "height")
 

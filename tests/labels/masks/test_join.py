@@ -6,7 +6,7 @@ from PIL import Image
 
 import dicomprep as dp
 from tests.annotations import SHAPE, SLICES, label_map, rectangle, rtstruct, seg
-from tests.builders import python, write
+from tests.common import python, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 ANN = list(range(SLICES))

@@ -6,7 +6,8 @@ import pytest
 import dicomprep as dp
 from dicomprep.pipeline.series import ranges
 from dicomprep.pipeline.workers.tasks import Tasks
-from tests.builders import cached, column, ct_slice, write
+from tests.builders import cached, column, ct_slice
+from tests.common import write
 
 PIXELS = {
     "floats": lambda rng: rng.normal(size=(6, 96, 96)).astype(np.float32),

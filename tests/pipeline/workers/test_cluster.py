@@ -11,7 +11,8 @@ from distributed import Client, LocalCluster
 import dicomprep as dp
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.pipeline.workers import cluster
-from tests.builders import cached, cli, column, corrupt_tar_gz, dicom, noise, pack, reasons, write, write_images
+from tests.builders import cached, column, corrupt_tar_gz, dicom, pack, reasons, write_images
+from tests.common import cli, noise, write
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,8 @@ import pytest
 
 import dicomprep as dp
 from dicomprep.pipeline.workers import forkserver
-from tests.builders import cached, cli, write_images
+from tests.builders import cached, write_images
+from tests.common import cli
 
 AS_ON_MACOS = """
 import sys

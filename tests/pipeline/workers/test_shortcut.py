@@ -16,7 +16,8 @@ from dicomprep.pipeline.workers.tasks import Tasks
 from dicomprep.pipeline.workers.worker import run_batch
 from dicomprep.pixels.curves import Ramp
 from dicomprep.sources.items import Item
-from tests.builders import AXIAL, CORPUS, ct_slice, dicom, item, needs_corpus, noise, pack, write
+from tests.builders import AXIAL, CORPUS, ct_slice, dicom, item, needs_corpus, pack
+from tests.common import noise, write
 
 STEADY = {
     "BitsStored": [16, 16, 12, 99],

@@ -7,7 +7,8 @@ import pytest
 import dicomprep as dp
 from dicomprep.errors import Skip
 from dicomprep.readers.decode import lossless, streams
-from tests.builders import ROOT, dicom, noise, python
+from tests.builders import dicom
+from tests.common import ROOT, noise, python
 
 
 def encode(pixels, bits, **options):

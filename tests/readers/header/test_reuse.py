@@ -6,7 +6,8 @@ import dicomprep as dp
 from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.pipeline.workers.tasks import Tasks
 from dicomprep.sources.items import Item
-from tests.builders import dicom, item, noise
+from tests.builders import dicom, item
+from tests.common import noise
 
 LUTS = [item(LUTDescriptor=("US", [2, 2000, 16]), LUTData=("US", [0, top])) for top in (30000, 60000)]
 CHOICES = {

@@ -11,7 +11,8 @@ from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.header.parse import parse, parse_plainly
 from dicomprep.readers.header.scan import scan
-from tests.builders import CORPUS, SAMPLES, dicom, item, needs_corpus, noise
+from tests.builders import CORPUS, SAMPLES, dicom, item, needs_corpus
+from tests.common import noise
 
 GROUPS = (0x0008, 0x0010, 0x0018, 0x0020, 0x0028)
 KEYWORDS = [keyword for keyword, tag in keyword_dict.items() if tag >> 16 in GROUPS and "Sequence" not in keyword]

@@ -8,8 +8,9 @@ import torch
 from torchvision.transforms.v2 import functional as F
 
 import dicomprep as dp
+from benchmarks.synthetic import write_cache
 from dicomprep.batches.transform import IMAGENET_MEAN, IMAGENET_STD
-from tests.builders import ROOT, cli, noise, python
+from tests.common import ROOT, cli, noise, python
 
 pytestmark = pytest.mark.gpu
 
@@ -67,16 +68,16 @@ def test_batches_of_more_than_two_billion_values(channels_last):
 
 
 @pytest.mark.parametrize("keep", ["disk", "device"])
-def test_a_slow_consumer_gets_whole_batches(samples, keep):
+def test_a_slow_consumer_gets_whole_batches(cache, keep):
     """Each batch is read on the card long after the host has dropped it and made the next ones."""
-    loader = dp.Loader(samples, 2, True, dp.BatchTransform(), "cuda", labels=np.arange(28), keep=keep)
+    loader = dp.Loader(cache, 2, True, dp.BatchTransform(), "cuda", labels=np.arange(20), keep=keep)
     seen = []
     for _ in range(3):
         for batch in loader:
             stall()
             seen.append((batch.images.clone(), batch.labels.clone(), batch.rows))
     for images, labels, rows in seen:
-        torch.testing.assert_close(images.cpu().double(), normalised(samples.take(rows)), atol=1e-5, rtol=0)
+        torch.testing.assert_close(images.cpu().double(), normalised(cache.take(rows)), atol=1e-5, rtol=0)
         assert labels.tolist() == rows.tolist()
 
 
@@ -90,6 +91,31 @@ def test_a_sample_is_not_changed_by_the_adds_that_follow(device):
     for batch in batches:
         assert ((batch.obs * 255).round() == batch.action[:, None, None, None]).all()
         assert ((batch.next_obs * 255).round() == batch.action[:, None, None, None] + 1).all()
+
+
+def test_actors_and_the_learner_each_on_a_stream_of_their_own():
+    """Whoever stalls, a sample shows neither a frame that is yet to be written, nor one that was written later."""
+    buffer, batches = dp.ReplayBuffer(2, dp.BatchTransform([0], [1]), seed=0, device="cuda"), []
+    *actors, learner = (torch.cuda.Stream() for _ in range(3))
+    for step in range(60):
+        with torch.cuda.stream(actors[step % 2]):
+            if step % 3 == 0:
+                stall()
+            buffer.add(np.full((64, 64), step, np.uint8), step, 0.0, np.full((64, 64), step + 1, np.uint8), False)
+        with torch.cuda.stream(learner):
+            if step % 3 == 1:
+                stall()
+            batches.append(buffer.sample(4))
+    torch.cuda.synchronize()
+    for batch in batches:
+        assert ((batch.obs * 255).round() == batch.action[:, None, None, None]).all()
+        assert ((batch.next_obs * 255).round() == batch.action[:, None, None, None] + 1).all()
+
+
+def test_a_view_of_a_whole_uint16_plane_is_that_plane(tmp_path):
+    planes = noise(0, (1, 224, 224), 65536)
+    cache = write_cache(tmp_path, dp.Recipe(224, dtype="uint16"), planes)
+    assert np.array_equal(dp.ReplayBuffer(1, cache=cache, device="cuda").observe(dp.View(0)).cpu(), planes)
 
 
 def test_compiled_with_a_model():
@@ -114,8 +140,8 @@ print([round(transform(np.full((1, 4, 4), 255, "u1"))[0, 0, 0, 0].item(), 4) for
     assert result.stderr.count("Triton can't run") == (not compiler)
 
 
-def test_features_equal_those_of_the_cpu(samples, weights, tmp_path):
+def test_features_equal_those_of_the_cpu(cache, weights, tmp_path):
     for device in ("cpu", "cuda"):
         flags = ("-o", tmp_path / f"{device}.npy", "--weights", weights, "--device", device)
-        assert cli("embed", samples.path, *flags, env={"NVIDIA_TF32_OVERRIDE": "0"}).returncode == 0
+        assert cli("embed", cache.path, *flags, env={"NVIDIA_TF32_OVERRIDE": "0"}).returncode == 0
     assert np.load(tmp_path / "cuda.npy") == pytest.approx(np.load(tmp_path / "cpu.npy"), abs=1e-3)

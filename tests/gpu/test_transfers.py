@@ -1,5 +1,6 @@
 """What crosses to a device, and when."""
 
+import io
 import threading
 
 import numpy as np
@@ -11,7 +12,7 @@ from benchmarks.synthetic import write_cache
 from dicomprep import machine
 from dicomprep.engine import staging, transfer
 from dicomprep.replay.stores import views
-from tests.builders import ROOT, cached, dicom, noise, python, write
+from tests.common import ROOT, noise, python
 from tests.engine.test_backends import needs_triton
 from tests.stacks import SmoothStack
 
@@ -45,15 +46,15 @@ def count_for_samples(device, folder):
 
 
 @needs_triton
-def test_a_sample_is_one_upload_and_one_launch(tmp_path):
-    script = f"from tests.engine.test_transfers import *; print(*count_for_samples('cpu', {str(tmp_path)!r}))"
+def test_a_sample_is_an_upload_for_each_dtype_and_one_launch_in_the_interpreter(tmp_path):
+    script = f"from tests.gpu.test_transfers import *; print(*count_for_samples('cpu', {str(tmp_path)!r}))"
     result = python("-c", script, env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
-    assert result.stdout.split() == ["upload+launch"] * 3, result.stderr
+    assert result.stdout.split() == ["upload+upload+upload+launch"] * 3, result.stderr
 
 
 @pytest.mark.gpu
 def test_on_a_card_too(tmp_path):
-    assert list(count_for_samples("cuda", tmp_path)) == ["upload+launch"] * 3
+    assert list(count_for_samples("cuda", tmp_path)) == ["upload+upload+upload+launch"] * 3
 
 
 @pytest.mark.gpu
@@ -72,12 +73,32 @@ def test_nothing_waits_for_the_card():
     assert len(buffer) == 8
 
 
-@pytest.fixture
-def cache(tmp_path):
-    return write_cache(tmp_path / "cache", 8, noise(0, (20, 8, 8), 256, np.uint8))
+@pytest.mark.parametrize("keep", ["disk", "ram", "device"])
+@pytest.mark.parametrize("transform", [None, dp.BatchTransform(slices=(-1, 0, 1), windows=["lung"])])
+def test_batches_hold_their_rows_and_labels_and_stay_the_callers(tmp_path, keep, device, transform):
+    hu = SmoothStack(np.random.default_rng(0)).write_planes(tmp_path)
+    loader = dp.Loader(hu, 2, True, transform, device, keep=keep, rows=[6, 1, 2, 4, 0], labels=np.arange(7) * 10)
+    batches = list(loader)
+    assert [len(batch.rows) for batch in batches] == [2, 2, 1]
+    assert sorted(row for batch in batches for row in batch.rows.tolist()) == [0, 1, 2, 4, 6]
+    for batch in batches:
+        expected = transform.gather(hu, batch.rows) if transform else torch.from_numpy(hu.take(batch.rows))
+        assert batch.images.device.type == device
+        torch.testing.assert_close(batch.images.cpu(), expected)
+        assert batch.labels.tolist() == (batch.rows * 10).tolist()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_batches_can_be_saved(cache, device):
+    buffer = dp.ReplayBuffer(9, dp.BatchTransform(), cache=cache, device=device)
+    buffer.add(dp.View(0), 3, 1.5, dp.View(1), True, extras={"state": [0.5, 2.0]})
+    labels = {"class": np.arange(20), "weight": np.arange(20) / 2}
+    loaded = next(iter(dp.Loader(cache, 3, transform=dp.BatchTransform(), device=device, labels=labels)))
+    torch.save([tuple(buffer.sample(1)), loaded.labels], file := io.BytesIO())
+    (_, action, reward, *_, extras, _), labels = torch.load(io.BytesIO(file.getvalue()))
+    assert (action.item(), reward.item(), extras["state"].tolist()) == (3, 1.5, [[0.5, 2]])
+    assert (labels["class"].tolist(), labels["weight"].tolist()) == ([0, 1, 2], [0, 0.5, 1])
+
+
 def test_a_resident_stands_in_for_its_cache(cache, device):
     planes, transform = dp.Resident(cache, device, rows=[3, 5, 9]), dp.BatchTransform().to(device)
     assert torch.equal(transform.gather(planes, [9, 3]), transform.gather(cache, [9, 3]))
@@ -94,7 +115,6 @@ def test_a_resident_that_cannot_fit_says_so(cache, monkeypatch):
         dp.Resident(cache, "cpu")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_staging_fetches_ahead_and_changes_no_batch(cache, monkeypatch, device):
     plain = dp.ReplayBuffer(12, dp.BatchTransform(), 2, seed=0, cache=cache, device=device)
     monkeypatch.setattr(views, "_SHARE_OF_DEVICE", 0)
@@ -119,18 +139,17 @@ def test_torchs_default_device_does_not_move_host_memory(cache, default):
     buffer = dp.ReplayBuffer(2, transform)
     buffer.add(cache[0], 0, 0, cache[1], False)
     with torch.device(default):
-        assert transfer.host_buffer([4], torch.uint8, transfer.CPU).is_cpu
+        assert transfer.host_buffer(4, np.dtype("u1"), torch.device(default))[0].is_cpu
         assert torch.equal(torch.cat(buffer.sample(1)[0:4:3]), expected)
         assert torch.equal(next(iter(dp.Loader(cache, 2, transform=transform))).images, expected)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_buffers_copy_follows_a_refreshed_cache(tmp_path, device):
-    cache = cached(write(tmp_path / "in/0", dicom(noise(0))), tmp_path / "cache")
+    cache = write_cache(tmp_path, 8, [noise(0, (8, 8), 256, "u1")])
     buffer = dp.ReplayBuffer(9, cache=cache, device=device)
     if device == "cpu":
         buffer._held.store._source = dp.Resident(cache, "cpu")
-    cached(write(tmp_path / "in/1", dicom(noise(1))), cache.path)
+    write_cache(tmp_path, 8, [noise(1, (8, 8), 256, "u1")])
     cache.refresh()
     buffer.add(dp.View(0), 0, 0, dp.View(1), False)
     assert np.array_equal(buffer.sample(1).next_obs[0].cpu(), cache[1])

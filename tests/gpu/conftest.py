@@ -1,0 +1,25 @@
+"""These tests need no DICOM library, no RL library and no network, which a rented GPU machine may lack.
+
+Those that take `device` also run on the CPU, through the same Python.
+"""
+
+import pytest
+
+from benchmarks.synthetic import write_cache
+from tests.common import noise
+
+
+@pytest.fixture(scope="session")
+def warm_worker():
+    """Nothing here ingests."""
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def cache(tmp_path):
+    """One stack of 20 planes of 8 x 8."""
+    return write_cache(tmp_path / "cache", 8, noise(0, (20, 8, 8), 256, "u1"))

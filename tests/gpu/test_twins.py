@@ -1,0 +1,24 @@
+"""The property tests of the back ends and of replay, on a GPU."""
+
+import pytest
+
+from tests.engine.test_backends import compare, compare_volumes
+from tests.replay.test_model import compare_deferred_calls, compare_with_a_list
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_the_kernels_equal_plain_torch_on_the_cpu(backend, tmp_path):
+    assert compare(backend, "cuda", 60, tmp_path) and compare_volumes(backend, "cuda", 12, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", ["planes", "views", "volumes"])
+def test_replay_equals_a_naive_list(seed, kind, tmp_path):
+    compare_with_a_list(seed, kind, tmp_path, "cuda")
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_cuda_tensors_are_stored_later_but_alike(vector):
+    compare_deferred_calls("cuda", vector)
