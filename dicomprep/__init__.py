@@ -6,7 +6,7 @@ Names are imported on first use, so that the command line starts at once and ing
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "batches.augment": ["Augment"],
@@ -43,6 +43,7 @@ _MODULES = {
     "recipe": ["Recipe"],
     "replay.batch": ["ReplayBatch"],
     "replay.buffer": ["ReplayBuffer"],
+    "replay.observer": ["Observer"],
     "replay.views": ["View"],
     "space.views": ["VolumeView"],
 }
@@ -87,6 +88,7 @@ if TYPE_CHECKING:
     from dicomprep.recipe import Recipe as Recipe
     from dicomprep.replay.batch import ReplayBatch as ReplayBatch
     from dicomprep.replay.buffer import ReplayBuffer as ReplayBuffer
+    from dicomprep.replay.observer import Observer as Observer
     from dicomprep.replay.views import View as View
     from dicomprep.space.views import VolumeView as VolumeView
 else:

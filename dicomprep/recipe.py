@@ -54,8 +54,8 @@ class Recipe:
         voi: Which of a file's windows "auto" takes: "first", "window:2", "lut:1" or "name:TEXT".
         percentiles: For `window="percentile"`.
         scope: "frame", or "series" for one range in each stack.
-        trim: Cut empty background away.
-        flip: "left" or "right" mirrors frames so that the anatomy is on that side.
+        trim: Cut empty background away. The frames of one file are cut alike.
+        flip: "left" or "right" mirrors frames so that the anatomy is on that side, again alike in one file.
         orient: Turn and mirror frames to the usual display for their plane.
         spacing: Millimetres for each plane pixel. Frames are cropped or padded about their centre, whatever `fit` is.
 
@@ -75,8 +75,8 @@ class Recipe:
     scope: str
     trim: bool
     flip: str
-    orient: bool = False  # pickles of version 0.1 lack these two
-    spacing: float | None = None
+    orient: bool
+    spacing: float | None
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 import dicomprep as dp
 from dicomprep.replay.env import FindTargetEnv
-from dicomprep.replay.sb3 import PrioritizedDQN
+from dicomprep.replay.sb3 import PrioritizedDQN, load_agent
 from tests.builders import cached, column, ct_slice, reasons
 from tests.common import write
 
@@ -78,26 +78,19 @@ def test_stable_baselines_buffer():
     assert len(replay.buffer) == 0
 
 
-def test_pickled_objects(monkeypatch):
-    """`images` are what that release made of the cache with `warp`, which its transform drew first."""
-    monkeypatch.chdir(V1)
-    stored = pickle.loads((V1 / "objects.pkl").read_bytes())
-    cache, transform = dp.Cache("cache"), stored["transform"]
-    assert transform(cache[:], warp=stored["warp"]).numpy() == pytest.approx(stored["images"], abs=1e-6)
-    assert transform(cache[:]).numpy() == pytest.approx(stored["images"], abs=1e-6)  # an old seed gives the old result
-    assert stored["warp"].move_masks(np.ones((3, 8, 8), bool)).shape == (3, 4, 4)
-    assert (stored["recipe"], stored["view"]) == (dp.Recipe(8, window="hu"), dp.View(2, (0, 0, 4, 4)))
-    assert next(iter(dp.Loader(cache, labels=stored["labels"]))).labels.tolist() == [1, 0, 1]
-    assert stored["dataset"][1][1] == 0
-    assert stored["env"].reset()[0].shape == (1, 4, 4) and stored["env"].step(4)[1] != 0
-
-
-def test_pickled_loader(monkeypatch):
-    """It had given one batch of one row. `rest` is what that release gave as its next pass."""
-    monkeypatch.chdir(V1)
-    stored = pickle.loads((V1 / "loader.pkl").read_bytes())
-    for loader in (stored["loader"], pickle.loads(pickle.dumps(stored["loader"]))):
-        assert [(batch.rows.item(), batch.labels.item()) for batch in loader] == stored["rest"]
+def test_a_seed_gives_the_batch_that_it_gave():
+    augment = dp.Augment(
+        random_crop=True,
+        scale=(0.5, 1),
+        ratio=(0.8, 1.25),
+        hflip=0.5,
+        vflip=0.5,
+        rotate=20,
+        contrast=0.2,
+        brightness=0.1,
+    )
+    images = dp.BatchTransform(0, 1, crop=4, augment=augment, seed=7)(dp.Cache(V1 / "cache")[:])
+    assert images.numpy() == pytest.approx(np.load(V1 / "augmented.npy"), abs=1e-6)
 
 
 def test_rows_that_would_now_come_out_differently_are_named_and_renewed(tmp_path):
@@ -109,7 +102,7 @@ def test_rows_that_would_now_come_out_differently_are_named_and_renewed(tmp_path
     cache = folder / "cache"
     manifest = json.loads((cache / "manifest.json").read_text())
     (cache / "manifest.json").write_text(json.dumps(manifest | {"sources": [str(tmp_path / "in")]}))
-    assert (dp.verify(cache).outdated, dp.verify(cache).unchecked) == ([], [1, 2, 3, 4, 5, 6, 7])
+    assert (dp.verify(cache).outdated, dp.verify(cache).unchecked) == ([], list(range(8)))
 
     (folder / "in").rename(tmp_path / "in")
     verdict = dp.verify(cache)
@@ -186,3 +179,15 @@ def test_agents_and_their_buffers(name, monkeypatch):
     if name != "ppo":
         agent.load_replay_buffer(f"buffer-{name}")
     check_agent(name, agent, envs)
+
+
+@pytest.mark.filterwarnings("ignore:The algorithm's gamma")
+@pytest.mark.parametrize("name", AGENTS)
+def test_agents_whose_cache_has_moved(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    moved = shutil.copytree(V2 / "cache", tmp_path / "moved")
+    envs = stored_envs(name, moved)
+    buffer = None if name == "ppo" else V2 / f"buffer-{name}"
+    check_agent(
+        name, load_agent(AGENTS[name], V2 / f"agent-{name}", moved, envs, replay_buffer=buffer, device="cpu"), envs
+    )

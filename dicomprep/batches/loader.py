@@ -1,10 +1,9 @@
 """Batches from a cache, made ahead of the training loop on threads."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -57,12 +56,12 @@ class Loader:
         rows: A subset; by default the rows that have all the labels.
         sample: `Slices`, `Patches` or `Groups`; by default each row is a sample.
         train: False for evaluation, with nothing random, and True to augment. By default the transform's mode at the
-            start of each epoch.
+            start of each epoch. A loader that would augment without shuffling has to be told which.
         balance: True draws each class, or each multilabel target, equally often. Or a weight for each row of the cache.
         block: Shuffle runs of this many neighbouring samples, for a cache larger than RAM.
         drop_last: Leave out a last batch that is short.
         keep: "disk" reads the mapped shards; "ram" and "device" copy the rows there once.
-        seed: With the epoch, it fixes both order and augmentation.
+        seed: With the epoch, it fixes the order; and with the transform's own seed too, the augmentation.
         rank: This process's number; by default that of `torch.distributed` when an epoch starts.
         world_size: The processes that share each epoch; by default likewise.
         prefetch: Batches made ahead; 0 uses no thread.
@@ -121,28 +120,14 @@ class Loader:
         self._order()
         planner = transform.planner if transform else Planner()
         planner.check_recipe(self.cache.recipe)
+        needed = self._samples.needed(planner)
         self._source = self.cache
         if (keep := one_of("keep", keep, ("disk", "ram", "device"))) != "disk" and not isinstance(self.cache, Resident):
-            self._source = Resident(self.cache, self.device if keep == "device" else CPU, self._samples.needed(planner))
+            self._source = Resident(self.cache, self.device if keep == "device" else CPU, needed)
         self._renderer = transform.renderer if transform else Renderer()
         self._epoch = 0
         self._batch = 0
         self._begun = False  # the position belongs to a pass, and was not set from outside
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of version 0.1 has other parts, so its loader is made anew from its settings."""
-        if "_samples" in state:
-            vars(self).update(state)
-            return
-        labels = state["_labels"]
-        if labels is not None:
-            labels = np.zeros((len(state["cache"]), *labels.shape[1:]), labels.dtype)
-            labels[state["rows"]] = state["_labels"]
-        order = vars(state["_order"])
-        settings = {name: order[name] for name in ("batch_size", "shuffle", "block", "drop_last", "seed")}
-        settings |= {name: state[name] for name in ("cache", "transform", "device", "rows")}
-        Loader.__init__(self, **settings, labels=labels, balance=state["_classes"] is not None)
-        vars(self).update({name: state[name] for name in ("_epoch", "_batch", "_begun", "_prefetch")})
 
     def _parse_balance(self, balance: bool | ArrayLike) -> NDArray | None:
         if balance is None or np.ndim(balance) == 0:
@@ -214,6 +199,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so nothing is settled before the first batch is asked for. Lightning sets the epoch in between.
+        maker = self._maker()
         if self._begun:
             self._epoch += 1
             self._batch = 0
@@ -221,10 +207,11 @@ class Loader:
         epoch = self._epoch
         order = self._order()
         batches = order.batches(epoch, self._balance)
-        maker = self._maker()
+        # A seed of 0 adds nothing, so that it gives the batches that it gave when only the loader's seed counted.
+        own_seed = [self.transform.seed] if self.transform and self.transform.seeded and self.transform.seed else []
 
         def make(number: int) -> tuple[Batch, list[Tensor]]:
-            rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1])
+            rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *own_seed])
             drawn = self._samples.draw(batches[number], maker, rng)
             images = self._samples.images(drawn, maker)
             labels, tensors = self._labelling.batch(batches[number], drawn, self.device)
@@ -240,15 +227,15 @@ class Loader:
     def _maker(self) -> Maker:
         transform = self.transform
         training = (transform is None or transform.training) if self._train is None else bool(self._train)
+        augments = self._samples.augments or (transform is not None and transform.augment is not None)
+        if training and augments and self._train is None and not self._whole_order.shuffle and self._balance is None:
+            raise SettingError(
+                "This loader would augment, but it doesn't shuffle, so it may be meant for evaluation. Pass "
+                "train=False if it is, or train=True to augment."
+            )
         if transform is None:
             return Maker(self._source, Planner(), Output(self.device), self._renderer, True, training)
         planner = transform.planner._replace(augment=transform.augment if training else None)
-        if planner.augment and self._train is None and not self._whole_order.shuffle and self._balance is None:
-            warnings.warn(
-                "This loader doesn't shuffle, but its transform augments. Pass train=False if it is for evaluation, "
-                "or train=True to augment without this warning.",
-                stacklevel=3,
-            )
         return Maker(
             self._source, planner, transform.output._replace(device=self.device), self._renderer, False, training
         )

@@ -20,6 +20,7 @@ from dicomprep.space import warps
 from dicomprep.space.boxes import as_boxes
 
 Size = tuple[int, int]
+USUAL_STD = 0.1  #: a transform with a smaller one is taken to allow for values that fill little of their range
 
 
 class Planner(NamedTuple):
@@ -39,8 +40,14 @@ class Planner(NamedTuple):
         return bool(self.size or self.crop or self.augment)
 
     def check_recipe(self, recipe: Recipe) -> None:
-        if self.slices and any(self.slices):
-            warn_if_unaligned(recipe)
+        """Raise if the windows can't apply to a recipe's planes. Warn if those need windows to be seen."""
+        if recipe.window in UNITS and not self.windows and USUAL_STD < min(self.std) < 1:
+            example = "windows=['soft-tissue']" if recipe.window == "hu" else "windows=[(5, 10)], units='suv'"
+            warnings.warn(
+                f"A cache made with window={recipe.window!r} spans a far wider range than tissue does, so without a "
+                f"window its images have little contrast. Give the transform one, as in {example}.",
+                stacklevel=3,
+            )
         if self.windows and recipe.window != self.windows.units:
             mend = f" Give the transform units={recipe.window!r}." if recipe.window in UNITS else ""
             raise SettingError(
@@ -49,7 +56,7 @@ class Planner(NamedTuple):
 
     def rows_shown(self, cache: Cache, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """For checked rows, the rows that fill their channels, along a new last axis."""
-        return cache.neighbours(rows, self.slices) if self.slices else rows[..., None]
+        return cache.snapshot.aligned_neighbours(rows, np.array(self.slices)) if self.slices else rows[..., None]
 
     def draw(
         self, count: int, shape: Sequence[int], boxes: ArrayLike | None = None, rng: np.random.Generator | None = None
@@ -126,16 +133,6 @@ class Planner(NamedTuple):
             boxes = boxes + (places[:, warps.BOX] - (0, 0, *shape[::-1])) * zoom
         places[:, warps.BOX] = boxes
         return Plan(planes, plan.size, plan.tones, Crops(places, crops.bends), plan.effects)
-
-
-def warn_if_unaligned(recipe: Recipe) -> None:
-    """Warn where the planes of a stack are about to be laid on one another, but may not line up."""
-    if recipe.trim or recipe.flip != "none":
-        warnings.warn(
-            "This cache's trim or flip was settled for each slice by itself, so the slices of a stack may not line up. "
-            "Ingest without them, or use dp.Patches, which places each slice in the patient.",
-            stacklevel=2,
-        )
 
 
 @lru_cache(maxsize=64)

@@ -44,7 +44,8 @@ class BatchTransform(torch.nn.Module):
         slices: Offsets within the stack for each channel, such as (-1, 0, 1). They apply wherever rows are
             fetched: in `gather`, `Loader`, `CacheDataset` and a replay buffer of views.
         augment: What to vary in training mode.
-        seed: For `augment` in direct calls; by default it comes from torch's generator.
+        seed: For `augment`. A loader or a buffer combines it with its own. By default, direct calls take one from
+            torch's generator.
         dtype: float32, float16 or bfloat16. It follows `.half()` and `.to(dtype)` as well.
         channels_last: Lay the output out in that memory format.
         backend: "auto" is the fused kernel "cpu" or "triton" where one can run, and plain "torch" elsewhere.
@@ -55,7 +56,9 @@ class BatchTransform(torch.nn.Module):
     """
 
     _anchor: Tensor
-    units = "hu"  # pickles of version 0.1 lack it
+    # Agents that were saved by version 0.1 may hold a transform without these.
+    units = "hu"
+    seeded = False
 
     def __init__(
         self,
@@ -99,6 +102,7 @@ class BatchTransform(torch.nn.Module):
         self.augment = augment
         self.channels_last = bool(channels_last)
         self.backend = one_of("backend", backend, backends.NAMES)
+        self.seeded = seed is not None and augment is not None  #: whether the user chose how it augments
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu")) if augment else 0
         self.seed = whole("seed", seed, 0)
@@ -165,19 +169,23 @@ class BatchTransform(torch.nn.Module):
     def to_dict(self) -> dict[str, Any]:
         """The settings, as JSON can hold them."""
         names = ("mean", "std", "size", "crop", "windows", "units", "slices", "seed", "channels_last")
-        return {name: getattr(self, name) for name in names} | {
-            "augment": self.augment and dataclasses.asdict(self.augment),
-            "dtype": str(self.dtype).removeprefix("torch."),
-        }
+        settings = {name: getattr(self, name) for name in names}
+        settings["augment"] = self.augment and dataclasses.asdict(self.augment)
+        settings["dtype"] = str(self.dtype).removeprefix("torch.")
+        return settings | ({"seeded": True} if self.seeded else {})
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "BatchTransform":
         """Make the transform that `to_dict` described."""
-        augment = settings.get("augment")
-        return cls(**{**settings, "augment": Augment(**augment) if augment else None})
+        arguments = dict(settings)
+        seeded = arguments.pop("seeded", False)
+        augment = arguments.pop("augment", None)
+        transform = cls(**arguments, augment=Augment(**augment) if augment else None)
+        transform.seeded = seeded
+        return transform
 
     def extra_repr(self) -> str:
-        shown = self.to_dict() | {"augment": self.augment, "seed": None, "backend": self.backend}
+        shown = self.to_dict() | {"augment": self.augment, "seed": None, "seeded": None, "backend": self.backend}
         shown["units"] = self.windows and self.units
         return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value)
 

@@ -1,6 +1,6 @@
 """Reading a cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import resampling, shards
+from dicomprep.cache.manifest import is_cache
 from dicomprep.cache.resampling import Volume
 from dicomprep.cache.schema import NO_SHARD
 from dicomprep.cache.snapshot import Snapshot
@@ -47,8 +48,8 @@ class Cache:
             shards.check_size(self.path, part, snapshot.manifest.recipe)
         self.snapshot = snapshot
 
-    def __reduce__(self) -> tuple[type, tuple]:
-        return Cache, (self.path,)
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        return reopen, (Cache, self.path)
 
     def __repr__(self) -> str:
         return f"Cache({str(self.path)!r}, {count(len(self), 'row')}, {self.recipe})"
@@ -243,3 +244,13 @@ class Cache:
 def as_cache(cache: Cache | PathLike) -> Cache:
     """An open cache from one, or from its path."""
     return cache if isinstance(cache, Cache) else Cache(cache)
+
+
+def reopen(kind: Callable[..., Cache], path: Path, *settings: object) -> Cache:
+    """Open the cache that a pickle names. Saved agents call this function by its name."""
+    if not is_cache(path):
+        raise DicomprepError(
+            f"The cache of this pickle is no longer at {path}. For a saved agent, say where it is with "
+            "dicomprep.replay.sb3.load_agent(..., cache=)."
+        )
+    return kind(path, *settings)

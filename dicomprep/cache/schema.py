@@ -69,6 +69,7 @@ INDEX = pa.schema(
         "slot": _INT,
         "checksum": pa.uint64(),
         "revision": _INT,
+        "first_checksum": pa.uint64(),
     }
 )
 
@@ -93,7 +94,7 @@ FILES = pa.schema(
 )
 
 #: Rises with each release that reads some files differently. A file's record holds it; an empty one stands for 1.
-RULES = 2
+RULES = 3
 NO_SHARD = -1  # the `shard` of a stale row
 
 

@@ -16,7 +16,7 @@ from dicomprep.cache.schema import FILES, NO_SHARD, index_schema
 from dicomprep.cache.stacks import StackIndex
 from dicomprep.disk import map_file
 from dicomprep.errors import DicomprepError, RowError, SettingError, cause
-from dicomprep.space import patient
+from dicomprep.space import geometry, patient
 from dicomprep.space.stacks import Solid
 from dicomprep.text import count
 
@@ -91,6 +91,12 @@ class Snapshot:
             )
         return shard, slot
 
+    @cached_property
+    def identities(self) -> NDArray[np.uint64]:
+        """Each row's identity, as `cache/identity.py` explains it."""
+        first, present = self.columns("first_checksum", "checksum").columns
+        return tables.integers(first.fill_null(present)).astype(np.uint64)
+
     @property
     def live_rows(self) -> NDArray[np.int64]:
         """The rows that have pixels."""
@@ -136,6 +142,34 @@ class Snapshot:
         batches = self.columns(*COLUMNS).take(self.live_rows).to_batches(4096)
         grouping = group_rows(record for batch in batches for record in batch.to_pylist())
         return StackIndex(*grouping, self.manifest.rows)
+
+    def aligned_neighbours(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The rows at `offsets` from some rows in their stacks, to be laid on them. Raises unless they line up."""
+        if offsets.any():
+            self.check_aligned(rows)
+        return self.stacks.neighbours(rows, offsets)
+
+    def check_aligned(self, rows: NDArray[np.int64]) -> None:
+        """Raise if the slices of any of these rows' stacks were trimmed or flipped differently."""
+        recipe = self.manifest.recipe
+        if (recipe.trim or recipe.flip != "none") and (wrong := self._unaligned[self.stacks.number[rows]]).any():
+            raise DicomprepError(
+                f"The slices of the stack of row {rows[wrong][0]} of {self.folder} were each trimmed or flipped by "
+                "themselves, so they don't line up. Ingest without trim and flip, or use dp.Patches, which places each "
+                "slice in the patient. If they are the frames of one file, ingest with --renew."
+            )
+
+    @cached_property
+    def _unaligned(self) -> NDArray[np.bool_]:
+        """For each stack, whether its slices differ in their crop or flip."""
+        stacks = self.stacks
+        rows = self.live_rows
+        firsts = stacks.order[stacks.starts[stacks.number[rows]]]
+        unaligned = np.zeros(len(stacks.stacks), bool)
+        for column in self.columns(*geometry.COLUMNS).columns:
+            values = column.to_numpy()
+            unaligned[stacks.number[rows[values[rows] != values[firsts]]]] = True
+        return unaligned
 
     @cached_property
     def geometries(self) -> pa.Table:

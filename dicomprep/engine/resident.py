@@ -1,10 +1,12 @@
 """A cache whose planes are kept on a device."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.reader import Cache, as_cache, reopen
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.disk import PathLike
 from dicomprep.engine.memory import as_device, check_room
@@ -65,8 +67,8 @@ class Resident(Cache):
         self._addresses = np.zeros(len(self), np.int64)
         self._addresses[rows] = self._planes.data_ptr() + np.arange(len(rows)) * size
 
-    def __reduce__(self) -> tuple[type, tuple]:
-        return Resident, (self.path, str(self.device), self._chosen)
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        return reopen, (Resident, self.path, str(self.device), self._chosen)
 
     def __repr__(self) -> str:
         return f"Resident({str(self.path)!r}, {len(self._planes):,} of {count(len(self), 'row')} on {self.device})"

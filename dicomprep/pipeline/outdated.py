@@ -1,7 +1,7 @@
 """Finding the rows that an earlier release read differently than this one would."""
 
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -18,8 +18,6 @@ from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.pipeline.workers.pools import LocalPool
 from dicomprep.sources.items import Key
 
-_UNCOMPRESSED = ("1.2.840.10008.1.2", "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.2")
-_STEADY_MODALITIES = ("CT", "MR", "PT", "CR", "DX", "MG")
 _COMPARED = ("checksum", "spacing_x", "spacing_y", "position", "orientation")
 _TELLING_FLAGS = {"suspect", "mosaic", "segmentation"}
 
@@ -30,7 +28,7 @@ def compare_with_sources(snapshot: Snapshot, job: Job) -> tuple[list[int], list[
     if not earlier:
         return [], []
     by_file: dict[Key, dict[int, Record]] = defaultdict(dict)
-    for record in _in_doubt(snapshot, earlier):
+    for record in _records_of(snapshot, earlier):
         by_file[record["source"], record["path"]][record["frame"]] = record
     old = {record["row"]: record for frames in by_file.values() for record in frames.values()}
     new = dict(_read_again(by_file, snapshot, job))
@@ -41,16 +39,9 @@ def compare_with_sources(snapshot: Snapshot, job: Job) -> tuple[list[int], list[
     return sorted(different | {row for row in new if before.get(row) != after.get(row)}), sorted(unchecked)
 
 
-def _in_doubt(snapshot: Snapshot, files: set[Key]) -> Iterator[Record]:
-    """Nothing has changed for a sound, uncompressed image of a common modality, in a series of one volume."""
-    index = snapshot.index.take(snapshot.live_rows)
-    stacks = Counter(stack.series_uid for stack in snapshot.stacks.stacks if stack.series_uid)
-    for batch in index.to_batches(4096):
-        for record in batch.to_pylist():
-            steady = record["encoding"] in _UNCOMPRESSED and record["modality"] in _STEADY_MODALITIES
-            plain = {"repaired", "mosaic"}.isdisjoint(record["flags"]) and stacks[record["series_uid"]] <= 1
-            if (record["source"], record["path"]) in files and not (steady and plain):
-                yield record
+def _records_of(snapshot: Snapshot, files: set[Key]) -> Iterator[Record]:
+    for batch in snapshot.index.take(snapshot.live_rows).to_batches(4096):
+        yield from (record for record in batch.to_pylist() if (record["source"], record["path"]) in files)
 
 
 def _read_again(

@@ -128,7 +128,8 @@ class Recorder:
         report = self._report
         rows = []
         written = 0
-        if old_rows and _is_another_patient(self._old_row(old_rows[0]), records[0]):
+        replaced = bool(old_rows) and _is_another_patient(self._old_row(old_rows[0]), records[0])
+        if replaced:
             report.reused += 1
             self.reused.append(entry["path"])
         for frame, record in enumerate(records):
@@ -137,6 +138,9 @@ class Recorder:
             record["row"] = old["row"] if old else self._writer.new_row()
             if old:
                 record["revision"] = old["revision"] + (old["checksum"] != record["checksum"])
+            if old and (not replaced or old["checksum"] == record["checksum"]):  # the row keeps its identity
+                first = int(self._writer.before.identities[old["row"]])
+                record["first_checksum"] = None if first == record["checksum"] else first
             if old and old["checksum"] == record["checksum"] and old["shard"] != NO_SHARD:
                 record["shard"] = old["shard"]
                 record["slot"] = old["slot"]

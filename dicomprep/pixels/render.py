@@ -1,6 +1,7 @@
 """A frame and a recipe to a plane."""
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -42,6 +43,17 @@ class Steps(NamedTuple):
         return plane, picture
 
 
+class Content(NamedTuple):
+    """Small pictures of where the anatomy lies, in one frame or in several together."""
+
+    brightness: np.ndarray  #: above the darkest value
+    filled: np.ndarray  #: True where it isn't background
+
+
+#: The content of a file's frames, by their shape and their turn.
+Contents = dict[tuple[tuple[int, ...], Turn], Content]
+
+
 class Rendered(NamedTuple):
     plane: np.ndarray
     geometry: Geometry
@@ -54,11 +66,21 @@ def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Ren
     return Rendered(steps.apply(words)[0], steps.geometry, steps.choice)
 
 
-def prepare(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> tuple[np.ndarray, Steps]:
-    """The frame's words as the kernel takes them, and the steps that make its plane of those."""
+def prepare(
+    frame: Frame, recipe: Recipe, stack_range: Ramp | None = None, contents: Contents | None = None
+) -> tuple[np.ndarray, Steps]:
+    """The frame's words as the kernel takes them, and the steps that make its plane of those.
+
+    `contents` are those of its file. Without them, the frame is trimmed and flipped by itself.
+    """
     choice = choose_tone(frame, recipe, stack_range)
     words, coding, curve = source = _kernel_source(frame, choice.tone)
-    box, turn = _find_content(frame, source, recipe)
+    height, width = frame.shape
+    box: Box = (0.0, 0.0, float(width), float(height))
+    turn = frame.turn
+    if goes_by_content(recipe):
+        content = contents[frame.shape, turn] if contents else _survey(frame, source)
+        box, turn = _trim_and_flip(frame, content, recipe)
     geometry = place_frame(frame, box, turn, recipe)
     scaled = geometry.scaled
     arguments = coding, curve, *_weights(frame, geometry[:4], scaled, recipe.filter)
@@ -67,7 +89,23 @@ def prepare(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> tu
 
 def is_settled(frame: Frame, recipe: Recipe) -> bool:
     """Whether the steps of a frame follow from its header alone."""
-    return not recipe.trim and recipe.flip == "none" and fixed_tone(frame, recipe) is not None
+    return not goes_by_content(recipe) and fixed_tone(frame, recipe) is not None
+
+
+def goes_by_content(recipe: Recipe) -> bool:
+    """Whether a recipe trims or flips, for which it has to look at the pixels."""
+    return recipe.trim or recipe.flip != "none"
+
+
+def survey_frames(frames: Iterable[tuple[Frame, Ramp | None]], recipe: Recipe) -> Contents:
+    """What the frames of a file show together, so that they are cut and mirrored alike. Each has its stack's range."""
+    contents: Contents = {}
+    for frame, stack_range in frames:
+        own = _survey(frame, _kernel_source(frame, choose_tone(frame, recipe, stack_range).tone))
+        if earlier := contents.get((frame.shape, frame.turn)):
+            own = Content(earlier.brightness + own.brightness, earlier.filled | own.filled)
+        contents[frame.shape, frame.turn] = own
+    return contents
 
 
 def place_frame(frame: Frame, box: Box, turn: Turn, recipe: Recipe) -> Geometry:
@@ -140,18 +178,22 @@ def _weights(
     return *rows, *columns
 
 
-def _find_content(frame: Frame, source: tuple[np.ndarray, np.ndarray, np.ndarray], recipe: Recipe) -> tuple[Box, Turn]:
+def _survey(frame: Frame, source: tuple[np.ndarray, np.ndarray, np.ndarray]) -> Content:
+    height, width = frame.shape
+    cell = max(1, max(height, width) // _SURVEY_SIDE)
+    small = np.empty((-(-height // cell), -(-width // cell)), np.uint16)
+    whole = 0.0, 0.0, float(width), float(height)
+    kernels.tone_and_resize(*source, *_weights(frame, whole, small.shape, "bilinear"), small)
+    brightness = small.astype(np.float64) - small.min()
+    return Content(brightness, brightness > _BACKGROUND * brightness.max())
+
+
+def _trim_and_flip(frame: Frame, content: Content, recipe: Recipe) -> tuple[Box, Turn]:
     """The box to keep, and the turn, with a mirror where that brings the brighter half to the recipe's side."""
     height, width = frame.shape
     box: Box = (0.0, 0.0, float(width), float(height))
-    if not recipe.trim and recipe.flip == "none":
-        return box, frame.turn
-    cell = max(1, max(height, width) // _SURVEY_SIDE)
-    survey = np.empty((-(-height // cell), -(-width // cell)), np.uint16)
-    kernels.tone_and_resize(*source, *_weights(frame, box, survey.shape, "bilinear"), survey)
-    small = survey.astype(np.float64) - survey.min()
-    if recipe.trim and small.any():
-        filled = small > _BACKGROUND * small.max()
+    small, filled = content
+    if recipe.trim and filled.any():
         ys = np.flatnonzero(filled.any(axis=1))
         xs = np.flatnonzero(filled.any(axis=0))
         step_y = height / small.shape[0]

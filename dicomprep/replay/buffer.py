@@ -13,22 +13,22 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dicomprep.batches.transform import BatchTransform, check_transform
-from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
-from dicomprep.engine.memory import as_device, check_room
-from dicomprep.engine.resident import Resident
+from dicomprep.engine.memory import check_room
 from dicomprep.engine.transfer import CPU
 from dicomprep.engine.words import from_words, to_words
 from dicomprep.errors import DicomprepError, RowError, SettingError, whole
 from dicomprep.replay import saving, vector
 from dicomprep.replay.batch import ReplayBatch
 from dicomprep.replay.intake import Intake
+from dicomprep.replay.misuse import HomeProcess
 from dicomprep.replay.priorities import Priorities
 from dicomprep.replay.ring import NONE, Ring
 from dicomprep.replay.sampling import Draw, Picked, Request, Sampler, make_batch
 from dicomprep.replay.stores.choose import choose_store
-from dicomprep.replay.stores.fingerprints import find_cache
 from dicomprep.replay.stores.pools import ALTERNATIVES
+from dicomprep.replay.stores.saved_cache import find_cache
 from dicomprep.replay.transitions import Step, Transitions
 from dicomprep.replay.vector import Column, Info
 
@@ -45,7 +45,7 @@ class ReplayBuffer:
             training mode. Without one, observations come back as integers.
         n_step: How many steps a sampled transition spans, as far as its episode goes.
         gamma: The discount for each of those steps.
-        seed: For sampling and augmentation; by default a random one.
+        seed: For sampling and augmentation, together with the transform's own. Without either, they are random.
         history: How many frames an observation shows, as channels, the oldest first.
         prioritized: Draw steps in proportion to `priority ** alpha`.
         alpha: That exponent.
@@ -88,21 +88,19 @@ class ReplayBuffer:
         capacity = whole("capacity", capacity)
         history = whole("history", history)
         agents = None if agents is None else whole("agents", agents)
-        self._sampler = Sampler(n_step, gamma, seed)
+        transform = check_transform(transform)
+        seeds = [] if seed is None else [whole("seed", seed, 0)]
+        if transform and transform.seeded:
+            seeds.append(transform.seed)
+        self._sampler = Sampler(n_step, gamma, seeds)
         check_room(_BYTES_PER_STEP * capacity, CPU, f"A capacity of {capacity:,}", ALTERNATIVES)
         if capacity > _LARGEST_CAPACITY:
             raise SettingError(f"capacity can be at most {_LARGEST_CAPACITY:,}, not {capacity:,}.")
-        cache = None if cache is None else as_cache(cache)
-        if device is None and isinstance(cache, Resident) and cache.device != CPU:
-            device = cache.device
-        device = None if device is None else as_device(device)
-        transform = check_transform(transform)
         priorities = Priorities(capacity, alpha, beta) if prioritized else None
         store = choose_store(capacity + history, transform, cache, size, shape, dtype, device, directory, agents)
-        if transform and device:
-            transform.to(device)
         self._intake = Intake(Transitions(Ring(capacity, history), store, priorities, agents, self._sampler.n_step))
         self._directory = None if directory is None else str(directory)
+        self._home = HomeProcess()
         self._lock = threading.RLock()  # guards all state
         self._rendering = threading.RLock()  # is held throughout a batch, and taken first. Actors never need it
 
@@ -157,6 +155,7 @@ class ReplayBuffer:
             extras: More numbers or arrays by name, such as a recurrent state.
             priority: By default, the highest so far.
         """
+        self._home.check()
         with self._lock:
             self._intake.add(Step(obs, action, reward, next_obs, terminated, truncated, env, extras, priority))
 
@@ -187,13 +186,15 @@ class ReplayBuffer:
         mode = vector.parse_mode(autoreset, info)
         columns = [obs, action, reward, next_obs, terminated, truncated, priority]
         vector.check_columns(columns, extras)
+        self._home.check()
         with self._lock:
             self._intake.add_vector(columns, extras, vector.final_values(info), mode)
 
     def observe(self, obs: object, env: int = 0) -> Tensor:
         """Make the policy's input for one observation: a batch of one, as `sample` will later give it.
 
-        That includes the environment's history, and leaves out augmentation. Call it before `add`.
+        That includes the environment's history, and leaves out augmentation. Call it before `add`. To act
+        without adding, as in evaluation, use an `Observer`.
 
         Args:
             obs: Planes or a view.
@@ -290,6 +291,7 @@ class ReplayBuffer:
         """
         if self._intake.held.priorities is None:
             raise SettingError("update_priorities needs ReplayBuffer(..., prioritized=True).")
+        self._home.check()
         with self._lock:
             self._intake.update(self._intake.held.update_priorities, index, priorities)
 
@@ -300,6 +302,7 @@ class ReplayBuffer:
             index: A batch's `index`, or the `extras["index"]` of all its steps.
             extras: New values by name, each beginning with the shape of `index`.
         """
+        self._home.check()
         with self._lock:
             self._intake.update(self._held.update_extras, index, extras)
 
@@ -362,11 +365,11 @@ class ReplayBuffer:
         self._sampler.restore(reader)
         self._held.restore(reader)
 
-    def __reduce__(self) -> tuple[Callable, tuple]:
+    def __reduce__(self) -> tuple[Callable, tuple, dict[str, HomeProcess]]:
         """Pickles as its saved form, for Stable-Baselines3."""
         with io.BytesIO() as file:
             self._write(file)
-            return _unpickle, (file.getvalue(), self._directory)
+            return _unpickle, (file.getvalue(), self._directory), {"_home": self._home}
 
 
 def _unpickle(data: bytes, directory: str | None) -> ReplayBuffer:

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from dicomprep.engine.words import to_words
+from dicomprep.errors import SettingError, whole
 from dicomprep.replay import vector
 from dicomprep.replay.backlog import Backlog, CardHistory, any_on_card, on_card
+from dicomprep.replay.misuse import Overwrites, are_equal, copy_of
 from dicomprep.replay.stores.planes import PlaneStore
 from dicomprep.replay.transitions import Step, Transitions
 from dicomprep.replay.vector import Column, Info
@@ -20,11 +22,14 @@ class Intake:
         self.held = held
         self._backlog = Backlog()
         self._histories: dict[int, CardHistory] = {}  # of environments whose planes come on a card
+        self._overwrites = Overwrites()
+        self._observed: dict[int, object] = {}  # by environment: the last observation, until a step is added
 
     def __len__(self) -> int:
         return min(self.held.ring.added + self._backlog.steps, self.held.ring.capacity)
 
     def add(self, step: Step) -> None:
+        self._check_step(whole("env", step.env, 0), step.obs, step.next_obs)
         waits = self._backlog.steps or any_on_card(step)
         if waits or self._histories:
             self._follow(step.env, step.obs, step.next_obs, (step.terminated, step.truncated), False)
@@ -38,6 +43,8 @@ class Intake:
             self.held.add_each(vector.split(*arguments), mode == "next_step")
 
         obs, _, _, next_obs, terminated, truncated, _ = columns
+        for env in range(len(obs)):
+            self._check_step(env, obs[env], next_obs[env])
         for env in range(len(obs)) if self._histories or self._has_history(obs) else ():
             flags = terminated[env], truncated is not None and truncated[env]
             self._follow(env, obs[env], next_obs[env], flags, mode == "next_step")
@@ -56,7 +63,26 @@ class Intake:
                 self._backlog.run_all()
             function(index, values)
 
+    def _check_step(self, env: int, obs: object, next_obs: object) -> None:
+        self._overwrites.check(env, obs, next_obs)
+        self._observed.pop(env, None)
+
+    def _check_observation(self, env: int, obs: object) -> None:
+        """Raise if an environment has moved on without an `add`, so that its history is not known."""
+        checked = self.held.store.accept(obs, "obs")
+        previous = self._observed.get(env)
+        if previous is not None and not are_equal(previous, checked):
+            self.catch_up()
+            if not self.held.goes_on(env, checked) and not self.held.has_ended_on(env, previous):
+                raise SettingError(
+                    "observe was given two observations in a row without an add, and the buffer's history holds only "
+                    "what was added. To act without adding, as in evaluation, use dp.Observer."
+                )
+        self._observed[env] = copy_of(checked)
+
     def observe(self, obs: object, env: int) -> Tensor:
+        if self.held.ring.history > 1:
+            self._check_observation(env, obs)
         if self._has_history(obs):
             planes = self._checked(obs, "obs")
             return self._store.show(self._history_of(env, planes).ending_in(planes))

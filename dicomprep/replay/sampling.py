@@ -47,12 +47,13 @@ class Picked(NamedTuple):
 class Sampler:
     """Draws slots and warps from one generator, and follows the slots for `n_step` steps."""
 
-    def __init__(self, n_step: int, gamma: float, seed: int | None) -> None:
+    def __init__(self, n_step: int, gamma: float, seeds: list[int]) -> None:
         self.n_step = whole("n_step", n_step)
         self.gamma = within("gamma", gamma, 0, 1)
-        self._rng = np.random.default_rng(None if seed is None else whole("seed", seed, 0))
+        self._rng = np.random.default_rng(seeds or None)
 
     def draw(self, held: Transitions, request: Request) -> Draw:
+        held.check_links()
         slots, weights = _draw_slots(held, request, self._rng)
         # One warp serves a sample's history, its next_obs and its whole sequence, so they stay in register.
         return Draw(slots, weights, held.store.draw(request.count, self._rng), request.burn_in)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from dicomprep.errors import DicomprepError, cause, check_version
 
 FORMAT = "dicomprep-replay"
-VERSION = 1
+VERSION = 2
 _STATE = "state.json"
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, RuntimeError, ValueError, LookupError, TypeError)
 

@@ -1,7 +1,5 @@
 """All that a buffer holds, and how steps get into it. The buffer adds the locks."""
 
-import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from dicomprep.errors import SettingError, whole, within
 from dicomprep.replay.fields import Fields, Values, as_flag, as_reward, to_numpy
+from dicomprep.replay.misuse import Breaks
 from dicomprep.replay.priorities import LARGEST, Priorities
 from dicomprep.replay.ring import NO_TAIL, NONE, Ring, Tail
 from dicomprep.replay.saving import Reader, Writer
@@ -18,8 +17,6 @@ from dicomprep.replay.sequences import Sequences
 from dicomprep.replay.stores.base import Store
 
 REWARD = "reward"  # with several agents, the field that holds their rewards
-_RECENT = 0xFFFF  # a bit for each of an environment's last steps
-_TOO_MANY_BREAKS = 8  # among those
 
 
 class Step(NamedTuple):
@@ -63,15 +60,15 @@ class Transitions:
         self._open: dict[int, Tail] = {}  # by environment
         self._resetting: dict[int, Tail] = {}  # the ends of episodes whose next vector step is only a reset
         self._links_matter = n_step > 1 or ring.history > 1
-        self._breaks: dict[int, int] = {}  # by environment: which recent steps didn't go on from the step before
-        self._process = os.getpid()
+        self._newest: dict[int, Tail] = {}  # by environment, whether or not its episode has ended
+        self._breaks = Breaks()
 
     @property
     def sequences(self) -> Sequences:
         if self._sequences is None:
+            self._breaks.check()
             self._sequences = Sequences(self.ring, self.priorities)
             self._links_matter = True
-            self._check_breaks()
         return self._sequences
 
     def add(self, step: Step) -> None:
@@ -126,15 +123,7 @@ class Transitions:
 
     def _prepare(self, example: _Checked, steps: int) -> None:
         """All that can fail or warn, before anything is changed."""
-        if self._process != os.getpid():
-            self._process = os.getpid()
-            warnings.warn(
-                "This process was forked from the one that made the buffer, so it adds to a copy, and the steps never "
-                "reach the learner. Send them to the learner's process, or use threads.",
-                stacklevel=2,
-            )
-        if self._breaks and self._links_matter:
-            self._check_breaks()
+        self.check_links()
         arrays = self.fields.arrays or self.fields.make_room(example.values)
         frames = self.ring.frames_held + 2 * steps
         self.ring.make_room(frames)
@@ -159,20 +148,32 @@ class Transitions:
             linked = continues and tail[0] > serial - ring.capacity
             self._sequences.note_step(slot, tail[0] % ring.capacity if linked else NONE, orphan)
         broke = tail != NO_TAIL and not continues
-        if (broke or self._breaks) and (breaks := (self._breaks.pop(step.env, 0) << 1 | broke) & _RECENT):
-            self._breaks[step.env] = breaks
+        if broke or self._breaks.recent:
+            self._breaks.note_step(step.env, broke)
+        if broke and self._links_matter:
+            self._breaks.note_break(tail, lambda earlier: self._shows(earlier, step.obs))
+        self._newest[step.env] = serial, next_frame
         self._open[step.env] = NO_TAIL if step.ended else (serial, next_frame)
         return serial, next_frame
 
-    def _check_breaks(self) -> None:
-        if any(breaks.bit_count() >= _TOO_MANY_BREAKS for breaks in self._breaks.values()):
-            self._breaks.clear()
-            warnings.warn(
-                "Most steps don't begin on the last step's next_obs, so each begins a new episode, and n-step returns, "
-                "history and sequences span one step. If several environments take turns, give each its own env=. If "
-                "an environment writes each observation into the same array, copy obs before the step.",
-                stacklevel=2,
-            )
+    def check_links(self) -> None:
+        """Raise if episodes are cut into pieces, where that changes what is sampled."""
+        if self._links_matter and self._breaks.recent:
+            self._breaks.check()
+
+    def _shows(self, tail: Tail, obs: object) -> bool:
+        """Whether a step is still held, and led to a checked observation."""
+        serial, frame = tail
+        return serial >= max(self.ring.added - self.ring.capacity, 0) and self.store.equals(frame, obs)
+
+    def goes_on(self, env: int, obs: object) -> bool:
+        """Whether a checked observation is the last `next_obs` of an environment's episode under way."""
+        serial, frame = self._open.get(env, NO_TAIL)
+        return serial != NONE and self.store.equals(frame, obs)
+
+    def has_ended_on(self, env: int, obs: object) -> bool:
+        """Whether a checked observation is the last frame of an episode, and no step has followed."""
+        return self._open.get(env) == NO_TAIL and self._shows(self._newest.get(env, NO_TAIL), obs)
 
     def earlier_frames(self, env: int) -> NDArray[np.int64]:
         """The history of an environment's episode under way, the oldest frame first; none between episodes."""
@@ -182,8 +183,7 @@ class Transitions:
     def observe(self, obs: object, env: int) -> Tensor:
         checked = self.store.accept(obs, "obs")
         history = self.ring.history
-        frames = self.earlier_frames(env) if history > 1 else np.empty(0, np.int64)
-        earlier = frames[:-1] if frames.size and self.store.equals(frames[-1], checked) else frames[:0]
+        earlier = self.earlier_frames(env)[:-1] if history > 1 and self.goes_on(env, checked) else np.empty(0, np.int64)
         return self.store.observe(earlier, checked, history - earlier.size)
 
     def slots_of(self, index: object) -> NDArray[np.int64]:

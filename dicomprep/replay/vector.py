@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.errors import SettingError, one_of
 from dicomprep.replay.fields import as_flag
+from dicomprep.replay.misuse import address_of
 from dicomprep.replay.transitions import Step
 from dicomprep.replay.views import View
 from dicomprep.space.views import VolumeView
@@ -31,18 +31,12 @@ def check_columns(columns: Sequence[Column | None], extras: Mapping[str, Column]
         (count,) = {len(column) for column in [*columns, *(extras or {}).values()] if column is not None}
     except (TypeError, ValueError):
         raise SettingError("add_vector needs one value for each environment in every argument.") from None
-    if _address(columns[0]) is not None and _address(columns[0]) == _address(columns[3]):
+    if address_of(columns[0]) is not None and address_of(columns[0]) == address_of(columns[3]):
         raise SettingError(
             "obs and next_obs are one array, so the step has overwritten obs. Make the vector environment with "
             "copy=True, or copy obs before each step."
         )
     return count
-
-
-def _address(column: Column | None) -> int | None:
-    if isinstance(column, Tensor):
-        return column.data_ptr()
-    return column.ctypes.data if isinstance(column, np.ndarray) else None
 
 
 def final_values(info: Info | None) -> Info:

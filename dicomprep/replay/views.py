@@ -1,5 +1,6 @@
 """Observations that cost a few bytes."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError, whole
+from dicomprep.replay.marks import marked_rows
 from dicomprep.space.boxes import as_floats
 from dicomprep.space.views import CENTRE, POSE, ROTATION, SPACING, VolumeView, as_poses
 
@@ -38,27 +40,30 @@ class View(NamedTuple):
         """
         if np.asarray(slices).dtype.kind not in "iu" or np.ndim(slices):
             raise SettingError(f"slices must be a whole number, not {slices!r}.")
-        return View(int(cache.neighbours(self.row, [slices])[0]), self.box)
+        return View(int(cache.snapshot.aligned_neighbours(cache.check_rows(self.row), np.array([slices]))[0]), self.box)
 
 
-def to_vector(view: View | VolumeView, shape: tuple[int, int]) -> NDArray[np.float32]:
-    """A view of planes of `shape` as numbers: its row, and then its box, or else its centre, spacing and rotation."""
+def to_vector(view: View | VolumeView, cache: Cache) -> NDArray[np.float32]:
+    """A view as numbers: its row with the cache's mark, and then its box, or else its centre, spacing and rotation."""
     numbers: Sequence[float]
     if isinstance(view, View):
-        numbers = (0, 0, *shape[::-1]) if view.box is None else view.box
+        numbers = (0, 0, *cache.recipe.shape[::-1]) if view.box is None else view.box
     else:
         (numbers,) = as_poses(view)[1]
-    if whole("A view's row", view.row, 0) > _EXACT_ROWS:
+    row = whole("A view's row", view.row, 0)
+    if row > _EXACT_ROWS:
         raise SettingError(f"As numbers, views can name rows up to {_EXACT_ROWS:,}, not {view.row}.")
-    return np.array([view.row, *numbers], np.float32)
+    if not cache.has_row(row):
+        cache.check_rows(row)
+    return np.array([marked_rows(cache)[row], *numbers], np.float32)
 
 
 def from_vector(vector: ArrayLike) -> View | VolumeView:
     """The view that `to_vector` gave these numbers for."""
     values = as_floats(vector)
-    if values.shape not in ((5,), (1 + POSE,)) or not values[0].is_integer():
-        raise SettingError(f"As numbers, a view is a whole row and 4 or {POSE} more, not {values.tolist()!r:.200}.")
-    row = int(values[0])
+    if values.shape not in ((5,), (1 + POSE,)) or not np.isfinite(values[0]):
+        raise SettingError(f"As numbers, a view is a row and 4 or {POSE} more, not {values.tolist()!r:.200}.")
+    row = math.floor(values[0])
     numbers = values[1:]
     if len(numbers) == 4:
         return View(row, tuple(numbers.tolist()))

@@ -120,10 +120,15 @@ def test_dataset_workers_augment_differently_in_every_epoch(samples):
     assert len({image.numpy().tobytes() for _ in range(2) for image in loader}) == 4
 
 
-def test_evaluation_is_said_plainly_and_the_trap_is_loud(samples):
+def test_evaluation_is_said_plainly_and_the_trap_is_refused(samples):
     transform = dp.BatchTransform(augment=dp.Augment(rotate=30))
-    with pytest.warns(UserWarning, match="train=False"):
-        next(iter(dp.Loader(samples, transform=transform)))
+    for options in (
+        {"transform": transform},
+        {"sample": dp.Patches(4, flip=0.5)},
+        {"sample": dp.Slices(2, jitter=True)},
+    ):
+        with pytest.raises(dp.DicomprepError, match="train=False"):
+            next(iter(dp.Loader(samples, rows=range(16, 28), **options)))
     with warnings.catch_warnings(action="error"):
         plain, augmented = (next(iter(dp.Loader(samples, transform=transform, train=train))) for train in (False, True))
     assert torch.equal(plain.images, dp.BatchTransform()(samples[:])) and not torch.equal(
@@ -139,3 +144,23 @@ def test_balance_by_targets_and_by_weights(samples):
     assert all(count in (9, 10) for count in batch.labels.sum(0).tolist())
     (batch,) = dp.Loader(samples, balance=[3, 1] + [0] * 26)
     assert batch.rows.bincount().tolist() == [21, 7]
+
+
+def test_the_seed_of_a_transform_counts_if_the_user_gave_it(samples):
+    def images(seed, copy=lambda transform: transform):
+        transform = copy(dp.BatchTransform(augment=dp.Augment(rotate=30), seed=seed))
+        return next(iter(dp.Loader(samples, 4, True, transform))).images
+
+    def through_json(transform):
+        return dp.BatchTransform.from_dict(json.loads(json.dumps(transform.to_dict())))
+
+    assert not torch.equal(images(1), images(2))
+    assert torch.equal(images(1), images(1, through_json)) and torch.equal(images(None), images(None, through_json))
+
+
+def test_hounsfield_units_without_a_window_get_a_warning(hu):
+    with pytest.warns(UserWarning, match="soft-tissue"):
+        dp.Loader(hu, transform=dp.BatchTransform())
+    with warnings.catch_warnings(action="error"):
+        for transform in (None, dp.BatchTransform(windows=["lung"]), dp.BatchTransform.from_stats(hu)):
+            dp.Loader(hu, transform=transform)

@@ -191,7 +191,7 @@ def test_stable_baselines_on_views(samples, tmp_path, case):
 
 def test_stable_baselines_traps(samples, weights):
     env = FindTargetEnv(samples, TARGETS, 36)
-    with pytest.warns(UserWarning, match="gamma is 0.5"):
+    with pytest.raises(dp.DicomprepError, match="gamma is 0.5"):
         DQN(
             "CnnPolicy",
             env,

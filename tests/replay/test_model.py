@@ -1,4 +1,4 @@
-"""The buffer against a naive list of transitions, over random combinations of its options."""
+"""The buffer against a naive list of transitions, and the observer against the buffer, with random options."""
 
 import copy
 from dataclasses import dataclass
@@ -53,6 +53,9 @@ class Scenario:
             agents=self.agents,
             **self.place | ({} if kind == "planes" else {"size": self.size}),
         )
+        shown = {"cache": self.place["cache"], "size": self.size} if kind != "planes" else {}
+        shown["device"] = self.place.get("device")
+        self.observer = dp.Observer(transform=self.buffer.transform, history=self.history, agents=self.agents, **shown)
         self.steps, self.last, self.cleared = [], [None] * self.envs, 0
 
     @property
@@ -85,6 +88,9 @@ class Scenario:
         action = self.own(rng.random((count, 2)).astype("f4") if self.continuous else rng.integers(5, size=count))
         terminated, truncated = rng.random(2) < self.ending / 2 if self.ending < 1 else rng.permutation([True, False])
         observed = self.buffer.observe(self.own(frames[-2]), env)
+        if not previous:
+            self.observer.reset(env)
+        assert np.array_equal(self.observer(self.own(frames[-2]), env).cpu(), observed.cpu())
         step = Step(frames, action, self.own(rng.normal(size=count)), terminated, observed, len(self.steps))
         obs, next_obs = copy.deepcopy(frames[-2:])
         more = {"extras": {"serial": step.serial, "state": 0.0}, "priority": rng.random() if self.prioritized else None}

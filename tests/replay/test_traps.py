@@ -1,8 +1,7 @@
-"""Ways to get wrong data without noticing. Each works, warns or is refused."""
+"""Ways to get wrong data without noticing. Each works or is refused."""
 
-import os
+import pickle
 import threading
-import warnings
 
 import gymnasium
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 import dicomprep as dp
 from dicomprep.engine.backends import cpu
 from dicomprep.replay.env import FindTargetEnv
-from tests.common import python
+from tests.common import python, write
 
 
 def plane(value, dtype=np.uint8):
@@ -90,25 +89,109 @@ def test_raw_ten_bit_pixels():
         buffer.sample(1)
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded")
-def test_a_forked_actor():
-    buffer = dp.ReplayBuffer(9)
-    buffer.add(plane(0), 0, 0, plane(1), False)
-    if (child := os.fork()) == 0:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            buffer.add(plane(1), 0, 0, plane(2), False)
-        os._exit(sum("forked" in str(warning.message) for warning in caught))
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+ACTOR = """
+import multiprocessing, numpy as np, dicomprep as dp
+
+def act(buffer):
+    try:
+        buffer.add(np.zeros((2, 2), "u1"), 0, 0, np.ones((2, 2), "u1"), False)
+    except dp.DicomprepError as error:
+        print(len(buffer), "learner's process" in str(error), flush=True)
+
+if __name__ == "__main__":
+    for method in ("fork", "spawn"):
+        actor = multiprocessing.get_context(method).Process(target=act, args=[dp.ReplayBuffer(9)])
+        actor.start()
+        actor.join()
+"""
 
 
-def test_interleaved_environments_are_loud_and_a_reset_by_hand_is_not():
+def test_an_actor_in_another_process_cannot_add(tmp_path):
+    result = python(write(tmp_path / "actor.py", ACTOR.encode()))
+    assert result.stdout.split() == ["0", "True"] * 2, result.stderr
+
+
+@pytest.mark.parametrize("options", [{"n_step": 3}, {"history": 2}])
+@pytest.mark.parametrize(("envs", "turn"), [(2, 1), (2, 5), (7, 1), (50, 1)])
+def test_environments_that_take_turns_need_their_own_number(options, envs, turn):
+    def fill(buffer, numbered):
+        for start in range(0, 3 * turn, turn):
+            for env in range(envs):
+                for step in range(start, start + turn):
+                    obs, next_obs = (np.uint8([[env, count]]) for count in (step, step + 1))
+                    buffer.add(obs, 0, 0, next_obs, False, env=env * numbered)
+        return buffer.sample(1)
+
+    with pytest.raises(dp.DicomprepError, match="env="):
+        fill(dp.ReplayBuffer(999, **options), False)
+    assert len(fill(dp.ReplayBuffer(999, **options), True).obs) == len(fill(dp.ReplayBuffer(999), False).obs) == 1
+
+
+def test_resets_by_hand_are_no_fault_but_unrelated_steps_make_no_sequences():
     buffer = dp.ReplayBuffer(999, n_step=3)
-    with warnings.catch_warnings(action="error"):
-        for step in range(200):
-            buffer.add(plane(step % 10), 0, 0, plane(step % 10 + 1), False)
-    with pytest.warns(UserWarning, match="env="):
-        for step in range(20):
-            buffer.add(plane(step % 2 * 100 + step // 2), 0, 0, plane(step % 2 * 100 + step // 2 + 1), False)
+    for step in range(200):
+        buffer.add(plane(step % 4), 0, 0, plane(step % 4 + 1), False)
+    assert buffer.take([0, 3]).next_obs[:, 0, 0].tolist() == [3, 4]
+    buffer = dp.ReplayBuffer(999)
+    for step in range(20):
+        buffer.add(plane(2 * step), 0, 0, plane(2 * step + 1), False)
+    for _ in range(2):
+        with pytest.raises(dp.DicomprepError, match="truncated=True"):
+            buffer.sample_sequences(1, 4)
+
+
+@pytest.mark.parametrize("kind", ["array", "slice", "tensor", "vector", "box", "agents", "list"])
+def test_an_environment_that_writes_each_observation_into_one_array(samples, kind):
+    views = kind in ("vector", "box")
+    memory = np.float32([0, 0, 0, 9, 9]) if views else plane(1)
+    observe = {
+        "slice": lambda: memory[:],
+        "tensor": lambda: torch.from_numpy(memory),
+        "box": lambda: dp.View(0, memory[1:]),
+        "agents": lambda: [plane(7), memory],
+    }.get(kind, lambda: memory)
+    buffer = dp.ReplayBuffer(9, cache=samples if views else None, agents=2 if kind == "agents" else None)
+    zero = [0, 0] if kind == "agents" else 0
+
+    def step(change):
+        obs = observe()
+        memory[-1] += change
+        if kind == "list":
+            buffer.add_vector([obs], [0], [0], [observe()], [False])
+        else:
+            buffer.add(obs, zero, zero, observe(), False)
+
+    step(0)
+    step(0)  # a step may well change nothing
+    with pytest.raises(dp.DicomprepError, match="one array"):
+        step(1)
+    assert len(buffer) == 2
+
+
+def test_observing_without_adding_is_refused_where_history_would_be_wrong():
+    buffer = dp.ReplayBuffer(9, history=3)
+    buffer.observe(plane(0))
+    buffer.observe(plane(0))
+    buffer.observe(plane(9), env=1)
+    with pytest.raises(dp.DicomprepError, match="dp.Observer"):
+        buffer.observe(plane(1))
+    buffer.add(plane(0), 0, 0, plane(1), False, True)
+    buffer.observe(plane(1))  # the value of the last state, and then a new episode
+    assert buffer.observe(plane(5))[0, :, 0, 0].tolist() == [5, 5, 5]
+    with pytest.raises(dp.DicomprepError, match="dp.Observer"):
+        buffer.observe(plane(6))
+    without_history = dp.ReplayBuffer(9)
+    assert [without_history.observe(plane(n)).max() for n in (1, 2)] == [1, 2]
+
+
+def test_the_seed_of_a_buffers_transform_counts(samples):
+    def batch(seed):
+        buffer = dp.ReplayBuffer(1, dp.BatchTransform(augment=dp.Augment(rotate=90), seed=seed), seed=0, cache=samples)
+        buffer.add(dp.View(0), 0, 0, dp.View(1), False)
+        return pickle.loads(pickle.dumps(buffer)).sample(2).obs
+
+    assert torch.equal(batch(1), batch(1)) and not torch.equal(batch(1), batch(2))
+    assert torch.equal(batch(None), batch(None))
 
 
 def test_a_thread_that_outlives_the_main_one():

@@ -57,6 +57,8 @@ class Drawn(NamedTuple, Generic[W]):
 class Samples(ABC, Generic[W]):
     """The numbered samples that one kind makes of a cache's rows."""
 
+    augments = False  #: whether they are varied at random in training, whatever the transform does
+
     def __init__(self, cache: Cache, rows: Rows, owners: Rows, units: Rows | None = None) -> None:
         self.cache = cache
         self.rows = rows

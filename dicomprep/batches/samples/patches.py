@@ -103,6 +103,7 @@ class _PatchSamples(Samples[PatchWarp]):
     def __init__(self, settings: Patches, cache: Cache, rows: Rows, foreground: Masks | None) -> None:
         stacks, owners = np.unique(cache.snapshot.stacks.number[rows], return_inverse=True)
         self._settings = settings
+        self.augments = bool(np.any(settings.flip) or settings.rotate or tuple(settings.scale) != (1, 1))
         self._spacing = parse_spacing(settings.spacing)
         self._solids = [cache.snapshot.solid_of(stack) for stack in stacks.tolist()]
         self._by_row = {int(solid.rows[0]): solid for solid in self._solids}

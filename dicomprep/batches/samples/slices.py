@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.batches.planner import Planner, warn_if_unaligned
+from dicomprep.batches.planner import Planner
 from dicomprep.batches.samples.base import (
     Drawn,
     Maker,
@@ -52,7 +52,7 @@ class Slices(Sample):
         whole("slab", self.slab)
 
     def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
-        warn_if_unaligned(cache.recipe)
+        cache.snapshot.check_aligned(rows)
         return _SliceSamples(self, cache, rows)
 
 
@@ -62,6 +62,7 @@ class _SliceSamples(Samples[Warp | None]):
         rows = index.order[np.unique(index.place[rows])]
         super().__init__(cache, rows, np.unique(index.number[rows], return_inverse=True)[1])
         self._settings = settings
+        self.augments = settings.jitter
         self._stacks = members_of(self.owners, rows)
 
     def _slabs(self, rows: Rows) -> Rows:

@@ -9,7 +9,7 @@ from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.pipeline.workers.records import add_measures, identity, with_steps
 from dicomprep.pixels import ranges
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.render import prepare
+from dicomprep.pixels.render import Contents, goes_by_content, prepare, survey_frames
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.image import Image
@@ -77,16 +77,26 @@ class Tasks:
                 frame = image.frame(index, self.job.recipe)
             yield frame
 
+    def contents(self, item: Item, image: Image) -> Contents | None:
+        """What the frames of a file are trimmed and flipped by. They are decoded once more for it, one at a time."""
+        if image.frames == 1 or not goes_by_content(self.job.recipe):
+            return None
+        ranges = item.ranges or {}
+        frames = ((frame, ranges.get(index)) for index, frame in enumerate(self.frames(image)))
+        with blaming_the_file():
+            return survey_frames(frames, self.job.recipe)
+
     def planes(self, item: Item) -> tuple[list[np.ndarray], Set[str]]:
         """The planes alone, and what was mended or doubted."""
         planes = []
         with self.blob(item) as blob:
             image = self.image(item, blob)
             assert image is not None
+            contents = self.contents(item, image)
             with blaming_the_file():
                 for index in range(image.frames):
                     frame = image.frame(index, self.job.recipe)
-                    words, steps = prepare(frame, self.job.recipe, (item.ranges or {}).get(index))
+                    words, steps = prepare(frame, self.job.recipe, (item.ranges or {}).get(index), contents)
                     planes.append(steps.apply(words)[0])
         return planes, image.repairs
 
@@ -132,9 +142,10 @@ class Tasks:
         with self.blob(item) as blob:
             if (image := self.image(item, blob, outcome)) is None:
                 return outcome
+            contents = self.contents(item, image)
             for index, frame in enumerate(self.frames(image)):
                 with blaming_the_file():
-                    words, steps = prepare(frame, recipe, (item.ranges or {}).get(index))
+                    words, steps = prepare(frame, recipe, (item.ranges or {}).get(index), contents)
                     plane, picture = steps.apply(words)
                     tags = {keyword: image.tag(keyword, index) for keyword in self.job.tags}
                     oddly_turned = not recipe.orient and any(image.display_turn(index))

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import one_of
 from dicomprep.replay.env.spaces import ViewSpace, VolumeViewSpace
-from dicomprep.replay.stores.views import ViewStore
+from dicomprep.replay.observer import Observer
 from dicomprep.replay.views import View
 from dicomprep.space.views import VolumeView
 
@@ -17,7 +17,7 @@ class Camera:
 
     def __init__(self, cache: Cache, size: tuple[int, ...], observe: str, views: ViewSpace | VolumeViewSpace) -> None:
         self._views = views if one_of("observe", observe, ("pixels", "views")) == "views" else None
-        self._store = ViewStore(cache, size, None)
+        self._observer = Observer(cache, None, size)
         dtype = np.dtype(cache.recipe.dtype)
         self.space = views if self._views is not None else Box(0, np.iinfo(dtype).max, (1, *size), dtype.type)
 
@@ -25,8 +25,4 @@ class Camera:
         return self.pixels(view) if self._views is None else self._views.encode(view)
 
     def pixels(self, view: View | VolumeView) -> NDArray[np.unsignedinteger]:
-        return self._store.observe(np.empty(0, np.int64), self._store.accept(view, "The view"), 1).numpy()
-
-
-def to_rgb(plane: NDArray[np.unsignedinteger]) -> NDArray[np.uint8]:
-    return (plane >> 8 * (plane.itemsize - 1)).astype(np.uint8)[..., None].repeat(3, axis=-1)
+        return self._observer(view).cpu().numpy()

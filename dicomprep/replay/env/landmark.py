@@ -12,7 +12,8 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError, span, whole, within
 from dicomprep.recipe import parse_view_size
-from dicomprep.replay.env.camera import Camera, to_rgb
+from dicomprep.replay.env.camera import Camera
+from dicomprep.replay.env.drawing import to_rgb
 from dicomprep.replay.env.spaces import VolumeViewSpace
 from dicomprep.space.views import VolumeView, as_poses, random_rotations
 

@@ -1,12 +1,15 @@
 """Gymnasium spaces for views. They are boxes of float32, so every vector environment and library can carry them."""
 
+from typing import Any
+
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, Space
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.replay.marks import check_mark, remember
 from dicomprep.replay.views import View, from_vector, to_vector
 from dicomprep.space import boxes, views
 from dicomprep.space.patient import is_placed
@@ -20,21 +23,33 @@ class _Space(Box):
         self.cache = as_cache(cache)
         bounds = np.array([[0, *low], [len(self.cache), *high]], np.float32)
         super().__init__(bounds[0], bounds[1], dtype=np.float32, seed=seed)
+        remember(self.cache)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        remember(self.cache)
+
+    def __eq__(self, other: object) -> bool:
+        """An agent takes the views of any cache, so only their kind counts."""
+        return self._kind is other._kind if isinstance(other, _Space) else super().__eq__(other)
 
     def encode(self, view: View | VolumeView) -> NDArray[np.float32]:
         """Turn a view into an observation of this space."""
         if not isinstance(view, self._kind):
             raise SettingError(f"This space holds {self._kind.__name__}s, not {type(view).__name__}.")
-        return to_vector(view, self.cache.recipe.shape)
+        return to_vector(view, self.cache)
 
     def decode(self, obs: ArrayLike) -> View | VolumeView:
         """Turn an observation of this space back into a view."""
-        return from_vector(obs)
+        view = from_vector(obs)
+        check_mark(self.cache, boxes.as_floats(obs)[0])
+        return view
 
     def contains(self, x: object) -> bool:
-        if not isinstance(x, np.ndarray) or not super().contains(x) or x[0] % 1 or not self.cache.has_row(int(x[0])):
+        if not isinstance(x, np.ndarray) or not super().contains(x) or not self.cache.has_row(int(x[0])):
             return False
         try:
+            check_mark(self.cache, float(x[0]))
             self._check(x[None, 1:])
         except DicomprepError:
             return False
@@ -46,6 +61,8 @@ class _Space(Box):
 
 class ViewSpace(_Space):
     """The views of a cache, as five numbers: the row, and the box. A buffer with that cache takes them as they are.
+
+    `encode` adds a fraction below one half to the row, which tells this cache from others. `int(obs[0])` is the row.
 
     Args:
         cache: The cache that the views point into.
@@ -73,6 +90,8 @@ class ViewSpace(_Space):
 
 class VolumeViewSpace(_Space):
     """The volume views of a cache, as 16 numbers: the row, the centre, the spacing, and the rotation row by row.
+
+    As in a `ViewSpace`, the row has a fraction that tells this cache from others.
 
     Args:
         cache: The cache that the views point into.
@@ -104,3 +123,24 @@ class VolumeViewSpace(_Space):
 
     def _check(self, numbers: NDArray[np.float32]) -> None:
         views.check_poses(numbers)
+
+
+def numbers_in_view(space: Space) -> int | None:
+    """How many numbers each view of a space has, or None if it holds no views.
+
+    Stacking frames makes a plain box of a view's space, so its kind is told by the bounds, which are kept.
+    """
+    if isinstance(space, Box) and space.dtype == np.float32:
+        for numbers, bound, bounded in ((5, boxes.FARTHEST, 4), (1 + views.POSE, views.FARTHEST, 3)):
+            if space.low.size and (space.low == -bound).sum() * numbers == bounded * space.low.size:
+                return numbers
+    return None
+
+
+def have_same_form(one: Space | None, other: Space) -> bool:
+    """Whether two spaces are equal, but for the caches of their views."""
+    if isinstance(one, Dict) and isinstance(other, Dict):
+        return one.keys() == other.keys() and all(have_same_form(one[key], other[key]) for key in one.spaces)
+    if one is not None and numbers_in_view(one):
+        return one.shape == other.shape and numbers_in_view(one) == numbers_in_view(other)
+    return one == other

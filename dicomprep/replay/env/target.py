@@ -12,7 +12,8 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError, whole, within
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.recipe import parse_size
-from dicomprep.replay.env.camera import Camera, to_rgb
+from dicomprep.replay.env import drawing
+from dicomprep.replay.env.camera import Camera
 from dicomprep.replay.env.spaces import ViewSpace
 from dicomprep.replay.views import View
 from dicomprep.space.boxes import as_boxes
@@ -31,22 +32,28 @@ _RESHAPES = {"narrower": (0.75, 1), "flatter": (1, 0.75)}
 _STOP = "stop"
 
 Info = dict[str, Any]
+Targets = Boxes | Mapping[int, ArrayLike]
 
 
 class FindTargetEnv(gymnasium.Env[NDArray, Any]):
     """An environment that begins with the whole plane of a random row, and ends when the box fits a target.
 
-    The reward is the progress towards the nearest target, plus 1 for finding one. `actions` names the actions, and
-    `info["view"]` is the box as a `View`.
+    The reward is the progress towards the nearest target, plus 1 for finding one. An image without a target gives no
+    progress. `actions` names the actions. `info` has the box as a `view`, its best intersection over union with a
+    target as `iou`, `is_success`, and `has_target`.
 
     Args:
         cache: The images.
-        targets: From `join_boxes`; or for each row to be used, a box (x0, y0, x1, y1) in plane pixels, or several.
+        targets: From `join_boxes`; or by row, a box (x0, y0, x1, y1) in plane pixels, or several. None for images on
+            which a trained agent is to search.
         size: Of the observations, which are (1, *size) integers.
+        rows: The images that episodes begin on, with or without a target, such as one part of `dp.split`. By default
+            those that have a target; or without `targets`, all.
         overlap: The intersection over union that counts as found.
         max_steps: After these the episode is truncated.
         aspect: Add the actions "narrower" and "flatter".
-        stop: Add the action "stop", which alone ends an episode. It earns 1 on a target, and -1 elsewhere.
+        stop: Add the action "stop", which alone ends an episode. It earns 1 on a target, and -1 elsewhere. On an image
+            that was never annotated it earns 0.
         observe: "pixels", or "views" for observations of a `ViewSpace`.
         render_mode: "rgb_array", for `render`.
 
@@ -59,9 +66,10 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
     def __init__(
         self,
         cache: Cache | PathLike,
-        targets: Boxes | Mapping[int, ArrayLike],
+        targets: Targets | None = None,
         size: int | tuple[int, int] = 64,
         *,
+        rows: ArrayLike | None = None,
         overlap: float = 0.5,
         max_steps: int = 30,
         aspect: bool = False,
@@ -71,14 +79,16 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
     ) -> None:
         self.cache = as_cache(cache)
         self.render_mode = render_mode
-        if isinstance(targets, Boxes):
-            targets.check_cache(self.cache)
-            targets = dict(zip(targets.rows.tolist(), targets.take(targets.rows), strict=True))
-        found = {row: boxes for row, boxes in targets.items() if np.size(boxes)} if isinstance(targets, Mapping) else {}
-        if not found:
-            raise SettingError("targets must come from dp.join_boxes, or be a dict, with a box for at least one row.")
-        self._rows = self.cache.check_rows(list(found))
-        self._targets = [as_boxes(boxes, len(np.atleast_2d(boxes))) for boxes in found.values()]
+        boxes = _boxes_by_row(targets, self.cache)
+        if rows is None:
+            rows = self.cache.rows if targets is None else [row for row, own in boxes.items() if len(own)]
+        self.rows = self.cache.check_rows(rows)
+        if self.rows.ndim != 1 or not self.rows.size:
+            raise SettingError("There is no image to search: targets needs a box, or rows must be a flat list of rows.")
+        own_boxes = [boxes.get(row, np.empty((0, 4))) for row in self.rows.tolist()]
+        self._boxes = np.concatenate(own_boxes)
+        self._starts = np.cumsum([0, *map(len, own_boxes)])  # of each row's boxes
+        self._annotated = np.isin(self.rows, list(boxes))
         self._overlap = within("overlap", overlap, 0, 1)
         self._max_steps = whole("max_steps", max_steps)
         self._camera = Camera(self.cache, parse_size(size), observe, ViewSpace(self.cache))
@@ -88,36 +98,27 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
         self.action_space = gymnasium.spaces.Discrete(len(self.actions))
         self._begin(0)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of version 0.1 have a store for a camera, and one box for each row."""
-        vars(self).update(state)
-        if "actions" not in state:
-            self.actions = list(ACTIONS)
-            self._camera = Camera(self.cache, state["_camera"].size, "pixels", ViewSpace(self.cache))
-            self._targets = list(state["_targets"][:, None])
-            self._target = state["_target"][None]
-
-    def _begin(self, episode: int) -> None:
-        self._row = int(self._rows[episode])
-        self._target = self._targets[episode]
+    def _begin(self, place: int) -> None:
+        self._place = place
+        self._target = self._boxes[self._starts[place] : self._starts[place + 1]]
         self._centre = self._extent / 2
         self._sides = self._extent
-        self._steps = 0
+        self._trail = [drawing.Step("start", self.view, self._iou())]
 
     @property
     def view(self) -> View:
         """What the agent is looking at."""
         low = self._centre - self._sides / 2
         high = self._centre + self._sides / 2
-        return View(self._row, (*low.tolist(), *high.tolist()))
+        return View(int(self.rows[self._place]), (*low.tolist(), *high.tolist()))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[NDArray, Info]:
         """Begin an episode. `options={"row": row}` chooses the image."""
         super().reset(seed=seed)
         row = (options or {}).get("row")
-        if row is not None and row not in self._rows:
-            raise SettingError(f"Row {row} has no target.")
-        self._begin(int(self.np_random.integers(len(self._rows)) if row is None else np.argmax(self._rows == row)))
+        if row is not None and row not in self.rows:
+            raise SettingError(f"Row {row} has no target, or is not among the environment's rows. Add it to rows=.")
+        self._begin(int(self.np_random.integers(len(self.rows)) if row is None else np.argmax(self.rows == row)))
         return self._observe()
 
     def step(self, action: int) -> tuple[NDArray, float, bool, bool, Info]:
@@ -129,37 +130,62 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
         before = self._distance()
         self._centre = np.clip(self._centre + self._sides * shift, 0, self._extent)
         self._sides = np.clip(self._sides * zoom * _RESHAPES.get(name, 1), self._extent / 64, self._extent)
-        self._steps += 1
+        self._trail.append(drawing.Step(name, self.view, self._iou()))
         obs, info = self._observe()
         found = info["is_success"]
         terminated = name == _STOP if _STOP in self.actions else found
-        bonus = (1 if found else -1) if terminated else 0
-        truncated = not terminated and self._steps >= self._max_steps
+        bonus = (1 if found else -1) if terminated and self._annotated[self._place] else 0
+        truncated = not terminated and len(self._trail) > self._max_steps
         return obs, before - self._distance() + bonus, terminated, truncated, info
 
     def _distance(self) -> float:
         """How far off the box is: in its own widths, plus half the logarithm of how much too large it is."""
+        if not len(self._target):
+            return 0.0
         low = self._target[:, :2]
         high = self._target[:, 2:]
         off_centre = np.abs((low + high) / 2 - self._centre) / self._sides
         return float((off_centre.sum(axis=1) + np.abs(np.log(self._sides / (high - low))).mean(axis=1) / 2).min())
 
-    def _observe(self) -> tuple[NDArray, Info]:
-        view = self.view
-        box = np.array(view.box)
+    def _iou(self) -> float:
+        box = np.array(self.view.box)
         low = self._target[:, :2]
         high = self._target[:, 2:]
         shared = (np.minimum(box[2:], high) - np.maximum(box[:2], low)).clip(0).prod(axis=1)
-        overlap = shared / (self._sides.prod() + (high - low).prod(axis=1) - shared)
-        return self._camera(view), {"view": view, "is_success": bool(overlap.max() >= self._overlap)}
+        return float((shared / (self._sides.prod() + (high - low).prod(axis=1) - shared)).max(initial=0))
+
+    def _observe(self) -> tuple[NDArray, Info]:
+        _, view, iou = self._trail[-1]
+        has_target = len(self._target) > 0
+        info = {"view": view, "iou": iou, "is_success": has_target and iou >= self._overlap, "has_target": has_target}
+        return self._camera(view), info
 
     def render(self) -> Any:
         """Draw the plane, with the targets in green and the box in yellow."""
         if self.render_mode is None:
             return None
-        from PIL import Image, ImageDraw
+        return drawing.draw_step(self.cache, self._target, self.view)
 
-        picture = Image.fromarray(to_rgb(self.cache[self._row]))
-        for box, colour in (*((target, "lime") for target in self._target), (self.view.box, "yellow")):
-            ImageDraw.Draw(picture).rectangle(np.asarray(box).tolist(), outline=colour)
-        return np.array(picture)
+    def render_episode(self) -> NDArray[np.uint8]:
+        """Draw the episode so far as one (H, W, 3) picture, in any `render_mode`.
+
+        The plane shows the targets in green, and the box's way from blue to yellow. Beside it is what the agent saw
+        after each action.
+
+        Examples:
+            >>> PIL.Image.fromarray(env.render_episode()).save("episode.png")
+        """
+        return drawing.draw_episode(self.cache, self._target, self._trail)
+
+
+def _boxes_by_row(targets: Targets | None, cache: Cache) -> dict[int, NDArray[np.float64]]:
+    """The checked (n, 4) boxes of each annotated row."""
+    if isinstance(targets, Boxes):
+        targets.check_cache(cache)
+        targets = dict(zip(targets.rows.tolist(), targets.take(targets.rows), strict=True))
+    if not isinstance(targets, Mapping | None):
+        raise SettingError(f"targets must come from dp.join_boxes, or be a dict by row, not {type(targets).__name__}.")
+    return {
+        row: as_boxes(boxes, len(np.atleast_2d(boxes))) if np.size(boxes) else np.empty((0, 4))
+        for row, boxes in (targets or {}).items()
+    }

@@ -3,5 +3,6 @@
 from dicomprep.replay.sb3.buffer import PlaneBuffer
 from dicomprep.replay.sb3.dqn import PrioritizedDQN
 from dicomprep.replay.sb3.extractors import NetworkExtractor, ResNetExtractor
+from dicomprep.replay.sb3.loading import load_agent
 
-__all__ = ["NetworkExtractor", "PlaneBuffer", "PrioritizedDQN", "ResNetExtractor"]
+__all__ = ["NetworkExtractor", "PlaneBuffer", "PrioritizedDQN", "ResNetExtractor", "load_agent"]

@@ -1,6 +1,7 @@
 """A replay buffer for Stable-Baselines3."""
 
 import inspect
+import traceback
 import warnings
 from typing import Any
 
@@ -9,16 +10,21 @@ import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 from stable_baselines3.common import buffers
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
+from dicomprep.cache.identity import RowIdentities
+from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.engine.words import to_float, to_words
-from dicomprep.errors import SettingError, whole
+from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.replay.batch import ReplayBatch
 from dicomprep.replay.buffer import ReplayBuffer
-from dicomprep.replay.sb3.packing import Observations, Packing, count_blanks, holds_planes
+from dicomprep.replay.env.spaces import numbers_in_view
+from dicomprep.replay.marks import caches_of, remember
+from dicomprep.replay.sb3.packing import Observations, Packing, count_blanks, holds_planes, parts_of
 
 
 class PlaneBuffer(buffers.ReplayBuffer):
@@ -36,7 +42,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: Has no effect, since each frame is stored once anyway.
         handle_timeout_termination: Tell truncation from termination.
         n_steps: How many steps a transition spans. The algorithm ignores its own `n_steps` for a custom buffer.
-        gamma: Their discount; by default the algorithm's.
+        gamma: Their discount, for a buffer that no algorithm makes. Otherwise it is the algorithm's.
         history: The number of frames that a frame-stacking wrapper puts along the observations' first axis.
         prioritized: Sample by priority. `PrioritizedDQN` sets this.
         alpha: The exponent of the priorities.
@@ -46,7 +52,9 @@ class PlaneBuffer(buffers.ReplayBuffer):
         >>> DQN("CnnPolicy", env, replay_buffer_class=PlaneBuffer, replay_buffer_kwargs={"n_steps": 3})
     """
 
-    _packing: Packing | None = None  # None for plain planes, and so in pickles of version 0.1
+    # Buffers that were saved by version 0.1 may lack these.
+    _packing: Packing | None = None  # None for plain planes
+    _cache: Cache | None = None  # that of the algorithm's extractor
 
     def __init__(
         self,
@@ -65,7 +73,10 @@ class PlaneBuffer(buffers.ReplayBuffer):
         alpha: float = 0.6,
         directory: str | None = None,
     ) -> None:
-        gamma = _settle_gamma(whole("n_steps", n_steps), gamma)
+        algorithm, is_loading = _find_algorithm()
+        gamma = _settle_gamma(whole("n_steps", n_steps), gamma, algorithm, is_loading)
+        if algorithm and (cache := algorithm.policy_kwargs.get("features_extractor_kwargs", {}).get("cache")):
+            self._cache = as_cache(cache)
         shape = observation_space.shape or ()
         if whole("history", history) > 1 or not holds_planes(observation_space) or len(shape) > 3:
             self._packing = Packing(observation_space, history)
@@ -82,6 +93,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
     def reset(self) -> None:
         """Empty the buffer."""
         super().reset()
+        self._rows_seen: dict[Cache, set[int]] = {}
         space = self.observation_space
         shape, dtype = (self._packing.shape, "uint8") if self._packing else (space.shape, str(space.dtype))
         seed = int(np.random.randint(2**31))  # the algorithm seeds NumPy
@@ -103,6 +115,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         )
         ended = np.asarray(done, bool)
         extras = None
+        self._note_rows(obs, next_obs)
         if self._packing:
             stacks = self._packing.pack(obs)
             next_stacks = self._packing.pack(next_obs)
@@ -119,6 +132,30 @@ class PlaneBuffer(buffers.ReplayBuffer):
         self.buffer.add_vector(list(obs), action, reward, list(next_obs), *flags, autoreset="disabled", extras=extras)
         self.full |= self.pos + 1 == self.buffer_size
         self.pos = (self.pos + 1) % self.buffer_size
+
+    def _note_rows(self, *observations: Observations) -> None:
+        """Keep count of the rows that views point into, by their cache."""
+        for key, part in parts_of(self.observation_space).items():
+            if numbers := numbers_in_view(part):
+                firsts = np.array([own if key is None else own[key] for own in observations]).ravel()[::numbers]
+                caches, places = caches_of(firsts, getattr(part, "cache", self._cache))
+                for first, place in zip(firsts.tolist(), places.tolist(), strict=True):
+                    if place >= 0 and first < len(caches[place]):
+                        self._rows_seen.setdefault(caches[place], set()).add(int(first))
+
+    def __getstate__(self) -> dict[str, Any]:
+        seen = [(cache, RowIdentities.of(cache, np.array(sorted(rows)))) for cache, rows in self._rows_seen.items()]
+        return vars(self) | {"_rows_seen": seen}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Refuse a cache that no longer shows the same images. Pickles of version 0.1 don't say which those were."""
+        vars(self).update(state)
+        self._rows_seen = {}
+        for cache, shown in state.get("_rows_seen", ()):
+            if problem := shown.mismatch(cache):
+                raise DicomprepError(f"{cache.path} is not the cache that the buffer's views point into: {problem}.")
+            remember(cache)
+            self._rows_seen.setdefault(cache, set()).update(shown.rows.tolist())
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
         """Draw a batch, as the algorithms take it."""
@@ -146,21 +183,25 @@ class PlaneBuffer(buffers.ReplayBuffer):
         return words if words.dtype == torch.uint8 else to_float(words)
 
 
-def _settle_gamma(n_steps: int, gamma: float | None) -> float | None:
-    """The discount of n-step returns. An algorithm passes none to a custom buffer, so look for it among callers."""
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
-        frame = frame.f_back
-    if frame:
-        algorithm = frame.f_locals["self"]
-        if gamma not in (None, algorithm.gamma):  # no error, since agents that were saved like this must load
-            warnings.warn(
-                f"The algorithm's gamma is {algorithm.gamma}, but replay_buffer_kwargs has {gamma}. The buffer's "
-                "discounts the returns. Leave it out, and the algorithm's is used.",
-                stacklevel=3,
-            )
-        if gamma is None and n_steps > 1:
-            gamma = algorithm.gamma
+def _find_algorithm() -> tuple[OffPolicyAlgorithm | None, bool]:
+    """The algorithm that is making a buffer, and whether it is being loaded. It tells a custom buffer nothing."""
+    callers = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
+    owners = (frame.f_locals.get("self") for frame in callers)
+    algorithm = next((owner for owner in owners if isinstance(owner, OffPolicyAlgorithm)), None)
+    return algorithm, any(frame.f_code is BaseAlgorithm.load.__code__ for frame in callers)
+
+
+def _settle_gamma(
+    n_steps: int, gamma: float | None, algorithm: OffPolicyAlgorithm | None, is_loading: bool
+) -> float | None:
+    """The discount that the buffer applies, or None if it leaves that to the algorithm."""
+    if algorithm and gamma not in (None, algorithm.gamma):
+        conflict = f"The algorithm's gamma is {algorithm.gamma}, but replay_buffer_kwargs has {gamma}."
+        if not is_loading:
+            raise SettingError(f"{conflict} Leave it out there, and the algorithm's is used.")
+        warnings.warn(f"{conflict} The agent was trained with the latter, and goes on with it.", stacklevel=3)
+    if algorithm and gamma is None and n_steps > 1:
+        gamma = algorithm.gamma
     if n_steps > 1 and gamma is None:
         raise SettingError("n_steps needs gamma beside it, for a buffer that no algorithm makes.")
     return gamma

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
@@ -20,18 +21,16 @@ from dicomprep.engine.words import from_words, word_dtype
 from dicomprep.errors import SettingError
 from dicomprep.models.resnet import DEFAULT_WEIGHTS, load_resnet
 from dicomprep.recipe import parse_view_size
+from dicomprep.replay.env.spaces import numbers_in_view
 from dicomprep.replay.sb3.packing import holds_planes
 from dicomprep.replay.stores.rendering import fan, render_vectors
 from dicomprep.space.boxes import as_floats
-from dicomprep.space.views import POSE
 
 Settings = BatchTransform | dict[str, Any] | None
 
 
 class _Extractor(BaseFeaturesExtractor):
     """Makes model input of the image in an observation. The rest of a `Dict` is flattened and follows its features."""
-
-    _cache: Cache | None = None  # pickles of version 0.1 lack it
 
     def __init__(
         self,
@@ -68,6 +67,10 @@ class _Extractor(BaseFeaturesExtractor):
         others = [part for key, part in space.items() if key != self._key] if isinstance(space, spaces.Dict) else []
         self._features_dim = of_network + sum(map(get_flattened_obs_dim, others))
 
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """As for any module, except that the `ortho_init` of PPO and A2C leaves the network's weights as they are."""
+        return self if getattr(fn, "func", None) is BasePolicy.init_weights else super().apply(fn)
+
     def _encode(self, images: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -95,15 +98,15 @@ class _Extractor(BaseFeaturesExtractor):
 class ResNetExtractor(_Extractor):
     """A `BatchTransform` and a pretrained ResNet without its last layer, for planes or views.
 
-    Batch statistics stay as pretrained, so that acting and learning see one function. With PPO or A2C, set
-    `ortho_init=False` in `policy_kwargs`, or they wipe the weights.
+    Batch statistics stay as pretrained, so that acting and learning see one function.
 
     Args:
         observation_space: Of planes, of views, or a `Dict` with one of them. The policy passes it.
         weights: As for `load_resnet`.
         transform: A `BatchTransform`, or its settings, such as {"size": 224}.
         freeze: Train only the layers that follow.
-        cache: The observations are views of this `Cache` or `Resident`.
+        cache: The observations are views, of this `Cache` or `Resident` in training. Those of another cache's
+            environment are rendered from that cache.
         size: At which views are shown; by default, the planes' size.
         key: The image's key in a `Dict`; by default the one that holds planes, or "view".
 
@@ -191,11 +194,11 @@ def _image_key(space: spaces.Space, key: str | None, of_views: bool) -> str | No
 
 
 def _numbers_in_view(space: spaces.Space) -> int:
-    """Frame stacking makes a plain box of a view's space, so its kind is told by the bounds, which are kept."""
-    if isinstance(space, spaces.Box) and space.dtype == np.float32:
-        of_volumes = space.high.size % (1 + POSE) == 0 and (space.low == 0).mean() == 4 / (1 + POSE)
-        if of_volumes or space.high.size % 5 == 0:
-            return 1 + POSE if of_volumes else 5
+    """A box of the user's own is taken to hold 2D views."""
+    if numbers := numbers_in_view(space):
+        return numbers
+    if isinstance(space, spaces.Box) and space.dtype == np.float32 and space.low.size % 5 == 0:
+        return 5
     raise SettingError(f"With cache=, observations must be of a ViewSpace or a VolumeViewSpace, not {space}.")
 
 

@@ -19,14 +19,18 @@ def holds_planes(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and space.dtype in (np.uint8, np.uint16) and len(space.shape) >= 2
 
 
+def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
+    """The spaces in a `Dict` by their keys, or any other space under None."""
+    return dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
+
+
 class Packing:
     """An observation is `history` frames along its first axis, and a frame is the bytes of all its parts."""
 
     def __init__(self, space: spaces.Space, history: int) -> None:
-        parts: dict[str | None, spaces.Space] = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
         self._history = history
         self._parts: dict[str | None, tuple[tuple[int, ...], np.dtype]] = {}
-        for key, part in parts.items():
+        for key, part in parts_of(space).items():
             shape = get_obs_shape(part)
             if not isinstance(shape, tuple) or shape[0] % history:
                 raise SettingError(f"With history={history}, the first axis of {part} must hold that many frames.")

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.batches.planner import USUAL_STD
 from dicomprep.batches.tones import channel_tones
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.batches.warp import Warp
@@ -26,7 +27,6 @@ from dicomprep.space.views import VolumeView
 
 _CHUNK_BYTES = 16 << 20
 _RAW_BITS = 12  # uint16 planes that stay within these bits look like a scanner's raw values
-_USUAL_STD = 0.1  # a transform with a smaller one is taken to allow for that
 
 
 class PlaneStore(Store[Integers]):
@@ -42,7 +42,7 @@ class PlaneStore(Store[Integers]):
         self._directory = directory
         self._form: tuple[tuple[int, ...], int] | None = None  # the shape, and the bytes in a pixel
         self._usual: tuple[tuple[int, ...], np.dtype] | None = None  # the same, of an array that needs no more checks
-        self._may_be_raw = bool(transform and not transform.windows and min(transform.std) > _USUAL_STD)
+        self._may_be_raw = bool(transform and not transform.windows and min(transform.std) > USUAL_STD)
         self.pool: Pool
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """Plans and batches for views that are given as numbers. The buffer, the environments and the adapters share them."""
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -10,9 +11,14 @@ from dicomprep.batches.transform import BatchTransform
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.engine.plan import Plan
-from dicomprep.errors import SettingError
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.recipe import differences
+from dicomprep.replay.marks import caches_of
 from dicomprep.space.boxes import as_boxes, as_floats
 from dicomprep.space.views import POSE, check_poses
+
+#: The settings of a recipe that change only how exact a view is.
+_UNSEEN = ("size", "dtype", "decode", "filter")
 
 
 def fan(planner: Planner, per_frame: int, history: int) -> int:
@@ -43,17 +49,44 @@ def plan_views(
 def render_vectors(
     transform: BatchTransform, cache: Cache, vectors: ArrayLike, size: tuple[int, ...], warp: Warp | None
 ) -> Tensor:
-    """Check and render (B, K, 5 or 16) views as `to_vector` gives them. Without a warp, nothing is augmented."""
+    """Check and render (B, K, 5 or 16) views as `to_vector` gives them. Without a warp, nothing is augmented.
+
+    Each is rendered from the cache whose mark it has, and one without a mark from `cache`.
+    """
     values = as_floats(vectors)
-    rows = values[..., 0]
+    if values.shape[-1] not in (5, 1 + POSE) or not np.isfinite(values[..., 0]).all():
+        raise SettingError(f"As numbers, a view is a row and 4 or {POSE} more. These have shape {values.shape}.")
+    rows = np.floor(values[..., 0]).astype(np.int64)
     numbers = values[..., 1:]
-    if numbers.shape[-1] not in (4, POSE) or (rows % 1 != 0).any():
-        raise SettingError(f"As numbers, a view is a whole row and 4 or {POSE} more. These have shape {values.shape}.")
     if numbers.shape[-1] == POSE:
         check_poses(numbers.reshape(-1, POSE))
     else:
         as_boxes(numbers.reshape(-1, 4), rows.size)
+    caches, places = caches_of(values[..., 0], cache)
+    if (places != places[:, :1]).any():
+        raise SettingError("The frames of one observation's history are views of different caches.")
     planner = transform.planner
-    planner.check_recipe(cache.recipe)
-    plan = plan_views(planner, cache, cache.check_rows(rows.astype(np.int64)), numbers, size, warp)
-    return transform.renderer.render(cache, plan, transform.output)
+    parts = []
+    for place in np.unique(places).tolist():
+        source = caches[place]
+        samples = np.flatnonzero(places[:, 0] == place)
+        _check_alike(source, cache)
+        planner.check_recipe(source.recipe)
+        own_warp = warp and warp.take(samples)
+        plan = plan_views(planner, source, source.check_rows(rows[samples]), numbers[samples], size, own_warp)
+        parts.append(transform.renderer.render(source, plan, transform.output))
+    if len(parts) == 1:
+        return parts[0]
+    order = np.argsort(places[:, 0], kind="stable")
+    return torch.cat(parts)[np.argsort(order)]
+
+
+def _check_alike(other: Cache, own: Cache) -> None:
+    """Raise if another cache's planes would look different to a network, whatever the size of its views."""
+    if other.recipe != own.recipe:
+        settings = own.recipe.to_dict()
+        if any(value != settings[name] for name, value in other.recipe.to_dict().items() if name not in _UNSEEN):
+            raise DicomprepError(
+                f"The views are of {other.path}, which was made with another recipe than {own.path}: "
+                f"{differences(other.recipe, own.recipe)}. Ingest it with the same one."
+            )

@@ -1,6 +1,7 @@
 """Observations that are views or volume views of a cache."""
 
 import struct
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,12 +22,13 @@ from dicomprep.engine.staging import Staging
 from dicomprep.engine.transfer import Parcel
 from dicomprep.engine.words import from_unit
 from dicomprep.errors import SettingError
+from dicomprep.replay.marks import check_mark
 from dicomprep.replay.saving import Reader, Writer
 from dicomprep.replay.stores.base import Store
-from dicomprep.replay.stores.fingerprints import save_fingerprint
 from dicomprep.replay.stores.rendering import plan_views
+from dicomprep.replay.stores.saved_cache import save_cache
 from dicomprep.replay.views import View, from_vector
-from dicomprep.space.boxes import as_boxes, bad_box, is_box
+from dicomprep.space.boxes import as_boxes, as_floats, bad_box, is_box
 from dicomprep.space.views import POSE, VolumeView, as_poses, check_poses
 
 #: How the two kinds are stored, by how many numbers follow the row.
@@ -62,44 +64,59 @@ class ViewStore(Store[Checked]):
             else:
                 self._source = Staging(cache, self._device)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Environments pickle their store, and the cache goes by its path."""
+        return {name: value for name, value in vars(self).items() if name not in ("_snapshot", "_source")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._use(self.cache)
+
     def __str__(self) -> str:
         return f"views at {self.size}"
 
     def accept(self, obs: object, name: str, like: Checked | None = None) -> Checked:
         if isinstance(obs, np.ndarray | Tensor) and obs.ndim == 1:  # an observation of a `ViewSpace`
-            obs = from_vector(obs)
+            vector = as_floats(obs)
+            obs = from_vector(vector)
+            self._follow_cache(obs.row)
+            check_mark(self.cache, vector[0])
         if not isinstance(obs, View | VolumeView):
             raise SettingError(
                 f"{name} must be a dp.View(row, box) or a dp.VolumeView in a buffer with a cache, "
                 f"not {type(obs).__name__}."
             )
         row = self._check_row(obs.row, name)
-        numbers = self._check_box(obs) if isinstance(obs, View) else self._check_pose(obs, row)
+        numbers = self._check_box(obs, row) if isinstance(obs, View) else self._check_pose(obs, row)
         layout = self._views.dtype if len(self._views) else like and LAYOUTS[len(like[1])]
         if layout is not None and layout != LAYOUTS[len(numbers)]:
             raise SettingError(f"{name} is a {type(obs).__name__}, but the buffer holds the other kind of view.")
         return row, numbers
 
     def _check_row(self, row: object, name: str) -> int:
-        if self.cache.snapshot is not self._snapshot:  # the user has refreshed it
-            self._use(self.cache)
+        self._follow_cache(row)
         if type(row) is int and self.cache.has_row(row):
             return row
-        if isinstance(row, int | np.integer) and row >= len(self.cache):
-            self._catch_up()
         rows = self.cache.check_rows(row)  # type: ignore[arg-type]
         if rows.ndim:
             raise SettingError(f"{name} must name one row, not {row!r}.")
         return int(rows)
 
-    def _catch_up(self) -> None:
-        """Follow the cache if it has grown, but not if it has been replaced, nor past a user's own `Resident`."""
+    def _follow_cache(self, row: object) -> None:
+        """Follow the cache if the user has refreshed it, or if it has grown to hold a row.
+
+        It is not followed if it has been replaced, nor past a user's own `Resident`.
+        """
+        if self.cache.snapshot is not self._snapshot:
+            self._use(self.cache)
+        if not isinstance(row, int | np.integer) or row < len(self.cache):
+            return
         now = Cache(self.cache.path)
         old, new = ({part.file for part in cache.snapshot.manifest.shards} for cache in (self.cache, now))
         if old < new and not isinstance(self.cache, Resident):
             self._use(now)
 
-    def _check_box(self, view: View) -> tuple[float, ...]:
+    def _check_box(self, view: View, row: int) -> tuple[float, ...]:
         if len(self.size) == 3:
             raise SettingError(f"A size of {self.size} needs dp.VolumeView observations, not a dp.View.")
         try:
@@ -109,6 +126,8 @@ class ViewStore(Store[Checked]):
             raise bad_box(view.box) from None
         if not is_box(*box):
             raise bad_box(view.box)
+        if self.transform and self.transform.slices:
+            self.planner.rows_shown(self.cache, np.array([row]))  # which must line up
         return box
 
     def _check_pose(self, view: VolumeView, row: int) -> tuple[float, ...]:
@@ -172,7 +191,11 @@ class ViewStore(Store[Checked]):
         views = self._views[: len(held)]
         writer.settings["size"] = self.size
         writer.put("views", views)
-        save_fingerprint(writer, self.cache, np.unique(views["row"][held]))
+        rows = np.unique(views["row"][held])
+        if rows.size and (views.dtype == LAYOUTS[POSE] or self.planner.slices):  # then the neighbours are shown too
+            stacks = self.cache.snapshot.stacks
+            rows = np.union1d(rows, stacks.order[np.isin(stacks.number[stacks.order], stacks.number[rows])])
+        save_cache(writer, self.cache, rows)
 
     def restore(self, reader: Reader, frames: int) -> None:
         views = reader.get("views")

@@ -7,7 +7,7 @@ import torchvision
 
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
-from tests.builders import AXIAL, SAMPLES, cached, ct_slice
+from tests.builders import AXIAL, cached, ct_slice
 from tests.common import write
 from tests.stacks import SmoothStack
 
@@ -180,10 +180,3 @@ def test_patches_show_their_place_and_a_grid_of_them_is_the_volume(tmp_path, see
         stitcher.add(batch, batch.images)
     assert stitcher.volume(whole).voxels[0] == pytest.approx(cache.resample(whole, 1.5).voxels / 8, abs=0.1)
     assert stitcher.planes(whole)[3, 0, 8:12, 10:16] - 1024 == pytest.approx(stack.pixels(3)[8:12, 10:16], abs=0.2)
-
-
-def test_slices_that_were_flipped_one_by_one_get_a_warning(tmp_path):
-    cache = cached(SAMPLES / "ct", tmp_path, dp.Recipe(16, flip="left"))
-    for options in ({"sample": dp.Slices(2)}, {"transform": dp.BatchTransform(slices=(-1, 0, 1))}):
-        with pytest.warns(UserWarning, match="may not line up"):
-            dp.Loader(cache, **options)
