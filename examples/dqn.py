@@ -1,13 +1,14 @@
-"""A double DQN that finds a mass in chest phantoms by moving and zooming a box. Its buffer holds views only.
+"""A double DQN that finds a lesion by moving and zooming a box, from DICOM files to a score on other patients.
 
-python examples/dqn.py
-python examples/dqn.py --resnet --steps 2000     # a pretrained ResNet-18 in place of the small network
+python examples/dqn.py                    # on phantoms, with a small network
+python examples/dqn.py images.zip boxes.csv --key patientId --on stem --resnet --steps 4000
 """
 
 import argparse
 import copy
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,23 +16,69 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from phantoms import chest, radiograph
+from PIL import Image
 from torch import nn
 
 import dicomprep as dp
 from dicomprep.replay.env import ACTIONS, FindTargetEnv
 
+Policy = Callable[[np.ndarray], int]
 
-def make_cache(folder: Path, count: int) -> tuple[dp.Cache, dict[int, np.ndarray]]:
-    """Phantoms as DICOM files, their cache, and the box of each row's mass in its plane."""
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("images", nargs="?", help="DICOM files: a folder or an archive")
+    parser.add_argument("boxes", nargs="?", help="a table with a line for each box, in source pixels")
+    parser.add_argument("--columns", nargs=4, default=("x", "y", "width", "height"), help="as for dp.join_boxes")
+    parser.add_argument("--key", help="as for dp.join_boxes")
+    parser.add_argument("--on", help="as for dp.join_boxes")
+    parser.add_argument("--prefix", default="", help="as for dp.join_boxes")
+    parser.add_argument("--phantoms", type=int, default=500, help="how many to make if there are no images")
+    parser.add_argument("--resnet", nargs="?", const="timm/resnet18.a1_in1k", metavar="WEIGHTS")
+    parser.add_argument("--size", type=int, default=224, help="of the cached planes")
+    parser.add_argument("--view", type=int, help="the size at which the network sees a box: 32, or 64 for a ResNet")
+    parser.add_argument("--steps", type=int, default=16_000, help="in the environment; every second one learns")
+    parser.add_argument("--episode", type=int, default=30, help="the most steps in one")
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--backend", default="auto", help="of the transform")
+    parser.add_argument("--picture", default="episode.png", help="gets one held-out episode")
+    args = parser.parse_args()
+    if args.images and not args.boxes:
+        parser.error("images need a table of boxes")
+    return args
+
+
+def write_phantoms(folder: Path, count: int) -> dict[str, list]:
+    """Write chests with a mass as DICOM files, and return the table of their boxes."""
     rng = np.random.default_rng(1)
-    boxes = {}
+    folder.mkdir()
+    lines = []
     for number in range(count):
         name = f"{number:04d}.dcm"
-        density, boxes[name] = chest(rng, (160, 160), mass=True)
+        density, (x0, y0, x1, y1) = chest(rng, (160, 160), mass=True)
         radiograph(density, name, name).save_as(folder / name, enforce_file_format=True)
-    dp.ingest(folder, folder / "cache", dp.Recipe(size=128), progress=False)
-    cache = dp.Cache(folder / "cache")
-    return cache, {row: cache.to_plane(row, boxes[path]) for row, path in enumerate(cache.index["path"].to_pylist())}
+        lines.append((name, x0, y0, x1 - x0, y1 - y0))
+    return dict(zip(("path", "x", "y", "width", "height"), map(list, zip(*lines, strict=True)), strict=True))
+
+
+def make_envs(args: argparse.Namespace, folder: Path) -> tuple[FindTargetEnv, FindTargetEnv]:
+    """One on the images with a box of four fifths of the patients, and one on a cache of the others alone."""
+    images = args.images or folder / "phantoms"
+    table = args.boxes or write_phantoms(images, args.phantoms)
+
+    def cached(name: str, **filters: object) -> tuple[dp.Cache, dp.Boxes]:
+        dp.ingest(images, folder / name, dp.Recipe(args.size), progress=False, **filters)
+        cache = dp.Cache(folder / name)
+        return cache, dp.join_boxes(cache, table, args.columns, key=args.key, on=args.on, prefix=args.prefix)
+
+    cache, boxes = cached("all")
+    with_a_box = boxes.rows[boxes.present(boxes.rows).any(axis=1)]
+    train, test = dp.split(cache, (0.8, 0.2), rows=with_a_box)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Not everything matched")  # the table has the other patients too
+        held_out = cached("held-out", where={"PatientID": set(cache.index["patient_id"].take(test).to_pylist())})
+    settings = {"observe": "views", "max_steps": args.episode}
+    return FindTargetEnv(cache, boxes, rows=train, **settings), FindTargetEnv(*held_out, **settings)
 
 
 def small_network() -> nn.Module:
@@ -39,86 +86,94 @@ def small_network() -> nn.Module:
         *(nn.Conv2d(1, 16, 4, stride=2, padding=1), nn.ReLU()),
         *(nn.Conv2d(16, 32, 4, stride=2, padding=1), nn.ReLU()),
         *(nn.Conv2d(32, 32, 4, stride=2, padding=1), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(32 * 4 * 4, 128), nn.ReLU(), nn.Linear(128, len(ACTIONS))),
+        *(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * 4 * 4, 128), nn.ReLU(), nn.Linear(128, len(ACTIONS))),
     )
 
 
-def success_rate(env: FindTargetEnv, rows: range, policy: Callable[[dp.View], int]) -> float:
-    found = 0
-    for row in rows:
-        _, info = env.reset(options={"row": row})
+class Agent:
+    def __init__(self, args: argparse.Namespace, cache: dp.Cache, device: str) -> None:
+        form = {"backend": args.backend, "channels_last": True}
+        if args.resnet:  # it stays in evaluation mode, so that acting and learning see one function
+            self.network = dp.load_resnet(args.resnet, len(ACTIONS))
+            self.transform = dp.BatchTransform(**form)
+        else:
+            self.network = small_network()
+            self.transform = dp.BatchTransform(mean=0.4, std=0.25, **form)
+        self.size = args.view or (64 if args.resnet else 32)
+        self.batch_size = args.batch
+        self.network.to(device, memory_format=torch.channels_last)
+        self.target_network = copy.deepcopy(self.network)
+        self.optimiser = torch.optim.Adam(self.network.parameters(), lr=1e-4 if args.resnet else 5e-4, fused=True)
+        self.buffer = dp.ReplayBuffer(
+            100_000, self.transform, gamma=0.7, seed=0, prioritized=True, cache=cache, size=self.size, device=device
+        )
+
+    @torch.no_grad()
+    def act(self, images: torch.Tensor) -> int:
+        return int(self.network(images).argmax())
+
+    def learn(self, beta: float) -> None:
+        batch = self.buffer.sample(self.batch_size, beta=beta)
+        with torch.no_grad():
+            best = self.network(batch.next_obs).argmax(dim=1, keepdim=True)
+            target = batch.reward + batch.discount * self.target_network(batch.next_obs).gather(1, best)[:, 0]
+        value = self.network(batch.obs).gather(1, batch.action[:, None])[:, 0]
+        self.optimiser.zero_grad()
+        (batch.weight * F.smooth_l1_loss(value, target, reduction="none")).mean().backward()
+        self.optimiser.step()
+        self.buffer.update_priorities(batch.index, (value - target).abs())
+
+
+def train(agent: Agent, env: FindTargetEnv, steps: int, rng: np.random.Generator) -> None:
+    obs, _ = env.reset(seed=0)
+    for step in range(steps):
+        done = step / steps
+        explores = rng.random() < max(0.1, 1 - 2 * done)
+        action = int(rng.integers(len(ACTIONS))) if explores else agent.act(agent.buffer.observe(obs))
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        agent.buffer.add(obs, action, reward, next_obs, terminated, truncated)
+        obs = env.reset()[0] if terminated or truncated else next_obs
+        if step % 2:
+            agent.learn(beta=0.4 + 0.6 * done)
+        if step % 250 == 0:
+            agent.target_network.load_state_dict(agent.network.state_dict())
+
+
+def evaluate(env: FindTargetEnv, policy: Policy, repeats: int = 1) -> str:
+    """Search each image, and say how the episodes ended."""
+    ends = []
+    for row in env.rows.repeat(repeats):
+        obs, info = env.reset(options={"row": row})
         terminated = truncated = False
         while not (terminated or truncated):
-            _, _, terminated, truncated, info = env.step(policy(info["view"]))
-        found += terminated
-    return found / len(rows)
+            obs, _, terminated, truncated, info = env.step(policy(obs))
+        ends.append((info["is_success"], info["iou"]))
+    found, iou = np.mean(ends, axis=0)
+    return f"{found:4.0%} found; mean final IoU {iou:.3f}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=16_000)
-    parser.add_argument("--phantoms", type=int, default=500, help="of which a fifth are held out")
-    parser.add_argument("--resnet", nargs="?", const="timm/resnet18.a1_in1k", metavar="WEIGHTS")
-    args = parser.parse_args()
+    args = parse_arguments()
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     started = time.monotonic()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-
     with tempfile.TemporaryDirectory() as folder:
-        cache, targets = make_cache(Path(folder), args.phantoms)
-        unseen = range(len(cache) * 4 // 5, len(cache))
-        env = FindTargetEnv(cache, {row: box for row, box in targets.items() if row not in unseen}, size=32)
-        if args.resnet:  # it stays in evaluation mode, so that acting and learning see one function
-            network = dp.load_resnet(args.resnet, len(ACTIONS))
-            transform = dp.BatchTransform()
-            size = 64
-        else:
-            network = small_network()
-            transform = dp.BatchTransform(mean=0.4, std=0.25)
-            size = 32
-        target_network = copy.deepcopy(network.to(device))
-        optimiser = torch.optim.Adam(network.parameters(), lr=1e-4 if args.resnet else 5e-4)
-        buffer = dp.ReplayBuffer(
-            100_000, transform.to(device), gamma=0.7, seed=0, prioritized=True, cache=cache, size=size
-        )
+        training, held_out = make_envs(args, Path(folder))
+        print(f"{len(training.rows)} images for training, and {len(held_out.rows)} of other patients for the test.")
+        agent = Agent(args, training.cache, "cuda" if torch.cuda.is_available() else "cpu")
+        train(agent, training, args.steps, rng)
+        print(agent.buffer)
 
-        def greedy(view: dp.View) -> int:
-            with torch.no_grad():
-                return int(network(buffer.observe(view)).argmax())
-
-        def explore(view: dp.View) -> int:
-            return int(rng.integers(len(ACTIONS)))
-
-        def learn(beta: float) -> None:
-            batch = buffer.sample(32, beta=beta)
-            with torch.no_grad():
-                best = network(batch.next_obs).argmax(dim=1, keepdim=True)
-                target = batch.reward + batch.discount * target_network(batch.next_obs).gather(1, best)[:, 0]
-            value = network(batch.obs).gather(1, batch.action[:, None])[:, 0]
-            optimiser.zero_grad()
-            (batch.weight * F.smooth_l1_loss(value, target, reduction="none")).mean().backward()
-            optimiser.step()
-            buffer.update_priorities(batch.index, (value - target).abs())
-
-        view = env.reset(seed=0)[1]["view"]
-        for step in range(args.steps):
-            done = step / args.steps
-            action = explore(view) if rng.random() < max(0.1, 1 - 2 * done) else greedy(view)
-            _, reward, terminated, truncated, info = env.step(action)
-            buffer.add(view, action, reward, info["view"], terminated, truncated)
-            view = env.reset()[1]["view"] if terminated or truncated else info["view"]
-            if step % 2:
-                learn(beta=0.4 + 0.6 * done)
-            if step % 250 == 0:
-                target_network.load_state_dict(network.state_dict())
-
-        print(buffer)
-        env = FindTargetEnv(cache, targets, size=32)
-        print(f"Success on {len(unseen)} unseen phantoms, after {time.monotonic() - started:.0f} s:")
-        print(f"  random policy {success_rate(env, unseen, explore):.0%}")
-        print(f"  DQN           {success_rate(env, unseen, greedy):.0%}")
+        observer = dp.Observer(held_out.cache, agent.transform, agent.size)
+        print(f"On the held-out cache, after {time.monotonic() - started:.0f} s:")
+        print("  random policy", evaluate(held_out, lambda obs: int(rng.integers(len(ACTIONS))), repeats=20))
+        print("  DQN          ", evaluate(held_out, lambda obs: agent.act(observer(obs))))
+        Image.fromarray(held_out.render_episode()).save(args.picture)
+        print(f"The last episode is drawn in {args.picture}.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except dp.DicomprepError as error:
+        raise SystemExit(f"Error: {error}") from None

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
 import dicomprep as dp
 from examples.phantoms import write_samples
@@ -50,15 +51,19 @@ def test_lightning_ends_in_a_checkpoint_and_an_onnx_file_that_agree(samples, wei
     )
 
 
-def test_dqn_trains_and_is_tested_on_unseen_phantoms():
-    result = python(ROOT / "examples/dqn.py", "--steps", 600, "--phantoms", 25)
-    assert share(r"Success on (\d+) unseen", result) == 5
-    assert share(r"(\d+) views", result) > 600
+def test_dqn_trains_on_some_patients_and_beats_chance_on_others(tmp_path):
+    result = python(ROOT / "examples/dqn.py", "--steps", 2500, "--phantoms", 60, cwd=tmp_path)
+    assert share(r"DQN .* IoU (\S+)", result) > 2 * share(r"random .* IoU (\S+)", result)
+    assert share(r"48 images for training, and (\d+) of other patients", result) == 12
+    assert Image.open(tmp_path / "episode.png").height == 512
 
 
-def test_dqn_takes_a_resnet(weights):
-    result = python(ROOT / "examples/dqn.py", "--steps", 6, "--phantoms", 5, "--resnet", weights)
-    assert share(r"(\d+) views at \(64, 64\)", result) >= 7
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+def test_dqn_takes_files_and_a_resnet_through_the_triton_kernel(weights, tmp_path):
+    arguments = [SAMPLES / "chest", SAMPLES / "labels.csv", "--columns", "x0", "y0", "x1", "y1", "--prefix", "chest/"]
+    arguments += ["--resnet", weights, "--steps", 4, "--batch", 2, "--view", 16, "--backend", "triton", "--episode", 2]
+    result = python(ROOT / "examples/dqn.py", *arguments, cwd=tmp_path, env={"TRITON_INTERPRET": "1"})
+    assert share(r"ReplayBuffer\((\d+) of .* views at \(16, 16\)", result) == 4
 
 
 def test_the_landmark_agent_learns():

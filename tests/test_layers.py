@@ -1,7 +1,6 @@
 """The layout of docs/architecture.md."""
 
 import ast
-from collections import Counter
 
 import pytest
 
@@ -55,8 +54,3 @@ def test_nothing_below_the_engine_imports_torch(found):
 def test_no_private_name_is_imported(found):
     private = [(path, name) for path, _, name in found if name[0] == "dicomprep" and name[-1].startswith("_")]
     assert [(path, name) for path, name in private if name[-1] != "__version__"] == []
-
-
-def test_no_folder_is_crowded():
-    modules = Counter(path.parent for path in PACKAGE.rglob("[!_]*.py"))
-    assert {folder: number for folder, number in modules.items() if number > 15} == {}

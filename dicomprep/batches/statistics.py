@@ -1,6 +1,7 @@
 """The mean and standard deviation that a transform normalises with, and where networks keep theirs."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,11 +31,32 @@ def parse_statistics(mean: Statistic, std: Statistic) -> tuple[Numbers, Numbers]
 def find_statistics(source: object) -> tuple[Statistic, Statistic]:
     """Those of torchvision weights, a timm model or config, or a Hugging Face image processor or its config."""
     found = source.transforms() if hasattr(source, "transforms") else getattr(source, "pretrained_cfg", source)
-    values = found.get("pretrained_cfg", found) if isinstance(found, Mapping) else getattr(found, "__dict__", {})
-    for mean, std in (("mean", "std"), ("image_mean", "image_std")):
-        if mean in values and std in values:
-            return values[mean], values[std]
+    if isinstance(found, Mapping):
+        values = found.get("pretrained_cfg", found)
+    else:
+        values = found.to_dict() if hasattr(found, "to_dict") else getattr(found, "__dict__", {})
+    if "mean" in values and "std" in values:
+        return values["mean"], values["std"]
+    if statistics := processor_statistics(values):
+        return statistics
     raise SettingError(
         f"{type(source).__name__} has no mean and std. Give torchvision weights, a timm model or config, "
         "a Hugging Face image processor or its config, or a Cache."
     )
+
+
+def processor_statistics(config: Mapping[str, Any]) -> tuple[Numbers, Numbers] | None:
+    """The mean and std, on the scale 0..1, that all steps of a Hugging Face image processor come to, if it says."""
+    normalises = config.get("do_normalize") is not False
+    if normalises and (config.get("image_mean") is None or config.get("image_std") is None):
+        return None
+    mean = np.array(config["image_mean"] if normalises else 0, np.float64)
+    std = np.array(config["image_std"] if normalises else 1, np.float64)
+    if config.get("include_top"):  # EfficientNet's divides by the std once more
+        std = std * config["image_std"]
+    white = 255.0
+    if config.get("do_rescale") is not False:
+        white = round(white * config.get("rescale_factor", 1 / 255), 6)
+        mean = mean + bool(config.get("rescale_offset"))
+    channels = np.size(config.get("image_mean")) if np.ndim(config.get("image_mean")) else 3  # type: ignore[arg-type]
+    return tuple(np.resize(mean / white, channels).tolist()), tuple(np.resize(std / white, channels).tolist())

@@ -122,7 +122,7 @@ class BatchTransform(torch.nn.Module):
 
         Args:
             source: A torchvision weights enum, a timm model or config, a Hugging Face image processor or its config,
-                a network from `load_network` or `load_resnet`, or a `Cache`. A timm network that takes only one
+                a network from `load_network` or `load_resnet`, or a `Cache`. A network that takes only one
                 size gives the transform that size.
             **settings: The transform's other settings.
 

@@ -9,7 +9,7 @@ from dicomprep.disk import replacing
 
 EXAMPLES = """\
   dicomprep predict model.safetensors new-scans/ -o scores.csv
-  dicomprep predict model.safetensors cache --pool study --json"""
+  dicomprep predict model.safetensors cache --modality CR,DX --pool study --json"""
 
 
 def command(
@@ -20,6 +20,8 @@ def command(
     ] = None,
     pool: Annotated[str | None, Option(metavar="LEVEL", help="One line for each series, study or patient.")] = None,
     reduce: Annotated[str, Option(metavar="HOW", help="For --pool: mean or max.")] = "mean",
+    modality: Annotated[list[str] | None, Option(metavar="LIST", help="Score only these, such as CR,DX.")] = None,
+    where: Annotated[list[str] | None, Option(metavar="TEST", help="Score only such as ViewPosition=PA,AP.")] = None,
     model: common.Model = None,
     formats: common.Formats = None,
     batch_size: common.BatchSize = 32,
@@ -33,23 +35,28 @@ def command(
     """Score images with a checkpoint, preprocessed just as in training."""
     from dicomprep.engine.memory import as_device
     from dicomprep.models.classifier import Classifier
-    from dicomprep.models.predictions import predict, write_records
+    from dicomprep.models.predictions import name_model, predict, write_records
 
     if output:
         common.spare_caches(output)
+    classifier = Classifier.load(checkpoint, common.own_model(model)).to(as_device(device))
+    model_columns = name_model(checkpoint)
     records = predict(
-        Classifier.load(checkpoint, common.own_model(model)).to(as_device(device)),
+        classifier,
         sources,
         batch_size,
-        lambda skip: common.note(f"Skipped {skip['path']}: {skip['detail']}"),
+        common.note,
         pool,
         reduce,
+        modality or (),
+        where or (),
         formats=formats or (),
         workers=workers,
         limits=common.limits(limit),
         storage_options=common.pairs(storage),
         strict=strict,
     )
+    records = [record | model_columns for record in records]
     if output is None:
         write_records(sys.stdout, records, as_json)
         return

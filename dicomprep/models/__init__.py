@@ -1,1 +1,1 @@
-"""Pretrained ResNets, and checkpoints that carry their preprocessing."""
+"""Pretrained networks, and checkpoints that carry their preprocessing."""

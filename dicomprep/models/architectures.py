@@ -1,4 +1,4 @@
-"""Networks by name: building one of timm's or torchvision's, and finding the name of one that is built."""
+"""Networks by name: building one of timm, torchvision or transformers, and finding the name of a built one."""
 
 import copy
 import math
@@ -13,8 +13,11 @@ from torch import nn
 from torchvision import models
 
 from dicomprep.errors import DicomprepError
+from dicomprep.models import hugging_face
 from dicomprep.models.weights import State, torchvision_names
 
+#: The modules of the libraries whose networks have names.
+LIBRARIES = ("timm.", "torchvision.", "transformers.")
 #: What tells torchvision's networks of one name apart, as attributes and as arguments.
 _TORCHVISION_OPTIONS = ("aux_logits", "transform_input", "image_size")
 
@@ -22,9 +25,9 @@ _TORCHVISION_OPTIONS = ("aux_logits", "transform_input", "image_size")
 class Architecture(NamedTuple):
     """All that it takes to build a network again."""
 
-    library: str  #: "timm" or "torchvision"
+    library: str  #: "timm", "torchvision" or "transformers"
     name: str
-    options: dict[str, Any]
+    options: dict[str, Any]  #: for transformers, the whole config
     channels: int
 
     def build(self, outputs: int) -> nn.Module:
@@ -40,6 +43,9 @@ class Architecture(NamedTuple):
             return model.eval()
 
     def with_state(self, state: State, outputs: int) -> nn.Module:
+        if self.library == "transformers":
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                return hugging_face.from_state(state, self.options)
         model = self.build(outputs)
         model.load_state_dict(state)
         return model
@@ -63,11 +69,15 @@ def set_channels(model: nn.Module, channels: int) -> None:
     if layer is not None and layer.in_channels != channels:
         layer.weight = nn.Parameter(layer.weight.detach().sum(dim=1, keepdim=True).repeat(1, channels, 1, 1) / channels)
         layer.in_channels = channels
+        for part in (own for module in model.modules() for own in (module, getattr(module, "config", None))):
+            if type(part).__module__.startswith("transformers.") and hasattr(part, "num_channels"):
+                part.num_channels = channels  # type: ignore[union-attr]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Out of the wrappers of torch.compile and of data parallelism."""
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+    """Out of the wrappers of torch.compile, of data parallelism and of `load_network`."""
+    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel, hugging_face.TransformersNetwork
+    while isinstance(model, wrappers) or hasattr(model, "_orig_mod"):
         model = next(model.children())
     return model
 
@@ -89,6 +99,8 @@ def candidates(model: nn.Module, channels: int) -> Iterator[Architecture]:
         yield Architecture(
             "timm", name, {k: v for k, v in options.items() if isinstance(v, str | tuple | bool)}, channels
         )
+    elif hugging_face.is_transformers(model) and hasattr(model, "config"):
+        yield Architecture("transformers", type(model).__name__, hugging_face.config_of(model), channels)
     elif home.startswith("torchvision.models."):
         options = {name: getattr(model, name) for name in _TORCHVISION_OPTIONS if hasattr(model, name)}
         for name in (name for name in torchvision_names() if models.get_model_builder(name).__module__ == home):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, cause
-from dicomprep.models import plain
-from dicomprep.models.architectures import Architecture, candidates, on_cpu, unwrapped
+from dicomprep.models import hugging_face, plain
+from dicomprep.models.architectures import LIBRARIES, Architecture, candidates, on_cpu, unwrapped
 from dicomprep.models.weights import State
 
 KEY = "dicomprep"  #: of the file's metadata
@@ -40,14 +40,9 @@ def probe(model: nn.Module, channels: int, size: tuple[int, int]) -> Probe | Non
 
 
 def _run(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    images = torch.arange(torch.Size(shape).numel(), dtype=torch.float64, device="cpu").square().sin().float()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return model(
-            torch.arange(torch.Size(shape).numel(), dtype=torch.float64, device="cpu")
-            .square()
-            .sin()
-            .float()
-            .view(shape)
-        )
+        return hugging_face.as_tensor(model(images.view(shape)))
 
 
 def _agrees(model: nn.Module, expected: Probe, within: float = 1e-4) -> bool:
@@ -80,7 +75,7 @@ def recognise(model: nn.Module, tried: Probe) -> Architecture | str:
             if _agrees(candidate.with_state(state, tried.outputs.shape[-1]), tried):
                 return candidate
             lookalike = candidate.name
-    if lookalike and type(model).__module__.startswith(("timm.", "torchvision.")):
+    if lookalike and type(model).__module__.startswith(LIBRARIES):
         raise SettingError(
             f"The model has the weights of {lookalike} but gives other outputs, so it would load as another network. "
             "Pass own=True, and give the module back with dp.Classifier.load(path, model=...)."
@@ -92,19 +87,21 @@ def pack(
     model: nn.Module, network: Architecture | str, channels: int, size: tuple[int, int]
 ) -> tuple[State, dict[str, Any]]:
     """The tensors to save, and what the metadata says of their network."""
+    if isinstance(network, Architecture) and network.library == "transformers":
+        return hugging_face.published_state(on_cpu(model)), {"network": network._asdict()}
     state = {name: tensor.detach().cpu() for name, tensor in unwrapped(model).state_dict().items()}
     state = {
         name: (t.float() if t.is_floating_point() else t).clone(memory_format=torch.contiguous_format)
         for name, t in state.items()
     }
     if network == PLAIN:
-        return plain.from_state(state, "The model").state_dict(), {"version": 1}
+        return plain.from_state(state, "The model").state_dict(), {}
     if isinstance(network, Architecture):
-        return state, {"version": 2, "network": network._asdict()}
+        return state, {"network": network._asdict()}
     about: dict[str, Any] = {"library": OWN, "name": type(unwrapped(model)).__name__}
     if tried := try_copy(model, channels, size)[1]:
         about["probe"] = {"shape": tried.shape, "outputs": tried.outputs.tolist()}
-    return state, {"version": 2, "network": about}
+    return state, {"network": about}
 
 
 def try_copy(model: nn.Module, channels: int, size: tuple[int, int]) -> tuple[nn.Module, Probe | None]:
@@ -130,8 +127,10 @@ def unpack(state: State, about: dict[str, Any], given: nn.Module | None, path: P
                 f"{path} holds a network of your own, {about['network']['name']!r}. Give one of its kind, as in "
                 "dp.Classifier.load(path, model=...) or --model package.module:function."
             )
-        given.float().cpu().eval().load_state_dict(state)
-    except RuntimeError as error:
+        if network and network["library"] == "transformers":
+            state = unwrapped(Architecture(**network).with_state(state, len(about["names"]))).state_dict()
+        unwrapped(given.float().cpu().eval()).load_state_dict(state)
+    except (RuntimeError, ValueError) as error:
         raise DicomprepError(f"The weights of {path} don't fit the network: {cause(error)}.") from error
     saved = (network or {}).get("probe")
     if saved and not _agrees(

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import overload
@@ -15,15 +17,18 @@ from torch import Tensor, nn
 
 from dicomprep.batches.loader import Loader
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.manifest import is_cache
+from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, cause, check_version, one_of
 from dicomprep.labels.targets import KINDS
-from dicomprep.models import checkpoints, pooling
-from dicomprep.models.architectures import Architecture, first_convolution, on_cpu, unwrapped
+from dicomprep.models import checkpoints, inputs, pooling
+from dicomprep.models.architectures import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
+from dicomprep.models.hugging_face import TransformersNetwork, as_tensor
+from dicomprep.pipeline.selection import Selection, Words, words
 from dicomprep.recipe import Recipe, as_recipe, differences
 
-VERSION = 2
+VERSION = 3
 Scores = NDArray[np.float32]
 
 
@@ -33,31 +38,32 @@ class Classifier(nn.Module):
     A model that can't be saved is refused here, and not after training.
 
     Args:
-        model: Any network with one output for each name. Those of timm and torchvision are saved by name, and any
-            other is given back to `load`.
-        recipe: That of the cache that it is trained on.
+        model: Any network with one output for each name. Those of timm, torchvision and transformers are saved by
+            name, and any other is given back to `load`.
+        recipe: The cache that it is trained on, from which it remembers the recipe and the modalities. Or a recipe
+            alone.
         transform: The one that it is trained with.
         names: Of the classes or targets.
         kind: "classes" gives softmax scores, "multilabel" sigmoid scores, and "numbers" the outputs as they are.
         own: Never save the model by name. One of timm's or torchvision's needs this if its strides or pooling were
             changed.
+        modalities: Those that `predict` scores, such as "CR,DX". By default those in the cache; with a recipe, all.
 
     Examples:
-        >>> dp.Classifier(model, cache.recipe, transform, labels.names).save("model.safetensors")
+        >>> dp.Classifier(model, cache, transform, labels.names).save("model.safetensors")
         >>> dp.Classifier.load("model.safetensors").predict(cache)
     """
-
-    own = False  # pickles of version 0.1 lack it
 
     def __init__(
         self,
         model: nn.Module,
-        recipe: Recipe | PathLike,
+        recipe: Cache | Recipe | PathLike,
         transform: BatchTransform,
         names: Sequence[str],
         kind: str = "classes",
         *,
         own: bool = False,
+        modalities: Words | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(transform, BatchTransform):
@@ -66,7 +72,10 @@ class Classifier(nn.Module):
             raise SettingError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         self.transform = transform
         self.model = model
-        self.recipe = as_recipe(recipe)
+        if isinstance(recipe, str | os.PathLike) and is_cache(Path(recipe).expanduser()):
+            recipe = Cache(recipe)
+        self.recipe = recipe.recipe if isinstance(recipe, Cache) else as_recipe(recipe)
+        self.modalities = _parse_modalities(modalities, recipe if isinstance(recipe, Cache) else None)
         self.names = [str(name) for name in names]
         self.kind = one_of("kind", kind, KINDS)
         self.own = own
@@ -90,7 +99,7 @@ class Classifier(nn.Module):
         layer = first_convolution(model)
         if tried is None and layer and layer.in_channels != channels:
             raise SettingError(f"The model takes {layer.in_channels} channels, but the transform gives {channels}.")
-        if tried is None and type(unwrapped(model)).__module__.startswith(("timm.", "torchvision.")) and not self.own:
+        if tried is None and type(unwrapped(model)).__module__.startswith(LIBRARIES) and not self.own:
             raise SettingError(
                 f"The model gives no logits for images of {size}. Give the transform the size that it takes."
             )
@@ -103,7 +112,7 @@ class Classifier(nn.Module):
 
     def forward(self, planes: ArrayLike | Tensor) -> Tensor:
         """Give the logits of integer planes, as `BatchTransform` takes them."""
-        return self.model(self.transform(planes))
+        return as_tensor(self.model(self.transform(planes)))
 
     def _about(self) -> dict[str, object]:
         return {
@@ -111,6 +120,7 @@ class Classifier(nn.Module):
             "transform": self.transform.to_dict(),
             "names": self.names,
             "kind": self.kind,
+            "modalities": self.modalities,
         }
 
     def save(self, path: PathLike) -> None:
@@ -121,7 +131,9 @@ class Classifier(nn.Module):
         """
         state, network = checkpoints.pack(self.model, self._network(), *self._input)
         with replacing(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(save(dict(state), {checkpoints.KEY: json.dumps(network | self._about())}))
+            temporary.write_bytes(
+                save(dict(state), {checkpoints.KEY: json.dumps({"version": VERSION} | network | self._about())})
+            )
 
     @classmethod
     def load(cls, path: PathLike, model: nn.Module | None = None) -> "Classifier":
@@ -141,7 +153,9 @@ class Classifier(nn.Module):
             network = checkpoints.unpack(state, about, model, path)
             transform = BatchTransform.from_dict(about["transform"]).float()
             own = about.get("network", {}).get("library") == checkpoints.OWN
-            return cls(network, Recipe(**about["recipe"]), transform, about["names"], about["kind"], own=own).eval()
+            classifier = cls(network, Recipe(**about["recipe"]), transform, about["names"], about["kind"], own=own)
+            classifier.modalities = about.get("modalities")  # versions 1 and 2 don't say
+            return classifier.eval()
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
             raise DicomprepError(f"Can't load the checkpoint {path}: {cause(error)}.") from error
 
@@ -161,7 +175,7 @@ class Classifier(nn.Module):
         slices = (len(self.transform.slices),) if self.transform.slices else ()
         example = torch.from_numpy(np.zeros((2, *slices, *self.recipe.shape), self.recipe.dtype))
         program = torch.onnx.export(
-            nn.Sequential(on_cpu(self.transform), on_cpu(self.model)).eval(),
+            nn.Sequential(on_cpu(self.transform), TransformersNetwork(on_cpu(self.model))).eval(),
             (example,),
             input_names=["planes"],
             output_names=["logits"],
@@ -175,51 +189,86 @@ class Classifier(nn.Module):
             temporary.write_bytes(program.model_proto.SerializeToString())
 
     @overload
-    def predict(self, cache: Cache | PathLike, rows: ArrayLike | None = None, batch_size: int = 32) -> Scores: ...
+    def predict(
+        self,
+        cache: inputs.Images,
+        rows: ArrayLike | None = None,
+        batch_size: int = 32,
+        *,
+        modality: Words = (),
+        formats: Words = (),
+    ) -> Scores: ...
 
     @overload
     def predict(
         self,
-        cache: Cache | PathLike,
+        cache: inputs.Images,
         rows: ArrayLike | None = None,
         batch_size: int = 32,
         *,
         pool: str,
         reduce: str = "mean",
+        modality: Words = (),
+        formats: Words = (),
     ) -> dict[str, Scores]: ...
 
     def predict(
         self,
-        cache: Cache | PathLike,
+        cache: inputs.Images,
         rows: ArrayLike | None = None,
         batch_size: int = 32,
         *,
         pool: str | None = None,
         reduce: str = "mean",
+        modality: Words = (),
+        formats: Words = (),
     ) -> Scores | dict[str, Scores]:
-        """Score the rows of a cache, without augmentation.
+        """Score images, without augmentation.
+
+        Segmentations, and images of other modalities than the model's, are left out, and a warning counts them.
 
         Args:
-            cache: One of the model's recipe.
-            rows: A subset; by default all that have pixels.
+            cache: A cache of the model's recipe, or its folder. Or files: paths or bytes, one or a list, whose frames
+                are scored in that order. A folder or an archive is scored in the order of its cache.
+            rows: A subset of a cache; by default all rows that have pixels.
             batch_size: Images in each batch.
-            pool: "series", "study" or "patient", for one line of scores for each.
+            pool: "series", "study" or "patient", for one line of scores for each. Unlike modalities are never pooled.
             reduce: How scores are pooled: "mean" or "max".
+            modality: Leave out all but these, such as "CR,DX".
+            formats: For files: formats to read besides DICOM, such as "png".
 
         Returns:
-            An array (rows, names); or with `pool`, a dict from each UID or ID to an array (names,).
+            An array (images, names), with NaN for those that were left out. With `pool`, a dict from each UID or ID to
+            an array (names,).
         """
-        cache = as_cache(cache)
-        self.check_cache(cache)
-        rows = cache.rows if rows is None else cache.check_rows(rows)
-        groups = None if pool is None else pooling.groups_of(cache, rows, pool)
-        reduction = pooling.reduction(reduce)
+        if pool is not None:  # a wrong word is told before a long ingest
+            pooling.columns_of(pool)
+        pooling.reduction(reduce)
+        with inputs.opened(cache, self.recipe, formats=formats, progress=False) as (images, ingested):
+            self.check_cache(images)
+            if ingested and rows is not None:
+                raise SettingError("rows are those of a cache. For files, give only the ones to be scored.")
+            rows = inputs.rows_in_order(images, ingested) if ingested else images.rows if rows is None else rows
+            rows = images.check_rows(rows)
+            if rows.ndim != 1:
+                raise SettingError(f"rows must be a flat list, not of shape {rows.shape}.")
+            chosen, left_out = inputs.choose(images, rows, self.modalities, Selection.parse(modality=modality))
+            account = inputs.describe_left_out(left_out, self.modalities) if left_out else ""
+            if not chosen.any():
+                raise DicomprepError(f"There is no image to predict on. {account}".strip())
+            if left_out.keys() - {inputs.FILTERED}:
+                warnings.warn(account if pool else f"{account} Their scores are NaN.", stacklevel=2)
+            if pool is not None:
+                scored = np.unique(rows[chosen]) if ingested else rows[chosen]
+                return pooling.pool_by_name(images, scored, self._scores(images, scored, batch_size), pool, reduce)
+            scores = np.full((len(rows), len(self.names)), np.nan, np.float32)
+            scores[chosen] = self._scores(images, rows[chosen], batch_size)
+            return scores
+
+    def _scores(self, cache: Cache, rows: NDArray[np.int64], batch_size: int) -> Scores:
         logits = torch.cat([out for _, out in outputs(self.model, self.transform, cache, rows, batch_size)])
         logits = logits.reshape(len(logits), -1)
-        scores = {"classes": logits.softmax(1), "multilabel": logits.sigmoid(), "numbers": logits}[self.kind].numpy()
-        return (
-            scores if groups is None else {name: reduction(scores[places], axis=0) for name, places in groups.items()}
-        )
+        return {"classes": logits.softmax(1), "multilabel": logits.sigmoid(), "numbers": logits}[self.kind].numpy()
 
     def check_cache(self, cache: Cache) -> None:
         """Raise unless a cache has the model's recipe."""
@@ -228,6 +277,16 @@ class Classifier(nn.Module):
                 f"{cache.path} was made with another recipe than the model's: "
                 f"{differences(cache.recipe, self.recipe)}. Predict from the DICOM files instead."
             )
+
+
+def _parse_modalities(given: Words | None, cache: Cache | None) -> list[str] | None:
+    """The modalities that a model is for, or None if nothing tells."""
+    if given is not None:
+        if not words(given):
+            raise SettingError("modalities must name at least one, such as 'CR,DX'.")
+        return sorted({word.upper() for word in words(given)})
+    found = set() if cache is None else set(inputs.modalities_of(cache, cache.rows)) - {inputs.SEGMENTATION}
+    return sorted(found) if found - {inputs.UNKNOWN} else None
 
 
 def outputs(
@@ -241,7 +300,7 @@ def outputs(
     try:
         for batch in Loader(cache, batch_size, transform=transform, device=weight.device, rows=rows, world_size=1):
             with torch.no_grad():
-                out = model(batch.images).float().cpu()
+                out = as_tensor(model(batch.images)).float().cpu()
             yield batch.rows.numpy(), out
     finally:
         for module, training in modes:

@@ -15,7 +15,8 @@ from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.models.architectures import set_channels
+from dicomprep.models import hugging_face
+from dicomprep.models.architectures import set_channels, unwrapped
 from dicomprep.models.checkpoints import is_checkpoint
 from dicomprep.models.classifier import Classifier, outputs
 from dicomprep.models.networks import load_network
@@ -37,6 +38,9 @@ class Features(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if hasattr(self.model, "forward_head"):  # timm's
             return self.model.forward_head(self.model.forward_features(images), pre_logits=True)  # type: ignore[operator]
+        inner = unwrapped(self.model)
+        if hugging_face.is_transformers(inner) and not hugging_face.has_head(type(inner).__name__):
+            return hugging_face.as_tensor(inner(images))
         last: list[Tensor] = []
 
         def remember(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -58,6 +62,12 @@ def _pretrained(cache: Cache, weights: PathLike) -> tuple[nn.Module, BatchTransf
     """Planes are resized to the input size of the weights' config. Only the usual ResNets see them as they are."""
     model = load_network(weights)
     about = getattr(model, "pretrained_cfg", {})
+    is_bare_file = isinstance(model, ResNet) and Path(weights).expanduser().is_file()  # and so made for ImageNet
+    if "mean" not in about and not is_bare_file:
+        raise DicomprepError(
+            f"The config of {weights} doesn't give the mean and std of its input. Put its config files "
+            "beside the weights, or save it with its transform in a dp.Classifier."
+        )
     size = tuple(about.get("input_size", ())[1:]) or None
     if isinstance(model, ResNet) and size == (224, 224):
         size = None

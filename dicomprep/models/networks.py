@@ -1,14 +1,16 @@
 """`dp.load_network`: pretrained weights in the network that they were trained in."""
 
+import inspect
 import os
 import re
 
 from torch import nn
 
+from dicomprep.batches.statistics import processor_statistics
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, cause, whole
-from dicomprep.models import plain
-from dicomprep.models.architectures import Architecture, set_channels
+from dicomprep.models import hugging_face, plain
+from dicomprep.models.architectures import Architecture, set_channels, unwrapped
 from dicomprep.models.weights import Config, State, fetch
 
 #: Options of transformers' ResNet that change the network but not its weights, with their usual values.
@@ -22,9 +24,9 @@ def load_network(weights: PathLike, outputs: int | None = None, channels: int | 
     has one, and `BatchTransform.from_stats` reads that.
 
     Args:
-        weights: A name of torchvision's, such as "densenet121"; a timm network or a ResNet on the Hugging Face hub, or
-            a folder with its files; or a file with a plain ResNet's weights. timm's networks need the extra `timm`,
-            except for plain ResNets.
+        weights: A name of torchvision's, such as "densenet121"; a model of timm or of transformers on the Hugging Face
+            hub, or a folder with its files; or a file with a plain ResNet's weights. All but plain ResNets need the
+            extra `timm` or `transformers`.
         outputs: Replace the last layer by a fresh one of this many outputs.
         channels: Adapt the first layer to this many input channels. An image repeated in all of them gives what it
             gave in three.
@@ -34,43 +36,58 @@ def load_network(weights: PathLike, outputs: int | None = None, channels: int | 
         >>> transform = dp.BatchTransform.from_stats(model)
     """
     outputs = None if outputs is None else whole("outputs", outputs)
-    state, config = fetch(os.fspath(weights))
-    name = config.get("architecture") or config.get("torchvision")
-    if name is None or (
-        name in plain.ARCHITECTURES and not config.get("model_args") and config.get("global_pool", "avg") == "avg"
-    ):
-        model = _plain_resnet(state, config, outputs, weights)
-    else:
-        try:
-            model = (
-                _from_timm(state, config, outputs)
-                if "architecture" in config
-                else _from_torchvision(state, config, outputs)
-            )
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise DicomprepError(
-                f"{weights} doesn't hold the weights of its network, {name}: {cause(error)}."
-            ) from error
+    state, config, processor = fetch(os.fspath(weights))
+    name = config.get("architecture") or config.get("torchvision") or config.get("model_type")
+    try:
+        if _is_plain_resnet(state, config):
+            model = _plain_resnet(state, outputs, weights)
+        elif "architecture" in config:
+            model = _from_timm(state, config, outputs)
+        elif "torchvision" in config:
+            model = _from_torchvision(state, config, outputs)
+        else:
+            model = hugging_face.from_state(state, config, outputs)
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        raise DicomprepError(f"{weights} doesn't hold the weights of its network, {name}: {cause(error)}.") from error
     if channels is not None:
         set_channels(model, whole("channels", channels))
-    if about := _input_of(config):
+    if about := _input_of_processor(processor, model) if processor else _input_of(config):
         vars(model)["pretrained_cfg"] = getattr(model, "pretrained_cfg", {}) | about
     return model.eval()
 
 
+def _is_plain_resnet(state: State, config: Config) -> bool:
+    """Whether the network is one of torchvision's ResNets, which needs no extra. Weights without a config must be."""
+    if name := config.get("architecture") or config.get("torchvision"):
+        return (
+            name in plain.ARCHITECTURES and not config.get("model_args") and config.get("global_pool", "avg") == "avg"
+        )
+    if config.get("model_type") == "resnet":
+        usual = all(config.get(option, value) == value for option, value in _PLAIN_IN_TRANSFORMERS.items())
+        return usual and "classifier.1.weight" in state and plain.depth_of(state) is not None
+    return "model_type" not in config
+
+
 def _input_of(config: Config) -> Config:
-    if "image_mean" not in config:
-        about = config.get("pretrained_cfg", config)
-        return {key: about[key] for key in ("mean", "std", "input_size") if key in about}
-    size = config.get("size", 224)
-    side = next(iter(size.values())) if isinstance(size, dict) else size
-    return {"mean": config["image_mean"], "std": config["image_std"], "input_size": [3, side, side]}
+    about = config.get("pretrained_cfg", config)
+    return {key: about[key] for key in ("mean", "std", "input_size") if key in about}
 
 
-def _plain_resnet(state: State, config: Config, outputs: int | None, origin: object) -> nn.Module:
-    for option, usual in _PLAIN_IN_TRANSFORMERS.items():
-        if config.get(option, usual) != usual:
-            raise DicomprepError(f"{origin} is no plain ResNet: its config has {option} = {config[option]!r}.")
+def _input_of_processor(processor: Config, model: nn.Module) -> Config:
+    """What a Hugging Face image processor does, in timm's words."""
+    about: Config = {}
+    if statistics := processor_statistics(processor):
+        about["mean"], about["std"] = statistics
+    if size := (processor.get("do_center_crop") and processor.get("crop_size")) or processor.get("size"):
+        sides = size if isinstance(size, dict) else {"shortest_edge": size}
+        side = next(iter(sides.values()))
+        about["input_size"] = [3, sides.get("height", side), sides.get("width", side)]
+        # Models that learnt a position for each patch offer to interpolate those, and take no other size by default.
+        about["fixed_input_size"] = "interpolate_pos_encoding" in inspect.signature(unwrapped(model).forward).parameters
+    return about
+
+
+def _plain_resnet(state: State, outputs: int | None, origin: object) -> nn.Module:
     model = plain.from_state(state, origin)
     if outputs is not None:
         model.fc = nn.Linear(model.fc.in_features, outputs)
@@ -87,6 +104,8 @@ def _from_timm(state: State, config: Config, outputs: int | None) -> nn.Module:
         options["global_pool"] = config["global_pool"]
     architecture = Architecture("timm", config["architecture"], options, channels)
     model = architecture.with_state(state, config.get("num_classes", about.get("num_classes", 1000)))
+    for name in ("mean", "std"):  # timm has filled in those of the architecture's default weights
+        vars(model)["pretrained_cfg"].pop(name, None)
     if outputs is not None:
         model.reset_classifier(outputs)  # type: ignore[operator]
     return model

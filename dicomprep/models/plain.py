@@ -13,19 +13,24 @@ _DEPTHS = {(2, False): 18, (6, False): 34, (6, True): 50, (23, True): 101, (36, 
 ARCHITECTURES = [f"resnet{depth}" for depth in _DEPTHS.values()]
 
 
+def depth_of(state: State) -> int | None:
+    """The depth of the ResNet that these weights would belong to, or None if there is no such one."""
+    names = set(map(_torchvision_name, state))
+    blocks = {name.split(".")[1] for name in names if name.startswith("layer3.")}
+    return _DEPTHS.get((len(blocks), "layer1.0.conv3.weight" in names))
+
+
 def from_state(state: State, origin: object) -> models.ResNet:
     """The ResNet that these weights belong to. Its depth, input channels and outputs follow from them."""
     state = {_torchvision_name(name): tensor for name, tensor in state.items()}
-    blocks = {name.split(".")[1] for name in state if name.startswith("layer3.")}
     try:
-        depth = _DEPTHS[len(blocks), "layer1.0.conv3.weight" in state]
         with torch.device("meta"):  # no random weights are drawn, only to be replaced
-            model = models.get_model(f"resnet{depth}", num_classes=len(state["fc.weight"]))
+            model = models.get_model(f"resnet{depth_of(state)}", num_classes=len(state["fc.weight"]))
             model.conv1 = torch.nn.Conv2d(state["conv1.weight"].shape[1], 64, 7, stride=2, padding=3, bias=False)
         model.to_empty(device="cpu")
         counters = {name: torch.tensor(0) for name in model.state_dict() if name.endswith("num_batches_tracked")}
         model.load_state_dict(counters | state)
-    except (LookupError, RuntimeError) as error:
+    except (LookupError, RuntimeError, ValueError) as error:
         raise DicomprepError(
             f"{origin} doesn't hold the weights of a plain ResNet-18, -34, -50, -101 or -152."
         ) from error

@@ -1,64 +1,81 @@
 """Scores as a table, for a cache or for files that are ingested on the way."""
 
+import hashlib
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from dicomprep.cache import manifest
+import numpy as np
+from numpy.typing import NDArray
+
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
-from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.models import pooling
+from dicomprep.errors import DicomprepError
+from dicomprep.models import inputs, pooling
 from dicomprep.models.classifier import Classifier, Scores
-from dicomprep.pipeline.ingest import ingest
+from dicomprep.pipeline.selection import Selection, Where, Words
 from dicomprep.text import write_csv
 
-_COLUMNS = ("path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid")
+_COLUMNS = ("path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid", "modality", "row")
+
+
+def name_model(checkpoint: Path) -> Record:
+    """The columns that say which model gave some scores. A name alone would not, since files are overwritten."""
+    with checkpoint.expanduser().open("rb") as file:
+        return {"model": checkpoint.name, "model_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
 def predict(
     classifier: Classifier,
     sources: Sequence[str],
     batch_size: int,
-    on_skip: Callable[[Record], None],
+    note: Callable[[str], None],
     pool: str | None = None,
     reduce: str = "mean",
+    modality: Words = (),
+    where: Where = (),
     **options: Any,
 ) -> list[Record]:
-    """Score a cache, or files. Those take the very way of a training cache, so stacks and ranges come out the same."""
+    """Score a cache or files. `note` is told of what is left out, and `options` go to `ingest`."""
     if pool:  # a wrong word is told before a long ingest
         pooling.columns_of(pool)
         pooling.reduction(reduce)
-
-    def score(cache: Cache) -> list[Record]:
-        return _pooled(classifier, cache, batch_size, pool, reduce) if pool else _records(classifier, cache, batch_size)
-
-    if any(manifest.is_cache(Path(source)) for source in sources):
-        if len(sources) > 1:
-            raise SettingError("Give either one cache, or DICOM sources.")
-        return score(Cache(sources[0]))
-    with tempfile.TemporaryDirectory() as folder:
-        ingest(sources, folder, classifier.recipe, **options)
-        cache = Cache(folder)
-        for skip in cache.skipped.to_pylist():
-            if skip["reason"] not in ("duplicate", "litter"):
-                on_skip(skip)
-        if not len(cache):
+    with inputs.opened(sources, classifier.recipe, modality=modality, where=where, **options) as (cache, ingested):
+        classifier.check_cache(cache)
+        selection = Selection() if ingested else Selection.parse(modality=modality, where=where)
+        chosen, left_out = inputs.choose(cache, cache.rows, classifier.modalities, selection)
+        for skip in cache.skipped.to_pylist() if ingested else ():
+            if skip["reason"] == "filtered":
+                left_out[inputs.FILTERED] += 1
+            elif skip["reason"] not in ("duplicate", "litter"):
+                note(f"Skipped {skip['path']}: {skip['detail']}")
+        if left_out:
+            note(inputs.describe_left_out(left_out, classifier.modalities))
+        rows = cache.rows[chosen]
+        if not rows.size:
             raise DicomprepError("The sources hold no image to predict on.")
-        return score(cache)
+        scores = classifier.predict(cache, rows, batch_size)
+        if pool:
+            return _pooled(classifier, cache, rows, scores, pool, reduce)
+        records = _records(classifier, cache, rows, scores)
+        return [record | {"row": None} for record in records] if ingested else records
 
 
-def _pooled(classifier: Classifier, cache: Cache, batch_size: int, pool: str, reduce: str) -> list[Record]:
-    scores = classifier.predict(cache, batch_size=batch_size, pool=pool, reduce=reduce)
-    index = cache.columns(*pooling.columns_of(pool)).take(cache.rows).to_pylist()
-    groups = pooling.groups_of(cache, cache.rows, pool)
-    return [
-        index[places[0]] | {"images": len(places)} | _scored(classifier, scores[name])
-        for name, places in groups.items()
-    ]
+def _pooled(
+    classifier: Classifier, cache: Cache, rows: NDArray[np.int64], scores: Scores, pool: str, reduce: str
+) -> list[Record]:
+    """A record for each modality of each series, study or patient."""
+    index = cache.columns(*pooling.columns_of(pool)).take(rows).to_pylist()
+    modalities = inputs.modalities_of(cache, rows)
+    records = []
+    for places in pooling.groups_of(cache, rows, pool).values():
+        pooled = {"modality": ",".join(sorted({modalities[place] for place in places})) or None, "images": len(places)}
+        records.append(
+            index[places[0]] | pooled | _scored(classifier, pooling.reduction(reduce)(scores[places], axis=0))
+        )
+    return records
 
 
 def _scored(classifier: Classifier, values: Scores) -> Record:
@@ -66,25 +83,21 @@ def _scored(classifier: Classifier, values: Scores) -> Record:
     return record | {"scores": {name: float(str(value)) for name, value in zip(classifier.names, values, strict=True)}}
 
 
-def _records(classifier: Classifier, cache: Cache, batch_size: int) -> list[Record]:
-    """A record for each frame. A dropped copy gets the scores of the image that was kept."""
-    scores = classifier.predict(cache, batch_size=batch_size)
+def _records(classifier: Classifier, cache: Cache, rows: NDArray[np.int64], scores: Scores) -> list[Record]:
+    """A record for each frame. A dropped copy gets the row and the scores of the image that was kept."""
     index = cache.columns("source", *_COLUMNS).to_pylist()
     copies = defaultdict(list)
     roots = cache.sources
     for skip in cache.skipped.to_pylist():
         if (row := skip["duplicate_of"]) is not None:
-            copies[index[row]["source"], index[row]["path"]].append(
-                {"source": roots[skip["source"]], "path": skip["path"]}
-            )
+            copy = {"source": roots[skip["source"]], "path": skip["path"]}
+            copies[index[row]["source"], index[row]["path"]].append(copy)
     records = []
-    for row, values in zip(cache.rows.tolist(), scores, strict=True):
+    for row, values in zip(rows.tolist(), scores, strict=True):
         record = {"source": roots[index[row]["source"]]} | {name: index[row][name] for name in _COLUMNS}
         record |= _scored(classifier, values)
-        records += [
-            record,
-            *(record | place for place in copies.get((index[row]["source"], record["path"]), ())),
-        ]
+        records.append(record)
+        records += [record | copy for copy in copies.get((index[row]["source"], record["path"]), ())]
     return records
 
 

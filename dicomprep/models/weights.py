@@ -2,8 +2,8 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,15 +15,18 @@ from dicomprep.errors import DicomprepError, SettingError, cause, suggest
 
 DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
 _FILE = "model.safetensors"
+_CONFIG = "config.json"
+_PROCESSOR = "preprocessor_config.json"
 
 State = Mapping[str, torch.Tensor]
-#: A config.json of timm or of transformers, with the preprocessor's config merged in.
+#: A config.json of timm or of transformers.
 Config = dict[str, Any]
 
 
 class Weights(NamedTuple):
     state: State
     config: Config
+    processor: Config = {}  #: the preprocessor_config.json of transformers
 
 
 def torchvision_names() -> list[str]:
@@ -47,7 +50,7 @@ def fetch(name: str) -> Weights:
         )
     try:
         if path.is_file():
-            return Weights(_read(path), _config_beside(path))
+            return Weights(_read(path), *(_config_beside(path, file) for file in (_CONFIG, _PROCESSOR)))
         if name in torchvision_names():
             chosen = models.get_model_weights(name)["DEFAULT"]
             steps = chosen.transforms()
@@ -55,7 +58,9 @@ def fetch(name: str) -> Weights:
             return Weights(
                 chosen.get_state_dict(progress=False, weights_only=True), {"torchvision": name, "pretrained_cfg": about}
             )
-        return Weights(load_file(_download(name, _FILE)), _hub_config(name))
+        state = load_file(_download(name, _FILE))
+        config = _hub_config(name)
+        return Weights(state, config, _hub_json(name, _PROCESSOR) if "model_type" in config else {})
     except Exception as error:  # the hub, the network and both formats each have their own
         raise DicomprepError(
             f"Can't get the weights {name}: {cause(error)[:200]}. Check the name and the network, or give a local "
@@ -71,10 +76,9 @@ def _read(path: Path) -> State:
     return dict(state.get("state_dict", state))
 
 
-def _config_beside(path: Path) -> Config:
-    files = [path.with_name(name) for name in ("preprocessor_config.json", "config.json")]
-    own = [file for file in files if file.is_file() and path.name in (_FILE, "pytorch_model.bin")]
-    return {key: value for file in own for key, value in json.loads(file.read_bytes()).items()}
+def _config_beside(path: Path, name: str) -> Config:
+    file = path.with_name(name)
+    return json.loads(file.read_bytes()) if path.name in (_FILE, "pytorch_model.bin") and file.is_file() else {}
 
 
 def _download(name: str, file: str) -> str:
@@ -84,17 +88,32 @@ def _download(name: str, file: str) -> str:
     return cached if isinstance(cached, str) else hf_hub_download(name, file)
 
 
-def _hub_config(name: str) -> Config:
-    """Weights that were downloaded without their config still load offline. timm's names tell their networks."""
-    config: Config = {}
+def _hub_json(name: str, file: str) -> Config:
+    """A config on the hub; empty if the model has none. Raises `OSError` if that can't be found out."""
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
     try:
-        config = json.loads(Path(_download(name, "config.json")).read_bytes())
-        if "model_type" in config:
-            config = json.loads(Path(_download(name, "preprocessor_config.json")).read_bytes()) | config
-    except OSError as error:
-        if name.startswith("timm/") and not config:
-            return {"architecture": name.removeprefix("timm/").partition(".")[0]}
-        warnings.warn(
-            f"The config of {name} can't be had ({cause(error)[:100]}), so the usual one is assumed.", stacklevel=5
-        )
-    return config
+        return json.loads(Path(_download(name, file)).read_bytes())
+    except (LocalEntryNotFoundError, ConnectionError) as error:
+        raise OSError(f"its {file} is neither in the hub's cache nor to be downloaded") from error
+    except EntryNotFoundError:
+        return {}
+
+
+def _hub_config(name: str) -> Config:
+    """timm's weights load offline without their config, since timm has a table of them."""
+    try:
+        return _hub_json(name, _CONFIG)
+    except OSError:
+        if not name.startswith("timm/"):
+            raise
+        tagged = name.removeprefix("timm/")
+        config: Config = {"architecture": tagged.partition(".")[0]}
+        if not find_spec("timm"):  # a plain ResNet loads all the same, with no word on its input
+            return config
+        import timm
+
+        known = "." in tagged and timm.is_model_pretrained(tagged) and timm.get_pretrained_cfg(tagged)
+        if not known:
+            raise
+        return config | {"pretrained_cfg": known.to_dict()}

@@ -11,12 +11,29 @@ from dicomprep.errors import SettingError, Skip, one_of
 from dicomprep.readers.sniff import FORMATS
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from dicomprep.cache.reader import Cache
     from dicomprep.readers.image import Image
 
 Words = str | Iterable[str]
 Where = Words | Mapping[str, object]
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ALIASES = {"jpg": "jpeg", "tif": "tiff", "nii": "nifti", "mha": "metaimage", "mhd": "metaimage"}
+#: The attributes that every index has a column for.
+_COLUMNS = {
+    "PatientID": "patient_id",
+    "StudyInstanceUID": "study_uid",
+    "SeriesInstanceUID": "series_uid",
+    "SOPInstanceUID": "sop_uid",
+    "FrameOfReferenceUID": "frame_of_reference_uid",
+    "InstanceNumber": "instance_number",
+    "Modality": "modality",
+    "BodyPartExamined": "body_part",
+    "ViewPosition": "view_position",
+    "SliceThickness": "slice_thickness",
+}
 
 
 class Condition(NamedTuple):
@@ -65,6 +82,23 @@ class Selection(NamedTuple):
                 raise Skip("filtered", f"{condition.keyword} is {repr(value[:80]) if value else 'missing'}")
         if not self.localizers and image.is_localizer():
             raise Skip("filtered", "a localizer")
+
+    def holds_for(self, cache: "Cache", rows: "NDArray[np.int64]") -> "NDArray[np.bool_]":
+        """Which of some rows of a cache meet the conditions. Raises if its index lacks an attribute."""
+        import numpy as np
+
+        columns = _COLUMNS | {tag: tag for tag in cache.snapshot.manifest.tags}
+        holds = np.ones(len(rows), bool)
+        for condition in self.conditions:
+            if condition.keyword not in columns:
+                raise SettingError(
+                    f"The index of {cache.path} has no {condition.keyword}. Add it by running its ingest again with "
+                    f"--tag {condition.keyword}."
+                )
+            values = cache.columns(columns[condition.keyword])[0].take(rows).to_pylist()
+            verdicts = {value: condition.holds(None if value is None else str(value)) for value in set(values)}
+            holds &= np.array([verdicts[value] for value in values], bool)
+        return holds
 
 
 def words(given: Words | None) -> list[str]:

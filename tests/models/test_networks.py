@@ -1,5 +1,6 @@
 """Any network: loading it from the hub, saving it in a checkpoint, and exporting it."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -120,10 +121,6 @@ def test_any_of_torchvisions_by_name(tmp_path, monkeypatch):
     assert dp.load_network("mobilenet_v3_small", 3)(x).shape == (1, 3)
 
 
-def test_statistics_of_hugging_face():
-    assert dp.BatchTransform.from_stats({"image_mean": [0.5] * 3, "image_std": [0.25] * 3}).std == (0.25,) * 3
-
-
 def test_pooling(hu):
     classifier = dp.Classifier(mine["build"](), hu.recipe, dp.BatchTransform(windows=["bone"]), "ab", "multilabel")
     scores, uids = classifier.predict(hu), np.array(column(hu, "series_uid"))
@@ -147,3 +144,36 @@ def test_one_onnx_file_takes_integer_planes(hu, tmp_path):
     assert logits == pytest.approx(classifier.predict(hu), abs=1e-5) and transform.training
     assert json.loads(session.get_modelmeta().custom_metadata_map["dicomprep"])["names"] == ["a", "b"]
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def hub_cache(folder, monkeypatch, name, state, **configs):
+    """Go offline, with only these files of one model in the hub's cache."""
+    snapshot = folder / f"models--{name.replace('/', '--')}" / "snapshots" / ("0" * 40)
+    write(snapshot.parent.with_name("refs") / "main", b"0" * 40)
+    snapshot.mkdir(parents=True)
+    save_file(state, snapshot / "model.safetensors")
+    for stem, config in configs.items():
+        write(snapshot / f"{stem}.json", json.dumps(config).encode())
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def test_without_its_config_a_network_goes_by_timms_table_or_is_refused(tmp_path, monkeypatch):
+    name = "timm/mobilenetv3_small_050.lamb_in1k"
+    table = timm.get_pretrained_cfg(name.removeprefix("timm/"))
+    monkeypatch.setattr(
+        timm, "get_pretrained_cfg", lambda _: dataclasses.replace(table, mean=(0.5,) * 3, std=(0.5,) * 3)
+    )
+    state = timm.create_model("mobilenetv3_small_050").state_dict()
+    hub_cache(tmp_path, monkeypatch, name, state)
+    transform = dp.BatchTransform.from_stats(dp.load_network(name))
+    assert transform.mean == transform.std == (0.5,) * 3
+    resnet = torchvision.models.resnet18().state_dict()
+    for name, configs in [
+        ("timm/resnet18.unheard_of", {}),
+        ("someone/net", {}),
+        ("someone/other", {"config": {"model_type": "resnet"}}),
+    ]:
+        hub_cache(tmp_path, monkeypatch, name, resnet, **configs)
+        with pytest.raises(dp.DicomprepError, match="config.json is neither"):
+            dp.load_network(name)

@@ -1,0 +1,119 @@
+"""The image models of Hugging Face's transformers, as networks that take a batch of images and give a tensor."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from dicomprep.errors import DicomprepError
+from dicomprep.models.weights import Config, State
+
+_HEAD = "classifier."
+_POOLER = "pooler."
+
+
+class TransformersNetwork(nn.Module):
+    """A transformers model, which is its `model`. It gives logits; or without a head, one feature vector an image."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return as_tensor(self.model(images))
+
+
+def as_tensor(output: Any) -> Any:
+    """The logits in a transformers model's output, or else its pooled features. Other outputs pass through."""
+    if getattr(output, "logits", None) is not None:
+        return output.logits
+    if getattr(output, "pooler_output", None) is not None:
+        return output.pooler_output.flatten(1)
+    if hasattr(output, "last_hidden_state"):
+        return output.last_hidden_state[:, 0]  # the class token
+    return output
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return type(model).__module__.startswith("transformers.")
+
+
+def has_head(class_name: str) -> bool:
+    return "ForImageClassification" in class_name
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[ModuleType]:
+    """The library, without its progress bars and its reports on weights, which are checked here."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise DicomprepError(
+            "This network needs transformers. Install dicomprep with its transformers extra."
+        ) from error
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def from_state(state: State, config: Config, outputs: int | None = None) -> TransformersNetwork:
+    """The model that a config.json names, with its weights; with `outputs`, under a fresh head of so many.
+
+    Only classes that come with the library are built, so no code is fetched.
+    """
+    settings = {key: value for key, value in config.items() if not key.startswith(("_", "auto_map", "attn_impl"))}
+    with _quiet_transformers() as transformers:
+        built = transformers.AutoConfig.for_model(**settings)
+        if outputs is not None:
+            built.num_labels = outputs
+            state = {name: tensor for name, tensor in state.items() if not name.startswith(_HEAD)}
+        kind = _model_class(transformers, built, outputs is not None)
+        model, report = kind.from_pretrained(None, config=built, state_dict=dict(state), output_loading_info=True)
+    missing = {name for name in report["missing_keys"] if outputs is None or not name.startswith(_HEAD)}
+    if missing and all(name.startswith(_POOLER) for name in missing):  # it was never trained
+        model.pooler = None
+    elif missing:
+        raise ValueError(f"it lacks {min(missing)}")
+    return TransformersNetwork(model.float()).eval()
+
+
+def _model_class(transformers: ModuleType, config: Any, new_head: bool) -> Any:
+    classifiers = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    name = (config.architectures or [""])[0]
+    if type(config) in classifiers:
+        if has_head(name) and not new_head:
+            return getattr(transformers, name)
+        kind = (classifiers if new_head else transformers.MODEL_MAPPING)[type(config)]
+        kind = kind[0] if isinstance(kind, tuple) else kind
+        if kind.main_input_name == "pixel_values":
+            return kind
+    raise ValueError("it is no model that takes images alone and gives classes or features")
+
+
+def config_of(model: Any) -> Config:
+    """The config that builds a model again, without the path that it came from."""
+    config = json.loads(model.config.to_json_string(use_diff=False)) | {"architectures": [type(model).__name__]}
+    return {key: value for key, value in config.items() if not key.startswith("_")}
+
+
+def published_state(model: Any) -> dict[str, Tensor]:
+    """A model's weights under the names that they have on the hub. Those in memory change between library versions."""
+    with _quiet_transformers(), tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        parts = [load_file(path) for path in Path(folder).glob("*.safetensors")]
+        return {name: torch.clone(tensor) for part in parts for name, tensor in part.items()}

@@ -1,0 +1,125 @@
+"""What a classifier scores: the rows of a cache, or of files that are ingested on the way, that it is meant for."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dicomprep.cache import manifest
+from dicomprep.cache.reader import Cache
+from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.glossary import FAILURES
+from dicomprep.pipeline.selection import Selection
+from dicomprep.recipe import Recipe
+from dicomprep.text import commonest, count, printable
+
+File = PathLike | bytes
+#: A cache or its folder; or one or several of what `ingest` takes, and of files' bytes.
+Images = Cache | File | Iterable[File]
+
+UNKNOWN = ""  #: the modality of a file that names none, such as a PNG
+SEGMENTATION = "SEG"
+FILTERED = "by the filters"
+
+
+class Opened(NamedTuple):
+    cache: Cache
+    sources: list[str] | None  #: what was ingested into it, if it is a temporary one
+
+
+@contextmanager
+def opened(images: Images, recipe: Recipe, **options: Any) -> Iterator[Opened]:
+    """A cache of some images. Files take the very way of a training cache, so stacks and ranges come out the same."""
+    if isinstance(images, Cache):
+        yield Opened(images, None)
+        return
+    given = _as_list(images)
+    if any(isinstance(one, str) and manifest.is_cache(Path(one).expanduser()) for one in given):
+        if len(given) > 1:
+            raise SettingError("Give either one cache, or DICOM sources.")
+        yield Opened(Cache(str(given[0])), None)
+        return
+    from dicomprep.pipeline.ingest import ingest  # only now, since scoring a cache needs no decoder
+
+    with tempfile.TemporaryDirectory() as name:
+        sources = []
+        for number, one in enumerate(given):
+            if isinstance(one, bytes):
+                Path(name, f"bytes-{number}").write_bytes(one)
+            sources.append(one if isinstance(one, str) else os.path.join(name, f"bytes-{number}"))
+        ingest(sources, Path(name, "cache"), recipe, **options)
+        yield Opened(Cache(Path(name, "cache")), sources)
+
+
+def _as_list(images: object) -> list[str | bytes]:
+    is_one = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | np.ndarray)
+    given: list[str | bytes] = []
+    for one in images if isinstance(images, Iterable) and not is_one else [images]:
+        if not isinstance(one, str | os.PathLike | bytes | bytearray | memoryview):
+            raise SettingError(
+                f"predict takes a cache, paths or files' bytes, not {type(one).__name__}. Planes go to `forward`."
+            )
+        given.append(os.fspath(one) if isinstance(one, str | os.PathLike) else bytes(one))
+    return given
+
+
+def rows_in_order(cache: Cache, sources: list[str]) -> NDArray[np.int64]:
+    """The rows of a temporary cache. If each source is one file, they are in that order, and copies repeat them."""
+    roots = cache.sources
+    files = cache.snapshot.files.select(["source", "path", "reason", "detail", "rows", "duplicate_of"]).to_pylist()
+    by_path = {os.path.join(roots[file["source"]], file["path"]): file for file in files}
+    by_first_row = {file["rows"][0]: file["rows"] for file in files if file["rows"]}
+    rows = []
+    for source in sources:
+        folder, name = os.path.split(os.path.expanduser(source))
+        file = by_path.get(source) or by_path.get(os.path.join(os.path.realpath(folder), name))
+        if file is None or file["reason"] == "archive":
+            return _all_rows(cache)
+        if file["reason"] not in (None, "duplicate"):
+            raise DicomprepError(printable(f"Can't predict on {file['path']}: {file['detail'].splitlines()[0]}."))
+        rows += file["rows"] or by_first_row[file["duplicate_of"]]
+    return np.array(rows, np.int64)
+
+
+def _all_rows(cache: Cache) -> NDArray[np.int64]:
+    """An array of scores can't name a file that is missing from it, so that is an error."""
+    for skip in cache.skipped.to_pylist():
+        if skip["reason"] in FAILURES:
+            raise DicomprepError(
+                printable(f"Can't predict on {skip['path']}: {skip['detail'].splitlines()[0]}. ")
+                + "To score the others, ingest them, or use `dicomprep predict`."
+            )
+    return cache.rows
+
+
+def modalities_of(cache: Cache, rows: NDArray[np.int64]) -> list[str]:
+    """The modality of each of some rows."""
+    return [(name or UNKNOWN).upper() for name in cache.columns("modality")[0].take(rows).to_pylist()]
+
+
+def choose(
+    cache: Cache, rows: NDArray[np.int64], modalities: Collection[str] | None, selection: Selection
+) -> tuple[NDArray[np.bool_], Counter[str]]:
+    """Which of some rows are to be scored; and how many are left out, by modality or as `FILTERED`.
+
+    `modalities` are those that the model is for, or None if that isn't known.
+    """
+    chosen = selection.holds_for(cache, rows)
+    left_out = Counter({FILTERED: int((~chosen).sum())})
+    for place, modality in enumerate(modalities_of(cache, rows)):
+        if chosen[place] and (modality == SEGMENTATION or (modalities is not None and modality not in modalities)):
+            chosen[place] = False
+            left_out[modality or "no modality"] += 1
+    return chosen, +left_out
+
+
+def describe_left_out(left_out: Counter[str], modalities: Collection[str] | None) -> str:
+    meant = f" The model is for {', '.join(name or 'no modality' for name in modalities)}." if modalities else ""
+    return printable(f"Left out {count(left_out.total(), 'image')}: {commonest(left_out)}.{meant}")
