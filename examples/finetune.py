@@ -49,7 +49,7 @@ def main() -> None:
     # After few steps, batch normalisation's running statistics are still mostly ImageNet's.
     torch.optim.swa_utils.update_bn(loader, model)
 
-    classifier = dp.Classifier(model, cache.recipe, transform, labels.names)
+    classifier = dp.Classifier(model, cache, transform, labels.names)
     right = classifier.predict(cache, test).argmax(axis=1) == labels[test]
     print(f"Accuracy on {len(test)} images of other patients: {right.mean():.0%}")
     classifier.save(args.output)

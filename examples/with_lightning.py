@@ -43,7 +43,7 @@ if __name__ == "__main__":
     train, test = dp.split(cache, (0.75, 0.25), labels=labels)
     model = dp.load_network(args.weights, outputs=len(labels.names)).train()
     transform = dp.BatchTransform(augment=dp.Augment(scale=(0.8, 1), rotate=5, contrast=0.2))
-    classifier = dp.Classifier(model, cache.recipe, transform, labels.names)
+    classifier = dp.Classifier(model, cache, transform, labels.names)
 
     trainer = lightning.Trainer(max_epochs=args.epochs, logger=False, enable_checkpointing=False)
     trainer.fit(

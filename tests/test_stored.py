@@ -22,6 +22,8 @@ V1 = Path(__file__).parent / "stored/v1"
 UNITS = np.arange(64).reshape(8, 8) + np.array([-100, 0, 100])[:, None, None]
 #: Its cache has three slices, 2 mm apart, of 100 * slice + 8 * y + x Hounsfield units in pixels of 1 mm.
 V2 = V1.with_name("v2")
+#: The formats of 0.2.0, on that same cache.
+V3 = V1.with_name("v3")
 
 
 def test_cache(tmp_path):
@@ -191,3 +193,26 @@ def test_agents_whose_cache_has_moved(name, tmp_path, monkeypatch):
     check_agent(
         name, load_agent(AGENTS[name], V2 / f"agent-{name}", moved, envs, replay_buffer=buffer, device="cpu"), envs
     )
+
+
+def test_replay_of_version_2():
+    batch = dp.ReplayBuffer.load(V3 / "views.npz", cache=V2 / "cache").sample(1)
+    assert (dp.to_hu(batch.next_obs[0].numpy()).tolist(), batch.reward.item()) == ([[200, 201], [208, 209]], 2)
+    with pytest.raises(dp.DicomprepError, match="row 0 holds another image"):
+        dp.ReplayBuffer.load(V3 / "views.npz", cache=V1 / "cache")
+
+
+def test_a_checkpoint_of_version_3():
+    """The logits are those that transformers gave for the model before it was saved."""
+    classifier = dp.Classifier.load(V3 / "vit.safetensors")
+    expected = [[-0.428652, 0.011318], [-0.517670, -0.093766], [-0.600028, -0.174834]]
+    assert classifier.modalities == ["CT"] and classifier.predict(V2 / "cache") == pytest.approx(
+        np.array(expected), abs=1e-5
+    )
+
+
+def test_an_agent_whose_stored_views_have_marks():
+    envs = stored_envs("views", V2 / "cache")
+    agent = load_agent(DQN, V3 / "agent", V2 / "cache", envs, replay_buffer=V3 / "buffer", device="cpu")
+    stored = agent.replay_buffer.sample(20).observations.numpy()
+    assert all(obs in envs.observation_space and obs[0] % 1 for obs in stored)
