@@ -4,6 +4,7 @@ import ctypes
 import glob
 import mmap
 import os
+import re
 import sys
 import uuid
 import weakref
@@ -13,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from dicomprep.errors import DicomprepError, cause
+from dicomprep.errors import DicomprepError, SettingError, cause
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,13 +33,20 @@ def bundled(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
+def output_path(path: PathLike) -> Path:
+    """The path of something to write. Raises for a URL, which would become a local folder such as "s3:"."""
+    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)):
+        raise SettingError(f"Can't write to {os.fspath(path).partition(':')[0]}://. Name a local path, and copy that.")
+    return Path(path).expanduser()
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a temporary name with the same suffix; when the block ends, sync it and rename it to `path`.
 
     Temporary files that killed writers left for this path are removed first.
     """
-    path = Path(path)
+    path = output_path(path)
     if path.exists() and not path.is_file():
         raise DicomprepError(f"Can't write {path}: it is a folder or a device. Name a file.")
     name = path.name[-80:]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
+from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, cause, redact
 
 _USUAL = ["utf-8", "windows-1252"]
@@ -72,6 +73,12 @@ def commonest(counts: dict[str, int], most: int = 6) -> str:
     ordered = Counter(counts).most_common()
     more = f", and {len(ordered) - most:,} more" if len(ordered) > most else ""
     return ", ".join(f"{name} ({number:,})" for name, number in ordered[:most]) + more or "none"
+
+
+def write_table(path: PathLike, names: Sequence[str], records: Iterable[Iterable[object]]) -> None:
+    """Write a CSV file, whole or not at all."""
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, names, records)
 
 
 def write_csv(file: IO[str], names: Sequence[str], records: Iterable[Iterable[object]]) -> None:

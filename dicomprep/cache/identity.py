@@ -5,6 +5,7 @@ else about the patient. It stays when a cache is moved, appended to or copied, w
 the image's file is revised or read again. Equal planes, such as blank ones, have equal identities.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -38,3 +39,16 @@ class RowIdentities(NamedTuple):
             return f"it has no row {self.rows.max()}"
         wrong = self.rows[identities(cache, self.rows) != self.identities]
         return f"its row {wrong[0]} holds another image" if wrong.size else None
+
+
+def patients(cache: Cache) -> list[str | None]:
+    """For each row, a name of its patient: the Patient ID, or as in HL7 "ID^^^issuer" where issuers share an ID.
+
+    It is None where the file has no ID, or doesn't say which of those issuers gave it.
+    """
+    pairs = list(zip(*(column.to_pylist() for column in cache.columns("patient_id", "issuer").columns), strict=True))
+    issuers = Counter(patient_id for patient_id, issuer in set(pairs) if issuer)
+    return [
+        patient_id if not patient_id or issuers[patient_id] < 2 else issuer and f"{patient_id}^^^{issuer}"
+        for patient_id, issuer in pairs
+    ]

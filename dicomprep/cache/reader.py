@@ -1,6 +1,6 @@
 """Reading a cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from dicomprep.cache.resampling import Volume
 from dicomprep.cache.schema import NO_SHARD
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stacks import Stack
-from dicomprep.disk import PathLike
+from dicomprep.disk import PathLike, output_path
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
@@ -227,6 +227,25 @@ class Cache:
         solid = self.snapshot.solid(stack.rows)
         on_disk = Cache.locate(self, solid.rows)
         return resampling.resample(solid, on_disk, resampling.parse_spacing(spacing), antialias)
+
+    def spare(self, path: PathLike, others: Iterable[PathLike] = ()) -> Path:
+        """Return the path of a file to write, or raise if that would overwrite a source, or a part of the cache.
+
+        Args:
+            path: Where something is to be written.
+            others: Further files to spare.
+        """
+        path = output_path(path)
+        if is_cache(path.parent) and path.suffix in (".npy", ".parquet", ".json") and path.exists():
+            raise DicomprepError(f"{path} is a part of a cache. Write to another path.")
+        if path.is_file():
+            real = path.resolve()
+            files = self.snapshot.files.select(["source", "path"]).to_pylist()
+            roots = self.sources
+            sources = (Path(roots[file["source"]], file["path"]) for file in files)
+            if any(Path(source).resolve() == real for source in (*sources, *others)):
+                raise DicomprepError(f"{path} is one of the files that are read. Write to another path.")
+        return path
 
     def mean_std(self, rows: ArrayLike | None = None) -> tuple[float, float]:
         """The mean and standard deviation of the pixels, on the scale 0..1, from the index alone.

@@ -70,6 +70,8 @@ INDEX = pa.schema(
         "checksum": pa.uint64(),
         "revision": _INT,
         "first_checksum": pa.uint64(),
+        "issuer": _TEXT,
+        "stack_id": _TEXT,
     }
 )
 

@@ -1,24 +1,17 @@
 """The index as CSV, and planes as PNG. Files are named by row, so no header value can steer a path."""
 
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from PIL import Image
 
 from dicomprep.cache.reader import Cache
-from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError
-from dicomprep.text import write_csv
+from dicomprep.text import write_table
 
 
 def check_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise DicomprepError(f"{folder} is not an empty folder. Name a new one, so that nothing is overwritten.")
-
-
-def write_table(path: Path, names: Sequence[str], records: Iterable[Iterable[object]]) -> None:
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, names, records)
 
 
 def write_index(cache: Cache, path: Path) -> int:

@@ -17,7 +17,7 @@ from dicomprep.export.colours import PALETTE
 from dicomprep.export.files import check_empty
 from dicomprep.labels.keys import without_suffix
 from dicomprep.labels.masks.arrays import as_masks
-from dicomprep.labels.masks.canvas import source_shape
+from dicomprep.labels.masks.catalogue import source_shape
 from dicomprep.space import geometry, patient, raster
 
 _VOLUMES = (".nii", ".nii.gz", ".nrrd")

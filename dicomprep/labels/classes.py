@@ -1,10 +1,10 @@
 """`classes=`: choosing, ordering and merging the names that annotators gave."""
 
+import re
 import unicodedata
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from dicomprep.errors import DicomprepError, SettingError, suggest
+from dicomprep.errors import DicomprepError, SettingError, one_of, suggest
 from dicomprep.text import printable
 
 Name = str | int
@@ -17,31 +17,59 @@ class Classes:
 
     def __init__(self, choice: Choice) -> None:
         self._chosen = None if choice is None else _parse(choice)
+        self.is_chosen = choice is not None
         self._seen: dict[str, None] = {}
         self._found: set[str] = set()
 
-    def of(self, name: str, *aliases: str) -> list[str]:
-        """The classes of a structure. Under a choice it also answers to its aliases, and case doesn't count."""
+    def wants(self, *spellings: str) -> bool:
+        """Whether a structure with these names belongs to any class."""
+        return self._chosen is None or any(members & set(map(_plain, spellings)) for members in self._chosen.values())
+
+    def members(self, name: str, *aliases: str) -> list[tuple[str, str]]:
+        """The classes of a structure, each with the name under which it belongs to that.
+
+        Under a choice it also answers to its aliases, and case doesn't count.
+        """
         self._seen[name] = None
         if self._chosen is None:
-            return [name]
-        own = {_plain(spelling) for spelling in (name, *aliases)}
-        classes = [title for title, members in self._chosen.items() if own & members]
-        self._found.update(classes)
-        return classes
+            return [(name, name)]
+        own = [_plain(spelling) for spelling in (name, *aliases)]
+        found = {title: one for one in own[::-1] for title, members in self._chosen.items() if one in members}
+        self._found.update(found)
+        return list(found.items())
 
-    def names(self, origin: object) -> list[str]:
-        """The classes in their order: as chosen; or else as they came, unless all are numbers."""
+    def of(self, name: str) -> list[str]:
+        """The classes of a structure."""
+        return [title for title, _ in self.members(name)]
+
+    @staticmethod
+    def is_value(name: str) -> bool:
+        """Whether a name is that of a label map's value or a picture's colour."""
+        return bool(re.fullmatch(r"-?\d+|#[0-9a-f]{6}", name))
+
+    def has_a_value(self, title: str) -> bool:
+        return any(map(self.is_value, self._chosen[title] if self._chosen else [title]))
+
+    def names(self, origin: object, may_lack: Callable[[str], bool]) -> list[str]:
+        """The classes in their order: as chosen; or else as they came, unless all are numbers.
+
+        Raises if nothing has a chosen class, as when its name is misspelt, unless `may_lack` allows that.
+        """
         seen = list(self._seen)
         if self._chosen is None:
             return sorted(seen, key=int) if all(name.isdecimal() for name in seen) else seen
-        absent = [title for title in self._chosen if title not in self._found]
-        if absent and seen:
-            message = printable(f"{origin} has nothing for the classes {absent}. {suggest(absent[0], seen, 60)}")
-            if not self._found:
-                raise DicomprepError(f"{message} To merge names, write classes={{'tumour': ['GTV-1', 'gtv_primary']}}.")
-            warnings.warn(message, stacklevel=3)
+        if seen and (absent := [title for title in self._chosen if title not in self._found and not may_lack(title)]):
+            raise DicomprepError(
+                printable(f"{origin} has nothing for the classes {absent}. {suggest(absent[0], seen, 60)} ")
+                + "To merge names, write classes={'tumour': ['GTV-1', 'gtv_primary']}. "
+                "If an absent structure is empty, pass absent='empty'."
+            )
         return list(self._chosen)
+
+
+def is_empty(absent: str) -> bool:
+    """What `absent=` says of a structure that a file doesn't have."""
+    return one_of("absent", absent, ("unknown", "empty")) == "empty"
 
 
 def _plain(name: object) -> str:

@@ -15,7 +15,7 @@ from dicomprep.labels.tables import Table, encoding_hint
 from dicomprep.text import count, printable
 
 KINDS = ("classes", "multilabel", "numbers")
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>"}
 #: What people write where they have no label, and what spreadsheets show for a failed formula.
 _PLACEHOLDER = re.compile(r"[-\u2010-\u2015\u2212?._*/#]+|#[A-Z/0_ ]+[!?]|#NV|Err:\d+", re.IGNORECASE)
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -120,7 +120,12 @@ def _cells(table: Table, name: str) -> list[str]:
 def _plain(cell: str) -> str:
     """One spelling of accents and full-width letters, and "" for a gap."""
     cell = unicodedata.normalize("NFKC", cell)
-    return "" if cell.lower() in _MISSING else cell
+    return "" if is_missing(cell) else cell
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell is empty, or holds what programs write for a gap, such as NaN."""
+    return cell.lower() in _MISSING
 
 
 def _number(cell: str) -> float | None:

@@ -10,7 +10,10 @@ from types import TracebackType
 from dicomprep.errors import Skip, cause
 
 #: The libraries that are handed a file's bytes, or that fetch them. They raise every kind of exception on bad input.
-_PARSERS = {"imagecodecs", "PIL", "SimpleITK", "pydicom", "zipfile", "tarfile", "gzip", "_compression", "compression"}
+_PARSERS = {
+    *("imagecodecs", "PIL", "SimpleITK", "nibabel", "pydicom"),
+    *("zipfile", "tarfile", "gzip", "_compression", "compression"),
+}
 _STORES = {"fsspec", "s3fs", "gcsfs", "adlfs", "paramiko"}
 
 

@@ -34,6 +34,6 @@ def open_image(blob: Blob, limits: Limits, formats: Collection[str]) -> Image:
         from dicomprep.readers.pictures import Picture
 
         return Picture(blob, kind, limits)
-    from dicomprep.readers.volumes import VolumeImage
+    from dicomprep.readers.volumes import open_volume
 
-    return VolumeImage(blob, kind, limits)
+    return open_volume(blob, kind, limits)

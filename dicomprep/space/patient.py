@@ -11,6 +11,8 @@ from dicomprep.space import geometry
 from dicomprep.space.boxes import as_floats
 
 Floats = NDArray[np.float64]
+#: From patient coordinates to NIfTI's, and back.
+RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 #: The index columns that place a plane.
 COLUMNS = ("row", "path", "position", "orientation", "spacing_y", "spacing_x", "flags", *geometry.COLUMNS)
 

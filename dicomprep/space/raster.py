@@ -10,42 +10,58 @@ from dicomprep.space.patient import Floats, Placement
 
 Mask = NDArray[np.bool_]
 _TIE = 1e-6  # so that rounding doesn't decide what is exactly on an edge, or exactly half
+_ROUNDED = 0.03  # of a pixel: how far the digits of a contour through pixel centres may miss them
 
 
 def fill_contours(contours: Iterable[Floats], shape: tuple[int, int]) -> Mask:
-    """The pixels whose centres lie inside an odd number of closed contours, each (n, 2) along pixel edges."""
+    """The pixels whose centres lie on a contour, or inside an odd number (PS3.3 C.8.8.6.3).
+
+    Each is (n, 2) along pixel edges. One that is given twice counts once.
+    """
     height, width = shape
     crossings = np.zeros((height, width + 1), np.uint8)
-    for contour in contours:
+    on_path = np.zeros(shape, bool)
+    distinct = {frozenset(map(tuple, contour.round(2).tolist())): contour for contour in contours}
+    for contour in distinct.values():
         start = contour - 0.5  # so that centres are whole numbers
+        if np.abs(start - start.round()).max() < _ROUNDED:
+            start = start.round()
         end = np.roll(start, -1, axis=0)
-        low, high = (
-            np.ceil(y - _TIE).clip(0, height).astype(np.int64) for y in np.sort([start[:, 1], end[:, 1]], axis=0)
-        )
-        edge = np.repeat(np.arange(len(start)), high - low)
-        y = np.arange(len(edge)) - np.repeat(np.cumsum(high - low) - high, high - low)
-        x = start[edge, 0] + (y - start[edge, 1]) * (end[edge, 0] - start[edge, 0]) / (end[edge, 1] - start[edge, 1])
+        x, y = _crossings(start, end, height)
         np.bitwise_xor.at(crossings, (y, np.ceil(x - _TIE).clip(0, width).astype(np.int64)), 1)
-    return np.bitwise_xor.accumulate(crossings, axis=1)[:, :width].astype(bool)
+        across = np.column_stack(_crossings(start[:, ::-1], end[:, ::-1], width))[:, ::-1]
+        points = np.concatenate([start, np.column_stack([x, y]), across])
+        centres = points.round()
+        hits = ((np.abs(points - centres) < _TIE) & (centres >= 0) & (centres < (width, height))).all(axis=1)
+        on_path[tuple(centres[hits].astype(np.int64).T[::-1])] = True
+    return np.bitwise_xor.accumulate(crossings, axis=1)[:, :width].astype(bool) | on_path
+
+
+def _crossings(start: Floats, end: Floats, height: int) -> tuple[Floats, NDArray[np.int64]]:
+    """The x and y at which some edges cross the rows of centres. An edge has its upper end, but not its lower."""
+    low, high = (np.ceil(y - _TIE).clip(0, height).astype(np.int64) for y in np.sort([start[:, 1], end[:, 1]], axis=0))
+    edge = np.repeat(np.arange(len(start)), high - low)
+    y = np.arange(len(edge)) - np.repeat(np.cumsum(high - low) - high, high - low)
+    return start[edge, 0] + (y - start[edge, 1]) * (end[edge, 0] - start[edge, 0]) / (end[edge, 1] - start[edge, 1]), y
 
 
 def sample_voxels(voxels: Mask, affine: Floats, placement: Placement, shape: tuple[int, int]) -> Mask:
     """The pixels whose centres lie in a set voxel. `affine` takes the voxels' indices (x, y, z) to the patient."""
     mask = np.zeros(shape, bool)
-    counts = np.array(voxels.shape[::-1])
     seen = placement.from_patient(corners(affine, voxels.shape))
     x0, y0 = np.floor(seen.min(axis=0)).clip(0, shape[::-1]).astype(int)
     x1, y1 = np.ceil(seen.max(axis=0)).clip(0, shape[::-1]).astype(int)
     to_voxels = np.linalg.inv(affine[:3, :3])
     origin = to_voxels @ (placement.corner - affine[:3, 3]) + 0.5 + 1e-3
-    across, down = placement.steps @ to_voxels.T
-    xs = np.arange(x0, x1) + 0.5
-    ys = np.arange(y0, y1)[:, None] + 0.5
-    indices = [np.floor(origin[axis] + across[axis] * xs + down[axis] * ys).astype(np.int64) for axis in range(3)]
-    inside = np.logical_and.reduce(
-        [(index >= 0) & (index < count) for index, count in zip(indices, counts, strict=True)]
-    )
-    mask[y0:y1, x0:x1][inside] = voxels[tuple(index[inside] for index in indices[::-1])]
+    centres = np.arange(x0, x1)[None] + 0.5, np.arange(y0, y1)[:, None] + 0.5
+    indices = []
+    inside = np.ones((y1 - y0, x1 - x0), bool)
+    for start, steps, length in zip(origin, to_voxels @ placement.steps.T, voxels.shape[::-1], strict=True):
+        # Where the grids are parallel, each index follows one axis at most, and stays a line of numbers.
+        place = start + sum(step * along for step, along in zip(steps, centres, strict=True) if abs(step) > 1e-7)
+        inside &= (place >= 0) & (place < length)
+        indices.append(np.clip(place, 0, length - 1).astype(np.int64))
+    mask[y0:y1, x0:x1] = voxels[tuple(indices[::-1])] & inside
     return mask
 
 
@@ -56,13 +72,23 @@ def corners(affine: Floats, shape: tuple[int, ...]) -> Floats:
 
 
 def to_plane(mask: Mask, geometry: Geometry, shape: tuple[int, int]) -> Mask:
-    """A mask of a source frame on its plane. A pixel is set when at least half of its area is."""
+    """A mask of a source frame on its plane.
+
+    A pixel is set when at least half of its area is. A mask that would vanish keeps its best pixel.
+    """
     height, width = geometry.scaled
     ys = np.linspace(geometry.crop_y0, geometry.crop_y1, height + 1)
     xs = np.linspace(geometry.crop_x0, geometry.crop_x1, width + 1)
     plane = np.zeros(shape, bool)
     geometry.picture_in(plane)[...] = geometry.turn.apply(_half_covered(mask, ys, xs))
     return plane
+
+
+def is_cut(mask: Mask, geometry: Geometry) -> bool:
+    """Whether a mask of a source frame has pixels that its plane doesn't show."""
+    x0, y0 = np.floor(geometry[:2]).clip(min=0).astype(int)
+    x1, y1 = np.ceil(geometry[2:4]).clip(min=0).astype(int)
+    return bool(mask[:y0].any() or mask[y1:].any() or mask[:, :x0].any() or mask[:, x1:].any())
 
 
 def to_source(mask: Mask, geometry: Geometry, shape: tuple[int, int]) -> Mask:
@@ -82,11 +108,17 @@ def _half_covered(mask: Mask, ys: Floats, xs: Floats) -> Mask:
     if not rows.size:
         return np.zeros((len(ys) - 1, len(xs) - 1), bool)
     part = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-    return _means(_means(part.T, xs - columns[0]).T, ys - rows[0]) >= 0.5 - _TIE
+    shares = _means(_means(part.T, xs - columns[0]).T, ys - rows[0])
+    covered = shares >= 0.5 - _TIE
+    covered.flat[shares.argmax()] = shares.max() > _TIE**2
+    return covered
 
 
 def _means(values: NDArray, edges: Floats) -> Floats:
     """The mean between each two edges along the first axis. Beyond its ends the values are 0."""
+    if np.array_equal(edges, np.arange(len(edges)) + round(edges[0])):  # the cells are the values' own
+        places = edges[:-1].astype(np.int64)
+        return values[places.clip(0, len(values) - 1)] * ((places >= 0) & (places < len(values)))[:, None]
     within = edges.clip(0, len(values))
     whole = np.minimum(within.astype(np.int64), len(values) - 1)
     before = np.cumsum(values, axis=0, dtype=np.float64)[whole] - values[whole] * (whole + 1 - within)[:, None]

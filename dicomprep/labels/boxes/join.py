@@ -13,7 +13,7 @@ from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.labels import targets
 from dicomprep.labels.boxes import coco
 from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.classes import Choice, Classes
+from dicomprep.labels.classes import Choice, Classes, is_empty
 from dicomprep.labels.matching import Columns, Matching, as_list, likely_keys
 from dicomprep.labels.rows import fingerprints
 from dicomprep.labels.tables import Table, TableSource, plain_name, read_table
@@ -35,6 +35,7 @@ def join_boxes(
     key: Columns = None,
     label: str | None = None,
     classes: Choice = None,
+    absent: str = "unknown",
     prefix: str = "",
     encoding: str | None = None,
 ) -> Boxes:
@@ -49,6 +50,7 @@ def join_boxes(
         key: As for `join_labels`.
         label: The column of each box's class. Without it all are of one class, "box".
         classes: As for `join_masks`.
+        absent: "empty" allows a class of which the table has no box at all.
         prefix: As for `join_labels`.
         encoding: As for `join_labels`.
 
@@ -77,7 +79,7 @@ def join_boxes(
     if nameless := [record for record in np.flatnonzero(has_box).tolist() if not names[record]]:
         raise DicomprepError(f"{matching.table.at(nameless[0])}: the box has no {label}.")
     own = {name: chosen.of(name) for name in sorted({names[record] for record in np.flatnonzero(has_box)})}
-    order = chosen.names(matching.table.origin) or ["box"]
+    order = chosen.names(matching.table.origin, lambda name: is_empty(absent)) or ["box"]
     kinds = [
         [order.index(kind) for kind in own[name]] if there else [] for name, there in zip(names, has_box, strict=True)
     ]

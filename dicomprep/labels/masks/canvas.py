@@ -1,52 +1,164 @@
-"""Where the readers of mask files draw: on the source frames of a cache's rows."""
+"""Where the placed files of a join come together: their structures become classes, and their masks go on the planes."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
+from dicomprep.errors import DicomprepError
+from dicomprep.labels.classes import Classes
+from dicomprep.labels.masks.annotation import Structure
+from dicomprep.labels.masks.catalogue import Catalogue, source_shape
 from dicomprep.labels.masks.store import Masks, Piece
 from dicomprep.space import geometry, raster
 from dicomprep.space.raster import Mask
+from dicomprep.text import printable
+
+MERGES = ("any", "all", "majority")
 
 
-def source_shape(record: Record) -> tuple[int, int]:
-    return record["source_height"], record["source_width"]
+@dataclass(eq=False)
+class Placed:
+    """What one file put on the source frames of some rows."""
+
+    file: str
+    evidence: str
+    rows: set[int]
+    structures: list[Structure]  #: all that it has, chosen or not
+    pieces: dict[tuple[int, Structure], Piece]
+    notes: list[str]
+    by_value: bool = False  #: a value or a colour that it lacks is empty
+    is_complete: bool = False  #: any class that it lacks is empty
+    word: str = ""  #: what its path says besides whose it is
+    file_names: tuple[str, ...] = ()  #: by which `classes=` may call all of its values
+    patient: Hashable = None
+    cut: set[int] = field(default_factory=set)  #: the rows whose planes lack a part of its masks
+    lacks: list[str] = field(default_factory=list)  #: the classes for want of which rows of it were left out
 
 
 class Canvas:
-    """Masks by row and class, at the size of their sources. What is drawn twice unites."""
+    """The files of one join.
 
-    def __init__(self) -> None:
-        self.names_its_patient: bool | None = None  #: whether its file's path does, where only that can tell
-        self.records: dict[int, Record] = {}  #: of the annotated rows
-        self.pieces: dict[tuple[int, str], list[Piece]] = {}
+    Args:
+        absent: Whether a structure that a file doesn't have is empty. Otherwise its rows are left out.
+        merge: One of `MERGES`, for files that draw one structure on one row. Without it they must agree.
+    """
 
-    def annotate(self, records: Iterable[Record]) -> None:
-        """Mark rows as annotated, whether or not anything is drawn on them."""
-        self.records.update((record["row"], record) for record in records)
+    def __init__(self, catalogue: Catalogue, classes: Classes, absent: bool, merge: str | None) -> None:
+        self._catalogue = catalogue
+        self._classes = classes
+        self._absent = absent
+        self._merge = merge
+        self.files: list[Placed] = []
 
-    def draw(self, record: Record, classes: Sequence[str], mask: Mask) -> bool:
-        """Add a mask to some classes of a row. Returns whether it has any pixel."""
-        self.records[record["row"]] = record
-        if piece := Piece.of(mask):
-            for name in classes:
-                self.pieces.setdefault((record["row"], name), []).append(piece)
-        return piece is not None
-
-    def add(self, other: "Canvas") -> None:
-        self.records.update(other.records)
-        for key, pieces in other.pieces.items():
-            self.pieces.setdefault(key, []).extend(pieces)
-
-    def on_planes(self, cache: Cache, names: list[str]) -> Masks:
+    def on_planes(self, origin: object) -> Masks:
+        """The masks of the rows for which every class is known. Each file's `rows` become those that were kept."""
+        if not self._classes.is_chosen:
+            self._name_after_files()
+            self._check_titles()
+        members = {file: self._members(file) for file in self.files}
+        names = self._classes.names(origin, may_lack=self._may_lack)
+        known = {file: self._known(file, names, members[file]) for file in self.files}
+        by_row = defaultdict(list)
+        for file in self.files:
+            for row in file.rows:
+                by_row[row].append(file)
+        kept = []
         pieces = {}
-        for (row, name), parts in self.pieces.items():
-            record = self.records[row]
-            mask = np.zeros(source_shape(record), bool)
-            for part in parts:
-                part.paint(mask)
-            if piece := Piece.of(raster.to_plane(mask, geometry.geometry_of(record), cache.recipe.shape)):
-                pieces[row, names.index(name)] = piece
-        return Masks.of_pieces(cache, names, list(self.records), pieces)
+        for row, files in by_row.items():
+            if lacking := [name for name in names if not any(name in known[file] for file in files)]:
+                for file in files:
+                    file.rows.remove(row)
+                    file.lacks = lacking
+                continue
+            kept.append(row)
+            record = self._catalogue.records[row]
+            for kind, name in enumerate(names):
+                if piece := self._on_plane(record, name, [(file, members[file].get(name, {})) for file in files]):
+                    pieces[row, kind] = piece
+        return Masks.of_pieces(self._catalogue.cache, names, kept, pieces)
+
+    def _name_after_files(self) -> None:
+        """Where files such as liver.nii.gz and spleen.nii.gz hold one structure each, their names are the classes."""
+        files = [file for file in self.files if file.by_value and file.word]
+        values: dict[str, set[str]] = defaultdict(set)
+        words = defaultdict(set)
+        for file in files:
+            values[file.word].update(structure.name for structure in file.structures)
+            words[file.patient if file.evidence == "grid" else None].add(file.word)
+        if any(len(own) > 1 for own in words.values()):
+            for file in (file for file in files if len(values[file.word]) <= 1):
+                file.structures = [Structure(file.word)]
+                file.pieces = {(row, Structure(file.word)): piece for (row, _), piece in file.pieces.items()}
+                file.by_value = False
+
+    def _check_titles(self) -> None:
+        """3D Slicer numbers segments in the order in which they were made."""
+        titles: dict[str, tuple[tuple[str, ...], str]] = {}
+        for file in (file for file in self.files if file.by_value):
+            for name, aliases, _ in (structure for structure in file.structures if structure.aliases):
+                other, where = titles.setdefault(name, (aliases, file.file))
+                if other != aliases:
+                    raise DicomprepError(
+                        printable(f"The value {name} is {other[0]!r} in {where}, but {aliases[0]!r} in {file.file}. ")
+                        + "Choose the structures by name, with classes=."
+                    )
+
+    def _members(self, file: Placed) -> dict[str, dict[str, list[Structure]]]:
+        """For each class, a file's structures by the name under which they belong to it."""
+        members: dict[str, dict[str, list[Structure]]] = {}
+        for structure in file.structures:
+            for name, member in self._classes.members(structure.name, *structure.aliases, *file.file_names):
+                members.setdefault(name, {}).setdefault(member, []).append(structure)
+        if self._classes.is_chosen and not file.structures and file.file_names:
+            for name, member in self._classes.members(*file.file_names):  # an empty liver.nii.gz
+                members.setdefault(name, {}).setdefault(member, [])
+        return members
+
+    def _may_lack(self, name: str) -> bool:
+        """A label map may lack some values, but not all that were asked for."""
+        is_value = self._classes.has_a_value(name) and any(file.by_value for file in self.files)
+        return self._absent or (is_value and any(file.pieces for file in self.files))
+
+    def _known(self, file: Placed, names: list[str], members: dict[str, dict[str, list[Structure]]]) -> set[str]:
+        """The classes of which a file says where they are, or that they are nowhere."""
+        if self._absent or file.is_complete:
+            return set(names)
+        return {name for name in names if name in members or (file.by_value and self._classes.has_a_value(name))}
+
+    def _on_plane(
+        self, record: Record, name: str, files: list[tuple[Placed, dict[str, list[Structure]]]]
+    ) -> Piece | None:
+        """One class on one row. Different structures unite, and one structure of several files is merged."""
+        row = record["row"]
+        drawn = [file for file, own in files if any((row, s) in file.pieces for part in own.values() for s in part)]
+        if not drawn:
+            return None
+        mask = np.zeros(source_shape(record), bool)
+        for member in {member for _, own in files for member in own}:
+            votes = self._merge and self._classes.is_value(member)
+            raters = [(file, own.get(member, [])) for file, own in files if member in own or (votes and file.by_value)]
+            mask |= self._merged(record, name, raters)
+        own_geometry = geometry.geometry_of(record)
+        if raster.is_cut(mask, own_geometry):
+            for file in drawn:
+                file.cut.add(row)
+        return Piece.of(raster.to_plane(mask, own_geometry, self._catalogue.cache.recipe.shape))
+
+    def _merged(self, record: Record, name: str, raters: list[tuple[Placed, list[Structure]]]) -> Mask:
+        masks = np.zeros((len(raters), *source_shape(record)), bool)
+        for mask, (file, structures) in zip(masks, raters, strict=True):
+            for piece in filter(None, (file.pieces.get((record["row"], structure)) for structure in structures)):
+                piece.paint(mask)
+        if len(masks) == 1:
+            return masks[0]
+        if self._merge is None and (differs := (masks != masks[0]).any(axis=(1, 2))).any():
+            files = raters[0][0].file, raters[differs.argmax()][0].file
+            raise DicomprepError(
+                printable("{} and {} both draw ".format(*files) + f"{name!r}, and differ on {record['path']}. ")
+                + "Keep one, or say how raters are merged, with merge='any', 'all' or 'majority'."
+            )
+        least = {"all": len(masks), "majority": len(masks) // 2 + 1}.get(self._merge or "", 1)
+        return masks.sum(axis=0) >= least

@@ -1,144 +1,157 @@
-"""The images of a cache that a mask file may belong to."""
+"""The images of a cache that an annotation may belong to, by their UIDs and as stacks in the patient."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
-from dicomprep.errors import DicomprepError
-from dicomprep.labels.keys import Key, rows_by_key
-from dicomprep.labels.masks.canvas import Canvas, source_shape
+from dicomprep.labels.masks.annotation import Grid, Reference
+from dicomprep.readers.sniff import VOLUMES
 from dicomprep.space import patient, raster
-from dicomprep.space.patient import Floats
+from dicomprep.space.patient import Floats, source_placement
 
+_UIDS = ("sop_uid", "series_uid", "frame_of_reference_uid")
 _COLUMNS = (
     *patient.COLUMNS,
-    *("source", "frame", "source_height", "source_width", "slice_thickness", "modality"),
-    *("patient_id", "study_uid", "series_uid", "sop_uid", "frame_of_reference_uid"),
+    *_UIDS,
+    *("source", "frame", "source_height", "source_width", "slice_thickness", "modality", "encoding"),
+    *("patient_id", "issuer", "trigger_time"),
 )
 _NOT_IMAGES = ("SEG", "RTDOSE")
+_ON_GRID = 0.05  # of a voxel
 
 
-class Misfit(DicomprepError):
-    """A mask file can't be placed. The message is a clause that says why."""
-
-
-class OfOtherRows(Misfit):
-    """A mask file is of images that `rows=` leaves out, which in a folder is no fault."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__(f"it is of {path}, which is not among rows=")
+def source_shape(record: Record) -> tuple[int, int]:
+    return record["source_height"], record["source_width"]
 
 
 class PlacedStack:
-    """The source frames of one stack in the patient."""
+    """The source frames of a stack, each at a position of its own. Each phase of a cine loop is one by itself."""
 
-    def __init__(self, records: list[Record]) -> None:
+    def __init__(self, records: list[Record], phase: int, in_loop: bool) -> None:
         self.records = records
         self.first = records[0]
-        self.normal = patient.source_placement(self.first).normal
+        self.rows = [record["row"] for record in records]
+        self.phase = phase
+        self.in_loop = in_loop
+        self.normal = source_placement(self.first).normal
         self.depths = np.array([record["position"] for record in records]) @ self.normal
         gaps = np.diff(self.depths)
-        self.gap = float(gaps[gaps > 0].min()) if (gaps > 0).any() else abs(self.first["slice_thickness"] or 1.0)
+        self.gap = float(gaps.min()) if gaps.size else abs(self.first["slice_thickness"] or 1.0)
+        around = np.pad(gaps, 1, "edge") if gaps.size else np.full(2, self.gap)
+        self.reach = np.minimum(around[:-1], around[1:]) / 2  #: of each slice, along the normal
 
     @property
-    def frame(self) -> tuple[str | None, ...]:
-        """What stacks have in common whose coordinates are known to mean the same."""
-        own = self.first["series_uid"] or self.first["path"]
-        return self.first["patient_id"], self.first["frame_of_reference_uid"] or own
+    def series(self) -> object:
+        return self.first["series_uid"] or (self.first["source"], self.first["path"])
+
+    @property
+    def frame(self) -> object:
+        """What stacks of one patient have in common whose coordinates are known to mean the same."""
+        return self.first["frame_of_reference_uid"] or self.series
+
+    def moves_against(self, other: "PlacedStack") -> bool:
+        """Whether two stacks are phases of a movement. Those of a dynamic or a diffusion scan show one anatomy."""
+        gated = self.first["trigger_time"] != other.first["trigger_time"] and self.first["modality"] != "PT"
+        may_move = gated or self.in_loop or self.first["encoding"] in VOLUMES
+        return self.series == other.series and self.phase != other.phase and may_move
 
     @cached_property
     def bounds(self) -> Floats:
         """The lowest and the highest patient coordinates of its slices, with their thickness."""
-        ends = [patient.source_placement(record) for record in (self.first, self.records[-1])]
         height, width = source_shape(self.first)
-        points = np.concatenate([end.to_patient([(0, 0), (width, 0), (0, height), (width, height)]) for end in ends])
-        reach = np.abs(self.normal) * self.gap / 2
+        corners = [(0, 0), (width, 0), (0, height), (width, height)]
+        points = np.concatenate([source_placement(r).to_patient(corners) for r in (self.first, self.records[-1])])
+        reach = np.abs(self.normal) * self.reach[[0, -1]].max()
         return np.array([points.min(axis=0) - reach, points.max(axis=0) + reach])
 
-    def overlaps(self, points: Floats) -> bool:
-        return bool((points.min(axis=0) < self.bounds[1]).all() and (points.max(axis=0) > self.bounds[0]).all())
+    def encloses(self, grid: Grid) -> bool:
+        """Whether a grid lies within the stack, give or take a voxel or two."""
+        corners = raster.corners(*grid)
+        slack = 2 * max(np.abs(grid.affine[:3, :3]).max(), self.gap)
+        return bool((corners > self.bounds[0] - slack).all() and (corners < self.bounds[1] + slack).all())
 
-    def draw_voxels(self, canvas: Canvas, classes: Sequence[str], voxels: NDArray[np.bool_], affine: Floats) -> bool:
-        """Draw a grid of voxels on the slices that cut it. Returns whether any pixel was set."""
-        spans = [np.flatnonzero(voxels.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
-        if not spans[0].size:
+    def shares_voxels(self, grid: Grid) -> bool:
+        """Whether a grid is the stack's own, or that cropped or padded, in any order of axes."""
+        return self._indices_in(grid) is not None
+
+    def has_grid(self, grid: Grid) -> bool:
+        """Whether a grid has the very pixels of the slices. Either may lack some slices of the other."""
+        if (indices := self._indices_in(grid)) is None:
             return False
-        voxels = voxels[tuple(slice(span[0], span[-1] + 1) for span in spans)]
-        affine = affine.copy()
-        affine[:3, 3] += affine[:3, :3] @ [span[0] for span in spans[::-1]]
-        reach = raster.corners(affine, voxels.shape) @ self.normal
-        drawn = False
-        for place in np.flatnonzero((self.depths > reach.min() - 0.01) & (self.depths < reach.max() + 0.01)):
-            record = self.records[place]
-            mask = raster.sample_voxels(voxels, affine, patient.source_placement(record), source_shape(record))
-            drawn |= canvas.draw(record, classes, mask)
-        return drawn
+        low, high = indices.min(axis=(0, 1)), indices.max(axis=(0, 1))
+        last = np.array(grid.shape[::-1]) - 1
+        through = np.abs(np.linalg.solve(grid.affine[:3, :3], self.normal)).argmax()
+        within = (low >= 0) & (high <= last) | (low <= 0) & (high >= last)
+        return bool(within[through] and np.delete((low == 0) & (high == last), through).all())
+
+    def _indices_in(self, grid: Grid) -> Floats | None:
+        """The voxels at three corners of each slice, if pixels and slices are neighbouring voxels of a grid."""
+        indices = (self._corners - grid.affine[:3, 3]) @ np.linalg.inv(grid.affine[:3, :3]).T
+        whole = indices.round()
+        if np.abs(indices - whole).max() > _ON_GRID:
+            return None
+        sides = np.abs(whole[0, 1:] - whole[0, 0]).sum(axis=1)
+        steps = np.abs(np.diff(whole[:, 0], axis=0)).sum(axis=1)
+        is_dense = (sides + 1).tolist() == list(source_shape(self.first)[::-1]) and (not steps.size or steps.min() >= 1)
+        return whole if is_dense else None
+
+    @cached_property
+    def _corners(self) -> Floats:
+        height, width = source_shape(self.first)
+        centres = [(0.5, 0.5), (width - 0.5, 0.5), (0.5, height - 0.5)]
+        return np.array([source_placement(record).to_patient(centres) for record in self.records])
 
 
 class Catalogue:
-    """Some rows of a cache, with ways to look them up."""
+    """The rows of a cache that show images, with ways to look them up."""
 
-    def __init__(self, cache: Cache, rows: NDArray[np.int64]) -> None:
+    def __init__(self, cache: Cache) -> None:
         self.cache = cache
-        self._count = len(np.unique(rows))
-        records = cache.columns(*_COLUMNS).take(rows).to_pylist()
+        records = cache.columns(*_COLUMNS).take(cache.rows).to_pylist()
         self.records = {record["row"]: record for record in records if record["modality"] not in _NOT_IMAGES}
-        self._keys: dict[str, dict[Key, list[int]]] = {}
 
     @cached_property
-    def whole(self) -> "Catalogue":
-        """All rows of the cache. A file's owner is sought among those, or it could pass for another's."""
-        rows = self.cache.rows
-        return self if self._count == len(rows) else Catalogue(self.cache, rows)
+    def _rows_by_uid(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for row, record in self.records.items():
+            for uid in {record[column] for column in _UIDS}:
+                found[uid].append(row)
+        return found
 
-    def named(self, on: str, name: str) -> list[Record]:
-        """The records of the rows that `join_labels` would find under one key."""
-        if on not in self._keys:
-            self._keys[on] = rows_by_key(self.cache, [on])
-        return [self.records[row] for row in self._keys[on].get((name,), ()) if row in self.records]
+    def with_uid(self, column: str, uids: Iterable[str]) -> set[int]:
+        """The rows that have one of some UIDs in a column."""
+        return {row for uid in uids for row in self._rows_by_uid.get(uid, ()) if self.records[row][column] == uid}
+
+    def referenced(self, references: Iterable[Reference]) -> set[int]:
+        return {
+            row
+            for uid, frame in references
+            for row in self.with_uid("sop_uid", [uid])
+            if frame in (None, self.records[row]["frame"])
+        }
 
     @cached_property
     def stacks(self) -> list[PlacedStack]:
-        chosen = ([self.records[row] for row in stack.rows if row in self.records] for stack in self.cache.stacks())
-        return [PlacedStack(records) for records in chosen if records and all(map(patient.is_placed, records))]
-
-    @cached_property
-    def _stacks_by_uid(self) -> dict[str, set[int]]:
-        found = defaultdict(set)
-        for number, stack in enumerate(self.stacks):
-            for uid in (
-                stack.first["series_uid"],
-                stack.first["frame_of_reference_uid"],
-                *(r["sop_uid"] for r in stack.records),
-            ):
-                found[uid].add(number)
+        found = []
+        for stack in self.cache.stacks():
+            records = [self.records[row] for row in stack.rows if row in self.records]
+            if not records or not all(map(patient.is_placed, records)):
+                continue
+            if stack.gaps or len(records) == 1:
+                found.append(PlacedStack(records, stack.time_point, in_loop=False))
+            else:
+                found += [PlacedStack([record], phase, in_loop=True) for phase, record in enumerate(records)]
         return found
 
-    def with_uid(self, uids: Collection[str | None]) -> list[PlacedStack]:
-        """The stacks that have one of some UIDs: of an image, of their series or of their frame of reference."""
-        numbers = {number for uid in uids if uid for number in self._stacks_by_uid.get(uid, ())}
-        return [self.stacks[number] for number in sorted(numbers)]
+    @cached_property
+    def _stack_numbers(self) -> dict[int, int]:
+        return {row: number for number, stack in enumerate(self.stacks) for row in stack.rows}
 
-    def referenced(
-        self, images: Collection[str | None], series: Collection[str | None], frame: str | None, patient_id: str | None
-    ) -> tuple[list[PlacedStack], bool]:
-        """The stacks that a DICOM object may lie on, and whether it names them, or only shares their coordinates."""
-        named = self.with_uid(images) or self.with_uid(series)
-        stacks = named or [stack for stack in self.with_uid([frame]) if "localizer" not in stack.first["flags"]]
-        if not stacks:
-            unknown = any(stack.first["frame_of_reference_uid"] is None for stack in self.stacks)
-            hint = " (a cache of an earlier release knows frames of reference only after `ingest --renew`)" * unknown
-            raise Misfit(f"it matches no series: it names none of the cache, and has another frame of reference{hint}")
-        if len({stack.first["patient_id"] for stack in stacks}) > 1 or not named:  # anonymisers give many one UID
-            stacks = [stack for stack in stacks if not patient_id or stack.first["patient_id"] in (patient_id, None)]
-        if len({stack.first["patient_id"] for stack in stacks}) != 1:
-            raise Misfit("it matches no series of its own patient alone; choose the rows with rows=")
-        for stack in stacks:
-            if frame and stack.first["frame_of_reference_uid"] not in (None, frame):
-                raise Misfit(f"it has another frame of reference than its images, such as {stack.first['path']}")
-        return stacks, bool(named)
+    def stacks_of(self, rows: Iterable[int]) -> list[PlacedStack]:
+        """The stacks that hold some rows. A row without a place in the patient is in none."""
+        numbers = {self._stack_numbers[row] for row in rows if row in self._stack_numbers}
+        return [self.stacks[number] for number in sorted(numbers)]

@@ -1,70 +1,169 @@
-"""Telling mask files apart by their content, and reading all those of a folder."""
+"""The mask files of a join: finding them, telling their formats apart by their content, and placing each."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from dicomprep.errors import Skip
+from dicomprep.cache.reader import Cache
+from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.labels.classes import Classes
-from dicomprep.labels.masks.canvas import Canvas
-from dicomprep.labels.masks.catalogue import Catalogue, Misfit
-from dicomprep.labels.masks.label_maps import read_label_map
-from dicomprep.labels.masks.pictures import read_picture
-from dicomprep.labels.masks.rtstruct import read_rtstruct
-from dicomprep.labels.masks.seg import read_seg
+from dicomprep.labels.keys import without_suffix
+from dicomprep.labels.masks.annotation import Annotation, Structure
+from dicomprep.labels.masks.canvas import Placed
+from dicomprep.labels.masks.catalogue import Catalogue
+from dicomprep.labels.masks.label_maps import LabelMap
+from dicomprep.labels.masks.owners import OfOtherRows, Origin, Resolver
+from dicomprep.labels.masks.pictures import Picture
+from dicomprep.labels.masks.placing import Placer
+from dicomprep.labels.masks.report import JoinReport
+from dicomprep.labels.masks.rtstruct import StructureSet
+from dicomprep.labels.masks.seg import Segmentation
+from dicomprep.labels.names import Misfit
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import Blob, inflate
 from dicomprep.readers.dicom import DicomImage
 from dicomprep.readers.header.parse import CUT_SHORT, parse
 from dicomprep.readers.sniff import HEAD, PICTURES, VOLUMES, sniff
-from dicomprep.readers.volumes import VolumeImage
+from dicomprep.readers.volumes import open_volume
 from dicomprep.sources.listing import litter
+from dicomprep.text import printable
+
+_DEPTH = 3  # at least so many parts of a path may say whose a file is
 
 
 class NoMask(Misfit):
     """A file is of another kind, which in a folder is no fault."""
 
 
-def read_file(path: Path, name: Path, catalogue: Catalogue, classes: Classes, notes: list[str]) -> Canvas:
-    """Read one file of any kind. `name` is the part of its path that may say whose it is. Raises `Misfit`."""
-    misfit: Misfit = NoMask("it is no RTSTRUCT, SEG, NIfTI, NRRD, MetaImage or picture")
+def place_files(
+    paths: list[Path],
+    ties: dict[Path, set[int]],
+    catalogue: Catalogue,
+    wanted: set[int],
+    classes: Classes,
+    report: JoinReport,
+) -> list[Placed]:
+    """Place some files, and those of some folders. A file that was named itself must fit."""
+    images = _images_of(catalogue.cache)
+    depths: dict[Path, int] = {}
+    for given in paths:
+        if given.is_dir():
+            above = len(given.resolve().parts) - 1
+            depths |= {path: max(len(path.parts) - above, _DEPTH) for path in _files_in(given, images)}
+    named = {Path(os.path.abspath(given)) for given in paths if not given.is_dir()}
+    depths |= dict.fromkeys(sorted(named), _DEPTH)
+    tied = _tied_files(ties, depths, catalogue)
+    resolver = Resolver(catalogue, wanted, depths)
+    placed = []
+    for path, depth in depths.items():
+        try:
+            placed.append(_place(Origin(path, depth, tied.get(path), len(depths) == 1), resolver, catalogue, classes))
+            placed[-1].rows &= wanted
+        except Misfit as misfit:
+            if path in named:
+                raise DicomprepError(printable(f"Can't place the mask {path}: {misfit}.")) from misfit
+            report.refuse(path, str(misfit), is_fault=not isinstance(misfit, NoMask | OfOtherRows))
+    return placed
+
+
+def _tied_files(ties: dict[Path, set[int]], files: Iterable[Path], catalogue: Catalogue) -> dict[Path, set[int]]:
+    """The rows of each file that is tied itself, or by a folder that holds it."""
+    tied = {}
+    unused = set(ties)
+    for file in files if ties else ():
+        if place := next((place for place in (file.resolve(), *file.parents) if place in ties), None):
+            tied[file] = ties[place] & catalogue.records.keys()
+            if tied[file]:
+                unused.discard(place)
+    if unused:
+        raise SettingError(
+            printable(f"ties names {min(unused)}, which is not among the masks, or is tied to no image.")
+        )
+    return tied
+
+
+def _place(origin: Origin, resolver: Resolver, catalogue: Catalogue, classes: Classes) -> Placed:
+    with _opened(origin.path) as annotation:
+        owner = resolver.find(annotation.claims, origin)
+        own_name = origin.path.parent.name if annotation.claims.is_flat else without_suffix(origin.path.name)
+        words = tuple(dict.fromkeys(filter(None, (owner.word, own_name)))) if annotation.by_value else ()
+        structures: dict[Structure, None] = {}
+
+        def choose(structure: Structure) -> bool:
+            structures[structure] = None
+            return classes.wants(structure.name, *structure.aliases, *words)
+
+        placer = Placer(catalogue, annotation, owner)
+        placer.place(choose)
+    return Placed(
+        str(origin.path),
+        owner.evidence,
+        placer.rows,
+        list(structures),
+        placer.pieces,
+        annotation.notes,
+        by_value=annotation.by_value,
+        word=owner.word,
+        file_names=words,
+        patient=resolver.names.owners[min(owner.rows)],
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Annotation]:
+    """A mask file of any format. Whatever is wrong with it, now or when it is read, raises `Misfit`."""
+    misfit = None
     try:
         with blaming_the_file(), path.open("rb") as file:
-            blob = Blob(file, os.fstat(file.fileno()).st_size, str(path))
-            blob = inflate(blob, gzip=True) if sniff(blob.peek(0, HEAD)) == "gzip" else blob
-            kind = sniff(blob.peek(0, HEAD))
             try:
-                if kind == "dicom":
-                    return _read_dicom(blob, catalogue, classes, notes)
-                if kind in VOLUMES:
-                    return read_label_map(VolumeImage(blob, kind, Limits()), name, catalogue, classes, notes)
-                if kind in PICTURES:
-                    return read_picture(path, name, catalogue, classes)
+                yield _annotation(Blob(file, os.fstat(file.fileno()).st_size, str(path)), path)
             except Misfit as error:
                 misfit = error
     except Skip as skip:
         raise Misfit(skip.detail.splitlines()[0]) from skip
-    raise misfit
+    if misfit:
+        raise misfit
 
 
-def _read_dicom(blob: Blob, catalogue: Catalogue, classes: Classes, notes: list[str]) -> Canvas:
+def _annotation(blob: Blob, path: Path) -> Annotation:
+    blob = inflate(blob, gzip=True) if sniff(blob.peek(0, HEAD)) == "gzip" else blob
+    kind = sniff(blob.peek(0, HEAD))
+    if kind in VOLUMES:
+        return LabelMap(open_volume(blob, kind, Limits()))
+    if kind in PICTURES:
+        return Picture(path)
+    if kind != "dicom":
+        raise NoMask("it is no RTSTRUCT, SEG, NIfTI, NRRD, MetaImage or picture")
     header = parse(blob, Limits()).header
     modality = header.text("Modality")
     if modality == "SEG":
-        return read_seg(DicomImage(blob, Limits()), catalogue, classes, notes)
+        return Segmentation(DicomImage(blob, Limits()))
     if modality != "RTSTRUCT":
         raise NoMask(f"it is a DICOM file of modality {modality}, not RTSTRUCT or SEG")
     if CUT_SHORT in header.repairs:
         raise Misfit("the file is truncated")
-    return read_rtstruct(header, catalogue, classes, notes)
+    return StructureSet(header)
 
 
-def files_in(folder: Path, catalogue: Catalogue) -> Iterator[Path]:
-    """The files under a folder, without the cache's own images."""
-    roots = catalogue.cache.sources
-    index = catalogue.cache.columns("source", "path", "modality").to_pylist()
-    images = {os.path.join(roots[r["source"]], r["path"]) for r in index if r["modality"] != "SEG"}
-    for path in sorted(folder.resolve().rglob("*")):
-        if path.is_file() and str(path) not in images and not litter(path.as_posix()):
-            yield path
+def _images_of(cache: Cache) -> set[str]:
+    """The paths of a cache's own images, which are no masks."""
+    roots = cache.sources
+    index = cache.columns("source", "path", "modality").to_pylist()
+    return {os.path.join(roots[r["source"]], r["path"]) for r in index if r["modality"] != "SEG"}
+
+
+def _files_in(folder: Path, images: set[str]) -> list[Path]:
+    """The files under a folder, but for some images. Links are followed, and a folder is read once."""
+    found = []
+    seen = set()
+    for parent, folders, names in os.walk(folder.resolve(), followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort(key=lambda name: (os.path.islink(os.path.join(parent, name)), name))
+        paths = (Path(parent, name) for name in names if os.path.join(real, name) not in images)
+        found += [path for path in paths if str(path) not in images and path.is_file() and not litter(path.as_posix())]
+    return sorted(found)

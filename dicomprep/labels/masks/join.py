@@ -1,21 +1,18 @@
 """Joining the files that annotators make to the planes of a cache."""
 
 import os
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.stacks import Stack
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.classes import Choice, Classes, several
+from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.labels.classes import Choice, Classes, is_empty, several
 from dicomprep.labels.masks.arrays import as_masks
-from dicomprep.labels.masks.canvas import Canvas
-from dicomprep.labels.masks.catalogue import Catalogue, Misfit, OfOtherRows
-from dicomprep.labels.masks.run_lengths import read_run_lengths
 from dicomprep.labels.masks.store import Masks, Piece
 from dicomprep.labels.matching import Columns
 from dicomprep.labels.selection import select_rows
@@ -23,7 +20,8 @@ from dicomprep.labels.tables import TableSource
 from dicomprep.text import count, printable
 
 _TABLES = {".csv", ".tsv", ".txt", ".parquet"}
-_NOTES_SHOWN = 20
+#: For some files or folders, their images: a stack, several stacks, or rows.
+Ties = Mapping[PathLike, Stack | Sequence[Stack] | ArrayLike]
 
 
 def join_masks(
@@ -32,6 +30,10 @@ def join_masks(
     classes: Choice = None,
     *,
     rows: ArrayLike | None = None,
+    ties: Ties | None = None,
+    absent: str = "unknown",
+    merge: str | None = None,
+    report: PathLike | None = None,
     format: str | None = None,
     on: Columns = None,
     key: Columns = None,
@@ -41,7 +43,7 @@ def join_masks(
 ) -> Masks:
     """Put masks on the planes of a cache.
 
-    A file that can't be placed is an error. Among the files of a folder it is left out, with a warning that says why.
+    A file that can't be placed is an error. Among the files of a folder it is left out, and counted in `Masks.report`.
 
     Args:
         cache: A `Cache` or its folder.
@@ -51,6 +53,11 @@ def join_masks(
         classes: The names to keep, in order; or a dict from each class to the names that it merges. Case doesn't
             count. For an array, the names of its classes.
         rows: The rows that the masks may belong to; by default all.
+        ties: Your word on whose some files are: a dict from a file or a folder to its `Stack`, stacks or rows.
+        absent: What a structure is that a file doesn't have: "unknown", which leaves its rows out, or "empty".
+        merge: Of several files that draw one structure on one image: "any", "all" or "majority" (more than half).
+            By default they must agree.
+        report: A CSV file that gets `Masks.report`, even if no mask could be placed.
         format: Of run lengths: "siim" or "kaggle". It is needed where they read both ways.
         on: For run lengths, as for `join_labels`; by default "stem" or "sop_uid", whichever matches.
         key: For run lengths, the column that names the image; by default ImageId or the like, or else the first.
@@ -67,22 +74,38 @@ def join_masks(
     rows = select_rows(cache, rows, [])
     if hasattr(source, "ndim") and not hasattr(source, "columns"):
         return _from_array(cache, rows, source, classes)  # type: ignore[arg-type]
-    catalogue = Catalogue(cache, rows)
+
+    # Only now, since these load the decoders.
+    from dicomprep.labels.masks.canvas import MERGES, Canvas
+    from dicomprep.labels.masks.catalogue import Catalogue
+    from dicomprep.labels.masks.files import place_files
+    from dicomprep.labels.masks.report import JoinReport
+    from dicomprep.labels.masks.run_lengths import read_run_lengths
+
+    catalogue = Catalogue(cache)
     chosen = Classes(classes)
-    notes: list[str] = []
+    canvas = Canvas(catalogue, chosen, is_empty(absent), merge and one_of("merge", merge, MERGES))
+    account = JoinReport(catalogue)
+    wanted = set(rows.tolist())
     is_path = isinstance(source, str | os.PathLike)
     origin = source if is_path else "The source"
     if isinstance(source, Mapping) or hasattr(source, "columns") or (is_path and _is_table(Path(str(source)))):
         options = {"format": format, "column": column, "label": label, "encoding": encoding}
-        canvas = read_run_lengths(source, catalogue, chosen, notes, on=on, key=key, **options)  # type: ignore[arg-type]
-        notes = [f"{origin}: {note}." for note in notes]
+        canvas.files = [read_run_lengths(source, catalogue, wanted, chosen, on=on, key=key, **options)]  # type: ignore[arg-type]
     else:
-        canvas = _from_files(_paths(source), catalogue, chosen, notes)
-    for note in notes[:_NOTES_SHOWN]:
-        warnings.warn(printable(note), stacklevel=2)
-    if rest := notes[_NOTES_SHOWN:]:
-        warnings.warn(f"There are {len(rest):,} more such notes: " + printable(" ".join(rest)), stacklevel=2)
-    return canvas.on_planes(cache, chosen.names(origin))
+        canvas.files = place_files(_paths(source), _tied_rows(cache, ties or {}), catalogue, wanted, chosen, account)
+    masks = canvas.on_planes(origin)
+    for file in canvas.files:
+        account.add(file)
+    if report is not None:
+        account.write(cache.spare(report, [file.file for file in canvas.files]))
+    if not len(masks):
+        faults = account.left_out
+        found = f"Of its {count(len(faults), 'mask file')}, {faults[0]}" if faults else "It holds no mask file."
+        raise DicomprepError(printable(f"No mask of {source if is_path else 'the source'} could be placed. {found}"))
+    account.warn()
+    masks.report = account.table()
+    return masks
 
 
 def _is_table(path: Path) -> bool:
@@ -99,43 +122,15 @@ def _paths(source: object) -> list[Path]:
     return [Path(str(path)).expanduser() for path in given]
 
 
-def _from_files(paths: list[Path], catalogue: Catalogue, classes: Classes, notes: list[str]) -> Canvas:
-    from dicomprep.labels.masks.files import NoMask, files_in, read_file  # only now, since it loads the decoders
-
-    canvas = Canvas()
-    misfits = []
-    for given in paths:
-        in_folder = given.is_dir()
-        base = given.resolve().parent if in_folder else given.absolute().parent.parent.parent
-        drawn = []
-        for path in files_in(given, catalogue) if in_folder else [given.absolute()]:
-            own: list[str] = []
-            try:
-                drawn.append((path, read_file(path, path.relative_to(base), catalogue, classes, own), own))
-            except Misfit as misfit:
-                if not in_folder:
-                    raise DicomprepError(printable(f"Can't place the mask {given}: {misfit}.")) from misfit
-                if not isinstance(misfit, NoMask | OfOtherRows):
-                    misfits.append(f"{path} is left out: {misfit}.")
-        # Where a patient's files say whose they are, one that doesn't is most likely of a patient who isn't cached.
-        named = {_patient(part): path for path, part, _ in drawn if part.names_its_patient}
-        for path, part, own in drawn:
-            if part.names_its_patient is False and (rival := named.get(_patient(part))):
-                misfits.append(f"{path} is left out: it fits the images that {rival} is named after.")
-            else:
-                canvas.add(part)
-                notes += [f"{path}: {note}." for note in own]
-    if not canvas.records:
-        found = f"Of its {count(len(misfits), 'mask file')}, {misfits[0]}" if misfits else "It holds no mask file."
-        raise DicomprepError(printable(f"No mask of {paths[0]} could be placed. {found}"))
-    notes[:0] = misfits
-    return canvas
-
-
-def _patient(canvas: Canvas) -> tuple[str | None, ...]:
-    """What tells the patient of one file's canvas from others."""
-    record = next(iter(canvas.records.values()))
-    return (record["patient_id"],) if record["patient_id"] else (record["study_uid"], os.path.dirname(record["path"]))
+def _tied_rows(cache: Cache, ties: Ties) -> dict[Path, set[int]]:
+    if not isinstance(ties, Mapping):
+        raise SettingError(f"ties must be a dict, such as {{'mask.nii.gz': stack}}, not {ties!r:.100}.")
+    tied = {}
+    for path, images in ties.items():
+        parts: Iterable = images if isinstance(images, list | tuple) else [images]
+        rows = [cache.check_rows(part.rows if isinstance(part, Stack) else part).ravel() for part in parts]
+        tied[Path(path).expanduser().resolve()] = {row for own in rows for row in own.tolist()}
+    return tied
 
 
 def _from_array(cache: Cache, rows: np.ndarray, array: ArrayLike, names: Choice) -> Masks:

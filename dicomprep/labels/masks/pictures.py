@@ -1,86 +1,134 @@
-"""Masks as PNG, TIFF or JPEG pictures, each named after its image."""
+"""Masks as PNG, TIFF or JPEG pictures."""
 
-import re
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from dicomprep.cache.records import Record
-from dicomprep.labels.classes import Classes
-from dicomprep.labels.keys import spell, without_suffix
-from dicomprep.labels.masks.canvas import Canvas, source_shape
-from dicomprep.labels.masks.catalogue import Catalogue, Misfit, OfOtherRows
-from dicomprep.labels.masks.label_maps import labels_in
+from dicomprep.labels.masks.annotation import Annotation, Choose, Claims, Section, Structure
+from dicomprep.labels.masks.label_maps import whole_labels
+from dicomprep.labels.masks.store import Piece
+from dicomprep.labels.names import Misfit
 from dicomprep.space.raster import Mask
 
 _MOST_LABELS = 100
-_ENDING = re.compile(r"[ _.-](masks?|seg|segmentation|labels?|gt)$", re.IGNORECASE)
-_FRAME = re.compile(r"(.*)\.frame(\d+)")
+_LEAST_BLENDED = 32  # a picture whose brightest value is below this holds labels, however they lie
+_JPEG_NOISE = 48  # by which ringing may lift a pixel of an empty area
 
 
-def read_picture(path: Path, name: Path, catalogue: Catalogue, classes: Classes) -> Canvas:
-    """Draw the chosen values. `name` is the part of the file's path that may say whose it is."""
-    records = _own_records(catalogue, name)
-    canvas = Canvas()
-    canvas.names_its_patient = _common_folders(Path(records[0]["path"]), name) > 0
-    with Image.open(path) as picture:
-        if getattr(picture, "n_frames", 1) != len(records):
-            raise Misfit(f"{records[0]['path']} has {len(records)} frames; name each mask like a.frame0.png")
-        for number, record in enumerate(records):
-            picture.seek(number)
-            upright = ImageOps.exif_transpose(picture)
-            if upright.size[::-1] != source_shape(record):
-                sizes = ("{} x {}".format(*shape) for shape in (upright.size[::-1], source_shape(record)))
-                raise Misfit(f"it has the wrong size: {next(sizes)}, where {record['path']} has {next(sizes)}")
-            canvas.annotate([record])
-            for title, mask in _structures(upright, picture.format == "JPEG"):
-                canvas.draw(record, classes.of(title, name.parent.name), mask)
-    return canvas
+class Picture(Annotation):
+    by_value = True
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with Image.open(path) as picture:
+            self.pages = getattr(picture, "n_frames", 1)
+        super().__init__(Claims(is_flat=True))
+
+    def drawings(self, choose: Choose, phases: int) -> Iterator[Section]:
+        """Each page gives at least one section, so that the size of an empty one is checked too."""
+        with Image.open(self._path) as picture:
+            for page in range(self.pages):
+                picture.seek(page)
+                upright = ImageOps.exif_transpose(picture)
+                shape = upright.size[::-1]
+                yield Section(Structure(""), shape=shape, page=page)
+                for name, mask in _lossy(upright) if picture.format == "JPEG" else _lossless(upright):
+                    if choose(structure := Structure(name)):
+                        yield Section(structure, pixels=Piece.of(mask), shape=shape, page=page)
 
 
-def _own_records(catalogue: Catalogue, name: Path) -> list[Record]:
-    """The frames of the one file that has a picture's stem or UID. Of several, that whose folders agree furthest."""
-    whole = spell("stem", name.name)
-    stem, frame = match.groups() if (match := _FRAME.fullmatch(whole)) else (whole, None)
-    stems = (spell("stem", stem), _ENDING.sub("", stem))
-    found = (catalogue.whole.named(on, text) for text in stems for on in ("stem", "sop_uid"))
-    records = next(filter(None, found), None)
-    if not records:
-        raise Misfit(f"it matches no image: none has the name or the SOP Instance UID {stem!r}")
-    depths = [_common_folders(Path(without_suffix(record["path"])), name) for record in records]
-    best = max(depths)
-    owners = [record for record, depth in zip(records, depths, strict=True) if depth == best]
-    records = [record for record in owners if record["row"] in catalogue.records]
-    if not records:
-        raise OfOtherRows(owners[0]["path"])
-    if len({(record["source"], record["path"]) for record in records}) > 1:
-        raise Misfit(
-            f"it fits several images, such as {records[0]['path']} and {records[-1]['path']}; mirror their folders"
-        )
-    records = [record for record in records if frame is None or record["frame"] == int(frame)]
-    if not records:
-        raise Misfit(f"it matches no image: there is no frame {frame}")
-    return records
+def _lossy(picture: Image.Image) -> Iterator[tuple[str, Mask]]:
+    """A JPEG has lost its values, so it is one mask: from half of its drawing's brightness."""
+    grey = np.asarray(picture.convert("L"))
+    level = float(np.median(grey[grey >= grey.max() / 2]))
+    mask = grey >= max(level / 2, 1)
+    colours = np.asarray(picture.convert("RGB"))[mask].astype(np.int16)
+    if mask.any():
+        hues = colours - colours.mean(axis=1, keepdims=True)
+        if (hues @ hues.mean(axis=0) < -(_JPEG_NOISE**2)).mean() > 0.02:
+            raise Misfit("it is a JPEG of several colours, which has lost its labels; save it as PNG")
+    yield "255", mask
 
 
-def _common_folders(one: Path, other: Path) -> int:
-    same = [a == b for a, b in zip(one.parent.parts[::-1], other.parent.parts[::-1], strict=False)]
-    return [*same, False].index(False)
+def _lossless(picture: Image.Image) -> Iterator[tuple[str, Mask]]:
+    """Named by value, or by colour as "#ff0000". Shades along the edges of a drawing count from half way."""
+    values, in_colour = _values(picture)
+    brightness = np.maximum.reduce([values >> 16, values >> 8 & 255, values & 255]) if in_colour else values
+    top = values.flat[brightness.argmax()]
 
+    def name(value: float) -> str:
+        return f"#{int(value):06x}" if in_colour else str(int(value))
 
-def _structures(picture: Image.Image, lossy: bool) -> Iterator[tuple[str, Mask]]:
-    """Named by value, or by colour as "#ff0000". A JPEG has lost its values, so it is one mask, from mid-grey up."""
-    if lossy:
-        yield "255", np.asarray(picture.convert("L")) >= 128
+    if _is_antialiased(values, brightness):
+        yield name(top), brightness >= brightness.max() / 2
         return
+    labels, found = whole_labels(values[None], _MOST_LABELS)
+    if _has_blends(values, found):
+        raise Misfit("it has several colours with blended edges, so its labels are lost; save it without antialiasing")
+    yield from ((name(value), labels[0] == value) for value in found)
+
+
+def _values(picture: Image.Image) -> tuple[NDArray, bool]:
+    """Each pixel's value or colour, which is 0 where it is black or clear; and whether they are colours."""
     values = np.asarray(picture)
-    if values.ndim == 3:
-        red, green, blue, alpha = np.moveaxis(np.asarray(picture.convert("RGBA")).astype(np.int32), -1, 0)
-        if (red != green).any() or (red != blue).any():
-            colours = (red << 16 | green << 8 | blue) * (alpha > 0)
-            yield from ((f"#{colour:06x}", colours == colour) for colour in labels_in(colours, _MOST_LABELS))
-            return
-        values = red * (alpha > 0) if red.any() or alpha.all() else alpha
-    yield from ((str(value), values == value) for value in labels_in(values.astype(np.float64), _MOST_LABELS))
+    if picture.mode == "P" and _indices_are_labels(picture):
+        return values, False
+    if values.ndim == 2 and picture.mode != "P":
+        return values.astype(np.uint8) if values.dtype == bool else values, False
+    rgba = np.asarray(picture.convert("RGBA")).astype(np.int32)
+    alpha = rgba[..., 3]
+    if not rgba[..., :3].any() and not alpha.all():
+        return alpha, False
+    red, green, blue = np.moveaxis(rgba[..., :3] * alpha[..., None] // max(alpha.max(), 1), -1, 0)
+    if (red == green).all() and (red == blue).all():
+        return red, False
+    return red << 16 | green << 8 | blue, True
+
+
+def _indices_are_labels(picture: Image.Image) -> bool:
+    """Whether a palette only colours labels. One that was made to fit the picture has its black anywhere."""
+    palette = np.reshape(picture.getpalette() or (), (-1, 3))
+    used = [index for index, pixels in enumerate(picture.histogram()[: len(palette)]) if pixels]
+    clear = picture.info.get("transparency")
+    empty = [
+        i
+        for i in used
+        if not palette[i].any() or i == clear or (isinstance(clear, bytes) and clear[i : i + 1] == b"\0")
+    ]
+    if empty and 0 not in empty:
+        return False
+    return len(used) < 8 or np.ptp(palette[used], axis=1).any()
+
+
+def _neighbours(values: NDArray) -> list[NDArray]:
+    """The picture shifted by a pixel in each direction."""
+    padded = np.pad(values, 1, "edge")
+    height, width = values.shape
+    return [padded[y : y + height, x : x + width] for y, x in np.ndindex(3, 3)]
+
+
+def _inner(values: NDArray) -> Mask:
+    """Where a pixel is like all eight around it."""
+    return reduce(np.logical_and, (shifted == values for shifted in _neighbours(values)))
+
+
+def _is_antialiased(values: NDArray, brightness: NDArray) -> bool:
+    """Whether there are shades between the background and the brightest value, and those lie only along edges."""
+    shaded = (brightness > 0) & (brightness < brightness.max())
+    if brightness.max() < _LEAST_BLENDED or not shaded.any():
+        return False
+    if len(np.unique(values[brightness == brightness.max()])) > 1 or (shaded & _inner(values)).any():
+        return False
+    slopes = (reduce(np.maximum, _neighbours(brightness)) > brightness) & (
+        reduce(np.minimum, _neighbours(brightness)) < brightness
+    )
+    return len(np.unique(values[shaded])) > 8 or bool(slopes[shaded].all())
+
+
+def _has_blends(values: NDArray, found: list[int]) -> bool:
+    """Whether most of many values cover no area anywhere."""
+    return len(found) > 8 and max(found) >= _LEAST_BLENDED and 4 * len(np.unique(values[_inner(values)])) < len(found)

@@ -4,7 +4,7 @@ In the SIIM form a start counts the pixels skipped since the last run. In the Ka
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,14 @@ from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.labels import targets
 from dicomprep.labels.classes import Classes
-from dicomprep.labels.keys import spell
-from dicomprep.labels.masks.canvas import Canvas, source_shape
-from dicomprep.labels.masks.catalogue import Catalogue
+from dicomprep.labels.keys import rows_by_key, spell
+from dicomprep.labels.masks.annotation import Structure
+from dicomprep.labels.masks.canvas import Placed
+from dicomprep.labels.masks.catalogue import Catalogue, source_shape
+from dicomprep.labels.masks.store import Piece
 from dicomprep.labels.matching import Columns, Matching, likely_keys
 from dicomprep.labels.tables import Table, TableSource, read_table
+from dicomprep.space.raster import Mask
 from dicomprep.text import count
 
 FORMATS = ("siim", "kaggle")
@@ -32,8 +35,8 @@ Runs = NDArray[np.int64]
 def read_run_lengths(
     source: TableSource,
     catalogue: Catalogue,
+    wanted: Set[int],
     classes: Classes,
-    notes: list[str],
     *,
     format: str | None,
     on: Columns,
@@ -41,7 +44,8 @@ def read_run_lengths(
     column: str | None,
     label: str | None,
     encoding: str | None,
-) -> Canvas:
+) -> Placed:
+    """The masks of a table, whose keys name their images as those of any table do."""
     table = _with_header(read_table(source, [column or "", *_COLUMNS, *likely_keys(on, key)], encoding, alone=True))
     column = column or next(filter(table.has, _COLUMNS), table.names[-1])
     key = key or next(filter(table.has, _KEYS), table.names[0])
@@ -49,34 +53,44 @@ def read_run_lengths(
     table = matching.table
     label = label or next(filter(table.has, _LABELS), None)
     names = targets.words(table, label) if label else ["mask"] * len(table.records)
-    cells = table.column(column)
+    cells = ["" if targets.is_missing(cell) else cell for cell in table.column(column)]
     pairs = [
         (line, catalogue.records[row])
         for line, own in enumerate(matching.keys)
         for row in matching.rows(own)
-        if row in catalogue.records
+        if row in wanted and row in catalogue.records
     ]
     if not pairs:
         raise matching.nothing_matches("mask")
-    if matching.unmatched:
-        notes.append(f"it has {count(len(matching.unmatched), 'key')} without a row, such as {matching.unmatched[0]!r}")
     format = _only_format(table, cells, pairs, FORMATS if format is None else (one_of("format", format, FORMATS),))
-    canvas = Canvas()
+    structures = [Structure(name) for name in sorted(set(names) - {""}, key=lambda name: (name.casefold(), name))]
+    rows = {record["row"] for _, record in pairs}
+    placed = Placed(table.origin, ", ".join(matching.on), rows, structures, {}, [], is_complete=True)
+    if lost := matching.unmatched:
+        placed.notes.append(f"it has {count(len(lost), 'key')} without a row, such as {lost[0]!r}")
     for line, record in pairs:
-        height, width = source_shape(record)
-        changes = np.zeros(height * width + 1, np.int8)
-        for edges, change in zip(_runs(cells[line], format), (1, -1), strict=True):
-            np.add.at(changes, edges, change)
-        mask = np.cumsum(changes[:-1], dtype=np.int8).reshape(width, height).T > 0
+        mask = _decoded(cells[line], format, source_shape(record))
         if not names[line] and mask.any():
             raise DicomprepError(f"{table.at(line)}: the mask has no {label}.")
-        canvas.draw(record, classes.of(names[line]) if names[line] else [], mask)
-    return canvas
+        place = record["row"], Structure(names[line])
+        if place in placed.pieces:
+            placed.pieces[place].paint(mask)
+        if classes.wants(names[line]) and (piece := Piece.of(mask)):
+            placed.pieces[place] = piece
+    return placed
+
+
+def _decoded(cell: str, format: str, shape: tuple[int, int]) -> Mask:
+    height, width = shape
+    changes = np.zeros(height * width + 1, np.int8)
+    for edges, change in zip(_runs(cell, format), (1, -1), strict=True):
+        np.add.at(changes, edges, change)
+    return np.cumsum(changes[:-1], dtype=np.int8).reshape(width, height).T > 0
 
 
 def _with_header(table: Table) -> Table:
     """Some tables begin with their first mask."""
-    if len(table.names) != 2 or not _RUNS.fullmatch(table.names[1]):
+    if len(table.names) != 2 or not (_RUNS.fullmatch(table.names[1]) or targets.is_missing(table.names[1])):
         return table
     return Table(table.origin, ["ImageId", "EncodedPixels"], [(1, table.names), *table.records])
 
@@ -85,7 +99,8 @@ def _likeliest_on(table: Table, key: Columns, catalogue: Catalogue) -> str:
     if not isinstance(key, str):
         raise SettingError("With several columns as key=, say with on= what they hold.")
     cells = table.column(key)
-    return max(("stem", "sop_uid"), key=lambda on: sum(bool(catalogue.named(on, spell(on, cell))) for cell in cells))
+    known = {on: rows_by_key(catalogue.cache, [on]) for on in ("stem", "sop_uid")}
+    return max(known, key=lambda on: sum((spell(on, cell),) in known[on] for cell in cells))
 
 
 def _runs(cell: str, format: str) -> tuple[Runs, Runs]:

@@ -3,11 +3,12 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
@@ -39,9 +40,19 @@ class Piece(NamedTuple):
         x0, y0, x1, y1 = box = int(xs[0]), int(ys[0]), int(xs[-1]) + 1, int(ys[-1]) + 1
         return cls(box, np.packbits(mask[y0:y1, x0:x1]))
 
+    def cropped(self) -> NDArray[np.bool_]:
+        """The mask within its box."""
+        x0, y0, x1, y1 = self.box
+        return np.unpackbits(self.bits, count=(y1 - y0) * (x1 - x0)).view(bool).reshape(y1 - y0, -1)
+
     def paint(self, mask: NDArray[np.bool_]) -> None:
         x0, y0, x1, y1 = self.box
-        mask[y0:y1, x0:x1] |= np.unpackbits(self.bits, count=(y1 - y0) * (x1 - x0)).view(bool).reshape(y1 - y0, -1)
+        mask[y0:y1, x0:x1] |= self.cropped()
+
+    def unpacked(self, shape: tuple[int, int]) -> NDArray[np.bool_]:
+        mask = np.zeros(shape, bool)
+        self.paint(mask)
+        return mask
 
 
 class Masks(Annotated):
@@ -51,6 +62,7 @@ class Masks(Annotated):
         names: Of the classes.
         rows: The annotated rows, including those whose masks are empty.
         shape: Of the planes.
+        report: A pyarrow table of what became of each file. It is None for an array, and for loaded masks.
 
     Examples:
         >>> masks.take([20, 21]).shape
@@ -70,6 +82,7 @@ class Masks(Annotated):
     ) -> None:
         super().__init__(names, rows, hashes)
         self.shape = shape
+        self.report: pa.Table | None = None
         self._pieces = pieces  # (N, 6): row, class and box, in order
         self._bits = bits
         areas = (pieces[:, 4:] - pieces[:, 2:4]).prod(axis=1)
@@ -91,18 +104,23 @@ class Masks(Annotated):
         marked = len(np.unique(self._pieces[:, _ROW]))
         return f"Masks({self.names[:20]} on {count(len(self), 'row')}, of which {len(self) - marked:,} are empty)"
 
-    def take(self, rows: ArrayLike) -> NDArray[np.bool_]:
+    def take(self, rows: ArrayLike, classes: Sequence[int] | None = None) -> NDArray[np.bool_]:
         """The masks of some rows, as (*rows.shape, classes, H, W).
 
         Args:
             rows: Annotated rows, in any shape.
+            classes: Some places in `names`; by default all.
         """
         places = self._places(rows)
-        masks = np.zeros((places.size, len(self.names), *self.shape), bool)
+        kinds = range(len(self.names)) if classes is None else classes
+        masks = np.zeros((places.size, len(kinds), *self.shape), bool)
         for own, place in zip(masks, places.ravel().tolist(), strict=True):
-            for number in range(self._starts[place], self._starts[place + 1]):
-                _, kind, x0, y0, x1, y1 = self._pieces[number].tolist()
-                Piece((x0, y0, x1, y1), self._bits[self._offsets[number] : self._offsets[number + 1]]).paint(own[kind])
+            start, end = self._starts[place : place + 2].tolist()
+            numbers = dict(zip(self._pieces[start:end, _CLASS].tolist(), range(start, end), strict=True))
+            for mask, kind in zip(own, kinds, strict=True):
+                if (number := numbers.get(kind)) is not None:
+                    x0, y0, x1, y1 = self._pieces[number, _BOX].tolist()
+                    Piece((x0, y0, x1, y1), self._bits[self._offsets[number] : self._offsets[number + 1]]).paint(mask)
         return masks.reshape(*places.shape, *masks.shape[1:])
 
     def areas(self, rows: ArrayLike) -> NDArray[np.int64]:

@@ -11,6 +11,7 @@ from dicomprep.space.geometry import Turn
 
 _TEXT = {
     "patient_id": "PatientID",
+    "issuer": "IssuerOfPatientID",
     "study_uid": "StudyInstanceUID",
     "series_uid": "SeriesInstanceUID",
     "frame_of_reference_uid": "FrameOfReferenceUID",

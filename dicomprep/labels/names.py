@@ -1,0 +1,246 @@
+"""What the path of an annotation says about whose it is.
+
+A path names images by their Patient ID, the UID of their study or series, their folders, or the stem of a file that
+holds a volume. It can also name somebody who isn't cached, and must then pass for nobody else's.
+"""
+
+import posixpath
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Set
+from functools import cached_property
+from pathlib import PurePath
+from typing import NamedTuple
+
+from dicomprep.cache.identity import patients
+from dicomprep.cache.reader import Cache
+from dicomprep.errors import DicomprepError
+from dicomprep.labels.keys import without_suffix
+
+_MASK = r"(?:masks?|segs?|segmentations?|labels?|labelmaps?|labels[Tt][rs]|gt|annotations?|structures|rois?)"
+_SAYS_MASK = re.compile(rf"^{_MASK}(?:[ _.-]+|$)|(?:[ _.-]+{_MASK})+$", re.IGNORECASE)
+#: How a stem ends when it tells the images of one case apart, as in BraTS and nnU-Net.
+_SEQUENCE = re.compile(
+    r"(?:^|[ _.-])(?:t[12][a-z]{0,2}|flair|dwi|adc|ct|ctres|pet|pt|suv|mri?|image|img|imaging|volume)$"
+)
+_CHANNEL = re.compile(r"(.+)_000\d")
+_TOKEN = re.compile(r"[^\W_]+?(?:(?<=\d)(?=[^\W\d_]{2})|(?![^\W_]))")
+#: Beside an ID, this makes another ID of it. A date doesn't.
+_MORE_OF_AN_ID = re.compile(r"\d{1,7}|\d{9,}|[^\W\d_]")
+_UID = re.compile(r"\d+(\.\d+){3,}")
+_SHORT = 3  # a shorter word inside a name is most likely there by chance
+
+
+class Misfit(DicomprepError):
+    """An annotation can't be placed. The message is a clause that says why."""
+
+
+class Named(NamedTuple):
+    """What a path names."""
+
+    rows: Set[int] | None  #: that have all of its known words; None if it has none
+    is_specific: bool  #: those rows are of one patient, or in one folder
+    outright: tuple[Set[int], ...]  #: the rows of its stem and of its own folder, where those are nothing but a name
+    rest: str  #: what its last part says besides, such as "liver"
+
+
+class _Mention(NamedTuple):
+    word: str
+    start: int
+    end: int
+    is_whole: bool  #: its part of the path says nothing else
+
+
+class Names:
+    """The words by which a path can name the rows of a cache."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.owners: dict[int, Hashable] = {}  #: of each row: its patient, or else its study or its case
+        self._folders: dict[int, tuple[int, str]] = {}
+        self._stems: dict[int, str] = {}
+        self._rows: dict[str, set[int]] = defaultdict(set)
+        self._rows_under: dict[str, set[int]] = defaultdict(set)  # by the folders above a source
+        self._ids: set[str] = set()
+        self._levels: set[PurePath] = set()
+        self._read: dict[tuple[PurePath, int], Named] = {}
+        people = patients(cache)
+        roots = [PurePath(root).parts[-2:] for root in cache.sources]
+        columns = ("row", "source", "path", "frame", "patient_id", "study_uid", "series_uid", "modality")
+        records = [r for r in cache.columns(*columns).take(cache.rows).to_pylist() if r["modality"] != "SEG"]
+        volumes = {(record["source"], record["path"]) for record in records if record["frame"]}
+        folders: set[str] = set()
+        for record in records:
+            row = record["row"]
+            folder, name = posixpath.split(record["path"])
+            stem = self._stems[row] = _plain(without_suffix(name))
+            case = _case(stem, folder)
+            self._folders[row] = record["source"], folder
+            self.owners[row] = people[row] or record["study_uid"] or (record["source"], folder, case)
+            is_volume = (record["source"], record["path"]) in volumes
+            ids = {_plain(record["patient_id"] or ""), case if is_volume else ""}
+            own_folders = {_plain(without_suffix(part)) for part in folder.split("/")}
+            self._ids |= ids
+            folders |= own_folders
+            for word in {*ids, *own_folders, record["study_uid"], record["series_uid"], stem * is_volume} - {"", None}:
+                self._rows[word].add(row)
+            for word in roots[record["source"]]:
+                self._rows_under[_plain(word)].add(row)
+        self._id_patterns = _patterns(self._ids)
+        self._folder_patterns = _patterns(folders)
+        self._root_patterns = _patterns(self._rows_under) - {"#"}
+
+    def expect(self, files: Iterable[PurePath]) -> None:
+        """Take note of the annotations that come together. Beside one that is named after a patient, all are."""
+        for place in {place for file in files for place in (file.with_name(without_suffix(file.name)), *file.parents)}:
+            if any(own.is_whole or own.word in self._ids for own in self._mentions(place.name)[0]):
+                self._levels.add(place.parent)
+
+    def of_file(self, path: PurePath, depth: int) -> Named:
+        """What the last `depth` parts of a file's path name. Raises `Misfit` for a stranger or a contradiction."""
+        return self._of(path.with_name(without_suffix(path.name) or path.name), depth, is_file=True)
+
+    def patient_of(self, path: PurePath, depth: int) -> Set[int] | None:
+        """The rows of the Patient ID in a path, for a file that has better evidence. Raises for a stranger's ID."""
+        for name in (without_suffix(path.name), *path.parent.parts[::-1])[:depth]:
+            known, others = self._mentions(name)
+            for own in (own for own in known + others if self._is_like_an_id(own) and not own.word.isdecimal()):
+                if own not in known:
+                    raise Misfit(f"it is named after {own.word!r}, which is not in the cache")
+                return self._rows[own.word]
+        return None
+
+    def of_folder(self, path: PurePath, depth: int) -> Named:
+        """Likewise for the folder of a file that has its image's name."""
+        if (path, depth) not in self._read:
+            self._read[path, depth] = self._of(path, depth, is_file=False)
+        return self._read[path, depth]
+
+    def is_common(self, row: int) -> bool:
+        """Whether a row's file has a name of the kind that every series has, such as 4.dcm."""
+        return self._folders[row] in self._common_folders
+
+    @cached_property
+    def _common_folders(self) -> set[tuple[int, str]]:
+        files = {(self._folders[row], stem) for row, stem in self._stems.items()}
+        counts = Counter(stem for _, stem in files)
+        return {folder for folder, stem in files if counts[stem] > 1}
+
+    def _of(self, path: PurePath, depth: int, is_file: bool) -> Named:
+        places = [place for place in [path, *path.parents][:depth][::-1] if place.name]
+        found = [self._mentions(place.name) for place in places]
+        has_whole = any(own.is_whole for known, _ in found for own in known)
+        mentions = [
+            [own for own in known if own.is_whole or len(own.word) >= _SHORT or (place == path and not has_whole)]
+            for place, (known, _) in zip(places, found, strict=True)
+        ]
+        rows = self._narrowed([own for part in mentions for own in part])
+        is_specific = rows is not None and self._is_specific(rows)
+        ids = [number for number, part in enumerate(mentions) if any(own.word in self._ids for own in part)]
+        for number, (place, (_, others)) in enumerate(zip(places, found, strict=True)):
+            is_above_id = bool(ids) and number < ids[0]
+            for other in others:
+                if self._is_another_id(other, place == path, bool(ids)) or (
+                    not is_above_id and self._is_another_folder(other, is_specific)
+                ):
+                    raise Misfit(f"it is named after {other.word!r}, which is not in the cache")
+            is_free = is_above_id or (is_file and place == path and is_specific) or not without_mask_words(place.name)
+            if place.parent in self._levels and not mentions[number] and not is_free:
+                raise Misfit(f"its neighbours are named after their images, and {place.name!r} is not in the cache")
+        if rows is None:
+            under = [self._rows_under[word] for place in places if (word := _plain(place.name)) in self._rows_under]
+            rows = min(under, key=len, default=None)
+            is_specific = rows is not None and self._is_specific(rows)
+        outright = tuple(self._rows[own.word] for part in mentions[-2:] for own in part if own.is_whole)
+        return Named(rows, is_specific, outright, _without(places[-1].name, mentions[-1]) if places else "")
+
+    def _narrowed(self, mentions: list[_Mention]) -> Set[int] | None:
+        """The rows that have all the words. One that stands inside a name and is common to patients may be ignored."""
+        rows: Set[int] | None = None
+        first = ""
+        for own in sorted(mentions, key=lambda own: (own.word not in self._ids, len(self._rows[own.word]))):
+            if common := self._rows[own.word] if rows is None else rows & self._rows[own.word]:
+                rows = common
+                first = first or own.word
+            elif own.is_whole or own.word in self._ids:
+                raise Misfit(f"its path names both {first!r} and {own.word!r}, which no image has together")
+        return rows
+
+    def _is_specific(self, rows: Set[int]) -> bool:
+        some = next(iter(rows))
+        return any(all(of[row] == of[some] for row in rows) for of in (self.owners, self._folders))
+
+    def _is_like_an_id(self, other: _Mention) -> bool:
+        return other.word in self._ids or _pattern(other.word) in self._id_patterns
+
+    def _is_another_id(self, other: _Mention, is_last: bool, has_id: bool) -> bool:
+        """Whether an unknown word has the pattern of this cache's IDs. A bare number may be anything."""
+        if other.word.isdecimal() and (has_id or not (other.is_whole or is_last or len(other.word) >= _SHORT)):
+            return False
+        return self._is_like_an_id(other)
+
+    def _is_another_folder(self, other: _Mention, is_named: bool) -> bool:
+        """Whether an unknown word has the pattern of this cache's folders, or is a UID."""
+        pattern = _pattern(other.word)
+        if not other.is_whole:
+            return not is_named and not other.word.isdecimal() and pattern in self._folder_patterns
+        like_a_source = not is_named and pattern in self._root_patterns
+        return like_a_source or pattern in self._folder_patterns or bool(_UID.fullmatch(other.word))
+
+    def _mentions(self, name: str) -> tuple[list[_Mention], list[_Mention]]:
+        """The longest known words in one part of a path, and the other runs of words beside those."""
+        whole = _plain(without_mask_words(name))
+        known: list[_Mention] = []
+        others = []
+        for start, end, goes_on in _spans(name):
+            if not any(start < own.end and own.start < end for own in known):
+                word = _plain(name[start:end])
+                own = _Mention(word, start, end, word in (whole, _plain(name)))
+                if word in self._rows and not goes_on and without_mask_words(word):
+                    known.append(own)
+                elif word not in self._rows_under:
+                    others.append(own)
+        return known, [other for other in others if not any(other.start < m.end and m.start < other.end for m in known)]
+
+
+def without_mask_words(name: str) -> str:
+    """A name without a start or an end such as "mask" or "_seg"."""
+    return _SAYS_MASK.sub("", name)
+
+
+def _plain(word: str) -> str:
+    return unicodedata.normalize("NFC", word).casefold()
+
+
+def _spans(name: str) -> Iterator[tuple[int, int, bool]]:
+    """Each run of words in a name, the longest first, and whether what stands beside it may belong to it."""
+    tokens = list(_TOKEN.finditer(name))
+    yield 0, len(name), False
+    for length in range(len(tokens), 0, -1):
+        for first in range(len(tokens) - length + 1):
+            beside = tokens[max(first - 1, 0) : first] + tokens[first + length : first + length + 1]
+            goes_on = any(_MORE_OF_AN_ID.fullmatch(token[0]) for token in beside)
+            yield tokens[first].start(), tokens[first + length - 1].end(), goes_on
+
+
+def _without(name: str, mentions: list[_Mention]) -> str:
+    for own in sorted(mentions, key=lambda own: -own.start):
+        name = name[: own.start] + name[own.end :].lstrip(" _.-")
+    return without_mask_words(name.strip(" _.-"))
+
+
+def _pattern(word: str) -> str:
+    """A word with # for each number: "pat007" and "pat12" are both "pat#"."""
+    return re.sub(r"(?<![^\W_])[0-9a-f]{4,}(?![^\W_])|\d+", "#", word)
+
+
+def _patterns(words: Iterable[str]) -> set[str]:
+    return {pattern for pattern in map(_pattern, words) if "#" in pattern}
+
+
+def _case(stem: str, folder: str) -> str:
+    """What the stems of one case's images have in common. It is empty where only their folder tells."""
+    channel = _CHANNEL.fullmatch(stem)
+    if channel and (re.search(r"\d", channel[1]) or re.search(r"imagesT[rs]$", folder)):
+        return channel[1]
+    return _SEQUENCE.sub("", stem)
