@@ -1,10 +1,12 @@
 """Files that appear whole or not at all, and read-only maps that hold no file descriptor."""
 
 import ctypes
+import errno
 import glob
 import mmap
 import os
 import re
+import shutil
 import sys
 import uuid
 import weakref
@@ -41,16 +43,19 @@ def output_path(path: PathLike) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replacing(path: PathLike, over_dicom: bool = False) -> Iterator[Path]:
     """Yield a temporary name with the same suffix; when the block ends, sync it and rename it to `path`.
 
-    Temporary files that killed writers left for this path are removed first.
+    Temporary files that killed writers left for this path are removed first. A DICOM file is replaced only under
+    `over_dicom`.
     """
     path = output_path(path)
     if path.exists() and not path.is_file():
         raise DicomprepError(f"Can't write {path}: it is a folder or a device. Name a file.")
     name = path.name[-80:]
     try:
+        if not over_dicom and _is_dicom(path):
+            raise SettingError(f"{path} is a DICOM file, which is never overwritten. Choose another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         for leftover in path.parent.glob(f".tmp-{'[0-9a-f]' * 12}-{glob.escape(name)}"):
             _remove_if_abandoned(leftover)
@@ -64,40 +69,72 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
+def filling(folder: Path) -> Iterator[None]:
+    """A block that writes into a new or empty folder. If it fails, the folder is left empty."""
+    if output_path(folder).exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise DicomprepError(f"{folder} is not an empty folder. Name a new one, so that nothing is overwritten.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except (OSError, DicomprepError) as error:
+        for path in folder.glob("*"):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        if isinstance(error, OSError):
+            raise DicomprepError(f"Can't write to {folder}: {cause(error)}.") from error
+        raise
+
+
+def _is_dicom(path: Path) -> bool:
+    with suppress(FileNotFoundError, PermissionError), path.open("rb") as file:
+        return read_at(file, 128, 4) == b"DICM"
+    return False
+
+
+@contextmanager
 def _claimed(folder: Path, name: str) -> Iterator[Path]:
-    """A new temporary file, under a lock that the system drops when its holder dies."""
-    while True:
-        temporary = folder / f".tmp-{uuid.uuid4().hex[:12]}-{name}"
-        try:
-            with temporary.open("xb") as file:
-                if fcntl is None:
-                    file.close()  # Windows can't rename an open file
-                else:
-                    with suppress(OSError):  # not every file system has locks
-                        fcntl.flock(file, fcntl.LOCK_EX)
-                if temporary.exists():  # else another writer removed it before it was locked
-                    yield temporary
-                    return
-        finally:
-            temporary.unlink(missing_ok=True)
+    """A new temporary file, claimed by a lock that the system drops when its holder dies.
+
+    The lock is on a file beside it. On an SMB share, a lock on the file itself would keep its writer out.
+    """
+    temporary = folder / f".tmp-{uuid.uuid4().hex[:12]}-{name}"
+    try:
+        with _lock_of(temporary).open("xb") as lock:
+            if fcntl is not None:
+                with suppress(OSError):  # not every file system has locks
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+            temporary.touch(exist_ok=False)
+            yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)
+        _lock_of(temporary).unlink(missing_ok=True)
+
+
+def _lock_of(temporary: Path) -> Path:
+    return temporary.with_name(temporary.name + ".lock")
 
 
 def _remove_if_abandoned(temporary: Path) -> None:
     if fcntl is not None:
-        with suppress(OSError), temporary.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            temporary.unlink()
+        with suppress(OSError), _lock_of(temporary).open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            temporary.unlink(missing_ok=True)
+            _lock_of(temporary).unlink()
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or the names in a folder, to the disk."""
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    """Flush a file to the disk; or the names in a folder, where its file system can."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if not path.is_dir() or error.errno in (errno.EIO, errno.ENOSPC):
+            raise
 
 
 def read_at(file: IO[bytes], offset: int, length: int) -> bytes:

@@ -15,6 +15,7 @@ FLAGS = {
     "burned-in": "text is burned into the pixels; it may identify the patient or leak the label",
     "localizer": "a scout image; leave these out with --no-localizers",
     "mosaic": "many slices tiled in one image; convert to NIfTI first to get a volume",
+    "gap": "several slices are missing from its stack, which 3D samples leave out; ingest the rest",
     "uid-conflict": "different images share one SOP Instance UID; all were kept",
     "stale": "the source changed and no longer gives this frame; the row has no pixels",
 }

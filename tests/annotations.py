@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import SimpleITK as sitk
+from PIL import Image
 from pydicom import dcmwrite, uid
 from pydicom.dataset import FileMetaDataset
 
@@ -32,17 +33,42 @@ def write_study(folder):
     return folder
 
 
+def write_stack(folder, number, depths=(0, 2, 4, 6), shape=SHAPE, **elements):
+    """Files 0.dcm and on, of a CT whose UIDs end in `number`. An element may be a function of the slice's number."""
+    for k, z in enumerate(depths):
+        uids = {
+            "StudyInstanceUID": f"1.{number}",
+            "SeriesInstanceUID": f"2.{number}",
+            "SOPInstanceUID": f"4.{number}.{k}",
+        }
+        usual = uids | {
+            "FrameOfReferenceUID": f"3.{number}",
+            "SOPClassUID": uid.CTImageStorage,
+            "InstanceNumber": k + 1,
+        }
+        own = {name: value(k) if callable(value) else value for name, value in elements.items()}
+        write(folder / f"{k}.dcm", ct_slice(noise(100 * number + k, shape), z, **usual | own))
+    return folder
+
+
+def save_picture(path, array, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (array if isinstance(array, Image.Image) else Image.fromarray(array)).save(path, **options)
+    return path
+
+
 def rectangle(x0, y0, x1, y1, z):
     """A contour round the pixels from (x0, y0) up to (x1, y1)."""
     return [(x - 0.5, y - 0.5, z) for x, y in [(x0, y0), (x1, y0), (x1, y1), (x0, y1)]]
 
 
-def rtstruct(structures, frame="3.1", series=None, images=(), kind="CLOSED_PLANAR"):
-    """`structures` is a list of a name and its contours."""
-    references = [item(ReferencedSOPInstanceUID=image) for image in images]
+def rtstruct(structures, frame="3.1", series=None, images=(), kind="CLOSED_PLANAR", **elements):
+    """`structures` is a list of a name and its contours. `images` are UIDs, or a function that gives a contour's."""
     study = item(RTReferencedSeriesSequence=[item(SeriesInstanceUID=series)] if series else [])
 
     def contour(points):
+        uids = images(points) if callable(images) else images
+        references = [item(ReferencedSOPInstanceUID=image) for image in uids]
         shape = kind if len(points) > 1 else "POINT"
         return item(
             ContourImageSequence=references, ContourGeometricType=shape, ContourData=np.ravel(points).round(6).tolist()
@@ -53,6 +79,7 @@ def rtstruct(structures, frame="3.1", series=None, images=(), kind="CLOSED_PLANA
         SOPClassUID=uid.RTStructureSetStorage,
         SOPInstanceUID="9.1",
         Modality="RTSTRUCT",
+        **elements,
         ReferencedFrameOfReferenceSequence=[item(FrameOfReferenceUID=frame, RTReferencedStudySequence=[study])],
         StructureSetROISequence=[
             item(ROINumber=n, ROIName=name, ReferencedFrameOfReferenceUID=frame)
@@ -70,7 +97,7 @@ def rtstruct(structures, frame="3.1", series=None, images=(), kind="CLOSED_PLANA
     return file.getvalue()
 
 
-def seg(frames, positions, kind="FRACTIONAL", spacing=(1, 1), between=2, cosines=AXIAL, frame="3.1", top=1):
+def seg(frames, positions, kind="FRACTIONAL", spacing=(1, 1), between=2, cosines=AXIAL, frame="3.1", top=1, **more):
     """A SEG of 8-bit frames that names no image. Its segments are "one" and "two"; all frames are of the first."""
     measures = item(PixelSpacing=list(spacing), SpacingBetweenSlices=between, SliceThickness=between)
     segment = [] if kind == "LABELMAP" else [item(ReferencedSegmentNumber=1)]
@@ -82,6 +109,7 @@ def seg(frames, positions, kind="FRACTIONAL", spacing=(1, 1), between=2, cosines
     return dicom(
         np.asarray(frames, np.uint8),
         Modality="SEG",
+        **more,
         FrameOfReferenceUID=frame,
         SegmentationType=kind,
         MaximumFractionalValue=top,

@@ -1,5 +1,9 @@
 """The hard cases of ../shared/cases, with the results that its README states. Other tests build their like."""
 
+import json
+
+import numpy as np
+import pydicom
 import pytest
 
 import dicomprep as dp
@@ -77,3 +81,79 @@ def test_a_stale_mosaic_label(tmp_path):
     cache = cached(CASES / "stale_mosaic_label", tmp_path, NAMING)
     assert names(cache)[0] == volumes(1, 4)[0]
     assert [record["path"] for record in cache.index.to_pylist() if "mosaic" in record["flags"]] == ["mosaic.dcm"]
+
+
+def on_own_grid(case, folder, **settings):
+    first = pydicom.dcmread(min((CASES / case / "images").iterdir()))
+    return cached(CASES / case / "images", folder, dp.Recipe((first.Rows, first.Columns), "stretch", **settings))
+
+
+def annotation_of(case):
+    (path,) = (path for path in (CASES / case).iterdir() if path.name != "images" and path.stem != "right")
+    return path
+
+
+@pytest.mark.filterwarnings("ignore:.*lies outside its images")
+@pytest.mark.parametrize(
+    ("case", "classes"),
+    [
+        *((f"rtstruct_{name}", None) for name in ("through_centres", "from_thicker_slices", "on_pet")),
+        *((f"seg_{name}", None) for name in ("cine", "fraction_of_one", "padded_frames", "top_level_sources")),
+        ("nifti_sheared_sform", None),
+        ("nifti_nearly_whole_labels", ["3"]),
+        ("nifti_cine", ["1"]),
+    ],
+)
+def test_masks(tmp_path, case, classes):
+    cache = on_own_grid(case, tmp_path)
+    masks = dp.join_masks(cache, annotation_of(case), classes)
+    right = np.load(CASES / case / "right.npz")["masks"].reshape(len(cache), *cache.recipe.shape)
+    assert np.array_equal(masks.take(masks.rows)[:, 0], right[masks.rows]) and len(masks.names) == 1
+    assert not np.delete(right, masks.rows, axis=0).any()
+    assert len(masks) == len(cache) // (2 if case == "seg_top_level_sources" else 1)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [("seg_positions_against_references", "other slices than it refers to"), ("nifti_without_place", "ties=|affine")],
+)
+def test_masks_that_contradict_themselves(tmp_path, case, message):
+    with pytest.raises(dp.DicomprepError, match=message):
+        dp.join_masks(on_own_grid(case, tmp_path), annotation_of(case))
+
+
+def test_a_seg_of_images_with_a_bad_date(tmp_path):
+    cache = on_own_grid("seg_export_with_bad_date", tmp_path / "cache")
+    masks = cache[:] > cache[:].mean()
+    masks[0, 0, 0] = True
+    dp.export_masks(cache, cache.rows, masks, tmp_path / "seg.dcm")
+    assert np.array_equal(dp.join_masks(cache, tmp_path / "seg.dcm").take(cache.rows)[:, 0], masks)
+
+
+@pytest.mark.parametrize(
+    "case", ["enhanced", "injection_date_a_day_off", "series_time_in_mid_scan", "siemens_decay_time"]
+)
+def test_suv(tmp_path, case):
+    right = json.loads((CASES / f"suv_{case}/right.json").read_text())["mean_suv"]
+    means = dp.to_suv(on_own_grid(f"suv_{case}", tmp_path, window="suv")[:]).mean(axis=(1, 2))
+    assert len(means) and means == pytest.approx(right, abs=0.005)
+
+
+def test_tomosynthesis_hangs_as_a_mammogram(tmp_path):
+    turned, plain = (on_own_grid("tomosynthesis_orientation", tmp_path / str(o), orient=o) for o in (True, False))
+    assert np.array_equal(turned[:], plain[:]) and "odd-orientation" not in column(plain, "flags")[0]
+
+
+def test_wrapped_air(tmp_path):
+    cache = on_own_grid("ct_air_wrapped", tmp_path, window="hu")
+    assert (np.unique(dp.to_hu(cache[:])).tolist(), column(cache, "flags")) == ([-1000, 35], [["repaired"]] * 3)
+
+
+@pytest.mark.parametrize("case", ["ct_overlapping_passes", "enhanced_two_slabs"])
+def test_two_volumes_in_one_series(tmp_path, case):
+    right = json.loads((CASES / case / "right.json").read_text())["stacks"]
+    assert sorted(stack.rows for stack in on_own_grid(case, tmp_path).stacks()) == sorted(right)
+
+
+def test_a_mosaic_of_uih(tmp_path):
+    assert "mosaic" in column(on_own_grid("uih_grid_mosaic", tmp_path), "flags")[0]

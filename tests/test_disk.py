@@ -25,8 +25,8 @@ def test_a_killed_writers_file_is_removed_and_a_live_ones_is_spared(tmp_path):
     with start_writing(path) as live:
         with start_writing(path) as killed:
             killed.kill()
-        assert len(os.listdir(tmp_path)) == 2
+        assert len(list(tmp_path.glob("*.npz"))) == 2
         with replacing(path) as temporary:
             temporary.write_text("ours")
-        assert len(os.listdir(tmp_path)) == 2 and path.read_text() == "ours"
+        assert len(list(tmp_path.glob("*.npz"))) == 2 and path.read_text() == "ours"
     assert (live.returncode, os.listdir(tmp_path), path.read_text()) == (0, [path.name], "theirs")

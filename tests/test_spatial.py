@@ -10,7 +10,7 @@ import pytest
 import dicomprep as dp
 from tests.builders import SPATIAL, cached, column, needs_spatial
 
-pytestmark = [needs_spatial, pytest.mark.filterwarnings("ignore:The stack.*has gaps")]
+pytestmark = needs_spatial
 TRUTH = json.loads((SPATIAL / "truth.json").read_text()) if SPATIAL.is_dir() else {}
 
 

@@ -71,7 +71,6 @@ def plan_affines(
     first = 0
     for stack in sorted(set(stacks.ravel().tolist())):
         solid = snapshot.solid_of(stack)
-        solid.warn_of_holes()
         own = stacks == stack
         grids[own] = lines = solid.grids(affines[own], first)
         reach = solid.reach(lines, (1, *size)[-3:])

@@ -13,7 +13,7 @@ from dicomprep.recipe import Recipe, differences
 
 LOCK = ".lock"
 STAGING = ".staging"
-_TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}-(manifest\.json|index\.parquet|files\.parquet|planes-\d+\.npy)")
+_TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}-(manifest\.json|index\.parquet|files\.parquet|planes-\d+\.npy)(\.lock)?")
 _HARMLESS = {LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 

@@ -16,12 +16,13 @@ COLUMNS = (
     *("row", "source", "path", "frame", "series_uid", "instance_number", "source_height", "source_width"),
     *("spacing_y", "spacing_x", "position", "orientation", "echo", "echo_time", "time_point", "component"),
     *("patient_id", "study_uid", "acquisition", "frame_type", "diffusion", "checksum"),
-    *("reference_time", "acquired", "trigger_time"),
+    *("reference_time", "acquired", "trigger_time", "stack_id", "slice_thickness"),
 )
 _CLOCKS = ("reference_time", "acquired", "trigger_time")  # the most trusted first
 #: A copy that was sent again has all of these in common with its original.
 _SAME_IN_A_COPY = ("checksum", "echo_time", "time_point", "acquisition", "frame_type", "diffusion", *_CLOCKS)
 _SAME_DIRECTION = 1e-3  # in direction cosines, which scanners round differently from slice to slice
+_HOLE = 2.5  # a gap of so many slices lacks more than one
 _SAME_SPACING = 1e-3  # as a share
 
 Records = list[Record]
@@ -43,7 +44,8 @@ def group_rows(records: Iterable[Record]) -> Grouping:
             continue
         series.sort(key=_numbering)
         for oriented in _by_orientation(series):
-            for alike in sorted(_group(oriented, _kind), key=lambda group: group[0]["echo"] or 0):
+            kinds = sorted(_group(oriented, _kind), key=lambda group: group[0]["echo"] or 0)
+            for alike in (slab for kind in kinds for slab in _slabs(kind)):
                 places = _places(alike)
                 copies = _copies(alike, places) if alike[0]["position"] else {}
                 grouping.copies.update(copies)
@@ -64,7 +66,8 @@ def _group(records: Iterable[Record], key: Callable[[Record], Hashable]) -> list
 
 def _series(record: Record) -> Hashable:
     """What names a series. Careless anonymisers give many patients one series UID."""
-    return record["patient_id"], record["study_uid"], record["series_uid"] or (record["source"], record["path"])
+    series = record["series_uid"] or (record["source"], record["path"])
+    return record["patient_id"], record["study_uid"], series
 
 
 def _kind(record: Record) -> Hashable:
@@ -113,7 +116,67 @@ def _stacks(records: Records, places: Places) -> Iterator[Stack]:
         for kind in _by_label(echo, places, "frame_type"):
             volumes = [volume for part in _by_number(kind, places, "time_point") for volume in _volumes(part, places)]
             for time_point, volume in enumerate(volumes):
-                yield _stack(sorted(volume, key=lambda record: places[record["row"]]), time_point)
+                for own in _passes(volume, places):
+                    yield _stack(sorted(own, key=lambda record: places[record["row"]]), time_point)
+
+
+def _slabs(records: Records) -> list[Records]:
+    """Split by Stack ID, unless that only cuts one even volume into parts, or tells its time points apart."""
+    parts = _group(records, lambda record: record["stack_id"])
+    if len(parts) == 1 or not records[0]["position"]:
+        return [records]
+    is_volume = all(len(_distinct_depths(part)) > 1 for part in parts)
+    return parts if is_volume and not _is_even(_distinct_depths(records)) else [records]
+
+
+def _passes(records: Records, places: Places) -> list[Records]:
+    """Split a volume that visits no position twice into passes that overlap. Evenly interleaved ones are one volume."""
+    if len(records) < 4 or not records[0]["position"] or _most_visits(records, places) > 1:
+        return [records]
+    records = sorted(records, key=_numbering)
+    ranks = np.array([places[record["row"]] for record in records])
+    parts = max(_group(records, lambda record: record["acquisition"]), _runs(records, ranks), key=_are_passes)
+    if not _are_passes(parts) or _are_interleaved(records, parts):
+        return [records]
+    passes: list[Records] = []
+    for part in parts:  # those that don't overlap, as the rotations of an axial scan, go together
+        own, last = ([places[record["row"]] for record in some] for some in (part, passes[-1] if passes else []))
+        if last and (min(own) > max(last) or max(own) < min(last)):
+            passes[-1] += part
+        else:
+            passes.append(part)
+    return passes
+
+
+def _runs(records: Records, ranks: np.ndarray) -> list[Records]:
+    """Numbered slices, cut where they step back; unless that leaves uneven runs, as numbering at random does."""
+    steps = np.diff(ranks)
+    cuts = np.flatnonzero(np.sign(steps) != np.sign(np.median(steps))) + 1
+    runs = [records[start:end] for start, end in zip([0, *cuts], [*cuts, len(records)], strict=True)]
+    return runs if all(len(run) > 2 and _is_even(_distinct_depths(run)) for run in runs) else [records]
+
+
+def _are_passes(parts: list[Records]) -> bool:
+    return len(parts) > 1 and all(len(part) > 1 for part in parts)
+
+
+def _are_interleaved(records: Records, parts: list[Records]) -> bool:
+    """Whether parts fill each other's gaps evenly, but for a missing slice or two."""
+    gaps = np.diff(_distinct_depths(records))
+    own = min(np.median(np.diff(_distinct_depths(part))) for part in parts)
+    usual = np.median(gaps)
+    return bool(
+        _is_even(np.cumsum([0, *gaps])) or (np.isclose(gaps, usual, rtol=0.02).mean() > 0.7 and own > 1.9 * usual)
+    )
+
+
+def _distinct_depths(records: Records) -> np.ndarray:
+    depths = np.sort(np.array([record["position"] for record in records]) @ _normal(records[0]))
+    return depths[np.diff(depths, prepend=-np.inf) > SAME_PLACE]
+
+
+def _is_even(depths: np.ndarray) -> bool:
+    return Stack(None, [], None, tuple(np.diff(depths))).even
 
 
 def _most_visits(records: Records, places: Places) -> int:
@@ -208,7 +271,28 @@ def _stack(records: Records, time_point: int = 0) -> Stack:
             gaps = np.diff(origins @ normal).tolist()
             tilt = float(np.degrees(np.arctan2(np.linalg.norm(np.cross(line, normal)), line @ normal)))
     rows = [record["row"] for record in records]
-    return Stack(first["series_uid"], rows, _common_spacing(records), tuple(gaps), tilt, first["echo"], time_point)
+    spacing = _common_spacing(records)
+    return Stack(
+        first["series_uid"], rows, spacing, tuple(gaps), tilt, first["echo"], time_point, _holes(records, gaps)
+    )
+
+
+def _holes(records: Records, gaps: list[float]) -> tuple[int, ...]:
+    """The gaps that lack more than one slice, going by the gaps on either side and by a change of thickness."""
+    if not gaps or max(gaps) <= _HOLE * min(gaps):
+        return ()
+    thicknesses = [abs(record["slice_thickness"] or 0) for record in records]
+    is_regular = len(gaps) < 4 or np.isclose(gaps[1:], gaps[:-1], rtol=0.02).mean() > 0.3
+    widest = _HOLE if is_regular else 2 * _HOLE  # without a usual gap, it takes more to tell a hole
+    holes = []
+    for place, gap in enumerate(gaps):
+        sides = [side for side in (gaps[max(place - 3, 0) : place], gaps[place + 1 : place + 4]) if side]
+        usual = max(map(statistics.median_low, sides))
+        if len(set(thicknesses)) > 1:
+            usual = max(usual, *thicknesses[place : place + 2])
+        if gap > widest * usual:
+            holes.append(place)
+    return tuple(holes)
 
 
 def _common_spacing(records: Records) -> tuple[float, float] | None:

@@ -1,6 +1,6 @@
 """Reading a cache."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from dicomprep.cache.resampling import Volume
 from dicomprep.cache.schema import NO_SHARD
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stacks import Stack
-from dicomprep.disk import PathLike, output_path
+from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
@@ -30,6 +30,8 @@ class Cache:
 
     Args:
         path: The cache's folder.
+        bridge: Fill the holes of stacks, where several slices are missing, from the slices beside them. Otherwise such
+            stacks are left out of 3D samples, and can't be resampled.
 
     Examples:
         >>> cache = dp.Cache("cache/")
@@ -37,19 +39,20 @@ class Cache:
         ((224, 224), (3, 224, 224))
     """
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, bridge: bool = False) -> None:
         self.path = Path(path).expanduser().absolute()
+        self.bridge = bridge
         self.refresh()
 
     def refresh(self) -> None:
         """See what has been committed since the cache was opened."""
-        snapshot = Snapshot(self.path)
+        snapshot = Snapshot(self.path, self.bridge)
         for part in snapshot.manifest.shards:
             shards.check_size(self.path, part, snapshot.manifest.recipe)
         self.snapshot = snapshot
 
     def __reduce__(self) -> tuple[Callable, tuple]:
-        return reopen, (Cache, self.path)
+        return reopen, (Cache, self.path, self.bridge)
 
     def __repr__(self) -> str:
         return f"Cache({str(self.path)!r}, {count(len(self), 'row')}, {self.recipe})"
@@ -149,7 +152,7 @@ class Cache:
         return self.take(stack.rows)
 
     def neighbours(self, rows: ArrayLike, offsets: Sequence[int] = (-1, 0, 1)) -> NDArray[np.int64]:
-        """Find the rows that lie beside some rows in their stacks. A stack's ends repeat.
+        """Find the rows that lie beside some rows in their stacks. The slices at a stack's ends and holes repeat.
 
         Args:
             rows: Row numbers, in any shape.
@@ -224,28 +227,10 @@ class Cache:
         """
         if not isinstance(stack, Stack):
             raise SettingError(f"stack must be one of cache.stacks(), not {stack!r:.100}.")
+        self.snapshot.check_whole(stack)
         solid = self.snapshot.solid(stack.rows)
         on_disk = Cache.locate(self, solid.rows)
         return resampling.resample(solid, on_disk, resampling.parse_spacing(spacing), antialias)
-
-    def spare(self, path: PathLike, others: Iterable[PathLike] = ()) -> Path:
-        """Return the path of a file to write, or raise if that would overwrite a source, or a part of the cache.
-
-        Args:
-            path: Where something is to be written.
-            others: Further files to spare.
-        """
-        path = output_path(path)
-        if is_cache(path.parent) and path.suffix in (".npy", ".parquet", ".json") and path.exists():
-            raise DicomprepError(f"{path} is a part of a cache. Write to another path.")
-        if path.is_file():
-            real = path.resolve()
-            files = self.snapshot.files.select(["source", "path"]).to_pylist()
-            roots = self.sources
-            sources = (Path(roots[file["source"]], file["path"]) for file in files)
-            if any(Path(source).resolve() == real for source in (*sources, *others)):
-                raise DicomprepError(f"{path} is one of the files that are read. Write to another path.")
-        return path
 
     def mean_std(self, rows: ArrayLike | None = None) -> tuple[float, float]:
         """The mean and standard deviation of the pixels, on the scale 0..1, from the index alone.

@@ -58,7 +58,6 @@ def resample(solid: Solid, planes: Planes, spacing: NDArray[np.float64], antiali
             f"A volume of {' x '.join(f'{side:,}' for side in shape)} voxels needs {byte_size(size)} of memory, and "
             f"{byte_size(free)} is free. Choose a larger spacing, or render parts of it as dp.VolumeView."
         )
-    solid.warn_of_holes()
     voxels = np.empty(shape, f"u{planes.itemsize}")
     word = voxels.dtype.type(0)
     grids = solid.grids(_taps(solid, affine, spacing) if antialias else affine[None, :3])

@@ -1,5 +1,6 @@
 """One committed state of a cache, which later commits can't disturb."""
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.manifest import Manifest, Part, shard_number
 from dicomprep.cache.records import ARCHIVE, Record
 from dicomprep.cache.schema import FILES, NO_SHARD, index_schema
-from dicomprep.cache.stacks import StackIndex
+from dicomprep.cache.stacks import Stack, StackIndex
 from dicomprep.disk import map_file
 from dicomprep.errors import DicomprepError, RowError, SettingError, cause
 from dicomprep.space import geometry, patient
@@ -27,8 +28,9 @@ class Snapshot:
     The tables are mapped at once, since a writer may remove their files; shards when first needed.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, bridge: bool = False) -> None:
         self.folder = folder
+        self.bridge = bridge
         self.manifest = Manifest.read(folder)
         while True:
             try:
@@ -141,7 +143,7 @@ class Snapshot:
     def stacks(self) -> StackIndex:
         batches = self.columns(*COLUMNS).take(self.live_rows).to_batches(4096)
         grouping = group_rows(record for batch in batches for record in batch.to_pylist())
-        return StackIndex(*grouping, self.manifest.rows)
+        return StackIndex(*grouping, self.manifest.rows, self.bridge)
 
     def aligned_neighbours(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
         """The rows at `offsets` from some rows in their stacks, to be laid on them. Raises unless they line up."""
@@ -182,6 +184,31 @@ class Snapshot:
             raise SettingError(f"row must be one row's number, not {row!r}.")
         return self.geometries.slice(rows.item(), 1).to_pylist()[0]
 
+    def check_whole(self, stack: Stack) -> None:
+        """Raise if a stack has a hole, which would be filled with made-up tissue."""
+        if stack.holes and not self.bridge:
+            hole = stack.holes[0]
+            raise DicomprepError(
+                f"The stack of row {stack.rows[0]} of {self.folder} has a gap of {stack.gaps[hole]:.4g} mm after row "
+                f"{stack.rows[hole]}, where slices are missing. Ingest those, or to fill the gap "
+                "from the slices beside it, open the cache with dp.Cache(path, bridge=True)."
+            )
+
+    def without_holes(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Some rows without those whose stacks have holes. It warns of those, and raises if none is left."""
+        stacks = self.stacks
+        broken = stacks.is_broken[stacks.number[rows]]
+        if broken.all():
+            self.check_whole(stacks.stacks[stacks.number[rows[0]]])
+        if broken.any():
+            left_out = count(len(np.unique(stacks.number[rows[broken]])), "stack")
+            warnings.warn(
+                f"{left_out} with a gap of several slices, such as that of row {rows[broken][0]}, can't be sampled. "
+                "To fill such gaps, open the cache with dp.Cache(path, bridge=True).",
+                stacklevel=4,
+            )
+        return rows[~broken]
+
     def solid(self, rows: Sequence[int]) -> Solid:
         """The geometry of a stack."""
         return Solid(self.geometries.take(self.check_rows(rows)).to_pylist(), self.manifest.recipe.shape)
@@ -189,5 +216,6 @@ class Snapshot:
     def solid_of(self, stack: int) -> Solid:
         """The geometry of one of `stacks`, by its number."""
         if stack not in self._solids:
+            self.check_whole(self.stacks.stacks[stack])
             self._solids[stack] = self.solid(self.stacks.stacks[stack].rows)
         return self._solids[stack]

@@ -24,6 +24,7 @@ class Stack:
         tilt: Degrees between the normal and the line through the slices' origins.
         echo: Its Echo Number.
         time_point: Counted from 0 among the stacks that differ only in time or in diffusion weighting.
+        holes: The places in `gaps` where more than one slice is missing.
 
     Examples:
         >>> stack = max(cache.stacks(), key=len)
@@ -37,6 +38,7 @@ class Stack:
     tilt: float | None = None
     echo: int | None = None
     time_point: int = 0
+    holes: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -53,13 +55,18 @@ class Stack:
 
     def __repr__(self) -> str:
         about = f", spacing={self.spacing:.4g}, even={self.even}, tilt={self.tilt:.1f}" if self.gaps else ""
+        about += f", holes={self.holes}" if self.holes else ""
         return f"Stack(series_uid={self.series_uid!r}, {len(self)} rows{about})"
 
 
 class StackIndex:
-    """All stacks of a cache, with each row's place among them. A copy has the place of its original."""
+    """All stacks of a cache, with each row's place among them. A copy has the place of its original.
 
-    def __init__(self, stacks: list[Stack], copies: Mapping[int, int], rows: int) -> None:
+    Args:
+        bridge: Take the slices on either side of a hole for neighbours.
+    """
+
+    def __init__(self, stacks: list[Stack], copies: Mapping[int, int], rows: int, bridge: bool = False) -> None:
         self.stacks = stacks
         lengths = np.array([len(stack) for stack in stacks], np.int64)
         self.order = np.array([row for stack in stacks for row in stack.rows], np.int64)  #: the stacks end to end
@@ -70,9 +77,13 @@ class StackIndex:
         self.number[self.order] = np.repeat(np.arange(len(stacks)), lengths)
         for column in (self.place, self.number):
             column[list(copies)] = column[list(copies.values())]
+        #: For each stack, whether it has a hole that may not be bridged.
+        self.is_broken = np.array([bool(stack.holes) and not bridge for stack in stacks], bool)
+        cuts = [self.starts[n] + hole + 1 for n in np.flatnonzero(self.is_broken) for hole in stacks[n].holes]
+        self._ends = np.union1d(self.starts, cuts).astype(np.int64)
 
     def neighbours(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each row, the rows at `offsets` from it. The ends of its stack repeat."""
-        number = self.number[rows][..., None]
-        places = self.place[rows][..., None] + offsets
-        return self.order[np.clip(places, self.starts[number], self.starts[number + 1] - 1)]
+        """For each row, the rows at `offsets` from it. The slices at its stack's ends, and at a hole, repeat."""
+        places = self.place[rows][..., None]
+        run = np.searchsorted(self._ends, places, "right")
+        return self.order[np.clip(places + offsets, self._ends[run - 1], self._ends[run] - 1)]

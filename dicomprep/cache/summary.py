@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dicomprep.cache.identity import patients
 from dicomprep.cache.manifest import VERSION
 from dicomprep.cache.reader import Cache
 from dicomprep.glossary import FLAGS, REASONS
@@ -31,9 +32,10 @@ class Summary:
 
     @classmethod
     def of(cls, cache: Cache) -> "Summary":
-        ids = ("patient_id", "study_uid", "series_uid")
+        ids = ("study_uid", "series_uid")
         index = cache.columns(*ids, "modality", "window_rule", "flags", "source_height", "source_width")
-        patients, studies, series = (pc.count_distinct(index[name]).as_py() for name in ids)
+        in_broken_stacks = sum(len(stack) for stack in cache.snapshot.stacks.stacks if stack.holes)
+        studies, series = (pc.count_distinct(index[name]).as_py() for name in ids)
         sides = (index[name].cast(pa.string()) for name in ("source_height", "source_width"))
         return cls(
             str(cache.path),
@@ -41,13 +43,13 @@ class Summary:
             sum(file.stat().st_size for file in cache.path.iterdir() if file.suffix in (".npy", ".parquet", ".json")),
             cache.recipe,
             cache.sources,
-            patients,
+            len(set(patients(cache)) - {None}),
             studies,
             series,
             modalities=_tally(index["modality"]),
             source_sizes=_tally(pc.binary_join_element_wise(*sides, " x ")),
             window_rules=_tally(index["window_rule"]),
-            flags=_tally(pc.list_flatten(index["flags"])),
+            flags=_tally(pc.list_flatten(index["flags"])) | ({"gap": in_broken_stacks} if in_broken_stacks else {}),
             skipped=_tally(cache.skipped["reason"]),
         )
 

@@ -42,7 +42,8 @@ Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:1, or auto.
 
 def note(text: object) -> None:
     """One line on standard error."""
-    print(printable(text), file=sys.stderr, flush=True)
+    if sys.stderr is not None:
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 class Result(Protocol):
@@ -51,14 +52,6 @@ class Result(Protocol):
 
 def show(result: Result, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
-
-
-def spare_caches(output: Path) -> None:
-    """Refuse an output that would replace a file of a cache."""
-    from dicomprep.cache import manifest
-
-    if manifest.is_cache(output.parent) and (output.name == manifest.NAME or manifest.PART_NAME.fullmatch(output.name)):
-        raise SettingError(f"{output} is part of a cache. Choose another name.")
 
 
 def own_model(name: str | None) -> "nn.Module | None":

@@ -25,10 +25,11 @@ def command(
     device: common.Device = "auto",
 ) -> None:
     """Write a pretrained network's features for every row."""
+    from dicomprep.cache.outputs import safe_output
     from dicomprep.cache.reader import Cache
 
-    common.spare_caches(output)
     opened = Cache(cache)  # before torch, which takes seconds to load
+    output = safe_output(output, opened, [weights])
 
     from dicomprep.engine.memory import as_device
     from dicomprep.models.embed import write_features

@@ -19,24 +19,27 @@ def command(
     format: Annotated[
         str | None, Option(metavar="KIND", help="png, nifti or csv.  [default: csv for a .csv file, else png]")
     ] = None,
+    grid: Annotated[str, Option(metavar="NAME", help="Of nifti: source or planes.")] = "source",
+    bridge: Annotated[bool, Option("--bridge", help="Fill wide gaps in stacks from the slices beside them.")] = False,
 ) -> None:
     """Write planes as PNG, stacks as NIfTI, or the index as CSV."""
+    from dicomprep.cache.outputs import safe_output
     from dicomprep.cache.reader import Cache
     from dicomprep.export.files import write_index, write_pngs
 
     kind = one_of("--format", format or ("csv" if output.suffix.lower() == ".csv" else "png"), ("png", "nifti", "csv"))
     if kind != "csv" and output.suffix.lower() in (".nii", ".gz", ".png"):
         raise SettingError(f"{output} looks like a file. Name a folder, and choose with --format png or nifti.")
-    common.spare_caches(output)
-    opened = Cache(cache)
+    opened = Cache(cache, bridge)
+    output = safe_output(output, opened)
     if kind == "csv":
         written = count(write_index(opened, output), "row")
     elif kind == "png":
         written = count(write_pngs(opened, output), "PNG file")
     else:
-        from dicomprep.export.nifti import write_volumes
+        from dicomprep.export.nifti import GRIDS, write_volumes
 
-        if not (volumes := write_volumes(opened, output, common.note)):
+        if not (volumes := write_volumes(opened, output, common.note, one_of("--grid", grid, GRIDS))):
             raise DicomprepError("No stack could be written as NIfTI. Export its planes with --format png.")
         written = count(volumes, "NIfTI file")
     print(printable(f"Wrote {written} to {output}."))

@@ -63,6 +63,7 @@ def command(
     dry_run: Annotated[bool, Option("--dry-run", help="Read headers only, and say what would be cached.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the cache that is there.")] = False,
     renew: Annotated[bool, Option("--renew", help="Read again what an earlier release cached.")] = False,
+    keep_suspect: Annotated[bool, Option("--keep-suspect", help="Cache files whose pixels may be damaged.")] = False,
     encoding: common.Encoding = None,
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if any file fails.")] = False,
     as_json: common.Json = False,
@@ -94,6 +95,7 @@ def command(
             client=scheduler,
             storage_options=common.pairs(storage),
             renew=renew,
+            keep_suspect=keep_suspect,
             encoding=encoding,
         )
     except KeyboardInterrupt:

@@ -33,12 +33,13 @@ def command(
     as_json: common.Json = False,
 ) -> None:
     """Score images with a checkpoint, preprocessed just as in training."""
+    from dicomprep.cache.outputs import safe_output
     from dicomprep.engine.memory import as_device
     from dicomprep.models.classifier import Classifier
     from dicomprep.models.predictions import name_model, predict, write_records
 
     if output:
-        common.spare_caches(output)
+        output = safe_output(output, inputs=[checkpoint, *sources])
     classifier = Classifier.load(checkpoint, common.own_model(model)).to(as_device(device))
     model_columns = name_model(checkpoint)
     records = predict(

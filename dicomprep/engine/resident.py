@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache.reader import Cache, as_cache, reopen
+from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.disk import PathLike
 from dicomprep.engine.memory import as_device, check_room
@@ -41,6 +41,7 @@ class Resident(Cache):
     def __init__(self, cache: Cache | PathLike, device: torch.device | str, rows: ArrayLike | None = None) -> None:
         cache = as_cache(cache)
         self.path = cache.path
+        self.bridge = cache.bridge
         self.snapshot = cache.snapshot
         self.device = as_device(device)
         self._chosen = None if rows is None else np.unique(self.snapshot.check_rows(rows))
@@ -68,7 +69,7 @@ class Resident(Cache):
         self._addresses[rows] = self._planes.data_ptr() + np.arange(len(rows)) * size
 
     def __reduce__(self) -> tuple[Callable, tuple]:
-        return reopen, (Resident, self.path, str(self.device), self._chosen)
+        return Resident, (Cache(self.path, self.bridge), str(self.device), self._chosen)
 
     def __repr__(self) -> str:
         return f"Resident({str(self.path)!r}, {len(self._planes):,} of {count(len(self), 'row')} on {self.device})"

@@ -17,6 +17,7 @@ from dicomprep.errors import DicomprepError, SettingError, Skip, cause
 from dicomprep.pipeline import finder
 from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.readers.blame import blaming_the_file
+from dicomprep.readers.header.dictionary import standard_vr
 from dicomprep.sources.access import Access
 from dicomprep.sources.items import Key
 from dicomprep.sources.opener import Opener
@@ -26,18 +27,20 @@ _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyDate"),
     *("StudyTime", "ReferringPhysicianName"),
 )
+_CLOCKS = {"DA": pydicom.valuerep.DA, "TM": pydicom.valuerep.TM, "DT": pydicom.valuerep.DT}
+_CHECKED_VRS = ("AS", "DS", "IS", *_CLOCKS)
 _LONGEST_LABEL = 64
 
 
 def write_seg(
     cache: Cache,
     records: list[Record],
-    masks: list[NDArray[np.bool_]],
+    masks: list[NDArray[np.unsignedinteger]],
     names: list[str],
     path: Path,
     options: dict[str, object],
 ) -> None:
-    """Write a binary SEG with a segment for each name. `masks` has (classes, H, W) for each record."""
+    """Write a binary SEG with a segment for each name. Each record has a label map, or (classes, H, W)."""
     try:
         import highdicom
     except ImportError as error:
@@ -51,13 +54,14 @@ def write_seg(
             )
     images = _source_images(cache, records, options)
     firsts = dict(zip(images, np.cumsum([0, *map(_frames, images.values())]).tolist(), strict=False))
-    pixels = np.zeros((sum(map(_frames, images.values())), *masks[0].shape[1:], len(names)), bool)
+    masks = [np.moveaxis(own, 0, -1) if own.ndim == 3 else own for own in masks]
+    pixels = np.zeros((sum(map(_frames, images.values())), *masks[0].shape), masks[0].dtype)
     tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
     family = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
     algorithm = highdicom.AlgorithmIdentificationSequence("dicomprep", family, __version__)
     try:
         for record, own in zip(records, masks, strict=True):
-            pixels[firsts[record["source"], record["path"]] + record["frame"]] = np.moveaxis(own, 0, -1)
+            pixels[firsts[record["source"], record["path"]] + record["frame"]] = own
         segments = [
             highdicom.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)
             for number, name in enumerate(names, 1)
@@ -84,8 +88,12 @@ def write_seg(
         raise DicomprepError(
             f"No SEG can be made for {records[0]['path']!r} and its series: {cause(error)}."
         ) from error
-    with replacing(path) as temporary:
+    with replacing(path, over_dicom=_is_seg(path)) as temporary:
         seg.save_as(temporary)
+
+
+def _is_seg(path: Path) -> bool:
+    return path.is_file() and pydicom.dcmread(path, specific_tags=["Modality"], force=True).get("Modality") == "SEG"
 
 
 def _frames(image: pydicom.Dataset) -> int:
@@ -111,10 +119,36 @@ def _source_images(cache: Cache, records: list[Record], options: dict[str, objec
             raise DicomprepError(f"A SEG needs its source images, but {record['path']!r} is gone or has changed.")
         for keyword in _MAY_BE_EMPTY:
             found[key].setdefault(keyword, None)
-        if record["position"]:
-            found[key].setdefault("SliceThickness", 1.0)
+        _empty_invalid_values(found[key])
         _share_geometry(found[key])
+        shared = found[key].get("SharedFunctionalGroupsSequence") or [{}]
+        for holder in shared[0].get("PixelMeasuresSequence") or [found[key]]:
+            if record["position"] and not holder.get("SliceThickness"):
+                holder.SliceThickness = _thickness(cache, record)
     return {key: found[key] for key in wanted}
+
+
+def _thickness(cache: Cache, record: Record) -> float:
+    """A SEG must state one, and an image need not."""
+    index = cache.snapshot.stacks
+    return round(index.stacks[index.number[record["row"]]].spacing or 1.0, 6)
+
+
+def _empty_invalid_values(image: pydicom.Dataset) -> None:
+    """Anonymisers write such as *** for dates and numbers, which a SEG would inherit."""
+    for tag in [tag for tag in image.keys() if standard_vr(tag) in _CHECKED_VRS]:  # noqa: SIM118
+        vr = standard_vr(tag)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                value = image[tag].value
+            if value and vr in _CLOCKS:
+                _CLOCKS[vr](str(value))
+            elif isinstance(value, str) and value:
+                pydicom.valuerep.validate_value(vr, value, pydicom.config.RAISE)
+        except ValueError:
+            image[tag] = pydicom.DataElement(tag, vr, None)
+    if image.PatientSex not in ("M", "F", "O"):
+        image.PatientSex = None
 
 
 def _share_geometry(image: pydicom.Dataset) -> None:

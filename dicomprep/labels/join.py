@@ -141,6 +141,14 @@ def join_labels(
         found = _as_columns(matching, columns, kind, policy, findings, names)
     else:
         found = targets.parse_targets(content, columns, kind if names is None else "classes", names, policy)
+        if names is None and len(columns) == 1 and _ends_in_a_footer(matching, found):
+            own = found.names[int(found.values[-1, 0])]
+            warnings.warn(
+                printable(f"{content.at(-1)} names no row, and is the only one of the class {own!r}. ")
+                + "It is left out as a footer. If that is a class, list it in names=.",
+                stacklevel=2,
+            )
+            found = targets.parse_targets(content._replace(records=content.records[:-1]), columns, kind, None, policy)
 
     records = np.flatnonzero(~np.isnan(found.values).all(axis=1))
     lines = merging.Lines([matching.keys[record] for record in records], found.values[records], records)
@@ -200,8 +208,6 @@ def _labels(cache: Cache, matching: Matching, lines: merging.Lines, found: Targe
     if not rows.size:
         raise DicomprepError(f"No row has a majority in {matching.table.origin}.")
     values = lines.values[chosen[rows]]
-    if found.kind == "classes":
-        _warn_of_a_last_class(matching, found)
     values = values[:, 0].astype(np.int64) if found.kind == "classes" else values.astype(np.float32)
     unlabelled = np.setdiff1d(cache.rows, rows)
     labels = Labels(rows, values, found.kind, found.names, unlabelled, matching.unmatched, cache.index["path"])
@@ -210,14 +216,8 @@ def _labels(cache: Cache, matching: Matching, lines: merging.Lines, found: Targe
     return labels
 
 
-def _warn_of_a_last_class(matching: Matching, found: Targets) -> None:
+def _ends_in_a_footer(matching: Matching, found: Targets) -> bool:
     """A footer in words that aren't known shows as a last line that names no row, and has a class of its own."""
     *others, last = found.values[:, 0].tolist()
-    if not matching.rows(matching.keys[-1]) and not math.isnan(last) and last not in others:
-        warnings.warn(
-            printable(
-                f"{matching.table.at(-1)} names no row, and is the only one of the class {found.names[int(last)]!r}. "
-                "If it is a footer, delete it."
-            ),
-            stacklevel=4,
-        )
+    is_own = found.kind == "classes" and bool(others) and not math.isnan(last) and last not in others
+    return is_own and not matching.rows(matching.keys[-1])

@@ -53,7 +53,11 @@ def rows_by_key(cache: Cache, on: Sequence[str]) -> dict[Key, list[int]]:
     found = defaultdict(list)
     roots = cache.sources
     absolute = "path" in on or "folder" in on
+    modalities = cache.index["modality"].to_pylist()
+    names_files = not {"path", "stem", "sop_uid", "series_uid", "row"}.isdisjoint(on)
     for row in cache.rows.tolist():
+        if modalities[row] == "SEG" and not names_files:  # what is said of a patient is not said of a mask
+            continue
         named = [files[row], *aliases.get(files[row], ())]
         paths = [path for _, path in named] + [posixpath.join(roots[s], path) for s, path in named if absolute]
         for key in {tuple(spell(name, value(name, row, path)) for name in on) for path in paths}:

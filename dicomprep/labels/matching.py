@@ -5,10 +5,13 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import PurePath
 
+from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.keys import Key, rows_by_key, spell, without_suffix
+from dicomprep.labels.names import Names
 from dicomprep.labels.tables import Table, encoding_hint, unclosed_quote
 from dicomprep.text import printable
 
@@ -57,6 +60,7 @@ class Matching:
         self.table = self._without_footer(table)
         self.keys = self._keys_of(self.table)
         self._check_folders()
+        self._check_issuers()
         self.suffixes = [cell.rpartition(separator)[2] for cell in self.table.column(self._key[0])] if separator else []
         self.unmatched = list(dict.fromkeys(", ".join(key) for key in self.keys if key not in self._known))
 
@@ -92,13 +96,29 @@ class Matching:
         """Files of one name in different folders, as of two patients, must not be taken for one."""
         if self.on != ["stem"]:
             return
+        paths = [spell("path", cell) for cell in self.table.column(self._key[0])]
+        names = Names(self._cache) if any("/" in path for path in paths) else None
+        for record, (key, path) in enumerate(zip(self.keys, paths, strict=True)):
+            if names and "/" in path and key in self._known and not names.allows(PurePath(path), self._known[key]):
+                self.keys[record] = (path,)  # which is no stem, and so names no row
         first: dict[Key, str] = {}
-        for key, cell in zip(self.keys, self.table.column(self._key[0]), strict=True):
-            path = spell("path", cell)
+        for key, path in zip(self.keys, paths, strict=True):
             if key in self._known and posixpath.dirname(first.setdefault(key, path)) != posixpath.dirname(path):
                 raise DicomprepError(
                     printable(f"{self.table.origin} names {first[key]!r} and {path!r}, which have one stem. ")
                     + "Pass on='path'."
+                )
+
+    def _check_issuers(self) -> None:
+        """A Patient ID alone doesn't name a patient if several issuers have given it."""
+        if self.on != ["patient_id"]:
+            return
+        people = patients(self._cache)
+        for key in set(self.keys):
+            if len({people[row] for row in self._known.get(key, ())}) > 1:
+                raise DicomprepError(
+                    printable(f"{self.table.origin}: several issuers have given the Patient ID {key[0]!r}. ")
+                    + "Join with on=('patient_id', 'issuer'), or on study_uid."
                 )
 
     def _without_footer(self, table: Table) -> Table:

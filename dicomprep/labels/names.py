@@ -116,6 +116,15 @@ class Names:
             self._read[path, depth] = self._of(path, depth, is_file=False)
         return self._read[path, depth]
 
+    def allows(self, path: PurePath, rows: Iterable[int]) -> bool:
+        """Whether the folders of a path in a table leave it free to name one of the rows that have its stem."""
+        try:
+            named = self.of_folder(path.parent, len(path.parts))
+        except Misfit:
+            return False
+        own = [row for row in rows if row in self.owners and (named.rows is None or row in named.rows)]
+        return len(own) > 1 or any(named.is_specific or not self.is_common(row) for row in own)
+
     def is_common(self, row: int) -> bool:
         """Whether a row's file has a name of the kind that every series has, such as 4.dcm."""
         return self._folders[row] in self._common_folders

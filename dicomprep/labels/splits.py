@@ -1,11 +1,11 @@
 """Seeded, stratified splits that keep each patient on one side."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole, within
@@ -110,16 +110,14 @@ def _own_ids(cache: Cache, rows: Rows, groups: ArrayLike) -> list[object]:
 def _ids(cache: Cache, rows: Rows, by: str) -> list[object]:
     if not isinstance(by, str):
         raise SettingError(f"by must name one index column, not {by!r}.")
-    table = cache.columns(*dict.fromkeys([by, "study_uid", "series_uid", "path"])).take(rows)
-    ids = table[by].to_pylist()
+    values = patients(cache) if by == "patient_id" else cache.columns(by)[0].to_pylist()
+    ids: list[object] = [values[row] for row in rows.tolist()]
     if missing := ids.count(None):
-        warnings.warn(
-            f"{by} is missing for {missing:,} of {count(len(rows), 'row')}. They are grouped by study, series or "
-            "file instead, so one patient may end up on both sides.",
-            stacklevel=3,
+        raise DicomprepError(
+            f"{by} is missing for {missing:,} of {count(len(rows), 'row')}, such as row {rows[ids.index(None)]}, so "
+            "one patient could end up on both sides. Group by another column, as with by='study_uid' or by='path'; "
+            "give groups= of your own; or leave those rows out with rows=."
         )
-        others = zip(*(table[name].to_pylist() for name in ("study_uid", "series_uid", "path")), strict=True)
-        ids = [(next(filter(None, other)),) if id_ is None else id_ for id_, other in zip(ids, others, strict=True)]
     return ids
 
 

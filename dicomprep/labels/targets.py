@@ -1,5 +1,6 @@
 """The text of label cells as classes, findings or numbers."""
 
+import difflib
 import math
 import re
 import unicodedata
@@ -47,6 +48,13 @@ def parse_targets(
         found = [_number(cell) for cell in set(cells[0]) if cell]
         fractions = any(number is not None and number % 1 for number in found)
         kind = "numbers" if fractions and 2 * found.count(None) < len(found) else "classes"
+        if set(found) == {-1, 0, 1}:
+            raise _uncertain(table, "classes")
+        if mixed := next((cell for cell in cells[0] if "|" in cell), None):
+            raise SettingError(
+                printable(f"{table.origin}: {columns[0]} has cells such as {mixed!r}. ")
+                + "Pass kind='multilabel' if those list findings, or kind='classes' if each mix is one class."
+            )
     if kind == "classes" and len(columns) == 1:
         return _classes(table, columns[0], cells[0], names)
     values = np.array([numbers(table, name) for name in columns]).T
@@ -60,9 +68,7 @@ def parse_targets(
     if kind == "auto":
         kind = "multilabel" if np.isin(known, (0, 1, *filter(None, policy))).all() else "numbers"
         if kind == "numbers" and np.isin(known, (-1, 0, 1)).all():
-            warnings.warn(
-                f"{table.origin} is read as numbers. If its -1 means uncertain, pass uncertain=.", stacklevel=4
-            )
+            raise _uncertain(table, "numbers")
     if kind == "multilabel" and (outside := np.argwhere((values < 0) | (values > 1))).size:
         record, column = outside[0].tolist()
         mend = " Say what that counts as, with uncertain=." * bool(values[record, column] == -1)
@@ -71,6 +77,13 @@ def parse_targets(
             f"{values[record, column]:g}.{mend}"
         )
     return Targets(kind, values, list(columns))
+
+
+def _uncertain(table: Table, kind: str) -> SettingError:
+    return SettingError(
+        f"{table.origin} has -1 among 0 and 1. If that means uncertain, say what it counts as with uncertain=. "
+        f"Otherwise pass kind={kind!r}."
+    )
 
 
 def holds_numbers(table: Table, column: str) -> bool:
@@ -107,6 +120,12 @@ def spread(table: Table, targets: Targets, findings: list[str], names: Sequence[
 def choose(table: Table, found: list[str], names: Sequence[str] | None) -> list[str]:
     chosen = found if names is None else [_spelled(_plain(str(name))) for name in names]
     if absent := [name for name in chosen if name not in found]:
+        unchosen = {name.casefold(): name for name in found if name not in chosen}
+        for name in absent:
+            if near := difflib.get_close_matches(name.casefold(), unchosen, 1, 0.8):
+                raise SettingError(
+                    printable(f"{table.origin} never names {name!r}, but {unchosen[near[0]]!r}. Spell it so.")
+                )
         warnings.warn(printable(f"{table.origin} never names {absent}. It has {found[:40]}."), stacklevel=5)
     return chosen
 
@@ -150,6 +169,11 @@ def numbers(table: Table, name: str) -> list[float]:
             )
         parsed[cell] = number
     return [parsed[cell] for cell in cells]
+
+
+def word(text: str) -> str:
+    """A class's name in the spelling that `words` gives it."""
+    return _spelled(_plain(text))
 
 
 def words(table: Table, name: str) -> list[str]:
@@ -196,12 +220,12 @@ def _in_order(table: Table, name: str, found: set[str]) -> list[str]:
 
 def _classes(table: Table, name: str, cells: list[str], given: Sequence[str] | None) -> Targets:
     cells = _without_placeholders(table, name, cells, given)
-    spelled = {cell: _spelled(cell) for cell in set(cells) if cell}
-    classes = _in_order(table, name, set(spelled.values()))
-    if any("|" in word and set(word.split("|")) & set(classes) for word in classes) and given is None:
-        warnings.warn(
-            f"Each mix of findings in {name} is one class. To part them, pass kind='multilabel'.", stacklevel=5
-        )
+    mixes: dict[frozenset[str], str] = {}  # a|b and b|a are one class
+    spelled = {
+        cell: mixes.setdefault(frozenset(map(_spelled, cell.split("|"))), _spelled(cell))
+        for cell in [*map(str, given or ()), *sorted(set(cells) - {""})]
+    }
+    classes = _in_order(table, name, {spelled[cell] for cell in cells if cell})
     if given is not None:
         classes = [str(word) for word in given]
         for record, cell in enumerate(cells):

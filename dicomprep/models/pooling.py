@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, one_of
 
@@ -31,11 +32,13 @@ def groups_of(cache: Cache, rows: NDArray[np.int64], level: str) -> dict[tuple[s
     """For each UID or ID and each of its modalities, the places among some rows."""
     column = columns_of(level)[-1]
     groups = defaultdict(list)
-    patients: dict[str, str | None] = {}
-    for place, record in enumerate(cache.columns(*{column, "patient_id", "path", "modality"}).take(rows).to_pylist()):
+    owners: dict[str, str | None] = {}
+    people = patients(cache)
+    for place, record in enumerate(cache.columns(*{column, "row", "path", "modality"}).take(rows).to_pylist()):
+        record["patient_id"] = people[record["row"]]
         if (name := record[column]) is None:
             raise DicomprepError(f"Can't pool by {level}: {record['path']!r} has no {column}.")
-        if patients.setdefault(name, record["patient_id"]) != record["patient_id"]:
+        if owners.setdefault(name, record["patient_id"]) != record["patient_id"]:
             raise DicomprepError(f"Can't pool by {level}: several patients have the {column} {name!r}.")
         groups[name, _ALIKE.get(record["modality"], record["modality"])].append(place)
     return dict(groups)

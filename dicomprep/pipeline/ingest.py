@@ -48,6 +48,7 @@ def ingest(
     client: "Client | str | None" = None,
     storage_options: Mapping[str, object] | None = None,
     renew: bool = False,
+    keep_suspect: bool = False,
     encoding: str | None = None,
 ) -> Report:
     """Cache every image of the sources. Run again, it reads only what is new, changed or failed.
@@ -70,6 +71,7 @@ def ingest(
         client: A Dask client, or a scheduler's address, to do the work.
         storage_options: For fsspec, such as {"anon": True}.
         renew: Read the files again that an earlier release cached. Their rows keep their numbers.
+        keep_suspect: Cache the files whose compressed pixels may be damaged, flagged `suspect`. By default they fail.
         encoding: Of a list of paths or a recipe file that is not UTF-8, UTF-16 or Windows-1252.
 
     Examples:
@@ -79,6 +81,7 @@ def ingest(
     selection = Selection.parse(formats, modality, where, localizers)
     access = Access(dict(storage_options or {}))
     job = Job(as_recipe(recipe, encoding), limits or Limits(), selection, (), access, mapped=True, renew=renew)
+    job = replace(job, keep_suspect=keep_suspect)
     folder = cache_folder(cache)
     tags = keywords(tags)
     workers = None if workers is None else whole("workers", workers)

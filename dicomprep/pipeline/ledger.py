@@ -10,6 +10,7 @@ from dicomprep.cache.schema import RULES
 from dicomprep.cache.shards import checksum
 from dicomprep.errors import Skip
 from dicomprep.glossary import FAILURES
+from dicomprep.pipeline.selection import tags_hash
 from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.readers.blob import Digest
 from dicomprep.sources.items import Item, Key
@@ -20,7 +21,7 @@ _RETRIED = {*FAILURES, "link"}
 
 def settings_of(job: Job) -> dict[str | None, int]:
     """By a record's reason, a hash of the settings that could change it. Other reasons hold for good."""
-    tags = checksum(ascii(job.tags).encode())
+    tags = tags_hash(job.tags)
     selection = checksum(ascii(tuple(job.selection)).encode())
     return {None: tags, "filtered": selection, "other-format": selection, ARCHIVE: tags ^ selection}
 
@@ -71,7 +72,7 @@ class Ledger:
             and (self._rules[place] == RULES or not (self._renew or reason == "not-dicom"))
             and not (reason == ARCHIVE and item.key in self._troubled)
         )
-        if holds and self._stamps[place] == item.stamp:
+        if holds and self._stamps[place] == item.stamp and (item.stamp or item.skip):  # 0 tells nothing
             return True
         item.cached = reason is None or self._files["rows"][place].as_py() != []
         if holds and reason in (None, "duplicate"):
@@ -85,6 +86,11 @@ class Ledger:
         """The cached files that were read under earlier rules."""
         columns = zip(self._keys(), self._reasons, self._rules, strict=True)
         return [key for key, reason, rules in columns if reason is None and rules != RULES]
+
+    def untagged(self) -> set[Key]:
+        """The cached files that were read before some of the index's tags were asked for."""
+        columns = zip(self._keys(), self._reasons, self._made_with, strict=True)
+        return {key for key, reason, made_with in columns if reason is None and made_with != self._settings[None]}
 
     def members(self, archive: Key) -> list[Key]:
         """The files that came from an archive."""

@@ -7,6 +7,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from dicomprep.cache.grouping import group_rows
 from dicomprep.cache.records import Record
 from dicomprep.cache.schema import INDEX
@@ -14,11 +16,12 @@ from dicomprep.cache.snapshot import Snapshot
 from dicomprep.glossary import PASSING
 from dicomprep.pipeline import finder
 from dicomprep.pipeline.ledger import Ledger
+from dicomprep.pipeline.series.survey import records_of
 from dicomprep.pipeline.workers.jobs import Job
 from dicomprep.pipeline.workers.pools import LocalPool
 from dicomprep.sources.items import Key
 
-_COMPARED = ("checksum", "spacing_x", "spacing_y", "position", "orientation")
+_PLACING = ("spacing_x", "spacing_y", "position", "orientation")
 _TELLING_FLAGS = {"suspect", "mosaic", "segmentation"}
 
 
@@ -28,7 +31,7 @@ def compare_with_sources(snapshot: Snapshot, job: Job) -> tuple[list[int], list[
     if not earlier:
         return [], []
     by_file: dict[Key, dict[int, Record]] = defaultdict(dict)
-    for record in _records_of(snapshot, earlier):
+    for record in records_of(earlier, snapshot):
         by_file[record["source"], record["path"]][record["frame"]] = record
     old = {record["row"]: record for frames in by_file.values() for record in frames.values()}
     new = dict(_read_again(by_file, snapshot, job))
@@ -37,11 +40,6 @@ def compare_with_sources(snapshot: Snapshot, job: Job) -> tuple[list[int], list[
     before = _neighbourhoods(old.values())
     after = _neighbourhoods(filter(None, (old | new).values()))
     return sorted(different | {row for row in new if before.get(row) != after.get(row)}), sorted(unchecked)
-
-
-def _records_of(snapshot: Snapshot, files: set[Key]) -> Iterator[Record]:
-    for batch in snapshot.index.take(snapshot.live_rows).to_batches(4096):
-        yield from (record for record in batch.to_pylist() if (record["source"], record["path"]) in files)
 
 
 def _read_again(
@@ -64,7 +62,16 @@ def _read_again(
 
 def _differs(old: Record, new: Record) -> bool:
     flags_differ = _TELLING_FLAGS & (set(old["flags"]) ^ set(new["flags"]))
-    return bool(flags_differ) or any(old[name] != new[name] for name in _COMPARED)
+    return (
+        bool(flags_differ)
+        or old["checksum"] != new["checksum"]
+        or not all(_is_same(old[name], new[name]) for name in _PLACING)
+    )
+
+
+def _is_same(old: float | list[float] | None, new: float | list[float] | None) -> bool:
+    """Whether two lengths, positions or directions differ by no more than a header's digits."""
+    return old is new if old is None or new is None else np.allclose(old, new, rtol=1e-6, atol=1e-4)
 
 
 def _neighbourhoods(records: Iterable[Record]) -> dict[int, int]:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -17,7 +16,6 @@ from dicomprep.pipeline.selection import Selection, Words
 from dicomprep.pipeline.series.ranges import with_ranges
 from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.pipeline.workers.tasks import Tasks
-from dicomprep.readers.image import SUSPECT
 from dicomprep.recipe import Recipe, as_recipe
 from dicomprep.sources import remote
 from dicomprep.sources.access import Access, is_remote
@@ -68,15 +66,11 @@ def preprocess(
             _range_stacks(items, tasks, with_siblings=files[0] is source)
         for item in items:
             try:
-                made, repairs = tasks.planes(item)
+                planes += tasks.planes(item)
             except Skip as skip:
                 raise DicomprepError(
                     printable(f"Can't preprocess {item.path}: {skip.detail.splitlines()[0]}.")
                 ) from skip
-            planes += made
-            for repair in repairs:
-                if repair.startswith(SUSPECT):
-                    warnings.warn(printable(f"In {item.path}, {repair}."), stacklevel=2)
     return planes[0][None] if len(planes) == 1 else np.stack(planes)
 
 
@@ -100,7 +94,7 @@ def _range_stacks(items: list[Item], tasks: Tasks, with_siblings: bool) -> None:
     surveyed = [(item, _series_of(item, tasks)) for item in items]
     if with_siblings and (uid := surveyed[0][1]):
         surveyed += [(sibling, uid) for sibling in _files_beside(items[0]) if _series_of(sibling, tasks) == uid]
-    deque(with_ranges(surveyed, measure, tasks.job.recipe), maxlen=0)
+    deque(with_ranges(surveyed, [], measure, tasks.job.recipe), maxlen=0)
 
 
 def _series_of(item: Item, tasks: Tasks) -> str | None:

@@ -13,8 +13,8 @@ class Progress:
     """Counts files, and measures the way to go in bytes, since archives don't say how many files they hold."""
 
     def __init__(self, shown: bool, unit: str = "files") -> None:
-        self._shown = shown
-        self._on_terminal = shown and sys.stderr.isatty()
+        self._shown = shown and sys.stderr is not None  # a program without a console has none
+        self._on_terminal = self._shown and sys.stderr.isatty()
         self._unit = unit
         self._bar: Any = None
         self.start("Listing", 0)

@@ -55,6 +55,15 @@ class Recorder:
         if old and old["rules"] != RULES and not (outcome.skip and outcome.skip.reason in PASSING):
             self.renewed.add(item.key)
         rows = old["rows"] if old else []
+        if rows and not outcome.skip and self._is_replaced(rows, outcome.records):
+            self._forget(old)
+            self._report.changed += 1
+            self._report.reused += 1
+            self.reused.append(item.path)
+            for row in rows:
+                self._writer.retire_row(self._old_row(row))
+            old = None
+            rows = []
         entry = {
             "source": item.source,
             "path": item.path,
@@ -111,8 +120,8 @@ class Recorder:
         if skip.reason != ARCHIVE:
             self._report.note_skip(entry["path"], skip.reason, detail)
         if old and old["reason"] is None:
-            same = (old["size"], old["stamp"]) == (entry["size"], entry["stamp"])
-            unseen = skip.reason == "unreadable" and not entry["stamp"]
+            same = entry["stamp"] and (old["size"], old["stamp"]) == (entry["size"], entry["stamp"])
+            unseen = skip.reason in PASSING and not entry["stamp"]
             if unseen or (same and (old["rules"] == RULES or skip.reason in PASSING)):
                 return  # as far as is known, its planes are still right
             self._forget(old)
@@ -128,18 +137,13 @@ class Recorder:
         report = self._report
         rows = []
         written = 0
-        replaced = bool(old_rows) and _is_another_patient(self._old_row(old_rows[0]), records[0])
-        if replaced:
-            report.reused += 1
-            self.reused.append(entry["path"])
         for frame, record in enumerate(records):
             old = self._old_row(old_rows[frame]) if frame < len(old_rows) else None
             record.update(source=entry["source"], path=entry["path"], revision=0)
             record["row"] = old["row"] if old else self._writer.new_row()
             if old:
                 record["revision"] = old["revision"] + (old["checksum"] != record["checksum"])
-            if old and (not replaced or old["checksum"] == record["checksum"]):  # the row keeps its identity
-                first = int(self._writer.before.identities[old["row"]])
+                first = int(self._writer.before.identities[old["row"]])  # the row keeps its identity
                 record["first_checksum"] = None if first == record["checksum"] else first
             if old and old["checksum"] == record["checksum"] and old["shard"] != NO_SHARD:
                 record["shard"] = old["shard"]
@@ -159,6 +163,13 @@ class Recorder:
         report.changed += bool(old_rows and written)
         report.bytes_out += written * self.staged.plane_bytes
 
+    def _is_replaced(self, rows: list[int], records: list[Record]) -> bool:
+        """Whether a file now holds another patient's image. The same pixels under a corrected ID are the same image."""
+        if not _is_another_patient(self._old_row(rows[0]), records[0]):
+            return False
+        pairs = zip(rows, records, strict=False)
+        return any(self._old_row(row)["checksum"] != record["checksum"] for row, record in pairs)
+
     def _forget(self, old: Record | None) -> None:
         """The file no longer stands for what it held."""
         if old and old["reason"] is None and self.kept.get(old["identity"]) == old["rows"][0]:
@@ -175,4 +186,7 @@ class Recorder:
 def _is_another_patient(old: Record, new: Record) -> bool:
     """Where anonymising has removed both IDs, another study counts as another patient."""
     name = "patient_id" if old["patient_id"] or new.get("patient_id") else "study_uid"
-    return old[name] != new.get(name)
+    if old["sop_uid"] and old["sop_uid"] == new.get("sop_uid") and not (old[name] and new.get(name)):
+        return False  # one image, from which an ID was removed
+    issuers = {old["issuer"], new.get("issuer")} - {None}
+    return old[name] != new.get(name) or len(issuers) > 1

@@ -36,7 +36,7 @@ class Report:
         bytes_out: Of the planes that were written.
         seconds: The run's duration.
         advice: Sentences on what to do next.
-        reused: Files whose names held another patient before. Their rows now show the new one.
+        reused: Files whose names held another patient before. Their old rows are stale, and they have new ones.
         in_colour: This run's planes that were reduced from colour to luma.
 
     Examples:

@@ -79,6 +79,7 @@ class Run:
         vanished = {key for key in ledger.failures - self._seen if key[0] in walked}
         forget = {key for key in vanished if not (ledger.record(key) or {})["rows"]}
         outdated = set(ledger.outdated()) - self._recorder.renewed
+        untagged = self._add_tags(ledger.untagged() - self._seen) if self._job.tags else set()
         self._seen.clear()
         forget |= self._revive_duplicates()
         with self._committer:
@@ -88,6 +89,25 @@ class Run:
                 writer.commit()
         self._notes.discard()
         self._advise(len(outdated))
+        if untagged:
+            warnings.warn(
+                printable(f"The new tags are unknown for {count(len(untagged), 'cached file')} that can't be found, ")
+                + printable(f"such as {min(untagged)[1]}. Their rows have nulls, which no filter takes for an answer."),
+                stacklevel=2,
+            )
+
+    def _add_tags(self, files: set[Key]) -> set[Key]:
+        """Read cached files for new tags, though this run didn't list them. Returns those that are gone."""
+        found = set()
+
+        def noted() -> Iterator[Item]:
+            for item in finder.find(files, self._writer.manifest.sources, self._job):
+                found.add(item.key)
+                yield item
+
+        if files:
+            self._convert(noted())
+        return files - found
 
     def _is_wanted(self, item: Item) -> bool:
         if item.key in self._seen:
@@ -156,15 +176,16 @@ class Run:
         self._progress.start("Grouping", self._progress.total)
         surveyor = survey.Surveyor(self._job, self._notes, partial(self._map, "survey"), self._record, self._advance)
         surveyed = surveyor.survey(items)
+        lost = []
         if any(uid for _, uid in surveyed):
             self._reopen()
             siblings = survey.cached_siblings(surveyed, self._writer.before)
             found = surveyor.survey(finder.find(siblings, self._writer.manifest.sources, self._job))
-            survey.warn_of_lost(siblings, found)
+            lost = survey.records_of(siblings - {item.key for item, _ in found}, self._writer.before)
             self._report.unchanged = max(self._report.unchanged - len(found), 0)  # they are counted again
             surveyed = found + surveyed
         self._progress.start("Reading", sum(item.weight for item, _ in surveyed))
-        return with_ranges(surveyed, partial(self._map, "measure"), self._job.recipe)
+        return with_ranges(surveyed, lost, partial(self._map, "measure"), self._job.recipe)
 
     def _revive_duplicates(self) -> set[Key]:
         """Read the copies again whose original has changed. Returns those that are no longer there."""
@@ -195,7 +216,7 @@ class Run:
             warnings.warn(
                 printable(
                     f"Another patient is now in {count(len(reused), 'file')} of this cache, such as {reused[0]}. "
-                    "Those rows keep their numbers but show the new patient, so join labels and split again."
+                    "Their old rows are stale, and the new images have new rows."
                 ),
                 stacklevel=2,
             )

@@ -1,13 +1,11 @@
 """Which files a run wants: formats, modalities, tag values and localisers."""
 
-import fnmatch
-import operator
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from dicomprep.errors import SettingError, Skip, one_of
+from dicomprep.errors import DicomprepError, SettingError, Skip, one_of
+from dicomprep.pipeline.conditions import COMPARISONS, Condition
 from dicomprep.readers.sniff import FORMATS
 
 if TYPE_CHECKING:
@@ -19,8 +17,8 @@ if TYPE_CHECKING:
 
 Words = str | Iterable[str]
 Where = Words | Mapping[str, object]
-_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ALIASES = {"jpg": "jpeg", "tif": "tiff", "nii": "nifti", "mha": "metaimage", "mhd": "metaimage"}
+_CODE_SEQUENCES = ("AnatomicRegionSequence", "PrimaryAnatomicStructureSequence", "ContrastBolusAgentSequence")
 #: The attributes that every index has a column for.
 _COLUMNS = {
     "PatientID": "patient_id",
@@ -34,25 +32,6 @@ _COLUMNS = {
     "ViewPosition": "view_position",
     "SliceThickness": "slice_thickness",
 }
-
-
-class Condition(NamedTuple):
-    keyword: str
-    operator: str
-    patterns: tuple[str, ...]
-    numeric: bool = False  # else 007 is not 7
-
-    def holds(self, value: str | None) -> bool:
-        """Whether the value, or one of several, is as asked. Case doesn't count, and * and ? are wild."""
-        values = {(value or "").upper(), *(part.strip() for part in (value or "").upper().split("\\"))}
-        found = any(self._matches(one, pattern) for one in values for pattern in self.patterns)
-        return found != (self.operator == "!=")
-
-    def _matches(self, value: str, pattern: str) -> bool:
-        if self.numeric:
-            with suppress(ValueError):
-                return _COMPARISONS.get(self.operator, operator.eq)(float(value), float(pattern))
-        return self.operator not in _COMPARISONS and fnmatch.fnmatchcase(value, pattern.upper().replace("[", "[[]"))
 
 
 class Selection(NamedTuple):
@@ -78,8 +57,8 @@ class Selection(NamedTuple):
     def check(self, image: "Image") -> None:
         """Raise `Skip` for an image that is not wanted."""
         for condition in self.conditions:
-            if not condition.holds(value := image.tag(condition.keyword)):
-                raise Skip("filtered", f"{condition.keyword} is {repr(value[:80]) if value else 'missing'}")
+            if not condition.holds(image.tag(condition.keyword)):
+                raise Skip("filtered", f"it fails the test on {condition.keyword}")  # a value could name a patient
         if not self.localizers and image.is_localizer():
             raise Skip("filtered", "a localizer")
 
@@ -95,10 +74,33 @@ class Selection(NamedTuple):
                     f"The index of {cache.path} has no {condition.keyword}. Add it by running its ingest again with "
                     f"--tag {condition.keyword}."
                 )
+            if (
+                condition.keyword not in _COLUMNS
+                and (unread := np.intersect1d(rows, unread_rows(cache, condition.keyword))).size
+            ):
+                raise DicomprepError(
+                    f"The {condition.keyword} of row {unread[0]} of {cache.path} is unknown: its file was gone when "
+                    "that tag was added. Restore the file and ingest again."
+                )
             values = cache.columns(columns[condition.keyword])[0].take(rows).to_pylist()
             verdicts = {value: condition.holds(None if value is None else str(value)) for value in set(values)}
             holds &= np.array([verdicts[value] for value in values], bool)
         return holds
+
+
+def tags_hash(tags: Iterable[str]) -> int:
+    """What a file's record keeps of the tags that it was read with."""
+    from dicomprep.cache.shards import checksum
+
+    return checksum(ascii(tuple(tags)).encode())
+
+
+def unread_rows(cache: "Cache", keyword: str) -> list[int]:
+    """The rows whose files haven't been read since a tag was added, so that a null doesn't say that they lack it."""
+    tags = cache.snapshot.manifest.tags
+    earlier = {tags_hash(tags[:length]) for length in range(tags.index(keyword) + 1)}
+    files = cache.snapshot.files.select(["reason", "settings", "rows"]).to_pylist()
+    return [row for file in files if file["reason"] is None and file["settings"] in earlier for row in file["rows"]]
 
 
 def words(given: Words | None) -> list[str]:
@@ -111,22 +113,27 @@ def keywords(tags: Words) -> list[str]:
     """DICOM keywords in their standard spelling, from keywords in any case or from numbers."""
     if not tags:
         return []
-    from dicomprep.readers.header.dictionary import keyword_for
+    from dicomprep.readers.header.dictionary import keyword_for, standard_vr, tag_for
 
     texts = [tags] if isinstance(tags, str) else tags
-    return [
-        keyword_for(w) for w in words(re.sub(r"\b([0-9a-fA-F]{4}), ?([0-9a-fA-F]{4})\b", r"\1\2", t) for t in texts)
-    ]
+    names = words(re.sub(r"\b([0-9a-fA-F]{4}), ?([0-9a-fA-F]{4})\b", r"\1\2", text) for text in texts)
+    for name in map(keyword_for, names):
+        vr = standard_vr(tag_for(name))
+        if vr.startswith("O") or (vr == "SQ" and not name.endswith("CodeSequence") and name not in _CODE_SEQUENCES):
+            raise SettingError(f"{name} holds neither text, numbers nor codes, so it can't be a column or a filter.")
+    return list(map(keyword_for, names))
 
 
 def _parse_condition(text: str) -> Condition:
-    match = re.fullmatch(r"\s*([^=!<>]*[^=!<>\s,])\s*(!=|<=|>=|==?|<|>)(.*)", text)
-    if match and (match[2][0] in "=!" or re.fullmatch(r"\s*-?\d+(\.\d+)?\s*", match[3])):
-        from dicomprep.readers.header.dictionary import is_numeric
+    from dicomprep.readers.header.dictionary import standard_vr, tag_for
 
-        keyword = keywords(match[1])[0]
-        sign = match[2].replace("==", "=")
-        return Condition(keyword, sign, tuple(words(match[3])) or ("",), sign in _COMPARISONS or is_numeric(keyword))
-    raise SettingError(
-        f"The filter {text!r} must look like ViewPosition=PA,AP or ImageType!=DERIVED or SliceThickness<=2.5."
-    )
+    if not (match := re.fullmatch(r"\s*([^=!<>]*[^=!<>\s,])\s*(!=|<=|>=|==?|<|>)(.*)", text)):
+        raise SettingError(
+            f"The filter {text!r} must look like ViewPosition=PA,AP or ImageType!=DERIVED or SliceThickness<=2.5."
+        )
+    keyword = keywords(match[1])[0]
+    sign = match[2].replace("==", "=")
+    patterns = (match[3].strip(),) if sign in COMPARISONS else tuple(words(match[3])) or ("",)
+    condition = Condition(keyword, sign, patterns, standard_vr(tag_for(keyword)))
+    condition.check()
+    return condition

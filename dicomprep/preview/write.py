@@ -8,8 +8,9 @@ from pathlib import Path
 from PIL import Image
 
 from dicomprep.cache.manifest import is_cache
+from dicomprep.cache.outputs import safe_output
 from dicomprep.cache.reader import Cache
-from dicomprep.disk import PathLike, replacing
+from dicomprep.disk import PathLike, output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.labels.selection import Annotations
 from dicomprep.pipeline.selection import Selection, Words
@@ -49,7 +50,7 @@ def write_preview(
     Examples:
         >>> dp.write_preview(cache, "report.html", labels={"finding": labels, "masks": masks})
     """
-    path = Path(path).expanduser()
+    path = output_path(path)
     if path.suffix.lower() not in (".html", ".htm", ".png"):
         raise SettingError(f"The preview {path} must end in .html for a page, or .png for a sheet.")
     as_sheet = path.suffix.lower() == ".png"
@@ -60,11 +61,13 @@ def write_preview(
         if len(names) > 1 or recipes:
             raise SettingError("A cache is previewed alone, with its own recipe. To try recipes, name its sources.")
         cache = sources if isinstance(sources, Cache) else Cache(names[0])
+        safe_output(path, cache)
         looks = Display(cache.recipe, window), Overlay(cache, labels)
         result = _sheet(cache, most or 48, *looks) if as_sheet else cache_page(cache, most or 400, *looks)
     elif labels is not None or window is not None:
         raise SettingError("Annotations and a window are shown on a cache. Ingest the sources first.")
     else:
+        _spare_pictures(path, names, formats)
         job = Job(Recipe(), selection=Selection.parse(formats), access=Access(dict(storage_options or {})))
         listed = [recipes] if isinstance(recipes, str) else recipes
         result = _comparison(names, {name: Recipe.load(name) for name in listed}, most or 6, job, as_sheet)
@@ -73,6 +76,14 @@ def write_preview(
             temporary.write_text(result, "utf-8")
         else:
             result.save(temporary, "PNG")
+
+
+def _spare_pictures(path: Path, sources: Sequence[str], formats: Words) -> None:
+    """Raise if a sheet would replace a picture that is read as a source."""
+    safe_output(path, inputs=sources)
+    is_among = any(path.resolve().is_relative_to(Path(source).expanduser().resolve()) for source in sources)
+    if is_among and path.suffix.lower() == ".png" and path.exists() and "png" in Selection.parse(formats).formats:
+        raise SettingError(f"{path} is one of the source files. Choose another name.")
 
 
 def _sheet(cache: Cache, most: int, display: Display, overlay: Overlay) -> Image.Image:

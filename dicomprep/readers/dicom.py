@@ -10,7 +10,7 @@ from dicomprep.readers.decode.fragments import ITEM, STREAM_STARTS, BareStream, 
 from dicomprep.readers.decode.native import NativePixels
 from dicomprep.readers.header import columns
 from dicomprep.readers.header.dictionary import tag_for, uid_name
-from dicomprep.readers.header.display import make_frame
+from dicomprep.readers.header.display import make_frame, may_wrap
 from dicomprep.readers.header.elements import Header
 from dicomprep.readers.header.groups import Groups
 from dicomprep.readers.header.layout import Decoded, Layout, read_layout
@@ -23,6 +23,8 @@ from dicomprep.space.geometry import Turn
 
 #: Raw data, and Philips' private spectra, series data and exam cards. Some state Rows and Columns.
 _SIDE_FILES = ("1.2.840.10008.5.1.4.1.1.66", *(f"1.3.46.670589.11.0.0.12.{number}" for number in (1, 2, 4)))
+#: MPEG-2, H.264 and HEVC.
+_VIDEO = tuple(f"1.2.840.10008.1.2.4.{number}" for number in range(100, 109))
 
 
 class DicomImage(Image):
@@ -46,7 +48,9 @@ class DicomImage(Image):
         limits.check("frames", self.frames)
         if self.frames > 1:  # each frame has other values
             self.header.gather = None
-        if isinstance(self._pixels, NativePixels) and parsed.blob is blob and blob.size is not None:
+        self._may_wrap = may_wrap(self._groups, self._layout.bits, self._layout.signed)  # only the pixels can tell
+        is_whole = parsed.blob is blob and blob.size is not None
+        if isinstance(self._pixels, NativePixels) and is_whole and not self._may_wrap:
             self.words_at = self._pixels.words_at
 
     def _find_pixels(self, parsed: Parsed, pixels: Head, declared: int | None) -> NativePixels | Fragments | BareStream:
@@ -54,6 +58,8 @@ class DicomImage(Image):
         syntax = self._syntax
         repairs = self.header.repairs
         start = parsed.blob.peek(pixels.offset, 8)
+        if syntax.startswith(_VIDEO):
+            raise Skip("unsupported", f"it is a video ({uid_name(syntax)}), which is not supported")
         if pixels.length == UNDEFINED or (syntax not in syntaxes.NATIVE and start.startswith(ITEM)):
             fragments = Fragments(parsed.blob, pixels.offset, declared, self._limits, syntax not in syntaxes.PACKED)
             if fragments.frames > (declared or 1):
@@ -120,7 +126,8 @@ class DicomImage(Image):
         def to_frame(decoded: Decoded) -> Frame:
             return make_frame(decoded, groups, recipe)
 
-        if recipe.decode != "exact" and (frame := reduced.frame(stream, self._layout, recipe, repairs, to_frame)):
+        may_reduce = recipe.decode != "exact" and not self._may_wrap
+        if may_reduce and (frame := reduced.frame(stream, self._layout, recipe, repairs, to_frame)):
             return frame
         frame = to_frame(codecs.decode_stream(stream, self._layout, repairs))
         if recipe.decode == "exact":
@@ -155,6 +162,8 @@ class DicomImage(Image):
         if tag_for(keyword) >> 16 == 2:
             return self._meta.text(keyword)
         groups = self.groups(index)
+        if keyword.endswith("Sequence"):
+            return columns.code_meanings(groups, keyword)
         return columns.attribute(groups, keyword) if groups.enhanced else self.header.text(keyword)
 
 

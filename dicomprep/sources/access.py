@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _RETRY_AFTER = (0.5, 2.0, 5.0)  # seconds
+_LONGEST_SILENCE = 120  # seconds
 
 
 def is_remote(url: str) -> bool:
@@ -61,6 +62,10 @@ class Access:
         host, path = split_host(self._signed.get(url, url))
         options = dict(self.options)
         password = self._passwords.get(host)
+        if is_http(url):
+            options["client_kwargs"] = _http_session() | options.get("client_kwargs", {})
+        elif url.startswith(("s3://", "s3a://")):
+            options.setdefault("max_concurrency", 1)  # else each file costs a request for its size
         if is_http(url) and "@" in host:  # in a header, the login is in no URL that a library may print
             scheme, _, rest = host.partition("://")
             user, _, server = rest.rpartition("@")
@@ -73,6 +78,13 @@ class Access:
             return url_to_fs(url, **options)
         fs, base = url_to_fs(host, **options)  # without the path, in which fsspec would take :: for a chain
         return fs, f"{base.rstrip('/')}/{path}" if path else base
+
+
+def _http_session() -> dict[str, Any]:
+    """Options for aiohttp. By its defaults it would ignore `http_proxy`, and cut every download after five minutes."""
+    from aiohttp import ClientTimeout
+
+    return {"trust_env": True, "timeout": ClientTimeout(total=None, sock_connect=30, sock_read=_LONGEST_SILENCE)}
 
 
 def retrying(action: Callable[[], T]) -> T:

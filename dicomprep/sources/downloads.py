@@ -1,6 +1,8 @@
 """Streams of remote files: one that survives a broken connection, and one that fetches each byte only once."""
 
 import io
+import shutil
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
@@ -13,10 +15,16 @@ _BLOCK = 1 << 20
 
 
 class Resuming(Derived):
-    """A remote file that is opened again, at the same place, when a read fails."""
+    """A remote file that is opened again, at the same place, when a read fails.
 
-    def __init__(self, connect: Callable[[], IO[bytes]], size: int, can_seek: bool) -> None:
-        self.size = size
+    Args:
+        connect: Opens the file, at a given offset if it can, and says at which it stands.
+        size: None if the store doesn't say. The file is then read until it ends.
+    """
+
+    def __init__(self, connect: Callable[[int], tuple[IO[bytes], int]], size: int | None, can_seek: bool) -> None:
+        self.size = sys.maxsize if size is None else size
+        self._is_sized = size is not None
         self._can_seek = can_seek
         self._connect = connect
         self._file: IO[bytes] | None = None
@@ -34,15 +42,14 @@ class Resuming(Derived):
     def _read(self, length: int) -> bytes:
         try:
             if self._file is None:
-                self._file = self._connect()
-                self._at = 0
+                self._file, self._at = self._connect(self.position)
             if self._can_seek:
                 self._file.seek(self.position)
                 self._at = self.position
             while self._at < self.position and (passed := self._file.read(min(self.position - self._at, _BLOCK))):
                 self._at += len(passed)
             data = self._file.read(length)
-            if not data:
+            if not data and (self._is_sized or self._at < self.position):
                 raise ConnectionError(f"it ended after {self._at:,} of {self.size:,} bytes")
         except Exception:
             self._disconnect()
@@ -64,8 +71,10 @@ class Resuming(Derived):
 class Copied(Derived):
     """A stream that is copied to a local file as far as it is read, so that going back costs no download."""
 
-    def __init__(self, stream: IO[bytes], size: int, copy: IO[bytes]) -> None:
-        self.size = size
+    def __init__(self, stream: IO[bytes], size: int | None, copy: IO[bytes]) -> None:
+        if size is None:  # only its end tells
+            shutil.copyfileobj(stream, copy, _BLOCK)
+        self.size = copy.tell() if size is None else size
         self._stream = stream
         self._copy = copy
 

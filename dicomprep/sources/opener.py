@@ -5,6 +5,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import IO
 
@@ -19,7 +20,7 @@ _BLOCK = 1 << 20
 
 def is_fetched_whole(item: Item) -> bool:
     """Whether an item is remote, and small enough to get in one request."""
-    return item.member is None and is_remote(item.url) and not item.skip and item.size <= IN_MEMORY
+    return item.member is None and is_remote(item.url) and not item.skip and 0 < item.size <= IN_MEMORY
 
 
 class Opener:
@@ -78,7 +79,9 @@ class Opener:
             stream = stack.enter_context(self.stream(item))
             if item.data is None and item.size > IN_MEMORY and is_remote(item.url) and not is_http(item.url):
                 stream = stack.enter_context(self._copied(stream, item.size))
-            blob = Blob(stream, item.size)
+            size = item.size or stream.seek(0, io.SEEK_END)
+            stream.seek(0)
+            blob = Blob(stream, size)
             blob.close = stack.pop_all().close
         return blob
 
@@ -91,16 +94,25 @@ class Opener:
             return
         fs, path = self.access.filesystem(item.url)
         size = item.size if item.is_whole_file else retrying(lambda: fs.size(path))
-        block = 0 if is_http(item.url) else _BLOCK  # many web servers can only send a file from its start
-        with io.BufferedReader(Resuming(lambda: fs.open(path, "rb", block_size=block), size, bool(block))) as stream:
-            if block:
+        if not is_http(item.url):
+            with io.BufferedReader(Resuming(lambda _: (fs.open(path, block_size=_BLOCK), 0), size, True)) as stream:
                 yield stream
-            else:
-                with self._copied(stream, size) as copied:
-                    yield copied
+            return
+
+        def connect(offset: int) -> tuple[IO[bytes], int]:
+            """Many web servers can only send a file from its start."""
+            headers = fs.kwargs.get("headers", {}) | ({"Range": f"bytes={offset}-"} if offset and size else {})
+            file = fs.open(path, block_size=0, size=size or -1, headers=headers)  # with a size, it asks for none
+            return file, offset if file.r.status == HTTPStatus.PARTIAL_CONTENT else 0
+
+        with (
+            io.BufferedReader(Resuming(connect, size or None, False)) as stream,
+            self._copied(stream, size or None) as copy,
+        ):
+            yield copy
 
     @contextmanager
-    def _copied(self, stream: IO[bytes], size: int) -> Iterator[IO[bytes]]:
+    def _copied(self, stream: IO[bytes], size: int | None) -> Iterator[IO[bytes]]:
         with tempfile.TemporaryFile(dir=self._scratch) as copy:
             yield io.BufferedReader(Copied(stream, size, copy))
 

@@ -23,8 +23,8 @@ _EXTRAS = {"s3": "Install dicomprep with its s3 extra", "http": "Install dicompr
 class RemoteFile(NamedTuple):
     path: str  #: from the root, as people read it
     url: str
-    size: int
-    stamp: int
+    size: int  #: 0 if the store doesn't say
+    stamp: int  #: likewise
 
 
 def listing_order(path: str) -> list[str]:
@@ -74,7 +74,7 @@ def list_files(root: str, path: str, access: Access) -> list[RemoteFile]:
                 whole = url + name[len(start.rstrip("/")) :]
                 shown = whole[len(root) + 1 :]
                 version = next((info[key] for key in _VERSIONS if key in info), None)
-                stamp = xxhash.xxh3_64_intdigest(str(version).encode()) >> 1
+                stamp = 0 if version is None else xxhash.xxh3_64_intdigest(str(version).encode()) >> 1
                 files.append(RemoteFile(unquote(shown) if is_http(url) else shown, whole, info["size"] or 0, stamp))
         return sorted(files, key=lambda file: listing_order(file.path))
 

@@ -28,6 +28,10 @@ class Turn(NamedTuple):
         picture = picture[..., :: -1 if self.flipped_y else 1, :: -1 if self.flipped else 1]
         return picture.swapaxes(-2, -1) if self.transposed else picture
 
+    def undo(self, picture: NDArray) -> NDArray:
+        """A view of a turned picture as it was before."""
+        return self._replace(transposed=False).apply(picture.swapaxes(-2, -1) if self.transposed else picture)
+
     def mirrored(self) -> "Turn":
         """This turn, followed by a mirror from left to right."""
         return (

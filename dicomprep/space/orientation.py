@@ -26,6 +26,17 @@ def from_letters(letters: str) -> Turn:
     return from_cosines([*directions[0], *directions[1]]) if directions else Turn()
 
 
+def letters_of(cosines: Sequence[float]) -> str:
+    """Image Orientation (Patient) as Patient Orientation, such as "A\\FR". A slight tilt gets no letter."""
+    words = []
+    for direction in (cosines[:3], cosines[3:]):
+        shares = {letter: _dot(direction, axis) for letter, axis in _LETTERS.items()}
+        words.append(
+            "".join(sorted((one for one in shares if shares[one] > 0.4), key=shares.__getitem__, reverse=True))
+        )
+    return "\\".join(words)
+
+
 def of_mammogram(letters: str, laterality: str | None) -> Turn:
     """Breasts hang back to back: a left one with its chest wall on the left. The outer side or the head is up."""
     directions = _directions(letters)

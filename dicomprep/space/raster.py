@@ -93,9 +93,7 @@ def is_cut(mask: Mask, geometry: Geometry) -> bool:
 
 def to_source(mask: Mask, geometry: Geometry, shape: tuple[int, int]) -> Mask:
     """A mask of a plane on its source frame, by the same rule."""
-    turn = geometry.turn
-    picture = geometry.picture_in(mask)
-    picture = turn._replace(transposed=False).apply(picture.T if turn.transposed else picture)
+    picture = geometry.turn.undo(geometry.picture_in(mask))
     ys = (np.arange(shape[0] + 1) - geometry.crop_y0) * geometry.scale_y
     xs = (np.arange(shape[1] + 1) - geometry.crop_x0) * geometry.scale_x
     return _half_covered(picture, ys, xs)

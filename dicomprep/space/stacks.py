@@ -6,7 +6,6 @@ where `origin(t)` runs along the line that joins their origins. Its value is bil
 The outer pixels and slices hold their value up to their edges. Beyond those it is 0.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,7 +35,6 @@ IRREGULAR, STRAIGHT, EVEN = range(3)
 REACH = 0.501
 
 _EXACT = 1e-4  # of a pixel or a gap
-_MISSING_SLICE = 1.5  # a gap this many times the smallest
 
 
 class Solid:
@@ -59,7 +57,6 @@ class Solid:
             line[SCALE_X : BOTTOM + 1] = known.get(key) or known.setdefault(key, self._within_slice(record))
         self.gaps = np.diff(table[:, DEPTH])
         self.form = self._find_form()
-        self._has_holes = self.gaps.max() > _MISSING_SLICE * self.gaps.min()
 
     def _within_slice(self, record: Mapping[str, Any]) -> list[float]:
         """A slice's numbers from SCALE_X to BOTTOM."""
@@ -86,14 +83,6 @@ class Solid:
         if not alike or np.abs(off_line).max() > _EXACT:
             return IRREGULAR
         return EVEN if np.abs(along * (len(table) - 1) - np.arange(len(table))).max() < _EXACT else STRAIGHT
-
-    def warn_of_holes(self) -> None:
-        if self._has_holes:
-            warnings.warn(
-                f"{self._name} has gaps from {self.gaps.min():.4g} to {self.gaps.max():.4g} mm. If slices are missing, "
-                "what lay there is made up from their neighbours.",
-                stacklevel=3,
-            )
 
     @property
     def steps(self) -> Floats:

@@ -64,10 +64,8 @@ def test_antialiasing_averages(tmp_path):
 
 
 def test_bad_input(tmp_path):
-    cache, stack = stack_of(tmp_path / "a", noise(0, (4, 6, 6)), [0, 1, 2, 6])
+    cache, stack = stack_of(tmp_path / "a", noise(0, (4, 6, 6)), [0, 1, 2, 3])
     single, flat = stack_of(tmp_path / "b", noise(0, (1, 6, 6)), [0])
-    with pytest.warns(UserWarning, match="gaps from 1 to 4 mm"):
-        cache.resample(stack)
     render = dp.BatchTransform().render
     for call, message in [
         (lambda: single.resample(flat), "one slice"),

@@ -138,9 +138,22 @@ def test_folds(cohort):
 def test_splits_say_when_patient_ids_are_of_no_use(tmp_path):
     with pytest.raises(dp.DicomprepError, match="'ANON' for all rows alike"):
         dp.split(cached(write_images(tmp_path / "a", 4, PatientID="ANON"), tmp_path / "1"))
-    with pytest.warns(UserWarning, match="patient_id is missing for 4 of 4 rows"):
-        parts = dp.split(cached(write_images(tmp_path / "b", 4, PatientID=""), tmp_path / "2"), (0.5, 0.5))
-    assert [len(part) for part in parts] == [2, 2]
+    nameless = cached(write_images(tmp_path / "b", 4, PatientID=""), tmp_path / "2")
+    with pytest.raises(dp.DicomprepError, match="patient_id is missing for 4 of 4 rows.*by=.*groups="):
+        dp.split(nameless, (0.5, 0.5))
+    assert [len(part) for part in dp.split(nameless, (0.5, 0.5), by="path")] == [2, 2]
+
+
+def test_one_id_of_two_issuers_is_two_patients(tmp_path):
+    for number, issuer in enumerate("AB"):
+        write_images(tmp_path / "in", 2, 2 * number, PatientID="7", IssuerOfPatientID=issuer)
+    cache = cached(tmp_path / "in", tmp_path / "out")
+    assert sorted(part.tolist() for part in dp.split(cache, (0.5, 0.5))) == [[0, 1], [2, 3]]
+    assert next(iter(dp.Loader(cache, 2, sample=dp.Groups("patient_id")))).rows.tolist() == [[0, 1], [2, 3]]
+    table = {"patient_id": ["7", "7"], "issuer": ["B", "A"], "sick": [1, 0]}
+    with pytest.raises(dp.DicomprepError, match="several issuers.*'issuer'"):
+        dp.join_labels(cache, table, "sick")
+    assert dp.join_labels(cache, table, "sick", on=("patient_id", "issuer")).values.tolist() == [0, 0, 1, 1]
 
 
 def test_classes_can_be_pinned_and_labels_know_their_cache(cache, samples):

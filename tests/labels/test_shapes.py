@@ -179,12 +179,18 @@ def test_another_encoding_is_suggested_and_works(cache, tmp_path, encoding, word
 def test_what_needs_a_policy_says_so(cache, tmp_path):
     with pytest.raises(dp.DicomprepError, match="line 2.*uncertain="):
         join(cache, tmp_path, CHEXPERT, **UNDER_PREFIX, kind="multilabel")
-    with pytest.warns(UserWarning, match="uncertain="):
+    with pytest.raises(dp.DicomprepError, match="-1 among 0 and 1.*uncertain="):
         join(cache, tmp_path, CHEXPERT, **UNDER_PREFIX)
+    with pytest.raises(dp.DicomprepError, match="-1 among 0 and 1.*uncertain="):
+        join(cache, tmp_path, "file,finding\nID_a,-1\nID_b,0\nID_c,1")
     with pytest.raises(dp.DicomprepError, match="conflicting labels for 'ID_a'.*merge="):
         join(cache, tmp_path, VINDR, **BY_RATERS, kind="multilabel")
-    with pytest.warns(UserWarning, match="kind='multilabel'"):
-        join(cache, tmp_path, "file,finding\nID_a,A|B\nID_b,A")
+    mixes = "file,finding\nID_a,A|B\nID_b,B|A"
+    with pytest.raises(dp.DicomprepError, match="kind='multilabel'"):
+        join(cache, tmp_path, mixes)
+    assert join(cache, tmp_path, mixes, kind="classes").names == ["A|B"]
+    with pytest.raises(dp.DicomprepError, match="never names 'Nodul', but 'Nodule'"):
+        join(cache, tmp_path, "file,finding\nID_a,Nodule\nID_b,Mass", kind="multilabel", names=["Mass", "Nodul"])
 
 
 def test_a_run_says_that_colour_became_luma(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
+from dicomprep.pipeline.selection import Selection
 from tests.builders import cached, column, ct_slice, dicom, reasons, tree, write_images
 from tests.common import noise, write
 
@@ -37,7 +38,7 @@ def test_nothing_new_reads_and_writes_nothing(source):
 def test_new_files_get_new_rows_and_an_open_cache_is_undisturbed(source):
     opened = dp.Cache(source.parent / "out")
     write_images(source, 1, first=0)
-    write(source / "0002.dcm", dicom(noise(9)))
+    write(source / "0002.dcm", dicom(noise(9), PatientID="002"))
     (source / "0003.dcm").unlink()
     report, cache = again(source)
     assert column(cache, "path") == ["0001.dcm", "0002.dcm", "0003.dcm", "0000.dcm"]
@@ -65,16 +66,16 @@ def test_a_file_that_breaks_leaves_a_stale_row_until_it_is_mended(source):
     with pytest.raises(dp.DicomprepError, match="Row 1 .* is stale"):
         cache[1]
     assert [batch.rows.tolist() for batch in dp.Loader(cache)] == [[0, 2]]
-    write(source / "0002.dcm", dicom(noise(8)))
+    write(source / "0002.dcm", dicom(noise(8), PatientID="002"))
     _, cache = again(source)
     assert (len(cache), reasons(cache), np.array_equal(cache[1], plane(noise(8)))) == (3, {}, True)
 
 
 def test_a_file_that_gains_and_loses_frames(source):
     frames = noise(0, (3, 24, 20))
-    write(source / "0001.dcm", dicom(frames))
+    write(source / "0001.dcm", dicom(frames, PatientID="001"))
     assert np.array_equal(again(source)[1][[0, 3, 4]], [plane(frame) for frame in frames])
-    write(source / "0001.dcm", dicom(frames[:2]))
+    write(source / "0001.dcm", dicom(frames[:2], PatientID="001"))
     assert again(source)[1].rows.tolist() == [0, 1, 2, 3]
 
 
@@ -90,7 +91,7 @@ def test_failures_are_tried_again_and_forgotten_once_gone(source):
 def test_a_copy_gets_its_own_row_when_its_original_changes(source):
     shutil.copy(source / "0001.dcm", source / "copy")
     assert reasons(again(source)[1]) == {"copy": "duplicate"}
-    write(source / "0001.dcm", dicom(noise(9)))
+    write(source / "0001.dcm", dicom(noise(9), PatientID="001"))
     _, cache = again(source)
     assert (column(cache, "path")[3], reasons(cache), np.array_equal(cache[3], plane(noise(1)))) == ("copy", {}, True)
 
@@ -142,13 +143,44 @@ def test_one_range_serves_a_stack_and_follows_it_as_it_grows(tmp_path, window):
 
 def test_a_file_keeps_its_row_when_reached_from_another_folder(tmp_path):
     cached(write_images(tmp_path / "in/sub", 1), tmp_path / "out")
-    write(tmp_path / "in/sub/0000.dcm", dicom(noise(9)))
+    write(tmp_path / "in/sub/0000.dcm", dicom(noise(9), PatientID="000"))
     assert np.array_equal(cached(tmp_path / "in", tmp_path / "out")[:], [plane(noise(9))])
 
 
-def test_a_stack_that_grows_without_its_old_files_gets_a_warning(tmp_path):
-    first = write(tmp_path / "in/0", ct_slice(noise(0), 0))
-    cached(first.parent, tmp_path / "out", "mr")
+def test_a_stack_that_grows_without_its_old_files_keeps_one_scale(tmp_path):
+    recipe = dp.Recipe((1, 4), "stretch", window="minmax", scope="series")
+    first = write(tmp_path / "in/0", ct_slice([[0, 100, 200, 255]], 0))
+    cached(first.parent, tmp_path / "out", recipe)
     first.unlink()
-    with pytest.warns(UserWarning, match="two scales"):
-        cached(write(tmp_path / "in/1", ct_slice(noise(1), 1)), tmp_path / "out", "mr")
+    cache = cached(write(tmp_path / "in/1", ct_slice([[10, 20, 100, 300]], 1)), tmp_path / "out", recipe)
+    assert cache[:].tolist() == [[[0, 100, 200, 255]], [[10, 20, 100, 255]]]
+
+
+@pytest.mark.parametrize("other", [{"PatientID": "other"}, {"PatientID": "001", "IssuerOfPatientID": "B"}])
+def test_a_row_never_passes_to_another_patient(source, other):
+    write(source / "0001.dcm", dicom(noise(1), PatientID="001", IssuerOfPatientID="A"))
+    masks = dp.join_masks(again(source)[1], np.ones((2, *RECIPE.shape), bool), rows=[0, 1])
+    write(source / "0001.dcm", dicom(noise(9), **other))
+    with pytest.warns(UserWarning, match="old rows are stale"):
+        report, cache = again(source)
+    assert (cache.rows.tolist(), report.reused, np.array_equal(cache[3], plane(noise(9)))) == ([1, 2, 3], 1, True)
+    assert [batch.rows.tolist() for batch in dp.Loader(cache, labels=masks)] == [[1]]
+    assert dp.verify(cache.path).ok and again(source)[0].unchanged == 3
+
+
+def test_the_same_pixels_under_a_corrected_id_keep_their_row(source):
+    write(source / "0001.dcm", dicom(noise(1), PatientID="corrected"))
+    assert column(again(source)[1], "patient_id") == ["corrected", "002", "003"]
+
+
+def test_a_new_tag_is_read_from_all_sources_and_unknown_where_a_file_is_gone(tmp_path):
+    for name, first in (("a", 0), ("b", 2)):
+        cached(write_images(tmp_path / name, 2, first, PatientSex="F"), tmp_path / "out")
+    (tmp_path / "a/0001.dcm").unlink()
+    with pytest.warns(UserWarning, match="unknown for 1 cached file .* 0001.dcm"):
+        cache = cached(tmp_path / "b", tmp_path / "out", tags="PatientSex")
+    assert column(cache, "PatientSex") == ["F", None, "F", "F"]
+    men = Selection.parse(where="PatientSex!=F")
+    assert men.holds_for(cache, np.array([0, 2])).tolist() == [False, False]
+    with pytest.raises(dp.DicomprepError, match="PatientSex of row 1 .* is unknown"):
+        men.holds_for(cache, cache.rows)

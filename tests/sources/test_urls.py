@@ -127,4 +127,4 @@ def test_a_broken_download_goes_on_where_it_was(monkeypatch, can_seek):
             return super().read(min(size, 50))
 
     data = noise(0).tobytes()
-    assert Resuming(lambda: Breaking(data), len(data), can_seek).readall() == data and not breaks
+    assert Resuming(lambda offset: (Breaking(data), 0), len(data), can_seek).readall() == data and not breaks

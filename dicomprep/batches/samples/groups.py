@@ -18,6 +18,7 @@ from dicomprep.batches.samples.base import (
     move_masks,
 )
 from dicomprep.batches.warp import Warp
+from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
 from dicomprep.engine.transfer import upload
 from dicomprep.engine.words import from_words, to_words
@@ -54,13 +55,14 @@ class Groups(Sample):
         if self.order:
             table = cache.columns("row", *self.order).take(rows)
             rows = table.sort_by([(name, "ascending") for name in (*self.order, "row")])["row"].to_numpy()
-        values, patients = (cache.columns(name)[0].take(rows).to_pylist() for name in (self.by, "patient_id"))
+        values = cache.columns(self.by)[0].take(rows).to_pylist()
+        people = np.array(patients(cache), object)[rows]
         if None in values:
             raise DicomprepError(
                 f"Row {rows[values.index(None)]} has no {self.by} to group it by. Leave it out with rows=."
             )
         numbers: dict[object, int] = {}
-        owners = [numbers.setdefault(key, len(numbers)) for key in zip(patients, map(repr, values), strict=True)]
+        owners = [numbers.setdefault(key, len(numbers)) for key in zip(people, map(repr, values), strict=True)]
         return _GroupSamples(cache, rows, np.array(owners))
 
 

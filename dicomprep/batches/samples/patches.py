@@ -14,12 +14,11 @@ from dicomprep.batches.samples.base import Drawn, Maker, Rows, Sample, Samples, 
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.resampling import covering_grid, parse_spacing
-from dicomprep.engine.sources import ArraySource
 from dicomprep.engine.words import from_unit
 from dicomprep.errors import SettingError, span, whole, within
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
-from dicomprep.pixels.volumes import sample
+from dicomprep.pixels.volumes import sample_mask
 from dicomprep.recipe import parse_view_size
 from dicomprep.space.stacks import Solid, view_affines
 from dicomprep.space.views import random_rotations
@@ -83,7 +82,7 @@ class Patches(Sample):
     def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
         if self.foreground and not masks:
             raise SettingError("foreground needs masks among the loader's labels.")
-        return _PatchSamples(self, cache, rows, masks[0] if self.foreground else None)
+        return _PatchSamples(self, cache, cache.snapshot.without_holes(rows), masks[0] if self.foreground else None)
 
 
 @dataclass(eq=False)
@@ -165,7 +164,7 @@ class _PatchSamples(Samples[PatchWarp]):
             areas = self._areas[unit]
             kind = rng.choice(np.flatnonzero(areas.any(axis=0)))  # so that small structures get their turn
             row = int(rng.choice(self._solids[unit].rows, p=areas[:, kind] / areas[:, kind].sum()))
-            y, x = rng.choice(np.argwhere(self._foreground.take(row)[kind]))
+            y, x = rng.choice(np.argwhere(self._foreground.take(row, [kind])[0]))
             return self.cache.to_patient(row, (x + 0.5, y + 0.5)) + rng.uniform(-0.5, 0.5, 3) * reach
         low, high = self._bounds[unit]
         return (low + high) / 2 + rng.uniform(-1, 1, 3) * np.maximum((high - low) / 2 - reach, 0)
@@ -181,20 +180,15 @@ class _PatchSamples(Samples[PatchWarp]):
         return from_unit(images[:, 0], self.cache.recipe.itemsize) if maker.integers else images
 
     def masks(self, drawn: Drawn[PatchWarp], masks: Masks) -> NDArray[np.bool_]:
-        """A mask is sampled as its image is, and is set where that gives a half or more."""
         rows, warp = drawn
         moved = np.zeros((len(rows), len(masks.names), *warp.size), bool)
-        shares = np.empty(warp.size, np.float32)
         for row, affine, out in zip(rows.tolist(), warp.affines, moved, strict=True):
             solid = self._by_row[row]
             grids = solid.grids(affine[None, :3])
             reach = solid.reach(grids, warp.size)
-            planes = masks.take(solid.rows[reach]).view(np.uint8)
-            places = (np.arange(len(solid.rows)) - reach[0]).clip(0, len(reach) - 1)
-            for kind in np.flatnonzero(planes.any(axis=(0, 2, 3))).tolist():
-                addresses = ArraySource(planes).locate(places * len(masks.names) + kind).addresses
-                sample(addresses, np.uint8(0), masks.shape, solid.slices, grids[0], shares, 0)
-                out[kind] = shares >= 0.5
+            for kind in np.flatnonzero(masks.present(solid.rows[reach]).any(axis=0)).tolist():
+                planes = masks.take(solid.rows[reach], [kind])[:, 0]
+                out[kind] = sample_mask(planes, reach[0], solid.slices, grids[0], warp.size)
         return moved
 
     def boxes(self, drawn: Drawn[PatchWarp], boxes: Boxes) -> list[Target]:

@@ -52,6 +52,7 @@ class Slices(Sample):
         whole("slab", self.slab)
 
     def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+        rows = cache.snapshot.without_holes(rows)
         cache.snapshot.check_aligned(rows)
         return _SliceSamples(self, cache, rows)
 

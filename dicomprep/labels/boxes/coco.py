@@ -1,6 +1,7 @@
 """A COCO file as a table of boxes."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.labels.keys import spell
 from dicomprep.labels.tables import Table
-from dicomprep.text import read_text
+from dicomprep.text import count, read_text
 
 KEY = "file_name"
 LABEL = "category"
@@ -28,7 +29,11 @@ def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tup
             for image in content["images"]
         }
         records = list(enumerate(images.values(), 1))
+        crowds = 0
         for number, annotation in enumerate(content["annotations"], 1):
+            if annotation.get("iscrowd"):  # a region of many objects, which is the box of none
+                crowds += 1
+                continue
             category = int(annotation["category_id"]) if "category_id" in annotation else None
             x, y, width, height = map(str, annotation["bbox"])
             label = "box" if category is None else categories.get(category, str(category))
@@ -37,4 +42,6 @@ def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tup
         raise DicomprepError(f"{origin} is not whole COCO data: it lacks the entry or the image {error}.") from error
     except (ValueError, TypeError, AttributeError) as error:
         raise DicomprepError(f"{origin} is not COCO JSON: {cause(error)}.") from error
+    if crowds:
+        warnings.warn(f"{origin} has {count(crowds, 'annotation')} marked iscrowd, which are left out.", stacklevel=3)
     return Table(origin, [KEY, *SIZE, LABEL, *BOX], records, "entry"), [categories[id_] for id_ in sorted(categories)]

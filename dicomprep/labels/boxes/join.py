@@ -22,6 +22,11 @@ from dicomprep.text import count, printable
 
 #: By the name of the third column.
 _FORMATS = {"w": "xywh", "width": "xywh", "xmax": "xyxy", "maxx": "xyxy", "x2": "xyxy", "x1": "xyxy", "right": "xyxy"}
+_FILLER = re.compile(r"b?box|min|max|start|end|\d")
+_ALONG_X = re.compile("x|left|right|w|width|col|column")
+_ALONG_Y = re.compile("y|top|bottom|h|height|row")
+_FAR_END = re.compile("max|end|right|bottom|width|height|[wh]$")
+_LARGEST_FRACTION = 1.5  # a box in fractions may reach past its image
 _CENTRE = re.compile("center|centre|^cx$|^xc$")
 
 
@@ -64,7 +69,7 @@ def join_boxes(
     if is_coco:
         content, categories = coco.read_coco(table, encoding)  # type: ignore[arg-type]
         for category in categories:
-            chosen.of(category)
+            chosen.of(targets.word(category))
         matching = Matching(cache, content, on or "stem", coco.KEY, prefix)
         boxes = _corners(matching.table, coco.BOX, "xywh")
         label = coco.LABEL
@@ -86,10 +91,21 @@ def join_boxes(
     return _on_planes(cache, matching, boxes, kinds, order, is_coco)
 
 
+def _x_first(columns: Sequence[str]) -> Sequence[str]:
+    """The columns of a box as x, y, x, y, if their names tell their axes. Else they are taken to be so."""
+    names = {column: _FILLER.sub("", plain_name(column)) for column in columns}
+    xs, ys = ([column for column in columns if axis.fullmatch(names[column])] for axis in (_ALONG_X, _ALONG_Y))
+    if len(xs) != 2 or len(ys) != 2:
+        return columns
+    xs, ys = (sorted(own, key=lambda column: bool(_FAR_END.search(plain_name(column)))) for own in (xs, ys))
+    return xs[0], ys[0], xs[1], ys[1]
+
+
 def _corners(table: Table, columns: Sequence[str], format: str | None) -> NDArray[np.float64]:
     """Each record's box as x0, y0, x1, y1, or NaN where it has none."""
     if _CENTRE.search(plain_name(columns[0])):
         raise SettingError(f"{columns[0]!r} is a box's centre. Give its top left corner, as in x_center - width / 2.")
+    columns = _x_first(columns)
     format = format or _FORMATS.get(plain_name(columns[2]))
     if format is None:
         raise SettingError(f"Can't tell what the columns {list(columns)} hold. Pass format='xywh' or 'xyxy'.")
@@ -100,8 +116,8 @@ def _corners(table: Table, columns: Sequence[str], format: str | None) -> NDArra
     for record in np.flatnonzero(~empty & ~(boxes[:, 2:] > boxes[:, :2]).all(axis=1)).tolist():
         problem = "lacks some of its numbers" if np.isnan(boxes[record]).any() else f"has no area as {format}"
         raise DicomprepError(f"{table.at(record)}: the box {problem}. For an image without one, leave all four empty.")
-    if not empty.all() and np.nanmax(boxes) <= 1:
-        raise DicomprepError(f"The boxes of {table.origin} all lie between 0 and 1. Give them in source pixels.")
+    if (in_fractions := np.flatnonzero(~empty & (boxes.max(axis=1) < _LARGEST_FRACTION))).size:
+        raise DicomprepError(f"{table.at(in_fractions[0])}: the box lies between 0 and 1. Give it in source pixels.")
     return boxes
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dicomprep.cache.outputs import safe_output
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.stacks import Stack
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.labels.classes import Choice, Classes, is_empty, several
 from dicomprep.labels.masks.arrays import as_masks
-from dicomprep.labels.masks.store import Masks, Piece
+from dicomprep.labels.masks.store import Masks
 from dicomprep.labels.matching import Columns
 from dicomprep.labels.selection import select_rows
 from dicomprep.labels.tables import TableSource
@@ -98,7 +99,7 @@ def join_masks(
     for file in canvas.files:
         account.add(file)
     if report is not None:
-        account.write(cache.spare(report, [file.file for file in canvas.files]))
+        account.write(safe_output(report, cache, [file.file for file in canvas.files]))
     if not len(masks):
         faults = account.left_out
         found = f"Of its {count(len(faults), 'mask file')}, {faults[0]}" if faults else "It holds no mask file."
@@ -136,11 +137,4 @@ def _tied_rows(cache: Cache, ties: Ties) -> dict[Path, set[int]]:
 def _from_array(cache: Cache, rows: np.ndarray, array: ArrayLike, names: Choice) -> Masks:
     if isinstance(names, Mapping):
         raise SettingError("For an array, classes must be a list: the name of each of its classes.")
-    listed = None if names is None else [str(name) for name in several(names)]
-    masks, titles = as_masks(array, len(rows), cache.recipe.shape, listed)
-    pieces = {
-        (row, kind): Piece.of(mask)
-        for row, own in zip(rows.tolist(), masks, strict=True)
-        for kind, mask in enumerate(own)
-    }
-    return Masks.of_pieces(cache, titles, rows, {place: piece for place, piece in pieces.items() if piece})
+    return as_masks(cache, rows, array, None if names is None else several(names))

@@ -4,6 +4,8 @@ import json
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -129,11 +131,14 @@ class Masks(Annotated):
         Args:
             rows: Annotated rows, in any shape.
         """
+        return self._areas[self._places(rows)]
+
+    @cached_property
+    def _areas(self) -> NDArray[np.int64]:
         areas = np.zeros((len(self), len(self.names)), np.int64)
-        if len(self._pieces):
-            counts = np.add.reduceat(np.bitwise_count(self._bits), self._offsets[:-1], dtype=np.int64)
-            areas[self._places(self._pieces[:, _ROW]), self._pieces[:, _CLASS]] = counts
-        return areas[self._places(rows)]
+        counts = [np.bitwise_count(self._bits[start:end]).sum() for start, end in pairwise(self._offsets.tolist())]
+        areas[self._places(self._pieces[:, _ROW]), self._pieces[:, _CLASS]] = counts
+        return areas
 
     def present(self, rows: ArrayLike) -> NDArray[np.bool_]:
         return self.areas(rows) > 0

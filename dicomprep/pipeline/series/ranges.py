@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.records import Record
 from dicomprep.pipeline.workers.jobs import Outcome
+from dicomprep.pixels.curves import Ramp
 from dicomprep.pixels.ranges import data_range, doubts
 from dicomprep.recipe import Recipe
 from dicomprep.sources.items import Item
@@ -20,10 +21,13 @@ _FILE_BINS = 1 << 16
 _MOST_ROUNDS = 12  # more are needed only if the files keep changing
 
 
-def with_ranges(surveyed: Sequence[tuple[Item, str | None]], measure: Measure, recipe: Recipe) -> Iterator[Item]:
+def with_ranges(
+    surveyed: Sequence[tuple[Item, str | None]], lost: list[Record], measure: Measure, recipe: Recipe
+) -> Iterator[Item]:
     """The items series by series, each once it has the range of each of its frames' stacks.
 
     So only one series' histograms are held at a time, and a run that is stopped leaves only one unfinished.
+    `lost` are cached rows whose files are gone. They can't be rendered again, so their stacks keep their range.
     """
     series: dict[Hashable, list[Item]] = defaultdict(list)
     for item, uid in surveyed:
@@ -32,25 +36,39 @@ def with_ranges(surveyed: Sequence[tuple[Item, str | None]], measure: Measure, r
         for item in items:
             item.bins = min(SERIES_BINS // len(items), _FILE_BINS)
     measured = measure(item for items in series.values() for item in items)
-    for items in series.values():
-        _assign_ranges([next(measured) for _ in items], measure, recipe)
+    settled: dict[Hashable, list[Record]] = defaultdict(list)
+    for record in lost:
+        settled[record["series_uid"]] += [record] * (record["window_low"] is not None)
+    for name, items in series.items():
+        _assign_ranges([next(measured) for _ in items], settled[name], measure, recipe)
         yield from items
 
 
-def _assign_ranges(measured: list[tuple[Item, Outcome]], measure: Measure, recipe: Recipe) -> None:
+def _assign_ranges(
+    measured: list[tuple[Item, Outcome]], settled: list[Record], measure: Measure, recipe: Recipe
+) -> None:
     records = _distinct_frames(measured)
+    records += [record | {"row": len(records) + n, "users": [], "item": None} for n, record in enumerate(settled)]
     grouping = group_rows(records)
     for copy, original in grouping.copies.items():
         records[original]["users"] += records[copy]["users"]
-    stacks = [[records[row] for row in stack.rows] for stack in grouping.stacks]
+    stacks = []
+    for stack in ([records[row] for row in stack.rows] for stack in grouping.stacks):
+        if kept := next((record for record in stack if record["item"] is None), None):
+            _give(stack, Ramp(kept["window_low"], kept["window_high"]))
+        else:
+            stacks.append(stack)
     for _ in range(_MOST_ROUNDS):
         if not _refine(stacks, measure, recipe):
             break
     for stack in stacks:
-        ramp = data_range([record["histogram"] for record in stack], recipe)
-        for record in stack:
-            for ranges, frame in record["users"]:
-                ranges[frame] = ramp
+        _give(stack, data_range([record["histogram"] for record in stack], recipe))
+
+
+def _give(stack: list[Record], ramp: Ramp) -> None:
+    for record in stack:
+        for ranges, frame in record["users"]:
+            ranges[frame] = ramp
 
 
 def _distinct_frames(measured: list[tuple[Item, Outcome]]) -> list[Record]:

@@ -1,14 +1,13 @@
 """Finding the series of each file, and the cached files that share one with new files."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from dicomprep.cache.records import Record
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.pipeline.series.notes import SurveyNotes
 from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.sources.items import Item, Key
-from dicomprep.text import count
 
 #: An item that needs converting, with its series.
 Surveyed = tuple[Item, str | None]
@@ -64,10 +63,7 @@ def cached_siblings(surveyed: list[Surveyed], cached: Snapshot) -> set[Key]:
     return {(source, path) for source, path, uid in rows if uid in uids} - {item.key for item, _ in surveyed}
 
 
-def warn_of_lost(siblings: set[Key], found: list[Surveyed]) -> None:
-    if lost := siblings - {item.key for item, _ in found}:
-        warnings.warn(
-            f"Some series have changed, but {count(len(lost), 'cached file')} of theirs can't be found, such as "
-            f"{min(lost)[1]}. Those rows keep their old range, so their stacks now have two scales.",
-            stacklevel=2,
-        )
+def records_of(files: set[Key], cached: Snapshot) -> list[Record]:
+    """The index records of some cached files."""
+    batches = cached.index.take(cached.live_rows).to_batches(4096) if files else []
+    return [record for batch in batches for record in batch.to_pylist() if (record["source"], record["path"]) in files]

@@ -29,6 +29,7 @@ class Job:
     adopt: bool = False  # their files become shards as they are, instead of being copied into full-size ones
     mapped: bool = False  # local files may be mapped instead of read
     renew: bool = False  # files that were read under earlier rules are read again
+    keep_suspect: bool = False  # files whose pixels may be damaged are cached, and flagged
 
 
 @dataclass(slots=True)

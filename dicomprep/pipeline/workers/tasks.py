@@ -1,10 +1,11 @@
 """What a worker does with one item. `preprocess` takes the same steps in the caller's process."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 import numpy as np
 
+from dicomprep.errors import Skip
 from dicomprep.pipeline.workers.jobs import Job, Outcome
 from dicomprep.pipeline.workers.records import add_measures, identity, with_steps
 from dicomprep.pixels import ranges
@@ -12,7 +13,7 @@ from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.render import Contents, goes_by_content, prepare, survey_frames
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import Blob
-from dicomprep.readers.image import Image
+from dicomprep.readers.image import SUSPECT, Image
 from dicomprep.readers.open import open_image
 from dicomprep.readers.sniff import FORMATS
 from dicomprep.sources.archives import Unpacker
@@ -75,7 +76,13 @@ class Tasks:
         for index in range(image.frames):
             with self.reading:
                 frame = image.frame(index, self.job.recipe)
+            self._check_sound(image)
             yield frame
+
+    def _check_sound(self, image: Image) -> None:
+        doubts = [repair for repair in image.repairs if repair.startswith(SUSPECT)]
+        if doubts and not self.job.keep_suspect:
+            raise Skip("damaged", f"{doubts[0]}; copy the file again, or ingest it with --keep-suspect")
 
     def contents(self, item: Item, image: Image) -> Contents | None:
         """What the frames of a file are trimmed and flipped by. They are decoded once more for it, one at a time."""
@@ -86,8 +93,8 @@ class Tasks:
         with blaming_the_file():
             return survey_frames(frames, self.job.recipe)
 
-    def planes(self, item: Item) -> tuple[list[np.ndarray], Set[str]]:
-        """The planes alone, and what was mended or doubted."""
+    def planes(self, item: Item) -> list[np.ndarray]:
+        """The planes alone."""
         planes = []
         with self.blob(item) as blob:
             image = self.image(item, blob)
@@ -98,7 +105,8 @@ class Tasks:
                     frame = image.frame(index, self.job.recipe)
                     words, steps = prepare(frame, self.job.recipe, (item.ranges or {}).get(index), contents)
                     planes.append(steps.apply(words)[0])
-        return planes, image.repairs
+        self._check_sound(image)
+        return planes
 
     def survey(self, item: Item) -> Outcome:
         """The header alone: one record, with the number of `frames`."""

@@ -29,6 +29,12 @@ class NativePixels:
         exact = 8 * length - present * self._frame_bits < 16 <= self._frame_bits
         self.frames = declared_frames or (present if exact and present else 1)
         needed = -(-self.frames * self._frame_bits // 8)
+        self._stride = self._frame_bits
+        padded = self.frames * -(-self._frame_bits // 8)
+        if layout.allocated == 1 and length - padded in (0, 1) and length > needed + needed % 2:
+            self._repairs.add("each frame of single bits starts on a new byte")
+            self._stride = 8 * padded // self.frames
+            needed = padded
         if needed > length:
             raise Skip("truncated", f"the pixel data is truncated: it has {length:,} of {needed:,} bytes")
         if declared_frames is None and self.frames > 1:
@@ -47,7 +53,7 @@ class NativePixels:
 
     def decode(self, index: int) -> Decoded:
         layout = self._layout
-        first_bit = index * self._frame_bits
+        first_bit = index * self._stride
         start = first_bit // 8
         stop = -(-(first_bit + self._frame_bits) // 8)
         if self._swap_pairs:

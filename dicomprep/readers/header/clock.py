@@ -7,6 +7,7 @@ from functools import lru_cache
 from dicomprep.readers.header.elements import Header
 
 _TIME = re.compile(r"(\d\d):?(\d\d)?:?(\d\d(?:\.\d*)?)?")
+_OFFSET = re.compile(r"([+-])([01]\d):?(\d\d)$")
 #: Stands in for a date that a file lacks.
 UNDATED = datetime(2000, 1, 1)
 # Anonymisers write the first or the last day that there is. These years leave room to add a time, or to take one away.
@@ -30,10 +31,22 @@ def midnight(date: str | None) -> datetime | None:
 
 
 def from_date_time(text: str | None) -> datetime | None:
-    """A DT value that has a time of day. An offset from UTC is left out, as all other times are local."""
+    """A DT value that has a time of day. It is on its own clock: `utc_offset` says which."""
     if not text or (day := midnight(text[:8])) is None or (time := seconds(text[8:])) is None:
         return None
     return day + timedelta(seconds=time)
+
+
+def utc_offset(text: str | None) -> timedelta | None:
+    """The offset from UTC at the end of a DT value, or in Timezone Offset From UTC."""
+    if not (match := _OFFSET.search(text or "")):
+        return None
+    return timedelta(hours=int(match[2]), minutes=int(match[3])) * (-1 if match[1] == "-" else 1)
+
+
+def on_day(day: datetime, time: float) -> datetime:
+    """A time of day, in seconds, on the date of `day`."""
+    return datetime(day.year, day.month, day.day) + timedelta(seconds=time)
 
 
 def first_day(header: Header) -> datetime:

@@ -20,6 +20,7 @@ _TEXT = {
     "view_position": "ViewPosition",
 }
 _LOCALIZERS = {"LOCALIZER", "SCOUT", "TOPOGRAM", "SURVIEW", "REF_SURVIEW"}
+_MOSAICS = {"MOSAIC", "VFRAME"}  # of Siemens and of UIH
 _FRAME_TYPES = ("CTImageFrameTypeSequence", "MRImageFrameTypeSequence", "PETFrameTypeSequence")
 _MACROS = (
     "PixelMeasuresSequence",
@@ -70,7 +71,7 @@ def steady_columns(header: Header, index: int) -> Record:
     record.update(volume_columns(groups, record["modality"], terms))
     marks = {
         "localizer": not _LOCALIZERS.isdisjoint(terms),
-        "mosaic": "MOSAIC" in terms and _has_room_for_tiles(header),
+        "mosaic": not _MOSAICS.isdisjoint(terms) and _has_room_for_tiles(groups),
         "burned-in": (header.text("BurnedInAnnotation") or "").upper() == "YES",
         "segmentation": record["modality"] == "SEG",
     }
@@ -91,16 +92,21 @@ def laterality(groups: Groups) -> str | None:
 def display_turn(header: Header, index: int) -> Turn:
     """The turn that shows a frame as images of its plane usually are."""
     groups = Groups(header, index)
-    if (directions := cosines(groups)) is not None:
-        return orientation.from_cosines(directions)
+    directions = cosines(groups)
     letters = header.text("PatientOrientation") or ""
     if header.text("Modality") == "MG":
-        return orientation.of_mammogram(letters, laterality(groups))
-    return orientation.from_letters(letters)
+        return orientation.of_mammogram(
+            orientation.letters_of(directions) if directions else letters, laterality(groups)
+        )
+    return orientation.from_cosines(directions) if directions else orientation.from_letters(letters)
 
 
-def _has_room_for_tiles(header: Header) -> bool:
+def _has_room_for_tiles(groups: Groups) -> bool:
     """Slices that were cut out of a mosaic often keep its label. A mosaic is at least two tiles wide."""
+    header = groups.top
+    frames = [Groups(header, index) for index in (0, 1)] if groups.enhanced else []
+    if len({own.numbers("PlanePositionSequence", "ImagePositionPatient") for own in frames} - {()}) > 1:
+        return False
     side = max(header.integer("Rows") or 0, header.integer("Columns") or 0)
     return side >= 2 * max(header.numbers("AcquisitionMatrix"), default=0)
 
@@ -109,3 +115,10 @@ def attribute(groups: Groups, keyword: str) -> str | None:
     """Any attribute of a frame as text, also where an enhanced file keeps it in a functional group."""
     items = (item for macro in _MACROS for item in groups.items(macro))
     return next(filter(None, (item.text(keyword) for item in items)), None) or groups.top.text(keyword)
+
+
+def code_meanings(groups: Groups, keyword: str) -> str | None:
+    """A code sequence as text: the meaning of each item, or else its value."""
+    holders = (item for macro in _MACROS for item in groups.items(macro))
+    codes = next(filter(None, (holder.items(keyword) for holder in holders)), None) or groups.top.items(keyword)
+    return "\\".join(filter(None, (code.text("CodeMeaning") or code.text("CodeValue") for code in codes))) or None

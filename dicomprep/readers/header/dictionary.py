@@ -1,4 +1,4 @@
-"""The standard's names for tags, UIDs and character sets. This is the only file that touches pydicom."""
+"""The standard's names for tags, UIDs and character sets."""
 
 import re
 from functools import cache
@@ -29,10 +29,6 @@ def keyword_for(name: str) -> str:
     """The standard spelling of what `tag_for` accepts."""
     tag = tag_for(name)
     return datadict.keyword_for_tag(tag) or f"{tag >> 16:04X},{tag & 0xFFFF:04X}"
-
-
-def is_numeric(keyword: str) -> bool:
-    return standard_vr(tag_for(keyword)) in ("DS", "IS", *BINARY)
 
 
 def uid_name(value: str) -> str:

@@ -18,6 +18,8 @@ from dicomprep.readers.header.suv import suv_factor
 from dicomprep.recipe import Recipe
 
 _XA_AND_XRF = "1.2.840.10008.5.1.4.1.1.12."
+_WRAPPING_BITS = 12
+_AIR = 1024  # below 0 HU
 _FUNCTIONS = ("LINEAR", "LINEAR_EXACT", "SIGMOID")
 
 
@@ -28,7 +30,32 @@ def make_frame(decoded: Decoded, groups: Groups, recipe: Recipe) -> Frame:
         return _placed(_colour_frame(words, bits, photometric), groups, recipe)
     frame = Frame(**vars(_blank_frame(groups.top, groups.index, words.dtype, bits, signed, photometric, recipe)))
     frame.words = words
+    if may_wrap(groups, bits, signed):
+        _unwrap(frame, groups.top)
     return frame
+
+
+def may_wrap(groups: Groups, bits: int, signed: bool) -> bool:
+    """Whether a header is that of a CT whose twelve unsigned bits leave no room for air."""
+    if bits != _WRAPPING_BITS or signed or groups.top.text("Modality") != "CT":
+        return False
+    modality = _modality(groups, signed)
+    return isinstance(modality, Rescale) and modality.slope == 1 and abs(modality.intercept) < 100
+
+
+def _unwrap(frame: Frame, header: Header) -> None:
+    """Mend negative Hounsfield units that were stored without their sign, so that air lies above all tissue."""
+    stored = frame.stored()
+    top = 1 << _WRAPPING_BITS
+    wrapped = np.count_nonzero((stored >= top - _AIR) & (stored < top - 1))
+    between = np.count_nonzero((stored >= top // 2) & (stored < top - _AIR))
+    if wrapped > 10 * between and 100 * wrapped > stored.size and isinstance(frame.modality, Rescale):
+        frame.words = (stored + _AIR) % top
+        frame.modality = Rescale(1.0, frame.modality.intercept - _AIR)
+        if frame.padding:
+            low, high = sorted((value + _AIR) % top for value in frame.padding)
+            frame.padding = low, high
+        header.repairs.add("negative Hounsfield units were stored in 12 unsigned bits")
 
 
 @reused
@@ -51,7 +78,7 @@ def _blank_frame(
 def _placed(frame: Frame, groups: Groups, recipe: Recipe) -> Frame:
     """Give a frame its units, its turn and the size of its pixels."""
     if recipe.window == "suv":
-        frame.suv_factor = suv_factor(groups.top)
+        frame.suv_factor = suv_factor(groups, frame.modality)
     if recipe.orient:
         frame.turn = display_turn(groups.top, groups.index)
     frame.spacing = spacing(groups)

@@ -4,38 +4,64 @@ import math
 from datetime import datetime, timedelta
 
 from dicomprep.errors import Skip
+from dicomprep.pixels.curves import Lut, Rescale
 from dicomprep.readers.header import clock
 from dicomprep.readers.header.dictionary import tag_for
 from dicomprep.readers.header.elements import Header
+from dicomprep.readers.header.groups import Groups
 
 _PHILIPS_TO_SUV = "7053,1000"
 _PHILIPS_TO_ACTIVITY = "7053,1009"
-_GE_SCAN_TIME = "0009,100D"
+#: Where makers keep the moment to which they corrected decay: the private creator's tag and name, and the tag.
+_PRIVATE_STARTS = (("0009,0010", "GEMS_PETD_01", "0009,100D"), ("0071,0010", "SIEMENS MED PT", "0071,1022"))
 _LARGEST_IN_MBQ = 1e4  # doses are hundreds of MBq, and so hundreds of millions of Bq
 _EARLY_START = timedelta(hours=1)  # by which a dynamic scan may begin before its injection
 _TALLEST = 3  # metres; a larger Patient's Size is in centimetres
+_HEAVIEST = 650  # kg; a larger Patient's Weight is in grams
+_MOST_HALF_LIVES = 10  # from an injection to its scan
+_CLOCK_SLACK = timedelta(seconds=10)
+_DAY = timedelta(days=1)
 
 
-def suv_factor(header: Header) -> float:
+def suv_factor(groups: Groups, modality: Rescale | Lut) -> float:
     """Raises `Skip`, with the name of the tag, if the file lacks what is needed."""
+    header = groups.top
     units = (header.text("Units") or "").upper()
+    if not units and groups.enhanced:
+        return _mapped_factor(groups, modality)
     if units == "CNTS" and (factor := header.number(_PHILIPS_TO_SUV)):
         return factor
     if units == "CNTS" and (factor := header.number(_PHILIPS_TO_ACTIVITY)):
-        return factor * 1000 * _positive(header, "PatientWeight") / _dose(header)
+        return factor * 1000 * _weight(header) / _dose(groups)
     if units == "BQML":
-        return 1000 * _positive(header, "PatientWeight") / _dose(header)
+        return 1000 * _weight(header) / _dose(groups)
     if units == "GML":
         kind = (header.text("SUVType") or "BW").upper()
-        return 1.0 if kind == "BW" else _positive(header, "PatientWeight") / _mass(header, kind)
+        return 1.0 if kind == "BW" else _weight(header) / _mass(header, kind)
     if units == "CM2ML":
-        weight = _positive(header, "PatientWeight")
+        weight = _weight(header)
         return 1000 * weight / (71.84 * _height(header) ** 0.725 * weight**0.425)
     if units == "CNTS":
         raise Skip(
             "missing-tag", f"SUV from counts needs Philips' factor ({_PHILIPS_TO_SUV}) or ({_PHILIPS_TO_ACTIVITY})"
         )
     raise _unusable("Units", units)
+
+
+def _mapped_factor(groups: Groups, modality: Rescale | Lut) -> float:
+    """Enhanced PET states its units in a mapping of the stored values (PS3.3 C.7.6.16.2.11)."""
+    for mapping in groups.items("RealWorldValueMappingSequence") or groups.top.items("RealWorldValueMappingSequence"):
+        units = [(code.text("CodeValue") or "").lower() for code in mapping.items("MeasurementUnitsCodeSequence")]
+        slope = mapping.number("RealWorldValueSlope")
+        if not slope or not isinstance(modality, Rescale):
+            continue
+        factor = slope / modality.slope
+        if math.isclose(factor * modality.intercept, mapping.number("RealWorldValueIntercept") or 0):
+            if "bq/ml" in units:
+                return factor * 1000 * _weight(groups.top) / _dose(groups)
+            if "g/ml{suvbw}" in units or "{suvbw}g/ml" in units:
+                return factor
+    raise _unusable("Units")
 
 
 def _unusable(keyword: str, value: object = None) -> Skip:
@@ -51,6 +77,14 @@ def _positive(header: Header, keyword: str) -> float:
     return value
 
 
+def _weight(header: Header) -> float:
+    """In kg."""
+    weight = _positive(header, "PatientWeight")
+    if weight > 1000 * _HEAVIEST:
+        raise _unusable("PatientWeight", header.text("PatientWeight"))
+    return weight / 1000 if weight > _HEAVIEST else weight
+
+
 def _height(header: Header) -> float:
     """In centimetres."""
     size = _positive(header, "PatientSize")
@@ -59,7 +93,7 @@ def _height(header: Header) -> float:
 
 def _mass(header: Header, kind: str) -> float:
     """The lean or ideal mass in kg, by which a file's SUV is scaled."""
-    weight = _positive(header, "PatientWeight")
+    weight = _weight(header)
     height = _height(header)
     ratio = (weight / height) ** 2
     index = 1e4 * weight / height**2
@@ -81,28 +115,46 @@ def _mass(header: Header, kind: str) -> float:
     return mass
 
 
-def _dose(header: Header) -> float:
+def _dose(groups: Groups) -> float:
     """In Bq, decayed to the moment that the pixels describe."""
+    header = groups.top
     drug = next(iter(header.items("RadiopharmaceuticalInformationSequence")), None)
     if drug is None:
         raise _unusable("RadiopharmaceuticalInformationSequence")
     dose = _positive(drug, "RadionuclideTotalDose")
     dose *= 1e6 if dose < _LARGEST_IN_MBQ else 1
-    correction = (header.text("DecayCorrection") or "").upper()
+    correction = (header.text("DecayCorrection") or header.text("DecayCorrected") or "").upper()
     if correction == "ADMIN":
         return dose
-    if correction not in ("START", "NONE"):
+    if correction not in ("START", "NONE", "YES", "NO"):
         raise _unusable("DecayCorrection", correction)
-    rate = math.log(2) / _positive(drug, "RadionuclideHalfLife")
-    scan = _scan_start(header, rate) if correction == "START" else _mean_moment(header, rate)
-    decays = rate * (scan - _injection(drug, scan)).total_seconds()
-    if abs(decays) > 14 * math.log(2):  # an anonymiser has moved one date and not the other
-        raise _unusable("RadiopharmaceuticalStartDateTime", "too many half-lives from the scan")
-    return dose * math.exp(-decays)
+    half_life = _positive(drug, "RadionuclideHalfLife")
+    rate = math.log(2) / half_life
+    if correction in ("YES", "NO"):  # enhanced PET states the moment
+        keyword = "DecayCorrectionDateTime" if correction == "YES" else "FrameReferenceDateTime"
+        if (scan := _local(header, groups.text("FrameContentSequence", keyword))) is None:
+            raise _unusable(keyword)
+    else:
+        scan = _scan_start(header, rate) if correction == "START" else _mean_moment(header, rate)
+    return dose * math.exp(-rate * _uptake(header, drug, scan, half_life))
+
+
+def _zone(header: Header) -> timedelta | None:
+    """The offset from UTC of the file's plain dates and times (PS3.3 C.12.1.1.8)."""
+    stated = ("TimezoneOffsetFromUTC", "AcquisitionDateTime", "DecayCorrectionDateTime", _PRIVATE_STARTS[1][2])
+    return next((zone for keyword in stated if (zone := clock.utc_offset(header.text(keyword))) is not None), None)
+
+
+def _local(header: Header, text: str | None) -> datetime | None:
+    """A DT value on the clock of the file's other times."""
+    when = clock.from_date_time(text)
+    own = clock.utc_offset(text)
+    zone = _zone(header)
+    return when if when is None or own is None or zone is None else when - own + zone
 
 
 def _acquisition(header: Header) -> datetime | None:
-    return clock.moment(header, "Acquisition") or clock.from_date_time(header.text("AcquisitionDateTime"))
+    return clock.moment(header, "Acquisition") or _local(header, header.text("AcquisitionDateTime"))
 
 
 def _mean_moment(header: Header, rate: float) -> datetime:
@@ -114,23 +166,52 @@ def _mean_moment(header: Header, rate: float) -> datetime:
 
 
 def _scan_start(header: Header, rate: float) -> datetime:
-    if header.text("0009,0010") in (None, "GEMS_PETD_01") and (
-        start := clock.from_date_time(header.text(_GE_SCAN_TIME))
-    ):
-        return start
+    """The moment to which decay was corrected. That is Series Time, unless later processing has rewritten it."""
     series = clock.moment(header, "Series")
     acquisition = _acquisition(header)
-    if series and (acquisition is None or series <= acquisition):  # later processing rewrites it
+    for creator, name, tag in _PRIVATE_STARTS:
+        if header.text(creator) in (None, name) and (start := _local(header, header.text(tag))):
+            days = round(((acquisition or start) - start) / _DAY)  # by which an anonymiser has moved the other dates
+            return start + days * _DAY if abs(days) > 1 else start
+    reference = header.number("FrameReferenceTime")
+    has_reference = reference is not None and abs(reference) < 1e10
+    if series and (acquisition is None or series == acquisition):
         return series
-    if (reference := header.number("FrameReferenceTime")) is None or abs(reference) > 1e10:
+    if series and acquisition and series < acquisition and not (has_reference and header.number("ActualFrameDuration")):
+        return series
+    if reference is None or not has_reference or acquisition is None:
         raise _unusable("FrameReferenceTime" if acquisition else "SeriesTime")
-    return _mean_moment(header, rate) - timedelta(milliseconds=reference)
+    start = _mean_moment(header, rate) - timedelta(milliseconds=reference)
+    if series and series < acquisition:
+        end = acquisition + timedelta(milliseconds=min(_positive(header, "ActualFrameDuration"), 1e10))
+        refers_to_end = abs(series + timedelta(milliseconds=reference) - end) < _CLOCK_SLACK
+        return series if refers_to_end or start > series - _CLOCK_SLACK else start
+    return start
 
 
-def _injection(drug: Header, scan: datetime) -> datetime:
-    if stated := clock.from_date_time(drug.text("RadiopharmaceuticalStartDateTime")):
-        return stated
-    if (time := clock.seconds(drug.text("RadiopharmaceuticalStartTime"))) is None:
+def _uptake(header: Header, drug: Header, scan: datetime, half_life: float) -> float:
+    """The seconds from the injection to a moment of the scan."""
+    text = drug.text("RadiopharmaceuticalStartDateTime")
+    time = clock.seconds(drug.text("RadiopharmaceuticalStartTime"))
+    injection = _local(header, text)
+    if injection and time is not None and clock.utc_offset(text) is not None and _zone(header) is None:
+        injection += _within_a_day(clock.on_day(injection, time) - injection, _DAY / 2)  # only that time is local
+    if injection:
+        uptake = scan - injection
+    elif time is not None:
+        uptake = _within_a_day(scan - clock.on_day(scan, time), _EARLY_START)
+    else:
         raise _unusable("RadiopharmaceuticalStartTime")
-    same_day = datetime(scan.year, scan.month, scan.day) + timedelta(seconds=time)
-    return same_day - timedelta(days=1) if same_day > scan + _EARLY_START else same_day
+    longest = _MOST_HALF_LIVES * half_life
+    is_likely = uptake >= -_EARLY_START and abs(uptake.total_seconds()) <= longest
+    if not is_likely and abs(uptake) < 2 * _DAY and longest < _DAY.total_seconds():
+        uptake = _within_a_day(uptake, _EARLY_START)
+        header.repairs.add("RadiopharmaceuticalStartDateTime is a day off")
+    if uptake < -_EARLY_START or abs(uptake.total_seconds()) > longest:
+        raise _unusable("RadiopharmaceuticalStartDateTime", "too many half-lives from the scan")
+    return uptake.total_seconds()
+
+
+def _within_a_day(span: timedelta, earliest: timedelta) -> timedelta:
+    """A span less whole days, so that it is at least minus `earliest`."""
+    return (span + earliest) % _DAY - earliest

@@ -25,6 +25,7 @@ def volume_columns(groups: Groups, modality: str | None, frame_type: list[str]) 
         or header.number("TemporalPositionIdentifier"),
         "frame_type": "\\".join(frame_type) or None,
         "trigger_time": header.number("TriggerTime"),
+        "stack_id": groups.text("FrameContentSequence", "StackID") if groups.enhanced else None,
     }
     if groups.enhanced and record["trigger_time"] is None:
         record["trigger_time"] = groups.number("CardiacSynchronizationSequence", "NominalCardiacTriggerDelayTime")

@@ -2,10 +2,9 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import dicomprep as dp
-from tests.annotations import SHAPE, SLICES, label_map, rectangle, rtstruct, seg
+from tests.annotations import SHAPE, SLICES, label_map, rectangle, rtstruct, save_picture, seg
 from tests.common import python, write
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -56,8 +55,9 @@ def test_classes_choose_order_and_merge_and_equal_names_unite(study, tmp_path):
     assert join(study, tmp_path, data).names == list(parts)
     masks = join(study, tmp_path, data, {"cord": "cord", "tumour": ["GTV-1", "GTV_primary"]})
     assert (masks.names, masks.areas(0).tolist()) == (["cord", "tumour"], [2, 28])
-    with pytest.warns(UserWarning, match=r"nothing for the classes \['GTV1'\]. Did you mean 'GTV-1'"):
-        assert join(study, tmp_path, data, ["Body", "GTV1"]).areas(0).tolist() == [192, 0]
+    with pytest.raises(dp.DicomprepError, match=r"nothing for the classes \['GTV1'\]. Did you mean 'GTV-1'"):
+        join(study, tmp_path, data, ["Body", "GTV1"])
+    assert join(study, tmp_path, data, ["Body", "liver"], absent="empty").areas(0).tolist() == [192, 0]
     with pytest.raises(dp.DicomprepError, match="nothing for the classes"):
         join(study, tmp_path, data, ["liver"])
 
@@ -66,7 +66,7 @@ def test_open_contours_points_and_contours_past_the_images_are_left_out(study, t
     data = rtstruct([("GTV", [*SQUARE[0][1], [(3, 3, 0)], rectangle(0, 0, 4, 4, 8)])])
     with (
         pytest.warns(UserWarning, match="1 open contour or points"),
-        pytest.warns(UserWarning, match="1 contour outside"),
+        pytest.warns(UserWarning, match="part of 'GTV' lies outside"),
     ):
         assert np.array_equal(join(study, tmp_path, data).take(ANN)[:, 0], BLOCK)
 
@@ -122,7 +122,7 @@ def test_label_maps_in_any_orientation_find_their_series_by_name(study, tmp_path
 
 def test_a_label_map_on_a_grid_of_its_own_is_never_placed_by_guesswork(study, tmp_path):
     path = label_map(tmp_path / "x.nii", np.ones((1, 3, 2), np.float32), (3, 4.5, 3), (3, 2, 4))
-    with pytest.raises(dp.DicomprepError, match="fits several series.*case1/0.dcm and case2/0.dcm"):
+    with pytest.raises(dp.DicomprepError, match="a grid of its own.*ties="):
         dp.join_masks(study, path)
     assert np.array_equal(dp.join_masks(study, path, rows=[4, 5, 6, 7]).take([4, 5, 6, 7])[:, 0], BLOCK)
     for voxels, origin, message in [
@@ -133,12 +133,6 @@ def test_a_label_map_on_a_grid_of_its_own_is_never_placed_by_guesswork(study, tm
             dp.join_masks(study, label_map(tmp_path / "ann.nii", voxels, origin))
     with pytest.warns(UserWarning, match="part of '1' lies outside"):
         dp.join_masks(study, label_map(tmp_path / "ann.nii", np.ones((9, 2, 2))))
-
-
-def save_picture(path, array):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(array).save(path)
-    return path
 
 
 def test_a_folder_of_all_kinds(study, tmp_path):
