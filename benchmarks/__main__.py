@@ -13,6 +13,7 @@ SUITES = (
     "loader",
     "augmentation",
     "volumes",
+    "masks",
     "scale",
     "memory",
     "learning",

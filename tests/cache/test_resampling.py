@@ -1,9 +1,13 @@
+import pickle
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
 
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
+from dicomprep.cache.summary import Summary
+from tests.annotations import write_stack
 from tests.builders import AXIAL
 from tests.common import noise
 from tests.stacks import SmoothStack, random_rotation
@@ -79,3 +83,41 @@ def test_bad_input(tmp_path):
     ]:
         with pytest.raises(dp.DicomprepError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("depths", "thicknesses", "holes"),
+    [
+        ([0, 1, 2, 4, 5, 6], [1] * 6, ()),
+        ([0, 1, 2, 5, 6, 7], [1] * 6, (2,)),
+        ([0, 1, 2, 22, 42, 43, 44], [1] * 7, (2, 3)),
+        ([0, 1, 2, 3, 6, 11], [1, 1, 1, 1, 5, 5], ()),
+        ([0, 1, 2, 3, 8, 13, 18], [None] * 7, ()),
+        ([0, 10, 20, 30], [1] * 4, ()),
+    ],
+)
+def test_holes(tmp_path, depths, thicknesses, holes):
+    write_stack(tmp_path / "in", 1, depths, SliceThickness=thicknesses.__getitem__)
+    assert [stack.holes for stack in cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(4)).stacks()] == [holes]
+
+
+def test_a_hole_is_filled_only_on_request(tmp_path):
+    write_stack(tmp_path / "in/a", 1, (0, 1, 2, 42))
+    write_stack(tmp_path / "in/b", 2)
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe((12, 16)))
+    broken = cache.stacks()[0]
+    for call in (
+        lambda: cache.resample(broken),
+        lambda: dp.BatchTransform().render(cache, [dp.VolumeView(0, (0, 0, 20))], (2, 2, 2)),
+        lambda: dp.export_masks(cache, [0], np.ones((1, 12, 16), bool), tmp_path / "a.nii"),
+        lambda: dp.Loader(cache, rows=broken.rows, sample=dp.Slices(2)),
+    ):
+        with pytest.raises(dp.DicomprepError, match="gap of 40 mm.*bridge=True"):
+            call()
+    bridged = pickle.loads(pickle.dumps(dp.Resident(dp.Cache(cache.path, bridge=True), "cpu")))
+    for sample in (dp.Slices(2), dp.Patches(2)):
+        with pytest.warns(UserWarning, match="1 stack with a gap"):
+            assert [batch.rows.min() >= 4 for batch in dp.Loader(cache, 1, sample=sample)] == [True]
+        assert len(dp.Loader(bridged, 1, sample=sample)) == 2
+    assert (cache.neighbours([2, 3]).tolist(), bridged.neighbours(2).tolist()) == ([[1, 2, 2], [3, 3, 3]], [1, 2, 3])
+    assert len(bridged.resample(broken).voxels) > 42 and Summary.of(cache).flags["gap"] == 4

@@ -1,5 +1,8 @@
 import csv
+import warnings
 
+import highdicom
+import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -7,6 +10,7 @@ from PIL import Image
 
 import dicomprep as dp
 from dicomprep.export.nifti import write_volumes
+from tests.annotations import write_stack
 from tests.builders import cached, ct_slice, dicom, tree
 from tests.common import cli, noise, write
 from tests.stacks import SmoothStack
@@ -36,7 +40,8 @@ def test_headers_steer_neither_paths_nor_spreadsheets(tmp_path):
 @pytest.mark.parametrize(
     "settings", [{"fit": "pad"}, {"fit": "crop"}, {"fit": "stretch", "flip": "left"}, {"trim": True}]
 )
-def test_a_spot_keeps_its_place_in_the_patient(tmp_path, settings):
+@pytest.mark.parametrize("grid", ["source", "planes"])
+def test_a_spot_keeps_its_place_in_the_patient(tmp_path, settings, grid):
     across, down = np.array([0.6, 0.8, 0]), np.array([0, 0, -1])
     normal = np.cross(across, down)
     for k in range(3):
@@ -51,7 +56,7 @@ def test_a_spot_keeps_its_place_in_the_patient(tmp_path, settings):
         data = ct_slice(pixels, 0, ImageOrientationPatient=[*across, *down], RescaleIntercept=-1024, **place)
         write(tmp_path / f"in/{k}", data)
     cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe((33, 41), window="hu", **settings))
-    write_volumes(cache, tmp_path / "out", pytest.fail)
+    write_volumes(cache, tmp_path / "out", pytest.fail, grid)
     volume = sitk.ReadImage(tmp_path / "out/stack-0000000.nii.gz")
     excess = sitk.GetArrayFromImage(volume) - sitk.GetArrayFromImage(volume)[0]
     centre = [np.average(axis, weights=excess) for axis in np.indices(excess.shape)[::-1]]
@@ -87,7 +92,6 @@ def test_an_export_never_replaces_a_file_of_the_cache(tmp_path):
     assert tree(cache.path) == before
 
 
-@pytest.mark.filterwarnings("ignore:.*has gaps")
 def test_a_tilted_uneven_stack_is_exported_with_its_values_in_their_places(tmp_path):
     rng = np.random.default_rng(0)
     stack = SmoothStack(rng, uneven=True)
@@ -95,3 +99,31 @@ def test_a_tilted_uneven_stack_is_exported_with_its_values_in_their_places(tmp_p
     volume = sitk.ReadImage(tmp_path / "out/stack-0000000.nii.gz")
     points = stack.points(rng, 20, margin=0.35)
     assert [volume.EvaluateAtPhysicalPoint(point) for point in points] == pytest.approx(stack.value(points), abs=0.2)
+
+
+@pytest.mark.parametrize("grid", ["source", "planes"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_an_image_and_its_label_map_share_a_grid(tmp_path, grid, shift):
+    pixels = np.zeros((24, 32), np.uint16)
+    pixels[8:16, 12:28] = 1000
+    for k in range(4):
+        write(tmp_path / f"in/{k}", ct_slice(pixels * (k in (1, 2)), 0, ImagePositionPatient=[0, shift * k, 2 * k]))
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(16, window="hu", filter="area"))
+    write_volumes(cache, tmp_path / "out", lambda note: None, grid)
+    dp.export_masks(cache, cache.rows, dp.to_hu(cache[:]) > 500, tmp_path / "labels.nii.gz", grid=grid)
+    image, labels = (nibabel.load(tmp_path / name) for name in ("out/stack-0000000.nii.gz", "labels.nii.gz"))
+    assert image.shape == labels.shape and np.array_equal(image.affine, labels.affine)
+    assert shift or image.shape == {"source": (32, 24, 4), "planes": (16, 16, 4)}[grid]
+    inside = labels.get_fdata() == 1
+    assert image.get_fdata()[inside].min() >= 499 and image.get_fdata()[~inside].max() <= 501
+
+
+def test_a_seg_of_images_with_empty_or_invalid_values(tmp_path):
+    odd = {"SliceThickness": None, "StudyDate": "***", "StudyTime": "none", "PatientSex": "?", "PatientAge": "old"}
+    with warnings.catch_warnings(action="ignore"):
+        cache = cached(write_stack(tmp_path / "in", 1, **odd), tmp_path / "cache", dp.Recipe((12, 16)))
+    labels = noise(0, (4, 12, 16), 3)
+    for _ in range(2):  # an earlier SEG may be replaced
+        dp.export_masks(cache, cache.rows, labels, tmp_path / "seg.dcm")
+    volume = highdicom.seg.segread(tmp_path / "seg.dcm").get_volume(combine_segments=True)
+    assert np.array_equal(volume.array[::-1], labels)

@@ -4,6 +4,7 @@ import base64
 import http.server
 import io
 import threading
+import time
 from functools import partial
 from urllib.parse import quote
 
@@ -128,3 +129,65 @@ def test_a_broken_download_goes_on_where_it_was(monkeypatch, can_seek):
 
     data = noise(0).tobytes()
     assert Resuming(lambda offset: (Breaking(data), 0), len(data), can_seek).readall() == data and not breaks
+
+
+class Plain(http.server.BaseHTTPRequestHandler):
+    """Gives neither an ETag nor a date. It breaks its first download off if told to, and then heeds ranges."""
+
+    def do_HEAD(self):
+        self.send_response(200)
+        if self.server.sized:
+            self.send_header("Content-Length", len(self.server.data))
+        self.end_headers()
+
+    def do_GET(self):
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        self.server.requests.append((self.path, start))
+        self.send_response(206 if start else 200)
+        if self.server.sized:
+            self.send_header("Content-Length", len(self.server.data) - start)
+        self.end_headers()
+        self.wfile.write(self.server.data[start : self.server.breaks.pop() if self.server.breaks else None])
+        time.sleep(0.1)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def plain():
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Plain)
+    vars(server).update(sized=True, breaks=[], requests=[], url=f"http://127.0.0.1:{server.server_port}")
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+@pytest.mark.parametrize("sized", [True, False])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("a.dcm", None), ("a.zip", "zip"), ("a.tar.gz", "tar.gz"), ("download", "tar")]
+)
+def test_a_server_that_says_nothing_of_its_file(plain, tmp_path, sized, name, kind):
+    plain.sized = sized
+    for seed in (0, 0, 1):
+        data = dicom(noise(seed), SOPInstanceUID="1.2")
+        plain.data = pack(kind, {"a": data}) if kind else data
+        assert np.array_equal(cached(f"{plain.url}/{name}", tmp_path)[:], dp.preprocess(data))
+
+
+def test_a_download_resumes_by_range(plain, monkeypatch):
+    monkeypatch.setattr(access, "_RETRY_AFTER", (0,))
+    plain.data = dicom(noise(0, (1200, 1200)))
+    plain.breaks = [2_500_000]
+    assert np.array_equal(dp.preprocess(f"{plain.url}/a.dcm"), dp.preprocess(plain.data))
+    assert len(plain.requests) == 2 and plain.requests[1][1] > 2_000_000
+
+
+def test_downloads_go_through_the_proxy_and_have_no_time_limit(plain, monkeypatch):
+    monkeypatch.setenv("http_proxy", plain.url)
+    monkeypatch.setenv("no_proxy", "")
+    plain.data = dicom(noise(0))
+    url = f"{plain.url}/a.dcm"
+    assert np.array_equal(dp.preprocess(url), dp.preprocess(plain.data))
+    assert plain.requests == [(url, 0)]  # only a proxy is asked for a whole URL
+    assert access.Access().filesystem(url)[0].client_kwargs["timeout"].total is None
