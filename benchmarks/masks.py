@@ -84,7 +84,7 @@ def pictures(folder: Path) -> None:
                 Image.fromarray(np.eye(16, dtype=bool)).save(masks / f"P{patient}/{z}.png")
         assert len(dp.join_masks(cache, masks)) == len(cache)
         joins[f"{len(cache):,}"] = lambda cache=cache, masks=masks: dp.join_masks(cache, masks)
-    few, many = race(joins).values()
+    few, many = race(joins, rounds=3).values()
     ratio = many.median / few.median
     line("1,000 and 10,000 pictures", f"{few} and {many}: {ratio:.1f}x", verdict("about 10x", ratio < 13))
 

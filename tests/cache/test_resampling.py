@@ -8,7 +8,7 @@ import dicomprep as dp
 from benchmarks.synthetic import write_cache
 from dicomprep.cache.summary import Summary
 from tests.annotations import write_stack
-from tests.builders import AXIAL
+from tests.builders import AXIAL, cached
 from tests.common import noise
 from tests.stacks import SmoothStack, random_rotation
 

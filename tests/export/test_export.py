@@ -108,7 +108,7 @@ def test_an_image_and_its_label_map_share_a_grid(tmp_path, grid, shift):
     pixels[8:16, 12:28] = 1000
     for k in range(4):
         write(tmp_path / f"in/{k}", ct_slice(pixels * (k in (1, 2)), 0, ImagePositionPatient=[0, shift * k, 2 * k]))
-    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(16, window="hu", filter="area"))
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(16, window="hu"))
     write_volumes(cache, tmp_path / "out", lambda note: None, grid)
     dp.export_masks(cache, cache.rows, dp.to_hu(cache[:]) > 500, tmp_path / "labels.nii.gz", grid=grid)
     image, labels = (nibabel.load(tmp_path / name) for name in ("out/stack-0000000.nii.gz", "labels.nii.gz"))

@@ -172,7 +172,7 @@ def test_a_server_that_says_nothing_of_its_file(plain, tmp_path, sized, name, ki
     for seed in (0, 0, 1):
         data = dicom(noise(seed), SOPInstanceUID="1.2")
         plain.data = pack(kind, {"a": data}) if kind else data
-        assert np.array_equal(cached(f"{plain.url}/{name}", tmp_path)[:], dp.preprocess(data))
+        assert np.array_equal(cached(f"{plain.url}/{name}", tmp_path, dp.Recipe())[:], dp.preprocess(data))
 
 
 def test_a_download_resumes_by_range(plain, monkeypatch):
