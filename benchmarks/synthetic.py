@@ -24,6 +24,7 @@ def write_cache(
     shared = fit_box((0, 0, width, height), 1, recipe.shape, "pad").columns()
     shared |= {"source_height": height, "source_width": width, "modality": "CT", "window_rule": "window"}
     with writing(Path(folder), recipe) as writer:
+        writer.manifest.sources.append(str(Path(folder).parent / "sources"))
         for plane in planes:
             row = writer.new_row()
             shard, slot = writer.append_plane(data := plane.tobytes())

@@ -216,3 +216,17 @@ def test_an_agent_whose_stored_views_have_marks():
     agent = load_agent(DQN, V3 / "agent", V2 / "cache", envs, replay_buffer=V3 / "buffer", device="cpu")
     stored = agent.replay_buffer.sample(20).observations.numpy()
     assert all(obs in envs.observation_space and obs[0] % 1 for obs in stored)
+
+
+def test_mended_suv_air_and_slabs_are_named_and_renewed(tmp_path):
+    """Row 0 is a plain CT, row 1 has wrapped air, and rows 2 to 5 are two slabs. The PET's weight is in grams."""
+    for name, window, rows in (("ct", "hu", [1, 2, 3, 4, 5]), ("pet", "suv", [0])):
+        folder = shutil.copytree(V2 / "outdated" / name, tmp_path / name)
+        manifest = json.loads((folder / "cache/manifest.json").read_text())
+        (folder / "cache/manifest.json").write_text(json.dumps(manifest | {"sources": [str(folder / "in")]}))
+        assert dp.verify(folder / "cache").outdated == rows
+        dp.ingest(folder / "in", folder / "cache", dp.Recipe(4, window=window), renew=True, progress=False)
+        assert dp.verify(folder / "cache").outdated == []
+    ct = dp.Cache(tmp_path / "ct/cache")
+    assert (dp.to_hu(ct[1]).max(), [stack.rows for stack in ct.stacks()][2:]) == (-1000, [[2, 3], [4, 5]])
+    assert dp.to_suv(dp.Cache(tmp_path / "pet/cache")[0]).max() == 2

@@ -177,3 +177,57 @@ def test_ultrasound_spacing_is_that_of_its_tissue_region(tmp_path):
     regions = [region(2, 4, 0.5, 0.07), region(1, 3, 0.03, 0.02)]  # an M-mode trace, and then the image
     cache = ingest(tmp_path, [dicom(plane(1), Modality="US", SequenceOfUltrasoundRegions=regions)])
     assert (column(cache, "spacing_x"), column(cache, "spacing_y")) == ([0.3], [0.2])
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+@pytest.mark.parametrize(
+    ("passes", "stacks"),
+    [
+        ([[0, 3, 6, 9], [7, 10, 13]], 2),
+        ([[0, 2, 4, 6, 8], [5, 7, 9, 11, 13]], 2),
+        ([[0, 3, 6, 9], [1, 4, 7, 10]], 2),
+        ([[0, 2, 4, 6], [1, 3, 5, 7]], 1),  # interleaved
+        ([[0, 1, 2], [3, 4, 5], [7, 8, 9]], 1),  # one after another
+    ],
+)
+def test_passes_that_overlap_are_stacks_of_their_own(tmp_path, numbered, passes, stacks):
+    slices = [(number, z) for number, depths in enumerate(passes, 1) for z in depths]
+    files = [
+        ct_slice(plane(100 * number + z), z, InstanceNumber=place, AcquisitionNumber=number if numbered else ...)
+        for place, (number, z) in enumerate(slices)
+    ]
+    each = [[100 * number + z for z in depths] for number, depths in enumerate(passes, 1)]
+    together = [sorted(itertools.chain(*each), key=lambda name: name % 100)]
+    assert names(ingest(tmp_path, files)) == (each if stacks == 2 else together)
+
+
+def enhanced(stack_ids, depths, cosines=AXIAL, **elements):
+    frames = [
+        item(FrameContentSequence=[item(StackID=name)], PlanePositionSequence=[item(ImagePositionPatient=[0, 0, z])])
+        for name, z in zip(stack_ids, depths, strict=True)
+    ]
+    shared = [item(PlaneOrientationSequence=[item(ImageOrientationPatient=cosines)])]
+    pixels = np.array([plane(number) for number in range(len(depths))])
+    return dicom(pixels, SharedFunctionalGroupsSequence=shared, PerFrameFunctionalGroupsSequence=frames, **elements)
+
+
+@pytest.mark.parametrize(
+    ("stack_ids", "depths", "expected"),
+    [
+        ("111222", [0, 2, 4, 4, 9, 14], [[0, 1, 2], [3, 4, 5]]),
+        ("111222", [0, 2, 4, 6, 8, 10], [[0, 1, 2, 3, 4, 5]]),
+        ("123", [0, 2, 5], [[0, 1, 2]]),
+    ],
+)
+def test_slabs_and_a_stale_mosaic_label(tmp_path, stack_ids, depths, expected):
+    cache = ingest(tmp_path, [enhanced(stack_ids, depths, ImageType=["ORIGINAL", "PRIMARY", "M", "MOSAIC"])])
+    assert names(cache) == expected and "mosaic" not in column(cache, "flags")[0]
+
+
+@pytest.mark.parametrize(
+    ("side", "cosines", "flipped"),
+    [("L", [0, -1, 0, -1, 0, 0], False), ("L", [0, 1, 0, -1, 0, 0], True), ("R", [0, 1, 0, 0.8, 0, -0.6], False)],
+)
+def test_tomosynthesis_hangs_as_a_mammogram(tmp_path, side, cosines, flipped):
+    data = enhanced("11", [0, 1], cosines, Modality="MG", ImageLaterality=side)
+    assert ingest(tmp_path, [data], NAMING.replace(orient=True)).geometry(0).turn == (flipped, False, False)

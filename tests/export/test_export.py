@@ -114,8 +114,9 @@ def test_an_image_and_its_label_map_share_a_grid(tmp_path, grid, shift):
     image, labels = (nibabel.load(tmp_path / name) for name in ("out/stack-0000000.nii.gz", "labels.nii.gz"))
     assert image.shape == labels.shape and np.array_equal(image.affine, labels.affine)
     assert shift or image.shape == {"source": (32, 24, 4), "planes": (16, 16, 4)}[grid]
-    inside = labels.get_fdata() == 1
-    assert image.get_fdata()[inside].min() >= 499 and image.get_fdata()[~inside].max() <= 501
+    for volume, weights in ((image, image.get_fdata().clip(min=0)), (labels, labels.get_fdata())):
+        centre = [np.average(axis, weights=weights) for axis in np.indices(weights.shape)]
+        assert volume.affine[:3] @ (*centre, 1) == pytest.approx([-19.5, -11.5 - 1.5 * shift, 3], abs=0.5)
 
 
 def test_a_seg_of_images_with_empty_or_invalid_values(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from tests.builders import ENCODERS, LOSSLESS, SAMPLES, cached, column, dicom, unit
+from tests.builders import ENCODERS, LOSSLESS, SAMPLES, cached, column, dicom, reasons, unit
 from tests.common import noise, write
 
 RGB = {"SamplesPerPixel": 3, "PhotometricInterpretation": "RGB"}
@@ -219,3 +219,31 @@ def test_a_stream_that_holds_more_than_its_header_says(syntax):
     assert np.array_equal(stored(high, 32, 12), pixels)
     deep = dicom(pixels, syntax, streams=streams, BitsAllocated=8, BitsStored=8)
     assert np.array_equal(stored(deep, 32, 16), pixels << 4)
+
+
+@pytest.mark.parametrize("syntax", ["explicit", "jpeg-ls"])
+def test_air_that_was_wrapped_in_twelve_bits_is_mended_and_metal_is_not_taken_for_it(tmp_path, syntax):
+    slices = [[35, 35, 0, 2000], [3096, 3072, 3996, 35], [4095, 2600, 3200, 35]]
+    for z, values in enumerate(slices):
+        write(tmp_path / f"in/{z}", dicom(np.tile(np.uint16(values), (4, 1)), syntax, Modality="CT", BitsStored=12))
+    cache = cached(tmp_path / "in", tmp_path / "out", dp.Recipe(4, window="hu"))
+    assert dp.to_hu(cache[:2])[:, 0].tolist() == [[35, 35, 0, 2000], [-1000, -1024, -100, 35]]
+    assert dp.to_hu(cache[2])[0, 1] == 2600 and column(cache, "flags") == [[], ["repaired"], []]
+
+
+def test_a_video_is_unsupported_and_not_truncated(tmp_path):
+    data = dicom(noise(0, (3, 8, 8)), "jpeg-ls", streams=[b"\0\0\0\1" + bytes(60)])
+    video = data.replace(b"\x16\x001.2.840.10008.1.2.4.80", b"\x18\x001.2.840.10008.1.2.4.102\0")
+    assert video != data and reasons(cached(write(tmp_path / "a", video), tmp_path / "out")) == {"a": "unsupported"}
+
+
+def test_pixels_that_may_be_damaged_are_cached_only_on_request(tmp_path):
+    stream = bytes(imagecodecs.jpeg8_encode(noise(0, (16, 16), 256).astype(np.uint8)))
+    path = write(
+        tmp_path / "a",
+        dicom(np.zeros((16, 16), np.uint8), "jpeg", streams=[stream[:-2] + b"\x12\x34\x56\x78" + stream[-2:]]),
+    )
+    with pytest.raises(dp.DicomprepError, match="may be damaged.*--keep-suspect"):
+        dp.preprocess(path)
+    assert reasons(cached(path, tmp_path / "out")) == {"a": "damaged"}
+    assert "suspect" in column(cached(path, tmp_path / "out", keep_suspect=True), "flags")[0]

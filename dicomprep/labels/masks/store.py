@@ -28,10 +28,10 @@ _BOX = slice(2, 6)
 
 
 class Piece(NamedTuple):
-    """One class's mask on one plane, which is not empty."""
+    """One mask of one frame or plane, which is not empty. It is deflated, since a join holds many at once."""
 
     box: tuple[int, int, int, int]
-    bits: NDArray[np.uint8]
+    deflated: bytes
 
     @classmethod
     def of(cls, mask: NDArray[np.bool_]) -> "Piece | None":
@@ -40,12 +40,15 @@ class Piece(NamedTuple):
         if not ys.size:
             return None
         x0, y0, x1, y1 = box = int(xs[0]), int(ys[0]), int(xs[-1]) + 1, int(ys[-1]) + 1
-        return cls(box, np.packbits(mask[y0:y1, x0:x1]))
+        return cls(box, zlib.compress(np.packbits(mask[y0:y1, x0:x1]).data, 1))
+
+    @property
+    def bits(self) -> NDArray[np.uint8]:
+        return np.frombuffer(zlib.decompress(self.deflated), np.uint8)
 
     def cropped(self) -> NDArray[np.bool_]:
         """The mask within its box."""
-        x0, y0, x1, y1 = self.box
-        return np.unpackbits(self.bits, count=(y1 - y0) * (x1 - x0)).view(bool).reshape(y1 - y0, -1)
+        return _unpacked(self.bits, *self.box)
 
     def paint(self, mask: NDArray[np.bool_]) -> None:
         x0, y0, x1, y1 = self.box
@@ -55,6 +58,16 @@ class Piece(NamedTuple):
         mask = np.zeros(shape, bool)
         self.paint(mask)
         return mask
+
+
+def _unpacked(bits: NDArray[np.uint8], x0: int, y0: int, x1: int, y1: int) -> NDArray[np.bool_]:
+    return np.unpackbits(bits, count=(y1 - y0) * (x1 - x0)).view(bool).reshape(y1 - y0, -1)
+
+
+def _offsets(pieces: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where the bits of each piece begin, and then their end."""
+    areas = (pieces[:, 4:] - pieces[:, 2:4]).prod(axis=1)
+    return np.append(0, np.cumsum(-(-areas // 8)))
 
 
 class Masks(Annotated):
@@ -87,8 +100,7 @@ class Masks(Annotated):
         self.report: pa.Table | None = None
         self._pieces = pieces  # (N, 6): row, class and box, in order
         self._bits = bits
-        areas = (pieces[:, 4:] - pieces[:, 2:4]).prod(axis=1)
-        self._offsets = np.append(0, np.cumsum(-(-areas // 8)))  # of each piece's bits
+        self._offsets = _offsets(pieces)
         self._starts = np.append(np.searchsorted(pieces[:, _ROW], rows), len(pieces))  # of each row's pieces
 
     @classmethod
@@ -98,7 +110,10 @@ class Masks(Annotated):
         """Gather pieces, which are keyed by row and class."""
         keys = sorted(pieces)
         table = np.array([(*key, *pieces[key].box) for key in keys], np.int64).reshape(-1, 6)
-        bits = np.concatenate([np.empty(0, np.uint8), *(pieces[key].bits for key in keys)])
+        offsets = _offsets(table).tolist()
+        bits = np.empty(offsets[-1], np.uint8)
+        for key, (start, end) in zip(keys, pairwise(offsets), strict=True):
+            bits[start:end] = pieces[key].bits
         annotated = np.unique(np.asarray(rows, np.int64))
         return cls(names, annotated, fingerprints(cache, annotated), cache.recipe.shape, table, bits)
 
@@ -122,7 +137,8 @@ class Masks(Annotated):
             for mask, kind in zip(own, kinds, strict=True):
                 if (number := numbers.get(kind)) is not None:
                     x0, y0, x1, y1 = self._pieces[number, _BOX].tolist()
-                    Piece((x0, y0, x1, y1), self._bits[self._offsets[number] : self._offsets[number + 1]]).paint(mask)
+                    bits = self._bits[self._offsets[number] : self._offsets[number + 1]]
+                    mask[y0:y1, x0:x1] = _unpacked(bits, x0, y0, x1, y1)
         return masks.reshape(*places.shape, *masks.shape[1:])
 
     def areas(self, rows: ArrayLike) -> NDArray[np.int64]:
@@ -156,8 +172,8 @@ class Masks(Annotated):
             found = [
                 (row, kind, *box)
                 for row in np.unique(pieces[:, _ROW]).tolist()
-                for kind, mask in enumerate(self.take(row))
-                for box in island_boxes(mask)
+                for kind in np.flatnonzero(self.present(row)).tolist()
+                for box in island_boxes(self.take(row, [kind])[0])
             ]
             pieces = np.array(found, np.int64).reshape(-1, 6)
         return Boxes(

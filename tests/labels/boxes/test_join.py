@@ -102,3 +102,33 @@ def test_yolo_boxes_are_not_taken_for_corners_in_pixels(cache, x, side, message)
     columns = (x, *XYWH[1:])
     with pytest.raises(dp.DicomprepError, match=message):
         dp.join_boxes(cache, {"file": ["a"]} | {name: [side] for name in columns}, columns)
+
+
+@pytest.mark.parametrize(
+    "box",
+    [
+        {"ymin": 4, "xmin": 2, "ymax": 12, "xmax": 8},
+        {"x_min": 2, "x_max": 8, "y_min": 4, "y_max": 12},
+        {"top": 4, "left": 2, "height": 8, "width": 6},
+        {"y1": 4, "x1": 2, "y2": 12, "x2": 8},
+    ],
+)
+def test_columns_go_by_their_names(cache, box):
+    table = {"file": ["a"]} | {name: [value] for name, value in box.items()}
+    assert dp.join_boxes(cache, table, list(box)).take([0])[0].tolist() == [[1, 7, 4, 11]]
+
+
+def test_fractions_and_misspelt_classes_are_refused(cache):
+    with pytest.raises(dp.DicomprepError, match="between 0 and 1"):
+        dp.join_boxes(cache, {"file": ["a"], "x": [0.5], "y": [0.5], "width": [0.5001], "height": [0.2]}, XYWH)
+    with pytest.raises(dp.DicomprepError, match="nothing for the classes.*'nodule'"):
+        dp.join_boxes(cache, coco(), classes=["mass", "nodul"])
+
+
+def test_coco_with_full_width_names_and_a_crowd(cache):
+    data = coco()
+    data["categories"][0]["name"] = "nodule\uff08solid\uff09"
+    data["annotations"][1]["iscrowd"] = 1
+    with pytest.warns(UserWarning, match="1 annotation marked iscrowd"):
+        boxes = dp.join_boxes(cache, data)
+    assert (boxes.names, boxes.classes([0])[0].tolist()) == (["mass", "nodule(solid)"], [1])

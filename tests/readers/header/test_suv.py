@@ -1,6 +1,7 @@
 """By hand: 70 kg and 350 MBq make 5,000 Bq/ml an SUV of 1. The half-life is an hour."""
 
 import pytest
+from pydicom import DataElement
 
 import dicomprep as dp
 from tests.builders import dicom, item
@@ -13,6 +14,15 @@ SCAN = {
     "PatientWeight": 70,
     "SeriesDate": "20200102",
     "SeriesTime": "120000",
+}
+BED = {"AcquisitionTime": "130000", "ActualFrameDuration": 1, "FrameReferenceTime": 3_600_000}
+MAPPING = item(MeasurementUnitsCodeSequence=[item(CodeValue="Bq/ml")], RealWorldValueSlope=2, RealWorldValueIntercept=0)
+ENHANCED = {
+    "Units": ...,
+    "DecayCorrection": ...,
+    "DecayCorrected": "YES",
+    "DecayCorrectionDateTime": "20200102120000",
+    "SharedFunctionalGroupsSequence": [item(RealWorldValueMappingSequence=[MAPPING])],
 }
 
 
@@ -43,6 +53,28 @@ def suv(drug=None, **elements):
             },
             2,
         ),
+        ({}, {"PatientWeight": 70_000}, 2),
+        ({"RadiopharmaceuticalStartDateTime": "20200102100000+0000"}, {"TimezoneOffsetFromUTC": "+0100"}, 2),
+        (
+            {"RadiopharmaceuticalStartDateTime": "20200102160000+0000"},
+            {"AcquisitionDateTime": "20200102120000-0500"},
+            2,
+        ),
+        ({"RadiopharmaceuticalStartDateTime": "20200102090000+0000"}, {}, 2),  # Start Time is local
+        ({"RadiopharmaceuticalStartDateTime": "20200101100000"}, {}, 4),
+        ({"RadiopharmaceuticalStartDateTime": "20200103100000"}, {}, 4),
+        ({"RadiopharmaceuticalStartDateTime": "20200101120000", "RadionuclideHalfLife": 86400}, {}, 2),
+        ({}, BED | {"SeriesTime": "123000"}, 2),
+        ({}, BED | {"FrameReferenceTime": 0}, 2),
+        (
+            {},
+            {
+                "a": DataElement(0x00710010, "LO", "SIEMENS MED PT"),
+                "b": DataElement(0x00711022, "DT", "20200102130000"),
+            },
+            4,
+        ),
+        ({}, ENHANCED, 4),
         ({}, {"Units": "GML", "RescaleSlope": 0.001}, 5),
         (
             {},
