@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ _CLOCKS = ("reference_time", "acquired", "trigger_time")  # the most trusted fir
 _SAME_IN_A_COPY = ("checksum", "echo_time", "time_point", "acquisition", "frame_type", "diffusion", *_CLOCKS)
 _SAME_DIRECTION = 1e-3  # in direction cosines, which scanners round differently from slice to slice
 _HOLE = 2.5  # a gap of so many slices lacks more than one
+_SURE_HOLE = 15  # times the smallest gap and the thickness, however often it comes
 _SAME_SPACING = 1e-3  # as a share
 
 Records = list[Record]
@@ -133,9 +135,11 @@ def _passes(records: Records, places: Places) -> list[Records]:
     """Split a volume that visits no position twice into passes that overlap. Evenly interleaved ones are one volume."""
     if len(records) < 4 or not records[0]["position"] or _most_visits(records, places) > 1:
         return [records]
+    if _is_even(_distinct_depths(records)):
+        return [records]
     records = sorted(records, key=_numbering)
-    ranks = np.array([places[record["row"]] for record in records])
-    parts = max(_group(records, lambda record: record["acquisition"]), _runs(records, ranks), key=_are_passes)
+    acquisitions = _group(records, lambda record: record["acquisition"])
+    parts = max(acquisitions, _runs(records), _group(records, lambda record: record["acquired"]), key=_are_passes)
     if not _are_passes(parts) or _are_interleaved(records, parts):
         return [records]
     passes: list[Records] = []
@@ -148,12 +152,17 @@ def _passes(records: Records, places: Places) -> list[Records]:
     return passes
 
 
-def _runs(records: Records, ranks: np.ndarray) -> list[Records]:
-    """Numbered slices, cut where they step back; unless that leaves uneven runs, as numbering at random does."""
-    steps = np.diff(ranks)
-    cuts = np.flatnonzero(np.sign(steps) != np.sign(np.median(steps))) + 1
-    runs = [records[start:end] for start, end in zip([0, *cuts], [*cuts, len(records)], strict=True)]
-    return runs if all(len(run) > 2 and _is_even(_distinct_depths(run)) for run in runs) else [records]
+def _runs(records: Records) -> list[Records]:
+    """Numbered slices, cut where their step changes; unless that leaves short runs, as numbering at random does."""
+    depths = np.array([record["position"] for record in records]) @ _normal(records[0])
+    starts = [0]
+    for place in range(2, len(records)):
+        if place - starts[-1] >= 2:
+            steps = (depths[place] - depths[place - 1]) / (depths[starts[-1] + 1] - depths[starts[-1]])
+            if min(abs(steps - 1), abs(steps - 2)) > 0.02:  # one slice may be missing
+                starts.append(place)
+    runs = [records[start:end] for start, end in pairwise([*starts, len(records)])]
+    return runs if all(len(run) > 2 for run in runs) else [records]
 
 
 def _are_passes(parts: list[Records]) -> bool:
@@ -165,9 +174,7 @@ def _are_interleaved(records: Records, parts: list[Records]) -> bool:
     gaps = np.diff(_distinct_depths(records))
     own = min(np.median(np.diff(_distinct_depths(part))) for part in parts)
     usual = np.median(gaps)
-    return bool(
-        _is_even(np.cumsum([0, *gaps])) or (np.isclose(gaps, usual, rtol=0.02).mean() > 0.7 and own > 1.9 * usual)
-    )
+    return bool(np.isclose(gaps, usual, rtol=0.02).mean() > 0.7 and own > 1.9 * usual)
 
 
 def _distinct_depths(records: Records) -> np.ndarray:
@@ -290,7 +297,7 @@ def _holes(records: Records, gaps: list[float]) -> tuple[int, ...]:
         usual = max(map(statistics.median_low, sides))
         if len(set(thicknesses)) > 1:
             usual = max(usual, *thicknesses[place : place + 2])
-        if gap > widest * usual:
+        if gap > widest * usual or gap > _SURE_HOLE * max(min(gaps), *thicknesses[place : place + 2]):
             holes.append(place)
     return tuple(holes)
 

@@ -97,7 +97,7 @@ class Matching:
         if self.on != ["stem"]:
             return
         paths = [spell("path", cell) for cell in self.table.column(self._key[0])]
-        names = Names(self._cache) if any("/" in path for path in paths) else None
+        names = Names(self._cache, self._cache.rows.tolist()) if any("/" in path for path in paths) else None
         for record, (key, path) in enumerate(zip(self.keys, paths, strict=True)):
             if names and "/" in path and key in self._known and not names.allows(PurePath(path), self._known[key]):
                 self.keys[record] = (path,)  # which is no stem, and so names no row

@@ -13,21 +13,25 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import NamedTuple
 
+import numpy as np
+
 from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError
 from dicomprep.labels.keys import without_suffix
 
 _MASK = r"(?:masks?|segs?|segmentations?|labels?|labelmaps?|labels[Tt][rs]|gt|annotations?|structures|rois?)"
-_SAYS_MASK = re.compile(rf"^{_MASK}(?:[ _.-]+|$)|(?:[ _.-]+{_MASK})+$", re.IGNORECASE)
+_SAYS_MASK = re.compile(rf"^{_MASK}(?:[ _.-]+|$|(?=\d)|(?-i:(?=[A-Z]+\d)))|(?:[ _.-]+{_MASK})+$", re.IGNORECASE)
+_SAYS_IMAGE = re.compile(r"^(?:volume|image|img)[ _.-]?(?=\d)")
 #: How a stem ends when it tells the images of one case apart, as in BraTS and nnU-Net.
 _SEQUENCE = re.compile(
     r"(?:^|[ _.-])(?:t[12][a-z]{0,2}|flair|dwi|adc|ct|ctres|pet|pt|suv|mri?|image|img|imaging|volume)$"
 )
 _CHANNEL = re.compile(r"(.+)_000\d")
-_TOKEN = re.compile(r"[^\W_]+?(?:(?<=\d)(?=[^\W\d_]{2})|(?![^\W_]))")
-#: Beside an ID, this makes another ID of it. A date doesn't.
-_MORE_OF_AN_ID = re.compile(r"\d{1,7}|\d{9,}|[^\W\d_]")
+_DATE = r"(?:19|20)\d\d[-.]?[01]\d[-.]?[0-3]\d(?!\d)"
+_TOKEN = re.compile(rf"{_DATE}|[^\W_]+?(?:(?<=\d)(?=[^\W\d_]{{2}})|(?![^\W_]))")
+#: Beside an ID, this may make another ID of it: a number that is no date, or a letter that is no side.
+_MORE_OF_AN_ID = re.compile(rf"(?!{_DATE})\d+|[^\W\d_LR]")
 _UID = re.compile(r"\d+(\.\d+){3,}")
 _SHORT = 3  # a shorter word inside a name is most likely there by chance
 
@@ -52,10 +56,17 @@ class _Mention(NamedTuple):
     is_whole: bool  #: its part of the path says nothing else
 
 
-class Names:
-    """The words by which a path can name the rows of a cache."""
+class _Part(NamedTuple):
+    """One part of a path."""
 
-    def __init__(self, cache: Cache) -> None:
+    known: list[_Mention]  #: the longest words that name rows
+    others: list[_Mention]  #: the runs of words beside those, and those that make a longer ID of one
+
+
+class Names:
+    """The words by which a path can name some rows of a cache."""
+
+    def __init__(self, cache: Cache, rows: Iterable[int]) -> None:
         self.owners: dict[int, Hashable] = {}  #: of each row: its patient, or else its study or its case
         self._folders: dict[int, tuple[int, str]] = {}
         self._stems: dict[int, str] = {}
@@ -66,8 +77,8 @@ class Names:
         self._read: dict[tuple[PurePath, int], Named] = {}
         people = patients(cache)
         roots = [PurePath(root).parts[-2:] for root in cache.sources]
-        columns = ("row", "source", "path", "frame", "patient_id", "study_uid", "series_uid", "modality")
-        records = [r for r in cache.columns(*columns).take(cache.rows).to_pylist() if r["modality"] != "SEG"]
+        columns = ("row", "source", "path", "frame", "patient_id", "study_uid", "series_uid")
+        records = cache.columns(*columns).take(np.fromiter(rows, np.int64)).to_pylist()
         volumes = {(record["source"], record["path"]) for record in records if record["frame"]}
         folders: set[str] = set()
         for record in records:
@@ -87,13 +98,15 @@ class Names:
             for word in roots[record["source"]]:
                 self._rows_under[_plain(word)].add(row)
         self._id_patterns = _patterns(self._ids)
+        self._id_starts = set(map(_start, self._ids)) - {None}
+        self._above_sources = {_plain(part) for root in cache.sources for part in PurePath(root).parts}
         self._folder_patterns = _patterns(folders)
         self._root_patterns = _patterns(self._rows_under) - {"#"}
 
     def expect(self, files: Iterable[PurePath]) -> None:
         """Take note of the annotations that come together. Beside one that is named after a patient, all are."""
         for place in {place for file in files for place in (file.with_name(without_suffix(file.name)), *file.parents)}:
-            if any(own.is_whole or own.word in self._ids for own in self._mentions(place.name)[0]):
+            if any(own.is_whole or own.word in self._ids for own in self._part(place.name).known):
                 self._levels.add(place.parent)
 
     def of_file(self, path: PurePath, depth: int) -> Named:
@@ -103,15 +116,16 @@ class Names:
     def patient_of(self, path: PurePath, depth: int) -> Set[int] | None:
         """The rows of the Patient ID in a path, for a file that has better evidence. Raises for a stranger's ID."""
         for name in (without_suffix(path.name), *path.parent.parts[::-1])[:depth]:
-            known, others = self._mentions(name)
+            known, others = self._part(name)
             for own in (own for own in known + others if self._is_like_an_id(own) and not own.word.isdecimal()):
                 if own not in known:
-                    raise Misfit(f"it is named after {own.word!r}, which is not in the cache")
+                    raise _stranger(own)
                 return self._rows[own.word]
         return None
 
     def of_folder(self, path: PurePath, depth: int) -> Named:
         """Likewise for the folder of a file that has its image's name."""
+        depth = max(depth, 1)
         if (path, depth) not in self._read:
             self._read[path, depth] = self._of(path, depth, is_file=False)
         return self._read[path, depth]
@@ -135,33 +149,41 @@ class Names:
         counts = Counter(stem for _, stem in files)
         return {folder for folder, stem in files if counts[stem] > 1}
 
+    def other_words(self, name: str) -> str:
+        """What a part of a path says besides whose it is and that it is a mask, such as "liver"."""
+        return _without(name, self._part(name).known)
+
     def _of(self, path: PurePath, depth: int, is_file: bool) -> Named:
-        places = [place for place in [path, *path.parents][:depth][::-1] if place.name]
-        found = [self._mentions(place.name) for place in places]
-        has_whole = any(own.is_whole for known, _ in found for own in known)
-        mentions = [
-            [own for own in known if own.is_whole or len(own.word) >= _SHORT or (place == path and not has_whole)]
-            for place, (known, _) in zip(places, found, strict=True)
-        ]
-        rows = self._narrowed([own for part in mentions for own in part])
+        places = [place for place in [path, *path.parents][::-1] if place.name]
+        near = places[-depth:]
+        parts = [*map(self._far_part, places[:-depth]), *(self._part(place.name) for place in near)]
+        parts = _without_chance_words(parts, path)
+        rows = self._narrowed([own for part in parts for own in part.known])
         is_specific = rows is not None and self._is_specific(rows)
-        ids = [number for number, part in enumerate(mentions) if any(own.word in self._ids for own in part)]
-        for number, (place, (_, others)) in enumerate(zip(places, found, strict=True)):
-            is_above_id = bool(ids) and number < ids[0]
-            for other in others:
-                if self._is_another_id(other, place == path, bool(ids)) or (
-                    not is_above_id and self._is_another_folder(other, is_specific)
-                ):
-                    raise Misfit(f"it is named after {other.word!r}, which is not in the cache")
+        ids = [(number, own) for number, part in enumerate(parts) for own in part.known if own.word in self._ids]
+        for number, (place, part) in enumerate(zip(places, parts, strict=True)):
+            is_above_id = bool(ids) and number < ids[0][0]
+            for other in part.others:
+                self._check_id(other, place == path, [own for _, own in ids])
+                if not is_above_id and self._is_another_folder(other, is_specific):
+                    raise _stranger(other)
             is_free = is_above_id or (is_file and place == path and is_specific) or not without_mask_words(place.name)
-            if place.parent in self._levels and not mentions[number] and not is_free:
+            if place in near and place.parent in self._levels and not part.known and not is_free:
                 raise Misfit(f"its neighbours are named after their images, and {place.name!r} is not in the cache")
         if rows is None:
-            under = [self._rows_under[word] for place in places if (word := _plain(place.name)) in self._rows_under]
-            rows = min(under, key=len, default=None)
+            words = [_plain(place.name) for place in near]
+            rows = min((self._rows_under[word] for word in words if word in self._rows_under), key=len, default=None)
             is_specific = rows is not None and self._is_specific(rows)
-        outright = tuple(self._rows[own.word] for part in mentions[-2:] for own in part if own.is_whole)
-        return Named(rows, is_specific, outright, _without(places[-1].name, mentions[-1]) if places else "")
+        outright = tuple(self._rows[own.word] for part in parts[-2:] for own in part.known if own.is_whole)
+        return Named(rows, is_specific, outright, _without(path.name, parts[-1].known) if parts else "")
+
+    def _far_part(self, place: PurePath) -> _Part:
+        """Far up a path only an outright ID says anything, and not if the cache's sources lie under it too."""
+        if place.name.isdecimal() or _plain(place.name) in self._above_sources:
+            return _Part([], [])
+        return _Part(
+            *([own for own in side if own.is_whole and self._is_like_an_id(own)] for side in self._part(place.name))
+        )
 
     def _narrowed(self, mentions: list[_Mention]) -> Set[int] | None:
         """The rows that have all the words. One that stands inside a name and is common to patients may be ignored."""
@@ -180,13 +202,22 @@ class Names:
         return any(all(of[row] == of[some] for row in rows) for of in (self.owners, self._folders))
 
     def _is_like_an_id(self, other: _Mention) -> bool:
-        return other.word in self._ids or _pattern(other.word) in self._id_patterns
+        return (
+            _pattern(other.word) in self._id_patterns
+            or _start(other.word) in self._id_starts
+            or other.word in self._ids
+        )
 
-    def _is_another_id(self, other: _Mention, is_last: bool, has_id: bool) -> bool:
-        """Whether an unknown word has the pattern of this cache's IDs. A bare number may be anything."""
-        if other.word.isdecimal() and (has_id or not (other.is_whole or is_last or len(other.word) >= _SHORT)):
-            return False
-        return self._is_like_an_id(other)
+    def _check_id(self, other: _Mention, is_last: bool, ids: list[_Mention]) -> None:
+        """Raise if an unknown word is of the kind of this cache's IDs. `ids` are those that its path names."""
+        if other.word.isdecimal() and (ids or not (other.is_whole or is_last or len(other.word) >= _SHORT)):
+            return  # a bare number may be anything
+        outright = [own.word for own in ids if own.is_whole]
+        is_longer_id = _pattern(other.word) in self._id_patterns - _patterns(outright)
+        if any(_begins(other.word, word) for word in outright) and not is_longer_id:
+            return  # such as P1/P1_2.nii
+        if self._is_like_an_id(other):
+            raise _stranger(other)
 
     def _is_another_folder(self, other: _Mention, is_named: bool) -> bool:
         """Whether an unknown word has the pattern of this cache's folders, or is a UID."""
@@ -196,12 +227,14 @@ class Names:
         like_a_source = not is_named and pattern in self._root_patterns
         return like_a_source or pattern in self._folder_patterns or bool(_UID.fullmatch(other.word))
 
-    def _mentions(self, name: str) -> tuple[list[_Mention], list[_Mention]]:
-        """The longest known words in one part of a path, and the other runs of words beside those."""
+    def _part(self, name: str) -> _Part:
         whole = _plain(without_mask_words(name))
         known: list[_Mention] = []
         others = []
-        for start, end, goes_on in _spans(name):
+        outright = [
+            (match.start(), match.end(), False) for match in re.finditer(re.escape(without_mask_words(name)), name)
+        ]
+        for start, end, goes_on in [(0, len(name), False), *outright[-1:] * bool(whole), *_spans(name)]:
             if not any(start < own.end and own.start < end for own in known):
                 word = _plain(name[start:end])
                 own = _Mention(word, start, end, word in (whole, _plain(name)))
@@ -209,7 +242,39 @@ class Names:
                     known.append(own)
                 elif word not in self._rows_under:
                     others.append(own)
-        return known, [other for other in others if not any(other.start < m.end and m.start < other.end for m in known)]
+        apart = [other for other in others if not any(other.start < m.end and m.start < other.end for m in known)]
+        longer = [
+            other
+            for other in others
+            if _pattern(other.word) in self._id_patterns and any(_begins(other.word, own.word) for own in known)
+        ]
+        return _Part(known, apart + longer)
+
+
+def _stranger(other: _Mention) -> Misfit:
+    return Misfit(f"it may be of an ID that is not in the cache, going by the {other.word!r} in its path")
+
+
+def _without_chance_words(parts: list[_Part], path: PurePath) -> list[_Part]:
+    """Take for unknown the short words that may stand in a name by chance, as the 2 of lesion_2 does."""
+    has_whole = any(own.is_whole for part in parts for own in part.known)
+    has_one_number = len(re.findall(r"\d+", " ".join(path.parts[-2:]))) == 1
+    sure = []
+    for part in parts:
+        is_telling = part is parts[-1] and not has_whole
+        known = [
+            own
+            for own in part.known
+            if own.is_whole or len(own.word) >= _SHORT or (is_telling and (has_one_number or not own.word.isdecimal()))
+        ]
+        sure.append(_Part(known, part.others + [own for own in part.known if own not in known and is_telling]))
+    return sure
+
+
+def says_mask(path: PurePath) -> bool:
+    """Whether a file's name or its folder's calls it a mask."""
+    stem = without_suffix(path.name)
+    return without_mask_words(stem) != stem or (bool(path.parent.name) and not without_mask_words(path.parent.name))
 
 
 def without_mask_words(name: str) -> str:
@@ -224,7 +289,6 @@ def _plain(word: str) -> str:
 def _spans(name: str) -> Iterator[tuple[int, int, bool]]:
     """Each run of words in a name, the longest first, and whether what stands beside it may belong to it."""
     tokens = list(_TOKEN.finditer(name))
-    yield 0, len(name), False
     for length in range(len(tokens), 0, -1):
         for first in range(len(tokens) - length + 1):
             beside = tokens[max(first - 1, 0) : first] + tokens[first + length : first + length + 1]
@@ -243,6 +307,17 @@ def _pattern(word: str) -> str:
     return re.sub(r"(?<![^\W_])[0-9a-f]{4,}(?![^\W_])|\d+", "#", word)
 
 
+def _start(word: str) -> str | None:
+    """The letters that an ID with a number begins with: "tcga" of "tcga-du-5849", and "pat" of "pat_002"."""
+    match = re.match(r"([^\W\d_]+)(?:[ _.-]?\d|[_-][^\W\d_]{1,2}[_-]\d)", word)
+    return match[1] if match and not re.fullmatch("[a-f]+", match[1]) else None
+
+
+def _begins(word: str, start: str) -> bool:
+    """Whether a word is another, or that with more words after it."""
+    return word == start or (word.startswith(start) and not word[len(start)].isalnum())
+
+
 def _patterns(words: Iterable[str]) -> set[str]:
     return {pattern for pattern in map(_pattern, words) if "#" in pattern}
 
@@ -252,4 +327,4 @@ def _case(stem: str, folder: str) -> str:
     channel = _CHANNEL.fullmatch(stem)
     if channel and (re.search(r"\d", channel[1]) or re.search(r"imagesT[rs]$", folder)):
         return channel[1]
-    return _SEQUENCE.sub("", stem)
+    return _SEQUENCE.sub("", _SAYS_IMAGE.sub("", stem))

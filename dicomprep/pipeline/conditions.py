@@ -25,6 +25,7 @@ _ORDERED = {
     "TM": (_TIME, "StudyTime<12:00 or StudyTime=0800-1700"),
     "DT": (rf"(?:{_DATE})(?:[T ]?(?:{_TIME}))?", "AcquisitionDateTime>=2021-01-01T08:00"),
 }
+_NUMBER_RANGE = re.compile(r"(-?\d+(?:\.\d+)?) ?(?:-|\.\.) ?(-?\d+(?:\.\d+)?)")
 _NUMERIC = ("DS", "IS", "US", "SS", "UL", "SL", "FL", "FD", "UV", "SV")
 
 
@@ -57,6 +58,12 @@ class Condition(NamedTuple):
             passed = [(pair := _comparable(self.vr, value, bound)) and test(*pair) for test, bound in bounds]
             ends = [_digits(self.vr, bound) for _, bound in bounds]
             return any(passed) if self.vr == "TM" and ends != sorted(ends) else all(passed)  # a range past midnight
+        if (
+            self.vr in _NUMERIC
+            and (span := _NUMBER_RANGE.fullmatch(pattern))
+            and (number := _number(value)) is not None
+        ):
+            return float(span[1]) <= number <= float(span[2])
         if self.vr in _NUMERIC or self.operator in COMPARISONS:  # else 007 is not 7
             mine, theirs = _number(value), _number(pattern)
             if mine is not None and theirs is not None:

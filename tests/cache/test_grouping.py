@@ -186,6 +186,8 @@ def test_ultrasound_spacing_is_that_of_its_tissue_region(tmp_path):
         ([[0, 3, 6, 9], [7, 10, 13]], 2),
         ([[0, 2, 4, 6, 8], [5, 7, 9, 11, 13]], 2),
         ([[0, 3, 6, 9], [1, 4, 7, 10]], 2),
+        ([[0, 3, 6, 9], [13, 10, 7]], 2),
+        ([[0, 3, 9, 12], [7, 10, 13]], 2),
         ([[0, 2, 4, 6], [1, 3, 5, 7]], 1),  # interleaved
         ([[0, 1, 2], [3, 4, 5], [7, 8, 9]], 1),  # one after another
     ],
@@ -196,7 +198,7 @@ def test_passes_that_overlap_are_stacks_of_their_own(tmp_path, numbered, passes,
         ct_slice(plane(100 * number + z), z, InstanceNumber=place, AcquisitionNumber=number if numbered else ...)
         for place, (number, z) in enumerate(slices)
     ]
-    each = [[100 * number + z for z in depths] for number, depths in enumerate(passes, 1)]
+    each = [[100 * number + z for z in sorted(depths)] for number, depths in enumerate(passes, 1)]
     together = [sorted(itertools.chain(*each), key=lambda name: name % 100)]
     assert names(ingest(tmp_path, files)) == (each if stacks == 2 else together)
 

@@ -28,11 +28,12 @@ def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tup
             image["id"]: [str(image[KEY]), str(image.get("height") or ""), str(image.get("width") or "")]
             for image in content["images"]
         }
-        records = list(enumerate(images.values(), 1))
-        crowds = 0
+        crowds = [own["image_id"] for own in content["annotations"] if int(own.get("iscrowd") or 0)]
+        boxed = {own["image_id"] for own in content["annotations"] if not int(own.get("iscrowd") or 0)}
+        only_crowds = set(crowds) - boxed  # such an image is no negative
+        records = [(number, images[id_]) for number, id_ in enumerate(images, 1) if id_ not in only_crowds]
         for number, annotation in enumerate(content["annotations"], 1):
-            if annotation.get("iscrowd"):  # a region of many objects, which is the box of none
-                crowds += 1
+            if int(annotation.get("iscrowd") or 0):  # a region of many objects, which is the box of none
                 continue
             category = int(annotation["category_id"]) if "category_id" in annotation else None
             x, y, width, height = map(str, annotation["bbox"])
@@ -43,5 +44,7 @@ def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tup
     except (ValueError, TypeError, AttributeError) as error:
         raise DicomprepError(f"{origin} is not COCO JSON: {cause(error)}.") from error
     if crowds:
-        warnings.warn(f"{origin} has {count(crowds, 'annotation')} marked iscrowd, which are left out.", stacklevel=3)
+        warnings.warn(
+            f"{origin} has {count(len(crowds), 'annotation')} marked iscrowd, which are left out.", stacklevel=3
+        )
     return Table(origin, [KEY, *SIZE, LABEL, *BOX], records, "entry"), [categories[id_] for id_ in sorted(categories)]

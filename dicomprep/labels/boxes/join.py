@@ -1,5 +1,6 @@
 """Joining boxes, which are given in source pixels, to the planes of a cache."""
 
+import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -22,12 +23,13 @@ from dicomprep.text import count, printable
 
 #: By the name of the third column.
 _FORMATS = {"w": "xywh", "width": "xywh", "xmax": "xyxy", "maxx": "xyxy", "x2": "xyxy", "x1": "xyxy", "right": "xyxy"}
+_CORNER = re.compile(r"(?:top|upper|bottom|lower)(?:left|right)|(?<=[xy])(?:tl|br)$|^(?:tl|br)(?=[xy])")
 _FILLER = re.compile(r"b?box|min|max|start|end|\d")
-_ALONG_X = re.compile("x|left|right|w|width|col|column")
-_ALONG_Y = re.compile("y|top|bottom|h|height|row")
-_FAR_END = re.compile("max|end|right|bottom|width|height|[wh]$")
+_ALONG_X = re.compile("x|left|right|w|width|c|col|column")
+_ALONG_Y = re.compile("y|top|bottom|h|height|r|row")
+_FAR_END = re.compile("max|end|right|bottom|lower|br|width|height|[wh]$")
 _LARGEST_FRACTION = 1.5  # a box in fractions may reach past its image
-_CENTRE = re.compile("center|centre|^cx$|^xc$")
+_CENTRE = re.compile("center|centre|mid|^c[xy]$|^[xy]c$")
 
 
 def join_boxes(
@@ -93,18 +95,21 @@ def join_boxes(
 
 def _x_first(columns: Sequence[str]) -> Sequence[str]:
     """The columns of a box as x, y, x, y, if their names tell their axes. Else they are taken to be so."""
-    names = {column: _FILLER.sub("", plain_name(column)) for column in columns}
-    xs, ys = ([column for column in columns if axis.fullmatch(names[column])] for axis in (_ALONG_X, _ALONG_Y))
+    words = [re.split(r"[\W_]+", column.casefold()) for column in columns]
+    shared = len(os.path.commonprefix(words))
+    names = {column: "".join(own[shared:]) for column, own in zip(columns, words, strict=True)}
+    if centres := [column for column in columns if _CENTRE.search(names[column])]:
+        raise SettingError(f"{centres[0]!r} is a box's centre. Give its top left corner, as in x_center - width / 2.")
+    bare = {column: _FILLER.sub("", _CORNER.sub("", name)) for column, name in names.items()}
+    xs, ys = ([column for column in columns if axis.fullmatch(bare[column])] for axis in (_ALONG_X, _ALONG_Y))
     if len(xs) != 2 or len(ys) != 2:
         return columns
-    xs, ys = (sorted(own, key=lambda column: bool(_FAR_END.search(plain_name(column)))) for own in (xs, ys))
+    xs, ys = (sorted(own, key=lambda column: (bool(_FAR_END.search(names[column])), names[column])) for own in (xs, ys))
     return xs[0], ys[0], xs[1], ys[1]
 
 
 def _corners(table: Table, columns: Sequence[str], format: str | None) -> NDArray[np.float64]:
     """Each record's box as x0, y0, x1, y1, or NaN where it has none."""
-    if _CENTRE.search(plain_name(columns[0])):
-        raise SettingError(f"{columns[0]!r} is a box's centre. Give its top left corner, as in x_center - width / 2.")
     columns = _x_first(columns)
     format = format or _FORMATS.get(plain_name(columns[2]))
     if format is None:
@@ -116,7 +121,8 @@ def _corners(table: Table, columns: Sequence[str], format: str | None) -> NDArra
     for record in np.flatnonzero(~empty & ~(boxes[:, 2:] > boxes[:, :2]).all(axis=1)).tolist():
         problem = "lacks some of its numbers" if np.isnan(boxes[record]).any() else f"has no area as {format}"
         raise DicomprepError(f"{table.at(record)}: the box {problem}. For an image without one, leave all four empty.")
-    if (in_fractions := np.flatnonzero(~empty & (boxes.max(axis=1) < _LARGEST_FRACTION))).size:
+    small = ~empty & (boxes.max(axis=1) < _LARGEST_FRACTION)
+    if (in_fractions := np.flatnonzero(small & ((boxes % 1).any(axis=1) | (small | empty).all()))).size:
         raise DicomprepError(f"{table.at(in_fractions[0])}: the box lies between 0 and 1. Give it in source pixels.")
     return boxes
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from dicomprep.labels.masks.store import Piece
 from dicomprep.readers.header.elements import Header
 from dicomprep.space.patient import Floats
@@ -81,6 +83,10 @@ class Annotation(ABC):
     def __init__(self, claims: Claims) -> None:
         self.claims = claims
         self.notes: list[str] = []  #: clauses on what was left out
+
+    def planes(self) -> Floats:
+        """A point in each plane that it draws on, with any structure. They show how thick its slices are."""
+        return np.empty((0, 3))
 
     @abstractmethod
     def drawings(self, choose: Choose, phases: int) -> Iterator[Drawing]:

@@ -1,7 +1,6 @@
 """Where the placed files of a join come together: their structures become classes, and their masks go on the planes."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +15,8 @@ from dicomprep.space import geometry, raster
 from dicomprep.space.raster import Mask
 from dicomprep.text import printable
 
+#: The values that a mask of one structure is saved with.
+ONES = ("1", "255")
 MERGES = ("any", "all", "majority")
 
 
@@ -33,9 +34,13 @@ class Placed:
     is_complete: bool = False  #: any class that it lacks is empty
     word: str = ""  #: what its path says besides whose it is
     file_names: tuple[str, ...] = ()  #: by which `classes=` may call all of its values
-    patient: Hashable = None
     cut: set[int] = field(default_factory=set)  #: the rows whose planes lack a part of its masks
     lacks: list[str] = field(default_factory=list)  #: the classes for want of which rows of it were left out
+
+    def rename(self, structure: Structure) -> None:
+        """Give its only structure, drawn or empty, another name."""
+        self.structures = [structure]
+        self.pieces = {(row, structure): piece for (row, _), piece in self.pieces.items()}
 
 
 class Canvas:
@@ -55,8 +60,10 @@ class Canvas:
 
     def on_planes(self, origin: object) -> Masks:
         """The masks of the rows for which every class is known. Each file's `rows` become those that were kept."""
+        self._unite_ones()
         if not self._classes.is_chosen:
-            self._name_after_files()
+            if not self._merge:
+                self._name_after_files()
             self._check_titles()
         members = {file: self._members(file) for file in self.files}
         names = self._classes.names(origin, may_lack=self._may_lack)
@@ -81,21 +88,33 @@ class Canvas:
         return Masks.of_pieces(self._catalogue.cache, names, kept, pieces)
 
     def _name_after_files(self) -> None:
-        """Where files such as liver.nii.gz and spleen.nii.gz hold one structure each, their names are the classes."""
+        """Where files such as liver.nii.gz and spleen.nii.gz give an image a structure each, they name the classes."""
         files = [file for file in self.files if file.by_value and file.word]
+        spellings: dict[str, str] = {}
         values: dict[str, set[str]] = defaultdict(set)
         words = defaultdict(set)
         for file in files:
+            file.word = spellings.setdefault(file.word.casefold(), file.word)
             values[file.word].update(structure.name for structure in file.structures)
-            words[file.patient if file.evidence == "grid" else None].add(file.word)
+            for row in file.rows:
+                words[row].add(file.word)
         if any(len(own) > 1 for own in words.values()):
             for file in (file for file in files if len(values[file.word]) <= 1):
-                file.structures = [Structure(file.word)]
-                file.pieces = {(row, Structure(file.word)): piece for (row, _), piece in file.pieces.items()}
+                file.rename(Structure(file.word))
                 file.by_value = False
 
+    def _unite_ones(self) -> None:
+        """Masks of 0 and 1 and masks of 0 and 255 are of one class, where no file has any other value."""
+        files = [file for file in self.files if file.by_value and file.structures]
+        values = {structure.name for file in files for structure in file.structures}
+        wanted = [name for name in ONES if self._classes.wants(name)]
+        is_open = len(wanted) == 1 if self._classes.is_chosen else len(values) > 1
+        if is_open and values <= set(ONES) and all(len(file.structures) == 1 for file in files):
+            for file in files:
+                file.rename(Structure(wanted[-1]))
+
     def _check_titles(self) -> None:
-        """3D Slicer numbers segments in the order in which they were made."""
+        """3D Slicer numbers segments as they are made, and a palette that is fitted to a picture likewise."""
         titles: dict[str, tuple[tuple[str, ...], str]] = {}
         for file in (file for file in self.files if file.by_value):
             for name, aliases, _ in (structure for structure in file.structures if structure.aliases):
@@ -103,7 +122,7 @@ class Canvas:
                 if other != aliases:
                     raise DicomprepError(
                         printable(f"The value {name} is {other[0]!r} in {where}, but {aliases[0]!r} in {file.file}. ")
-                        + "Choose the structures by name, with classes=."
+                        + "Choose the structures by name or colour, with classes=."
                     )
 
     def _members(self, file: Placed) -> dict[str, dict[str, list[Structure]]]:

@@ -1,7 +1,8 @@
 """The images of a cache that an annotation may belong to, by their UIDs and as stacks in the patient."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +22,7 @@ _COLUMNS = (
     *("patient_id", "issuer", "trigger_time"),
 )
 _NOT_IMAGES = ("SEG", "RTDOSE")
+_LONGEST_CYCLE = 8000  # ms, of a heartbeat or a breath
 _ON_GRID = 0.05  # of a voxel
 
 
@@ -55,9 +57,13 @@ class PlacedStack:
 
     def moves_against(self, other: "PlacedStack") -> bool:
         """Whether two stacks are phases of a movement. Those of a dynamic or a diffusion scan show one anatomy."""
-        gated = self.first["trigger_time"] != other.first["trigger_time"] and self.first["modality"] != "PT"
-        may_move = gated or self.in_loop or self.first["encoding"] in VOLUMES
-        return self.series == other.series and self.phase != other.phase and may_move
+        is_later = self.series == other.series and self.phase != other.phase
+        if is_later and (self.in_loop or self.first["encoding"] in VOLUMES):
+            return True
+        times = self.first["trigger_time"], other.first["trigger_time"]
+        if None in times or self.first["modality"] == "PT" or not (is_later or self.series != other.series):
+            return False
+        return 0 < abs(times[0] - times[1]) < _LONGEST_CYCLE
 
     @cached_property
     def bounds(self) -> Floats:
@@ -68,25 +74,22 @@ class PlacedStack:
         reach = np.abs(self.normal) * self.reach[[0, -1]].max()
         return np.array([points.min(axis=0) - reach, points.max(axis=0) + reach])
 
-    def encloses(self, grid: Grid) -> bool:
-        """Whether a grid lies within the stack, give or take a voxel or two."""
+    def encloses(self, grid: Grid, wholly: bool) -> bool:
+        """Whether a grid lies within the stack, give or take a voxel or two; or if `wholly`, has its very extent."""
         corners = raster.corners(*grid)
-        slack = 2 * max(np.abs(grid.affine[:3, :3]).max(), self.gap)
-        return bool((corners > self.bounds[0] - slack).all() and (corners < self.bounds[1] + slack).all())
+        voxel = max(np.abs(grid.affine[:3, :3]).max(), self.gap)
+        margins = np.array([corners.min(axis=0) - self.bounds[0], self.bounds[1] - corners.max(axis=0)]) / voxel
+        return bool(np.abs(margins).max() <= 1 if wholly else margins.min() > -2)
 
     def shares_voxels(self, grid: Grid) -> bool:
         """Whether a grid is the stack's own, or that cropped or padded, in any order of axes."""
         return self._indices_in(grid) is not None
 
     def has_grid(self, grid: Grid) -> bool:
-        """Whether a grid has the very pixels of the slices. Either may lack some slices of the other."""
+        """Whether a grid has the very voxels of the stack, and no more but for slices that the stack lacks within."""
         if (indices := self._indices_in(grid)) is None:
             return False
-        low, high = indices.min(axis=(0, 1)), indices.max(axis=(0, 1))
-        last = np.array(grid.shape[::-1]) - 1
-        through = np.abs(np.linalg.solve(grid.affine[:3, :3], self.normal)).argmax()
-        within = (low >= 0) & (high <= last) | (low <= 0) & (high >= last)
-        return bool(within[through] and np.delete((low == 0) & (high == last), through).all())
+        return not indices.min(axis=(0, 1)).any() and (indices.max(axis=(0, 1)) + 1).tolist() == list(grid.shape[::-1])
 
     def _indices_in(self, grid: Grid) -> Floats | None:
         """The voxels at three corners of each slice, if pixels and slices are neighbouring voxels of a grid."""
@@ -109,10 +112,17 @@ class PlacedStack:
 class Catalogue:
     """The rows of a cache that show images, with ways to look them up."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, masks: Container[str] = ()) -> None:
+        """`masks` are the paths of mask files, which an ingest of their folder may have taken for images."""
         self.cache = cache
+        roots = cache.sources
         records = cache.columns(*_COLUMNS).take(cache.rows).to_pylist()
-        self.records = {record["row"]: record for record in records if record["modality"] not in _NOT_IMAGES}
+        self.records = {
+            record["row"]: record
+            for record in records
+            if record["modality"] not in _NOT_IMAGES
+            and os.path.join(roots[record["source"]], record["path"]) not in masks
+        }
 
     @cached_property
     def _rows_by_uid(self) -> dict[str, list[int]]:

@@ -10,7 +10,7 @@ from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.labels.classes import Classes
 from dicomprep.labels.keys import without_suffix
 from dicomprep.labels.masks.annotation import Annotation, Structure
-from dicomprep.labels.masks.canvas import Placed
+from dicomprep.labels.masks.canvas import ONES, Placed
 from dicomprep.labels.masks.catalogue import Catalogue
 from dicomprep.labels.masks.label_maps import LabelMap
 from dicomprep.labels.masks.owners import OfOtherRows, Origin, Resolver
@@ -19,13 +19,13 @@ from dicomprep.labels.masks.placing import Placer
 from dicomprep.labels.masks.report import JoinReport
 from dicomprep.labels.masks.rtstruct import StructureSet
 from dicomprep.labels.masks.seg import Segmentation
-from dicomprep.labels.names import Misfit
+from dicomprep.labels.names import Misfit, says_mask
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import Blob, inflate
 from dicomprep.readers.dicom import DicomImage
 from dicomprep.readers.header.parse import CUT_SHORT, parse
-from dicomprep.readers.sniff import HEAD, PICTURES, VOLUMES, sniff
+from dicomprep.readers.sniff import FORMATS, HEAD, PICTURES, VOLUMES, sniff
 from dicomprep.readers.volumes import open_volume
 from dicomprep.sources.listing import litter
 from dicomprep.text import printable
@@ -37,32 +37,40 @@ class NoMask(Misfit):
     """A file is of another kind, which in a folder is no fault."""
 
 
+def find_files(paths: list[Path], cache: Cache) -> dict[Path, Origin]:
+    """Some files, and those of some folders but for the cache's own images."""
+    images = _images_of(cache)
+    files: dict[Path, Origin] = {}
+    for given in paths:
+        if given.is_dir():
+            above = len(given.resolve().parts) - 1
+            files |= {path: Origin(path, max(len(path.parts) - above, _DEPTH)) for path in _files_in(given, images)}
+        else:
+            path = Path(os.path.abspath(given))
+            files[path] = Origin(path, _DEPTH, is_named=True)
+    return files
+
+
 def place_files(
-    paths: list[Path],
+    files: dict[Path, Origin],
     ties: dict[Path, set[int]],
     catalogue: Catalogue,
     wanted: set[int],
     classes: Classes,
     report: JoinReport,
 ) -> list[Placed]:
-    """Place some files, and those of some folders. A file that was named itself must fit."""
-    images = _images_of(catalogue.cache)
-    depths: dict[Path, int] = {}
-    for given in paths:
-        if given.is_dir():
-            above = len(given.resolve().parts) - 1
-            depths |= {path: max(len(path.parts) - above, _DEPTH) for path in _files_in(given, images)}
-    named = {Path(os.path.abspath(given)) for given in paths if not given.is_dir()}
-    depths |= dict.fromkeys(sorted(named), _DEPTH)
-    tied = _tied_files(ties, depths, catalogue)
-    resolver = Resolver(catalogue, wanted, depths)
+    """Place some files. One that the user named must fit."""
+    tied = _tied_files(ties, files, catalogue)
+    resolver = Resolver(catalogue, wanted, files)
+    shared = len(Path(os.path.commonpath([path.parent for path in files] or [Path()])).parts)
     placed = []
-    for path, depth in depths.items():
+    for path, origin in files.items():
         try:
-            placed.append(_place(Origin(path, depth, tied.get(path), len(depths) == 1), resolver, catalogue, classes))
+            own = origin._replace(tied=tied.get(path), is_alone=len(files) == 1)
+            placed.append(_place(own, shared, resolver, catalogue, classes))
             placed[-1].rows &= wanted
         except Misfit as misfit:
-            if path in named:
+            if origin.is_named:
                 raise DicomprepError(printable(f"Can't place the mask {path}: {misfit}.")) from misfit
             report.refuse(path, str(misfit), is_fault=not isinstance(misfit, NoMask | OfOtherRows))
     return placed
@@ -84,16 +92,21 @@ def _tied_files(ties: dict[Path, set[int]], files: Iterable[Path], catalogue: Ca
     return tied
 
 
-def _place(origin: Origin, resolver: Resolver, catalogue: Catalogue, classes: Classes) -> Placed:
+def _place(origin: Origin, shared: int, resolver: Resolver, catalogue: Catalogue, classes: Classes) -> Placed:
+    """Place one file. The first `shared` parts of its path are those of all files, and so name no structure."""
     with _opened(origin.path) as annotation:
         owner = resolver.find(annotation.claims, origin)
-        own_name = origin.path.parent.name if annotation.claims.is_flat else without_suffix(origin.path.name)
-        words = tuple(dict.fromkeys(filter(None, (owner.word, own_name)))) if annotation.by_value else ()
+        parts = [*origin.path.parent.parts, "" if annotation.claims.is_flat else without_suffix(origin.path.name)]
+        near = parts[: -origin.depth - 1 : -1] if annotation.by_value else []
+        words = [resolver.names.other_words(part) for part in near]
+        file_names = tuple(dict.fromkeys(filter(None, words + near[:2])))
         structures: dict[Structure, None] = {}
 
         def choose(structure: Structure) -> bool:
             structures[structure] = None
-            return classes.wants(structure.name, *structure.aliases, *words)
+            return classes.wants(structure.name, *structure.aliases, *file_names) or (
+                annotation.by_value and structure.name in ONES and classes.wants(*ONES)
+            )
 
         placer = Placer(catalogue, annotation, owner)
         placer.place(choose)
@@ -105,9 +118,8 @@ def _place(origin: Origin, resolver: Resolver, catalogue: Catalogue, classes: Cl
         placer.pieces,
         annotation.notes,
         by_value=annotation.by_value,
-        word=owner.word,
-        file_names=words,
-        patient=resolver.names.owners[min(owner.rows)],
+        word=next(filter(None, words[: len(parts) - shared]), ""),
+        file_names=file_names,
     )
 
 
@@ -148,10 +160,14 @@ def _annotation(blob: Blob, path: Path) -> Annotation:
 
 
 def _images_of(cache: Cache) -> set[str]:
-    """The paths of a cache's own images, which are no masks."""
+    """The paths of a cache's own images. A SEG is none, and nor is a volume or a picture that is called a mask."""
     roots = cache.sources
-    index = cache.columns("source", "path", "modality").to_pylist()
-    return {os.path.join(roots[r["source"]], r["path"]) for r in index if r["modality"] != "SEG"}
+    index = cache.columns("source", "path", "modality", "encoding").to_pylist()
+    return {
+        os.path.join(roots[record["source"]], record["path"])
+        for record in index
+        if record["modality"] != "SEG" and not (record["encoding"] in FORMATS and says_mask(Path(record["path"])))
+    }
 
 
 def _files_in(folder: Path, images: set[str]) -> list[Path]:

@@ -79,30 +79,31 @@ def join_masks(
     # Only now, since these load the decoders.
     from dicomprep.labels.masks.canvas import MERGES, Canvas
     from dicomprep.labels.masks.catalogue import Catalogue
-    from dicomprep.labels.masks.files import place_files
+    from dicomprep.labels.masks.files import find_files, place_files
     from dicomprep.labels.masks.report import JoinReport
     from dicomprep.labels.masks.run_lengths import read_run_lengths
 
-    catalogue = Catalogue(cache)
+    is_path = isinstance(source, str | os.PathLike)
+    is_table = isinstance(source, Mapping) or hasattr(source, "columns") or (is_path and _is_table(Path(str(source))))
+    files = {} if is_table else find_files(_paths(source), cache)
+    catalogue = Catalogue(cache, set(map(str, files)))
     chosen = Classes(classes)
     canvas = Canvas(catalogue, chosen, is_empty(absent), merge and one_of("merge", merge, MERGES))
     account = JoinReport(catalogue)
     wanted = set(rows.tolist())
-    is_path = isinstance(source, str | os.PathLike)
-    origin = source if is_path else "The source"
-    if isinstance(source, Mapping) or hasattr(source, "columns") or (is_path and _is_table(Path(str(source)))):
+    if is_table:
         options = {"format": format, "column": column, "label": label, "encoding": encoding}
         canvas.files = [read_run_lengths(source, catalogue, wanted, chosen, on=on, key=key, **options)]  # type: ignore[arg-type]
     else:
-        canvas.files = place_files(_paths(source), _tied_rows(cache, ties or {}), catalogue, wanted, chosen, account)
-    masks = canvas.on_planes(origin)
+        canvas.files = place_files(files, _tied_rows(cache, ties or {}), catalogue, wanted, chosen, account)
+    masks = canvas.on_planes(source if is_path else "The source")
     for file in canvas.files:
         account.add(file)
     if report is not None:
-        account.write(safe_output(report, cache, [file.file for file in canvas.files]))
+        account.write(safe_output(report, cache, [*files, *(file.file for file in canvas.files)]))
     if not len(masks):
-        faults = account.left_out
-        found = f"Of its {count(len(faults), 'mask file')}, {faults[0]}" if faults else "It holds no mask file."
+        reasons = account.left_out or account.passed_over
+        found = f"Of its {count(len(reasons), 'file')}, {reasons[0]}" if reasons else "It holds no file but images."
         raise DicomprepError(printable(f"No mask of {source if is_path else 'the source'} could be placed. {found}"))
     account.warn()
     masks.report = account.table()

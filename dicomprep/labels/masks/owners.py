@@ -16,6 +16,7 @@ from dicomprep.labels.masks.catalogue import Catalogue, PlacedStack
 from dicomprep.labels.names import Misfit, Named, Names, without_mask_words
 
 TIE = "if you know its images, say so with ties="
+_NUMBERED = re.compile(r"[ _.-]mask[ _.-]?\d+$", re.IGNORECASE)
 _FRAME = re.compile(r"(.*)\.frame(\d+)")
 
 
@@ -29,6 +30,7 @@ class Origin(NamedTuple):
     path: Path
     depth: int  #: how many parts of the path may say whose it is
     tied: Set[int] | None = None  #: the rows that the user tied it to
+    is_named: bool = False  #: by the user, and not found in a folder
     is_alone: bool = False  #: it is the only file of its join
 
 
@@ -37,7 +39,6 @@ class Owner(NamedTuple):
 
     rows: Set[int]
     evidence: str  #: "ties", "rows", "images", "series", "frame of reference", "name" or "grid"
-    word: str = ""  #: what its path says besides whose it is, such as "liver"
 
 
 class Resolver:
@@ -47,7 +48,7 @@ class Resolver:
         self._catalogue = catalogue
         self._records = catalogue.records
         self._wanted = self._records.keys() & set(wanted)
-        self.names = Names(catalogue.cache)
+        self.names = Names(catalogue.cache, catalogue.records)
         self.names.expect(files)
         is_part = len(self._wanted) < len(self._records)
         #: Whether `rows=` chose one patient, and so settles what the evidence leaves open.
@@ -87,8 +88,7 @@ class Resolver:
             rows = rows & self._of_stem(origin.path)[0] or rows
             if len({self._records[row]["path"] for row in rows}) > 1:
                 raise Misfit("it is tied to several images, and has the name of none; tie it to one row")
-            return Owner(rows, "ties", origin.path.parent.name)
-        return Owner(rows, "ties", without_mask_words(spell("stem", origin.path.name)))
+        return Owner(rows, "ties")
 
     def _referenced(self, claims: Claims) -> set[int]:
         return self._catalogue.referenced(claims.drawn_on) or self._catalogue.referenced(claims.listed)
@@ -129,7 +129,7 @@ class Resolver:
         try:
             named = self.names.patient_of(origin.path, origin.depth)
         except Misfit as misfit:
-            if claims.patient_id is None:
+            if claims.patient_id is None and owner.evidence == "frame of reference":
                 raise Misfit(f"{misfit}; {TIE}") from None
             named = None
         if named is not None and not (rows := rows & named):
@@ -156,7 +156,8 @@ class Resolver:
         if not fitting and is_named:
             outright = [stack for stack in stacks if any(stack.rows[0] in rows for rows in named.outright)]
             fitting = [stack for stack in stacks if stack.shares_voxels(grid)] if outright or not named.rest else []
-            fitting = fitting or [stack for stack in outright if stack.encloses(grid)]
+            # With more words, such as P1/followup.nii, it may be of another scan, unless it has the stack's extent.
+            fitting = fitting or [stack for stack in outright if stack.encloses(grid, wholly=bool(named.rest))]
         if not fitting and origin.is_alone and self._is_chosen:
             evidence = "rows"
             fitting = [stack for stack in stacks if stack.rows[0] in self._wanted or is_named]
@@ -165,7 +166,7 @@ class Resolver:
         if self._is_chosen or is_named:
             fitting = [stack for stack in fitting if not self._wanted.isdisjoint(stack.rows)] or fitting
         self._check_one_space(fitting, is_named)
-        return Owner({row for stack in fitting for row in stack.rows}, evidence, named.rest)
+        return Owner({row for stack in fitting for row in stack.rows}, evidence)
 
     def _check_one_space(self, stacks: list[PlacedStack], is_named: bool) -> None:
         """Raise unless the coordinates of some stacks mean the same. Those of one case's NIfTI files do."""
@@ -191,7 +192,7 @@ class Resolver:
             raise self._several("images", rows, others)
         if self.names.is_common(first["row"]) and not (is_uid or named.is_specific or self._is_chosen):
             raise Misfit(f"several series have files named like it, and its folder names none; {TIE}")
-        return Owner(rows, "name", named.rest)
+        return Owner(rows, "name")
 
     def _named(self, origin: Origin, of_folder: bool) -> Named:
         try:
@@ -205,7 +206,7 @@ class Resolver:
         """The rows whose file has a picture's stem, or else has that as its UID; and whether it is the latter."""
         whole = spell("stem", path.name)
         stem, frame = match.groups() if (match := _FRAME.fullmatch(whole)) else (whole, None)
-        for text in (spell("stem", stem), without_mask_words(stem)):
+        for text in (spell("stem", stem), without_mask_words(stem), _NUMBERED.sub("", stem)):
             uids = self._catalogue.with_uid("sop_uid", [text])
             if rows := self._rows_by_stem.get(text) or uids:
                 return rows if frame is None else {r for r in rows if self._records[r]["frame"] == int(frame)}, bool(

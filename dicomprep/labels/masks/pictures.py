@@ -16,7 +16,7 @@ from dicomprep.space.raster import Mask
 
 _MOST_LABELS = 100
 _LEAST_BLENDED = 32  # a picture whose brightest value is below this holds labels, however they lie
-_JPEG_NOISE = 48  # by which ringing may lift a pixel of an empty area
+_JPEG_NOISE = 16  # by which ringing may lift a pixel of an empty area
 
 
 class Picture(Annotation):
@@ -36,46 +36,48 @@ class Picture(Annotation):
                 upright = ImageOps.exif_transpose(picture)
                 shape = upright.size[::-1]
                 yield Section(Structure(""), shape=shape, page=page)
-                for name, mask in _lossy(upright) if picture.format == "JPEG" else _lossless(upright):
-                    if choose(structure := Structure(name)):
+                for structure, mask in _lossy(upright) if picture.format == "JPEG" else _lossless(upright):
+                    if choose(structure):
                         yield Section(structure, pixels=Piece.of(mask), shape=shape, page=page)
 
 
-def _lossy(picture: Image.Image) -> Iterator[tuple[str, Mask]]:
+def _lossy(picture: Image.Image) -> Iterator[tuple[Structure, Mask]]:
     """A JPEG has lost its values, so it is one mask: from half of its drawing's brightness."""
     grey = np.asarray(picture.convert("L"))
     level = float(np.median(grey[grey >= grey.max() / 2]))
     mask = grey >= max(level / 2, 1)
-    colours = np.asarray(picture.convert("RGB"))[mask].astype(np.int16)
-    if mask.any():
-        hues = colours - colours.mean(axis=1, keepdims=True)
-        if (hues @ hues.mean(axis=0) < -(_JPEG_NOISE**2)).mean() > 0.02:
-            raise Misfit("it is a JPEG of several colours, which has lost its labels; save it as PNG")
-    yield "255", mask
+    dim = ~mask & (grey >= _JPEG_NOISE)
+    core = dim & _inner(dim)
+    if (core & _inner(core)).any():
+        raise Misfit("it is a JPEG of several shades, which has lost its labels; save it as PNG")
+    yield Structure("255"), mask
 
 
-def _lossless(picture: Image.Image) -> Iterator[tuple[str, Mask]]:
+def _lossless(picture: Image.Image) -> Iterator[tuple[Structure, Mask]]:
     """Named by value, or by colour as "#ff0000". Shades along the edges of a drawing count from half way."""
     values, in_colour = _values(picture)
     brightness = np.maximum.reduce([values >> 16, values >> 8 & 255, values & 255]) if in_colour else values
-    top = values.flat[brightness.argmax()]
+    palette = np.reshape(picture.getpalette() or (), (-1, 3)) if _indices_are_labels(picture) else None
 
-    def name(value: float) -> str:
-        return f"#{int(value):06x}" if in_colour else str(int(value))
+    def structure(value: int) -> Structure:
+        colours = () if palette is None or value >= len(palette) else ("#" + bytes(palette[value].tolist()).hex(),)
+        return Structure(f"#{value:06x}" if in_colour else str(value), colours)
 
-    if _is_antialiased(values, brightness):
-        yield name(top), brightness >= brightness.max() / 2
+    if palette is None and (full := _antialiased(values, brightness)) is not None:
+        level = float(brightness.flat[full])
+        colour = bytes(round(part * 255 / level) for part in int(values.flat[full]).to_bytes(3)) if in_colour else None
+        yield Structure("255" if colour is None else f"#{colour.hex()}"), brightness >= level / 2
         return
     labels, found = whole_labels(values[None], _MOST_LABELS)
-    if _has_blends(values, found):
+    if palette is None and _has_blends(values, found):
         raise Misfit("it has several colours with blended edges, so its labels are lost; save it without antialiasing")
-    yield from ((name(value), labels[0] == value) for value in found)
+    yield from ((structure(value), labels[0] == value) for value in found)
 
 
 def _values(picture: Image.Image) -> tuple[NDArray, bool]:
     """Each pixel's value or colour, which is 0 where it is black or clear; and whether they are colours."""
     values = np.asarray(picture)
-    if picture.mode == "P" and _indices_are_labels(picture):
+    if _indices_are_labels(picture):
         return values, False
     if values.ndim == 2 and picture.mode != "P":
         return values.astype(np.uint8) if values.dtype == bool else values, False
@@ -90,18 +92,16 @@ def _values(picture: Image.Image) -> tuple[NDArray, bool]:
 
 
 def _indices_are_labels(picture: Image.Image) -> bool:
-    """Whether a palette only colours labels. One that was made to fit the picture has its black anywhere."""
+    """Whether a picture has a palette that only colours labels. A fitted one has its black anywhere, or just greys."""
+    if picture.mode != "P":
+        return False
     palette = np.reshape(picture.getpalette() or (), (-1, 3))
     used = [index for index, pixels in enumerate(picture.histogram()[: len(palette)]) if pixels]
-    clear = picture.info.get("transparency")
-    empty = [
-        i
-        for i in used
-        if not palette[i].any() or i == clear or (isinstance(clear, bytes) and clear[i : i + 1] == b"\0")
-    ]
+    alpha = np.asarray(picture.convert("RGBA"))[..., 3]
+    empty = {index for index in used if not palette[index].any()} | set(np.asarray(picture)[alpha == 0].tolist())
     if empty and 0 not in empty:
         return False
-    return len(used) < 8 or np.ptp(palette[used], axis=1).any()
+    return max(used, default=0) < 8 or bool(np.ptp(palette[used], axis=1).any())
 
 
 def _neighbours(values: NDArray) -> list[NDArray]:
@@ -116,17 +116,18 @@ def _inner(values: NDArray) -> Mask:
     return reduce(np.logical_and, (shifted == values for shifted in _neighbours(values)))
 
 
-def _is_antialiased(values: NDArray, brightness: NDArray) -> bool:
-    """Whether there are shades between the background and the brightest value, and those lie only along edges."""
-    shaded = (brightness > 0) & (brightness < brightness.max())
-    if brightness.max() < _LEAST_BLENDED or not shaded.any():
-        return False
-    if len(np.unique(values[brightness == brightness.max()])) > 1 or (shaded & _inner(values)).any():
-        return False
-    slopes = (reduce(np.maximum, _neighbours(brightness)) > brightness) & (
-        reduce(np.minimum, _neighbours(brightness)) < brightness
-    )
-    return len(np.unique(values[shaded])) > 8 or bool(slopes[shaded].all())
+def _antialiased(values: NDArray, brightness: NDArray) -> int | None:
+    """The flat index of a pixel in a drawing's full shade, if it has one and its other shades lie along its edges."""
+    if brightness.max() < _LEAST_BLENDED or len(shades := np.unique(values[values != 0])) < 3:
+        return None
+    inner = _inner(values) & (values != 0)
+    if len(np.unique(values[inner])) > 1:
+        return None
+    full = int((inner if inner.any() else brightness).argmax())
+    shaded = (values != 0) & (values != values.flat[full])
+    darkest, brightest = (reduce(extreme, _neighbours(brightness)) for extreme in (np.minimum, np.maximum))
+    slopes = (darkest < brightness) & (brightness < brightest)
+    return full if len(shades) > 8 or slopes[shaded].all() else None
 
 
 def _has_blends(values: NDArray, found: list[int]) -> bool:

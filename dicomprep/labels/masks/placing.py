@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +20,7 @@ _ON_SLICE = 0.3  # of the gap: how far from its slice a contour may lie
 _FRAME_ON_SLICE = 0.05  # likewise for a frame, whose position is copied from its image
 _ONE_PLANE = 0.1  # mm
 _THICKEST = 10.5  # mm; planes that are further apart have undrawn slices between them
+_THICKEST_SEEN_ONCE = 6.5  # mm; likewise for a gap that doesn't repeat
 _EDGE = 1e-3  # mm; of two slabs that meet at a slice, the upper one has it
 
 
@@ -152,29 +154,13 @@ class Placer:
         """Draw some sections, each as thick as the slice that it was drawn on. Says which lie within the stack."""
         normal = _normal(sections, stack)
         depths = np.array([_middle(section) @ normal for section in sections])
-        is_parallel = abs(normal @ stack.normal) > 0.9999
-        if is_parallel and self._owner.evidence != "ties":
+        if normal is stack.normal and self._owner.evidence != "ties":
             _check_references(stack, depths, referenced)
-        is_own = self._owner.evidence in ("images", "series") or any(referenced)
-        on_slices = is_parallel and _lie_on_slices(stack, depths, sections[0])
-        if is_own and sections[0].contour is not None and not on_slices and self._owner.evidence != "ties":
-            raise Misfit(f"its contours don't lie on the slices of its series; {TIE}")
-        planes = np.sort(depths)[np.diff(np.sort(depths), prepend=-np.inf) > _ONE_PLANE]
-        gaps = np.diff(planes)
-        names_others = bool(self._claims.drawn_on or self._claims.listed or self._claims.series) and not is_own
-        is_regular = gaps.size > 1 and np.isclose(gaps, gaps.min(), rtol=0.02).sum() > 1
-        if on_slices and (any(referenced) or not (sections[0].spacing or names_others or (is_regular and not is_own))):
-            planes = stack.depths
-            reach = np.column_stack([stack.reach, stack.reach])
-        else:
-            stated = sections[0].spacing or sections[0].thickness
-            if not (stated or gaps.size or names_others or on_slices or self._owner.evidence == "ties"):
-                raise Misfit(f"its contours don't lie on the slices of any series in its frame of reference; {TIE}")
-            reach = _reach(gaps, stated, stack.gap)
+        planes, reach = self._slices_drawn_on(stack, sections[0], normal, depths, any(referenced))
         slabs: dict[tuple[Structure, int], list[int]] = defaultdict(list)
         for number, (section, depth) in enumerate(zip(sections, depths, strict=True)):
             plane = int(np.abs(planes - depth).argmin())
-            if abs(planes[plane] - depth) <= max(_ON_SLICE * stack.gap, _ONE_PLANE):
+            if abs(planes[plane] - depth) <= max(2 * _ON_SLICE * reach[plane].min(), _ONE_PLANE):
                 slabs[section.structure, plane].append(number)
         drawings = [
             (own, self._slabs([sections[n] for n in own], stack, normal, planes[plane] + reach[plane] * (-1, 1)))
@@ -194,6 +180,45 @@ class Placer:
         for record, structure, mask in lost:
             self._draw(record, structure, mask)
         return found
+
+    def _slices_drawn_on(
+        self, stack: PlacedStack, first: Section, normal: Floats, depths: Floats, is_referenced: bool
+    ) -> tuple[Floats, Floats]:
+        """The depths of the slices that some sections were drawn on, and how far each reaches down and up.
+
+        They are the stack's own, or those of another cached series that the file names. Else the file's planes tell.
+        """
+        claims = self._claims
+        is_tied = self._owner.evidence == "ties"
+        is_own = self._owner.evidence in ("images", "series") or is_referenced
+        on_slices = normal is stack.normal and _lie_on_slices(stack, depths, first)
+        if is_own and first.contour is not None and not on_slices and not is_tied:
+            raise Misfit(f"its contours don't lie on the slices of its series; {TIE}")
+        names_others = bool(claims.drawn_on or claims.listed or claims.series) and not is_own
+        planes = np.sort(np.append(depths, self._planes @ normal))
+        planes = planes[np.diff(planes, prepend=-np.inf) > _ONE_PLANE]
+        gaps = np.diff(planes)
+        is_regular = gaps.size > 1 and np.isclose(gaps, gaps.min(), rtol=0.02).sum() > 1
+        if on_slices and (is_referenced or not (first.spacing or names_others or (is_regular and not is_own))):
+            return stack.depths, np.column_stack([stack.reach, stack.reach])
+        for other in self._named_stacks if names_others and not first.spacing else ():
+            sign = np.sign(other.normal @ normal)
+            if abs(other.normal @ normal) > 0.9999 and _lie_on_slices(other, sign * depths, first):
+                return sign * other.depths, np.column_stack([other.reach, other.reach])
+        stated = first.spacing or first.thickness
+        if not (stated or gaps.size or names_others or on_slices or is_tied):
+            raise Misfit(f"its contours don't lie on the slices of any series in its frame of reference; {TIE}")
+        return planes, _reach(gaps, stated, stack.gap)
+
+    @cached_property
+    def _planes(self) -> Floats:
+        return self._annotation.planes()
+
+    @cached_property
+    def _named_stacks(self) -> list[PlacedStack]:
+        catalogue = self._catalogue
+        rows = catalogue.referenced(self._claims.drawn_on) or catalogue.with_uid("series_uid", self._claims.series)
+        return catalogue.stacks_of(rows)
 
     def _slabs(self, sections: list[Section], stack: PlacedStack, normal: Floats, span: Floats) -> list[Voxels]:
         """The sections of one structure on one plane, as layers of voxels that fill a span along their normal."""
@@ -308,10 +333,10 @@ def _check_references(stack: PlacedStack, depths: Floats, referenced: list[set[i
 
 def _reach(gaps: Floats, stated: float | None, otherwise: float) -> Floats:
     """How far each of a file's planes reaches downwards and upwards: half way to the next slice of its own series."""
-    usable = gaps[gaps <= _THICKEST]
-    thinnest = min(stated, gaps.min(initial=np.inf)) if stated else usable.min() if usable.size else otherwise
     repeats = np.isclose(gaps, np.append(gaps[1:], 0), rtol=0.02) | np.isclose(gaps, np.append(0, gaps[:-1]), rtol=0.02)
-    adjacent = (gaps < 1.5 * thinnest) | (repeats & (gaps <= _THICKEST) & (stated is None))
+    usable = gaps <= np.where(repeats, _THICKEST, _THICKEST_SEEN_ONCE)
+    thinnest = min(stated, gaps.min(initial=np.inf)) if stated else gaps[usable].min() if usable.any() else otherwise
+    adjacent = (gaps < 1.5 * thinnest) | (repeats & usable & (stated is None))
     halves = np.where(adjacent, gaps, thinnest) / 2
     return np.column_stack([np.append(thinnest / 2, halves), np.append(halves, thinnest / 2)])
 

@@ -31,14 +31,14 @@ class JoinReport:
         self._catalogue = catalogue
         self._records: list[Record] = []
         self.left_out: list[str] = []  #: a sentence for each file that the user may have wanted
+        self.passed_over: list[str] = []  #: and for each other one
         self._notes: list[str] = []
 
     def refuse(self, file: object, reason: str, is_fault: bool = True) -> None:
         self._records.append(
             {"file": printable(file), "placed": False, "rows": [], "rows_cut": 0, "note": printable(reason)}
         )
-        if is_fault:
-            self.left_out.append(f"{file} is left out: {reason}.")
+        (self.left_out if is_fault else self.passed_over).append(f"{file} is left out: {reason}.")
 
     def add(self, file: Placed) -> None:
         """Enter a file once its masks are on the planes."""

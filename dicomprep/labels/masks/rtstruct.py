@@ -16,6 +16,7 @@ from dicomprep.labels.masks.annotation import (
 )
 from dicomprep.labels.names import Misfit
 from dicomprep.readers.header.elements import Header
+from dicomprep.space.patient import Floats
 from dicomprep.text import count
 
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
@@ -39,6 +40,10 @@ class StructureSet(Annotation):
         )
         super().__init__(claims)
 
+    def planes(self) -> Floats:
+        items = nested(self._header, "ROIContourSequence", "ContourSequence")
+        return np.reshape([point for item in items if _is_closed(item) and (point := _first_point(item))], (-1, 3))
+
     def drawings(self, choose: Choose, phases: int) -> Iterator[Section]:
         contours: dict[int | None, list[Header]] = {}
         for item in self._header.items("ROIContourSequence"):
@@ -47,7 +52,7 @@ class StructureSet(Annotation):
             number = roi.integer("ROINumber")
             structure = Structure(roi.text("ROIName") or str(number), number=number or 0)
             own = contours.get(number, [])
-            closed = [item for item in own if (item.text("ContourGeometricType") or "").upper() in _CLOSED]
+            closed = [item for item in own if _is_closed(item)]
             if own and not closed:  # it has no inside, which doesn't say that it is absent
                 self.notes.append(f"{structure.name!r} has only open contours or points, and is left out")
             elif choose(structure):
@@ -56,6 +61,15 @@ class StructureSet(Annotation):
                     self.notes.append(f"{structure.name!r} has {left} or points, which are left out")
                 frame = roi.text("ReferencedFrameOfReferenceUID")
                 yield from (_section(structure, item)._replace(frame_of_reference=frame) for item in closed)
+
+
+def _is_closed(item: Header) -> bool:
+    return (item.text("ContourGeometricType") or "").upper() in _CLOSED
+
+
+def _first_point(item: Header) -> tuple[float, ...]:
+    numbers = item.numbers("ContourData")
+    return numbers[:3] if len(numbers) >= 3 else ()
 
 
 def _section(structure: Structure, item: Header) -> Section:

@@ -48,6 +48,9 @@ class Segmentation(Annotation):
         )
         super().__init__(claims)
 
+    def planes(self) -> Floats:
+        return np.reshape([affine[:3, 3] for affine in self._affines if affine is not None], (-1, 3))
+
     def drawings(self, choose: Choose, phases: int) -> Iterator[Section]:
         header = self._image.header
         is_label_map = self._kind == "LABELMAP"

@@ -15,10 +15,12 @@ _PHILIPS_TO_ACTIVITY = "7053,1009"
 #: Where makers keep the moment to which they corrected decay: the private creator's tag and name, and the tag.
 _PRIVATE_STARTS = (("0009,0010", "GEMS_PETD_01", "0009,100D"), ("0071,0010", "SIEMENS MED PT", "0071,1022"))
 _LARGEST_IN_MBQ = 1e4  # doses are hundreds of MBq, and so hundreds of millions of Bq
+_SMALLEST_IN_BQ = 1e6
 _EARLY_START = timedelta(hours=1)  # by which a dynamic scan may begin before its injection
 _TALLEST = 3  # metres; a larger Patient's Size is in centimetres
 _HEAVIEST = 650  # kg; a larger Patient's Weight is in grams
 _MOST_HALF_LIVES = 10  # from an injection to its scan
+_LINGERING = (7 * 3600, 100 * 86400)  # half-lives of tracers that are scanned days later, and decay meanwhile
 _CLOCK_SLACK = timedelta(seconds=10)
 _DAY = timedelta(days=1)
 
@@ -122,6 +124,8 @@ def _dose(groups: Groups) -> float:
     if drug is None:
         raise _unusable("RadiopharmaceuticalInformationSequence")
     dose = _positive(drug, "RadionuclideTotalDose")
+    if _LARGEST_IN_MBQ <= dose < _SMALLEST_IN_BQ:
+        raise _unusable("RadionuclideTotalDose", f"{dose:g}, in no likely unit")
     dose *= 1e6 if dose < _LARGEST_IN_MBQ else 1
     correction = (header.text("DecayCorrection") or header.text("DecayCorrected") or "").upper()
     if correction == "ADMIN":
@@ -175,14 +179,15 @@ def _scan_start(header: Header, rate: float) -> datetime:
             return start + days * _DAY if abs(days) > 1 else start
     reference = header.number("FrameReferenceTime")
     has_reference = reference is not None and abs(reference) < 1e10
-    if series and (acquisition is None or series == acquisition):
-        return series
-    if series and acquisition and series < acquisition and not (has_reference and header.number("ActualFrameDuration")):
+    # Philips gives all beds one Acquisition Time, so its Frame Reference Time can't check Series Time.
+    is_philips = (header.text("Manufacturer") or "").upper().startswith("PHILIPS")
+    can_check = has_reference and header.number("ActualFrameDuration") and not is_philips
+    if series and (acquisition is None or (series <= acquisition and not can_check)):
         return series
     if reference is None or not has_reference or acquisition is None:
         raise _unusable("FrameReferenceTime" if acquisition else "SeriesTime")
     start = _mean_moment(header, rate) - timedelta(milliseconds=reference)
-    if series and series < acquisition:
+    if series and series <= acquisition:
         end = acquisition + timedelta(milliseconds=min(_positive(header, "ActualFrameDuration"), 1e10))
         refers_to_end = abs(series + timedelta(milliseconds=reference) - end) < _CLOCK_SLACK
         return series if refers_to_end or start > series - _CLOCK_SLACK else start
@@ -196,8 +201,12 @@ def _uptake(header: Header, drug: Header, scan: datetime, half_life: float) -> f
     injection = _local(header, text)
     if injection and time is not None and clock.utc_offset(text) is not None and _zone(header) is None:
         injection += _within_a_day(clock.on_day(injection, time) - injection, _DAY / 2)  # only that time is local
+    if injection and time and injection == clock.on_day(injection, 0):  # a date that was padded with zeros
+        injection = clock.on_day(injection, time)
     if injection:
         uptake = scan - injection
+    elif _LINGERING[0] < half_life < _LINGERING[1]:
+        raise _unusable("RadiopharmaceuticalStartDateTime")
     elif time is not None:
         uptake = _within_a_day(scan - clock.on_day(scan, time), _EARLY_START)
     else:

@@ -13,6 +13,7 @@ _PRIVATE_DIFFUSION = {
     "GE": ("0043,1039", "0019,10BB", "0019,10BC", "0019,10BD"),
     "PHILIPS": ("2001,1003", "2005,10B0", "2005,10B1", "2005,10B2"),
 }
+_CYCLES = ("Cardiac", "Respiratory")
 _NM_VECTORS = {"EnergyWindowVector": "energy window", "DetectorVector": "detector", "RRIntervalVector": "interval"}
 
 
@@ -29,6 +30,11 @@ def volume_columns(groups: Groups, modality: str | None, frame_type: list[str]) 
     }
     if groups.enhanced and record["trigger_time"] is None:
         record["trigger_time"] = groups.number("CardiacSynchronizationSequence", "NominalCardiacTriggerDelayTime")
+    if record["trigger_time"] is None:  # gated CT states its phase as a share of the cycle
+        phases = (
+            groups.number(f"{cycle}SynchronizationSequence", f"NominalPercentageOf{cycle}Phase") for cycle in _CYCLES
+        )
+        record["trigger_time"] = next((phase for phase in phases if phase is not None), None)
     if modality == "MR":
         stated = groups.text("MRImageFrameTypeSequence", "ComplexImageComponent")
         record["component"] = stated or next(

@@ -110,12 +110,27 @@ def test_yolo_boxes_are_not_taken_for_corners_in_pixels(cache, x, side, message)
         {"ymin": 4, "xmin": 2, "ymax": 12, "xmax": 8},
         {"x_min": 2, "x_max": 8, "y_min": 4, "y_max": 12},
         {"top": 4, "left": 2, "height": 8, "width": 6},
+        {"x2": 8, "y2": 12, "x1": 2, "y1": 4},
         {"y1": 4, "x1": 2, "y2": 12, "x2": 8},
     ],
 )
 def test_columns_go_by_their_names(cache, box):
     table = {"file": ["a"]} | {name: [value] for name, value in box.items()}
     assert dp.join_boxes(cache, table, list(box)).take([0])[0].tolist() == [[1, 7, 4, 11]]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "ytl xtl ybr xbr",
+        "minr minc maxr maxc",
+        "top_left_y top_left_x bottom_right_y bottom_right_x",
+        "roi_y0 roi_x0 roi_y1 roi_x1",
+    ],
+)
+def test_more_names_with_y_first(cache, names):
+    table = {"file": ["a"]} | dict(zip(names.split(), [[4], [2], [12], [8]], strict=True))
+    assert dp.join_boxes(cache, table, names.split(), format="xyxy").take([0])[0].tolist() == [[1, 7, 4, 11]]
 
 
 def test_fractions_and_misspelt_classes_are_refused(cache):
@@ -128,7 +143,8 @@ def test_fractions_and_misspelt_classes_are_refused(cache):
 def test_coco_with_full_width_names_and_a_crowd(cache):
     data = coco()
     data["categories"][0]["name"] = "nodule\uff08solid\uff09"
-    data["annotations"][1]["iscrowd"] = 1
+    data["annotations"][0]["iscrowd"] = "0"
+    data["annotations"][1] |= {"iscrowd": 1, "image_id": 8}
     with pytest.warns(UserWarning, match="1 annotation marked iscrowd"):
         boxes = dp.join_boxes(cache, data)
-    assert (boxes.names, boxes.classes([0])[0].tolist()) == (["mass", "nodule(solid)"], [1])
+    assert (boxes.names, boxes.rows.tolist(), boxes.classes([0])[0].tolist()) == (["mass", "nodule(solid)"], [0], [1])

@@ -27,7 +27,16 @@ def one(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["mask.nii.gz", "liver.nrrd", "PAT001_followup.nii", "pat001/x.nii", "PAT001_20200131.nii"]
+    "name",
+    [
+        "mask.nii.gz",
+        "liver.nrrd",
+        "PAT001_followup.nii",
+        "pat001/x.nii",
+        "PAT001_2020-01-31.nii",
+        "PAT001_L.nii",
+        "PAT001/PAT001_1.nii",
+    ],
 )
 def test_a_label_map_on_the_exact_grid_of_one_stack_joins(one, tmp_path, name):
     assert dp.join_masks(one, label_map(tmp_path / name, ONES)).take(one.rows).all()
@@ -42,6 +51,10 @@ def test_a_label_map_on_the_exact_grid_of_one_stack_joins(one, tmp_path, name):
         "seg_pat7.nii",
         "PAT001_2.nii",
         "PAT001/PAT002.nii",
+        "PAT002/ct/seg/mask.nii",
+        "PAT001b.nii",
+        "PAT_002.nii",
+        "maskPAT002.nii",
         "1.2.3.4.5.nii",
     ],
 )
@@ -58,7 +71,8 @@ def test_a_label_map_named_after_somebody_else_is_refused_until_it_is_tied(one, 
     ("name", "origin", "joins"),
     [
         ("PAT001.nii", (3, 4.5, 3), True),
-        ("PAT001/lesion.nii", (3, 4.5, 3), True),
+        ("PAT001/mask.nii", (3, 4.5, 3), True),
+        ("PAT001/followup.nii", (3, 4.5, 3), False),
         ("lung.nii", (3, 4.5, 3), False),
         ("PAT001_followup.nii", (3, 4.5, 3), False),
         ("PAT001.nii", (-20, 4.5, 3), False),
@@ -85,6 +99,9 @@ def test_the_longest_id_in_a_name_counts(tmp_path):
     [
         (["imagesTr/case_{}_0000", "imagesTr/case_{}_0001"], "labelsTr/case_{}"),
         (["BraTS_{0}/BraTS_{0}_t1ce", "BraTS_{0}/BraTS_{0}_flair"], "BraTS_{0}/BraTS_{0}_seg"),
+        (["volume-{}"], "segmentation-{}"),
+        (["img{}"], "label{}"),
+        (["p{0}/p{0}_frame01"], "p{0}/p{0}_frame01_gt"),
         (["s{}/ct"], "s{}/segmentations/liver"),
     ],
 )
@@ -237,3 +254,40 @@ def test_a_picture_is_not_the_only_candidates(tmp_path):
     for name in ("bob/3.png", "carl/3.png", "masks/3.png"):
         with pytest.raises(dp.DicomprepError, match="matches no image|its folder names none"):
             dp.join_masks(cache, save_picture(tmp_path / name, ONES[0]))
+
+
+@pytest.mark.parametrize("name", ["17/lesion_2.nii", "17_lesion_2.nii", "case17_rater_2.nii", "patient17/lesion_2.nii"])
+def test_a_lesions_number_is_not_a_patients(tmp_path, name):
+    with pytest.raises(dp.DicomprepError, match="not in the cache"):
+        dp.join_masks(cohort(tmp_path, ["2"]), label_map(tmp_path / "m" / name, ONES))
+
+
+def test_an_unnamed_grid_must_have_the_stacks_slices(one, tmp_path):
+    with pytest.raises(dp.DicomprepError, match="grid of its own"):
+        dp.join_masks(one, label_map(tmp_path / "mask.nii", np.ones((9, *SHAPE), np.uint8)))
+
+
+def test_masks_that_were_ingested_with_their_images(tmp_path):
+    for number in (1, 2):
+        label_map(tmp_path / f"in/case_{number}/imaging.nii.gz", noise(number, ONES.shape))
+        label_map(tmp_path / f"in/case_{number}/segmentation.nii.gz", number * ONES)
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(SHAPE), formats="nifti")
+    masks = dp.join_masks(cache, tmp_path / "in")
+    assert (masks.rows[::4].tolist(), masks.present([0, 8]).tolist()) == ([0, 8], [[True, False], [False, True]])
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "names"),
+    [
+        ({"ann_final": 1, "bob_corrected": 255}, {}, ["255"]),
+        ({"train/ann": 1, "test/bob": 255}, {"classes": "1"}, ["1"]),
+        ({"liver/ann": 1, "spleen/ann": 1, "liver/bob": 1, "Spleen/bob": 1}, {}, ["Spleen", "liver"]),
+        ({"liver/ann": 1, "liver/bob": 1}, {"classes": "liver"}, ["liver"]),
+        ({"ann/rater1": 1, "ann/rater2": 1, "bob/rater1": 1}, {"merge": "all"}, ["1"]),
+    ],
+)
+def test_which_words_of_a_path_are_classes(study, tmp_path, files, options, names):
+    for name, value in files.items():
+        label_map(tmp_path / f"{name}.nii", value * ONES)
+    masks = dp.join_masks(study, tmp_path, **options)
+    assert masks.names == names and masks.take(range(8)).all()

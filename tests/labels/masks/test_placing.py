@@ -176,6 +176,8 @@ PICTURES = {
     "red.jpg": lambda: disc("red"),
     "blue.jpg": lambda: disc("blue"),
     "ones.jpg": lambda: disc(1, "L"),
+    "web.png": lambda: disc("white").convert("P"),
+    "ringing.png": lambda: disc(200, "L", 4).resize((256, 256)).resize((64, 64), Image.Resampling.LANCZOS),
     "antialiased.png": lambda: disc(255, "L", 4),
     "barely antialiased.png": lambda: disc(255, "L", 2),
     "antialiased in colour.png": lambda: disc("red", "RGB", 4),
@@ -206,3 +208,37 @@ def test_run_lengths_in_any_order_and_with_gaps(study):
             study, dict(zip(["id", "class", "rle"], zip(*ordered, strict=True), strict=True)), format="kaggle"
         )
         assert (masks.names, masks.areas(8).tolist()) == (["a", "b"], [0, 5])
+
+
+@pytest.mark.parametrize("cached_too", [True, False])
+def test_a_choice_of_classes_changes_no_thickness(tmp_path, cached_too):
+    """Two nodules of one CT slice each, 4 mm apart, on a PET of 2 mm."""
+    write_stack(tmp_path / "in/a", 2, range(0, 16, 2), PatientID="ann", FrameOfReferenceUID="3.1")
+    write_stack(tmp_path / "in/b", 1, range(16 * cached_too), PatientID="ann")
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(SHAPE))
+    body = [] if cached_too else [("body", [rectangle(0, 0, 9, 9, z) for z in range(15)])]
+    data = rtstruct(squares([4, 8]) + body, series="2.1")
+    assert list(areas(cache, tmp_path / "rs", data, classes="a", rows=range(8)).values()) == [0, 0, 16, 0, 16, 0, 0, 0]
+
+
+def test_gated_series_are_phases_and_a_contrast_series_is_not(tmp_path):
+    for phase in (1, 2):
+        write_stack(
+            tmp_path / f"in/{phase}",
+            phase,
+            PatientID="ann",
+            FrameOfReferenceUID="3.1",
+            NominalPercentageOfCardiacPhase=40 * phase,
+        )
+    with pytest.raises(dp.DicomprepError, match="several phases"):
+        areas(cached(tmp_path / "in", tmp_path / "gated", dp.Recipe(SHAPE)), tmp_path / "rs", rtstruct(squares([2])))
+    cache = stack_at(tmp_path / "dynamic", [0, 2] * 2, TriggerTime=lambda k: 60_000 * (k // 2))
+    assert areas(cache, tmp_path / "rs") == {0: 0, 1: 16, 2: 0, 3: 16}
+
+
+def test_pictures_that_have_lost_their_labels(radiograph, tmp_path):
+    shades = np.zeros((64, 64), np.uint8)
+    shades[4:24, 4:24] = 255
+    shades[36:56, 36:56] = 100
+    with pytest.raises(dp.DicomprepError, match="several shades"):
+        dp.join_masks(radiograph, save_picture(tmp_path / "a.jpg", shades))

@@ -75,6 +75,8 @@ def suv(drug=None, **elements):
             4,
         ),
         ({}, ENHANCED, 4),
+        ({}, BED | {"SeriesTime": "130000"}, 2),
+        ({"RadiopharmaceuticalStartDateTime": "20200102000000"}, {}, 2),
         ({}, {"Units": "GML", "RescaleSlope": 0.001}, 5),
         (
             {},
