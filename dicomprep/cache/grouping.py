@@ -138,8 +138,13 @@ def _passes(records: Records, places: Places) -> list[Records]:
     if _is_even(_distinct_depths(records)):
         return [records]
     records = sorted(records, key=_numbering)
-    acquisitions = _group(records, lambda record: record["acquisition"])
-    parts = max(acquisitions, _runs(records), _group(records, lambda record: record["acquired"]), key=_are_passes)
+    splits = (
+        _group(records, lambda record: record["acquisition"]),
+        _runs(records),
+        _group(records, lambda record: record["acquired"]),
+        _runs(sorted(records, key=lambda record: record["row"])),  # where each pass is numbered from 1
+    )
+    parts = max(splits, key=_are_passes)
     if not _are_passes(parts) or _are_interleaved(records, parts):
         return [records]
     passes: list[Records] = []

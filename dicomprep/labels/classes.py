@@ -18,7 +18,7 @@ class Classes:
     def __init__(self, choice: Choice) -> None:
         self._chosen = None if choice is None else _parse(choice)
         self.is_chosen = choice is not None
-        self._seen: dict[str, None] = {}
+        self._seen: dict[str, str] = {}  # each name as it was first spelled
         self._found: set[str] = set()
 
     def wants(self, *spellings: str) -> bool:
@@ -28,9 +28,9 @@ class Classes:
     def members(self, name: str, *aliases: str) -> list[tuple[str, str]]:
         """The classes of a structure, each with the name under which it belongs to that.
 
-        Under a choice it also answers to its aliases, and case doesn't count.
+        Case doesn't count. Under a choice it also answers to its aliases.
         """
-        self._seen[name] = None
+        name = self._seen.setdefault(_plain(name), name)
         if self._chosen is None:
             return [(name, name)]
         own = [_plain(spelling) for spelling in (name, *aliases)]
@@ -55,7 +55,7 @@ class Classes:
 
         Raises if nothing has a chosen class, as when its name is misspelt, unless `may_lack` allows that.
         """
-        seen = list(self._seen)
+        seen = list(self._seen.values())
         if self._chosen is None:
             return sorted(seen, key=int) if all(name.isdecimal() for name in seen) else seen
         if seen and (absent := [title for title in self._chosen if title not in self._found and not may_lack(title)]):

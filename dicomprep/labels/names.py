@@ -151,7 +151,8 @@ class Names:
 
     def other_words(self, name: str) -> str:
         """What a part of a path says besides whose it is and that it is a mask, such as "liver"."""
-        return _without(name, self._part(name).known)
+        known = self._part(name).known
+        return _without(name, [own for own in known if own.is_whole or len(own.word) >= _SHORT or own.start == 0])
 
     def _of(self, path: PurePath, depth: int, is_file: bool) -> Named:
         places = [place for place in [path, *path.parents][::-1] if place.name]

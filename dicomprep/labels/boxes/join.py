@@ -27,7 +27,7 @@ _CORNER = re.compile(r"(?:top|upper|bottom|lower)(?:left|right)|(?<=[xy])(?:tl|b
 _FILLER = re.compile(r"b?box|min|max|start|end|\d")
 _ALONG_X = re.compile("x|left|right|w|width|c|col|column")
 _ALONG_Y = re.compile("y|top|bottom|h|height|r|row")
-_FAR_END = re.compile("max|end|right|bottom|lower|br|width|height|[wh]$")
+_FAR_END = re.compile("max|end|right|bottom|lower|br|width|height|^(b?box)?[wh]$")
 _LARGEST_FRACTION = 1.5  # a box in fractions may reach past its image
 _CENTRE = re.compile("center|centre|mid|^c[xy]$|^[xy]c$")
 

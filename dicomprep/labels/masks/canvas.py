@@ -139,7 +139,8 @@ class Canvas:
     def _may_lack(self, name: str) -> bool:
         """A label map may lack some values, but not all that were asked for."""
         is_value = self._classes.has_a_value(name) and any(file.by_value for file in self.files)
-        return self._absent or (is_value and any(file.pieces for file in self.files))
+        is_misnamed = any(file.structures for file in self.files) and not any(file.pieces for file in self.files)
+        return self._absent or (is_value and not is_misnamed)
 
     def _known(self, file: Placed, names: list[str], members: dict[str, dict[str, list[Structure]]]) -> set[str]:
         """The classes of which a file says where they are, or that they are nowhere."""

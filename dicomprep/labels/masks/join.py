@@ -91,6 +91,8 @@ def join_masks(
     canvas = Canvas(catalogue, chosen, is_empty(absent), merge and one_of("merge", merge, MERGES))
     account = JoinReport(catalogue)
     wanted = set(rows.tolist())
+    if is_table and ties:
+        raise SettingError("ties is for files of masks. A table names its images by its keys.")
     if is_table:
         options = {"format": format, "column": column, "label": label, "encoding": encoding}
         canvas.files = [read_run_lengths(source, catalogue, wanted, chosen, on=on, key=key, **options)]  # type: ignore[arg-type]

@@ -124,6 +124,7 @@ def test_columns_go_by_their_names(cache, box):
     [
         "ytl xtl ybr xbr",
         "minr minc maxr maxc",
+        "start_row start_col end_row end_col",
         "top_left_y top_left_x bottom_right_y bottom_right_x",
         "roi_y0 roi_x0 roi_y1 roi_x1",
     ],

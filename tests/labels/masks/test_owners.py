@@ -291,3 +291,12 @@ def test_which_words_of_a_path_are_classes(study, tmp_path, files, options, name
         label_map(tmp_path / f"{name}.nii", value * ONES)
     masks = dp.join_masks(study, tmp_path, **options)
     assert masks.names == names and masks.take(range(8)).all()
+
+
+def test_an_empty_label_map_is_a_negative_and_case_makes_no_class(study, tmp_path):
+    assert dp.join_masks(study, label_map(tmp_path / "ann.nii", 0 * ONES), ["1"]).areas([0]).tolist() == [[0]]
+    files = [
+        write(tmp_path / f"{n}.dcm", rtstruct([(name, SQUARE)], frame=f"3.{n}")) for n, name in ((1, "GTV"), (2, "gtv"))
+    ]
+    masks = dp.join_masks(study, files)
+    assert (masks.names, masks.areas([1, 5]).tolist()) == (["GTV"], [[36], [36]])
