@@ -81,9 +81,11 @@ class Resolver:
         )
 
     def _by_word(self, claims: Claims, origin: Origin, rows: Set[int]) -> Owner:
-        """Within what the user chose, a file may still name its images."""
+        """Within what the user chose, a file may still name its phase or its image."""
         if claims.is_dicom:
-            rows = rows & (self._referenced(claims) or rows) or rows
+            referenced = rows & self._referenced(claims)
+            series = {self._records[row]["series_uid"] for row in referenced}
+            rows = referenced | {row for row in rows if self._records[row]["series_uid"] not in series}
         elif claims.is_flat:
             rows = rows & self._of_stem(origin.path)[0] or rows
             if len({self._records[row]["path"] for row in rows}) > 1:

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -76,16 +78,15 @@ class Placer:
 
     def _add_listed(self) -> None:
         """A SEG may leave out the empty frames of the single images that it lists."""
-        if self._annotation.annotates_listed:
-            records = self._catalogue.records
-            series = {(records[row]["patient_id"], records[row]["series_uid"]) for row in self._owner.rows}
-            for row in self._catalogue.referenced(self._claims.listed):
-                alone = all(len(stack.rows) == 1 for stack in self._catalogue.stacks_of([row]))
-                if (alone or self._claims.is_flat) and (
-                    records[row]["patient_id"],
-                    records[row]["series_uid"],
-                ) in series:
-                    self.rows.add(row)
+        if not self._annotation.annotates_listed:
+            return
+        catalogue = self._catalogue
+        series_of = itemgetter("patient_id", "series_uid")
+        own = {series_of(catalogue.records[row]) for row in self._owner.rows}
+        for row in catalogue.referenced(self._claims.listed):
+            is_single = self._claims.is_flat or all(len(stack.rows) == 1 for stack in catalogue.stacks_of([row]))
+            if is_single and series_of(catalogue.records[row]) in own:
+                self.rows.add(row)
 
     def _count(self, structure: Structure, found: list[list[bool]]) -> None:
         """Note which parts of a drawing lie in none of the stacks."""
@@ -126,22 +127,23 @@ class Placer:
                     self._draw(record, section.structure, section.pixels.unpacked(source_shape(record)))
 
     def _draw_sections(self, stacks: list[PlacedStack], sections: list[Section]) -> None:
-        """Each goes on the stacks that hold the images it refers to, and without those on all."""
+        """In a series that they refer to, each goes on the stack of its images. Other series get all of them."""
         rows = [self._catalogue.referenced(section.references) & self.rows for section in sections]
-        is_free = [
-            not own and (not section.references or not any(rows)) for section, own in zip(sections, rows, strict=True)
-        ]
-        moving = any(stacks[0].moves_against(stack) for stack in stacks)
-        if moving and (any(is_free) or not sections) and self._owner.evidence != "ties":
+        referenced = {stack.series for stack in self._catalogue.stacks_of(set().union(*rows))}
+        is_vague = not referenced or not all(section.references for section in sections)
+        moves = any(one.moves_against(other) for one, other in pairwise(stacks))
+        if moves and is_vague and self._owner.evidence != "ties":
             raise Misfit(f"its images have several phases, and it doesn't say which it is of; {TIE}")
+        # One whose own image isn't cached is of another phase or a missing slice, and goes nowhere in this series.
         found = np.zeros(len(sections), bool)
         for stack in stacks:
             members = set(stack.rows)
+            takes_all = stack.series not in referenced
             frame = stack.first["frame_of_reference_uid"] if len(self._claims.frames_of_reference) > 1 else None
             chosen = [
                 number
                 for number, section in enumerate(sections)
-                if (is_free[number] or rows[number] & members or (not rows[number] and len(stacks) == 1))
+                if (takes_all or not section.references or rows[number] & members)
                 and (frame is None or section.frame_of_reference in (None, frame))
             ]
             if chosen:

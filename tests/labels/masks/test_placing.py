@@ -70,6 +70,8 @@ def test_another_series_of_the_frame_of_reference(tmp_path):
     path = write(tmp_path / "rs", rtstruct(squares([4, 6]), series="2.1"))
     assert areas(cache, path) == {0: 0, 1: 0, 2: 16, 3: 16, 4: 0, 5: 0}
     assert areas(cache, path, rows=[6, 7, 8]) == {6: 0, 7: 16, 8: 16}
+    data = rtstruct(squares([4, 6]), images=lambda points: [f"4.1.{points[0][2] // 2}"])
+    assert list(areas(cache, path, data, ties={path: cache.stacks()}).values()) == [0, 0, 16, 16, 0, 0, 0, 16, 16]
 
 
 @pytest.mark.parametrize("slices", [1, 2])
@@ -242,3 +244,10 @@ def test_pictures_that_have_lost_their_labels(radiograph, tmp_path):
     shades[36:56, 36:56] = 100
     with pytest.raises(dp.DicomprepError, match="several shades"):
         dp.join_masks(radiograph, save_picture(tmp_path / "a.jpg", shades))
+
+
+def test_a_phase_that_is_not_cached_lends_its_contours_to_no_other(tmp_path):
+    contours = [rectangle(0, 0, 1, 1, 0), rectangle(4, 0, 7, 1, 0)]
+    data = rtstruct([("a", contours)], images=lambda points: ["4.1.0" if points[0][0] < 0 else "4.1.9"])
+    with pytest.warns(UserWarning, match="part of 'a' lies outside its images"):
+        assert areas(stack_at(tmp_path, [0, 2]), tmp_path / "rs", data) == {0: 1, 1: 0}
