@@ -14,7 +14,8 @@ from dicomprep.pixels.filters import axis_weights
 
 def is_exporting() -> bool:
     """Whether the call is being recorded as a graph that will run without dicomprep."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    # Under `torch.compile`, torch 2.9 claims to be exporting too.
+    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling())
 
 
 def obstacle(planner: Planner, batch: object) -> str | None:

@@ -32,8 +32,9 @@ def count_for_samples(device, folder):
     calls, send = [], transfer.send
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(transfer, "send", lambda *arguments: calls.append("upload") or send(*arguments))
-        for kernel in (gpu.transform_kernel, gpu.interleave_kernel, gpu.volume_kernel):
-            patch.setattr(kernel, "run", lambda *a, run=kernel.run, **k: calls.append("launch") or run(*a, **k))
+        kind = type(gpu.transform_kernel)
+        launcher = kind.__getitem__
+        patch.setattr(kind, "__getitem__", lambda kernel, grid: calls.append("launch") or launcher(kernel, grid))
         for options, frame in kinds:
             transform = dp.BatchTransform(0.5, 0.2, augment=dp.Augment(hflip=0.5, rotate=5), backend="triton")
             buffer = dp.ReplayBuffer(9, transform, n_step=2, history=2, prioritized=True, device=device, **options)
