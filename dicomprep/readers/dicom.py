@@ -48,7 +48,7 @@ class DicomImage(Image):
         limits.check("frames", self.frames)
         if self.frames > 1:  # each frame has other values
             self.header.gather = None
-        self._may_wrap = may_wrap(self._groups, self._layout.bits, self._layout.signed)  # only the pixels can tell
+        self._may_wrap = may_wrap(self.header, self._layout.bits, self._layout.signed)  # only the pixels can tell
         is_whole = parsed.blob is blob and blob.size is not None
         if isinstance(self._pixels, NativePixels) and is_whole and not self._may_wrap:
             self.words_at = self._pixels.words_at

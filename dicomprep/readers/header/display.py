@@ -30,17 +30,22 @@ def make_frame(decoded: Decoded, groups: Groups, recipe: Recipe) -> Frame:
         return _placed(_colour_frame(words, bits, photometric), groups, recipe)
     frame = Frame(**vars(_blank_frame(groups.top, groups.index, words.dtype, bits, signed, photometric, recipe)))
     frame.words = words
-    if may_wrap(groups, bits, signed):
+    if _has_no_room_for_air(frame) and groups.top.text("Modality") == "CT":
         _unwrap(frame, groups.top)
     return frame
 
 
-def may_wrap(groups: Groups, bits: int, signed: bool) -> bool:
+@reused
+def may_wrap(header: Header, bits: int, signed: bool) -> bool:
     """Whether a header is that of a CT whose twelve unsigned bits leave no room for air."""
-    if bits != _WRAPPING_BITS or signed or groups.top.text("Modality") != "CT":
-        return False
-    modality = _modality(groups, signed)
-    return isinstance(modality, Rescale) and modality.slope == 1 and abs(modality.intercept) < 100
+    blank = Frame(np.zeros((0, 0), np.uint16), bits, signed, _modality(Groups(header, 0), signed))
+    return header.text("Modality") == "CT" and _has_no_room_for_air(blank)
+
+
+def _has_no_room_for_air(frame: Frame) -> bool:
+    scale = frame.modality
+    is_plain = isinstance(scale, Rescale) and scale.slope == 1 and abs(scale.intercept) < 100
+    return frame.bits == _WRAPPING_BITS and not frame.signed and is_plain
 
 
 def _unwrap(frame: Frame, header: Header) -> None:
