@@ -146,11 +146,28 @@ class Placer:
                 if (takes_all or not section.references or rows[number] & members)
                 and (frame is None or section.frame_of_reference in (None, frame))
             ]
+            chosen += self._from_other_echoes(stack, sections, rows, chosen)
             if chosen:
                 own = [sections[number] for number in chosen]
                 found[chosen] |= self._draw_on_stack(stack, own, [rows[number] & members for number in chosen])
         for section, inside in zip(sections, found.tolist(), strict=True):
             self._count(section.structure, [[inside]])
+
+    def _from_other_echoes(
+        self, stack: PlacedStack, sections: list[Section], rows: list[set[int]], chosen: list[int]
+    ) -> list[int]:
+        """The sections that were drawn on another echo of a stack, on planes where it has none of their structure."""
+
+        def place(number: int) -> tuple[Structure, float]:
+            return sections[number].structure, round(float(_middle(sections[number]) @ stack.normal), 1)
+
+        siblings = self._catalogue.stacks_of(self.rows)
+        echoes = [
+            own for own in siblings if own is not stack and own.series == stack.series and own.phase == stack.phase
+        ]
+        members = {row for own in echoes if np.array_equal(own.depths, stack.depths) for row in own.rows}
+        taken = set(map(place, chosen))
+        return [number for number, own in enumerate(rows) if own & members and place(number) not in taken]
 
     def _draw_on_stack(self, stack: PlacedStack, sections: list[Section], referenced: list[set[int]]) -> list[bool]:
         """Draw some sections, each as thick as the slice that it was drawn on. Says which lie within the stack."""

@@ -251,3 +251,9 @@ def test_a_phase_that_is_not_cached_lends_its_contours_to_no_other(tmp_path):
     data = rtstruct([("a", contours)], images=lambda points: ["4.1.0" if points[0][0] < 0 else "4.1.9"])
     with pytest.warns(UserWarning, match="part of 'a' lies outside its images"):
         assert areas(stack_at(tmp_path, [0, 2]), tmp_path / "rs", data) == {0: 1, 1: 0}
+
+
+def test_a_structure_that_is_drawn_across_echoes_is_whole_on_each(tmp_path):
+    cache = stack_at(tmp_path, [0, 2] * 2, Modality="MR", EchoNumbers=lambda k: 1 + k // 2)
+    data = rtstruct(squares([0, 2]), images=lambda points: ["4.1.3" if points[0][2] else "4.1.0"])
+    assert areas(cache, tmp_path / "rs", data) == dict.fromkeys(range(4), 16)
