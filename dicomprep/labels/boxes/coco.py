@@ -28,12 +28,12 @@ def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tup
             image["id"]: [str(image[KEY]), str(image.get("height") or ""), str(image.get("width") or "")]
             for image in content["images"]
         }
-        crowds = [own["image_id"] for own in content["annotations"] if int(own.get("iscrowd") or 0)]
-        boxed = {own["image_id"] for own in content["annotations"] if not int(own.get("iscrowd") or 0)}
-        only_crowds = set(crowds) - boxed  # such an image is no negative
-        records = [(number, images[id_]) for number, id_ in enumerate(images, 1) if id_ not in only_crowds]
+        crowds = [_subject(own) for own in content["annotations"] if _is_crowd(own)]
+        boxed = {_subject(own) for own in content["annotations"] if not _is_crowd(own)}
+        unknown = {image for image, _ in set(crowds) - boxed}  # it would pass for a negative of the crowd's class
+        records = [(number, images[id_]) for number, id_ in enumerate(images, 1) if id_ not in unknown]
         for number, annotation in enumerate(content["annotations"], 1):
-            if int(annotation.get("iscrowd") or 0):  # a region of many objects, which is the box of none
+            if _is_crowd(annotation) or annotation["image_id"] in unknown:
                 continue
             category = int(annotation["category_id"]) if "category_id" in annotation else None
             x, y, width, height = map(str, annotation["bbox"])
@@ -48,3 +48,12 @@ def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tup
             f"{origin} has {count(len(crowds), 'annotation')} marked iscrowd, which are left out.", stacklevel=3
         )
     return Table(origin, [KEY, *SIZE, LABEL, *BOX], records, "entry"), [categories[id_] for id_ in sorted(categories)]
+
+
+def _is_crowd(annotation: Mapping[str, Any]) -> bool:
+    """Whether it is a region of many objects, and so the box of none."""
+    return bool(int(annotation.get("iscrowd") or 0))
+
+
+def _subject(annotation: Mapping[str, Any]) -> tuple[object, str]:
+    return annotation["image_id"], str(annotation.get("category_id"))

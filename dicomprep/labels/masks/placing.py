@@ -134,7 +134,6 @@ class Placer:
         moves = any(one.moves_against(other) for one, other in pairwise(stacks))
         if moves and is_vague and self._owner.evidence != "ties":
             raise Misfit(f"its images have several phases, and it doesn't say which it is of; {TIE}")
-        # One whose own image isn't cached is of another phase or a missing slice, and goes nowhere in this series.
         found = np.zeros(len(sections), bool)
         for stack in stacks:
             members = set(stack.rows)
@@ -146,28 +145,23 @@ class Placer:
                 if (takes_all or not section.references or rows[number] & members)
                 and (frame is None or section.frame_of_reference in (None, frame))
             ]
-            chosen += self._from_other_echoes(stack, sections, rows, chosen)
+            chosen += _from_other_echoes(stack, stacks, sections, rows, chosen)
             if chosen:
                 own = [sections[number] for number in chosen]
                 found[chosen] |= self._draw_on_stack(stack, own, [rows[number] & members for number in chosen])
         for section, inside in zip(sections, found.tolist(), strict=True):
             self._count(section.structure, [[inside]])
+            if not inside:
+                self._leave_out_slices_under(section, stacks)
 
-    def _from_other_echoes(
-        self, stack: PlacedStack, sections: list[Section], rows: list[set[int]], chosen: list[int]
-    ) -> list[int]:
-        """The sections that were drawn on another echo of a stack, on planes where it has none of their structure."""
-
-        def place(number: int) -> tuple[Structure, float]:
-            return sections[number].structure, round(float(_middle(sections[number]) @ stack.normal), 1)
-
-        siblings = self._catalogue.stacks_of(self.rows)
-        echoes = [
-            own for own in siblings if own is not stack and own.series == stack.series and own.phase == stack.phase
-        ]
-        members = {row for own in echoes if np.array_equal(own.depths, stack.depths) for row in own.rows}
-        taken = set(map(place, chosen))
-        return [number for number, own in enumerate(rows) if own & members and place(number) not in taken]
+    def _leave_out_slices_under(self, section: Section, stacks: list[PlacedStack]) -> None:
+        """A section whose own image isn't cached goes nowhere, but a slice in its place is then no sure negative."""
+        if self._catalogue.referenced(section.references) & self.rows or not section.references:
+            return
+        for stack in stacks:
+            for place in np.flatnonzero(np.abs(stack.depths - _middle(section) @ stack.normal) <= _ONE_PLANE):
+                if not self._has(stack.records[place], section.structure):
+                    self.rows.discard(stack.rows[place])
 
     def _draw_on_stack(self, stack: PlacedStack, sections: list[Section], referenced: list[set[int]]) -> list[bool]:
         """Draw some sections, each as thick as the slice that it was drawn on. Says which lie within the stack."""
@@ -302,6 +296,20 @@ class Placer:
                 mask[pixel[1], pixel[0]] |= not mask.any()
                 lost.append((record, voxels.structure, mask))
         return inside, lost
+
+
+def _from_other_echoes(
+    stack: PlacedStack, stacks: list[PlacedStack], sections: list[Section], rows: list[set[int]], chosen: list[int]
+) -> list[int]:
+    """The sections that were drawn on another echo of a stack, on planes where it has none of their structure."""
+
+    def place(number: int) -> tuple[Structure, float]:
+        return sections[number].structure, round(float(_middle(sections[number]) @ stack.normal), 1)
+
+    echoes = [own for own in stacks if own is not stack and own.series == stack.series and own.phase == stack.phase]
+    members = {row for own in echoes if np.array_equal(own.depths, stack.depths) for row in own.rows}
+    taken = set(map(place, chosen))
+    return [number for number, own in enumerate(rows) if own & members and place(number) not in taken]
 
 
 def _middle(section: Section) -> Floats:

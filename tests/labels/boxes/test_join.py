@@ -149,3 +149,11 @@ def test_coco_with_full_width_names_and_a_crowd(cache):
     with pytest.warns(UserWarning, match="1 annotation marked iscrowd"):
         boxes = dp.join_boxes(cache, data)
     assert (boxes.names, boxes.rows.tolist(), boxes.classes([0])[0].tolist()) == (["mass", "nodule(solid)"], [0], [1])
+
+
+@pytest.mark.parametrize(("category", "rows"), [(5, [0, 1]), (3, [1])])
+def test_a_crowd_makes_no_negative_of_its_class(cache, category, rows):
+    data = coco()
+    data["annotations"][1] |= {"iscrowd": 1, "category_id": category}
+    with pytest.warns(UserWarning, match="marked iscrowd"):
+        assert dp.join_boxes(cache, data).rows.tolist() == rows

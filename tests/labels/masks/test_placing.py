@@ -257,3 +257,9 @@ def test_a_structure_that_is_drawn_across_echoes_is_whole_on_each(tmp_path):
     cache = stack_at(tmp_path, [0, 2] * 2, Modality="MR", EchoNumbers=lambda k: 1 + k // 2)
     data = rtstruct(squares([0, 2]), images=lambda points: ["4.1.3" if points[0][2] else "4.1.0"])
     assert areas(cache, tmp_path / "rs", data) == dict.fromkeys(range(4), 16)
+
+
+def test_a_slice_under_a_contour_of_an_unknown_image_is_no_negative(tmp_path):
+    data = rtstruct(squares([0, 2]), images=lambda points: ["4.1.9" if points[0][2] else "4.1.0"])
+    with pytest.warns(UserWarning, match="part of 'a' lies outside its images"):
+        assert areas(stack_at(tmp_path, [0, 2, 4]), tmp_path / "rs", data) == {0: 16, 2: 0}
