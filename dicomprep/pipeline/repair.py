@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +27,8 @@ def repair_shards(writer: CacheWriter, job: Job, damaged: list[int], broken: lis
     ledger = Ledger(writer.before.files, job)
     with open(writer.staging / "rebuilt", "w+b") as rebuilt:
         offsets = {}
-        for record, plane in _render_again(writer, job, ledger, records):
+        # What was cached is rebuilt, also if that took `keep_suspect`.
+        for record, plane in _render_again(writer, replace(job, keep_suspect=True), ledger, records):
             offsets[record["shard"], record["slot"]] = rebuilt.tell()
             rebuilt.write(plane)
         rebuilt.flush()
