@@ -84,15 +84,21 @@ def serve(folder: Path) -> None:
         print((time.perf_counter() - started) / calls, flush=True)
 
 
+def checked_out(commit: str, folder: Path) -> Path:
+    """Fill a new folder with the files of a commit."""
+    folder.mkdir()
+    tree = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=tree, check=True)
+    return folder
+
+
 def main(commit: str) -> None:
     from benchmarks import inputs
     from benchmarks.harness import heading, line, summarise
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "then").mkdir()
-        tree = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
-        subprocess.run(["tar", "-x", "-C", folder / "then"], input=tree, check=True)
+        checked_out(commit, folder / "then")
         inputs.save(inputs.ct(), folder / "ct.dcm")
         inputs.save(inputs.radiograph(), folder / "radiograph.dcm")
         inputs.distinct_copies([inputs.ct()], folder / "in", 1000)
