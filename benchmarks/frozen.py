@@ -26,7 +26,7 @@ INGESTS = {
     "series": (["corpus/series"], {"size": 32, "window": "percentile", "scope": "series"}, {}),
     "trimmed": (["corpus/single", "corpus/xray"], {"size": 32, "trim": True, "flip": "left"}, {"localizers": False}),
     "suv": (["spatial", "cases"], {"size": 32, "window": "suv"}, {"modality": "PT"}),
-    "hu": (["spatial/ct_sarcoma_STS_002"], {"size": 64, "window": "hu"}, {}),
+    "hu": (["corpus/series/ct_sarcoma_STS_002"], {"size": 64, "window": "hu"}, {}),
     "archive": (["chests/chests.zip"], {"size": 64}, {}),
 }
 
@@ -54,7 +54,7 @@ def batches(folder: Path) -> Iterator[Result]:
     import dicomprep as dp
 
     cache = dp.Cache(folder / "hu")
-    masks = dp.join_masks(cache, SHARED / "spatial/ct_sarcoma_STS_002")
+    masks = dp.join_masks(cache, SHARED / "spatial/ct_sarcoma_STS_002/rtstruct.dcm")
     yield "masks", masks.take(masks.rows)
     yield "resampled", cache.resample(cache.stacks()[0], 8.0)
     varied = dp.Augment(scale=(0.5, 1), hflip=0.5, rotate=10, gamma=0.2, noise=0.1, cutout=0.5, window_jitter=20)
