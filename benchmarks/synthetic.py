@@ -37,5 +37,5 @@ def write_cache(
                 | {"mean": rng.uniform(0.4, 0.6), "std": 0.3, "flags": ["lossy"] * (row % 7 == 0)}
                 | columns(row)
             )
-        writer.compact()
+        writer.finish()
     return dp.Cache(folder)

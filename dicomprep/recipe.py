@@ -200,7 +200,7 @@ def differences(one: Recipe, other: Recipe) -> str:
 def as_recipe(recipe: Recipe | PathLike | None, encoding: str | None = None) -> Recipe:
     """A recipe from a `Recipe`, a preset's name, a path, or None for the defaults."""
     if recipe is None or isinstance(recipe, Recipe):
-        return recipe or Recipe()
+        return recipe or _DEFAULT
     if not isinstance(recipe, str | os.PathLike):
         raise SettingError(f"recipe must be a Recipe, a preset's name or a path, not {recipe!r}.")
     return Recipe.load(recipe, encoding)
@@ -268,3 +268,6 @@ def _parse_voi(voi: object) -> str:
             f"voi can't be {voi!r}. {suggest(word, ['first', 'window', 'lut', 'window:2', 'lut:2', 'name:TEXT'])}"
         )
     return f"{word}:1" if word in ("window", "lut") else word
+
+
+_DEFAULT = Recipe()

@@ -15,6 +15,8 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.encaps import encapsulate
 
 import dicomprep as dp
+from dicomprep.sources.base import Access, SourceFile
+from dicomprep.sources.local import Folder
 from tests.common import ROOT, noise, write
 
 config.settings.writing_validation_mode = config.IGNORE  # many tests write broken values
@@ -177,3 +179,11 @@ def tree(folder):
 def expected_planes():
     path = CORPUS / "expected" / "planes.csv"
     return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
+def in_memory(data):
+    return SourceFile(Folder("", 0, Access()), "a", size=len(data), data=data)
+
+
+def on_disk(path, size=None):
+    return SourceFile(Folder("", 0, Access()), path.name, str(path), size or path.stat().st_size)

@@ -13,13 +13,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm_worker():
-    from tests import warm
+def warm_server():
+    from tests.warm import LentServer
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dicomprep.pipeline.ingest.LocalPool", warm.pool)
+        patch.setattr("dicomprep.pipeline.forkserver.start", LentServer)
         yield
-    warm.WarmPool.dismiss()
+    LentServer.dismiss()
 
 
 @pytest.fixture(scope="session")

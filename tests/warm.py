@@ -1,50 +1,53 @@
-"""One real worker process for all ingests with `workers=1`, since starting one takes longer than most tests do."""
+"""One fork server for all ingests in the tests' own process, since its imports take longer than most tests do.
+
+Each ingest still has the real pool, with worker processes of its own.
+"""
 
 import os
-from concurrent.futures import Future
 
-import dicomprep as dp
-from dicomprep.pipeline.workers import forkserver, supervisor
-from dicomprep.pipeline.workers.jobs import Job
-from dicomprep.pipeline.workers.pools import LocalPool
+from dicomprep.pipeline import forkserver
 
 
-class WarmPool(LocalPool):
-    """Runs each batch at once on the shared worker, which is replaced when a test has changed how workers start."""
+class LentServer:
+    """Stands for the shared server in one pool. Closing it ends that pool's workers, and not the server."""
 
-    workers = 1
-    shared = supervisor.Crew()
+    shared = None
     started_with = None
 
     def __init__(self):
-        supervisor.check_platform()
         environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
-        if WarmPool.started_with != (environment, forkserver.COMMAND):
-            WarmPool.started_with = environment, forkserver.COMMAND
-            self.dismiss()
-        self.shared.run(Job(dp.Recipe()), "survey", [], 0)  # another job makes it let go of the last one's files
+        if LentServer.started_with != (environment, forkserver.COMMAND) or self.shared.has_ended:
+            LentServer.dismiss()
+            LentServer.started_with = environment, forkserver.COMMAND
+            LentServer.shared = forkserver.ForkServer()
+        self._server = self.shared
+        self._workers = set()
+        self._is_closed = False
 
-    def submit(self, job, task, items, seconds):
-        future = Future()
+    def __getattr__(self, name):
+        return getattr(self._server, name)
+
+    def fork(self, channel):
+        worker = self._server.fork(channel)
+        self._workers.add(worker)
+        if self._is_closed:
+            self.close()
+        return worker
+
+    def reap(self, worker):
         try:
-            future.set_result(self.shared.run(job, task, items, seconds))
-        except BaseException:
-            self.dismiss()
-            raise
-        return future
+            self._workers.remove(worker)
+        except KeyError:  # `close` was first
+            return 0
+        return self._server.reap(worker)
+
+    def close(self):
+        self._is_closed = True
+        for worker in self._workers - {None}:
+            self.reap(worker)
 
     @classmethod
     def dismiss(cls):
-        cls.shared.stop()
-        cls.shared.hang_up()
-        cls.shared = supervisor.Crew()
-
-    def warm_up(self):
-        self.shared.server()
-
-    def close(self):
-        pass
-
-
-def pool(workers=None):
-    return WarmPool() if workers == 1 else LocalPool(workers)
+        if cls.shared:
+            cls.shared.close()
+        cls.started_with = None

@@ -92,6 +92,7 @@ FILES = pa.schema(
         "rules": _INT,
         "pixels_start": pa.int64(),
         "pixels_end": pa.int64(),
+        "corrupt_archive": pa.bool_(),
     }
 )
 

@@ -36,7 +36,6 @@ class Summary:
         index = cache.columns(*ids, "modality", "window_rule", "flags", "source_height", "source_width")
         in_broken_stacks = sum(len(stack) for stack in cache.snapshot.stacks.stacks if stack.holes)
         studies, series = (pc.count_distinct(index[name]).as_py() for name in ids)
-        sides = (index[name].cast(pa.string()) for name in ("source_height", "source_width"))
         return cls(
             str(cache.path),
             len(cache),
@@ -46,11 +45,11 @@ class Summary:
             len(set(patients(cache)) - {None}),
             studies,
             series,
-            modalities=_tally(index["modality"]),
-            source_sizes=_tally(pc.binary_join_element_wise(*sides, " x ")),
-            window_rules=_tally(index["window_rule"]),
-            flags=_tally(pc.list_flatten(index["flags"])) | ({"gap": in_broken_stacks} if in_broken_stacks else {}),
-            skipped=_tally(cache.skipped["reason"]),
+            modalities=tally(index["modality"]),
+            source_sizes=source_sizes(index),
+            window_rules=tally(index["window_rule"]),
+            flags=tally(pc.list_flatten(index["flags"])) | ({"gap": in_broken_stacks} if in_broken_stacks else {}),
+            skipped=tally(cache.skipped["reason"]),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -73,7 +72,13 @@ class Summary:
         return "\n".join(map(printable, lines))
 
 
-def _tally(column: pa.ChunkedArray) -> dict[str, int]:
+def source_sizes(index: pa.Table) -> dict[str, int]:
+    """How often each height and width of a frame occurs, the commonest first."""
+    sides = (index[name].cast(pa.string()) for name in ("source_height", "source_width"))
+    return tally(pc.binary_join_element_wise(*sides, " x "))
+
+
+def tally(column: pa.ChunkedArray) -> dict[str, int]:
     """How often each value occurs, the commonest first."""
     pairs = column.fill_null("unknown").value_counts().to_pylist()
     return {pair["values"]: pair["counts"] for pair in sorted(pairs, key=lambda p: (-p["counts"], p["values"]))}

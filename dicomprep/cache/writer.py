@@ -1,7 +1,10 @@
 """Writing a cache. Nothing counts until `commit` replaces the manifest."""
 
-from collections.abc import Collection, Iterator
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -47,57 +50,111 @@ def writing(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Ite
         ) from error
 
 
-class _Log:
-    """Records on their way into a table."""
+class Log:
+    """One of a cache's tables as a writer has it: the committed records, and then those that were added, by place.
 
-    def __init__(self) -> None:
-        self.records: list[Record] = []
-        self.tables: list[pa.Table] = []
+    Args:
+        schema: The table's columns.
+        length: How many records were committed before.
+        read: Gives those records. It is called only if one is needed.
+    """
 
-    def add(self, record: Record, schema: pa.Schema) -> None:
-        self.records.append(record)
-        if len(self.records) >= _PENDING:
-            self.pack(schema)
+    def __init__(self, schema: pa.Schema, length: int, read: Callable[[], pa.Table]) -> None:
+        self.schema = schema
+        self._read = cache(read)
+        self._chunks: list[pa.Table] = []
+        self._starts = [length]  # the place of each chunk, and then that of `_records`
+        self._records: list[Record] = []
+        self._saved = 0  # chunks
 
-    def pack(self, schema: pa.Schema) -> None:
-        if self.records:
-            self.tables.append(pa.Table.from_struct_array(pa.array(self.records, pa.struct(schema))))
-            self.records = []
+    @property
+    def has_changes(self) -> bool:
+        """Whether any record is not yet committed."""
+        return bool(self._records) or self._saved < len(self._chunks)
+
+    def add(self, record: Record) -> int:
+        """Append a record, and return its place."""
+        if len(self._records) >= _PENDING:
+            self._pack()
+        self._records.append(record)
+        return self._starts[-1] + len(self._records) - 1
+
+    def __getitem__(self, place: int) -> Record:
+        if place >= self._starts[-1]:
+            return dict.fromkeys(self.schema.names) | self._records[place - self._starts[-1]]
+        chunk = bisect_right(self._starts, place) - 1
+        table, start = (self._read(), 0) if chunk < 0 else (self._chunks[chunk], self._starts[chunk])
+        return table.slice(place - start, 1).to_pylist()[0]
+
+    def table(self) -> pa.Table:
+        """All records, also those that a later one has replaced."""
+        self._pack()
+        return tables.join([self._read(), *self._chunks], self.schema)
+
+    def take_changes(self) -> list[pa.Table]:
+        """The records that were added since the last call."""
+        self._pack()
+        changes = self._chunks[self._saved :]
+        self._saved = len(self._chunks)
+        return changes
+
+    def _pack(self) -> None:
+        if self._records:
+            self._chunks.append(pa.Table.from_struct_array(pa.array(self._records, pa.struct(self.schema))))
+            self._starts.append(self._starts[-1] + len(self._records))
+            self._records = []
 
 
 class CacheWriter:
+    """Adds planes and records to a locked cache. Its tables show each change at once, and readers after a commit."""
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
         self.manifest = manifest
         self.recipe = manifest.recipe
-        self._logs = {"index": _Log(), "files": _Log()}
-        self._schemas = {"index": index_schema(manifest.tags), "files": FILES}
         self._shard: shards.ShardWriter | None = None
         self._shard_number = 0
         self._tidy(manifest)
         self.staging = folder / folders.STAGING
         self.staging.mkdir(exist_ok=True)
-        self.before = Snapshot(folder)  #: the cache as it was at the last `checkpoint`
+        self.before = before = Snapshot(folder)  #: the cache as the writer found it
+        self.files = Log(FILES, len(before.files), lambda: before.files)  #: a file's last record counts
+        self._index = Log(index_schema(manifest.tags), manifest.rows, lambda: before.index)
+        self._places = array("q", range(manifest.rows))  # of each row's last record
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether any record is not yet committed."""
+        return self.files.has_changes or self._index.has_changes
 
     def add_tags(self, tags: Collection[str]) -> None:
+        """Give the index a text column for each of some DICOM keywords."""
         self.manifest.tags = list(dict.fromkeys([*self.manifest.tags, *tags]))
-        self._schemas["index"] = index_schema(self.manifest.tags)
+        self._index.schema = index_schema(self.manifest.tags)
+
+    def row(self, row: int) -> Record:
+        """A row's present index record."""
+        return self._index[self._places[row]]
+
+    def index(self) -> pa.Table:
+        """The present index."""
+        return tables.latest_rows(self._index.table(), self.manifest.rows)
 
     def new_row(self) -> int:
+        """Take the next row's number. Its record must follow."""
+        self._places.append(-1)
         self.manifest.rows += 1
         return self.manifest.rows - 1
 
     def put_row(self, record: Record) -> None:
         """Add the record of a new row, or replace that of an old one."""
-        self._logs["index"].add(record, self._schemas["index"])
+        self._places[record["row"]] = self._index.add(record)
 
-    def retire_row(self, record: Record) -> None:
-        """Keep a row's number, but serve its pixels no more."""
+    def retire_row(self, row: int) -> None:
+        """Mark a row as stale: it keeps its number, but has no pixels any more."""
+        record = self.row(row)
         if record["shard"] != NO_SHARD:
             self.put_row(record | {"shard": NO_SHARD, "slot": 0, "flags": [*record["flags"], "stale"]})
-
-    def put_file(self, record: Record) -> None:
-        self._logs["files"].add(record, FILES)
 
     def append_plane(self, plane: bytes) -> tuple[int, int]:
         """Write a plane, and return its shard and slot. A run never adds to an earlier run's shard."""
@@ -130,43 +187,38 @@ class CacheWriter:
         """Make all that was put so far durable and visible."""
         self._flush_shard()
         absorbed = []
-        for kind, log in self._logs.items():
-            log.pack(self._schemas[kind])
-            if not log.tables:
+        for kind, log in {"index": self._index, "files": self.files}.items():
+            if not (changes := log.take_changes()):
                 continue
             parts: list[Part] = getattr(self.manifest, kind)
             if parts and parts[-1].length < _SMALL_PART:
                 absorbed.append(last := parts.pop())
-                log.tables.insert(0, tables.read_part(self.folder / last.file, last, map_file(self.folder / last.file)))
-            table = tables.join(log.tables, self._schemas[kind])
+                changes.insert(0, tables.read_part(self.folder / last.file, last, map_file(self.folder / last.file)))
+            table = tables.join(changes, log.schema)
             parts.append(tables.write_part(self.folder, kind, tables.latest_files(table) if kind == "files" else table))
-            log.tables = []
             self.manifest.compact = False
         self._publish(absorbed)
 
-    def checkpoint(self) -> None:
-        """Commit, and let `before` show the result."""
-        self.commit()
-        self.before = Snapshot(self.folder)
+    def finish(self, forget: Collection[tuple[int, str]] = ()) -> int:
+        """The last commit, which leaves each table in one part, without the files in `forget`.
 
-    def compact(self, forget: Collection[tuple[int, str]] = ()) -> int:
-        """Commit, leaving each table in one part, without the files in `forget`.
-
-        Returns how many rows are flagged "uid-conflict", which only a look at the whole index can tell.
+        Returns how many rows it has flagged "uid-conflict", which only a look at the whole index can tell.
         """
-        self.checkpoint()
+        if self.manifest.compact and not self.has_changes and not forget:
+            if self.manifest != self.before.manifest:
+                self._publish([])
+            return 0
+        self._flush_shard()
         old = self.manifest.index + self.manifest.files
-        index, conflicts = _flag_uid_conflicts(self.before.columns())
+        index, conflicts = _flag_uid_conflicts(self.index())
         self.manifest.index = [tables.write_part(self.folder, "index", index)]
-        del index
-        files = self.before.files
+        files = tables.latest_files(self.files.table())
         if forget:
             keys = zip(files["source"].to_pylist(), files["path"].to_pylist(), strict=True)
             files = files.filter([key not in forget for key in keys])
         self.manifest.files = [tables.write_part(self.folder, "files", files)]
         self.manifest.compact = True
         self._publish(old)
-        self.before = Snapshot(self.folder)
         return conflicts
 
     def _publish(self, replaced: list[Part]) -> None:

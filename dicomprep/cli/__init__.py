@@ -6,7 +6,7 @@ import sys
 def main() -> None:
     """The program. For an ingest, another CPU loads the workers' libraries while this process loads its own."""
     if sys.argv[1:2] == ["ingest"]:
-        from dicomprep.pipeline.workers import forkserver
+        from dicomprep.pipeline import forkserver
 
         forkserver.start_ahead()
     from dicomprep.cli import program

@@ -7,7 +7,7 @@ from typer import Argument, Context, Exit, Option
 
 from dicomprep.cli import common
 from dicomprep.errors import DicomprepError
-from dicomprep.pipeline.workers.imports import quickly
+from dicomprep.pipeline.imports import quickly
 
 EXAMPLES = """\
   dicomprep ingest archive/ -o cache

@@ -2,7 +2,6 @@
 
 import tempfile
 import warnings
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +13,11 @@ from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
 from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, SettingError, Skip, cause
-from dicomprep.pipeline import finder
-from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
-from dicomprep.readers.header.dictionary import standard_vr
-from dicomprep.sources.access import Access
-from dicomprep.sources.items import Key
-from dicomprep.sources.opener import Opener
+from dicomprep.readers.dicom.header import standard_vr
+from dicomprep.sources.base import Access, Key
+from dicomprep.sources.listing import find_files
 
 #: The standard wants these, even if empty, and anonymisers remove them.
 _MAY_BE_EMPTY = (
@@ -104,15 +101,14 @@ def _source_images(cache: Cache, records: list[Record], options: dict[str, objec
     """The header of each file, in the order of the records."""
     wanted = {(record["source"], record["path"]): record for record in records}
     found = {}
-    with tempfile.TemporaryDirectory() as scratch, closing(Opener(Access(options))) as opener:
-        job = Job(cache.recipe, access=opener.access, staging=Path(scratch))
-        for item in finder.find(wanted, cache.sources, job):
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in find_files(wanted, cache.sources, Access(options, Path(scratch)), Limits()):
             try:
-                with blaming_the_file(), opener.stream(item) as stream:
-                    found[item.key] = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
+                with blaming_the_file(), file.open() as stream:
+                    found[file.key] = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
             except Skip as skip:
                 raise DicomprepError(
-                    f"A SEG needs its source images, but {item.path!r} can't be read: {skip}."
+                    f"A SEG needs its source images, but {file.path!r} can't be read: {skip}."
                 ) from skip
     for key, record in wanted.items():
         if key not in found or found[key].get("SOPInstanceUID") != record["sop_uid"]:

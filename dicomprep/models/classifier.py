@@ -25,7 +25,7 @@ from dicomprep.labels.targets import KINDS
 from dicomprep.models import checkpoints, inputs, pooling
 from dicomprep.models.architectures import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
 from dicomprep.models.hugging_face import TransformersNetwork, as_tensor
-from dicomprep.pipeline.selection import Selection, Words, words
+from dicomprep.pipeline.selection import Selection, Words, split_commas
 from dicomprep.recipe import Recipe, as_recipe, differences
 
 VERSION = 3
@@ -282,9 +282,9 @@ class Classifier(nn.Module):
 def _parse_modalities(given: Words | None, cache: Cache | None) -> list[str] | None:
     """The modalities that a model is for, or None if nothing tells."""
     if given is not None:
-        if not words(given):
+        if not split_commas(given):
             raise SettingError("modalities must name at least one, such as 'CR,DX'.")
-        return sorted({word.upper() for word in words(given)})
+        return sorted({word.upper() for word in split_commas(given)})
     found = set() if cache is None else set(inputs.modalities_of(cache, cache.rows)) - {inputs.SEGMENTATION}
     return sorted(found) if found - {inputs.UNKNOWN} else None
 

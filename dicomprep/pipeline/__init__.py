@@ -1,1 +1,1 @@
-"""An ingest run: what to read, what to record, and the report."""
+"""An ingest: the run, its file table, and the workers that convert files."""

@@ -1,28 +1,30 @@
 """`dp.ingest`: from sources to a cache."""
 
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dicomprep.cache.folder import inspect
+from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import writing
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.glossary import FAILURES
 from dicomprep.limits import Limits
-from dicomprep.pipeline.forecast import forecast
+from dicomprep.pipeline.cluster import DaskPool
+from dicomprep.pipeline.pool import LocalPool, Pool
 from dicomprep.pipeline.progress import Progress
-from dicomprep.pipeline.report import Report
-from dicomprep.pipeline.run import Run
+from dicomprep.pipeline.report import MOST_FAILURES, Failure, Report
+from dicomprep.pipeline.run import Run, warn_of_space
 from dicomprep.pipeline.selection import Selection, Where, Words, keywords
-from dicomprep.pipeline.workers.cluster import DaskPool
-from dicomprep.pipeline.workers.jobs import Job
-from dicomprep.pipeline.workers.pools import LocalPool
+from dicomprep.pipeline.tasks import Job
 from dicomprep.recipe import Recipe, as_recipe
-from dicomprep.sources.access import Access, is_remote
-from dicomprep.sources.picks import Sources, resolve
+from dicomprep.sources.base import Access, Location, is_url
+from dicomprep.sources.listing import Sources, list_files, number_roots, resolve
 from dicomprep.text import count, printable
 
 if TYPE_CHECKING:
@@ -78,31 +80,63 @@ def ingest(
         >>> print(dp.ingest("archive/", "cache/", "chest-xray", modality="CR,DX"))
     """
     started = time.monotonic()
-    selection = Selection.parse(formats, modality, where, localizers)
-    access = Access(dict(storage_options or {}))
-    job = Job(as_recipe(recipe, encoding), limits or Limits(), selection, (), access, mapped=True, renew=renew)
-    job = replace(job, keep_suspect=keep_suspect)
     folder = cache_folder(cache)
+    job = Job(
+        recipe=as_recipe(recipe, encoding),
+        limits=limits or Limits(),
+        selection=Selection.parse(formats, modality, where, localizers),
+        access=Access(dict(storage_options or {}), avoid=folder),
+        adopt=client is not None and not dry_run,
+        mapped=True,
+        renew=renew,
+        keep_suspect=keep_suspect,
+    )
     tags = keywords(tags)
     workers = None if workers is None else whole("workers", workers)
-    picks = resolve(sources, access, encoding)
+    locations = resolve(sources, job.access, encoding)
     report = Report(str(cache), dry_run)
     pool = LocalPool(workers) if client is None or dry_run else DaskPool(client)
     with closing(pool), closing(Progress(progress)) as bar:
         if dry_run:
             inspect(folder, job.recipe, overwrite)
-            forecast(picks, folder, job, pool, bar, report)
+            _forecast(locations, job, pool, bar, report)
+            warn_of_space(folder, report.bytes_out)
         else:
             # The pool closes before the writer too, so that no worker writes to a folder that is unlocked.
             with writing(folder, job.recipe, overwrite) as writer, closing(pool):
                 writer.add_tags(tags)
-                job = replace(job, tags=tuple(writer.manifest.tags), staging=writer.staging, adopt=client is not None)
-                Run(writer, job, pool, bar, report)(picks)
-                report.rows = writer.manifest.rows
+                job = replace(job, tags=tuple(writer.manifest.tags)).with_scratch(writer.staging)
+                Run(writer, job, pool, bar, report)(locations)
     report.seconds = time.monotonic() - started
     if strict:
         check_strict(report)
     return report
+
+
+def _forecast(locations: Sequence[Location], job: Job, pool: Pool, progress: Progress, report: Report) -> None:
+    """Fill in a report from headers alone. Copies and damaged pixels only show in decoding, so these are bounds."""
+    with tempfile.TemporaryDirectory() as scratch:
+        job = job.with_scratch(scratch)
+        listed = list_files(locations, job.access, number_roots(locations))
+        files = {f"{file.source.root.rstrip('/')}/{file.path}": file for file in listed}.values()
+        progress.start("Scanning", sum(file.weight for file in files))
+        for file, result in pool.survey(job, files, progress.draw):
+            file.release()
+            progress.advance(file.weight)
+            report.bytes_in += file.weight
+            if skip := result.skip:
+                report.skipped[skip.reason] += 1
+                if skip.reason in FAILURES and len(report.failures) < MOST_FAILURES:
+                    report.failures.append(Failure(file.path, skip.reason, skip.detail.partition("\n")[0]))
+            for record in result.records:
+                frames = record["frames"]
+                report.files += 1
+                report.images += frames
+                report.modalities[record.get("modality") or "unknown"] += frames
+                report.source_sizes[f"{record['source_height']} x {record['source_width']}"] += frames
+                report.flags.update(dict.fromkeys(record["flags"], frames))
+    report.rows = report.images
+    report.bytes_out = report.images * plane_bytes(job.recipe)
 
 
 def check_strict(report: Report) -> None:
@@ -115,6 +149,7 @@ def check_strict(report: Report) -> None:
 
 
 def cache_folder(cache: PathLike) -> Path:
-    if not str(cache) or is_remote(str(cache)):
+    """The absolute path of a cache that is to be written. Raises for a URL."""
+    if not str(cache) or is_url(str(cache)):
         raise SettingError(f"The cache must be a local or mounted folder, not {cache!r}.")
     return Path(cache).expanduser().absolute()

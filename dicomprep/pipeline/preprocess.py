@@ -2,25 +2,22 @@
 
 import io
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, Skip
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.limits import Limits
+from dicomprep.pipeline.convert import Converter
 from dicomprep.pipeline.selection import Selection, Words
-from dicomprep.pipeline.series.ranges import with_ranges
-from dicomprep.pipeline.workers.jobs import Job, Outcome
-from dicomprep.pipeline.workers.tasks import Tasks
+from dicomprep.pipeline.series import with_ranges
+from dicomprep.pipeline.tasks import Convert, Job, Survey
 from dicomprep.recipe import Recipe, as_recipe
-from dicomprep.sources import remote
-from dicomprep.sources.access import Access, is_remote
-from dicomprep.sources.items import Item
-from dicomprep.sources.listing import litter
+from dicomprep.sources.base import Access, SourceFile, is_url, litter
+from dicomprep.sources.listing import open_source
+from dicomprep.sources.local import Folder
 from dicomprep.text import printable
 
 File = PathLike | bytes
@@ -55,58 +52,58 @@ def preprocess(
     """
     selection = Selection.parse(formats) if formats else Job.selection
     job = Job(as_recipe(recipe), limits or Job.limits, selection, (), Access(dict(storage_options or {})))
-    files = [source] if isinstance(source, _ONE_FILE) or not isinstance(source, Iterable) else list(source)
-    if not files:
+    given = [source] if isinstance(source, _ONE_FILE) or not isinstance(source, Iterable) else list(source)
+    if not given:
         raise SettingError("preprocess needs at least one file.")
-    tasks = Tasks(job)
+    converter = Converter(job)
+    tasks = [Convert(_source_file(number, file, job.access)) for number, file in enumerate(given)]
+    if job.recipe.scope == "series":
+        tasks = _with_stack_ranges(tasks, converter, with_siblings=given[0] is source)
     planes = []
-    with closing(tasks.opener):
-        items = [_item(number, file, job.access) for number, file in enumerate(files)]
-        if job.recipe.scope == "series":
-            _range_stacks(items, tasks, with_siblings=files[0] is source)
-        for item in items:
-            try:
-                planes += tasks.planes(item)
-            except Skip as skip:
-                raise DicomprepError(
-                    printable(f"Can't preprocess {item.path}: {skip.detail.splitlines()[0]}.")
-                ) from skip
+    for task, result in zip(tasks, converter.convert(tasks), strict=True):
+        if result.skip:
+            problem = result.skip.detail.splitlines()[0]
+            raise DicomprepError(printable(f"Can't preprocess {task.file.path}: {problem}.")) from result.skip
+        planes += result.planes
     return planes[0][None] if len(planes) == 1 else np.stack(planes)
 
 
-def _item(number: int, file: object, access: Access) -> Item:
+def _source_file(number: int, file: object, access: Access) -> SourceFile:
+    """Each file gets a source of its own, so that one which is given twice has two keys."""
     if isinstance(file, bytes | bytearray | memoryview):
-        return Item(number, "the given bytes", len(file), data=bytes(file))
+        return SourceFile(Folder("", number, access), "the given bytes", size=len(file), data=bytes(file))
     if not isinstance(file, str | os.PathLike):
         raise SettingError(f"preprocess takes a path, a URL, bytes or a list of them, not {type(file).__name__}.")
-    url = access.admit(os.path.expanduser(file))
-    return Item(number, url, remote.size_of(url, access) if is_remote(url) else 0, url=url)
+    name = access.admit(os.path.expanduser(file))
+    if not is_url(name):
+        return SourceFile(Folder("", number, access), name, name)
+    (root, path), *others = open_source(name, number, access).resolve()
+    if others or not path:
+        raise SettingError(f"preprocess takes files, and {name} is a folder or a pattern. Use dp.ingest for those.")
+    return next(open_source(root, number, access).list(path))._replace(path=name)
 
 
-def _range_stacks(items: list[Item], tasks: Tasks, with_siblings: bool) -> None:
-    def measure(some: Iterable[Item]) -> Iterator[tuple[Item, Outcome]]:
-        for item in some:
-            try:
-                yield item, tasks.measure(item)
-            except Skip as skip:  # one of `items` is refused later, when it is rendered
-                yield item, Outcome(skip)
+def _with_stack_ranges(tasks: list[Convert], converter: Converter, with_siblings: bool) -> list[Convert]:
+    """A file that can't be measured is refused later, when it is converted."""
 
-    surveyed = [(item, _series_of(item, tasks)) for item in items]
+    def series_of(file: SourceFile) -> str | None:
+        records = converter.inspect(Survey(file)).records
+        return records[0].get("series_uid") if records else None
+
+    surveyed = [(task, series_of(task.file)) for task in tasks]
     if with_siblings and (uid := surveyed[0][1]):
-        surveyed += [(sibling, uid) for sibling in _files_beside(items[0]) if _series_of(sibling, tasks) == uid]
-    deque(with_ranges(surveyed, [], measure, tasks.job.recipe), maxlen=0)
+        surveyed += [(Convert(file), uid) for file in _files_beside(tasks[0].file) if series_of(file) == uid]
+    ranged = with_ranges(
+        surveyed, [], lambda some: ((one, converter.inspect(one)) for one in some), converter.job.recipe
+    )
+    by_key = {task.file.key: task for task in ranged}
+    return [by_key[task.file.key] for task in tasks]
 
 
-def _series_of(item: Item, tasks: Tasks) -> str | None:
-    with suppress(Skip):
-        return tasks.survey(item).records[0].get("series_uid")
-    return None
-
-
-def _files_beside(item: Item) -> Iterator[Item]:
-    if not item.url or is_remote(item.url):
+def _files_beside(file: SourceFile) -> Iterator[SourceFile]:
+    if not isinstance(file.source, Folder) or file.is_carried:
         return
-    folder, own_name = os.path.split(os.path.abspath(item.url))
+    folder, own_name = os.path.split(os.path.abspath(file.address))
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name != own_name and entry.is_file() and not litter(entry.name):
-            yield Item(0, entry.path, url=entry.path)
+            yield SourceFile(file.source, entry.path, entry.path)

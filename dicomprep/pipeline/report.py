@@ -1,15 +1,21 @@
 """What an ingest did, for people and for programs."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dicomprep.glossary import FAILURES, FLAGS, REASONS
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MOST_FAILURES = 10  #: that a report names
+
 
 class Failure(NamedTuple):
+    """A file that should have given planes, and why it didn't."""
+
     path: str
     reason: str
     detail: str
@@ -73,25 +79,17 @@ class Report:
         """Whether the sources hold any image that is in the cache now."""
         return bool(self.rows and (self.files or self.unchanged or self.skipped["duplicate"]))
 
-    def note_images(self, record: Mapping[str, Any], number: int = 1) -> None:
-        """Count the plane of an index record, or take it back with -1."""
-        self.images += number
-        self.modalities[record.get("modality") or "unknown"] += number
-        self.source_sizes[f"{record['source_height']} x {record['source_width']}"] += number
-        self.in_colour += number * (record.get("window_rule") == "colour")
-        for flag in record["flags"]:
-            self.flags[flag] += number
+    def count_planes(self, index: "pa.Table") -> None:
+        """Count the planes of some index records."""
+        import pyarrow.compute as pc
 
-    def note_skip(self, path: str, reason: str, detail: str) -> None:
-        """Count a skipped file."""
-        self.skipped[reason] += 1
-        if reason in FAILURES and len(self.failures) < 10:
-            self.failures.append(Failure(path, reason, detail.partition("\n")[0]))
+        from dicomprep.cache.summary import source_sizes, tally
 
-    def drop_zeros(self) -> None:
-        """Remove the counts that are 0."""
-        for name in ("skipped", "flags", "modalities", "source_sizes"):
-            setattr(self, name, +getattr(self, name))
+        self.images += len(index)
+        self.modalities.update(tally(index["modality"]))
+        self.source_sizes.update(source_sizes(index))
+        self.flags.update(tally(pc.list_flatten(index["flags"])))
+        self.in_colour += tally(index["window_rule"]).get("colour", 0)
 
     def to_dict(self) -> dict[str, object]:
         """The report as JSON can hold it."""

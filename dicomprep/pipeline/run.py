@@ -1,36 +1,40 @@
 """One ingest, from the listing to the last commit."""
 
+import shutil
+import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from importlib import import_module
 from itertools import islice
+from pathlib import Path
+from typing import TypeVar
 
 from dicomprep.cache import tables
+from dicomprep.cache.records import Record
+from dicomprep.cache.schema import NO_SHARD
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import CacheWriter
-from dicomprep.pipeline import duplicates, finder
-from dicomprep.pipeline.committing import Committer
+from dicomprep.pipeline import moves
+from dicomprep.pipeline.file_table import FileTable
+from dicomprep.pipeline.pool import Pool
 from dicomprep.pipeline.progress import Progress
-from dicomprep.pipeline.recorder import Recorder
 from dicomprep.pipeline.report import Report
-from dicomprep.pipeline.series import survey
-from dicomprep.pipeline.series.notes import SurveyNotes
-from dicomprep.pipeline.workers.jobs import Job, Outcome
-from dicomprep.pipeline.workers.pools import Pool
+from dicomprep.pipeline.series import Surveyed, SurveyNotes, with_ranges
+from dicomprep.pipeline.tasks import Convert, Job, Result, Survey, Task, Unpack
 from dicomprep.sources.archives import Unpacker
-from dicomprep.sources.items import Item, Key
-from dicomprep.sources.listing import Lister
-from dicomprep.sources.members import UNSOUND
-from dicomprep.sources.picks import Pick
-from dicomprep.text import count, printable
+from dicomprep.sources.base import Key, Location, SourceFile
+from dicomprep.sources.listing import find_files, list_files, number_roots
+from dicomprep.text import byte_size, count, printable
 
+T = TypeVar("T", bound=Task)
+FIRST_COMMIT = 1.0
+COMMIT_EVERY = 10.0  # seconds; the gap doubles from one to the other
 _MANY = 256  # new files, from which the pool warms up while the listing goes on
 
 
 class Run:
-    """Lists the sources, has the workers read what is new, and records what comes of it."""
+    """Lists the sources, has the workers read what is new, enters the results, and commits them now and then."""
 
     def __init__(self, writer: CacheWriter, job: Job, pool: Pool, progress: Progress, report: Report) -> None:
         self._writer = writer
@@ -38,168 +42,192 @@ class Run:
         self._pool = pool
         self._progress = progress
         self._report = report
-        self._recorder = Recorder(writer, job, report)
-        self._committer = Committer(writer)
-        elsewhere = self._unpack_on_a_worker if job.adopt else None
-        self._unpacker = Unpacker(job.limits, job.access, job.staging, self._is_wanted, elsewhere)
+        self._table = FileTable(writer, job)
+        self._unpacker = Unpacker(job.limits, self._is_wanted, self._unpack_on_a_worker if job.adopt else None)
         self._notes = SurveyNotes(writer.folder)
-        self._seen: set[Key] = set()
         self._faster_decodes: Counter[str | None] = Counter()
+        self._planes = 0  # that the workers have made
+        self._is_whole = True  # no file is half entered, and no commit half made
+        self._has_warned = False
+        self._gap = FIRST_COMMIT
+        self._commit_at = time.monotonic() + self._gap
 
-    def __call__(self, picks: Sequence[Pick]) -> None:
+    def __call__(self, locations: Sequence[Location]) -> None:
         try:
-            self._ingest(picks)
+            self._ingest(locations)
         except KeyboardInterrupt:
-            self._committer.save_what_is_whole()
+            if self._is_whole:
+                self._writer.commit()
             self._notes.save()
             raise
         finally:
-            self._recorder.staged.move_to(None)
+            self._table.staging.move_to(None)
 
-    def _ingest(self, picks: Sequence[Pick]) -> None:
-        writer = self._writer
-        ledger = self._recorder.ledger
-        sources = writer.manifest.sources
-        sources[:] = map(self._job.access.admit, sources)
-        numbers = finder.number_sources(list(dict.fromkeys(pick.root for pick in picks)), sources, ledger, self._job)
-        lister = Lister(self._job.access, avoid=writer.folder)
-        listed = (item for pick in picks for item in lister.list(numbers[pick.root], pick))
-        wanted = filter(self._is_wanted, finder.under_known_keys(listed, sources, ledger))
+    def _ingest(self, locations: Sequence[Location]) -> None:
+        table = self._table
+        roots = self._writer.manifest.sources
+        roots[:] = map(self._job.access.admit, roots)
+        numbers = moves.number_sources(list(number_roots(locations)), roots, table, self._job)
+        pending = self._list(locations, numbers)
+        self._progress.start("Reading", sum(file.weight for file in pending))
+        for files in self._unpacker.rounds(pending.popleft() for _ in range(len(pending))):
+            self._convert(map(table.task, files))
+
+        untagged = self._convert_again(table.unlisted_without_tags()) if self._job.tags else set()
+        forgotten = table.vanished_failures({numbers[root] for root, path in locations if not path})
+        forgotten |= self._convert_again(table.orphans())
+        self._is_whole = False
+        conflicts = self._writer.finish(forgotten)
+        self._notes.discard()
+        table.fill_in(self._report, forgotten)
+        self._report.flags["uid-conflict"] = conflicts
+        self._report.flags = +self._report.flags
+        self._advise(untagged)
+
+    def _list(self, locations: Sequence[Location], numbers: dict[str, int]) -> deque[SourceFile]:
+        """The files that need reading."""
+        listed = list_files(locations, self._job.access, numbers)
+        known = moves.under_known_keys(listed, self._writer.manifest.sources, self._table, self._job)
+        wanted = filter(self._is_wanted, known)
         pending = deque(islice(wanted, _MANY))
         if len(pending) == _MANY:
             self._pool.warm_up()
         pending.extend(wanted)
-        images = sum(item.skip is None and not item.cached for item in pending)
-        self._committer.expect(images * plane_bytes(self._job.recipe))
-        self._progress.start("Reading", sum(item.weight for item in pending))
-        for members in self._unpacker.rounds(pending.popleft() for _ in range(len(pending))):
-            self._convert(members)
+        images = sum(file.skip is None and file.key not in self._table for file in pending)
+        self._expect(images * plane_bytes(self._job.recipe))
+        return pending
 
-        walked = {numbers[pick.root] for pick in picks if not pick.path}
-        vanished = {key for key in ledger.failures - self._seen if key[0] in walked}
-        forget = {key for key in vanished if not (ledger.record(key) or {})["rows"]}
-        outdated = set(ledger.outdated()) - self._recorder.renewed
-        untagged = self._add_tags(ledger.untagged() - self._seen) if self._job.tags else set()
-        self._seen.clear()
-        forget |= self._revive_duplicates()
-        with self._committer:
-            if forget or self._recorder.recorded or not writer.manifest.compact:
-                self._report.flags["uid-conflict"] = writer.compact(forget)
-            elif writer.manifest != writer.before.manifest:
-                writer.commit()
-        self._notes.discard()
-        self._advise(len(outdated))
-        if untagged:
-            warnings.warn(
-                printable(f"The new tags are unknown for {count(len(untagged), 'cached file')} that can't be found, ")
-                + printable(f"such as {min(untagged)[1]}. Their rows have nulls, which no filter takes for an answer."),
-                stacklevel=2,
-            )
-
-    def _add_tags(self, files: set[Key]) -> set[Key]:
-        """Read cached files for new tags, though this run didn't list them. Returns those that are gone."""
-        found = set()
-
-        def noted() -> Iterator[Item]:
-            for item in finder.find(files, self._writer.manifest.sources, self._job):
-                found.add(item.key)
-                yield item
-
-        if files:
-            self._convert(noted())
-        return files - found
-
-    def _is_wanted(self, item: Item) -> bool:
-        if item.key in self._seen:
-            return False
-        self._seen.add(item.key)
-        if self._recorder.ledger.is_done(item):
-            if not item.missing:
-                self._recorder.count_known(self._recorder.ledger.reason(item.key))
-            return False
-        if not self._progress.total:
+    def _is_wanted(self, file: SourceFile) -> bool:
+        is_wanted = self._table.admit(file)
+        if is_wanted and not self._progress.total:
             self._progress.advance(0)
-        return True
+        return is_wanted
 
-    def _map(self, task: str, items: Iterable[Item]) -> Iterator[tuple[Item, Outcome]]:
-        return self._pool.map(self._job, task, items, self._idle)
+    def _map(self, tasks: Iterable[T]) -> Iterator[tuple[T, Result]]:
+        return self._pool.map(self._job, tasks, self._idle)
 
-    def _unpack_on_a_worker(self, archive: Item) -> list[Item]:
-        ((_, outcome),) = self._map("unpack", [archive])
-        if outcome.skip:
-            raise outcome.skip
-        return outcome.members
+    def _unpack_on_a_worker(self, archive: SourceFile) -> list[SourceFile]:
+        ((_, result),) = self._map([Unpack(archive)])
+        if result.skip:
+            raise result.skip
+        return result.members
 
-    def _convert(self, items: Iterable[Item]) -> None:
+    def _convert(self, tasks: Iterable[Convert]) -> None:
         if self._job.recipe.scope == "series":
-            items = self._with_stack_ranges(items)
-        for item, outcome in self._map("convert", items):
-            self._record(item, outcome)
+            tasks = self._with_stack_ranges(tasks)
+        for task, result in self._map(tasks):
+            self._enter(task.file, result)
 
-    def _record(self, item: Item, outcome: Outcome) -> None:
-        if self._unpacker.sets_aside(item, outcome.skip):
+    def _convert_again(self, keys: set[Key]) -> set[Key]:
+        """Read some files of the cache, whether or not this run has listed them. Returns those that are gone."""
+        missing = set(keys)
+        if keys:
+            self._convert(self._find(missing))
+        return missing
+
+    def _find(self, missing: set[Key]) -> Iterator[Convert]:
+        """A task for each of some files of the cache that is still there. It is taken out of `missing`."""
+        for file in find_files(missing, self._writer.manifest.sources, self._job.access, self._job.limits):
+            missing.discard(file.key)
+            yield self._table.task(file, again=True)
+
+    def _enter(self, file: SourceFile, result: Result) -> None:
+        if self._unpacker.sets_aside(file, result.skip):
             return
-        with self._committer:
-            if outcome.skip and outcome.skip.detail.startswith(UNSOUND) and not item.weight:
-                self._recorder.withdraw_members(item)
-            self._recorder.record(item, outcome)
-        item.release()
-        self._report.bytes_in += item.weight
-        self._faster_decodes[outcome.faster_decode] += 1
-        self._advance(item)
+        self._is_whole = False
+        self._table.enter(file, result)
+        self._is_whole = True
+        file.release()
+        self._report.bytes_in += file.weight
+        self._planes += len(result.records)
+        self._faster_decodes[result.faster_decode] += 1
+        self._advance(file)
 
-    def _advance(self, item: Item) -> None:
-        self._progress.advance(item.weight)
-        self._tick()
+    # Under scope="series"
+
+    def _with_stack_ranges(self, tasks: Iterable[Convert]) -> Iterator[Convert]:
+        """New slices move their stack's range, so its cached slices are rendered again, and first."""
+        self._progress.start("Grouping", self._progress.total)
+        surveyed = self._survey(tasks)
+        lost: list[Record] = []
+        if uids := {uid for _, uid in surveyed if uid}:
+            cached = self._table.rows_of_series(uids)
+            siblings = {(record["source"], record["path"]) for record in cached}
+            siblings -= {task.file.key for task, _ in surveyed}
+            found = self._survey(self._find(set(siblings)))
+            gone = siblings - {task.file.key for task, _ in found}
+            lost = [
+                record
+                for record in cached
+                if (record["source"], record["path"]) in gone and record["shard"] != NO_SHARD
+            ]
+            surveyed = found + surveyed
+        self._progress.start("Reading", sum(task.file.weight for task, _ in surveyed))
+        return with_ranges(surveyed, lost, self._map, self._job.recipe)
+
+    def _survey(self, tasks: Iterable[Convert]) -> list[Surveyed]:
+        """The tasks that need carrying out, in their order, each with its series. The other files are entered."""
+        surveyed: dict[Key, Surveyed] = {}
+
+        def keep(task: Convert | Survey, uid: str | None) -> None:
+            file = task.file if task.file.data is None else task.file.spooled(task.file.data)
+            surveyed[file.key] = Convert(file, task.history._replace(is_current=False)), uid
+            self._advance(file)
+
+        def unknown() -> Iterator[Survey]:
+            for task in tasks:
+                if task.file in self._notes:
+                    keep(task, self._notes[task.file])
+                else:
+                    surveyed[task.file.key] = task, None  # holds its place
+                    yield Survey(task.file, task.history)
+
+        for task, result in self._map(unknown()):
+            if result.unchanged or (result.skip and not task.file.skip):
+                del surveyed[task.file.key]
+                self._enter(task.file, result)
+            elif result.records:
+                uid = result.records[0].get("series_uid")
+                self._notes.add(task.file, uid)
+                keep(task, uid)
+            else:
+                keep(task, None)
+        return list(surveyed.values())
+
+    # Progress and commits
+
+    def _advance(self, file: SourceFile) -> None:
+        self._progress.advance(file.weight)
+        self._commit_if_due()
 
     def _idle(self) -> None:
         tables.warm_up()  # the first wait is for the workers to start
         import_module("pyarrow.compute")  # which the last commit would otherwise load while they all wait
         self._progress.draw()
-        self._tick()
+        self._commit_if_due()
 
-    def _tick(self) -> None:
-        if self._committer.is_due:
-            self._notes.save()
-            self._committer.commit(self._recorder.recorded)
-            if done := self._progress.done:
-                self._committer.expect(self._report.bytes_out * (self._progress.total - done) // done)
+    def _commit_if_due(self) -> None:
+        """Commit soon after the start, and then less often."""
+        if time.monotonic() < self._commit_at:
+            return
+        self._notes.save()
+        if self._writer.has_changes:
+            self._is_whole = False
+            self._writer.commit()
+            self._is_whole = True
+            self._gap = min(2 * self._gap, COMMIT_EVERY)
+            self._commit_at = time.monotonic() + self._gap
+        else:
+            self._commit_at = time.monotonic() + FIRST_COMMIT
+        if done := self._progress.done:
+            self._expect(self._planes * plane_bytes(self._job.recipe) * (self._progress.total - done) // done)
 
-    def _reopen(self) -> None:
-        with self._committer:
-            self._recorder.reopen()
+    def _expect(self, size: int) -> None:
+        """Warn, once in a run, if `size` more bytes won't fit."""
+        self._has_warned = self._has_warned or warn_of_space(self._writer.folder, size)
 
-    def _with_stack_ranges(self, items: Iterable[Item]) -> Iterator[Item]:
-        """New slices move their stack's range, so its cached slices are rendered again, and first."""
-        from dicomprep.pipeline.series.ranges import with_ranges  # only now, since it loads numba
-
-        self._progress.start("Grouping", self._progress.total)
-        surveyor = survey.Surveyor(self._job, self._notes, partial(self._map, "survey"), self._record, self._advance)
-        surveyed = surveyor.survey(items)
-        lost = []
-        if any(uid for _, uid in surveyed):
-            self._reopen()
-            siblings = survey.cached_siblings(surveyed, self._writer.before)
-            found = surveyor.survey(finder.find(siblings, self._writer.manifest.sources, self._job))
-            lost = survey.records_of(siblings - {item.key for item, _ in found}, self._writer.before)
-            self._report.unchanged = max(self._report.unchanged - len(found), 0)  # they are counted again
-            surveyed = found + surveyed
-        self._progress.start("Reading", sum(item.weight for item, _ in surveyed))
-        return with_ranges(surveyed, lost, partial(self._map, "measure"), self._job.recipe)
-
-    def _revive_duplicates(self) -> set[Key]:
-        """Read the copies again whose original has changed. Returns those that are no longer there."""
-        if self._report.changed:
-            self._reopen()
-        if not (orphans := duplicates.orphans(self._recorder)):
-            return orphans
-        self._reopen()
-        self._report.skipped["duplicate"] -= min(len(orphans), self._report.skipped["duplicate"])
-        return duplicates.revive(orphans, self._writer.manifest.sources, self._job, self._convert)
-
-    def _advise(self, outdated: int) -> None:
+    def _advise(self, untagged: set[Key]) -> None:
         report = self._report
-        report.drop_zeros()
         helped = self._faster_decodes["fast"] + self._faster_decodes["faster"]
         if 4 * helped >= report.files > 0:
             setting = "faster" if self._faster_decodes["faster"] else "fast"
@@ -207,12 +235,12 @@ class Run:
                 f"--decode {setting} would speed up {count(helped, 'file')} in JPEG 2000 several "
                 "times over, at a small cost in accuracy."
             )
-        if outdated:
+        if outdated := self._table.count_outdated():
             report.advice.append(
                 f"An earlier release read {count(outdated, 'file')} of this cache. `dicomprep verify` says which rows "
                 "would now come out differently, and this command with --renew reads them again."
             )
-        if reused := self._recorder.reused:
+        if reused := self._table.reused:
             warnings.warn(
                 printable(
                     f"Another patient is now in {count(len(reused), 'file')} of this cache, such as {reused[0]}. "
@@ -220,3 +248,21 @@ class Run:
                 ),
                 stacklevel=2,
             )
+        if untagged:
+            warnings.warn(
+                printable(f"The new tags are unknown for {count(len(untagged), 'cached file')} that can't be found, ")
+                + printable(f"such as {min(untagged)[1]}. Their rows have nulls, which no filter takes for an answer."),
+                stacklevel=2,
+            )
+
+
+def warn_of_space(folder: Path, needed: int) -> bool:
+    """Warn if `needed` more bytes won't fit in `folder`, which need not exist yet. Returns whether it did."""
+    free = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+    if needed > free:
+        warnings.warn(
+            f"The disk of {folder} looks too small: the cache needs about {byte_size(needed)} more, and "
+            f"{byte_size(free)} is free. Make room, or choose a smaller size or another disk.",
+            stacklevel=2,
+        )
+    return needed > free

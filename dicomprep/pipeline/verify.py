@@ -1,7 +1,7 @@
 """`dp.verify`: checking a cache against its checksums."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
@@ -15,10 +15,9 @@ from dicomprep.cache.writer import writing
 from dicomprep.disk import PathLike
 from dicomprep.limits import Limits
 from dicomprep.pipeline.ingest import cache_folder
-from dicomprep.pipeline.outdated import compare_with_sources
-from dicomprep.pipeline.repair import repair_shards
-from dicomprep.pipeline.workers.jobs import Job
-from dicomprep.sources.access import Access
+from dicomprep.pipeline.reread import compare_with_sources, repair_shards
+from dicomprep.pipeline.tasks import Job
+from dicomprep.sources.base import Access
 from dicomprep.text import count, printable
 
 
@@ -114,7 +113,7 @@ def _check_and_repair(folder: Path, job: Job) -> Verdict:
         verdict, broken = _check(writer.before)
         if not broken:
             return verdict
-        lost = repair_shards(writer, replace(job, staging=writer.staging), verdict.damaged, broken)
+        lost = repair_shards(writer, job.with_scratch(writer.staging), verdict.damaged, broken)
     problems = ["These rows' sources are gone or changed, so they are stale until an ingest finds them."]
     return Verdict(verdict.rows, problems * bool(lost), sorted(lost), sorted(set(verdict.damaged) - lost))
 

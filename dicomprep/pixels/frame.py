@@ -1,7 +1,7 @@
 """A decoded frame, with all that its file says about showing it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -38,6 +38,16 @@ class Frame:
     reduction: int = 1
     shift: float = 0.0
     full_shape: tuple[int, int] | None = None
+    #: The render steps of the frames that differ from this one only in their pixels. `dataclasses.replace` drops it.
+    shared_steps: dict[Any, Any] | None = field(default=None, init=False, repr=False, compare=False)
+
+    def with_words(self, words: np.ndarray) -> "Frame":
+        """A frame like this one with other pixels. Such frames share their render steps, where those are settled."""
+        if self.shared_steps is None:
+            self.shared_steps = {}
+        frame = object.__new__(Frame)
+        frame.__dict__ = self.__dict__ | {"words": words}
+        return frame
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -31,6 +31,7 @@ class Steps(NamedTuple):
     shape: tuple[int, int]  #: the plane's
     dtype: str
     turn: Turn | None
+    columns: dict[str, object]  #: of the index, which say how the plane was made
 
     def apply(self, words: np.ndarray, out: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The plane, which is `out` if that is given; and its picture, which is neither turned nor padded."""
@@ -73,6 +74,9 @@ def prepare(
 
     `contents` are those of its file. Without them, the frame is trimmed and flipped by itself.
     """
+    shared = frame.shared_steps
+    if shared and (settled := shared.get(frame.words.shape)) and settled[0] == recipe:
+        return kernels.kernel_input(frame)[0], settled[1]
     choice = choose_tone(frame, recipe, stack_range)
     words, coding, curve = source = _kernel_source(frame, choice.tone)
     height, width = frame.shape
@@ -84,10 +88,14 @@ def prepare(
     geometry = place_frame(frame, box, turn, recipe)
     scaled = geometry.scaled
     arguments = coding, curve, *_weights(frame, geometry[:4], scaled, recipe.filter)
-    return words, Steps(arguments, geometry, choice, scaled, recipe.shape, recipe.dtype, turn if any(turn) else None)
+    columns = geometry.columns() | choice.columns()
+    steps = Steps(arguments, geometry, choice, scaled, recipe.shape, recipe.dtype, turn if any(turn) else None, columns)
+    if shared is not None and frame.is_narrow and _is_settled(frame, recipe):
+        shared[frame.words.shape] = recipe, steps
+    return words, steps
 
 
-def is_settled(frame: Frame, recipe: Recipe) -> bool:
+def _is_settled(frame: Frame, recipe: Recipe) -> bool:
     """Whether the steps of a frame follow from its header alone."""
     return not goes_by_content(recipe) and fixed_tone(frame, recipe) is not None
 

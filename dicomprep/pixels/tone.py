@@ -17,6 +17,14 @@ class Choice(NamedTuple):
     rule: str  # what the index records as `window_rule`
     flags: tuple[str, ...] = ()
 
+    def columns(self) -> dict[str, object]:
+        """The index columns that describe the tone."""
+        voi = self.tone.voi
+        ends = (
+            {"window_low": voi.low, "window_high": voi.high} if isinstance(voi, Ramp) and self.rule != "colour" else {}
+        )
+        return {"window_rule": self.rule, "inverted": self.tone.invert, **ends}
+
 
 def fixed_tone(frame: Frame, recipe: Recipe) -> Choice | None:
     """The tone where the recipe and the header settle it, and None where it depends on the pixels."""

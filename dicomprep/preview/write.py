@@ -14,14 +14,14 @@ from dicomprep.disk import PathLike, output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.labels.selection import Annotations
 from dicomprep.pipeline.selection import Selection, Words
-from dicomprep.pipeline.workers.jobs import Job
+from dicomprep.pipeline.tasks import Job
 from dicomprep.preview.choose import choose_rows
 from dicomprep.preview.compare import compare
 from dicomprep.preview.overlay import Overlay
 from dicomprep.preview.page import cache_page, comparison_page
 from dicomprep.preview.pictures import Display, Tile, Window, contact_sheet
 from dicomprep.recipe import Recipe
-from dicomprep.sources.access import Access
+from dicomprep.sources.base import Access
 
 
 def write_preview(

@@ -2,9 +2,7 @@
 
 import io
 import mmap
-import os
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -30,15 +28,6 @@ class Digest(NamedTuple):
         return None if self.pixels_start is None else slice(self.pixels_start, self.pixels_end)
 
 
-def digest_apart(data: bytes | mmap.mmap | memoryview, start: int, stop: int) -> Digest:
-    """Hash the pixels between `start` and `stop` on their own, and let their hash seed that of the rest."""
-    view = memoryview(data)
-    part = xxhash.xxh3_64_intdigest(view[start:stop])
-    state = xxhash.xxh3_64(view[:start], part)
-    state.update(view[stop:])
-    return Digest(state.intdigest(), start, stop, part)
-
-
 class Blob:
     """A seekable stream and, where it is small, all of its bytes.
 
@@ -47,7 +36,7 @@ class Blob:
     """
 
     def __init__(self, stream: IO[bytes], size: int | None, path: str | None = None, mapped: bool = False) -> None:
-        self.close: Callable[[], None] = stream.close  #: what the end of a `with` block does
+        self._file = stream
         self.data: bytes | mmap.mmap | None = None
         if mapped and size is not None and WORTH_MAPPING <= size <= IN_MEMORY:
             with suppress(OSError, ValueError):  # not every file system can
@@ -61,19 +50,11 @@ class Blob:
         self.size = size
         self.path = path
 
-    @classmethod
-    def of(cls, data: bytes | mmap.mmap) -> "Blob":
-        """Bytes that are at hand. It has no `stream` over them."""
-        blob = cls(io.BytesIO(), None)
-        blob.data = data
-        blob.size = len(data)
-        return blob
-
     def __enter__(self) -> "Blob":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._file.close()
 
     def peek(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes."""
@@ -98,9 +79,13 @@ class Blob:
             raise Skip("truncated", f"the file is truncated: it has {self.size:,} of at least {end:,} bytes")
 
     def digest(self, pixels: slice | None = None) -> Digest:
-        """Hash all the bytes. With `pixels`, as `digest_apart` does."""
+        """Hash all the bytes. A span of `pixels` is hashed on its own, and its hash seeds that of the rest."""
         if pixels is not None and self.data is not None:
-            return digest_apart(self.data, pixels.start, pixels.stop)
+            view = memoryview(self.data)
+            of_pixels = xxhash.xxh3_64_intdigest(view[pixels])
+            state = xxhash.xxh3_64(view[: pixels.start], of_pixels)
+            state.update(view[pixels.stop :])
+            return Digest(state.intdigest(), pixels.start, pixels.stop, of_pixels)
         if self.data is not None:
             return Digest(xxhash.xxh3_64_intdigest(self.data))
         state = xxhash.xxh3_64()
@@ -115,7 +100,7 @@ class Blob:
             self.stream.read(_CHUNK)
 
 
-class Derived(io.RawIOBase):
+class DerivedStream(io.RawIOBase):
     """A seekable stream computed from the bytes of another."""
 
     position = 0
@@ -132,11 +117,15 @@ class Derived(io.RawIOBase):
         return self.position
 
 
-class _Span(Derived):
+class _Span(DerivedStream):
     def __init__(self, stream: IO[bytes], start: int, size: int) -> None:
         self.stream = stream
         self.start = start
         self.size = size
+
+    def close(self) -> None:
+        self.stream.close()
+        super().close()
 
     def readall(self) -> bytes:
         return self._take(self.size)
@@ -153,7 +142,7 @@ class _Span(Derived):
         return data
 
 
-class _Inflated(Derived):
+class _Inflated(DerivedStream):
     """Only what is read gets inflated, so a bomb behind the pixels costs nothing. Going back starts over."""
 
     def __init__(self, blob: Blob, start: int, window_bits: int) -> None:
@@ -191,19 +180,8 @@ class _Inflated(Derived):
         return b""
 
 
-def of_file(path: str, mapped: bool, named: bool) -> Blob:
-    """A local file. Only if it is `named` may a reader look for files beside it."""
-    file = io.FileIO(path)
-    try:
-        size = os.fstat(file.fileno()).st_size
-        return Blob(io.BufferedReader(file) if size > IN_MEMORY else file, size, path if named else None, mapped)
-    except BaseException:
-        file.close()
-        raise
-
-
 def span(stream: IO[bytes], start: int, size: int) -> IO[bytes]:
-    """Part of a stream, as a stream."""
+    """Part of a stream, as a stream. Closing it closes the whole."""
     return io.BufferedReader(_Span(stream, start, size))
 
 

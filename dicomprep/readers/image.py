@@ -8,8 +8,13 @@ from dicomprep.pixels.frame import Frame
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Turn
 
-#: Begins a repair that says why pixels may be wrong.
-SUSPECT = "the pixels may be damaged"
+
+class Doubt(str):
+    """A note among a file's `repairs` that says why its pixels may be wrong."""
+
+    @classmethod
+    def because(cls, sign: str) -> "Doubt":
+        return cls(f"the pixels may be damaged: {sign}")
 
 
 class Image(ABC):
@@ -20,8 +25,6 @@ class Image(ABC):
     repairs: Set[str] = frozenset()
     #: The value of `decode` that would have cut the work on the last frame, if any.
     faster_decode: str | None = None
-    #: Where the file holds the very words of its only frame, if it does.
-    words_at: slice | None = None
 
     @abstractmethod
     def frame(self, index: int, recipe: Recipe) -> Frame:
@@ -30,6 +33,10 @@ class Image(ABC):
     @abstractmethod
     def describe(self, index: int) -> Record:
         """One frame's index columns, with `flags`. They are complete once the frame has been decoded."""
+
+    def pixel_span(self) -> slice | None:
+        """Where the file holds the words of its only frame just as they are decoded, if that hash can serve twice."""
+        return None
 
     def is_localizer(self) -> bool:
         """Whether it is a scout image."""
@@ -49,6 +56,6 @@ def note_repairs(record: Record, repairs: Set[str]) -> Record:
     if repairs:
         record["flags"].append("repaired")
         record["repairs"] = "; ".join(sorted(repairs))
-    if any(repair.startswith(SUSPECT) for repair in repairs):
+    if any(isinstance(repair, Doubt) for repair in repairs):
         record["flags"].append("suspect")
     return record

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob, inflate
-from dicomprep.readers.dicom import DicomImage
+from dicomprep.readers.dicom.image import DicomImage
 from dicomprep.readers.image import Image
 from dicomprep.readers.sniff import ARCHIVES, HEAD, PICTURES, sniff
 

@@ -1,1 +1,1 @@
-"""Where input files come from: listing, archives and remote stores."""
+"""Where input files come from: folders, remote stores and archives, behind one interface."""

@@ -9,8 +9,8 @@ from dicomprep.errors import DicomprepError, Skip, cause
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import Blob
-from dicomprep.readers.header.elements import Header
-from dicomprep.readers.header.parse import parse
+from dicomprep.readers.dicom.header import Header
+from dicomprep.readers.dicom.parse import parse
 from dicomprep.readers.sniff import HEAD, sniff
 
 

@@ -1,98 +1,166 @@
-"""The files under a source, in an order that depends on nothing but their names."""
+"""From what the user names to the files under it: folders, files, globs, URLs, lists of paths and DICOMDIRs."""
 
+import glob
 import os
-import stat
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from dicomprep.errors import Skip, cause
-from dicomprep.sources import remote
-from dicomprep.sources.access import Access, is_remote
-from dicomprep.sources.items import Item
-from dicomprep.sources.picks import Pick
+from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.limits import Limits
+from dicomprep.readers.sniff import HEAD, sniff
+from dicomprep.sources.archives import Unpacker
+from dicomprep.sources.base import Access, Key, Location, Source, SourceFile, is_url, listing_order, split_host
+from dicomprep.sources.local import Folder
+from dicomprep.sources.remote import RemoteStore
+from dicomprep.text import read_text
 
-_LITTER = {".ds_store", "thumbs.db", "ehthumbs.db", "desktop.ini", "autorun.inf", "icon\r"}
-_LITTER_FOLDERS = (
-    "__MACOSX/",
-    "$RECYCLE.BIN/",
-    "System Volume Information/",
-    ".Trashes/",
-    ".Spotlight-V100/",
-)
-
-
-def shown(path: str) -> str:
-    """A path as the index can hold it: bytes that aren't UTF-8 are spelled as escapes."""
-    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+Sources = PathLike | Iterable[PathLike]
+#: The kinds of source that have a URL scheme of their own. fsspec gets all other URLs.
+SCHEMES: dict[str, type[Source]] = {}
+_DICOMDIR_CLASS = b"1.2.840.10008.1.3.10"
+_LIST_SUFFIXES = (".txt", ".lst", ".list")
 
 
-def litter(path: str) -> Skip | None:
-    """The skip for what macOS and Windows leave behind, deleted files included."""
-    name = path.rpartition("/")[2]
-    if name.lower() in _LITTER or name.startswith("._") or name.endswith(":Zone.Identifier"):
-        return Skip("litter", "a macOS or Windows housekeeping file")
-    for folder in _LITTER_FOLDERS:
-        if folder in path:
-            return Skip("litter", f"it lies in {folder}")
-    return None
+def open_source(root: str, number: int, access: Access) -> Source:
+    """The source at a folder or URL."""
+    kind = SCHEMES.get(root.partition("://")[0], RemoteStore) if is_url(root) else Folder
+    return kind(root, number, access)
 
 
-class Lister:
-    """Lists picks. The folder `avoid`, which is the cache's, is left out."""
-
-    def __init__(self, access: Access, avoid: Path | None = None) -> None:
-        self._access = access
-        self._avoid = _identity(avoid.stat()) if avoid and avoid.exists() else None
-        self._entered: set[tuple[int, int]] = set()
-
-    def list(self, source: int, pick: Pick, wanted: Callable[[str], bool] | None = None) -> Iterator[Item]:
-        """Every file of the pick. `wanted`, if given, says by its path whether to look at a file or folder."""
-        if not is_remote(pick.root):
-            yield from self._local(source, pick.root, pick.path, wanted)
-            return
-        files = remote.list_files(*pick, self._access)
-        if not files and pick.path:
-            yield Item(source, pick.path, skip=Skip("unreadable", "No such file or directory"), missing=True)
-        for path, url, size, stamp in files:
-            if wanted is None or wanted(path):
-                yield Item(source, path, size, stamp, size, url=url, skip=litter(path))
-
-    def _local(self, source: int, root: str, path: str, wanted: Callable[[str], bool] | None) -> Iterator[Item]:
-        prefix = root.rstrip("/") + "/"
-        pending = [path]
-        while pending:
-            path = pending.pop()
-            url = prefix + path
-            name = shown(path) or "."
-            if wanted and path and not wanted(name):
-                continue
-            try:
-                status = os.stat(url)
-                if stat.S_ISREG(status.st_mode):
-                    # The change time can't be set back, so it shows edits that keep the size and mtime.
-                    stamp = (status.st_mtime_ns * 31 + status.st_ctime_ns) % (1 << 63)
-                    yield Item(source, name, status.st_size, stamp, status.st_size, url=url, skip=litter(path))
-                elif not stat.S_ISDIR(status.st_mode):
-                    yield Item(source, name, skip=Skip("link", "a pipe, socket or device"))
-                elif not wanted and self._is_repeat(url, status):
-                    yield Item(source, name, skip=Skip("link", "a link to a folder that is read anyway"))
-                elif _identity(status) != self._avoid:
-                    names = sorted(os.listdir(url), key=remote.listing_order, reverse=True)
-                    pending.extend([f"{path}/{name}" for name in names] if path else names)
-            except OSError as error:
-                skip = litter(path + "/") or Skip("unreadable", cause(error))
-                yield Item(source, name, skip=skip, missing=isinstance(error, FileNotFoundError | NotADirectoryError))
-
-    def _is_repeat(self, url: str, status: os.stat_result) -> bool:
-        """Whether a folder is a link that leads back up, or to where another link has led."""
-        if not os.path.islink(url):
-            return False
-        target = os.path.realpath(url).rstrip("/") + "/"
-        if _identity(status) in self._entered or (os.path.realpath(os.path.dirname(url)) + "/").startswith(target):
-            return True
-        self._entered.add(_identity(status))
-        return False
+def list_files(locations: Iterable[Location], access: Access, numbers: Mapping[str, int]) -> Iterator[SourceFile]:
+    """Every file at some locations. `numbers` has each root's place among the cache's sources."""
+    sources = {root: open_source(root, number, access) for root, number in numbers.items()}
+    for root, path in locations:
+        yield from sources[root].list(path)
 
 
-def _identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
+def number_roots(locations: Iterable[Location]) -> dict[str, int]:
+    """The numbers that a new cache would give the roots of some locations."""
+    return {root: number for number, root in enumerate(dict.fromkeys(root for root, _ in locations))}
+
+
+def find_files(keys: Iterable[Key], roots: Sequence[str], access: Access, limits: Limits) -> Iterator[SourceFile]:
+    """Those of some files of a cache that are still there, inside archives too."""
+    paths = defaultdict(set)
+    for number, path in keys:
+        paths[number].add(path)
+    for number in sorted(paths):
+        source = open_source(access.admit(roots[number]), number, access)
+        yield from find_in(source, paths[number], holders_of(paths[number]), limits)
+
+
+def find_in(source: Source, paths: Collection[str], holders: Collection[str], limits: Limits) -> Iterator[SourceFile]:
+    """The files of one source that have some paths. Only their `holders` are entered."""
+
+    def wanted(path: str) -> bool:
+        return path in paths or path in holders
+
+    def unpack(file: SourceFile) -> Iterator[SourceFile]:
+        for found in unpacker.expand(file, any_name=file.path in holders):
+            if found.path in paths and not found.skip:
+                yield found
+            elif found is not file and found.path in holders and not found.skip:
+                yield from unpack(found)
+
+    unpacker = Unpacker(limits, lambda file: wanted(file.path))
+    try:
+        for file in source.list("", wanted):
+            if wanted(file.path):
+                yield from unpack(file)
+    except DicomprepError:  # a remote source that can't be listed any more
+        return
+
+
+def holders_of(paths: Iterable[str]) -> set[str]:
+    """The folders and archives that some paths lie in."""
+    return {parent for path in paths for parent in parents(path)}
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders and archives that a path lies in, the nearest first."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def resolve(sources: Sources, access: Access, encoding: str | None = None) -> list[Location]:
+    """Check that each source is there, before anything is written. `encoding` is that of lists of paths."""
+    try:
+        names = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    except TypeError:
+        raise SettingError(f"Sources must be paths or URLs, not {sources!r}.") from None
+    if not names or "" in names:
+        raise SettingError("A source is missing or empty. Name a folder, a file, a glob or a URL.")
+    alone = len(names) == 1
+    return list(dict.fromkeys(place for name in names for place in _resolve(name, access, alone, encoding)))
+
+
+def _resolve(name: str, access: Access, alone: bool, encoding: str | None) -> Iterable[Location]:
+    if is_url(name := name.removeprefix("file://")):
+        return open_source(access.admit(name), 0, access).resolve()
+    path = os.path.abspath(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return [Location(os.path.realpath(path))]
+    root = os.path.realpath(os.path.dirname(path))
+    if os.path.lexists(path):
+        return _from_file(path, root, access, alone, encoding) or [Location(root, os.path.basename(path))]
+    root = path
+    while not os.path.isdir(root):
+        root = os.path.dirname(root)
+    if matches := glob.glob(os.path.relpath(path, root), root_dir=root, recursive=True):
+        root = os.path.realpath(root)
+        return [Location(root, match.rstrip("/")) for match in sorted(matches, key=listing_order)]
+    problem = "matches nothing" if glob.has_magic(name) else "does not exist"
+    raise DicomprepError(f"The source {name} {problem}. Check its spelling.")
+
+
+def _from_file(path: str, root: str, access: Access, alone: bool, encoding: str | None) -> list[Location]:
+    """What a DICOMDIR or a list of paths points to; nothing for any other file."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return []
+    with open(path, "rb") as file:
+        head = file.read(HEAD)
+    kind = sniff(head)
+    if kind == "dicom" and _DICOMDIR_CLASS in head[:512]:
+        from dicomprep.sources.dicomdir import referenced_files
+
+        return [Location(root, name) for name in referenced_files(path, root)]
+    is_text = (
+        encoding
+        and path.lower().endswith(_LIST_SUFFIXES)
+        or head.startswith((b"\xff\xfe", b"\xfe\xff"))
+        or b"\0" not in head
+    )
+    return _from_list(path, root, access, alone, encoding) if kind is None and is_text else []
+
+
+def _from_list(path: str, root: str, access: Access, alone: bool, encoding: str | None) -> list[Location]:
+    """One path a line, relative to the list or to the working folder. It is a list if any of them exists."""
+    try:
+        lines = [line.strip() for line in read_text(path, encoding).split("\n")]
+    except DicomprepError:
+        if encoding and path.lower().endswith(_LIST_SUFFIXES):
+            raise
+        return []
+    entries = [line.strip("\"'") for line in lines if line.strip("\"'") and not line.startswith("#")]
+    locations = []
+    any_found = False
+    for entry in entries:
+        if is_url(entry):
+            any_found = True
+            host, rest = split_host(access.admit(entry))
+            locations.append(Location(host, rest.strip("/")))
+            continue
+        spellings = (os.path.expanduser(entry), entry.replace("\\", "/"))
+        places = [os.path.normpath(os.path.join(base, name)) for base in (root, os.getcwd()) for name in spellings]
+        found = next(filter(os.path.lexists, places), None)
+        any_found |= found is not None and found.strip("/") != ""
+        place = found or places[0]
+        inside = (place + "/").startswith(root.rstrip("/") + "/")
+        locations.append(Location(root, place[len(root) :].strip("/")) if inside else Location("/", place.strip("/")))
+    if entries and not any_found and alone and path.lower().endswith(_LIST_SUFFIXES):
+        raise DicomprepError(
+            f"None of the paths in {path} exists, from {entries[0][:200]!r} on. "
+            "Write one path a line, absolute or relative to the list. If the names look garbled, give encoding=."
+        )
+    return locations if any_found else []

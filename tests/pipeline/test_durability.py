@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import dicomprep as dp
-from dicomprep.pipeline.workers import forkserver, pools
+from dicomprep.pipeline import forkserver
+from dicomprep.pipeline.pool import Pool
 from tests.builders import cached, column, dicom, reasons, write_images
 from tests.common import cli, noise, write
 
@@ -20,8 +21,8 @@ FILES = 120
 #: A worker whose decoder is slow, or crashes or hangs on patients 003 and 005.
 WORKER = """
 import ctypes, os, sys, time
-from dicomprep.pipeline.workers import forkserver
-from dicomprep.readers.dicom import DicomImage
+from dicomprep.pipeline import forkserver
+from dicomprep.readers.dicom.image import DicomImage
 decode = DicomImage.frame
 def frame(self, *arguments):
     if sys.argv[1] == "slow":
@@ -39,10 +40,11 @@ DicomImage.frame = frame
 forkserver.main()
 """
 DRIVER = f"""
-import sys
+import signal, sys
 from dicomprep.cli import main
-from dicomprep.pipeline.workers import forkserver
+from dicomprep.pipeline import forkserver
 forkserver.COMMAND = [sys.executable, "-c", {WORKER!r}, "slow"]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it as ignored
 main()
 """
 
@@ -172,17 +174,18 @@ def test_a_stopped_run_over_series_keeps_what_it_found_out(tmp_path, monkeypatch
     for number in range(12):
         pixels = noise(number, top=100 * (number + 1))
         write(tmp_path / f"in/{number:02d}.dcm", dicom(pixels, SeriesInstanceUID=f"1.{number % 3}"))
-    recipe, done, real_map = dp.Recipe(size=16, window="minmax", scope="series"), [], pools.Pool.map
+    recipe, done, real_map = dp.Recipe(size=16, window="minmax", scope="series"), [], Pool.map
     whole = cached(tmp_path / "in", tmp_path / "whole", recipe)
 
-    def counting_map(pool, job, task, *arguments):
-        for result in real_map(pool, job, task, *arguments):
+    def counting_map(pool, *arguments):
+        for result in real_map(pool, *arguments):
+            task = type(result[0]).__name__.lower()
             if task == stop_in and done.count(task) == 7:
                 raise KeyboardInterrupt
             done.append(task)
             yield result
 
-    monkeypatch.setattr(pools.Pool, "map", counting_map)
+    monkeypatch.setattr(Pool, "map", counting_map)
     with pytest.raises(KeyboardInterrupt):
         cached(tmp_path / "in", tmp_path / "out", recipe)
     with open(tmp_path / "out/.survey", "ab") as notes:

@@ -8,13 +8,10 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from dicomprep.pipeline import finder
-from dicomprep.pipeline.workers import tasks
-from dicomprep.pipeline.workers.jobs import Job
-from dicomprep.pipeline.workers.shortcut import Shortcut
-from dicomprep.pipeline.workers.worker import run_batch
-from dicomprep.sources.items import Item
-from tests.builders import cached, column, corrupt_tar_gz, dicom, pack, reasons, write_images
+from dicomprep.pipeline.convert import Converter
+from dicomprep.pipeline.tasks import Convert, Job
+from dicomprep.sources.base import SourceFile
+from tests.builders import cached, column, corrupt_tar_gz, dicom, in_memory, pack, reasons, write_images
 from tests.common import noise, write
 
 MEMBERS = {f"{n}.dcm": dicom(noise(n)) for n in range(6)} | {"copy of 3": dicom(noise(3))}
@@ -107,29 +104,27 @@ def test_moved_sources_are_found_among_many_by_reading_each_new_file_once(tmp_pa
     cached(folders("old", range(30)), tmp_path / "out")
     shutil.rmtree(tmp_path / "old")
     opened = []
-    blob = finder.Opener.blob
-    monkeypatch.setattr(finder.Opener, "blob", lambda self, item: opened.append(item) or blob(self, item))
+    blob = SourceFile.blob
+    monkeypatch.setattr(SourceFile, "blob", lambda file: opened.append(file) or blob(file))
     report = ingest(folders("new", range(20, 50)), tmp_path / "out")
     assert (report.unchanged, report.images, report.skipped, len(opened)) == (10, 20, {}, 30)
 
 
-@pytest.mark.parametrize("step", ["records.statistics", "tasks.prepare", "tasks.open_image", "tasks.identity"])
+@pytest.mark.parametrize("step", ["statistics", "prepare", "open_image", "_content_hash"])
 def test_a_fault_of_our_own_is_not_blamed_on_the_file(tmp_path, monkeypatch, step):
     def broken(*arguments):
         raise KeyError("a slip")
 
-    monkeypatch.setattr(f"dicomprep.pipeline.workers.{step}", broken)
-    data = dicom(noise(0), "explicit" if step.startswith("records") else "deflated")
-    shortcut = Shortcut(tasks.Tasks(Job(RECIPE, staging=tmp_path)))
-    (outcome,) = run_batch(shortcut, "convert", [Item(0, "a", len(data), data=data)], 1)
+    monkeypatch.setattr(f"dicomprep.pipeline.convert.{step}", broken)
+    (outcome,) = Converter(Job(RECIPE)).convert([Convert(in_memory(dicom(noise(0))))], id)
     assert outcome.skip.reason == "internal-error"
     assert "KeyError" in outcome.skip.detail and ", in broken" in outcome.skip.detail
 
 
 def test_files_that_met_an_internal_error_are_tried_again(tmp_path, monkeypatch):
-    from dicomprep.pipeline.workers import forkserver
+    from dicomprep.pipeline import forkserver
 
-    faulty = "from dicomprep.pipeline.workers import forkserver, records; records.statistics = None; forkserver.main()"
+    faulty = "from dicomprep.pipeline import convert, forkserver; convert.statistics = None; forkserver.main()"
     with monkeypatch.context() as patch:
         patch.setattr(forkserver, "COMMAND", [forkserver.COMMAND[0], "-c", faulty])
         report = ingest(write_images(tmp_path / "in", 2), tmp_path / "out")

@@ -8,7 +8,7 @@ from pydicom import dcmread
 from pydicom.fileset import FileSet
 
 import dicomprep as dp
-from dicomprep.sources import archives, opener
+from dicomprep.sources import archives, local
 from tests.builders import SAMPLES, cached, column, dicom, pack, reasons, tree, write_images
 from tests.common import noise, write
 
@@ -35,11 +35,11 @@ def test_a_tar_gz_is_read_in_one_pass(tmp_path, monkeypatch):
     counts = []
 
     class Counting(io.FileIO):
-        def read(self, size=-1):
-            counts.append(len(data := super().read(size)))
-            return data
+        def readinto(self, buffer):
+            counts.append(super().readinto(buffer))
+            return counts[-1]
 
-    monkeypatch.setattr(opener.Opener, "_open", lambda self, item: Counting(item.url))
+    monkeypatch.setattr(local.Folder, "open", lambda self, file: Counting(file.address))
     assert len(cached(path, tmp_path / "out")) == 30
     assert path.stat().st_size <= sum(counts) < 1.2 * path.stat().st_size
 

@@ -14,8 +14,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import dicomprep as dp
-from dicomprep.sources import access, opener
-from dicomprep.sources.downloads import Resuming
+from dicomprep.sources import base, remote
+from dicomprep.sources.remote import Resuming
 from tests.builders import cached, column, dicom, pack, reasons, tree, write_images
 from tests.common import cli, noise, write
 
@@ -108,7 +108,7 @@ class Strict(MemoryFileSystem):
 
 def test_a_large_object_with_an_odd_name_is_downloaded_once(monkeypatch):
     fsspec.register_implementation("strict", Strict)
-    monkeypatch.setattr(opener, "IN_MEMORY", 0)
+    monkeypatch.setattr(base, "IN_MEMORY", 0)
     monkeypatch.setattr("dicomprep.readers.blob.IN_MEMORY", 0)
     data = dicom(noise(0, (4, 512, 512), 65536), "rle")
     MemoryFileSystem().pipe("/a[1]::b.dcm", data)
@@ -118,7 +118,7 @@ def test_a_large_object_with_an_odd_name_is_downloaded_once(monkeypatch):
 
 @pytest.mark.parametrize("can_seek", [True, False])
 def test_a_broken_download_goes_on_where_it_was(monkeypatch, can_seek):
-    monkeypatch.setattr(access, "_RETRY_AFTER", (0,))
+    monkeypatch.setattr(remote, "_RETRY_AFTER", (0,))
     breaks = [300, 100]
 
     class Breaking(io.BytesIO):
@@ -176,7 +176,7 @@ def test_a_server_that_says_nothing_of_its_file(plain, tmp_path, sized, name, ki
 
 
 def test_a_download_resumes_by_range(plain, monkeypatch):
-    monkeypatch.setattr(access, "_RETRY_AFTER", (0,))
+    monkeypatch.setattr(remote, "_RETRY_AFTER", (0,))
     plain.data = dicom(noise(0, (1200, 1200)))
     plain.breaks = [2_500_000]
     assert np.array_equal(dp.preprocess(f"{plain.url}/a.dcm"), dp.preprocess(plain.data))
@@ -190,4 +190,4 @@ def test_downloads_go_through_the_proxy_and_have_no_time_limit(plain, monkeypatc
     url = f"{plain.url}/a.dcm"
     assert np.array_equal(dp.preprocess(url), dp.preprocess(plain.data))
     assert plain.requests == [(url, 0)]  # only a proxy is asked for a whole URL
-    assert access.Access().filesystem(url)[0].client_kwargs["timeout"].total is None
+    assert remote.filesystem(url, base.Access())[0].client_kwargs["timeout"].total is None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dicomprep.labels.masks.store import Piece
-from dicomprep.readers.header.elements import Header
+from dicomprep.readers.dicom.header import Header
 from dicomprep.space.patient import Floats
 from dicomprep.space.raster import Mask
 

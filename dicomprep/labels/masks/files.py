@@ -23,11 +23,11 @@ from dicomprep.labels.names import Misfit, says_mask
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import Blob, inflate
-from dicomprep.readers.dicom import DicomImage
-from dicomprep.readers.header.parse import CUT_SHORT, parse
+from dicomprep.readers.dicom.image import DicomImage
+from dicomprep.readers.dicom.parse import CUT_SHORT, parse
 from dicomprep.readers.sniff import FORMATS, HEAD, PICTURES, VOLUMES, sniff
 from dicomprep.readers.volumes import open_volume
-from dicomprep.sources.listing import litter
+from dicomprep.sources.base import litter
 from dicomprep.text import printable
 
 _DEPTH = 3  # at least so many parts of a path may say whose a file is

@@ -15,7 +15,7 @@ from dicomprep.labels.masks.annotation import (
     uids,
 )
 from dicomprep.labels.names import Misfit
-from dicomprep.readers.header.elements import Header
+from dicomprep.readers.dicom.header import Header
 from dicomprep.space.patient import Floats
 from dicomprep.text import count
 

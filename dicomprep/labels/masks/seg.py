@@ -19,9 +19,9 @@ from dicomprep.labels.masks.annotation import (
 )
 from dicomprep.labels.masks.store import Piece
 from dicomprep.labels.names import Misfit
-from dicomprep.readers.dicom import DicomImage
-from dicomprep.readers.header.groups import Groups
-from dicomprep.readers.header.place import cosines, position, spacing
+from dicomprep.readers.dicom.header import FrameHeader
+from dicomprep.readers.dicom.image import DicomImage
+from dicomprep.readers.dicom.place import cosines, position, spacing
 from dicomprep.recipe import Recipe
 from dicomprep.space.patient import Floats, grid_placement
 
@@ -33,7 +33,7 @@ class Segmentation(Annotation):
         self._image = image
         header = image.header
         self._kind = header.text("SegmentationType")
-        self._frames = [Groups(header, index) for index in range(image.frames)]
+        self._frames = [FrameHeader(header, index) for index in range(image.frames)]
         self._affines = [_affine(groups) for groups in self._frames]
         listed = nested(header, "ReferencedSeriesSequence", "ReferencedInstanceSequence")
         claims = Claims(
@@ -90,7 +90,7 @@ class Segmentation(Annotation):
         return (self._image.header.number("MaximumFractionalValue") or 255) / 2
 
 
-def _affine(groups: Groups) -> Floats | None:
+def _affine(groups: FrameHeader) -> Floats | None:
     """From the indices of a frame's pixels to the patient. The third axis is its normal, of one millimetre."""
     directions = cosines(groups)
     origin = position(groups, directions)
@@ -102,6 +102,6 @@ def _affine(groups: Groups) -> Floats | None:
     return affine
 
 
-def _sources(groups: Groups) -> frozenset[Reference]:
+def _sources(groups: FrameHeader) -> frozenset[Reference]:
     derivations = groups.items("DerivationImageSequence")
     return references([source for item in derivations for source in item.items("SourceImageSequence")])

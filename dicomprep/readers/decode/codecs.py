@@ -10,12 +10,11 @@ from dicomprep.errors import Skip, cause
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import raised_by_a_parser
 from dicomprep.readers.decode import entropy, lossless
-from dicomprep.readers.decode.native import arrange, lower_bits, unpack
+from dicomprep.readers.decode.layout import Decoded, Layout, arrange, lower_bits, unpack
 from dicomprep.readers.decode.streams import END, Stream
 from dicomprep.readers.decode.syntaxes import DEFLATED_FRAMES, RLE, UNCOMPRESSED_FRAMES, is_jpeg
-from dicomprep.readers.header.dictionary import uid_name
-from dicomprep.readers.header.layout import Decoded, Layout
-from dicomprep.readers.image import SUSPECT
+from dicomprep.readers.dicom.header import uid_name
+from dicomprep.readers.image import Doubt
 
 
 def decode_plain(data: bytes, syntax: str, layout: Layout, repairs: set[str]) -> Decoded:
@@ -84,7 +83,7 @@ def check_stream(stream: Stream, layout: Layout, limits: Limits, repairs: set[st
     if stream.end_missing:
         repairs.add("the stream lacks its end marker")
     if stream.most_zeros and stream.data.find(bytes(stream.most_zeros), stream.start) >= 0:
-        repairs.add(f"{SUSPECT}: the {stream.codec} stream has a long run of zeros")
+        repairs.add(Doubt.because(f"the {stream.codec} stream has a long run of zeros"))
 
 
 def decode_stream(stream: Stream, layout: Layout, repairs: set[str]) -> Decoded:

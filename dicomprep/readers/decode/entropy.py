@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dicomprep.errors import Skip
 from dicomprep.jit import kernel
 from dicomprep.readers.decode.streams import Stream, segments
-from dicomprep.readers.image import SUSPECT
+from dicomprep.readers.image import Doubt
 
 RAN_OUT = -1
 MALFORMED = -2
@@ -122,7 +122,7 @@ def judge_rest(data: NDArray[np.uint8], used: int, repairs: set[str]) -> None:
         return
     if left > _MOST_LEFT_OVER:
         raise Skip("damaged", f"the JPEG stream is damaged: its image ends {left:,} bytes before its data does")
-    repairs.add(f"{SUSPECT}: the JPEG stream has {left} bytes left over")
+    repairs.add(Doubt.because(f"the JPEG stream has {left} bytes left over"))
 
 
 @kernel(nogil=True)

@@ -15,8 +15,8 @@ from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.render import place_frame, render
 from dicomprep.pixels.tone import fixed_tone
 from dicomprep.readers.decode import codecs
+from dicomprep.readers.decode.layout import Decoded, Layout
 from dicomprep.readers.decode.streams import Stream
-from dicomprep.readers.header.layout import Decoded, Layout
 from dicomprep.recipe import Recipe
 
 _OVERSAMPLING = 1.9  # decoded pixels per plane pixel, below which the codec's own low-pass shows

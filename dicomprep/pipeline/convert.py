@@ -1,0 +1,247 @@
+"""How a file becomes planes. Workers do this for an ingest, and `preprocess` in the caller's own process."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from types import TracebackType
+
+import numpy as np
+
+from dicomprep.cache.records import Record
+from dicomprep.cache.shards import checksum
+from dicomprep.errors import Skip
+from dicomprep.pipeline.tasks import Convert, History, Job, Measure, Result, Survey, Unpack
+from dicomprep.pixels import ranges
+from dicomprep.pixels.frame import Frame
+from dicomprep.pixels.render import Contents, Steps, goes_by_content, prepare, statistics, survey_frames
+from dicomprep.readers.blame import blaming_the_file, internal_error
+from dicomprep.readers.blob import WORTH_MAPPING, Blob
+from dicomprep.readers.image import Doubt, Image
+from dicomprep.readers.open import open_image
+from dicomprep.readers.sniff import FORMATS
+from dicomprep.recipe import CT_WINDOWS
+from dicomprep.sources.archives import Unpacker
+
+#: Copies a plane, and returns its slot.
+Store = Callable[[np.ndarray], int]
+#: The conversion of one file, which pauses after each of its steps.
+Conversion = Generator[None, None, Result]
+_GROUP_FILES = 32
+_GROUP_BYTES = 8 << 20
+_FEWEST_BINS = 64  # in a frame's histogram
+_IDENTIFYING = ("sop_uid", "series_uid", "patient_id", "instance_number", "position", "checksum")
+
+
+class Converter:
+    """Carries out the tasks of a job.
+
+    Args:
+        job: The run's settings.
+        alarm: Is told how many seconds a step on a file's bytes may take, and 0 when that step is over.
+    """
+
+    def __init__(self, job: Job, alarm: Callable[[int], object] = lambda seconds: None) -> None:
+        self.job = job
+        self._reading = _Guarded(alarm, job.limits.seconds)
+
+    def convert(self, tasks: Iterable[Convert], store: Store | None = None) -> Iterator[Result]:
+        """The result of each task, in order. Without a `store`, results hold the planes and nothing else.
+
+        Pixels push Python's own code out of the CPU's caches, and it then runs at half its speed. So a group of small
+        files takes each step together: all are read, then all headers are parsed, and so on.
+        """
+        for group in _groups(tasks):
+            conversions = dict(enumerate(self._convert(task, store) for task in group))
+            results: dict[int, Result] = {}
+            try:
+                while len(results) < len(group):
+                    for number, conversion in conversions.items():
+                        if number not in results and (result := _advance(conversion)):
+                            results[number] = result
+            finally:
+                for conversion in conversions.values():
+                    conversion.close()
+            yield from map(results.__getitem__, conversions)
+
+    def _convert(self, task: Convert, store: Store | None) -> Conversion:
+        result = Result()
+        with self._read(task) as blob:
+            if _is_unchanged(blob, task.history):
+                return Result(unchanged=True)
+            yield
+            image = self._open(blob, task.history)
+            span = image.pixel_span() if store else None
+            yield
+            if store:  # before the pixels, so that a file which changes meanwhile is read again
+                with blaming_the_file():
+                    result.digest = blob.digest(span)
+            contents = self._contents(task, blob, image)
+            fingerprints = []
+            for index in range(image.frames):
+                frame = self._decode(task.history, blob, image, index)
+                with blaming_the_file():
+                    words, steps = prepare(frame, self.job.recipe, (task.ranges or {}).get(index), contents)
+                    plane, picture = steps.apply(words)
+                if store is None:
+                    result.planes.append(plane)
+                    continue
+                mean, std, flags = statistics(plane, picture)
+                measures = {"mean": mean, "std": std, "checksum": checksum(plane.data), "slot": store(plane)}
+                fingerprints.append(frame.fingerprint(result.digest.of_pixels))
+                del frame, words, plane, picture  # or a group would hold them all
+                if image.frames == 1:
+                    yield
+                result.records.append(self._describe(image, index, steps, measures, flags))
+        if store:
+            result.faster_decode = image.faster_decode
+            has_uid = result.records[0].get("sop_uid")
+            result.content = _content_hash(result.records, fingerprints) if has_uid else result.digest.value
+        return result
+
+    def _read(self, task: Convert | Survey | Measure) -> Blob:
+        with self._reading:
+            return task.file.blob(self.job.mapped)
+
+    def _open(self, blob: Blob, history: History) -> Image:
+        """The file as an image. Raises `Skip` if it is none, or is not wanted."""
+        selection = self.job.selection
+        with self._reading:
+            image = open_image(blob, self.job.limits, FORMATS if history.has_rows else selection.formats)
+            if not history.has_rows:
+                selection.check(image)
+        return image
+
+    def _decode(self, history: History, blob: Blob, image: Image, index: int) -> Frame:
+        """One frame. Pixels that may be damaged are refused, unless the cache accepted these very bytes before."""
+        with self._reading:
+            frame = image.frame(index, self.job.recipe)
+            doubts = image.repairs and [repair for repair in image.repairs if isinstance(repair, Doubt)]
+            if doubts and not self.job.keep_suspect and (self.job.renew or not _has_digest(blob, history)):
+                raise Skip("damaged", f"{min(doubts)}; copy the file again, or ingest it with --keep-suspect")
+        return frame
+
+    def _contents(self, task: Convert, blob: Blob, image: Image) -> Contents | None:
+        """What the frames of a file are trimmed and flipped by. They are decoded once more for it, one at a time."""
+        if image.frames == 1 or not goes_by_content(self.job.recipe):
+            return None
+        ranges = task.ranges or {}
+        frames = ((self._decode(task.history, blob, image, index), ranges.get(index)) for index in range(image.frames))
+        with blaming_the_file():
+            return survey_frames(frames, self.job.recipe)
+
+    def _describe(self, image: Image, index: int, steps: Steps, measures: Record, earned: list[str]) -> Record:
+        """A plane's index record: what its header says, how it was made, and the measures and flags of its pixels."""
+        with blaming_the_file():
+            record = image.describe(index)
+            for keyword in self.job.tags:
+                record[keyword] = image.tag(keyword, index)
+            is_oddly_turned = not self.job.recipe.orient and any(image.display_turn(index))
+        record |= steps.columns
+        record |= measures
+        record["frame"] = index
+        flags = record["flags"]
+        flags += steps.choice.flags
+        rule = steps.choice.rule
+        if (rule == "hu" or rule in CT_WINDOWS) and record.get("modality") not in ("CT", None):
+            flags.append("not-ct")
+        if is_oddly_turned:
+            flags.append("odd-orientation")
+        flags += earned
+        return record
+
+    def inspect(self, task: Survey | Measure | Unpack) -> Result:
+        """The result of a task that makes no planes."""
+        try:
+            if isinstance(task, Unpack):
+                return self._unpack(task)
+            with self._read(task) as blob:
+                return self._survey(task, blob) if isinstance(task, Survey) else self._measure(task, blob)
+        except Exception as error:
+            return _failure(error)
+
+    def _survey(self, task: Survey, blob: Blob) -> Result:
+        if _is_unchanged(blob, task.history):
+            return Result(unchanged=True)
+        image = self._open(blob, task.history)
+        with self._reading:
+            return Result(records=[image.describe(0) | {"frames": image.frames}])
+
+    def _measure(self, task: Measure, blob: Blob) -> Result:
+        result = Result()
+        image = self._open(blob, task.history)
+        bins = max(task.bins // image.frames, _FEWEST_BINS)
+        for index in range(image.frames):
+            frame = self._decode(task.history, blob, image, index)
+            with blaming_the_file():
+                record = image.describe(index) | {"histogram": None, "checksum": frame.fingerprint()}
+                if not frame.colour:
+                    focus = None if task.focus is None else task.focus.get(index, [])
+                    record["histogram"] = ranges.measure(frame, self.job.recipe).merged(bins, focus)
+            result.records.append(record)
+        return result
+
+    def _unpack(self, task: Unpack) -> Result:
+        members = Unpacker(self.job.limits).expand(task.file, any_name=True)
+        return Result(members=[member if member.data is None else member.spooled(member.data) for member in members])
+
+
+class _Guarded(blaming_the_file):
+    """A block in which decoders work on a file's bytes, with the alarm set."""
+
+    def __init__(self, alarm: Callable[[int], object], seconds: int) -> None:
+        self._alarm = alarm
+        self._seconds = seconds
+
+    def __enter__(self) -> None:
+        self._alarm(self._seconds)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._alarm(0)
+        if error:
+            super().__exit__(kind, error, trace)
+
+
+def _groups(tasks: Iterable[Convert]) -> Iterator[list[Convert]]:
+    """Runs of small files. A large one goes alone, since it may be mapped, and so could change between the steps."""
+    group: list[Convert] = []
+    held = 0
+    for task in tasks:
+        size = task.file.size
+        cost = size if size is not None and size < WORTH_MAPPING else _GROUP_BYTES + 1
+        if group and (held + cost > _GROUP_BYTES or len(group) == _GROUP_FILES):
+            yield group
+            group = []
+            held = 0
+        group.append(task)
+        held += cost
+    if group:
+        yield group
+
+
+def _advance(conversion: Conversion) -> Result | None:
+    """Take a conversion's next step. Returns its result, if that was its last."""
+    try:
+        return next(conversion)
+    except StopIteration as end:
+        return end.value
+    except Exception as error:
+        return _failure(error)
+
+
+def _failure(error: Exception) -> Result:
+    if isinstance(error, OSError):  # errors in reading are skips by now, so this is the cache's disk
+        raise error
+    return Result(error.with_traceback(None) if isinstance(error, Skip) else internal_error(error))
+
+
+def _is_unchanged(blob: Blob, history: History) -> bool:
+    return history.is_current and _has_digest(blob, history)
+
+
+def _has_digest(blob: Blob, history: History) -> bool:
+    with blaming_the_file():
+        return history.digest is not None and blob.digest(history.digest.pixels).value == history.digest.value
+
+
+def _content_hash(records: list[Record], fingerprints: list[int]) -> int:
+    """A hash that is equal for copies of one DICOM image, from each frame's record and the hash of its pixels."""
+    pairs = zip(records, fingerprints, strict=True)
+    return checksum(ascii([[fingerprint, *map(record.get, _IDENTIFYING)] for record, fingerprint in pairs]).encode())

@@ -1,0 +1,334 @@
+"""The file table during a run: what the cache remembers of each input file, and what becomes of it now.
+
+It always shows the last commit together with the changes since. It says which files need reading, gives their planes
+rows, settles duplicates, and at the end counts each file's final result for the report.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+from dicomprep.cache import tables
+from dicomprep.cache.records import ARCHIVE, Record
+from dicomprep.cache.schema import NO_SHARD, RULES
+from dicomprep.cache.shards import checksum
+from dicomprep.cache.writer import CacheWriter
+from dicomprep.errors import Skip
+from dicomprep.glossary import FAILURES, PASSING
+from dicomprep.pipeline.report import MOST_FAILURES, Failure, Report
+from dicomprep.pipeline.selection import tags_hash
+from dicomprep.pipeline.staging import StagingReader
+from dicomprep.pipeline.tasks import Convert, History, Job, Result
+from dicomprep.readers.blob import Digest
+from dicomprep.sources.archives import CorruptArchive
+from dicomprep.sources.base import Key, SourceFile
+from dicomprep.sources.listing import parents
+
+_RETRIED = {*FAILURES, "link"}
+_NEW_FILE = History()
+#: What a run made of a file, besides the reasons for skips. None stands for a file that the report doesn't count.
+_WRITTEN = "written"
+_UNCHANGED = "unchanged"
+
+
+class FileTable:
+    """The input files of a cache that is being written."""
+
+    def __init__(self, writer: CacheWriter, job: Job) -> None:
+        self._writer = writer
+        self._job = job
+        self._first_row = writer.manifest.rows
+        self._first_shard = writer.manifest.next_shard
+        tags = tags_hash(job.tags)
+        selection = checksum(ascii(tuple(job.selection)).encode())
+        # By a record's reason, a hash of the settings that could change it. Other reasons hold for good.
+        self._settings = {None: tags, "filtered": selection, "other-format": selection, ARCHIVE: tags ^ selection}
+        # These columns are asked for each listed file, and Arrow would be too slow for that.
+        table = writer.files.table()
+        self._columns = {name: table[name].to_pylist() for name in ("reason", "size", "stamp", "settings", "rules")}
+        keys = zip(table["source"].to_pylist(), table["path"].to_pylist(), strict=True)
+        self._places: dict[Key, int] = dict(zip(keys, range(len(table)), strict=True))
+        self._results: dict[Key, str | None] = {}
+        self._failures: dict[Key, Failure] = {}
+        self._changed: set[Key] = set()  # files whose rows of earlier runs got other pixels, or lost theirs
+        self._proven: set[Key] = set()  # members of archives whose bytes matched their known digest
+        self.reused: list[str] = []  #: paths that now hold another patient
+        self.staging = StagingReader(writer, job.adopt)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._places
+
+    def record(self, key: Key) -> Record | None:
+        """A file's present record, if it has one."""
+        place = self._places.get(key)
+        return None if place is None else self._writer.files[place]
+
+    def _keys(self, *reasons: str | None) -> Iterator[tuple[Key, int]]:
+        """The files with some reasons, each with its place in the table."""
+        known = self._columns["reason"]
+        return ((key, place) for key, place in self._places.items() if known[place] in reasons)
+
+    # What is left to do
+
+    def admit(self, file: SourceFile) -> bool:
+        """Note that a file was listed. Returns whether it needs reading, which it doesn't if it was listed before."""
+        key = file.key
+        if key in self._results:
+            return False
+        self._results[key] = None
+        if (place := self._places.get(key)) is None or not self._is_done(file, place):
+            return True
+        if not file.missing:
+            self._count_known(key, place)
+        return False
+
+    def _is_done(self, file: SourceFile, place: int) -> bool:
+        """Whether a file's record holds for certain, so that the file need not be opened."""
+        reason = self._columns["reason"][place]
+        if file.missing:  # a file that is gone keeps its rows
+            return reason not in _RETRIED
+        if self._columns["stamp"][place] != file.stamp or not (file.stamp or file.skip):  # a stamp of 0 tells nothing
+            return False
+        if reason == "damaged" and self._columns["size"][place] == file.size:
+            return bool(self._writer.files[place]["corrupt_archive"])
+        return self._may_hold(file, place)
+
+    def _may_hold(self, file: SourceFile, place: int) -> bool:
+        """Whether a file's record holds if its bytes are the same."""
+        columns = self._columns
+        reason = columns["reason"][place]
+        return (
+            reason not in _RETRIED
+            and columns["settings"][place] == self._settings.get(reason, 0)
+            and columns["size"][place] == (file.size or 0)
+            and (columns["rules"][place] == RULES or not (self._job.renew or reason == "not-dicom"))
+            and not (reason == ARCHIVE and file.key in self._holders_of_failures)
+        )
+
+    @cached_property
+    def _holders_of_failures(self) -> set[Key]:
+        return {(source, parent) for (source, path), _ in self._keys(*FAILURES) for parent in parents(path)}
+
+    def task(self, file: SourceFile, again: bool = False) -> Convert:
+        """The task of converting a file. With `again`, that is done even if it hasn't changed."""
+        if (place := self._places.get(file.key)) is None:
+            return Convert(file, _NEW_FILE)
+        old = self._writer.files[place]
+        digest = digest_of(old) if old["reason"] in (None, "duplicate") else None
+        has_rows = again or old["reason"] is None or bool(old["rows"])
+        return Convert(file, History(has_rows, digest, not again and self._may_hold(file, place)))
+
+    def unlisted_without_tags(self) -> set[Key]:
+        """The cached files that this run didn't list, and that were read before some tags were asked for."""
+        settings = self._columns["settings"]
+        stale = (key for key, place in self._keys(None) if settings[place] != self._settings[None])
+        return {key for key in stale if key not in self._results}
+
+    def vanished_failures(self, sources: Collection[int]) -> set[Key]:
+        """The failed files without rows that a whole listing of some sources didn't find any more."""
+        unlisted = (pair for pair in self._keys(*FAILURES) if pair[0][0] in sources and pair[0] not in self._results)
+        return {key for key, place in unlisted if not self._writer.files[place]["rows"]}
+
+    def orphans(self) -> set[Key]:
+        """The files that were dropped as copies of a row which now holds something else. They alone have that image."""
+        places = dict(self._keys("duplicate"))
+        if not places:
+            return set()
+        copies = self._writer.files.table().select(["identity", "duplicate_of"]).take(list(places.values())).to_pylist()
+        pairs = zip(places, copies, strict=True)
+        return {key for key, copy in pairs if self._originals.get(copy["identity"]) != copy["duplicate_of"]}
+
+    def cached_digests(self, sources: Collection[int]) -> Iterator[tuple[Key, int, Digest]]:
+        """The size and the digest of each cached file of some sources."""
+        places = {key: place for key, place in self._keys(None) if key[0] in sources}
+        table = self._writer.files.table().select(["size", "digest", "pixels_start", "pixels_end"])
+        for key, record in zip(places, table.take(list(places.values())).to_pylist() if places else (), strict=True):
+            yield key, record["size"], digest_of(record)
+
+    def rows_of_series(self, uids: Collection[str]) -> list[Record]:
+        """The index records of some series."""
+        index = self._writer.index()
+        rows = [row for row, uid in enumerate(index["series_uid"].to_pylist()) if uid in uids]
+        return index.take(rows).to_pylist() if rows else []
+
+    def count_outdated(self) -> int:
+        """How many cached files were last read under earlier rules."""
+        return sum(self._columns["rules"][place] != RULES for _, place in self._keys(None))
+
+    @cached_property
+    def _originals(self) -> dict[int, int]:
+        """The first row of each cached image, by the hash of its content. Entering a file keeps it up to date."""
+        table = self._writer.files.table()
+        contents = table["identity"].to_pylist()
+        rows = table["rows"].to_pylist()
+        return {contents[place]: rows[place][0] for _, place in self._keys(None)}
+
+    # Entering results
+
+    def enter(self, file: SourceFile, result: Result) -> None:
+        """Enter what came of a file: new rows, changed ones, a duplicate or a skip."""
+        key = file.key
+        self.staging.move_to(result.staged)
+        if isinstance(result.skip, CorruptArchive) and file.skip and not file.weight:
+            self._withdraw_members(file)
+        old = self.record(key)
+        if old and result.unchanged:
+            self._put(key, old | {"stamp": file.stamp})
+            self._count_known(key, self._places[key])
+            if file.source.depth:
+                self._proven.add(key)
+            return
+        if old and old["rows"] and not result.skip and self._shows_another_patient(old["rows"], result.records):
+            self._retire(key, old)
+            self.reused.append(file.path)
+            old = None
+        entry = {
+            "source": key[0],
+            "path": file.path,
+            "reason": None,
+            "size": file.size or 0,
+            "stamp": file.stamp,
+            "rows": old["rows"] if old else [],
+            "digest": result.digest.value,
+            "pixels_start": result.digest.pixels_start,
+            "pixels_end": result.digest.pixels_end,
+            "identity": result.content,
+            "rules": RULES,
+        }
+        if result.skip:
+            self._enter_skip(key, entry, old, result.skip)
+        elif not entry["rows"] and (original := self._originals.get(result.content)) is not None:
+            entry["duplicate_of"] = original
+            self._enter_skip(key, entry, old, Skip("duplicate", f"a copy of row {original}"))
+        else:
+            self._enter_rows(key, entry, old, result.records)
+
+    def _enter_skip(self, key: Key, entry: Record, old: Record | None, skip: Skip) -> None:
+        detail = skip.detail.encode(errors="backslashreplace").decode()
+        self._count(key, None if skip.reason == ARCHIVE else skip.reason, detail)
+        if old and old["reason"] is None:
+            same = entry["stamp"] and (old["size"], old["stamp"]) == (entry["size"], entry["stamp"])
+            unseen = skip.reason in PASSING and not entry["stamp"]
+            if unseen or (same and (old["rules"] == RULES or skip.reason in PASSING)):
+                return  # as far as is known, its planes are still right
+            self._retire(key, old)
+        entry |= {"reason": skip.reason, "detail": detail, "settings": self._settings.get(skip.reason, 0)}
+        entry["corrupt_archive"] = (isinstance(skip, CorruptArchive) and not entry["rows"]) or None
+        if old is None or old | entry != old:
+            self._put(key, entry)
+
+    def _enter_rows(self, key: Key, entry: Record, old: Record | None, records: list[Record]) -> None:
+        """Give each frame its row. A frame that had one keeps it, and keeps its plane if that is the same."""
+        writer = self._writer
+        old_rows = entry["rows"]
+        if old:
+            self._forget_original(old)
+        rows = []
+        is_written = False
+        for frame, record in enumerate(records):
+            before = writer.row(old_rows[frame]) if frame < len(old_rows) else None
+            record["source"], record["path"] = key
+            record["row"] = before["row"] if before else writer.new_row()
+            record["revision"] = 0
+            if before:
+                record["revision"] = before["revision"] + (before["checksum"] != record["checksum"])
+                first = before["checksum"] if before["first_checksum"] is None else before["first_checksum"]
+                record["first_checksum"] = None if first == record["checksum"] else first  # the row's identity
+            if before and before["checksum"] == record["checksum"] and before["shard"] != NO_SHARD:
+                record["shard"] = before["shard"]
+                record["slot"] = before["slot"]
+            else:
+                record["shard"], record["slot"] = self.staging.store(record["slot"])
+                is_written = True
+            writer.put_row(record)
+            rows.append(record["row"])
+        for row in old_rows[len(rows) :]:
+            writer.retire_row(row)
+        self._originals.setdefault(entry["identity"], rows[0])
+        entry["rows"] = rows + old_rows[len(rows) :]
+        entry["settings"] = self._settings[None]
+        self._put(key, entry)
+        if is_written and rows[0] < self._first_row:
+            self._changed.add(key)
+        self._count(key, _WRITTEN if is_written or self._results.get(key) == _WRITTEN else _UNCHANGED)
+
+    def _shows_another_patient(self, rows: list[int], records: list[Record]) -> bool:
+        """Whether a file now holds another patient's image. The same pixels under a corrected ID are the same image."""
+        if not _is_another_patient(self._writer.row(rows[0]), records[0]):
+            return False
+        pairs = zip(rows, records, strict=False)
+        return any(self._writer.row(row)["checksum"] != record["checksum"] for row, record in pairs)
+
+    def _withdraw_members(self, archive: SourceFile) -> None:
+        """Take back what was read from an archive that turned out to be corrupt."""
+        prefix = archive.path + "/"
+        members = [key for key, _ in self._keys(None, "duplicate") if key[1].startswith(prefix)]
+        for key in members:
+            old = self._writer.files[self._places[key]]
+            if key[0] == archive.key[0] and key not in self._proven and old["stamp"] == archive.stamp:
+                self._retire(key, old)
+                self._put(key, old | {"reason": "damaged", "detail": "its archive is corrupt", "duplicate_of": None})
+                self._count(key, None)
+
+    def _retire(self, key: Key, old: Record) -> None:
+        """Mark a file's rows as stale."""
+        self._forget_original(old)
+        for row in old["rows"]:
+            self._writer.retire_row(row)
+        if old["rows"] and old["rows"][0] < self._first_row:
+            self._changed.add(key)
+
+    def _forget_original(self, old: Record) -> None:
+        """Let a copy of what a file held so far get rows of its own."""
+        if old["reason"] is None and self._originals.get(old["identity"]) == old["rows"][0]:
+            del self._originals[old["identity"]]
+
+    def _put(self, key: Key, entry: Record) -> None:
+        self._places[key] = self._writer.files.add(entry)
+        for name, column in self._columns.items():
+            column.append(entry[name])
+
+    # The report
+
+    def _count(self, key: Key, result: str | None, detail: str = "") -> None:
+        self._results[key] = result
+        if result in FAILURES and (len(self._failures) < MOST_FAILURES or key in self._failures):
+            self._failures[key] = Failure(key[1], result, detail.partition("\n")[0])
+        elif self._failures:
+            self._failures.pop(key, None)
+
+    def _count_known(self, key: Key, place: int) -> None:
+        """Count a file whose record still holds."""
+        reason = self._columns["reason"][place]
+        detail = self._writer.files[place]["detail"] if reason in FAILURES else ""
+        self._count(key, _UNCHANGED if reason in (None, ARCHIVE) else reason, detail)
+
+    def fill_in(self, report: Report, forgotten: Collection[Key]) -> None:
+        """Count the final result of each file, and the planes that the run has written."""
+        counts = Counter(result for key, result in self._results.items() if result and key not in forgotten)
+        report.files = counts.pop(_WRITTEN, 0)
+        report.unchanged = counts.pop(_UNCHANGED, 0)
+        report.skipped = counts
+        report.failures = list(self._failures.values())
+        report.changed = len(self._changed)
+        report.reused = len(self.reused)
+        report.rows = self._writer.manifest.rows
+        if report.files:
+            index = self._writer.index()
+            counted = index.select(["modality", "source_height", "source_width", "flags", "window_rule"])
+            report.count_planes(counted.filter(tables.integers(index["shard"]) >= self._first_shard))
+        report.bytes_out = report.images * self.staging.plane_bytes
+
+
+def digest_of(record: Record) -> Digest:
+    """The digest in a file's record."""
+    return Digest(record["digest"], record["pixels_start"], record["pixels_end"])
+
+
+def _is_another_patient(old: Record, new: Record) -> bool:
+    """Where anonymising has removed both IDs, another study counts as another patient."""
+    name = "patient_id" if old["patient_id"] or new.get("patient_id") else "study_uid"
+    if old["sop_uid"] and old["sop_uid"] == new.get("sop_uid") and not (old[name] and new.get(name)):
+        return False  # one image, from which an ID was removed
+    issuers = {old["issuer"], new.get("issuer")} - {None}
+    return old[name] != new.get(name) or len(issuers) > 1

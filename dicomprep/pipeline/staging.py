@@ -1,0 +1,103 @@
+"""The files in which workers leave their planes.
+
+Those that the driver is done with are used again, since writing over a file takes half the time of filling a new one.
+"""
+
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+
+from dicomprep.cache.manifest import Part
+from dicomprep.cache.shards import HEADER_BYTES, ShardWriter, plane_bytes
+from dicomprep.disk import read_at
+from dicomprep.pipeline.tasks import Job
+
+if TYPE_CHECKING:
+    from dicomprep.cache.writer import CacheWriter
+
+_SPARE = ".spare"
+_MOST_SPARES = 4
+_LARGEST_SPARE = 32 << 20
+
+
+class StagingWriter:
+    """A worker's file of planes for one batch. Its name is new, so that a batch which runs twice harms nothing."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._file: ShardWriter | None = None
+
+    def store(self, plane: np.ndarray) -> int:
+        """Write a plane, and return its slot."""
+        if self._file is None:
+            job = self._job
+            path = job.scratch / f"{uuid.uuid4().hex}.npy"
+            self._file = ShardWriter(path, job.recipe, hashed=job.adopt, over=not job.adopt and _claim_spare(path))
+        return self._file.append(plane.data)
+
+    def finish(self) -> Part | None:
+        """Make the file whole for the driver. Returns None if it got no plane."""
+        return self._file.flush(durable=self._job.adopt) if self._file else None
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+def _spares(staging: Path) -> list[Path]:
+    return [staging / name for name in os.listdir(staging) if name.endswith(_SPARE)]
+
+
+def _claim_spare(path: Path) -> bool:
+    for spare in _spares(path.parent):
+        with suppress(FileNotFoundError):  # another worker was first
+            spare.rename(path)
+            return True
+    return False
+
+
+class StagingReader:
+    """Moves planes from the file that a worker left for one batch into the cache."""
+
+    def __init__(self, writer: "CacheWriter", adopt: bool) -> None:
+        self._writer = writer
+        self._adopt = adopt
+        self.plane_bytes = plane_bytes(writer.recipe)
+        self._part: Part | None = None
+        self._file: IO[bytes] | None = None
+        self._shard: int | None = None
+
+    def move_to(self, part: Part | None) -> None:
+        """Be done with the last batch's file, if this is another."""
+        if part == self._part:
+            return
+        if self._file:
+            self._file.close()
+        if self._part:
+            path = self._writer.staging / self._part.file
+            is_small = self._part.length * self.plane_bytes <= _LARGEST_SPARE
+            if self._file and is_small and len(_spares(path.parent)) < _MOST_SPARES:
+                path.rename(path.with_suffix(_SPARE))
+            else:
+                path.unlink(missing_ok=True)
+        self._part = part
+        self._file = None
+        self._shard = None
+
+    def read(self, slot: int) -> bytes:
+        assert self._part is not None
+        self._file = self._file or open(self._writer.staging / self._part.file, "rb", buffering=0)  # noqa: SIM115
+        return read_at(self._file, HEADER_BYTES + slot * self.plane_bytes, self.plane_bytes)
+
+    def store(self, slot: int) -> tuple[int, int]:
+        """The shard and slot in the cache of a staged plane."""
+        if not self._adopt:
+            return self._writer.append_plane(self.read(slot))
+        assert self._part is not None
+        if self._shard is None:
+            self._shard = self._writer.adopt_shard(self._part)
+        return self._shard, slot

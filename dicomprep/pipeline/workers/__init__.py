@@ -1,1 +1,0 @@
-"""The processes and clusters that decode files for a run."""

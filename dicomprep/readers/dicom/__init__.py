@@ -1,0 +1,1 @@
+"""DICOM files: parsing their headers, and what those say about each frame."""

@@ -1,0 +1,207 @@
+"""The values of a DICOM header, by their keywords, for a whole file or for one frame.
+
+Values are converted only when asked for, and leniently: what can't be read counts as absent, and is noted in `repairs`.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Callable
+from functools import cache, cached_property
+
+from pydicom import charset, config, datadict, uid, valuerep
+
+from dicomprep.errors import SettingError, suggest
+from dicomprep.readers.dicom.walk import Item, Walker
+
+#: The `struct` codes of the VRs that hold binary numbers.
+BINARY = {"US": "H", "SS": "h", "UL": "I", "SL": "i", "FL": "f", "FD": "d", "UV": "Q", "SV": "q"}
+#: A VR, the bytes or the items, and whether it is implicit.
+Element = tuple[str | None, bytes | list[Item], bool]
+#: Finds an element by its tag.
+Finder = Callable[[int], Element | None]
+
+
+@cache
+def tag_for(name: str) -> int:
+    """The tag of a keyword such as "PatientSex", in any case, or of a number such as "0010,0040"."""
+    if (tag := datadict.tag_for_keyword(name)) is not None and name:
+        return tag
+    digits = name.strip("() ").replace(",", "").replace(" ", "")
+    if len(digits) == 8 and all(c in "0123456789abcdefABCDEF" for c in digits):
+        return int(digits, 16)
+    for keyword, tag in datadict.keyword_dict.items():
+        if keyword and keyword.lower() == digits.lower():
+            return tag
+    raise SettingError(f"{name!r} is no DICOM keyword. {suggest(name, datadict.keyword_dict)}".strip())
+
+
+def keyword_for(name: str) -> str:
+    """The standard spelling of what `tag_for` accepts."""
+    tag = tag_for(name)
+    return datadict.keyword_for_tag(tag) or f"{tag >> 16:04X},{tag & 0xFFFF:04X}"
+
+
+def uid_name(value: str) -> str:
+    """The standard's name for a UID, or the UID itself."""
+    return uid.UID(value, config.IGNORE).name
+
+
+@cache
+def standard_vr(tag: int) -> str:
+    return datadict.dictionary_VR(tag)[:2] if datadict.dictionary_has_tag(tag) else "UN"
+
+
+def decode_text(data: bytes, character_set: str) -> str:
+    """A text value, by its data set's Specific Character Set. An unknown set is taken as Latin-1."""
+    names = [re.sub(r"^ISO.IR.", "ISO_IR ", name.strip()) for name in character_set.split("\\")]
+    names = [re.sub(r"^ISO.2022.IR.", "ISO 2022 IR ", name) for name in names]
+    encodings = [charset.python_encoding.get(name, "latin_1") for name in names]
+    if b"\x1b" not in data:
+        return data.decode(encodings[0], errors="replace")
+    return charset.decode_bytes(data, encodings, valuerep.TEXT_VR_DELIMS)
+
+
+class Header:
+    """A data set or a sequence item. An empty element counts as absent."""
+
+    def __init__(self, find: Finder, little: bool, repairs: set[str], character_set: str = "") -> None:
+        self._find = find
+        self.little = little
+        self.repairs = repairs  #: shared by all headers of a file
+        self._inherited_character_set = character_set
+        self._items: dict[str, list[Header]] = {}
+
+    def watched(self) -> tuple["Header", set[int]]:
+        """A twin with its own repairs, and the set in which it notes each tag that is looked for."""
+        seen: set[int] = set()
+
+        def find(tag: int) -> Element | None:
+            seen.add(tag)
+            return self._find(tag)
+
+        return Header(find, self.little, set(), self._inherited_character_set), seen
+
+    def raw(self, keyword: str) -> tuple[str, bytes] | None:
+        """The VR and the bytes of an element that is no sequence."""
+        tag = tag_for(keyword)
+        element = self._find(tag)
+        if element is None:
+            return None
+        vr, value, _ = element
+        if not value or isinstance(value, list):
+            return None
+        return standard_vr(tag) if vr is None or vr == "UN" else vr, value
+
+    def text(self, keyword: str) -> str | None:
+        """The value as text, with a backslash between several values."""
+        if (element := self.raw(keyword)) is None:
+            return None
+        vr, data = element
+        if vr in BINARY:
+            return "\\".join(map(str, self.numbers(keyword))) or None
+        if data.isascii() and b"\x1b" not in data:
+            return data.decode().strip(" \0") or None
+        return decode_text(data, self._character_set).strip(" \0") or None
+
+    def numbers(self, keyword: str) -> tuple[float, ...]:
+        """The values as finite numbers; none if any of them isn't one."""
+        if (element := self.raw(keyword)) is None:
+            return ()
+        vr, data = element
+        try:
+            if code := BINARY.get(vr):
+                layout = f"{'<' if self.little else '>'}{len(data) // struct.calcsize(code)}{code}"
+                found = struct.unpack_from(layout, data)
+            else:
+                if b"," in data:
+                    self.repairs.add(f"{keyword} has a decimal comma")
+                data = data.replace(b",", b".").strip(b" \0\\")
+                found = tuple(map(float, data.split(b"\\"))) if data else ()
+            if all(map(math.isfinite, found)):
+                return found
+        except ValueError:
+            pass
+        self.repairs.add(f"{keyword} is not a number")
+        return ()
+
+    def number(self, keyword: str) -> float | None:
+        """The first value."""
+        found = self.numbers(keyword)
+        return found[0] if found else None
+
+    def integer(self, keyword: str) -> int | None:
+        """The first value, if it fits in 64 bits."""
+        found = self.numbers(keyword)
+        return int(found[0]) if found and abs(found[0]) < 2**63 else None
+
+    def items(self, keyword: str) -> list["Header"]:
+        """The items of a sequence."""
+        if keyword not in self._items:
+            element = self._find(tag_for(keyword))
+            self._items[keyword] = self._parse_items(*element) if element and element[1] else []
+        return self._items[keyword]
+
+    def _parse_items(self, vr: str | None, content: bytes | list[Item], implicit: bool) -> list["Header"]:
+        little = self.little or (vr == "UN" and isinstance(content, bytes))  # PS3.5 6.2.2
+        implicit = implicit or vr == "UN"
+        items = Walker.of(content, little, self.repairs).items(implicit) if isinstance(content, bytes) else content
+        headers = []
+        character_set = self._character_set
+        for item in items:
+            elements = (
+                Walker.of(item, little, self.repairs).data_set(implicit, depth=1) if isinstance(item, bytes) else item
+            )
+            headers.append(Header(elements.get, little, self.repairs, character_set))
+        return headers
+
+    @property
+    def _character_set(self) -> str:
+        declared = self.raw("SpecificCharacterSet")
+        return declared[1].decode("latin-1").strip(" \0") if declared else self._inherited_character_set
+
+
+class FrameHeader:
+    """The header of one frame: its own functional groups, the shared ones, then the top level (PS3.3 C.7.6.16)."""
+
+    def __init__(self, header: Header, frame: int) -> None:
+        self.top = header
+        self.index = frame
+
+    @cached_property
+    def _groups(self) -> list[Header]:
+        per_frame = self.top.items("PerFrameFunctionalGroupsSequence")[self.index : self.index + 1]
+        return per_frame + self.top.items("SharedFunctionalGroupsSequence")[:1]
+
+    @property
+    def enhanced(self) -> bool:
+        return bool(self._groups)
+
+    def items(self, macro: str) -> list[Header]:
+        """The items of the sequence `macro`, the most specific first."""
+        return [item for group in self._groups for item in group.items(macro)]
+
+    def within(self, macro: str) -> list[Header]:
+        """Those items, and then the top level."""
+        return [*self.items(macro), self.top] if self._groups else [self.top]
+
+    def numbers(self, macro: str, keyword: str) -> tuple[float, ...]:
+        for header in self.within(macro):
+            if found := header.numbers(keyword):
+                return found
+        return ()
+
+    def number(self, macro: str, keyword: str) -> float | None:
+        found = self.numbers(macro, keyword)
+        return found[0] if found else None
+
+    def in_vector(self, keyword: str) -> float | None:
+        """The frame's own value of an attribute that has one for each frame, as in nuclear medicine."""
+        values = self.top.numbers(keyword)
+        return values[self.index] if self.index < len(values) else None
+
+    def text(self, macro: str, keyword: str) -> str | None:
+        for header in self.within(macro):
+            if found := header.text(keyword):
+                return found
+        return None

@@ -1,1 +1,0 @@
-"""DICOM headers: finding their elements, and what those say about a frame."""

@@ -1,1 +1,0 @@
-"""Reading the next slice of a series by what it has in common with the last."""

@@ -1,0 +1,267 @@
+"""What an ingest needs of any source of files, and a file as it travels from the listing to a worker."""
+
+import io
+import os
+import shutil
+import tempfile
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from urllib.parse import unquote
+
+from dicomprep.disk import read_at
+from dicomprep.errors import PASSWORD, SIGNATURE, DicomprepError, Skip
+from dicomprep.readers.blob import IN_MEMORY, Blob, DerivedStream
+
+#: Names a file in a cache: the number of its source, and its path from there.
+Key = tuple[int, str]
+#: Says by its path whether to look at a file or folder.
+Wanted = Callable[[str], bool]
+_BLOCK = 1 << 20
+_LITTER = {".ds_store", "thumbs.db", "ehthumbs.db", "desktop.ini", "autorun.inf", "icon\r"}
+_LITTER_FOLDERS = (
+    "__MACOSX/",
+    "$RECYCLE.BIN/",
+    "System Volume Information/",
+    ".Trashes/",
+    ".Spotlight-V100/",
+)
+
+
+class Location(NamedTuple):
+    """A file or folder to read. Paths in the index are relative to `root`; `path` is "" for all of it."""
+
+    root: str
+    path: str = ""
+
+
+@dataclass
+class Access:
+    """What sources need from a run.
+
+    Attributes:
+        options: The user's `storage_options`.
+        scratch: A folder for temporary copies; by default the system's.
+        avoid: A folder that is never listed, since the cache is written there.
+        passwords: Those that `admit` took out of URLs, by scheme://user@host.
+        signed: Whole signed URLs, by what `admit` left of them.
+    """
+
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    scratch: Path | None = None
+    avoid: Path | None = None
+    passwords: dict[str, str] = field(default_factory=dict, repr=False)
+    signed: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def admit(self, url: str) -> str:
+        """Take the password and the signature out of a URL, and keep them for when it is opened."""
+        if not is_url(url):
+            return url
+        if login := PASSWORD.search(url):
+            url = PASSWORD.sub(r"\1@", url)
+            self.passwords[split_host(url)[0]] = unquote(login[2])
+        if is_http(url) and SIGNATURE.search(url):
+            signed = url
+            url = SIGNATURE.sub("", signed)
+            url = url if "?" in url else url.replace("&", "?", 1)
+            self.signed[url] = signed
+        return url
+
+
+class Source(ABC):
+    """A place that holds files: a folder, a store behind a URL, or an archive.
+
+    It is pickled to the workers along with its files, so it must keep no open connection among its attributes.
+
+    Args:
+        root: Its folder or URL, without any secret, as the cache stores it.
+        number: Its place among the cache's sources.
+        access: The run's options and secrets.
+    """
+
+    #: Whether reading costs a download. Large files are then copied to the scratch folder as they are read.
+    is_remote = False
+    #: How many small files a worker fetches at once, ahead of their use; 0 for none.
+    downloads = 0
+    #: Whether going back in an open file is cheap, so that workers can read an archive's members in place.
+    can_seek = True
+    #: The archives around its files.
+    depth = 0
+
+    def __init__(self, root: str, number: int, access: Access) -> None:
+        self.root = root
+        self.number = number
+        self.access = access
+
+    @abstractmethod
+    def list(self, path: str = "", wanted: Wanted | None = None) -> Iterator["SourceFile"]:
+        """Every file at or under a path, in an order that depends on nothing but their names.
+
+        `wanted` only saves work: a source may pass over the files and folders that it refuses.
+        """
+
+    @abstractmethod
+    def open(self, file: "SourceFile") -> IO[bytes]:
+        """The bytes of one of its files, as a seekable stream that the caller closes."""
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Whether the root is still there. If it isn't, a new root with the same files is taken for its new place."""
+
+    def resolve(self) -> Sequence[Location]:
+        """What the user means by naming this root. Raises if it is not there."""
+        if not self.exists():
+            raise DicomprepError(f"The source {self.root} does not exist. Check its spelling.")
+        return [Location(self.root)]
+
+    def fetch(self, file: "SourceFile", part: range | None = None) -> bytes:
+        """All bytes of a small file, or a part of any file. Several threads may call it at once."""
+        with self.open(file) as stream:
+            return stream.read() if part is None else read_at(stream, part.start, len(part))
+
+
+class SourceFile(NamedTuple):
+    """A file of a source, or a member of an archive."""
+
+    source: Source
+    path: str  #: from the source's root, as the index shows it
+    address: Any = None  #: whatever the source needs to open it, such as a URL
+    size: int | None = None  #: None if the source doesn't say
+    stamp: int = (
+        0  #: below 2**63, and other whenever the content may be; 0 if unknown, so that each run hashes the file
+    )
+    packed_size: int | None = None  #: what is read for it, where that is not its size
+    skip: Skip | None = None  #: where the listing alone settles it
+    missing: bool = False  #: it is named by a list or a link, but is not there
+    data: bytes | None = None  #: its bytes, if they travel with it
+    copy: str | None = None  #: or else a temporary file that holds them, until `release`
+
+    @property
+    def key(self) -> Key:
+        return self.source.number, self.path
+
+    @property
+    def weight(self) -> int:
+        """Its share of the bytes to be read, for the progress bar."""
+        return (self.size or 0) if self.packed_size is None else self.packed_size
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether it has been read out of its source already."""
+        return self.data is not None or self.copy is not None
+
+    @property
+    def is_fetched_ahead(self) -> bool:
+        """Whether a worker should download it whole before it is needed."""
+        return bool(self.source.downloads and 0 < (self.size or 0) <= IN_MEMORY and not (self.skip or self.is_carried))
+
+    def open(self) -> IO[bytes]:
+        """Its bytes as a seekable stream."""
+        if self.data is not None:
+            return io.BytesIO(self.data)
+        return self.source.open(self) if self.copy is None else io.FileIO(self.copy)
+
+    def blob(self, mapped: bool = False) -> Blob:
+        """Its bytes for a reader, to be used in a `with` block. A large local file may be `mapped`."""
+        if self.skip:
+            raise self.skip
+        stream = self.open()
+        try:
+            if isinstance(stream, io.FileIO):
+                size = os.fstat(stream.fileno()).st_size
+                path = None if self.copy else os.fspath(stream.name)
+                return Blob(io.BufferedReader(stream) if size > IN_MEMORY else stream, size, path, mapped)
+            source = self.source
+            size = self.size or stream.seek(0, io.SEEK_END)
+            stream.seek(0)
+            if size > IN_MEMORY and source.is_remote and source.can_seek and not self.is_carried:
+                stream = copied(stream, size, source.access.scratch)
+            return Blob(stream, size)
+        except BaseException:
+            stream.close()
+            raise
+
+    def spooled(self, head: bytes, rest: IO[bytes] | None = None) -> "SourceFile":
+        """The file with its bytes in the scratch folder, for one too large or too long-lived to hold in memory."""
+        path = os.path.join(self.source.access.scratch or tempfile.gettempdir(), uuid.uuid4().hex)
+        with open(path, "wb") as copy:
+            copy.write(head)
+            if rest:
+                shutil.copyfileobj(rest, copy, _BLOCK)
+        return self._replace(data=None, copy=path)
+
+    def release(self) -> None:
+        """Remove its temporary copy."""
+        if self.copy is not None:
+            Path(self.copy).unlink(missing_ok=True)
+
+
+def copied(stream: IO[bytes], size: int | None, scratch: Path | None) -> IO[bytes]:
+    """A stream that is copied to a temporary file as far as it is read, so that going back costs no download."""
+    return io.BufferedReader(_Copied(stream, size, scratch))
+
+
+class _Copied(DerivedStream):
+    def __init__(self, stream: IO[bytes], size: int | None, scratch: Path | None) -> None:
+        self._stream = stream
+        self._copy = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        if size is None:  # only its end tells
+            shutil.copyfileobj(stream, self._copy, _BLOCK)
+        self.size = self._copy.tell() if size is None else size
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        missing = self.position + len(buffer) - self._copy.seek(0, io.SEEK_END)
+        while missing > 0 and (block := self._stream.read(_BLOCK)):
+            missing -= self._copy.write(block)
+        self._copy.seek(self.position)
+        data = self._copy.read(len(buffer))
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._stream.close()
+        self._copy.close()
+        super().close()
+
+
+def is_url(url: str) -> bool:
+    """Whether a name begins with a scheme, as in s3://bucket."""
+    scheme, separator, _ = url.partition("://")
+    return bool(separator) and "/" not in scheme
+
+
+def is_http(url: str) -> bool:
+    """Whether a URL is that of a web server."""
+    return url.startswith(("http://", "https://"))
+
+
+def split_host(url: str) -> tuple[str, str]:
+    """The host or bucket of a URL and the rest, such as ("s3://bucket", "folder/key")."""
+    scheme, _, rest = url.partition("://")
+    host, _, path = rest.partition("/")
+    return f"{scheme}://{host}", path
+
+
+def listing_order(path: str) -> list[str]:
+    """The order of every listing, local or not. It puts "x.dcm" before its copy "x(1).dcm"."""
+    return path.replace(".", "\0").split("/")
+
+
+def shown(path: str) -> str:
+    """A path as the index can hold it: bytes that aren't UTF-8 are spelled as escapes."""
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+
+
+def litter(path: str) -> Skip | None:
+    """The skip for what macOS and Windows leave behind, deleted files included."""
+    name = path.rpartition("/")[2]
+    if name.lower() in _LITTER or name.startswith("._") or name.endswith(":Zone.Identifier"):
+        return Skip("litter", "a macOS or Windows housekeeping file")
+    for folder in _LITTER_FOLDERS:
+        if folder in path:
+            return Skip("litter", f"it lies in {folder}")
+    return None
