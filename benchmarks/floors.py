@@ -15,7 +15,7 @@ import dicomprep as dp
 from benchmarks import inputs
 from benchmarks.harness import OURS, Timing, compare, line, verdict
 from dicomprep.engine.threads import in_parallel
-from dicomprep.pixels import lines
+from dicomprep.pixels import intrinsics
 from dicomprep.pixels.intrinsics import fence
 from dicomprep.pixels.kernels import aligned_rows
 
@@ -46,8 +46,8 @@ def make_planes(folder: Path, side: int) -> np.ndarray:
 
 @njit(nogil=True)
 def _stream_ones(out: np.ndarray, start: int, stop: int) -> None:
-    for place in range(start * out.shape[1], stop * out.shape[1], lines.LINE):
-        lines.stream(out, place, lines.repeat(1))
+    for place in range(start * out.shape[1], stop * out.shape[1], intrinsics.LINE):
+        intrinsics.stream(out, place, intrinsics.repeat(1))
     fence()
 
 

@@ -25,7 +25,7 @@ from benchmarks.synthetic import write_cache
 
 
 def kernel(device: str, shape: tuple[int, int, int], rounds: int) -> None:
-    """Planes that lie on the card. Bandwidth counts the bytes read and written, for the copy too."""
+    """Planes that lie on the GPU. Bandwidth counts the bytes read and written, for the copy too."""
     planes = torch.randint(256, shape, dtype=torch.uint8, device=device)
     fused, plain = (dp.BatchTransform(backend=backend).to(device) for backend in ("triton", "torch"))
     source = fused(planes)
@@ -43,10 +43,10 @@ def kernel(device: str, shape: tuple[int, int, int], rounds: int) -> None:
 
 
 def small_batches(device: str, count: int, side: int, rounds: int) -> None:
-    """What a replay step asks for. Here the host's time for each call counts more than the card's."""
+    """What a replay step asks for. Here the host's time for each call counts more than the GPU's."""
     planes = torch.randint(256, (count, side, side), dtype=torch.uint8, device=device)
     fused = dp.BatchTransform(backend="triton").to(device)
-    for place, batch, target in (("on the card", planes, 2), ("in RAM", planes.cpu(), 1.5)):
+    for place, batch, target in (("on the GPU", planes, 2), ("in RAM", planes.cpu(), 1.5)):
         rivals = {OURS: partial(fused, batch), V2: lambda batch=batch: with_v2(batch.to(device))}
         compare(f"transform, {count} x {side} x {side} {place}", race(rivals, rounds, 20 * rounds, clock), target)
 

@@ -20,7 +20,7 @@ from benchmarks.synthetic import write_cache
 
 
 def clock() -> float:
-    """The time, once the card has done all its work."""
+    """The time, once the GPU has done all its work."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()

@@ -20,7 +20,8 @@ class Limits:
         seconds: To read and decode one frame.
 
     Examples:
-        >>> dp.ingest("slides/", "cache/", limits=dp.Limits(pixels=400_000_000))
+        >>> dp.ingest("archive/ct", "small/", limits=dp.Limits(pixels=100)).skipped
+        Counter({'over-limit': 12})
     """
 
     pixels: int = 100_000_000

@@ -61,7 +61,9 @@ class Recipe:
 
     Examples:
         >>> dp.Recipe(size=(512, 256), window=(40, 400))
-        >>> dp.Recipe.load("ct-hu").replace(size=512, orient=True, spacing=0.8)
+        Recipe(size=(512, 256), fit='pad', dtype='uint8', window=(40.0, 400.0))
+        >>> dp.Recipe.load("ct-hu").replace(size=512, spacing=0.8).dtype
+        'uint16'
     """
 
     size: int | tuple[int, int]

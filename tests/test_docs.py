@@ -7,7 +7,7 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from dicomprep.cli import app
+from dicomprep.cli.program import app
 from tests.builders import SAMPLES
 from tests.common import ROOT
 

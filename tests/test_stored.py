@@ -230,3 +230,10 @@ def test_mended_suv_air_and_slabs_are_named_and_renewed(tmp_path):
     ct = dp.Cache(tmp_path / "ct/cache")
     assert (dp.to_hu(ct[1]).max(), [stack.rows for stack in ct.stacks()][2:]) == (-1000, [[2, 3], [4, 5]])
     assert dp.to_suv(dp.Cache(tmp_path / "pet/cache")[0]).max() == 2
+
+
+def test_masks_of_version_2(tmp_path):
+    masks = dp.Masks.load(V3 / "masks.npz", V2 / "cache")
+    assert np.argwhere(masks.take(masks.rows)).tolist() == [[1, 0, y, x] for y in (2, 3) for x in (3, 4, 5)]
+    dp.Masks.load(V2 / "masks.npz").save(tmp_path / "again.npz")
+    assert dp.Masks.load(tmp_path / "again.npz", V2 / "cache").names == ["liver", "spleen"]

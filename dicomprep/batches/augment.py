@@ -40,7 +40,9 @@ class Augment:
         cutout_size: That rectangle's sides, as a share of the image's.
 
     Examples:
-        >>> dp.BatchTransform(size=224, augment=dp.Augment(scale=(0.6, 1), hflip=0.5, rotate=10, gamma=0.2))
+        >>> augment = dp.Augment(scale=(0.6, 1), hflip=0.5, rotate=10, gamma=0.2)
+        >>> dp.BatchTransform(size=128, augment=augment)(cache[:4]).shape
+        torch.Size([4, 3, 128, 128])
     """
 
     random_crop: bool = False

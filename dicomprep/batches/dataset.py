@@ -28,8 +28,11 @@ class CacheDataset(torch.utils.data.Dataset):
         rows: A subset; by default the labelled rows, or all.
 
     Examples:
-        >>> for planes, targets in DataLoader(dp.CacheDataset(cache, labels=labels), 64, num_workers=2):
-        ...     logits = model(transform(planes))
+        >>> labels = dp.join_labels(cache, "archive/labels.csv", "finding")
+        >>> loader = torch.utils.data.DataLoader(dp.CacheDataset(cache, labels=labels), 8)
+        >>> planes, targets = next(iter(loader))
+        >>> dp.BatchTransform()(planes).shape
+        torch.Size([8, 3, 224, 224])
     """
 
     def __init__(

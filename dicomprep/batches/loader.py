@@ -10,18 +10,16 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from dicomprep.batches.labelling import BatchLabels, Labelling, by_name, per_sample
 from dicomprep.batches.order import Order
-from dicomprep.batches.planner import Planner
-from dicomprep.batches.prefetch import prefetched
-from dicomprep.batches.samples.base import Maker, RowSamples, Sample, Samples
-from dicomprep.batches.samples.labelling import BatchLabels, Labelling, by_name, per_sample
-from dicomprep.batches.samples.patches import PatchWarp
-from dicomprep.batches.transform import BatchTransform, check_transform
+from dicomprep.batches.patches import PatchWarp
+from dicomprep.batches.samplers import RowSamples, Sample, Samples
+from dicomprep.batches.transform import BatchTransform, check_transform, maker_of
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.engine.memory import as_device
-from dicomprep.engine.renderer import Output, Renderer
+from dicomprep.engine.devices import as_device
+from dicomprep.engine.prefetch import prefetched
 from dicomprep.engine.resident import Resident
 from dicomprep.engine.transfer import CPU
 from dicomprep.errors import SettingError, one_of, whole
@@ -33,7 +31,9 @@ class Batch(NamedTuple):
     """A batch from a `Loader`. All its parts are the caller's own.
 
     Examples:
-        >>> images, labels, rows, warp = next(iter(loader))
+        >>> images, labels, rows, warp = next(iter(dp.Loader(cache, 3)))
+        >>> rows
+        tensor([0, 1, 2])
     """
 
     images: Tensor  #: the transform's output, or else the planes as integers
@@ -67,8 +67,11 @@ class Loader:
         prefetch: Batches made ahead; 0 uses no thread.
 
     Examples:
-        >>> for batch in dp.Loader(cache, 64, shuffle=True, transform=dp.BatchTransform(), labels=labels):
-        ...     loss = cross_entropy(model(batch.images), batch.labels)
+        >>> labels = dp.join_labels(cache, "archive/labels.csv", "finding")
+        >>> for batch in dp.Loader(cache, 10, shuffle=True, transform=dp.BatchTransform(), labels=labels):
+        ...     print(batch.images.shape, batch.labels.shape)
+        torch.Size([10, 3, 224, 224]) torch.Size([10])
+        torch.Size([6, 3, 224, 224]) torch.Size([6])
     """
 
     batch_sampler = None  # Lightning looks for one wherever there is a `sampler`
@@ -118,13 +121,12 @@ class Loader:
         sizes = len(self._samples), whole("batch_size", batch_size)
         self._whole_order = Order(*sizes, shuffle, block, drop_last, whole("seed", seed, 0), rank=0, world_size=1)
         self._order()
-        planner = transform.planner if transform else Planner()
-        planner.check_recipe(self.cache.recipe)
-        needed = self._samples.needed(planner)
+        maker = maker_of(transform, self.device)
+        maker.check_recipe(self.cache.recipe)
+        needed = self._samples.needed(maker)
         self._source = self.cache
         if (keep := one_of("keep", keep, ("disk", "ram", "device"))) != "disk" and not isinstance(self.cache, Resident):
             self._source = Resident(self.cache, self.device if keep == "device" else CPU, needed)
-        self._renderer = transform.renderer if transform else Renderer()
         self._epoch = 0
         self._batch = 0
         self._begun = False  # the position belongs to a pass, and was not set from outside
@@ -199,7 +201,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so nothing is settled before the first batch is asked for. Lightning sets the epoch in between.
-        maker = self._maker()
+        training = self._is_training()
+        maker = maker_of(self.transform, self.device, training)
         if self._begun:
             self._epoch += 1
             self._batch = 0
@@ -212,8 +215,8 @@ class Loader:
 
         def make(number: int) -> tuple[Batch, list[Tensor]]:
             rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *own_seed])
-            drawn = self._samples.draw(batches[number], maker, rng)
-            images = self._samples.images(drawn, maker)
+            drawn = self._samples.draw(batches[number], maker, rng, training)
+            images = self._samples.images(drawn, maker, self._source)
             labels, tensors = self._labelling.batch(batches[number], drawn, self.device)
             return Batch(images, labels, torch.from_numpy(drawn.rows), drawn.warp), [images, *tensors]
 
@@ -224,7 +227,7 @@ class Loader:
                     self._batch = number + 1
                 yield batch
 
-    def _maker(self) -> Maker:
+    def _is_training(self) -> bool:
         transform = self.transform
         training = (transform is None or transform.training) if self._train is None else bool(self._train)
         augments = self._samples.augments or (transform is not None and transform.augment is not None)
@@ -233,9 +236,4 @@ class Loader:
                 "This loader would augment, but it doesn't shuffle, so it may be meant for evaluation. Pass "
                 "train=False if it is, or train=True to augment."
             )
-        if transform is None:
-            return Maker(self._source, Planner(), Output(self.device), self._renderer, True, training)
-        planner = transform.planner._replace(augment=transform.augment if training else None)
-        return Maker(
-            self._source, planner, transform.output._replace(device=self.device), self._renderer, False, training
-        )
+        return training

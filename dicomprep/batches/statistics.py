@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from dicomprep.batches.tones import Numbers
 from dicomprep.errors import SettingError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
+Numbers = tuple[float, ...]
 Statistic = float | Sequence[float]
 
 

@@ -5,10 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dicomprep.batches.planner import Planner
-from dicomprep.batches.tones import channel_tones
-from dicomprep.engine.renderer import Output
-from dicomprep.engine.words import to_float, to_words
+from dicomprep.batches.maker import BatchMaker, channel_tones
+from dicomprep.engine.integers import as_int16, to_float
 from dicomprep.pixels.filters import axis_weights
 
 
@@ -18,33 +16,34 @@ def is_exporting() -> bool:
     return torch.jit.is_tracing() or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling())
 
 
-def obstacle(planner: Planner, batch: object) -> str | None:
+def obstacle(maker: BatchMaker, batch: object) -> str | None:
     """Why the transform of a batch can't be recorded, or None if it can."""
     if not isinstance(batch, Tensor) or batch.dtype not in (torch.uint8, torch.uint16) or batch.ndim not in (3, 4):
         return "its input must be a uint8 or uint16 tensor of shape (B, H, W) or (B, C, H, W)"
     channels = 1 if batch.ndim == 3 else batch.shape[1]
-    if channels not in ((len(planner.slices),) if planner.slices else (1, len(planner.mean))):
+    if channels not in ((len(maker.slices),) if maker.slices else (1, len(maker.mean))):
         return "its input has the wrong number of channels"
-    if planner.augment is not None:
+    if maker.augment is not None:
         return "it augments; call .eval() first"
     return None
 
 
-def traced(planner: Planner, output: Output, batch: Tensor) -> Tensor:
+def traced(maker: BatchMaker, batch: Tensor) -> Tensor:
+    output = maker.output
     batch = batch.to(output.device)
-    x = batch.float() if is_exporting() else to_float(to_words(batch))  # ONNX can't view one dtype as another
+    x = batch.float() if is_exporting() else to_float(as_int16(batch))  # ONNX can't view one dtype as another
     x = x[:, None] if x.ndim == 3 else x
-    if planner.crop:
-        height, width = planner.crop
+    if maker.crop:
+        height, width = maker.crop
         top = round((int(x.shape[2]) - height) / 2)
         left = round((int(x.shape[3]) - width) / 2)
         x = F.pad(x, (-left, left + width - int(x.shape[3]), -top, top + height - int(x.shape[2])))
-    if planner.size and is_exporting():  # exporters and runtimes disagree on antialiasing, but not on sums
-        x = _resize(x, planner.size[0]).transpose(2, 3)
-        x = _resize(x, planner.size[1]).transpose(2, 3)
-    elif planner.size:
-        x = F.interpolate(x, planner.size, mode="bilinear", antialias=True)
-    tones = channel_tones(planner.mean, planner.std, planner.windows, 1 if batch.dtype == torch.uint8 else 2)
+    if maker.size and is_exporting():  # exporters and runtimes disagree on antialiasing, but not on sums
+        x = _resize(x, maker.size[0]).transpose(2, 3)
+        x = _resize(x, maker.size[1]).transpose(2, 3)
+    elif maker.size:
+        x = F.interpolate(x, maker.size, mode="bilinear", antialias=True)
+    tones = channel_tones(maker.mean, maker.std, maker.windows, 1 if batch.dtype == torch.uint8 else 2)
     gain, offset, scale, shift = (
         torch.tensor(column, dtype=torch.float32, device=x.device)[:, None, None] for column in zip(*tones, strict=True)
     )

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from dicomprep.batches import tracing, volumes
+from dicomprep.batches import tracing
 from dicomprep.batches.augment import Augment
-from dicomprep.batches.planner import Planner
+from dicomprep.batches.maker import BatchMaker, Windows
 from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD, Statistic, find_statistics, parse_statistics
-from dicomprep.batches.tones import Windows
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.engine import backends
+from dicomprep.engine.recycling import Recycler
 from dicomprep.engine.renderer import Output, Renderer
 from dicomprep.engine.sources import ArraySource, PlaneSource, as_integers, in_order
 from dicomprep.errors import SettingError, one_of, whole
@@ -56,9 +56,6 @@ class BatchTransform(torch.nn.Module):
     """
 
     _anchor: Tensor
-    # Agents that were saved by version 0.1 may hold a transform without these.
-    units = "hu"
-    seeded = False
 
     def __init__(
         self,
@@ -107,14 +104,23 @@ class BatchTransform(torch.nn.Module):
             seed = int(torch.randint(2**62, (), device="cpu")) if augment else 0
         self.seed = whole("seed", seed, 0)
         self._stream: tuple[int | None, np.random.Generator] = None, np.random.default_rng(self.seed)
-        self.renderer = Renderer()
+        self._renderer = Renderer()
         # The statistics stay Python floats, so that casting the model can't round them.
         dtype = _DTYPES[one_of("dtype", str(dtype).removeprefix("torch."), _DTYPES)]
         self.register_buffer("_anchor", torch.empty(0, dtype=dtype), persistent=False)
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        """Pickles of version 0.1 hold a recycler in place of the renderer."""
-        super().__setstate__({"renderer": Renderer()} | state)
+    def __getstate__(self) -> dict[str, Any]:
+        """A transform pickles as its settings, so that saved agents name no other class of this package."""
+        state = super().__getstate__()
+        del state["_renderer"]
+        return state | {"augment": self.augment and dataclasses.asdict(self.augment)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Agents of version 0.1 hold an `Augment` and a renderer or a recycler, and may lack the newer settings."""
+        settings = {name: value for name, value in state.items() if not isinstance(value, Renderer | Recycler)}
+        if isinstance(state["augment"], dict):
+            settings["augment"] = Augment(**state["augment"])
+        super().__setstate__({"units": "hu", "seeded": False, "_renderer": Renderer()} | settings)
 
     @classmethod
     def from_stats(cls, source: object, **settings: Any) -> "BatchTransform":
@@ -127,7 +133,9 @@ class BatchTransform(torch.nn.Module):
             **settings: The transform's other settings.
 
         Examples:
-            >>> dp.BatchTransform.from_stats(torchvision.models.ResNet50_Weights.DEFAULT, size=224)
+            >>> from torchvision.models import ResNet50_Weights
+            >>> dp.BatchTransform.from_stats(ResNet50_Weights.DEFAULT, size=224).mean
+            (0.485, 0.456, 0.406)
         """
         if not isinstance(source, Cache):
             about = getattr(source, "pretrained_cfg", {})
@@ -152,19 +160,19 @@ class BatchTransform(torch.nn.Module):
         """The dtype of batches."""
         return self._anchor.dtype
 
-    @property
-    def planner(self) -> Planner:
-        """The present settings and mode, as they decide a plan."""
-        augment = self.augment if self.training else None
-        windows = None if self.windows is None else Windows(self.windows, self.units)
-        return Planner(self.mean, self.std, windows, self.slices, self.size, self.crop, augment)
+    def maker(self, training: bool | None = None) -> BatchMaker:
+        """The present settings, frozen, as they make a batch.
 
-    @property
-    def output(self) -> Output:
-        """The present device and form of batches."""
+        Args:
+            training: Whether to augment; by default the transform's own mode decides.
+        """
         anchor = self._buffers["_anchor"]  # as an attribute, torch takes ten times as long to find it
         assert anchor is not None
-        return Output(anchor.device, anchor.dtype, self.channels_last, self.backend)
+        output = Output(anchor.device, anchor.dtype, self.channels_last, self.backend)
+        augment = self.augment if (self.training if training is None else training) else None
+        windows = None if self.windows is None else Windows(self.windows, self.units)
+        settings = self.mean, self.std, windows, self.slices, self.size, self.crop, augment
+        return BatchMaker(self._renderer, output, False, *settings)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings, as JSON can hold them."""
@@ -210,11 +218,12 @@ class BatchTransform(torch.nn.Module):
         """
         if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
             return self._forward(batch, boxes, warp, out)
+        maker = self.maker()
         plain = boxes is None and warp is None and out is None
-        obstacle = tracing.obstacle(self.planner, batch) if plain else "boxes, warp and out can't be recorded"
+        obstacle = tracing.obstacle(maker, batch) if plain else "boxes, warp and out can't be recorded"
         if obstacle is None:
             assert isinstance(batch, Tensor)
-            return tracing.traced(self.planner, self.output, batch)
+            return tracing.traced(maker, batch)
         if tracing.is_exporting():
             raise SettingError(f"The transform can't be traced or exported: {obstacle}.")
         return torch.compiler.disable(self._forward)(batch, boxes, warp, out)
@@ -234,7 +243,8 @@ class BatchTransform(torch.nn.Module):
                 "Move its channels first and add a batch axis, as in picture.transpose(2, 0, 1)[None]."
             )
         numbers = in_order(shape[0], 1 if len(shape) == 3 else shape[1])
-        return self._render(ArraySource(planes), numbers, (shape[-2], shape[-1]), planes.itemsize, boxes, warp, out)
+        form = (shape[-2], shape[-1]), planes.itemsize
+        return self._render(self.maker(), ArraySource(planes), numbers, form, boxes, warp, out)
 
     def gather(
         self,
@@ -255,16 +265,20 @@ class BatchTransform(torch.nn.Module):
             out: As for `forward`.
 
         Examples:
-            >>> transform.gather(cache, [0, 5], boxes=[(0, 0, 128, 128), (50, 20, 200, 170)])
+            >>> boxes = [(0, 0, 128, 128), (50, 20, 200, 170)]
+            >>> dp.BatchTransform(size=64).gather(cache, [0, 5], boxes).shape
+            torch.Size([2, 3, 64, 64])
         """
         cache = as_cache(cache)
         recipe = cache.recipe
-        planner = self.planner
-        planner.check_recipe(recipe)
+        maker = self.maker()
+        maker.check_recipe(recipe)
         rows = cache.check_rows(rows)
         if rows.ndim != 1:
             raise SettingError(f"rows must be a flat list, not of shape {rows.shape}.")
-        return self._render(cache, planner.rows_shown(cache, rows), recipe.shape, recipe.itemsize, boxes, warp, out)
+        return self._render(
+            maker, cache, maker.rows_shown(cache, rows), (recipe.shape, recipe.itemsize), boxes, warp, out
+        )
 
     def render(
         self,
@@ -288,31 +302,31 @@ class BatchTransform(torch.nn.Module):
             Floats of shape (B, len(mean), *size).
 
         Examples:
-            >>> transform.render(cache, [dp.VolumeView(20, (0, -10, 35), spacing=1.5)], size=(45, 45, 45))
+            >>> view = dp.VolumeView(6, ct.to_patient(6, (112, 112)), spacing=1.5)
+            >>> dp.BatchTransform(windows=["brain"]).render(ct, [view], size=(128, 128)).shape
+            torch.Size([1, 3, 128, 128])
         """
         cache = as_cache(cache)
-        planner = self.planner
-        planner.check_recipe(cache.recipe)
+        maker = self.maker()
+        maker.check_recipe(cache.recipe)
         size = parse_view_size(size)
         rows, poses = as_poses(views)
         if warp is not None and len(warp) != len(rows):
             raise SettingError(f"The warp must be one that was drawn for {len(rows)} samples.")
-        if warp is None and planner.augment:
+        if warp is None and maker.augment:
             warp = self.draw(len(rows), size[-2:])
-        plan = volumes.plan(planner, cache, cache.check_rows(rows)[:, None], poses, size, warp, len(self.mean))
-        return self.renderer.render(cache, plan, self.output, out)
+        return maker.views(cache, cache.check_rows(rows)[:, None], poses[:, None], size, warp, out=out)
 
     def _render(
         self,
+        maker: BatchMaker,
         source: PlaneSource,
         numbers: NDArray[np.int64],
-        shape: tuple[int, int],
-        itemsize: int,
+        form: tuple[tuple[int, int], int],
         boxes: ArrayLike | None,
         warp: Warp | None,
         out: Tensor | None,
     ) -> Tensor:
-        planner = self.planner
         samples, each = numbers.shape
         if each not in (1, len(self.mean)):
             raise SettingError(
@@ -325,9 +339,9 @@ class BatchTransform(torch.nn.Module):
             )
         if warp is not None and (boxes is not None or len(warp) != samples):
             raise SettingError(f"Pass either boxes, or a warp that was drawn for {samples} samples.")
-        if warp is None and (boxes is not None or planner.augment):
-            warp = self.draw(samples, shape, boxes)
-        return self.renderer.render(source, planner.plan(numbers, shape, itemsize, warp), self.output, out)
+        if warp is None and (boxes is not None or maker.augment):
+            warp = self.draw(samples, form[0], boxes)
+        return maker.planes(source, numbers, form, warp, out=out)
 
     def draw(
         self, count: int, shape: Sequence[int], boxes: ArrayLike | None = None, rng: np.random.Generator | None = None
@@ -340,7 +354,7 @@ class BatchTransform(torch.nn.Module):
             boxes: (count, 4), in place of the centre crop.
             rng: A generator to use instead of the transform's own.
         """
-        return self.planner.draw(count, shape, boxes, rng or self._rng())
+        return self.maker().draw(count, shape, boxes, rng or self._rng())
 
     def _rng(self) -> np.random.Generator:
         """Copies in DataLoader workers must not all draw alike, nor the same in every epoch."""
@@ -358,3 +372,11 @@ def check_transform(transform: object) -> BatchTransform | None:
             "Apply anything else to the batches that come out."
         )
     return transform
+
+
+def maker_of(transform: BatchTransform | None, device: torch.device, training: bool | None = None) -> BatchMaker:
+    """The maker of a transform's batches on a device. Without a transform, that of plain integers."""
+    if transform is None:
+        return BatchMaker(Renderer(), Output(device))
+    maker = transform.maker(training)
+    return maker._replace(output=maker.output._replace(device=device))

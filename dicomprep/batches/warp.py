@@ -109,9 +109,11 @@ class Warp(Mover):
     fields from `shears` on are None where `Augment` doesn't ask for them.
 
     Examples:
-        >>> warp = transform.draw(len(planes), planes.shape[-2:])
-        >>> images = transform(planes, warp=warp)
-        >>> masks = warp.move_masks(masks)
+        >>> transform = dp.BatchTransform(augment=dp.Augment(hflip=1))
+        >>> warp = transform.draw(1, (224, 224))
+        >>> images = transform(cache[:1], warp=warp)
+        >>> warp.move_points([[24, 50]]).tolist()
+        [[200.0, 50.0]]
     """
 
     size: tuple[int, int]  #: the output's height and width
@@ -143,7 +145,9 @@ class Warp(Mover):
         """The way back: its `move_points`, `move_boxes` and `move_masks` go from the output to the planes.
 
         Examples:
-            >>> on_planes = batch.warp.inverse().move_masks(logits > 0)
+            >>> warp = dp.BatchTransform(size=112).draw(1, (224, 224))
+            >>> warp.inverse().move_boxes([[10, 10, 20, 30]]).tolist()
+            [[20.0, 20.0, 40.0, 60.0]]
         """
         return _Inverse(self)
 
@@ -161,6 +165,14 @@ class Warp(Mover):
         zoom = (self.boxes[:, 2:] - self.boxes[:, :2]) / size * np.where(self.flips, -1, 1)
         linear = zoom[..., None] * warps.turn_matrices(self.angles, self.shears)
         return linear, (self.boxes[:, :2] + self.boxes[:, 2:]) / 2 - linear @ (size / 2)
+
+    def move_affines(self, affines: Floats) -> Floats:
+        """Warp the (B, S, 3, 4) matrices that lead from the voxels of volume views to patient coordinates."""
+        linear, shift = self.affine()
+        to_view = np.tile(np.eye(4), (len(self), 1, 1))
+        to_view[:, :2, :2] = linear
+        to_view[:, :2, 3] = shift + linear.sum(axis=2) / 2 - 0.5  # from pixel edges to indices
+        return affines @ to_view[:, None]
 
     def _points(self, points: Floats) -> Floats:
         linear, shift = self.affine()

@@ -1,8 +1,7 @@
-"""A row's identity: a number that says which image the row shows.
+"""Whose data is whose: knowing a cache's rows again, and telling its patients apart.
 
-It is the checksum of the first plane that the row held of its image. So it is made of pixels alone, and reveals nothing
-else about the patient. It stays when a cache is moved, appended to or copied, when headers are pseudonymised, and when
-the image's file is revised or read again. Equal planes, such as blank ones, have equal identities.
+Labels, masks, boxes, replay buffers and agents all refer to rows. Each keeps a `RowIdentities`, and so can refuse a
+cache whose rows show other images.
 """
 
 from collections import Counter
@@ -12,33 +11,78 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.reader import Cache
+from dicomprep.cache.shards import checksum
+from dicomprep.cache.tables import integers
 from dicomprep.recipe import Recipe, differences
+from dicomprep.space import geometry
 
-
-def identities(cache: Cache, rows: NDArray[np.integer]) -> NDArray[np.uint64]:
-    """The identity of each of some rows of a cache. A stale row keeps the one that it had."""
-    return cache.snapshot.identities[rows]
+Hashes = NDArray[np.uint64]
 
 
 class RowIdentities(NamedTuple):
-    """Some rows with the images that they showed. Whatever refers to rows stores this, to know its cache again."""
+    """Some rows of a cache, with the images that they showed.
 
-    recipe: Recipe
+    Attributes:
+        recipe: The cache's, or None if it is not known.
+        rows: The rows.
+        identities: What `Cache.identities` said of them.
+        frames: For annotations, which hold under another recipe too: a hash of each row's path, frame and UID.
+        revisions: For annotations that are drawn on the planes: how often each plane had changed. The hash in `frames`
+            then also covers where the frame lies in its plane.
+    """
+
+    recipe: Recipe | None
     rows: NDArray[np.integer]
-    identities: NDArray[np.uint64]
+    identities: Hashes
+    frames: Hashes | None = None
+    revisions: NDArray[np.integer] | None = None
 
     @classmethod
-    def of(cls, cache: Cache, rows: NDArray[np.integer]) -> "RowIdentities":
-        return cls(cache.recipe, rows, identities(cache, rows))
+    def of_planes(cls, cache: Cache, rows: NDArray[np.integer]) -> "RowIdentities":
+        """For what depends on the pixels, as the views in a replay buffer do."""
+        return cls(cache.recipe, rows, cache.identities(rows))
+
+    @classmethod
+    def of_frames(cls, cache: Cache, rows: NDArray[np.integer], drawn: bool) -> "RowIdentities":
+        """For labels; or if `drawn`, for masks and boxes."""
+        revisions = _revisions(cache, rows) if drawn else None
+        return cls(cache.recipe, rows, cache.identities(rows), _frame_hashes(cache, rows, drawn), revisions)
 
     def mismatch(self, cache: Cache) -> str | None:
         """A clause that says why a cache doesn't show these images in these rows, or None if it does."""
-        if cache.recipe != self.recipe:
+        rows = self.rows
+        if self.frames is None and self.recipe and cache.recipe != self.recipe:
             return f"its recipe differs ({differences(cache.recipe, self.recipe)})"
-        if self.rows.size and self.rows.max() >= len(cache):
-            return f"it has no row {self.rows.max()}"
-        wrong = self.rows[identities(cache, self.rows) != self.identities]
-        return f"its row {wrong[0]} holds another image" if wrong.size else None
+        if rows.size and rows.max() >= len(cache):
+            return f"it has no row {rows.max()}"
+        drawn = self.revisions is not None
+        wrong = cache.identities(rows) != self.identities
+        if drawn:
+            wrong |= _revisions(cache, rows) != self.revisions
+        if self.frames is not None and wrong.any():
+            doubted = rows[wrong]
+            is_same = _frame_hashes(cache, doubted, drawn) == self.frames[wrong]
+            if cache.recipe == self.recipe:  # then other pixels under the same name are no match without a UID
+                is_same &= np.array(cache.columns("sop_uid")[0].take(doubted).is_valid().to_pylist())
+            wrong[wrong] = ~is_same
+        if not wrong.any():
+            return None
+        return f"its row {rows[wrong][0]} holds another image{', or has another size or crop' * drawn}"
+
+
+def _revisions(cache: Cache, rows: NDArray[np.integer]) -> NDArray[np.integer]:
+    return integers(cache.columns("revision")[0])[rows]
+
+
+def _frame_hashes(cache: Cache, rows: NDArray[np.integer], drawn: bool) -> Hashes:
+    """Masks files hold these hashes, so they never change."""
+    names = [column.to_pylist() for column in cache.columns("path", "frame", "sop_uid").take(rows).columns]
+    traits = zip(*names, strict=True)
+    if drawn:
+        records = cache.columns(*geometry.COLUMNS).take(rows).to_pylist()
+        places = [geometry.geometry_of(record).columns() for record in records]
+        traits = zip(*names, places, [cache.recipe.shape] * len(rows), strict=True)
+    return np.array([checksum(ascii(own).encode()) for own in traits], np.uint64)
 
 
 def patients(cache: Cache) -> list[str | None]:

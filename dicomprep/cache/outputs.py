@@ -30,6 +30,6 @@ def _sources_like(path: Path, cache: Cache) -> list[str]:
     size = path.stat().st_size
     return [
         os.path.join(roots[file["source"]], file["path"])
-        for file in cache.snapshot.files.select(["source", "path", "size", "reason"]).to_pylist()
+        for file in cache.files.select(["source", "path", "size", "reason"]).to_pylist()
         if file["reason"] not in _NO_SOURCES and (file["size"] == size or os.path.basename(file["path"]) == path.name)
     ]

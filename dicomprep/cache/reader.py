@@ -1,28 +1,55 @@
 """Reading a cache."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache import resampling, shards
+from dicomprep.cache import resampling
 from dicomprep.cache.manifest import is_cache
 from dicomprep.cache.resampling import Volume
-from dicomprep.cache.schema import NO_SHARD
 from dicomprep.cache.snapshot import Snapshot
+from dicomprep.cache.stack_index import StackIndex
 from dicomprep.cache.stacks import Stack
+from dicomprep.cache.store import open_store
+from dicomprep.cache.tables import NO_SHARD
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Geometry, geometry_of
-from dicomprep.space.patient import plane_placement
+from dicomprep.space.patient import is_placed, plane_placement
 from dicomprep.text import count
 
 Pixels = NDArray[np.unsignedinteger]
+
+
+class _Commit(Snapshot):
+    """A snapshot with its shards and its stacks. A cache swaps all three at once, so that threads never mix them."""
+
+    def __init__(self, folder: Path, bridge: bool) -> None:
+        super().__init__(folder)
+        self.store = open_store(folder, self.manifest)
+        self._bridge = bridge
+
+    @cached_property
+    def stacks(self) -> StackIndex:
+        return StackIndex(self, self._bridge)
+
+    def locate(self, rows: NDArray[np.int64]) -> Planes:
+        shard, slot = self.places
+        if self._has_stale_rows:  # a row that was checked before a refresh may be stale now
+            self.check_rows(rows)
+        return self.store.locate(shard[rows], slot[rows])
+
+    @cached_property
+    def _has_stale_rows(self) -> bool:
+        return len(self.live_rows) < self.manifest.rows
 
 
 class Cache:
@@ -46,10 +73,13 @@ class Cache:
 
     def refresh(self) -> None:
         """See what has been committed since the cache was opened."""
-        snapshot = Snapshot(self.path, self.bridge)
-        for part in snapshot.manifest.shards:
-            shards.check_size(self.path, part, snapshot.manifest.recipe)
-        self.snapshot = snapshot
+        self._commit = _Commit(self.path, self.bridge)
+
+    def share_commit(self, other: "Cache") -> None:
+        """Show the very commit that another cache shows. This is for subclasses, in place of `__init__`."""
+        self.path = other.path
+        self.bridge = other.bridge
+        self._commit = other.commit
 
     def __reduce__(self) -> tuple[Callable, tuple]:
         return reopen, (Cache, self.path, self.bridge)
@@ -58,7 +88,7 @@ class Cache:
         return f"Cache({str(self.path)!r}, {count(len(self), 'row')}, {self.recipe})"
 
     def __len__(self) -> int:
-        return self.snapshot.manifest.rows
+        return self._commit.manifest.rows
 
     def __getitem__(self, rows: ArrayLike | slice) -> Pixels:
         """A copy of one plane, or of several. Negative rows count from the end."""
@@ -73,27 +103,67 @@ class Cache:
     @property
     def recipe(self) -> Recipe:
         """The settings that made the planes."""
-        return self.snapshot.manifest.recipe
+        return self._commit.manifest.recipe
 
     @property
     def sources(self) -> list[str]:
         """The folders and URLs that the index column `source` counts, and that `path` is relative to."""
-        return list(self.snapshot.manifest.sources)
+        return list(self._commit.manifest.sources)
 
     @property
     def index(self) -> pa.Table:
         """A table with one record for each row, in order."""
-        return self.snapshot.index
+        return self._commit.index
 
     @property
     def skipped(self) -> pa.Table:
         """A table of the input files without rows: `source`, `path`, `reason`, `detail` and `duplicate_of`, a row."""
-        return self.snapshot.skipped
+        return self._commit.skipped
 
     @property
     def rows(self) -> NDArray[np.int64]:
         """The rows that have pixels: all of them, unless a source file changed and left some stale."""
-        return self.snapshot.live_rows
+        return self._commit.live_rows
+
+    @property
+    def files(self) -> pa.Table:
+        """A table with one record for each input file, cached or not. docs/cache-format.md has its columns."""
+        return self._commit.files
+
+    @property
+    def tags(self) -> list[str]:
+        """The DICOM keywords that were added to the index as columns."""
+        return list(self._commit.manifest.tags)
+
+    @property
+    def stack_index(self) -> StackIndex:
+        """Each row's place among the stacks, and their geometry."""
+        return self._commit.stacks
+
+    @property
+    def commit(self) -> _Commit:
+        """A token for the commit that the cache shows. Each `refresh` gives another."""
+        return self._commit
+
+    def extends(self, earlier: "Cache") -> bool:
+        """Whether this is a later state of another cache, to which planes were only added."""
+        own, others = ({part.file for part in cache.commit.manifest.shards} for cache in (self, earlier))
+        return self.path == earlier.path and others < own
+
+    def identities(self, rows: ArrayLike) -> NDArray[np.uint64]:
+        """For each of some rows, a number that says which image it shows.
+
+        It is the checksum of the first plane that the row held of its image, so it is made of pixels alone. It stays
+        when the cache is moved, appended to or copied, and when the file is revised. Equal planes have equal numbers.
+
+        Args:
+            rows: Row numbers, in any shape. A stale row keeps the number that it had.
+        """
+        return self._commit.identities[np.asarray(rows)]
+
+    def is_placed(self, row: int) -> bool:
+        """Whether a row's file says where it lies in the patient."""
+        return is_placed(self._commit.placing(row))
 
     def columns(self, *names: str) -> pa.Table:
         """Read some columns of the index, without the others.
@@ -102,7 +172,7 @@ class Cache:
             *names: Such as "path" and "modality".
         """
         try:
-            return self.snapshot.columns(*names)
+            return self._commit.columns(*names)
         except KeyError as error:
             raise SettingError(f"The index has only these columns: {', '.join(self.index.column_names)}.") from error
 
@@ -113,35 +183,34 @@ class Cache:
             rows: Row numbers, in any shape.
             out: An array to fill instead of a new one.
         """
-        snapshot = self.snapshot
         rows = self.check_rows(rows)
         shape = (*rows.shape, *self.recipe.shape)
         if out is None:
             out = np.empty(shape, self.recipe.dtype)
-        elif out.shape != shape or out.dtype != self.recipe.dtype or not out.flags.c_contiguous:
+        elif out.shape != shape or out.dtype != self.recipe.dtype or not out.flags.carray:
             raise SettingError(f"out must be contiguous {self.recipe.dtype} {shape}, not {out.dtype} {out.shape}.")
-        shard, slot = (column[rows.ravel()].tolist() for column in snapshot.places)
-        for plane, number, place in zip(out.reshape(-1, *shape[-2:]), shard, slot, strict=True):
-            plane[...] = snapshot.planes(number)[place]
+        planes = self._commit.locate(rows.ravel())
+        size = planes.plane_bytes
+        start = out.ctypes.data
+        for place, address in enumerate(planes.addresses.tolist()):
+            ctypes.memmove(start + place * size, address, size)
         return out
 
     def has_row(self, row: int) -> bool:
         """Whether a row is in the cache and has pixels."""
-        return 0 <= row < len(self) and self.snapshot.places[0].item(row) != NO_SHARD
+        return 0 <= row < len(self) and self._commit.places[0].item(row) != NO_SHARD
 
     def check_rows(self, rows: ArrayLike) -> NDArray[np.int64]:
         """Return rows as an int64 array, or raise an error that names one without pixels."""
-        return self.snapshot.check_rows(rows)
+        return self._commit.check_rows(rows)
 
     def locate(self, numbers: NDArray[np.int64]) -> Planes:
-        """Say where the planes of checked rows lie in the mapped shards. This makes a cache a plane source."""
-        snapshot = self.snapshot
-        recipe = snapshot.manifest.recipe
-        return Planes(snapshot.addresses(numbers), recipe.shape, recipe.itemsize, (snapshot,))
+        """Say where the planes of checked rows lie in memory. This makes a cache a plane source."""
+        return self._commit.locate(numbers)
 
     def stacks(self) -> list[Stack]:
         """Group the rows by series, orientation, echo and time point, each group in spatial order."""
-        return [replace(stack, rows=list(stack.rows)) for stack in self.snapshot.stacks.stacks]
+        return [replace(stack, rows=list(stack.rows)) for stack in self._commit.stacks.stacks]
 
     def volume(self, stack: Stack) -> Pixels:
         """Copy a stack's planes into a (D, H, W) array, as they are.
@@ -161,11 +230,11 @@ class Cache:
         steps = np.asarray(offsets)
         if steps.dtype.kind not in "iu":
             raise SettingError(f"Steps through a stack must be whole numbers, not {steps.tolist()}.")
-        return self.snapshot.stacks.neighbours(self.check_rows(rows), steps.astype(np.int64))
+        return self._commit.stacks.neighbours(self.check_rows(rows), steps.astype(np.int64))
 
     def geometry(self, row: int) -> Geometry:
         """The crop, scale, pad and flip that made a row's plane."""
-        return geometry_of(self.snapshot.placing(row))
+        return geometry_of(self._commit.placing(row))
 
     def to_plane(self, row: int, coordinates: ArrayLike) -> NDArray[np.float64]:
         """Convert source pixels to plane pixels.
@@ -192,7 +261,7 @@ class Cache:
             row: The row whose plane they lie in.
             xy: (..., 2), along pixel edges, so that the first pixel's centre is (0.5, 0.5).
         """
-        return plane_placement(self.snapshot.placing(row)).to_patient(xy)
+        return plane_placement(self._commit.placing(row)).to_patient(xy)
 
     def from_patient(self, row: int, xyz: ArrayLike) -> NDArray[np.float64]:
         """Project points in the patient on to a plane.
@@ -201,14 +270,14 @@ class Cache:
             row: The plane's row.
             xyz: (..., 3): LPS, in millimetres.
         """
-        return plane_placement(self.snapshot.placing(row)).from_patient(xyz)
+        return plane_placement(self._commit.placing(row)).from_patient(xyz)
 
     def plane_spacing(self, row: int) -> tuple[float, float] | None:
         """The millimetres between the rows and between the columns of a plane, or None if its file doesn't say.
 
         The source's own are in the index, and in `Stack.pixel_spacing`.
         """
-        record = self.snapshot.placing(row)
+        record = self._commit.placing(row)
         if record["spacing_y"] is None:
             return None
         spacing = record["spacing_y"] / record["scale_y"], record["spacing_x"] / record["scale_x"]
@@ -223,14 +292,16 @@ class Cache:
             antialias: Average over each voxel where that is larger than the source's.
 
         Examples:
-            >>> volume = cache.resample(cache.stacks()[0], spacing=2.0)
+            >>> voxels, affine = ct.resample(ct.stacks()[0], spacing=2.0)
+            >>> affine.diagonal().tolist()
+            [2.0, 2.0, 2.0, 1.0]
         """
         if not isinstance(stack, Stack):
             raise SettingError(f"stack must be one of cache.stacks(), not {stack!r:.100}.")
-        self.snapshot.check_whole(stack)
-        solid = self.snapshot.solid(stack.rows)
-        on_disk = Cache.locate(self, solid.rows)
-        return resampling.resample(solid, on_disk, resampling.parse_spacing(spacing), antialias)
+        self.stack_index.check_whole(stack)
+        geometry = self.stack_index.geometry(stack)
+        planes = self._commit.locate(geometry.rows)
+        return resampling.resample(geometry, planes, resampling.parse_spacing(spacing), antialias)
 
     def mean_std(self, rows: ArrayLike | None = None) -> tuple[float, float]:
         """The mean and standard deviation of the pixels, on the scale 0..1, from the index alone.

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from dicomprep import machine
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels.planes import Planes
-from dicomprep.space.stacks import Solid
+from dicomprep.space.stacks import StackGeometry
 from dicomprep.text import byte_size
 
 _SLACK = 1e-3  # of a voxel, by which the grid may fall short of the stack: headers round their numbers
@@ -20,8 +20,10 @@ class Volume(NamedTuple):
     """A stack sampled on a regular grid.
 
     Examples:
-        >>> voxels, affine = cache.resample(cache.stacks()[0], spacing=2.0)
+        >>> voxels, affine = ct.resample(ct.stacks()[0], spacing=2.0)
         >>> first_voxel = affine @ (0, 0, 0, 1)
+        >>> voxels.ndim, voxels.dtype
+        (3, dtype('uint16'))
     """
 
     voxels: NDArray  #: (D, H, W) in the cache's dtype, along z, y and x of LPS, increasing
@@ -39,20 +41,20 @@ def parse_spacing(spacing: ArrayLike) -> NDArray[np.float64]:
     raise SettingError(f"spacing must be a positive number of millimetres, or three as (x, y, z), not {spacing!r}.")
 
 
-def covering_grid(solid: Solid, spacing: NDArray[np.float64]) -> tuple[tuple[int, ...], NDArray[np.float64]]:
+def covering_grid(geometry: StackGeometry, spacing: NDArray[np.float64]) -> tuple[tuple[int, ...], NDArray[np.float64]]:
     """The shape and the affine of the smallest grid that covers a stack, centred on it."""
-    low, high = solid.bounds()
+    low, high = geometry.bounds()
     counts = np.maximum(np.ceil((high - low) / spacing - _SLACK), 1)
     affine = np.diag([*spacing, 1.0])
     affine[:3, 3] = (low + high) / 2 - spacing * (counts - 1) / 2
     return tuple(int(count) for count in counts[::-1]), affine
 
 
-def resample(solid: Solid, planes: Planes, spacing: NDArray[np.float64], antialias: bool) -> Volume:
+def resample(geometry: StackGeometry, planes: Planes, spacing: NDArray[np.float64], antialias: bool) -> Volume:
     """Sample one slice at a time on each CPU, so that the output is all the memory that is needed."""
     from dicomprep.pixels import volumes
 
-    shape, affine = covering_grid(solid, spacing)
+    shape, affine = covering_grid(geometry, spacing)
     if (size := math.prod(shape) * planes.itemsize) > (free := machine.free_memory()):
         raise DicomprepError(
             f"A volume of {' x '.join(f'{side:,}' for side in shape)} voxels needs {byte_size(size)} of memory, and "
@@ -60,15 +62,15 @@ def resample(solid: Solid, planes: Planes, spacing: NDArray[np.float64], antiali
         )
     voxels = np.empty(shape, f"u{planes.itemsize}")
     word = voxels.dtype.type(0)
-    grids = solid.grids(_taps(solid, affine, spacing) if antialias else affine[None, :3])
+    grids = geometry.grids(_taps(geometry, affine, spacing) if antialias else affine[None, :3])
 
     def fill(slices: range) -> None:
         values, tap = np.empty((2, 1, *shape[1:]), np.float32)
         for z in slices:
-            volumes.sample(planes.addresses, word, planes.shape, solid.slices, grids[0], values, z)
+            volumes.sample(planes.addresses, word, planes.shape, geometry.slices, grids[0], values, z)
             if len(grids) > 1:
                 for grid in grids[1:]:
-                    volumes.sample(planes.addresses, word, planes.shape, solid.slices, grid, tap, z)
+                    volumes.sample(planes.addresses, word, planes.shape, geometry.slices, grid, tap, z)
                     values += tap
                 values /= len(grids)
             volumes.round_into(values, voxels[z])
@@ -80,9 +82,9 @@ def resample(solid: Solid, planes: Planes, spacing: NDArray[np.float64], antiali
     return Volume(voxels, affine)
 
 
-def _taps(solid: Solid, affine: NDArray[np.float64], spacing: NDArray[np.float64]) -> NDArray[np.float64]:
+def _taps(geometry: StackGeometry, affine: NDArray[np.float64], spacing: NDArray[np.float64]) -> NDArray[np.float64]:
     """Shifted grids whose mean is that over each voxel: along an axis, one for each source voxel that it spans."""
-    spanned = np.linalg.norm(np.linalg.inv(solid.steps), axis=1) * spacing
+    spanned = np.linalg.norm(np.linalg.inv(geometry.steps), axis=1) * spacing
     counts = np.maximum(np.ceil(spanned - _SLACK), 1).astype(int)
     offsets = (np.indices(counts).reshape(3, -1).T + 0.5) / counts - 0.5
     affines = np.tile(affine[:3], (len(offsets), 1, 1))

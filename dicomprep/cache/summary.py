@@ -34,7 +34,7 @@ class Summary:
     def of(cls, cache: Cache) -> "Summary":
         ids = ("study_uid", "series_uid")
         index = cache.columns(*ids, "modality", "window_rule", "flags", "source_height", "source_width")
-        in_broken_stacks = sum(len(stack) for stack in cache.snapshot.stacks.stacks if stack.holes)
+        in_broken_stacks = sum(len(stack) for stack in cache.stack_index.stacks if stack.holes)
         studies, series = (pc.count_distinct(index[name]).as_py() for name in ids)
         return cls(
             str(cache.path),

@@ -1,5 +1,11 @@
-"""Writing a cache. Nothing counts until `commit` replaces the manifest."""
+"""Writing a cache: one writer at a time, and never among other people's files.
 
+Nothing counts until a commit replaces the manifest.
+"""
+
+import os
+import re
+import shutil
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
@@ -8,30 +14,34 @@ from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
+from filelock import FileLock, Timeout
 
-from dicomprep.cache import folder as folders
 from dicomprep.cache import shards, tables
-from dicomprep.cache.manifest import Manifest, Part, shard_name
+from dicomprep.cache.manifest import NAME, PART_NAME, Manifest, Part, shard_name
 from dicomprep.cache.records import Record
-from dicomprep.cache.schema import FILES, NO_SHARD, index_schema
 from dicomprep.cache.snapshot import Snapshot
+from dicomprep.cache.tables import FILES, NO_SHARD, index_schema
 from dicomprep.disk import map_file, sync
 from dicomprep.errors import DicomprepError, cause
-from dicomprep.recipe import Recipe
+from dicomprep.recipe import Recipe, differences
 
 _SMALL_PART = 4096  # a commit absorbs a last part of fewer records, so that slow runs leave few parts
 _PENDING = 2048  # records held as Python objects before they become an Arrow table
+LOCK = ".lock"
+STAGING = ".staging"
+_TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}-(manifest\.json|index\.parquet|files\.parquet|planes-\d+\.npy)(\.lock)?")
+_HARMLESS = {LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
 @contextmanager
 def writing(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Iterator["CacheWriter"]:
     """The folder's one writer. Without a recipe, the cache must exist."""
     try:
-        folders.inspect(folder, recipe, overwrite)  # before the lock file, so that a refusal leaves no trace
+        inspect(folder, recipe, overwrite)  # before the lock file, so that a refusal leaves no trace
         folder.mkdir(parents=True, exist_ok=True)
-        held = folders.lock(folder)
+        held = lock(folder)
         try:
-            manifest = folders.inspect(folder, recipe, overwrite)
+            manifest = inspect(folder, recipe, overwrite)
             if manifest is None or overwrite:
                 assert recipe is not None
                 manifest = Manifest(recipe, next_shard=manifest.next_shard if manifest else 0)
@@ -115,7 +125,7 @@ class CacheWriter:
         self._shard: shards.ShardWriter | None = None
         self._shard_number = 0
         self._tidy(manifest)
-        self.staging = folder / folders.STAGING
+        self.staging = folder / STAGING
         self.staging.mkdir(exist_ok=True)
         self.before = before = Snapshot(folder)  #: the cache as the writer found it
         self.files = Log(FILES, len(before.files), lambda: before.files)  #: a file's last record counts
@@ -234,7 +244,7 @@ class CacheWriter:
         self._tidy(Manifest.read(self.folder))
 
     def _tidy(self, committed: Manifest) -> None:
-        folders.sweep(self.folder, committed)
+        sweep(self.folder, committed)
         for part in committed.shards[-1:]:
             shards.trim(self.folder, part, self.recipe)
 
@@ -255,3 +265,45 @@ def _flag_uid_conflicts(index: pa.Table) -> tuple[pa.Table, int]:
     ]
     place = index.schema.get_field_index("flags")
     return index.set_column(place, index.field(place), pa.array(flags, index.field(place).type)), sum(conflicts)
+
+
+def inspect(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Manifest | None:
+    """The manifest of the cache in `folder`, or None where there is room for one. Raises for all else."""
+    if recipe is None or (folder / NAME).exists():
+        manifest = Manifest.read(folder)
+        if recipe not in (None, manifest.recipe) and not overwrite:
+            assert recipe is not None
+            raise DicomprepError(
+                f"{folder} holds a cache of another recipe: {differences(manifest.recipe, recipe)}. "
+                "Choose another folder, use the cache's recipe, or replace it with --overwrite."
+            )
+        return manifest
+    if folder.exists() and not folder.is_dir():
+        raise DicomprepError(f"{folder} is a file. Name a new or empty folder for the cache.")
+    names = sorted(os.listdir(folder)) if folder.exists() else []
+    if foreign := [name for name in names if name not in _HARMLESS and not _TEMPORARY.fullmatch(name)]:
+        raise DicomprepError(
+            f"{folder} is not a cache and is not empty: it holds {foreign[0]!r}. Name a new or empty folder."
+        )
+    return None
+
+
+def lock(folder: Path) -> FileLock:
+    """Take the folder's lock. The system drops it when its holder dies."""
+    held = FileLock(folder / LOCK, thread_local=False)
+    try:
+        held.acquire(blocking=False)
+    except Timeout:
+        raise DicomprepError(
+            f"{folder} is locked: another ingest or repair is writing to it. Wait for that to end."
+        ) from None
+    return held
+
+
+def sweep(folder: Path, manifest: Manifest) -> None:
+    """Remove the cache's own files that the manifest doesn't name. Nothing else is touched."""
+    needed = {part.file for part in manifest.parts}
+    for name in os.listdir(folder):
+        if name not in needed and (PART_NAME.fullmatch(name) or _TEMPORARY.fullmatch(name)):
+            (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / STAGING, ignore_errors=True)

@@ -12,12 +12,3 @@ def main() -> None:
     from dicomprep.cli import program
 
     program.run()
-
-
-def __getattr__(name: str) -> object:
-    """`app`, the Typer application, which is imported on first use."""
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from dicomprep.cli.program import app
-
-    return app

@@ -31,7 +31,7 @@ def command(
     opened = Cache(cache)  # before torch, which takes seconds to load
     output = safe_output(output, opened, [weights])
 
-    from dicomprep.engine.memory import as_device
+    from dicomprep.engine.devices import as_device
     from dicomprep.models.embed import write_features
     from dicomprep.pipeline.progress import Progress
 

@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Score images with a checkpoint, preprocessed just as in training."""
     from dicomprep.cache.outputs import safe_output
-    from dicomprep.engine.memory import as_device
+    from dicomprep.engine.devices import as_device
     from dicomprep.models.classifier import Classifier
     from dicomprep.models.predictions import name_model, predict, write_records
 

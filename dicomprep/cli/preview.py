@@ -43,7 +43,7 @@ def command(
     storage: common.Storage = None,
 ) -> None:
     """See what the model will see: a cache's report, or recipes side by side."""
-    from dicomprep.preview.files import Joiner
+    from dicomprep.preview.overlay import Joiner
     from dicomprep.preview.write import write_preview
 
     joiner = Joiner(sources[0], on, key, encoding)

@@ -1,7 +1,7 @@
 """A plan: which planes make up a batch, with what geometry and in what tones.
 
-A batch has B samples of S *images* each, and an image fills `fan` channels. Every back end takes these steps for
-each image:
+A batch has B samples of S *images* each, and an image fills `channels_each` channels. Every back end takes these
+steps for each image:
 
 1. Geometry. With `Crops`, resample a box of its plane with an antialiased bilinear filter, and flip it. Only pixels
    that the box touches count, as when torchvision crops and then resizes. Then bend and turn the result by bilinear
@@ -64,7 +64,7 @@ class Plan(NamedTuple):
 
     planes: NDArray[np.int64]  #: by number in the source. (B, S), each image's plane; for `Grids`, (N,) slices
     size: tuple[int, ...]  #: of an output image
-    tones: NDArray[np.float32]  #: (N, fan, 4): gain, offset, scale and shift. Image i takes line i % N
+    tones: NDArray[np.float32]  #: (N, channels_each, 4): gain, offset, scale and shift. Image i takes line i % N
     geometry: Crops | Grids | None = None  #: None keeps the planes as they are
     effects: NDArray[np.float32] | None = None  #: (images, EFFECT)
     constant: bool = False  #: `tones` and `geometry` are shared and never change, so a device may keep a copy
@@ -75,7 +75,7 @@ class Plan(NamedTuple):
         return self.geometry.grids.shape[:2] if isinstance(self.geometry, Grids) else self.planes.shape
 
     @property
-    def fan(self) -> int:
+    def channels_each(self) -> int:
         """The channels that one image fills."""
         return self.tones.shape[1]
 
@@ -83,7 +83,7 @@ class Plan(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """Of the batch."""
         samples, each = self.counts
-        return samples, each * self.fan, *self.size
+        return samples, each * self.channels_each, *self.size
 
     def take(self, samples: list[int]) -> "Plan":
         """The plan of some of the samples."""

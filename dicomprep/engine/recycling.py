@@ -11,7 +11,7 @@ from collections import deque
 import numpy as np
 import torch
 
-from dicomprep.engine.memory import check_room
+from dicomprep.engine.devices import check_room
 from dicomprep.engine.transfer import CPU
 
 _ALIGNMENT = 64

@@ -1,16 +1,30 @@
-"""The renderer: a plane source and a plan in, a batch out."""
+"""The renderer: a plane source and a plan in, a batch out.
 
+Kernels that are compiled on the user's machine are checked on first use, with plain torch to fall back on. Triton needs
+a recent GPU and a C compiler, which slim containers lack, and it compiles each kind of batch anew. So each kind is
+trusted, or given up, by itself.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dicomprep.engine import backends, fallback
+from dicomprep.engine import backends
 from dicomprep.engine.plan import Plan
 from dicomprep.engine.recycling import Recycler
 from dicomprep.engine.sources import PlaneSource
-from dicomprep.engine.transfer import CPU, Parcel
-from dicomprep.errors import SettingError
+from dicomprep.engine.transfer import CPU, Upload
+from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.pixels.planes import Planes
+
+_TRIES = 3  # failures in a row after which a kind of batch stays with plain torch
+_TOLERANCE = 4e-3  # on the scale 0..1: one level of uint8
+_trusted: set[Hashable] = set()
+_failures: Counter[Hashable] = Counter()
 
 
 class Output(NamedTuple):
@@ -36,7 +50,7 @@ class Renderer:
         self._recycler = Recycler()
 
     def render(
-        self, source: PlaneSource, plan: Plan, output: Output, out: Tensor | None = None, parcel: Parcel | None = None
+        self, source: PlaneSource, plan: Plan, output: Output, out: Tensor | None = None, along: Upload | None = None
     ) -> Tensor:
         """Make a batch.
 
@@ -45,7 +59,7 @@ class Renderer:
             plan: What to make of them.
             output: The batch's device and form.
             out: A tensor to fill instead of a new one.
-            parcel: Arrays to take along to the device.
+            along: Arrays to take along to the device.
         """
         if out is None:
             out = self._allocate(plan.shape, output)
@@ -58,9 +72,9 @@ class Renderer:
         if name == "cpu" and output.dtype != torch.float32:  # numba has no half floats
             return out.copy_(self.render(source, plan, output._replace(dtype=torch.float32)))
         if name in backends.CHECKED:
-            fallback.run_checked(name, source, plan, out, parcel, required=output.backend != "auto")
+            run_checked(name, source, plan, out, along, required=output.backend != "auto")
         else:
-            backends.load(name).run(source.locate(plan.planes), plan, out, parcel)
+            backends.load(name).run(source.locate(plan.planes), plan, out, along)
         return out
 
     def _allocate(self, shape: tuple[int, ...], output: Output) -> Tensor:
@@ -81,3 +95,57 @@ def _check_out(out: object, shape: tuple[int, ...], output: Output) -> None:
     )
     if not fits:
         raise SettingError(f"out must be a contiguous {output.dtype} tensor of shape {shape} on {output.device}.")
+
+
+def run_checked(name: str, source: PlaneSource, plan: Plan, out: Tensor, along: Upload | None, required: bool) -> None:
+    """Fill `out` with the back end `name`. If that fails, raise if it is `required`, or else warn and use torch."""
+    planes = source.locate(plan.planes)
+    kind = (name, *_kind_of(planes, plan, out))
+    if required or _failures[kind] < _TRIES:
+        try:
+            backends.load(name).run(planes, plan, out, along)
+            if kind not in _trusted:
+                _compare(name, source, plan, out)
+                _trusted.add(kind)
+            _failures.pop(kind, None)
+            return
+        except Exception as error:  # the import, the compilers and the driver each have their own
+            if required or isinstance(error, torch.OutOfMemoryError):
+                raise
+            _failures[kind] += 1
+            if _failures[kind] == 1:
+                warnings.warn(
+                    f"{name.title()} can't run on {out.device}: {cause(error)[:200]}. Such batches are made in plain "
+                    "torch, which is slower. Pass backend='torch' to choose that without this warning.",
+                    stacklevel=2,
+                )
+    backends.load("torch").run(planes, plan, out, along)
+
+
+def _kind_of(planes: Planes, plan: Plan, out: Tensor) -> tuple[Hashable, ...]:
+    """All that can make a back end compile another kernel."""
+    geometry = plan.geometry and plan.geometry.kind
+    source = planes.shape, planes.itemsize, planes.packed, planes.in_ram
+    return (
+        out.device,
+        out.dtype,
+        out.shape[1:],
+        out.is_contiguous(),
+        plan.channels_each,
+        plan.effects is None,
+        geometry,
+        source,
+    )
+
+
+def _compare(name: str, source: PlaneSource, plan: Plan, out: Tensor) -> None:
+    """Raise unless the first and the last sample are those of plain torch. This waits for the device."""
+    samples = [0, len(out) - 1]
+    part = plan.take(samples)
+    expected = torch.empty(part.shape, dtype=torch.float32, device=out.device)
+    backends.load("torch").run(source.locate(part.planes), part, expected, None)
+    found = torch.stack([out[sample] for sample in samples]).float()
+    tolerance = _TOLERANCE * float(abs(plan.tones[..., 2]).max())
+    close = torch.isclose(found, expected, rtol=torch.finfo(out.dtype).eps, atol=tolerance)
+    if close.float().mean() < 0.999:  # rounding can put a pixel on the other side of an edge
+        raise DicomprepError(f"The {name} kernel's result differs from that of plain torch")

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.disk import PathLike
-from dicomprep.engine.memory import as_device, check_room
+from dicomprep.engine.devices import as_device, check_room
+from dicomprep.engine.integers import storage_dtype
 from dicomprep.engine.transfer import CPU, gather
-from dicomprep.engine.words import word_dtype
 from dicomprep.errors import RowError
 from dicomprep.pixels.planes import Planes
 from dicomprep.text import count
@@ -32,19 +32,19 @@ class Resident(Cache):
         rows: The rows to keep; by default all. Using any other is an error.
 
     Examples:
-        >>> planes = dp.Resident(cache, "cuda")
-        >>> images = dp.BatchTransform().cuda().gather(planes, [0, 5, 9])
+        >>> device = "cuda" if torch.cuda.is_available() else "cpu"
+        >>> planes = dp.Resident(cache, device)
+        >>> dp.BatchTransform().to(device).gather(planes, [0, 5, 9]).shape
+        torch.Size([3, 3, 224, 224])
     """
 
     _planes: torch.Tensor
 
     def __init__(self, cache: Cache | PathLike, device: torch.device | str, rows: ArrayLike | None = None) -> None:
         cache = as_cache(cache)
-        self.path = cache.path
-        self.bridge = cache.bridge
-        self.snapshot = cache.snapshot
+        self.share_commit(cache)
         self.device = as_device(device)
-        self._chosen = None if rows is None else np.unique(self.snapshot.check_rows(rows))
+        self._chosen = None if rows is None else np.unique(super().check_rows(rows))
         self._copy_planes()
 
     def refresh(self) -> None:
@@ -55,10 +55,10 @@ class Resident(Cache):
         self._copy_planes()
 
     def _copy_planes(self) -> None:
-        rows = self.snapshot.live_rows if self._chosen is None else self.snapshot.check_rows(self._chosen)
+        rows = super().rows if self._chosen is None else super().check_rows(self._chosen)
         size = plane_bytes(self.recipe)
         check_room(len(rows) * size, self.device, f"Keeping {count(len(rows), 'plane')}", _ALTERNATIVES)
-        dtype = word_dtype(self.recipe.itemsize)
+        dtype = storage_dtype(self.recipe.itemsize)
         with torch.inference_mode(False):
             self._planes = torch.empty((len(rows), *self.recipe.shape), dtype=dtype, device=self.device)
         step = max(1, _CHUNK_BYTES // size)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from dicomprep.engine.words import to_words
+from dicomprep.engine.integers import as_int16
 from dicomprep.errors import SettingError
 from dicomprep.pixels.planes import Planes
 
@@ -52,7 +52,7 @@ def as_integers(values: ArrayLike | Tensor, name: str) -> Integers:
     if isinstance(values, Tensor):
         if values.dtype not in (torch.uint8, torch.uint16):
             raise _wrong_dtype(name, values.dtype)
-        return values if values.is_contiguous() else to_words(values).contiguous().view(values.dtype)
+        return values if values.is_contiguous() else as_int16(values).contiguous().view(values.dtype)
     try:
         array = np.asarray(values)
     except ValueError as error:

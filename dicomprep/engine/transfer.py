@@ -10,16 +10,16 @@ from numba import carray
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.engine import streams
+from dicomprep.engine import devices
+from dicomprep.engine.integers import as_int16
 from dicomprep.engine.sources import ArraySource, in_order
 from dicomprep.engine.threads import in_parallel
-from dicomprep.engine.words import to_words
 from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import pointer
 from dicomprep.pixels.planes import Planes
 
 CPU = torch.device("cpu")
-_WORDS: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.int16)}
+_PIXEL_TYPES: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.int16)}
 
 
 def host_buffer(shape: int | tuple[int, ...], dtype: np.dtype, device: torch.device) -> tuple[Tensor, NDArray]:
@@ -30,7 +30,7 @@ def host_buffer(shape: int | tuple[int, ...], dtype: np.dtype, device: torch.dev
     if device.type != "cuda":
         array = np.empty(shape, dtype)  # NumPy asks for huge pages, which torch doesn't
         return torch.from_numpy(array), array
-    with streams.on(device):
+    with devices.using(device):
         tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=CPU, pin_memory=True)
     return tensor, tensor.numpy()
 
@@ -59,7 +59,7 @@ def upload(arrays: Sequence[NDArray], device: torch.device) -> list[Tensor]:
     return [tensors[place] for place in range(len(arrays))]
 
 
-class Parcel:
+class Upload:
     """Arrays, such as rewards, that travel to the device along with the renderer's own table."""
 
     def __init__(self, arrays: Sequence[NDArray] = ()) -> None:
@@ -83,8 +83,8 @@ class Download:
         dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy has no bfloat16
         in_numpy = torch.empty(0, dtype=dtype, device=CPU).numpy().dtype
         buffer, self._values = host_buffer(tuple(tensor.shape), in_numpy, tensor.device)
-        to_words(buffer).copy_(to_words(tensor.detach().to(dtype)), non_blocking=tensor.is_cuda)
-        self._arrived = streams.current(tensor.device).record_event()
+        as_int16(buffer).copy_(as_int16(tensor.detach().to(dtype)), non_blocking=tensor.is_cuda)
+        self._arrived = devices.current_stream(tensor.device).record_event()
 
     def wait(self) -> NDArray:
         """The values. This waits only for the work that was queued before the download began."""
@@ -115,15 +115,15 @@ def gather(planes: Planes, device: torch.device) -> Tensor:
     shape = (*planes.addresses.shape, *planes.shape)
     if not planes.in_ram:
         return _gather_on_device(planes).view(shape).to(device)
-    buffer, pixels = host_buffer(shape, _WORDS[planes.itemsize], device)
+    buffer, pixels = host_buffer(shape, _PIXEL_TYPES[planes.itemsize], device)
     addresses = planes.addresses.ravel()
     in_parallel(partial(_copy, addresses, pixels), len(addresses), pixels.nbytes // 4)
     return send(buffer, device)
 
 
 def _gather_on_device(planes: Planes) -> Tensor:
-    streams.keep_for_current(planes.memory)
-    blocks = [to_words(block).view(-1, *planes.shape) for block in cast(Sequence[Tensor], planes.memory)]
+    devices.keep_for_current(planes.memory)
+    blocks = [as_int16(block).view(-1, *planes.shape) for block in cast(Sequence[Tensor], planes.memory)]
     if planes.packed:
         return blocks[0]
     addresses = planes.addresses.ravel()

@@ -17,9 +17,8 @@ from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.export.colours import PALETTE
 from dicomprep.export.nifti import GRIDS, NoVolume, grid_of, write_volume
 from dicomprep.labels.keys import without_suffix
-from dicomprep.labels.masks.arrays import as_masks
 from dicomprep.labels.masks.catalogue import source_shape
-from dicomprep.labels.masks.store import Masks
+from dicomprep.labels.masks.store import Masks, as_masks
 from dicomprep.space import geometry, raster
 from dicomprep.space.raster import Mask
 
@@ -51,7 +50,11 @@ def export_masks(
         storage_options: For fsspec, where a SEG's sources are remote.
 
     Examples:
-        >>> dp.export_masks(cache, stack.rows, logits > 0, "tumour.dcm", names=masks.names)
+        >>> rows = ct.stacks()[0].rows
+        >>> bone = dp.to_hu(ct.take(rows))[:, None] > 300
+        >>> dp.export_masks(ct, rows, bone, "skull.dcm", names=["Skull"])
+        >>> dp.join_masks(ct, "skull.dcm").names
+        ['Skull']
     """
     cache = as_cache(cache)
     path = safe_output(path, cache)
@@ -121,7 +124,7 @@ def _labels(masks: Masks, record: Record, overlap: bool, grid: str = "source") -
 
 
 def _write_volume(cache: Cache, records: list[Record], masks: Masks, path: Path, grid: str) -> None:
-    index = cache.snapshot.stacks
+    index = cache.stack_index
     rows = np.array([record["row"] for record in records])
     numbers = np.unique(index.number[rows])
     if len(numbers) > 1:
@@ -140,11 +143,13 @@ def _write_volume(cache: Cache, records: list[Record], masks: Masks, path: Path,
     if own.irregular:
         from dicomprep.pixels.volumes import sample_mask
 
-        solid = cache.snapshot.solid(stack.rows)
+        placed = cache.stack_index.geometry(stack)
         planes = np.zeros((len(stack), *masks.shape), bool)
         for kind in np.flatnonzero(masks.present(rows).any(axis=0)).tolist():
             planes[places] = masks.take(rows, [kind])[:, 0]
-            _paint(voxels, kind, sample_mask(planes, 0, solid.slices, solid.grids(own.affine[None, :3])[0], own.shape))
+            _paint(
+                voxels, kind, sample_mask(planes, 0, placed.slices, placed.grids(own.affine[None, :3])[0], own.shape)
+            )
     else:
         for place, record in zip(places.tolist(), records, strict=True):
             voxels[..., place, :, :] = _labels(masks, record, overlap, grid)

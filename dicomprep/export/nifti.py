@@ -97,10 +97,10 @@ def grid_of(cache: Cache, stack: Stack, records: list[Record], grid: str) -> Vol
         return VolumeGrid(np.vstack([np.column_stack([*axes, corners[0, 0]]), (0, 0, 0, 1)]), (len(stack), *shape))
     if len(stack) == 1:
         raise NoVolume(irregular)
-    solid = cache.snapshot.solid(stack.rows)
-    steps = solid.steps
+    placed = cache.stack_index.geometry(stack)
+    steps = placed.steps
     steps[2] *= np.percentile(stack.gaps, 25) / np.mean(stack.gaps)
-    covering_shape, affine = covering_grid(solid, 1 / np.linalg.norm(np.linalg.inv(steps), axis=1))
+    covering_shape, affine = covering_grid(placed, 1 / np.linalg.norm(np.linalg.inv(steps), axis=1))
     return VolumeGrid(affine, covering_shape, irregular)
 
 

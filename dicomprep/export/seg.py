@@ -126,8 +126,7 @@ def _source_images(cache: Cache, records: list[Record], options: dict[str, objec
 
 def _thickness(cache: Cache, record: Record) -> float:
     """A SEG must state one, and an image need not."""
-    index = cache.snapshot.stacks
-    return round(index.stacks[index.number[record["row"]]].spacing or 1.0, 6)
+    return round(cache.stack_index.stack_of(record["row"]).spacing or 1.0, 6)
 
 
 def _empty_invalid_values(image: pydicom.Dataset) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, one_of, within
-from dicomprep.labels import merging, targets
+from dicomprep.labels import targets
 from dicomprep.labels.matching import Columns, Matching, as_list, likely_keys
 from dicomprep.labels.tables import TableSource, read_table
 from dicomprep.labels.targets import KINDS, Policy, Targets
@@ -32,11 +32,12 @@ class Labels:
         names: Of the classes, or else of the targets: one for each output of a model.
         unlabelled_rows: Rows of the cache that got no label.
         unmatched_keys: Keys of the table that name no row.
-        paths: Of all the cache's rows, by which another cache is told from it.
+        images: Which images the labelled rows show, so that another cache is refused.
 
     Examples:
-        >>> labels[[0, 3]]  # the values of those rows of the cache
-        array([1, 0])
+        >>> labels = dp.join_labels(cache, "archive/labels.csv", "finding")
+        >>> labels.names, labels[[0, 1]]  # the values of those rows of the cache
+        (['mass', 'normal'], array([1, 0]))
     """
 
     rows: NDArray[np.int64]
@@ -45,7 +46,7 @@ class Labels:
     names: list[str]
     unlabelled_rows: NDArray[np.int64]
     unmatched_keys: list[str]
-    paths: pa.ChunkedArray
+    images: RowIdentities
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -64,8 +65,10 @@ class Labels:
 
     def check_cache(self, cache: Cache) -> None:
         """Raise unless the rows of a cache are those that the labels were joined to."""
-        if not cache.columns("path")[0][: len(self.paths)].equals(self.paths):
-            raise SettingError(f"These labels were joined to other rows than those of {cache.path}. Join them to it.")
+        if problem := self.images.mismatch(cache):
+            raise SettingError(
+                f"These labels were joined to other rows than those of {cache.path}: {problem}. Join them to it."
+            )
 
     def __repr__(self) -> str:
         examples = f", such as {self.unmatched_keys[0]!r}" if self.unmatched_keys else ""
@@ -119,15 +122,18 @@ def join_labels(
         encoding: Of a file that is not UTF-8, UTF-16 or Windows-1252.
 
     Examples:
-        >>> dp.join_labels(cache, "labels.csv", "diagnosis", on="patient_id", key="Subject")
-        >>> dp.join_labels(cache, "nih.csv", "Finding Labels", on="stem", key="Image Index", kind="multilabel")
+        >>> dp.join_labels(cache, "archive/labels.csv", "finding", on="patient_id").names
+        ['mass', 'normal']
+        >>> table = {"Image": ["00", "01"], "Findings": ["Edema", "Edema|Mass"]}
+        >>> dp.join_labels(cache, table, "Findings", on="stem", key="Image", kind="multilabel").values.tolist()
+        [[1.0, 0.0], [1.0, 1.0]]
     """
     cache = as_cache(cache)
     columns = as_list(target)
     if not columns:
         raise SettingError("target must name at least one column of the table.")
     kind = one_of("kind", kind, ("auto", *KINDS))
-    merge = None if merge is None else one_of("merge", merge, merging.MERGES)
+    merge = None if merge is None else one_of("merge", merge, targets.MERGES)
     policy = Policy(_parse_uncertain(uncertain), None if blank is None else within("blank", blank, -1e30, 1e30))
     content = read_table(table, [*columns, *likely_keys(on, key)], encoding)
     matching = Matching(cache, content, on, key, prefix, key_separator)
@@ -151,7 +157,7 @@ def join_labels(
             found = targets.parse_targets(content._replace(records=content.records[:-1]), columns, kind, None, policy)
 
     records = np.flatnonzero(~np.isnan(found.values).all(axis=1))
-    lines = merging.Lines([matching.keys[record] for record in records], found.values[records], records)
+    lines = targets.Lines([matching.keys[record] for record in records], found.values[records], records)
     if not any(map(matching.rows, lines.keys)):
         raise matching.nothing_matches("label")
     lines = _one_line_each(matching, lines, found, rater, merge, partial=bool(findings), listed=listed)
@@ -177,13 +183,13 @@ def _as_columns(
 
 def _one_line_each(
     matching: Matching,
-    lines: merging.Lines,
+    lines: targets.Lines,
     found: Targets,
     rater: str | None,
     merge: str | None,
     partial: bool,
     listed: bool,
-) -> merging.Lines:
+) -> targets.Lines:
     """Only lines that name a row are looked at, so that the others may disagree."""
     table = matching.table
     matched = np.flatnonzero([bool(matching.rows(key)) for key in lines.keys])
@@ -191,18 +197,18 @@ def _one_line_each(
     if rater:
         raters = table.column(rater)
         opinions = [(key, raters[record]) for key, record in zip(lines.keys, lines.records, strict=True)]
-        lines = merging.unite(table, lines, opinions, partial, listed)
+        lines = targets.unite(table, lines, opinions, partial, listed)
     if merge:
-        return merging.vote(lines, found, merge)
-    return merging.unite(table, lines, lines.keys, partial, listed and not rater)
+        return targets.vote(lines, found, merge)
+    return targets.unite(table, lines, lines.keys, partial, listed and not rater)
 
 
-def _labels(cache: Cache, matching: Matching, lines: merging.Lines, found: Targets) -> Labels:
+def _labels(cache: Cache, matching: Matching, lines: targets.Lines, found: Targets) -> Labels:
     chosen = np.full(len(cache), -1)
     for line in np.flatnonzero(~np.isnan(lines.values).all(axis=1)).tolist():
         for row in matching.rows(lines.keys[line]):
             if chosen[row] >= 0 and not np.array_equal(lines.values[chosen[row]], lines.values[line], equal_nan=True):
-                raise merging.conflict(matching.table, lines, chosen[row], line)
+                raise targets.conflict(matching.table, lines, chosen[row], line)
             chosen[row] = line
     rows = np.flatnonzero(chosen >= 0)
     if not rows.size:
@@ -210,7 +216,8 @@ def _labels(cache: Cache, matching: Matching, lines: merging.Lines, found: Targe
     values = lines.values[chosen[rows]]
     values = values[:, 0].astype(np.int64) if found.kind == "classes" else values.astype(np.float32)
     unlabelled = np.setdiff1d(cache.rows, rows)
-    labels = Labels(rows, values, found.kind, found.names, unlabelled, matching.unmatched, cache.index["path"])
+    images = RowIdentities.of_frames(cache, rows, drawn=False)
+    labels = Labels(rows, values, found.kind, found.names, unlabelled, matching.unmatched, images)
     if matching.unmatched or unlabelled.size:
         warnings.warn(f"Not everything matched: {labels}", stacklevel=3)
     return labels

@@ -36,7 +36,7 @@ _UID = re.compile(r"\d+(\.\d+){3,}")
 _SHORT = 3  # a shorter word inside a name is most likely there by chance
 
 
-class Misfit(DicomprepError):
+class PlacementError(DicomprepError):
     """An annotation can't be placed. The message is a clause that says why."""
 
 
@@ -110,7 +110,7 @@ class Names:
                 self._levels.add(place.parent)
 
     def of_file(self, path: PurePath, depth: int) -> Named:
-        """What the last `depth` parts of a file's path name. Raises `Misfit` for a stranger or a contradiction."""
+        """What the last `depth` parts of a file's path name. Raises for a stranger or a contradiction."""
         return self._of(path.with_name(without_suffix(path.name) or path.name), depth, is_file=True)
 
     def patient_of(self, path: PurePath, depth: int) -> Set[int] | None:
@@ -134,7 +134,7 @@ class Names:
         """Whether the folders of a path in a table leave it free to name one of the rows that have its stem."""
         try:
             named = self.of_folder(path.parent, len(path.parts))
-        except Misfit:
+        except PlacementError:
             return False
         own = [row for row in rows if row in self.owners and (named.rows is None or row in named.rows)]
         return len(own) > 1 or any(named.is_specific or not self.is_common(row) for row in own)
@@ -170,7 +170,9 @@ class Names:
                     raise _stranger(other)
             is_free = is_above_id or (is_file and place == path and is_specific) or not without_mask_words(place.name)
             if place in near and place.parent in self._levels and not part.known and not is_free:
-                raise Misfit(f"its neighbours are named after their images, and {place.name!r} is not in the cache")
+                raise PlacementError(
+                    f"its neighbours are named after their images, and {place.name!r} is not in the cache"
+                )
         if rows is None:
             words = [_plain(place.name) for place in near]
             rows = min((self._rows_under[word] for word in words if word in self._rows_under), key=len, default=None)
@@ -195,7 +197,7 @@ class Names:
                 rows = common
                 first = first or own.word
             elif own.is_whole or own.word in self._ids:
-                raise Misfit(f"its path names both {first!r} and {own.word!r}, which no image has together")
+                raise PlacementError(f"its path names both {first!r} and {own.word!r}, which no image has together")
         return rows
 
     def _is_specific(self, rows: Set[int]) -> bool:
@@ -252,8 +254,8 @@ class Names:
         return _Part(known, apart + longer)
 
 
-def _stranger(other: _Mention) -> Misfit:
-    return Misfit(f"it may be of an ID that is not in the cache, going by the {other.word!r} in its path")
+def _stranger(other: _Mention) -> PlacementError:
+    return PlacementError(f"it may be of an ID that is not in the cache, going by the {other.word!r} in its path")
 
 
 def _without_chance_words(parts: list[_Part], path: PurePath) -> list[_Part]:

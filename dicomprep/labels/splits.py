@@ -41,7 +41,10 @@ def split(
         The rows of each part.
 
     Examples:
-        >>> train, test = dp.split(cache, (0.8, 0.2), labels=labels)
+        >>> labels = dp.join_labels(cache, "archive/labels.csv", "finding")
+        >>> train, test = dp.split(cache, (0.75, 0.25), labels=labels)
+        >>> len(train), len(test)
+        (12, 4)
     """
     if not isinstance(fractions, Sequence) or len(fractions) < 2:
         raise SettingError(f"fractions must be two or more shares, such as (0.8, 0.2), not {fractions!r}.")
@@ -83,8 +86,8 @@ def kfold(
         The training and the test rows of each fold.
 
     Examples:
-        >>> for train, test in dp.kfold(cache, 5, labels=labels):
-        ...     loader = dp.Loader(cache, rows=train, labels=labels)
+        >>> [(len(train), len(test)) for train, test in dp.kfold(cache, 4)]
+        [(12, 4), (12, 4), (12, 4), (12, 4)]
     """
     shares = [1 / whole("folds", folds, 2)] * folds
     parts = split(cache, shares, labels=labels, rows=rows, by=by, seed=seed, groups=groups)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, cause
-from dicomprep.models import hugging_face, plain
+from dicomprep.models import architectures, hugging_face
 from dicomprep.models.architectures import LIBRARIES, Architecture, candidates, on_cpu, unwrapped
 from dicomprep.models.weights import State
 
@@ -67,7 +67,7 @@ def recognise(model: nn.Module, tried: Probe) -> Architecture | str:
     state = model.state_dict()
     lookalike = None
     with suppress(DicomprepError):
-        if _agrees(plain.from_state(state, ""), tried):
+        if _agrees(architectures.from_state(state, ""), tried):
             return PLAIN
         lookalike = "a plain ResNet"
     for candidate in candidates(model, tried.shape[1]):
@@ -95,7 +95,7 @@ def pack(
         for name, t in state.items()
     }
     if network == PLAIN:
-        return plain.from_state(state, "The model").state_dict(), {}
+        return architectures.from_state(state, "The model").state_dict(), {}
     if isinstance(network, Architecture):
         return state, {"network": network._asdict()}
     about: dict[str, Any] = {"library": OWN, "name": type(unwrapped(model)).__name__}
@@ -119,7 +119,7 @@ def unpack(state: State, about: dict[str, Any], given: nn.Module | None, path: P
     network = about.get("network")
     try:
         if given is None and network is None:
-            return plain.from_state(state, path)
+            return architectures.from_state(state, path)
         if given is None and network and network["library"] != OWN:
             return Architecture(**network).with_state(state, len(about["names"]))
         if given is None:

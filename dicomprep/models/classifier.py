@@ -22,10 +22,10 @@ from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, cause, check_version, one_of
 from dicomprep.labels.targets import KINDS
-from dicomprep.models import checkpoints, inputs, pooling
+from dicomprep.models import checkpoints, inputs
 from dicomprep.models.architectures import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
 from dicomprep.models.hugging_face import TransformersNetwork, as_tensor
-from dicomprep.pipeline.selection import Selection, Words, split_commas
+from dicomprep.pipeline.selection import Selection, Texts, split_commas
 from dicomprep.recipe import Recipe, as_recipe, differences
 
 VERSION = 3
@@ -50,8 +50,10 @@ class Classifier(nn.Module):
         modalities: Those that `predict` scores, such as "CR,DX". By default those in the cache; with a recipe, all.
 
     Examples:
-        >>> dp.Classifier(model, cache, transform, labels.names).save("model.safetensors")
-        >>> dp.Classifier.load("model.safetensors").predict(cache)
+        >>> model = dp.load_resnet("timm/resnet18.a1_in1k", outputs=2)
+        >>> dp.Classifier(model, cache, dp.BatchTransform(), ["mass", "normal"]).save("model.safetensors")
+        >>> dp.Classifier.load("model.safetensors").predict(cache, [0, 1, 2]).shape
+        (3, 2)
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class Classifier(nn.Module):
         kind: str = "classes",
         *,
         own: bool = False,
-        modalities: Words | None = None,
+        modalities: Texts | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(transform, BatchTransform):
@@ -79,7 +81,7 @@ class Classifier(nn.Module):
         self.names = [str(name) for name in names]
         self.kind = one_of("kind", kind, KINDS)
         self.own = own
-        transform.planner.check_recipe(self.recipe)
+        transform.maker().check_recipe(self.recipe)
         self._network()
         if self.kind == "classes" and len(self.names) < 2:
             raise SettingError(
@@ -195,8 +197,8 @@ class Classifier(nn.Module):
         rows: ArrayLike | None = None,
         batch_size: int = 32,
         *,
-        modality: Words = (),
-        formats: Words = (),
+        modality: Texts = (),
+        formats: Texts = (),
     ) -> Scores: ...
 
     @overload
@@ -208,8 +210,8 @@ class Classifier(nn.Module):
         *,
         pool: str,
         reduce: str = "mean",
-        modality: Words = (),
-        formats: Words = (),
+        modality: Texts = (),
+        formats: Texts = (),
     ) -> dict[str, Scores]: ...
 
     def predict(
@@ -220,8 +222,8 @@ class Classifier(nn.Module):
         *,
         pool: str | None = None,
         reduce: str = "mean",
-        modality: Words = (),
-        formats: Words = (),
+        modality: Texts = (),
+        formats: Texts = (),
     ) -> Scores | dict[str, Scores]:
         """Score images, without augmentation.
 
@@ -242,8 +244,8 @@ class Classifier(nn.Module):
             an array (names,).
         """
         if pool is not None:  # a wrong word is told before a long ingest
-            pooling.columns_of(pool)
-        pooling.reduction(reduce)
+            inputs.columns_of(pool)
+        inputs.reduction(reduce)
         with inputs.opened(cache, self.recipe, formats=formats, progress=False) as (images, ingested):
             self.check_cache(images)
             if ingested and rows is not None:
@@ -260,7 +262,7 @@ class Classifier(nn.Module):
                 warnings.warn(account if pool else f"{account} Their scores are NaN.", stacklevel=2)
             if pool is not None:
                 scored = np.unique(rows[chosen]) if ingested else rows[chosen]
-                return pooling.pool_by_name(images, scored, self._scores(images, scored, batch_size), pool, reduce)
+                return inputs.pool_by_name(images, scored, self._scores(images, scored, batch_size), pool, reduce)
             scores = np.full((len(rows), len(self.names)), np.nan, np.float32)
             scores[chosen] = self._scores(images, rows[chosen], batch_size)
             return scores
@@ -279,7 +281,7 @@ class Classifier(nn.Module):
             )
 
 
-def _parse_modalities(given: Words | None, cache: Cache | None) -> list[str] | None:
+def _parse_modalities(given: Texts | None, cache: Cache | None) -> list[str] | None:
     """The modalities that a model is for, or None if nothing tells."""
     if given is not None:
         if not split_commas(given):

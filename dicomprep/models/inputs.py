@@ -1,9 +1,9 @@
-"""What a classifier scores: the rows of a cache, or of files that are ingested on the way, that it is meant for."""
+"""What a classifier scores: the rows of a cache or of files, and their pooling by series, study or patient."""
 
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache import manifest
+from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.glossary import FAILURES
 from dicomprep.pipeline.selection import Selection
 from dicomprep.recipe import Recipe
@@ -27,6 +28,14 @@ Images = Cache | File | Iterable[File]
 UNKNOWN = ""  #: the modality of a file that names none, such as a PNG
 SEGMENTATION = "SEG"
 FILTERED = "by the filters"
+#: The index columns that the rows of each level share. The last names them.
+LEVELS = {
+    "patient": ("patient_id",),
+    "study": ("patient_id", "study_uid"),
+    "series": ("patient_id", "study_uid", "series_uid"),
+}
+_REDUCTIONS: dict[str, Callable[..., NDArray]] = {"mean": np.mean, "max": np.max}
+_ALIKE = {"DX": "CR"}  # both are plain radiographs
 
 
 class Opened(NamedTuple):
@@ -73,7 +82,7 @@ def _as_list(images: object) -> list[str | bytes]:
 def rows_in_order(cache: Cache, sources: list[str]) -> NDArray[np.int64]:
     """The rows of a temporary cache. If each source is one file, they are in that order, and copies repeat them."""
     roots = cache.sources
-    files = cache.snapshot.files.select(["source", "path", "reason", "detail", "rows", "duplicate_of"]).to_pylist()
+    files = cache.files.select(["source", "path", "reason", "detail", "rows", "duplicate_of"]).to_pylist()
     by_path = {os.path.join(roots[file["source"]], file["path"]): file for file in files}
     by_first_row = {file["rows"][0]: file["rows"] for file in files if file["rows"]}
     rows = []
@@ -123,3 +132,40 @@ def choose(
 def describe_left_out(left_out: Counter[str], modalities: Collection[str] | None) -> str:
     meant = f" The model is for {', '.join(name or 'no modality' for name in modalities)}." if modalities else ""
     return printable(f"Left out {count(left_out.total(), 'image')}: {commonest(left_out)}.{meant}")
+
+
+def columns_of(level: str) -> tuple[str, ...]:
+    return LEVELS[one_of("pool", level.removesuffix("_uid").removesuffix("_id"), LEVELS)]
+
+
+def reduction(name: str) -> Callable[..., NDArray]:
+    return _REDUCTIONS[one_of("reduce", name, _REDUCTIONS)]
+
+
+def groups_of(cache: Cache, rows: NDArray[np.int64], level: str) -> dict[tuple[str, str | None], list[int]]:
+    """For each UID or ID and each of its modalities, the places among some rows."""
+    column = columns_of(level)[-1]
+    groups = defaultdict(list)
+    owners: dict[str, str | None] = {}
+    people = patients(cache)
+    for place, record in enumerate(cache.columns(*{column, "row", "path", "modality"}).take(rows).to_pylist()):
+        record["patient_id"] = people[record["row"]]
+        if (name := record[column]) is None:
+            raise DicomprepError(f"Can't pool by {level}: {record['path']!r} has no {column}.")
+        if owners.setdefault(name, record["patient_id"]) != record["patient_id"]:
+            raise DicomprepError(f"Can't pool by {level}: several patients have the {column} {name!r}.")
+        groups[name, _ALIKE.get(record["modality"], record["modality"])].append(place)
+    return dict(groups)
+
+
+def pool_by_name(cache: Cache, rows: NDArray[np.int64], scores: NDArray, level: str, reduce: str) -> dict[str, NDArray]:
+    """The pooled scores of some rows, by UID or ID. Raises if one of those has unlike modalities."""
+    pooled = {}
+    for (name, modality), places in groups_of(cache, rows, level).items():
+        if name in pooled:
+            raise DicomprepError(
+                f"Can't pool by {level}: {name!r} has images of {modality or 'no modality'} and of another modality. "
+                "Choose one with modality=."
+            )
+        pooled[name] = reduction(reduce)(scores[places], axis=0)
+    return pooled

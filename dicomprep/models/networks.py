@@ -3,15 +3,17 @@
 import inspect
 import os
 import re
+from typing import cast
 
 from torch import nn
+from torchvision.models import ResNet
 
 from dicomprep.batches.statistics import processor_statistics
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, cause, whole
-from dicomprep.models import hugging_face, plain
+from dicomprep.models import architectures, hugging_face
 from dicomprep.models.architectures import Architecture, set_channels, unwrapped
-from dicomprep.models.weights import Config, State, fetch
+from dicomprep.models.weights import DEFAULT_WEIGHTS, Config, State, fetch
 
 #: Options of transformers' ResNet that change the network but not its weights, with their usual values.
 _PLAIN_IN_TRANSFORMERS = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False, "hidden_act": "relu"}
@@ -32,8 +34,9 @@ def load_network(weights: PathLike, outputs: int | None = None, channels: int | 
             gave in three.
 
     Examples:
-        >>> model = dp.load_network("timm/efficientnet_b0.ra_in1k", outputs=3).train()
-        >>> transform = dp.BatchTransform.from_stats(model)
+        >>> model = dp.load_network("timm/resnet18.a1_in1k", outputs=3)
+        >>> model(dp.BatchTransform.from_stats(model)(cache[:2])).shape
+        torch.Size([2, 3])
     """
     outputs = None if outputs is None else whole("outputs", outputs)
     state, config, processor = fetch(os.fspath(weights))
@@ -60,11 +63,13 @@ def _is_plain_resnet(state: State, config: Config) -> bool:
     """Whether the network is one of torchvision's ResNets, which needs no extra. Weights without a config must be."""
     if name := config.get("architecture") or config.get("torchvision"):
         return (
-            name in plain.ARCHITECTURES and not config.get("model_args") and config.get("global_pool", "avg") == "avg"
+            name in architectures.ARCHITECTURES
+            and not config.get("model_args")
+            and config.get("global_pool", "avg") == "avg"
         )
     if config.get("model_type") == "resnet":
         usual = all(config.get(option, value) == value for option, value in _PLAIN_IN_TRANSFORMERS.items())
-        return usual and "classifier.1.weight" in state and plain.depth_of(state) is not None
+        return usual and "classifier.1.weight" in state and architectures.depth_of(state) is not None
     return "model_type" not in config
 
 
@@ -88,7 +93,7 @@ def _input_of_processor(processor: Config, model: nn.Module) -> Config:
 
 
 def _plain_resnet(state: State, outputs: int | None, origin: object) -> nn.Module:
-    model = plain.from_state(state, origin)
+    model = architectures.from_state(state, origin)
     if outputs is not None:
         model.fc = nn.Linear(model.fc.in_features, outputs)
     return model
@@ -127,3 +132,21 @@ def _from_torchvision(state: State, config: Config, outputs: int | None) -> nn.M
             place, nn.Linear(width, outputs) if isinstance(last, nn.Linear) else nn.Conv2d(width, outputs, 1)
         )
     return model
+
+
+def load_resnet(weights: PathLike = DEFAULT_WEIGHTS, outputs: int | None = None, channels: int | None = None) -> ResNet:
+    """Load a pretrained ResNet, **in evaluation mode**: call `.train()` before training it.
+
+    This is `load_network` with a ResNet-18 as its default.
+
+    Args:
+        weights: "resnet18" to "resnet152" for torchvision's own; a Hugging Face name; or a `.safetensors` file.
+        outputs: Replace the last layer by a fresh one of this many outputs.
+        channels: Adapt the first layer to this many input channels.
+
+    Examples:
+        >>> model = dp.load_resnet("timm/resnet18.a1_in1k", outputs=3).train()
+        >>> model.fc.out_features
+        3
+    """
+    return cast(ResNet, load_network(weights, outputs, channels))

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError
-from dicomprep.models import inputs, pooling
+from dicomprep.models import inputs
 from dicomprep.models.classifier import Classifier, Scores
-from dicomprep.pipeline.selection import Selection, Where, Words
+from dicomprep.pipeline.selection import Selection, Texts, Where
 from dicomprep.text import write_csv
 
 _COLUMNS = ("path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid", "modality", "row")
@@ -34,14 +34,14 @@ def predict(
     note: Callable[[str], None],
     pool: str | None = None,
     reduce: str = "mean",
-    modality: Words = (),
+    modality: Texts = (),
     where: Where = (),
     **options: Any,
 ) -> list[Record]:
     """Score a cache or files. `note` is told of what is left out, and `options` go to `ingest`."""
     if pool:  # a wrong word is told before a long ingest
-        pooling.columns_of(pool)
-        pooling.reduction(reduce)
+        inputs.columns_of(pool)
+        inputs.reduction(reduce)
     with inputs.opened(sources, classifier.recipe, modality=modality, where=where, **options) as (cache, ingested):
         classifier.check_cache(cache)
         selection = Selection() if ingested else Selection.parse(modality=modality, where=where)
@@ -67,13 +67,13 @@ def _pooled(
     classifier: Classifier, cache: Cache, rows: NDArray[np.int64], scores: Scores, pool: str, reduce: str
 ) -> list[Record]:
     """A record for each modality of each series, study or patient."""
-    index = cache.columns(*pooling.columns_of(pool)).take(rows).to_pylist()
+    index = cache.columns(*inputs.columns_of(pool)).take(rows).to_pylist()
     modalities = inputs.modalities_of(cache, rows)
     records = []
-    for places in pooling.groups_of(cache, rows, pool).values():
+    for places in inputs.groups_of(cache, rows, pool).values():
         pooled = {"modality": ",".join(sorted({modalities[place] for place in places})) or None, "images": len(places)}
         records.append(
-            index[places[0]] | pooled | _scored(classifier, pooling.reduction(reduce)(scores[places], axis=0))
+            index[places[0]] | pooled | _scored(classifier, inputs.reduction(reduce)(scores[places], axis=0))
         )
     return records
 

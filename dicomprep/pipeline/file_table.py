@@ -10,8 +10,8 @@ from functools import cached_property
 
 from dicomprep.cache import tables
 from dicomprep.cache.records import ARCHIVE, Record
-from dicomprep.cache.schema import NO_SHARD, RULES
 from dicomprep.cache.shards import checksum
+from dicomprep.cache.tables import NO_SHARD, RULES
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import Skip
 from dicomprep.glossary import FAILURES, PASSING

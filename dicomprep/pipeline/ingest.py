@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dicomprep.cache.folder import inspect
 from dicomprep.cache.shards import plane_bytes
-from dicomprep.cache.writer import writing
+from dicomprep.cache.writer import inspect, writing
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.glossary import FAILURES
@@ -20,7 +19,7 @@ from dicomprep.pipeline.pool import LocalPool, Pool
 from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.report import MOST_FAILURES, Failure, Report
 from dicomprep.pipeline.run import Run, warn_of_space
-from dicomprep.pipeline.selection import Selection, Where, Words, keywords
+from dicomprep.pipeline.selection import Selection, Texts, Where, keywords
 from dicomprep.pipeline.tasks import Job
 from dicomprep.recipe import Recipe, as_recipe
 from dicomprep.sources.base import Access, Location, is_url
@@ -37,11 +36,11 @@ def ingest(
     recipe: Recipe | PathLike | None = None,
     *,
     workers: int | None = None,
-    formats: Words = (),
-    modality: Words = (),
+    formats: Texts = (),
+    modality: Texts = (),
     where: Where = (),
     localizers: bool = True,
-    tags: Words = (),
+    tags: Texts = (),
     limits: Limits | None = None,
     strict: bool = False,
     overwrite: bool = False,
@@ -77,7 +76,9 @@ def ingest(
         encoding: Of a list of paths or a recipe file that is not UTF-8, UTF-16 or Windows-1252.
 
     Examples:
-        >>> print(dp.ingest("archive/", "cache/", "chest-xray", modality="CR,DX"))
+        >>> report = dp.ingest("archive/", "chests/", "chest-xray", modality="CR,DX")
+        >>> report.images, report.skipped["filtered"]
+        (16, 12)
     """
     started = time.monotonic()
     folder = cache_folder(cache)

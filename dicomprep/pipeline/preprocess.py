@@ -11,7 +11,7 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.limits import Limits
 from dicomprep.pipeline.convert import Converter
-from dicomprep.pipeline.selection import Selection, Words
+from dicomprep.pipeline.selection import Selection, Texts
 from dicomprep.pipeline.series import with_ranges
 from dicomprep.pipeline.tasks import Convert, Job, Survey
 from dicomprep.recipe import Recipe, as_recipe
@@ -28,7 +28,7 @@ def preprocess(
     source: File | Iterable[File],
     recipe: Recipe | PathLike | None = None,
     *,
-    formats: Words = (),
+    formats: Texts = (),
     limits: Limits | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> NDArray[np.unsignedinteger]:
@@ -47,8 +47,8 @@ def preprocess(
         Integers of shape (frames, H, W).
 
     Examples:
-        >>> dp.preprocess("scan.dcm", "chest-xray").shape
-        (1, 224, 224)
+        >>> dp.preprocess("archive/chest/00.dcm", dp.Recipe(size=128)).shape
+        (1, 128, 128)
     """
     selection = Selection.parse(formats) if formats else Job.selection
     job = Job(as_recipe(recipe), limits or Job.limits, selection, (), Access(dict(storage_options or {})))

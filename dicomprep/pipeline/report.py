@@ -46,8 +46,9 @@ class Report:
         in_colour: This run's planes that were reduced from colour to luma.
 
     Examples:
-        >>> report = dp.ingest("archive/", "cache/")
-        >>> report.images, report.skipped["duplicate"], report.failed
+        >>> report = dp.ingest("archive/", "all/")
+        >>> report.images, report.skipped, report.failed
+        (28, Counter({'not-dicom': 1}), 0)
     """
 
     cache: str

@@ -12,8 +12,8 @@ from dicomprep.cache import shards
 from dicomprep.cache.grouping import group_rows
 from dicomprep.cache.manifest import Part, shard_number
 from dicomprep.cache.records import Record
-from dicomprep.cache.schema import INDEX, RULES
 from dicomprep.cache.snapshot import Snapshot
+from dicomprep.cache.tables import INDEX, RULES
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.disk import read_at, replacing
 from dicomprep.glossary import PASSING

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from dicomprep.cache import tables
 from dicomprep.cache.records import Record
-from dicomprep.cache.schema import NO_SHARD
 from dicomprep.cache.shards import plane_bytes
+from dicomprep.cache.tables import NO_SHARD
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.pipeline import moves
 from dicomprep.pipeline.file_table import FileTable

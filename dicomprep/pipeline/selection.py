@@ -38,8 +38,8 @@ _ORDERED = {
 }
 _NUMBER_RANGE = re.compile(r"(-?\d+(?:\.\d+)?) ?(?:-|\.\.) ?(-?\d+(?:\.\d+)?)")
 _NUMERIC = ("DS", "IS", "US", "SS", "UL", "SL", "FL", "FD", "UV", "SV")
-Words = str | Iterable[str]
-Where = Words | Mapping[str, object]
+Texts = str | Iterable[str]
+Where = Texts | Mapping[str, object]
 _ALIASES = {"jpg": "jpeg", "tif": "tiff", "nii": "nifti", "mha": "metaimage", "mhd": "metaimage"}
 _CODE_SEQUENCES = ("AnatomicRegionSequence", "PrimaryAnatomicStructureSequence", "ContrastBolusAgentSequence")
 #: The attributes that every index has a column for.
@@ -149,7 +149,7 @@ class Selection(NamedTuple):
 
     @classmethod
     def parse(
-        cls, formats: Words = (), modality: Words = (), where: Where = (), localizers: bool = True
+        cls, formats: Texts = (), modality: Texts = (), where: Where = (), localizers: bool = True
     ) -> "Selection":
         names = [_ALIASES.get(word.lower().lstrip("."), word) for word in split_commas(formats)]
         names = [one_of("A format", name, ("dicom", "all", *FORMATS)) for name in names]
@@ -174,7 +174,7 @@ class Selection(NamedTuple):
         """Which of some rows of a cache meet the conditions. Raises if its index lacks an attribute."""
         import numpy as np
 
-        columns = _COLUMNS | {tag: tag for tag in cache.snapshot.manifest.tags}
+        columns = _COLUMNS | {tag: tag for tag in cache.tags}
         holds = np.ones(len(rows), bool)
         for condition in self.conditions:
             if condition.keyword not in columns:
@@ -205,19 +205,19 @@ def tags_hash(tags: Iterable[str]) -> int:
 
 def unread_rows(cache: "Cache", keyword: str) -> list[int]:
     """The rows whose files haven't been read since a tag was added, so that a null doesn't say that they lack it."""
-    tags = cache.snapshot.manifest.tags
+    tags = cache.tags
     earlier = {tags_hash(tags[:length]) for length in range(tags.index(keyword) + 1)}
-    files = cache.snapshot.files.select(["reason", "settings", "rows"]).to_pylist()
+    files = cache.files.select(["reason", "settings", "rows"]).to_pylist()
     return [row for file in files if file["reason"] is None and file["settings"] in earlier for row in file["rows"]]
 
 
-def split_commas(given: Words | None) -> list[str]:
+def split_commas(given: Texts | None) -> list[str]:
     """The words of "a,b", or of ["a", "b,c"]."""
     texts = [given] if isinstance(given, str) else given or ()
     return [word.strip() for text in texts for word in str(text).split(",") if word.strip()]
 
 
-def keywords(tags: Words) -> list[str]:
+def keywords(tags: Texts) -> list[str]:
     """DICOM keywords in their standard spelling, from keywords in any case or from numbers."""
     if not tags:
         return []

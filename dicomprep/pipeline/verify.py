@@ -32,6 +32,11 @@ class Verdict:
         repaired: Rows that were rebuilt.
         outdated: Rows that an earlier release read, and whose pixels, geometry, flags or stack would now differ.
         unchecked: Rows that may be outdated, but whose sources can't be read.
+
+    Examples:
+        >>> verdict = dp.verify("cache/")
+        >>> verdict.ok, verdict.damaged, verdict.outdated
+        (True, [], [])
     """
 
     rows: int
@@ -97,8 +102,8 @@ def verify(
         storage_options: For fsspec, such as {"anon": True}.
 
     Examples:
-        >>> verdict = dp.verify("cache/")
-        >>> verdict.ok, verdict.damaged, verdict.outdated
+        >>> print(dp.verify("cache/"))
+        The cache is intact: 16 rows, and every checksum matches.
     """
     folder = cache_folder(cache)
     snapshot = Snapshot(folder)

@@ -4,9 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.jit import kernel
-from dicomprep.pixels.intrinsics import wide_vectors
+from dicomprep.pixels.intrinsics import LINE, wide_vectors
 from dicomprep.pixels.kernels import band_and_room, blend_columns
-from dicomprep.pixels.lines import LINE
 from dicomprep.space.warps import MODES
 
 

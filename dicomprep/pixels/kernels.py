@@ -11,8 +11,7 @@ from numba import njit
 
 from dicomprep.jit import kernel
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.intrinsics import prefetch, wide_vectors
-from dicomprep.pixels.lines import LINE, load, repeat, store, transpose
+from dicomprep.pixels.intrinsics import LINE, load, prefetch, repeat, store, transpose, wide_vectors
 
 _LINE_BYTES = 4 * LINE
 

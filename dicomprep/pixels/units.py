@@ -35,8 +35,8 @@ def to_hu(planes: ArrayLike) -> NDArray[np.float32]:
         planes: uint16, made with `window="hu"`.
 
     Examples:
-        >>> dp.to_hu(cache[20]).min()
-        -1024.0
+        >>> dp.to_hu(np.array([0, 8192, 8512], np.uint16)).tolist()
+        [-1024.0, 0.0, 40.0]
     """
     return to_units(planes, "hu")
 
@@ -48,6 +48,7 @@ def to_suv(planes: ArrayLike) -> NDArray[np.float32]:
         planes: uint16, made with `window="suv"`.
 
     Examples:
-        >>> dp.to_suv(dp.preprocess("pet.dcm", "pet-suv")).max()
+        >>> dp.to_suv(np.array([0, 256, 640], np.uint16)).tolist()
+        [0.0, 1.0, 2.5]
     """
     return to_units(planes, "suv")

@@ -1,15 +1,20 @@
-"""Annotations in a preview: masks and boxes drawn over a picture, and labels put into words."""
+"""Annotations in a preview: joining their files, drawing masks and boxes over a picture, and wording labels."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from dicomprep.cache.reader import Cache
+from dicomprep.errors import SettingError
 from dicomprep.export.colours import PALETTE
+from dicomprep.labels.boxes.join import join_boxes
 from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.join import Labels
+from dicomprep.labels.join import Labels, join_labels
+from dicomprep.labels.masks.join import join_masks
 from dicomprep.labels.masks.store import Masks
 from dicomprep.labels.rows import Annotated
 from dicomprep.labels.selection import Annotation, Annotations, values_of
@@ -17,6 +22,7 @@ from dicomprep.labels.selection import Annotation, Annotations, values_of
 #: In a layer, 0 is clear and 1 + n is a tint of the palette's n-th colour. With EDGE added, that colour is solid.
 EDGE = 128
 TINT = 0.25
+Named = dict[str, Annotation]
 
 
 class Overlay:
@@ -103,3 +109,39 @@ def _words(part: Labels | Annotated | NDArray, row: int) -> str:
 
 def _doubt(value: float) -> str:
     return "" if value == 1 else "?" if np.isnan(value) else f" {value:.2g}"
+
+
+@dataclass(frozen=True)
+class Joiner:
+    """The options that all tables share. Each method gives its annotation by name, or nothing without a file."""
+
+    cache: str
+    on: str | None
+    key: str | None
+    encoding: str | None
+
+    def labels(self, path: Path | None, targets: list[str] | None) -> Named:
+        if path is None and not targets:
+            return {}
+        if path is None or not targets:
+            raise SettingError("--labels and --target go together: a table, and its column of labels.")
+        labels = join_labels(self.cache, path, targets, on=self.on, key=self.key, encoding=self.encoding)
+        return {targets[0] if len(targets) == 1 else "labels": labels}
+
+    def masks(self, path: Path | None, format: str | None) -> Named:
+        if path is None:
+            return {}
+        if path.suffix.lower() == ".npz":
+            return {"masks": Masks.load(path)}
+        return {"masks": join_masks(self.cache, path, format=format, on=self.on, key=self.key, encoding=self.encoding)}
+
+    def boxes(self, path: Path | None, columns: str | None, format: str | None, label: str | None) -> Named:
+        if path is None:
+            return {}
+        if columns is None and path.suffix.lower() != ".json":
+            raise SettingError("A table of boxes needs --box-columns, such as x,y,width,height.")
+        names = None if columns is None else columns.split(",")
+        boxes = join_boxes(
+            self.cache, path, names, format=format, label=label, on=self.on, key=self.key, encoding=self.encoding
+        )
+        return {"boxes": boxes}

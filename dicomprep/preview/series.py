@@ -86,7 +86,7 @@ def _space(cache: Cache, stack: Stack, rows: list[int], size: tuple[int, int]) -
     Each map is two lines of four numbers, which take (x, y, z, 1) to a slice's own x and y.
     """
     with suppress(DicomprepError):
-        low, high = cache.snapshot.solid(stack.rows).bounds()
+        low, high = cache.stack_index.geometry(stack).bounds()
         corner, right, below = cache.to_patient(rows[0], [(0, 0), (1, 0), (0, 1)])
         normal = np.cross(right - corner, below - corner)
         normal /= np.linalg.norm(normal)

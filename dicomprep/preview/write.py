@@ -13,7 +13,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.labels.selection import Annotations
-from dicomprep.pipeline.selection import Selection, Words
+from dicomprep.pipeline.selection import Selection, Texts
 from dicomprep.pipeline.tasks import Job
 from dicomprep.preview.choose import choose_rows
 from dicomprep.preview.compare import compare
@@ -29,7 +29,7 @@ def write_preview(
     path: PathLike,
     recipes: Sequence[str] = (),
     most: int | None = None,
-    formats: Words = (),
+    formats: Texts = (),
     storage_options: Mapping[str, object] | None = None,
     *,
     labels: Annotations | None = None,
@@ -48,7 +48,8 @@ def write_preview(
         window: For a cache of Hounsfield units or SUV: the name of a CT window, or a centre and a width.
 
     Examples:
-        >>> dp.write_preview(cache, "report.html", labels={"finding": labels, "masks": masks})
+        >>> labels = dp.join_labels(cache, "archive/labels.csv", "finding")
+        >>> _ = dp.write_preview(cache, "report.html", labels={"finding": labels})
     """
     path = output_path(path)
     if path.suffix.lower() not in (".html", ".htm", ".png"):
@@ -78,7 +79,7 @@ def write_preview(
             result.save(temporary, "PNG")
 
 
-def _spare_pictures(path: Path, sources: Sequence[str], formats: Words) -> None:
+def _spare_pictures(path: Path, sources: Sequence[str], formats: Texts) -> None:
     """Raise if a sheet would replace a picture that is read as a source."""
     safe_output(path, inputs=sources)
     is_among = any(path.resolve().is_relative_to(Path(source).expanduser().resolve()) for source in sources)

@@ -1,13 +1,14 @@
-"""A transition's action and extra values. The first that is added fixes each one's shape and kind."""
+"""The numbers of a step: checking them, and storing its action and extras, whose first values fix shape and kind."""
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dicomprep.engine.memory import check_room
+from dicomprep.engine.devices import check_room
 from dicomprep.engine.transfer import CPU
 from dicomprep.errors import SettingError
 from dicomprep.replay.saving import Reader, Writer
@@ -18,6 +19,20 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 #: A step's checked action and extras, by name.
 Values = dict[str, NDArray | int]
+
+
+class Step(NamedTuple):
+    """The arguments of one `add`."""
+
+    obs: object
+    action: object
+    reward: object
+    next_obs: object
+    terminated: object
+    truncated: object
+    env: int
+    extras: Mapping[str, object] | None
+    priority: object
 
 
 def to_numpy(value: object) -> NDArray:

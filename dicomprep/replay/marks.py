@@ -15,10 +15,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.cache.identity import identities
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.shards import checksum
-from dicomprep.cache.snapshot import Snapshot
 from dicomprep.errors import DicomprepError, SettingError
 
 Floats = NDArray[np.floating]
@@ -28,22 +26,22 @@ Floats = NDArray[np.floating]
 _HASHED_ROWS = 64
 _FLOAT_BITS = 24
 
-_marked_rows: WeakKeyDictionary[Snapshot, NDArray[np.float32]] = WeakKeyDictionary()
+_marked_rows: WeakKeyDictionary[object, NDArray[np.float32]] = WeakKeyDictionary()
 _open_caches: WeakValueDictionary[int, Cache] = WeakValueDictionary()  # by their id, the newest last
 _paths: set[Path] = set()
 
 
 def marked_rows(cache: Cache) -> NDArray[np.float32]:
     """Each row of a cache with its mark."""
-    if cache.snapshot not in _marked_rows:
+    if cache.commit not in _marked_rows:
         rows = np.arange(len(cache))
-        first = identities(cache, rows[:_HASHED_ROWS]).astype("<u8")
+        first = cache.identities(rows[:_HASHED_ROWS]).astype("<u8")
         hashes = np.array([checksum(first[: row + 1].data) >> 1 for row in range(len(first))], np.int64)
         steps = 1 << (_FLOAT_BITS - np.frexp(rows)[1].astype(np.int64)).clip(0)  # of a float32, from row to row + 1
         choices = steps // 2 - 1
         marks = np.where(choices > 0, 1 + hashes[rows.clip(max=_HASHED_ROWS - 1)] % choices.clip(1), 0)
-        _marked_rows[cache.snapshot] = (rows + marks / steps).astype(np.float32)
-    return _marked_rows[cache.snapshot]
+        _marked_rows[cache.commit] = (rows + marks / steps).astype(np.float32)
+    return _marked_rows[cache.commit]
 
 
 def remember(cache: Cache) -> None:
@@ -98,12 +96,12 @@ def _match(numbers: Floats, caches: Iterable[Cache]) -> NDArray[np.int64]:
             continue
         within = rows.clip(0, len(cache) - 1)
         fits = marked_rows(cache)[within] == numbers
-        if (torn := fits & (places >= 0) & (identities(cache, within) != shown)).any():
+        if (torn := fits & (places >= 0) & (cache.identities(within) != shown)).any():
             raise DicomprepError(
                 f"A view of row {rows[torn][0]} could be of {cache.path} or of another open cache, which has the same "
                 "marks. Split one cache with rows=, or use load_agent(..., cache=) in a process that opens only one."
             )
         new = fits & (places < 0)
         places[new] = place
-        shown[new] = identities(cache, within[new])
+        shown[new] = cache.identities(within[new])
     return places

@@ -10,7 +10,7 @@ from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import whole
-from dicomprep.replay.stores.choose import choose_store
+from dicomprep.replay.stores import choose_store
 
 
 class Observer:

@@ -15,7 +15,12 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from dicomprep.cache.identity import RowIdentities
+from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.shards import checksum
+from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, cause, check_version
+from dicomprep.recipe import Recipe
 
 FORMAT = "dicomprep-replay"
 VERSION = 2
@@ -84,3 +89,35 @@ def reading(source: Path | IO[bytes]) -> Iterator[Reader]:
         raise
     except _DAMAGE as error:
         raise DicomprepError(f"Can't load {source} as a replay buffer: {cause(error)}.") from error
+
+
+def save_cache(writer: Writer, cache: Cache, rows: NDArray[np.integer]) -> None:
+    writer.state["cache"] = {"path": str(cache.path), "recipe": cache.recipe.to_dict()}
+    writer.put("rows", rows)
+    writer.put("identities", cache.identities(rows))
+
+
+def find_cache(reader: Reader, given: Cache | PathLike | None) -> Cache:
+    """Open the saved buffer's cache. Each row in use must show the same image."""
+    saved = reader.state["cache"]
+    try:
+        cache = as_cache(saved["path"] if given is None else given)
+    except DicomprepError as error:
+        raise DicomprepError(f"The buffer's views need their cache; if it has moved, pass cache=. {error}") from error
+    shown = _identities_of_version_1(reader, cache) if reader.state["version"] == 1 else reader.get("identities")
+    if problem := RowIdentities(Recipe(**saved["recipe"]), reader.get("rows"), shown).mismatch(cache):
+        raise DicomprepError(f"{cache.path} is not the cache that the buffer's views point into: {problem}.")
+    return cache
+
+
+def _identities_of_version_1(reader: Reader, cache: Cache) -> NDArray[np.uint64]:
+    """Version 1 knew a row by its plane's checksum, and a revised one by a hash of its path, frame and Patient ID."""
+    rows = reader.get("rows")
+    checksums = reader.get("checksums")
+    if rows.size and rows.max() >= len(cache):
+        return checksums
+    records = cache.columns("path", "frame", "patient_id").take(rows).to_pylist()
+    names = np.array([checksum(ascii(list(record.values())).encode()) for record in records], np.uint64)
+    now, revisions = (column.to_numpy()[rows] for column in cache.columns("checksum", "revision").columns)
+    same = (now == checksums) | ((revisions > 0) & (names == reader.get("names")))
+    return np.where(same, cache.identities(rows), checksums)

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.jit import kernel
-from dicomprep.replay.priorities import Priorities
+from dicomprep.replay.priorities import Priorities, SumTree
 from dicomprep.replay.ring import NONE, Ring
 from dicomprep.replay.saving import Reader, Writer
-from dicomprep.replay.sumtree import SumTree
 
 _MOST_LENGTHS = 4  # for which a tree is kept up to date
 

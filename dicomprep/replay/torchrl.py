@@ -12,7 +12,7 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.recipe import parse_view_size
-from dicomprep.replay.stores.rendering import render_vectors
+from dicomprep.replay.views import render_vectors
 from dicomprep.space.boxes import as_floats
 
 
@@ -32,8 +32,13 @@ class RenderViews(Transform):
         same_for: Samples with one value under this key, such as the steps of a `SliceSampler`'s episode, share a draw.
 
     Examples:
-        >>> render = RenderViews(cache, dp.BatchTransform(), size=224)
-        >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(1_000_000), transform=render)
+        >>> from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+        >>> from tensordict import TensorDict
+        >>> render = RenderViews(cache, dp.BatchTransform(), size=64)
+        >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(1000), transform=render)
+        >>> _ = buffer.extend(TensorDict({"view": [0, 1], "next": {"view": [1, 2]}}, [2]))
+        >>> buffer.sample(4)["pixels"].shape
+        torch.Size([4, 3, 64, 64])
     """
 
     def __init__(
@@ -66,12 +71,13 @@ class RenderViews(Transform):
         batch = tuple(tensordict.batch_size)
         vectors = np.concatenate([self._vectors(tensordict, key) for key in self.in_keys])
         warp = None
-        if self.batch_transform.planner.augment:
+        maker = self.batch_transform.maker()
+        if maker.augment:
             draws = np.indices(batch or (1,))[0].ravel()
             if self.same_for is not None:
                 draws = np.unique(as_floats(tensordict[self.same_for]).ravel(), return_inverse=True)[1]
             warp = self.batch_transform.draw(draws.max() + 1, self.size[-2:]).take(np.tile(draws, len(self.in_keys)))
-        images = render_vectors(self.batch_transform, self.cache, vectors, self.size, warp)
+        images = render_vectors(maker, self.cache, vectors, self.size, warp)
         for key, part in zip(self.out_keys, images.unsafe_chunk(len(self.in_keys)), strict=True):
             tensordict.set(key, part.view(*batch, *part.shape[1:]))
         return tensordict

@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.errors import SettingError, one_of
-from dicomprep.replay.fields import as_flag
+from dicomprep.replay.fields import Step, as_flag
 from dicomprep.replay.misuse import address_of
-from dicomprep.replay.transitions import Step
 from dicomprep.replay.views import View
 from dicomprep.space.views import VolumeView
 

@@ -43,7 +43,9 @@ class Geometry(NamedTuple):
     """How a source frame became a plane: its crop box was scaled, turned, and placed at (`pad_x`, `pad_y`).
 
     Examples:
-        >>> cache.geometry(7).to_source([(112, 112)])
+        >>> geometry = cache.geometry(7)
+        >>> geometry.to_plane(geometry.to_source([(112, 112)])).round().tolist()
+        [[112.0, 112.0]]
     """
 
     crop_x0: float
@@ -54,12 +56,14 @@ class Geometry(NamedTuple):
     scale_y: float
     pad_x: int
     pad_y: int
-    flipped: bool
+    flipped: bool  #: left to right
+    flipped_y: bool  #: top to bottom; this and the next are set only under `Recipe(orient=True)`
+    transposed: bool
 
     @property
     def turn(self) -> Turn:
-        """Only `Recipe(orient=True)` turns a frame in other ways than `flipped`."""
-        return Turn(self.flipped)
+        """The mirrors and the transposition."""
+        return Turn(self.flipped, self.flipped_y, self.transposed)
 
     @property
     def scaled(self) -> tuple[int, int]:
@@ -97,38 +101,17 @@ class Geometry(NamedTuple):
 
     def columns(self) -> dict[str, object]:
         """The index columns that `geometry_of` reads."""
-        return self._asdict() | self.turn._asdict()
-
-
-class _TurnedGeometry(Geometry):
-    """Users unpack a geometry's nine fields, so the rest of its turn is kept beside them."""
-
-    whole_turn = Turn()
-
-    @property
-    def turn(self) -> Turn:
-        return self.whole_turn
-
-    def __repr__(self) -> str:
-        return f"{Geometry(*self)} with {self.turn}"
+        return self._asdict()
 
 
 #: The index columns of a geometry.
-COLUMNS = (*Geometry._fields, *Turn._fields[1:])
-
-
-def _geometry(fields: tuple, turn: Turn) -> Geometry:
-    if not turn.flipped_y and not turn.transposed:
-        return Geometry._make((*fields, turn.flipped))
-    geometry = _TurnedGeometry._make((*fields, turn.flipped))
-    geometry.whole_turn = turn
-    return geometry
+COLUMNS = Geometry._fields
 
 
 def geometry_of(record: Mapping[str, Any]) -> Geometry:
-    """The geometry in an index record."""
-    turn = Turn(*(bool(record[name]) for name in Turn._fields))
-    return _geometry(tuple(record[name] for name in Geometry._fields[:-1]), turn)
+    """The geometry in an index record. The first release stored nulls for `flipped_y` and `transposed`."""
+    values = [record[name] for name in COLUMNS]
+    return Geometry._make((*values[:-3], *map(bool, values[-3:])))
 
 
 def _move(coordinates: ArrayLike, linear: Floats, shift: Floats) -> Floats:
@@ -179,4 +162,4 @@ def _centred(box: Box, scaled: tuple[int, int], shape: tuple[int, int], turn: Tu
     x0, y0, x1, y1 = box
     height, width = scaled[::-1] if turn.transposed else scaled
     pads = (shape[1] - width) // 2, (shape[0] - height) // 2
-    return _geometry((*box, scaled[1] / (x1 - x0), scaled[0] / (y1 - y0), *pads), turn)
+    return Geometry._make((*box, scaled[1] / (x1 - x0), scaled[0] / (y1 - y0), *pads, *turn))

@@ -1,4 +1,4 @@
-"""A stack as a solid: the numbers by which any point in the patient finds its pixels.
+"""The geometry of a stack, and the numbers by which any point in the patient finds its pixels.
 
 A point's *stack coordinates* are `(a, b, depth)`: millimetres from the first slice's origin, along the planes' x, their
 y and the normal. Between two slices, at the share `t` of their gap, the point lies at `(a, b) - origin(t)` in both,
@@ -7,6 +7,7 @@ The outer pixels and slices hold their value up to their edges. Beyond those it 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,26 +38,67 @@ REACH = 0.501
 _EXACT = 1e-4  # of a pixel or a gap
 
 
-class Solid:
-    """The slices of one stack, from their index records in spatial order."""
+class StackGeometry:
+    """Where the slices of one stack lie in the patient, from their index records in spatial order.
 
-    def __init__(self, records: Sequence[Mapping[str, Any]], shape: tuple[int, int]) -> None:
-        self._name = f"The stack of row {records[0]['row']} ({records[0]['path']!r})"
+    Attributes:
+        records: Those records.
+        rows: Their rows.
+        normal: Of the slices.
+        depths: Each slice's position along the normal.
+        gaps: From each slice to the next.
+    """
+
+    def __init__(self, records: list[dict[str, Any]]) -> None:
+        self.records = records
         self.rows = np.array([record["row"] for record in records], np.int64)
-        placement = plane_placement(records[0])
-        self._origin = np.array(records[0]["position"])
-        directions = placement.steps / np.linalg.norm(placement.steps, axis=1)[:, None]
-        self._axes = np.array([*directions, source_placement(records[0]).normal])
-        self._to_stack = np.linalg.inv(self._axes.T)
-        self.slices = table = np.zeros((len(records), SLICE))
-        table[:, :3] = (np.array([record["position"] for record in records]) - self._origin) @ self._to_stack.T
-        self._check_slices(shape)
+        self.normal = source_placement(records[0]).normal
+        self._positions = np.array([record["position"] for record in records])
+        self._origin = self._positions[0]
+        self.depths = self._positions @ self.normal
+        self.gaps = np.diff(self.depths)
+
+    def checked(self, shape: tuple[int, int]) -> "StackGeometry":
+        """Itself, if its planes of `shape` can be sampled as a volume."""
+        name = f"The stack of row {self.rows[0]} ({self.records[0]['path']!r})"
+        if len(self.rows) == 1:
+            raise DicomprepError(f"{name} has one slice, and a volume needs at least two.")
+        if not (np.diff(self.slices[:, DEPTH]) > 0).all():
+            raise DicomprepError(f"{name} has its slices at one position, so it is no volume.")
+        if min(shape) < 2:
+            raise DicomprepError(f"{name} has planes of {shape}, which are too small for a volume.")
+        return self
+
+    @cached_property
+    def thinnest(self) -> float:
+        """The smallest gap, or the thickness of a single slice."""
+        return float(self.gaps.min()) if self.gaps.size else abs(self.records[0]["slice_thickness"] or 1.0)
+
+    @cached_property
+    def half_widths(self) -> Floats:
+        """How far each slice reaches along the normal: half way to its nearer neighbour."""
+        around = np.pad(self.gaps, 1, "edge") if self.gaps.size else np.full(2, self.thinnest)
+        return np.minimum(around[:-1], around[1:]) / 2
+
+    @cached_property
+    def _axes(self) -> Floats:
+        steps = plane_placement(self.records[0]).steps
+        return np.array([*steps / np.linalg.norm(steps, axis=1)[:, None], self.normal])
+
+    @cached_property
+    def _to_stack(self) -> Floats:
+        return np.linalg.inv(self._axes.T).astype(np.float64, copy=False)
+
+    @cached_property
+    def slices(self) -> Floats:
+        """Each plane's line of SLICE numbers."""
+        table = np.zeros((len(self.records), SLICE))
+        table[:, :3] = (self._positions - self._origin) @ self._to_stack.T
         known: dict[tuple, list[float]] = {}  # most stacks have one geometry
-        for line, record in zip(table, records, strict=True):
+        for line, record in zip(table, self.records, strict=True):
             key = tuple(record[name] for name in ("spacing_x", "spacing_y", *geometry.COLUMNS))
             line[SCALE_X : BOTTOM + 1] = known.get(key) or known.setdefault(key, self._within_slice(record))
-        self.gaps = np.diff(table[:, DEPTH])
-        self.form = self._find_form()
+        return table
 
     def _within_slice(self, record: Mapping[str, Any]) -> list[float]:
         """A slice's numbers from SCALE_X to BOTTOM."""
@@ -67,15 +109,9 @@ class Solid:
         height, width = own.inner
         return [scale_x, shift_x, scale_y, shift_y, own.pad_x, own.pad_x + width - 1, own.pad_y, own.pad_y + height - 1]
 
-    def _check_slices(self, shape: tuple[int, int]) -> None:
-        if len(self.rows) == 1:
-            raise DicomprepError(f"{self._name} has one slice, and a volume needs at least two.")
-        if not (np.diff(self.slices[:, DEPTH]) > 0).all():
-            raise DicomprepError(f"{self._name} has its slices at one position, so it is no volume.")
-        if min(shape) < 2:
-            raise DicomprepError(f"{self._name} has planes of {shape}, which are too small for a volume.")
-
-    def _find_form(self) -> int:
+    @cached_property
+    def form(self) -> int:
+        """IRREGULAR, STRAIGHT or EVEN."""
         table = self.slices
         along = table[:, DEPTH] / table[-1, DEPTH]
         off_line = (table[:, :2] - along[:, None] * table[-1, :2]) * table[0, [SCALE_X, SCALE_Y]]

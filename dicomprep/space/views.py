@@ -30,8 +30,9 @@ class VolumeView(NamedTuple):
         rotation: A 3 x 3 matrix whose columns are the view's axes; by default the patient's own.
 
     Examples:
-        >>> view = dp.VolumeView(20, cache.to_patient(20, (112, 112)), spacing=1.5)
-        >>> transform.render(cache, [view], size=(45, 45, 45)).shape
+        >>> transform = dp.BatchTransform(windows=["bone"])
+        >>> view = dp.VolumeView(6, ct.to_patient(6, (112, 112)), spacing=1.5)
+        >>> transform.render(ct, [view], size=(45, 45, 45)).shape
         torch.Size([1, 3, 45, 45, 45])
     """
 

@@ -1,4 +1,5 @@
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -221,3 +222,12 @@ def test_memory_is_used_again_only_once_nothing_refers_to_it():
     assert_close(view, expected[1, 2])
     assert_close(torch.from_numpy(array), expected[3])
     assert_close(weight.grad, expected.mean())
+
+
+def test_a_transform_pickles_as_its_settings():
+    transform = dp.BatchTransform(size=8, augment=dp.Augment(rotate=30), seed=5).half()
+    planes = noise(0, (4, 12, 12))
+    transform(planes)
+    data = pickle.dumps(transform)
+    assert set(re.findall(rb"dicomprep[a-z_.]+", data)) == {b"dicomprep.batches.transform"}
+    assert torch.equal(pickle.loads(data)(planes), transform(planes))

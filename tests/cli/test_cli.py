@@ -1,4 +1,3 @@
-import ast
 import json
 import os
 import pty
@@ -10,7 +9,7 @@ import pytest
 
 import dicomprep as dp
 from tests.builders import SAMPLES, dicom
-from tests.common import ROOT, cli, noise, python, write
+from tests.common import cli, noise, python, write
 from tests.pipeline.test_durability import DRIVER
 
 COMMANDS = ["ingest", "info", "preview", "verify", "export", "embed", "predict", "recipes", "demo"]
@@ -110,18 +109,6 @@ def test_the_demo_says_when_it_has_no_weights(tmp_path):
 
 def test_the_demo_runs_the_pretrained_model(pretrained):
     assert "logits (8, 1000)" in cli("demo").stdout
-
-
-def test_editors_see_every_lazy_name():
-    nodes = ast.walk(ast.parse((ROOT / "dicomprep/__init__.py").read_text()))
-    seen = {
-        (node.module, name.asname)
-        for node in nodes
-        if isinstance(node, ast.ImportFrom)
-        for name in node.names
-        if name.asname
-    }
-    assert seen == {(getattr(dp, name).__module__, name) for name in dp.__all__}
 
 
 def test_the_training_side_loads_no_decoder():

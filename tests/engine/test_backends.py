@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dicomprep as dp
-from dicomprep.engine import backends, fallback
+from dicomprep.engine import backends, renderer
 from tests.common import ROOT, noise, python
 from tests.stacks import SmoothStack, random_rotation
 
@@ -109,14 +109,18 @@ def test_the_triton_kernels_in_their_interpreter(tmp_path):
     assert result.stdout.split() == ["24", "6"], result.stderr
 
 
-def compile_for(capability, itemsize, floats, geometry, effects=False, planar=True, packed=False, side=224, fan=3):
+def compile_for(
+    capability, itemsize, floats, geometry, effects=False, planar=True, packed=False, side=224, channels_each=3
+):
     """The kernel that such a batch launches, built as a launch would build it."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     from dicomprep.engine.backends import gpu
 
-    launch = gpu.prepare((side, side), itemsize, packed, not packed, geometry, effects, fan, (3, side, side), planar)
+    launch = gpu.prepare(
+        (side, side), itemsize, packed, not packed, geometry, effects, channels_each, (3, side, side), planar
+    )
     kernel = launch.kernel
     pointers = {
         "pool": "*fp32" if not packed else "*u8" if itemsize == 1 else "*i16",
@@ -162,7 +166,7 @@ def test_whole_planes_are_stored_in_vectors(capability, packed, planar):
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("floats", "geometry", "fan"),
+    ("floats", "geometry", "channels_each"),
     [
         ("bf16", ("crops", False, False), 3),
         ("fp32", ("crops", False, False), 3),
@@ -172,8 +176,8 @@ def test_whole_planes_are_stored_in_vectors(capability, packed, planar):
     ],
     ids=["a crop", "in float32", "of three slices", "whole slices", "a patch"],
 )
-def test_channels_last_is_stored_in_vectors_of_16_bytes(floats, geometry, fan):
-    ptx = compile_for(90, 1, floats, geometry, planar=False, fan=fan)["ptx"]
+def test_channels_last_is_stored_in_vectors_of_16_bytes(floats, geometry, channels_each):
+    ptx = compile_for(90, 1, floats, geometry, planar=False, channels_each=channels_each)["ptx"]
     assert set(re.findall(r"st\.global[\w.]*", ptx)) == {"st.global.v4.b32"}
 
 
@@ -183,17 +187,17 @@ def flaky(monkeypatch):
     cpu = backends.load("cpu")
     real = cpu.run
 
-    def run(planes, plan, out, parcel):
+    def run(planes, plan, out, along):
         run.calls += 1
-        real(planes, plan, out, parcel)
+        real(planes, plan, out, along)
         if plan.size == (4, 4):
             run.fault(out)
 
     run.calls = 0
     monkeypatch.setattr(cpu, "run", run)
     monkeypatch.setattr(backends, "CHECKED", {"cpu"})
-    monkeypatch.setattr(fallback, "_trusted", set())
-    monkeypatch.setattr(fallback, "_failures", type(fallback._failures)())
+    monkeypatch.setattr(renderer, "_trusted", set())
+    monkeypatch.setattr(renderer, "_failures", type(renderer._failures)())
     return run
 
 

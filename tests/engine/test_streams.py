@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import dicomprep as dp
-from dicomprep.engine import streams
+from dicomprep.engine import devices
 from dicomprep.engine.backends import cpu
-from dicomprep.replay.stores.pools import Pool
+from dicomprep.replay.plane_pool import PlanePool
 
 
 class Stream:
@@ -44,9 +44,9 @@ def test_no_write_of_a_frame_can_overtake_a_read_or_a_write_of_it(monkeypatch, s
 
     run = cpu.run
     monkeypatch.setattr(cpu, "run", lambda planes, *rest: use("read", planes.addresses.flat) or run(planes, *rest))
-    monkeypatch.setattr(streams, "current", lambda device: now[0])
-    monkeypatch.setattr(Pool, "_new_block", new_block)
-    monkeypatch.setattr(Pool, "equals", lambda *_: False)
+    monkeypatch.setattr(devices, "current_stream", lambda device: now[0])
+    monkeypatch.setattr(PlanePool, "_new_block", new_block)
+    monkeypatch.setattr(PlanePool, "equals", lambda *_: False)
     buffer = dp.ReplayBuffer(3, dp.BatchTransform(0, 1), seed=0)
     for step in range(60):
         now[0] = all_streams[rng.integers(3)]

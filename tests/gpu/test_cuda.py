@@ -1,4 +1,4 @@
-"""What only a real card can show: streams, pinned memory, large offsets and the choice of back end."""
+"""What only a real GPU can show: streams, pinned memory, large offsets and the choice of back end."""
 
 import os
 
@@ -57,7 +57,7 @@ def test_the_largest_box_reads_only_the_plane():
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_batches_of_more_than_two_billion_values(channels_last):
     if torch.cuda.mem_get_info()[0] < 17e9:
-        pytest.skip("this needs 17 GB on the card")
+        pytest.skip("this needs 17 GB on the GPU")
     planes, last = (
         torch.zeros((2100, 1024, 1024), dtype=torch.uint8, device="cuda"),
         noise(1, (1, 1024, 1024), 256, "u1"),
@@ -69,7 +69,7 @@ def test_batches_of_more_than_two_billion_values(channels_last):
 
 @pytest.mark.parametrize("keep", ["disk", "device"])
 def test_a_slow_consumer_gets_whole_batches(cache, keep):
-    """Each batch is read on the card long after the host has dropped it and made the next ones."""
+    """Each batch is read on the GPU long after the host has dropped it and made the next ones."""
     loader = dp.Loader(cache, 2, True, dp.BatchTransform(), "cuda", labels=np.arange(20), keep=keep)
     seen = []
     for _ in range(3):

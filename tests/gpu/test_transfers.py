@@ -10,8 +10,8 @@ import torch
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
 from dicomprep import machine
-from dicomprep.engine import staging, transfer
-from dicomprep.replay.stores import views
+from dicomprep.engine import prefetch, transfer
+from dicomprep.replay import stores
 from tests.common import ROOT, noise, python
 from tests.engine.test_backends import needs_triton
 from tests.stacks import SmoothStack
@@ -118,16 +118,18 @@ def test_a_resident_that_cannot_fit_says_so(cache, monkeypatch):
 
 def test_staging_fetches_ahead_and_changes_no_batch(cache, monkeypatch, device):
     plain = dp.ReplayBuffer(12, dp.BatchTransform(), 2, seed=0, cache=cache, device=device)
-    monkeypatch.setattr(views, "_SHARE_OF_DEVICE", 0)
+    monkeypatch.setattr(stores, "_SHARE_OF_DEVICE", 0)
     staged = dp.ReplayBuffer(12, dp.BatchTransform(), 2, seed=0, cache=cache, device=device)
     if device == "cpu":
-        staged._held.store._source = staging.Staging(cache, transfer.CPU)
+        staged._store.source = prefetch.RowPrefetcher(cache, transfer.CPU)
     for step in range(19):
         for buffer in (plain, staged):
             buffer.add(dp.View(step), 0, 0, dp.View(step + 1), False)
         torch.testing.assert_close(staged.sample(3), plain.sample(3), atol=0, rtol=0)
-    copies, copy = [], staging.Staging._copy
-    monkeypatch.setattr(staging.Staging, "_copy", lambda *a: copies.append(threading.current_thread()) or copy(*a))
+    copies, copy = [], prefetch.RowPrefetcher._copy
+    monkeypatch.setattr(
+        prefetch.RowPrefetcher, "_copy", lambda *a: copies.append(threading.current_thread()) or copy(*a)
+    )
     for _ in range(3):
         staged.sample(3)
     assert copies and threading.current_thread() not in copies
@@ -149,7 +151,7 @@ def test_a_buffers_copy_follows_a_refreshed_cache(tmp_path, device):
     cache = write_cache(tmp_path, 8, [noise(0, (8, 8), 256, "u1")])
     buffer = dp.ReplayBuffer(9, cache=cache, device=device)
     if device == "cpu":
-        buffer._held.store._source = dp.Resident(cache, "cpu")
+        buffer._store.source = dp.Resident(cache, "cpu")
     write_cache(tmp_path, 8, [noise(1, (8, 8), 256, "u1")])
     cache.refresh()
     buffer.add(dp.View(0), 0, 0, dp.View(1), False)

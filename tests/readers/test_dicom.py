@@ -247,6 +247,7 @@ def test_pixels_that_may_be_damaged_are_cached_only_on_request(tmp_path):
         dp.preprocess(path)
     assert reasons(cached(path, tmp_path / "out")) == {"a": "damaged"}
     assert "suspect" in column(cached(path, tmp_path / "out", keep_suspect=True), "flags")[0]
+    assert cached(path, tmp_path / "out", tags="Modality").rows.tolist() == [0]  # a new tag takes nothing back
     planes = dp.Cache(tmp_path / "out")[:]
     (tmp_path / "out/planes-00000.npy").unlink()
     assert dp.verify(tmp_path / "out", repair=True).ok and np.array_equal(dp.Cache(tmp_path / "out")[:], planes)

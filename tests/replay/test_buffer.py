@@ -57,7 +57,7 @@ def test_each_frame_is_stored_once(history):
     buffer = dp.ReplayBuffer(2000, history=history)
     for step in range(7000):
         buffer.add(plane(step % 50), 0, 0, plane(step % 50 + 1), step % 50 == 49)
-    assert buffer._held.store.pool.room <= 1.05 * 2000
+    assert buffer._store.pool.room <= 1.05 * 2000
 
 
 def test_uniform_frequencies():

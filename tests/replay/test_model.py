@@ -10,7 +10,8 @@ from torchvision.transforms.v2 import functional as F
 
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
-from dicomprep.replay import backlog, intake
+from dicomprep.replay import buffer as buffer_module
+from dicomprep.replay import deferred
 from tests.stacks import SmoothStack, random_rotation
 
 
@@ -223,9 +224,9 @@ def compare_with_a_list(seed, kind, tmp_path, device):
 
 @pytest.mark.parametrize("vector", [False, True])
 def test_tensors_on_a_card_are_stored_later_but_alike(monkeypatch, vector):
-    """Without a card, every tensor is treated as if it were on one."""
-    for module in (backlog, intake):
-        monkeypatch.setattr(module, "on_card", lambda value: isinstance(value, torch.Tensor))
+    """Without a GPU, every tensor is treated as if it were on one."""
+    for module in (deferred, buffer_module):
+        monkeypatch.setattr(module, "on_gpu", lambda value: isinstance(value, torch.Tensor))
     compare_deferred_calls("cpu", vector)
 
 

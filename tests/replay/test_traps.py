@@ -252,12 +252,12 @@ class OnCard(torch.Tensor):
     is_cpu = False
 
 
-def test_an_error_of_a_call_on_the_card_names_that_call():
+def test_an_error_of_a_call_on_the_gpu_names_that_call():
     planes = np.zeros((2, 2, 2), np.uint8)
     buffer = dp.ReplayBuffer(9, agents=2)
     rewards = [torch.tensor(value).as_subclass(OnCard) for value in (1.0, np.nan)]
     buffer.add(planes, [0, 0], rewards, planes, True)
     buffer.add(planes, [0, 0], [1.0, 2.0], planes, True)
-    with pytest.raises(dp.DicomprepError, match="An earlier call.*finite"):
+    with pytest.raises(dp.DicomprepError, match="A previous call.*finite"):
         buffer.sample(1)
     assert buffer.sample(1).reward.tolist() == [[1, 2]]

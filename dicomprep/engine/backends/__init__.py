@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dicomprep.engine.plan import Plan
-from dicomprep.engine.transfer import Parcel
+from dicomprep.engine.transfer import Upload
 from dicomprep.errors import SettingError
 from dicomprep.pixels.planes import Planes
 
@@ -17,7 +17,7 @@ from dicomprep.pixels.planes import Planes
 MODULES = {"cpu": "cpu", "torch": "plain", "triton": "gpu"}
 #: The default for each kind of device. All others get plain torch.
 DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
-#: Those that are compiled for the user's own card. They are held against plain torch on first use.
+#: Those that are compiled for the user's own GPU. They are held against plain torch on first use.
 CHECKED = {"triton"}
 NAMES = ("auto", *MODULES)
 
@@ -25,8 +25,8 @@ NAMES = ("auto", *MODULES)
 class Backend(Protocol):
     """What the file of a back end provides."""
 
-    def run(self, planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
-        """Fill `out`, which is contiguous or channels-last. A back end that uploads a table takes `parcel` along."""
+    def run(self, planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
+        """Fill `out`, which is contiguous or channels-last. A back end that uploads a table sends `along` with it."""
 
 
 @cache

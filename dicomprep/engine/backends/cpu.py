@@ -11,14 +11,24 @@ from numba import carray, njit
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.engine.autotune import Autotuner
 from dicomprep.engine.plan import EFFECT, GAMMA, HASH, HASH_DEVIATION, HASH_MEAN, NOISE, SEED, Grids, Plan
 from dicomprep.engine.threads import in_parallel
-from dicomprep.engine.transfer import CPU, Parcel, move
-from dicomprep.engine.trial import Trial
+from dicomprep.engine.transfer import CPU, Upload, move
 from dicomprep.jit import kernel
 from dicomprep.pixels import crops, volumes
-from dicomprep.pixels.intrinsics import fence, pointer, wide_vectors
-from dicomprep.pixels.lines import LINE, clip, load, multiply_add, repeat, store, stream
+from dicomprep.pixels.intrinsics import (
+    LINE,
+    clip,
+    fence,
+    load,
+    multiply_add,
+    pointer,
+    repeat,
+    store,
+    stream,
+    wide_vectors,
+)
 from dicomprep.pixels.planes import Planes
 from dicomprep.space.warps import MODES
 
@@ -30,16 +40,19 @@ _FAST = {"nnan", "nsz", "contract"}
 _SURELY_CACHED = 8 << 20  # bytes of output
 _STRETCH = 2048  # pixels that are streamed to one channel before the next has its turn
 _PLANAR, _STREAMED, _LAST = range(3)
-_WORDS: dict[int, np.integer] = {1: np.uint8(0), 2: np.uint16(0)}  # their type tells a kernel what the planes hold
+_PIXEL_TYPES: dict[int, np.integer] = {
+    1: np.uint8(0),
+    2: np.uint16(0),
+}  # their type tells a kernel what the planes hold
 _NO_EFFECTS = np.empty((0, EFFECT), np.float32)
 _NO_BENDS = np.empty((1, 0, MODES, MODES), np.float32)
 # Whether large outputs are faster written through the cache or past it differs from one CPU to the next.
-_stores = Trial([_STREAMED, _PLANAR])
+_stores = Autotuner([_STREAMED, _PLANAR])
 _f = np.float32
 _u = np.uint32
 
 
-def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
+def run(planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
     planes = planes if planes.in_ram else move(planes, CPU)
     if not out.is_contiguous():
         _run(planes, plan, out, _LAST)
@@ -51,12 +64,12 @@ def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
 
 def _run(planes: Planes, plan: Plan, out: Tensor, layout: int) -> None:
     addresses = planes.addresses.ravel()
-    word = _WORDS[planes.itemsize]
+    word = _PIXEL_TYPES[planes.itemsize]
     pixels = math.prod(plan.size)
     samples, each = plan.counts
     images = samples * each
-    fan = plan.fan
-    target = out.data_ptr(), layout, each * fan
+    channels_each = plan.channels_each
+    target = out.data_ptr(), layout, each * channels_each
     effects = _NO_EFFECTS if plan.effects is None else plan.effects
     if plan.geometry is None:  # a kernel of its own, which compiles in a fraction of the time
         loop = partial(_shade_planes, addresses, word, pixels, plan.tones, target)
@@ -68,7 +81,7 @@ def _run(planes: Planes, plan: Plan, out: Tensor, layout: int) -> None:
         places, bends = plan.geometry
         geometry = planes.shape, plan.size, places, _NO_BENDS if bends is None else bends
         loop = partial(_crop_planes, addresses, word, *geometry, plan.tones, effects, target)
-    in_parallel(loop, images, images * (pixels * fan + planes.shape[0] * planes.shape[1]))
+    in_parallel(loop, images, images * (pixels * channels_each + planes.shape[0] * planes.shape[1]))
 
 
 @kernel(nogil=True)

@@ -19,11 +19,11 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.engine import devices
 from dicomprep.engine import plan as plans
-from dicomprep.engine import streams
+from dicomprep.engine.integers import as_int16
 from dicomprep.engine.plan import Grids, Plan
-from dicomprep.engine.transfer import Parcel, move
-from dicomprep.engine.words import to_words
+from dicomprep.engine.transfer import Upload, move
 from dicomprep.pixels.planes import Planes
 from dicomprep.space import stacks, warps
 
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
     arguments: dict[str, object]
 
 
-def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
+def run(planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
     device = out.device
     planes = move(planes, device)
     if planes.packed and plan.constant:
@@ -62,17 +62,19 @@ def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
         on_host = _table(planes, plan)
         lines, columns = on_host.shape
         if isinstance(plan.geometry, Grids):
-            slices = np.concatenate([_as_words(planes.addresses), plan.geometry.slices], axis=1, dtype=np.float32)
+            slices = np.concatenate([_as_float_pairs(planes.addresses), plan.geometry.slices], axis=1, dtype=np.float32)
             on_host = np.concatenate([on_host.ravel(), slices.ravel()])
-        table = (parcel or Parcel()).send_with(on_host, device)
-    pool = to_words(cast(Tensor, planes.memory[0])) if planes.packed else table
+        table = (along or Upload()).send_with(on_host, device)
+    pool = as_int16(cast(Tensor, planes.memory[0])) if planes.packed else table
     aligned = not planes.packed and not np.bitwise_or.reduce(planes.addresses, axis=None) % 16
     source = planes.shape, planes.itemsize, planes.packed, aligned
     geometry = plan.geometry and plan.geometry.kind
-    launch = prepare(*source, geometry, plan.effects is not None, plan.fan, out.shape[1:], out.is_contiguous())
-    with streams.on(device):
+    launch = prepare(
+        *source, geometry, plan.effects is not None, plan.channels_each, out.shape[1:], out.is_contiguous()
+    )
+    with devices.using(device):
         launch.kernel[(len(out) * launch.programs,)](pool, table, out, lines, columns, **launch.arguments)
-    streams.keep_for_current(planes.memory)
+    devices.keep_for_current(planes.memory)
 
 
 @lru_cache(maxsize=256)
@@ -83,21 +85,21 @@ def prepare(
     aligned: bool,
     geometry: tuple[object, ...] | None,
     effects: bool,
-    fan: int,
+    channels_each: int,
     sample: tuple[int, ...],
     planar: bool,
 ) -> Launch:
     """Choose the kernel and settle its arguments. `sample` is the shape of one sample of the output."""
     channels, *size = sample
     out_area = math.prod(size)
-    shared = {"out_area": out_area, "FAN": fan, "WORD": tl.uint8 if itemsize == 1 else tl.int16}
+    shared = {"out_area": out_area, "CHANNELS_EACH": channels_each, "WORD": tl.uint8 if itemsize == 1 else tl.int16}
     source = {"GATHER": not packed, "ALIGNED": aligned}
-    if geometry is None and not planar and fan == channels:
+    if geometry is None and not planar and channels_each == channels:
         block, stores = INTERLEAVED_TILE
-        tiles = triton.cdiv(out_area, block * stores) * fan
+        tiles = triton.cdiv(out_area, block * stores) * channels_each
         return Launch(interleave_kernel, tiles, shared | source | {"tiles": tiles, "BLOCK": block, "STORES": stores})
     # Channels-last output is stored in whole pixels, so one program makes all images of a sample.
-    images = channels // fan
+    images = channels // channels_each
     lanes = 1 if planar else triton.next_power_of_2(channels)
     block = min(WARPED_TILE if geometry else PLAIN_TILE, max(LARGEST_TILE // lanes, 16))
     tiles = triton.cdiv(out_area, block)
@@ -111,7 +113,7 @@ def prepare(
     return Launch(transform_kernel, programs, shared | source | steps)
 
 
-def _as_words(addresses: NDArray[np.int64]) -> NDArray[np.float32]:
+def _as_float_pairs(addresses: NDArray[np.int64]) -> NDArray[np.float32]:
     return np.ascontiguousarray(addresses).view(np.float32).reshape(-1, 2)
 
 
@@ -122,18 +124,23 @@ def _table(planes: Planes, plan: Plan) -> NDArray[np.float32]:
     if isinstance(plan.geometry, Grids):
         parts = [tones, plan.geometry.grids, plan.effects]
     else:
-        parts = [None if planes.packed else _as_words(planes.addresses), tones, *(plan.geometry or ()), plan.effects]
+        parts = [
+            None if planes.packed else _as_float_pairs(planes.addresses),
+            tones,
+            *(plan.geometry or ()),
+            plan.effects,
+        ]
     return np.concatenate([part.reshape(images, -1) for part in parts if part is not None], axis=1, dtype=np.float32)
 
 
 def _kept_table(planes: Planes, plan: Plan, device: torch.device) -> Tensor:
-    """A constant plan's table stays on the card. It is copied at once and never freed, so any stream may read it."""
+    """A constant plan's table stays on the GPU. It is copied at once and never freed, so any stream may read it."""
     key = device, id(plan.tones), id(plan.geometry)
     if key in _kept:
         return _kept[key][0]
     table = _table(planes, plan.take([0]))  # all samples are alike
     if len(_kept) >= _MOST_KEPT:
-        return Parcel().send_with(table, device)
+        return Upload().send_with(table, device)
     return _kept.setdefault(key, (torch.from_numpy(table).to(device), plan))[0]
 
 
@@ -312,7 +319,7 @@ def _emit(
     x: tl.tensor,
     out_area: tl.tensor,
     tile: tl.tensor,
-    FAN: tl.constexpr,
+    CHANNELS_EACH: tl.constexpr,
     IMAGES: tl.constexpr,
     LANES: tl.constexpr,
     EFFECTS: tl.constexpr,
@@ -321,13 +328,13 @@ def _emit(
     if LANES > 1:
         lane = tl.arange(0, LANES)[None, :]
         shaded = _shade(
-            value[:, None], tone + 4 * (lane % FAN), effect, pixel[:, None], y[:, None], x[:, None], EFFECTS
+            value[:, None], tone + 4 * (lane % CHANNELS_EACH), effect, pixel[:, None], y[:, None], x[:, None], EFFECTS
         )
-        tile = tl.where(lane // FAN == number % IMAGES, shaded, tile)
+        tile = tl.where(lane // CHANNELS_EACH == number % IMAGES, shaded, tile)
     else:
-        for f in tl.static_range(FAN):
+        for f in tl.static_range(CHANNELS_EACH):
             shaded = _shade(value, tone + 4 * f, effect, pixel, y, x, EFFECTS)
-            target = out + (number * FAN + f) * out_area + pixel
+            target = out + (number * CHANNELS_EACH + f) * out_area + pixel
             tl.store(target, shaded.to(out.dtype.element_ty), mask=pixel < out_area)
     return tile
 
@@ -367,7 +374,7 @@ def transform_kernel(
     out_height: tl.tensor,
     out_width: tl.tensor,
     tiles: tl.tensor,
-    FAN: tl.constexpr,
+    CHANNELS_EACH: tl.constexpr,
     WORD: tl.constexpr,
     GATHER: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -395,7 +402,7 @@ def transform_kernel(
         line = table + (group * IMAGES + image) % lines * columns
         plane = _plane(pool, line, number, area, WORD, GATHER, ALIGNED)
         tone = line + 2 * GATHER
-        place = tone + 4 * FAN
+        place = tone + 4 * CHANNELS_EACH
         if TURN:
             value = _turn(plane, place, y, x, live, height, width, out_height, out_width, BEND)
         elif CROP:
@@ -403,9 +410,11 @@ def transform_kernel(
         else:
             value = _read(plane, pixel, live)
         effect = line + columns - _EFFECT
-        tile = _emit(value, tone, effect, out, number, pixel, y, x, out_area, tile, FAN, IMAGES, LANES, EFFECTS)
+        tile = _emit(
+            value, tone, effect, out, number, pixel, y, x, out_area, tile, CHANNELS_EACH, IMAGES, LANES, EFFECTS
+        )
     if LANES > 1:
-        _store_pixels(tile, out, group.to(tl.int64), first, out_area, FAN * IMAGES, LANES, BLOCK)
+        _store_pixels(tile, out, group.to(tl.int64), first, out_area, CHANNELS_EACH * IMAGES, LANES, BLOCK)
 
 
 @triton.jit(do_not_specialize=["lines", "columns", "tiles"])
@@ -417,7 +426,7 @@ def interleave_kernel(
     columns: tl.tensor,
     out_area: tl.tensor,
     tiles: tl.tensor,
-    FAN: tl.constexpr,
+    CHANNELS_EACH: tl.constexpr,
     WORD: tl.constexpr,
     GATHER: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -431,19 +440,21 @@ def interleave_kernel(
     number = (tl.program_id(0) // tiles).to(tl.int64)
     tile = tl.program_id(0) % tiles
     line = table + tl.program_id(0) // tiles % lines * columns
-    first = tile // FAN * BLOCK * STORES
-    value = tile % FAN * BLOCK + tl.arange(0, BLOCK)
+    first = tile // CHANNELS_EACH * BLOCK * STORES
+    value = tile % CHANNELS_EACH * BLOCK + tl.arange(0, BLOCK)
     source = _plane(pool, line, number, out_area, WORD, GATHER, ALIGNED) + first
-    target = out + (number * out_area + first) * FAN
-    tone = line + 2 * GATHER + value % FAN * 4
+    target = out + (number * out_area + first) * CHANNELS_EACH
+    tone = line + 2 * GATHER + value % CHANNELS_EACH * 4
     gain = tl.load(tone)
     offset = tl.load(tone + 1)
     scale = tl.load(tone + 2)
     shift = tl.load(tone + 3)
     for store in tl.static_range(STORES):
-        live = value < tl.minimum(out_area - first - store * BLOCK, BLOCK) * FAN
-        unit = _clip(_read(source, store * BLOCK + value // FAN, live) * gain + offset)
-        tl.store(target + store * BLOCK * FAN + value, (unit * scale + shift).to(out.dtype.element_ty), mask=live)
+        live = value < tl.minimum(out_area - first - store * BLOCK, BLOCK) * CHANNELS_EACH
+        unit = _clip(_read(source, store * BLOCK + value // CHANNELS_EACH, live) * gain + offset)
+        tl.store(
+            target + store * BLOCK * CHANNELS_EACH + value, (unit * scale + shift).to(out.dtype.element_ty), mask=live
+        )
 
 
 @triton.jit
@@ -527,7 +538,7 @@ def volume_kernel(
     out_height: tl.tensor,
     out_width: tl.tensor,
     tiles: tl.tensor,
-    FAN: tl.constexpr,
+    CHANNELS_EACH: tl.constexpr,
     WORD: tl.constexpr,
     EFFECTS: tl.constexpr,
     IMAGES: tl.constexpr,
@@ -545,8 +556,12 @@ def volume_kernel(
     for image in range(IMAGES):
         number = group * IMAGES + image
         line = table + number * columns
-        value = _trilinear(line + 4 * FAN, table + lines * columns, x, y, z, voxel < out_area, height, width, WORD)
+        value = _trilinear(
+            line + 4 * CHANNELS_EACH, table + lines * columns, x, y, z, voxel < out_area, height, width, WORD
+        )
         effect = line + columns - _EFFECT
-        tile = _emit(value, line, effect, out, number, voxel, y, x, out_area, tile, FAN, IMAGES, LANES, EFFECTS)
+        tile = _emit(
+            value, line, effect, out, number, voxel, y, x, out_area, tile, CHANNELS_EACH, IMAGES, LANES, EFFECTS
+        )
     if LANES > 1:
-        _store_pixels(tile, out, group, first, out_area, FAN * IMAGES, LANES, BLOCK)
+        _store_pixels(tile, out, group, first, out_area, CHANNELS_EACH * IMAGES, LANES, BLOCK)

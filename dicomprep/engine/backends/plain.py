@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dicomprep.engine import plan as plans
+from dicomprep.engine.integers import to_float
 from dicomprep.engine.plan import Crops, Grids, Plan
-from dicomprep.engine.transfer import Parcel, gather, upload
-from dicomprep.engine.words import to_float
+from dicomprep.engine.transfer import Upload, gather, upload
 from dicomprep.pixels.planes import Planes
 from dicomprep.space import stacks
 from dicomprep.space.warps import MODES
 
 
-def run(planes: Planes, plan: Plan, out: Tensor, parcel: Parcel | None) -> None:
+def run(planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
     device = out.device
     if isinstance(plan.geometry, Grids):
         images = _sample_stacks(planes, plan.geometry, (1, *plan.size)[-3:], device)
@@ -125,7 +125,7 @@ def _bilinear(words: Tensor, plane: Tensor, line: Tensor, a: Tensor, b: Tensor) 
 
 
 def _affect(unit: Tensor, effects: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Apply gamma, noise and cutout to (images, fan, pixels) values."""
+    """Apply gamma, noise and cutout to (images, channels_each, pixels) values."""
     effects = effects.T[..., None, None]
     pixel = torch.arange(unit.shape[-1], device=unit.device)
     hashed = (pixel * plans.HASH[0] + effects[plans.SEED].long()) & 0xFFFFFFFF

@@ -1,25 +1,28 @@
 """Joining boxes, which are given in source pixels, to the planes of a cache."""
 
+import json
 import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.errors import DicomprepError, SettingError, cause, one_of
 from dicomprep.labels import targets
-from dicomprep.labels.boxes import coco
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.classes import Choice, Classes, is_empty
+from dicomprep.labels.keys import spell
 from dicomprep.labels.matching import Columns, Matching, as_list, likely_keys
-from dicomprep.labels.rows import fingerprints
 from dicomprep.labels.tables import Table, TableSource, plain_name, read_table
 from dicomprep.space import geometry
-from dicomprep.text import count, printable
+from dicomprep.text import count, printable, read_text
 
 #: By the name of the third column.
 _FORMATS = {"w": "xywh", "width": "xywh", "xmax": "xyxy", "maxx": "xyxy", "x2": "xyxy", "x1": "xyxy", "right": "xyxy"}
@@ -30,6 +33,10 @@ _ALONG_Y = re.compile("y|top|bottom|h|height|r|row")
 _FAR_END = re.compile("max|end|right|bottom|lower|br|width|height|^(b?box)?[wh]$")
 _LARGEST_FRACTION = 1.5  # a box in fractions may reach past its image
 _CENTRE = re.compile("center|centre|mid|^c[xy]$|^[xy]c$")
+KEY = "file_name"
+LABEL = "category"
+BOX = ("x", "y", "width", "height")
+SIZE = ("image_height", "image_width")
 
 
 def join_boxes(
@@ -62,19 +69,20 @@ def join_boxes(
         encoding: As for `join_labels`.
 
     Examples:
-        >>> dp.join_boxes(cache, "boxes.csv", ("x", "y", "width", "height"), format="xywh", key="patientId", on="stem")
-        >>> dp.join_boxes(cache, "coco.json")
+        >>> boxes = dp.join_boxes(cache, "archive/labels.csv", ("x0", "y0", "x1", "y1"), format="xyxy")
+        >>> len(boxes.rows)
+        16
     """
     cache = as_cache(cache)
     chosen = Classes(classes)
     is_coco = "annotations" in table if isinstance(table, Mapping) else str(table).lower().endswith(".json")
     if is_coco:
-        content, categories = coco.read_coco(table, encoding)  # type: ignore[arg-type]
+        content, categories = read_coco(table, encoding)  # type: ignore[arg-type]
         for category in categories:
             chosen.of(targets.word(category))
-        matching = Matching(cache, content, on or "stem", coco.KEY, prefix)
-        boxes = _corners(matching.table, coco.BOX, "xywh")
-        label = coco.LABEL
+        matching = Matching(cache, content, on or "stem", KEY, prefix)
+        boxes = _corners(matching.table, BOX, "xywh")
+        label = LABEL
     else:
         columns = as_list(columns)
         if len(columns) != 4:
@@ -137,9 +145,7 @@ def _on_planes(
     rows = np.unique([row for _, row in pairs])
     index = cache.columns("source_height", "source_width", *geometry.COLUMNS).take(rows).to_pylist()
     frames = dict(zip(rows.tolist(), index, strict=True))
-    sizes = (
-        np.array([targets.numbers(table, name) for name in coco.SIZE]).T if sized else np.full((len(boxes), 2), np.nan)
-    )
+    sizes = np.array([targets.numbers(table, name) for name in SIZE]).T if sized else np.full((len(boxes), 2), np.nan)
     found = []
     for record, row in pairs:
         height, width = size = frames[row]["source_height"], frames[row]["source_width"]
@@ -156,4 +162,45 @@ def _on_planes(
         lost = f"{count(len(matching.unmatched), 'key')} without a row, such as {matching.unmatched[0]!r}"
         warnings.warn(printable(f"Not everything matched: {table.origin} has {lost}."), stacklevel=3)
     columns = np.array(found).reshape(-1, 6)
-    return Boxes(names, rows, fingerprints(cache, rows), columns[:, 0], columns[:, 2:], columns[:, 1])
+    return Boxes(names, RowIdentities.of_frames(cache, rows, drawn=True), columns[:, 0], columns[:, 2:], columns[:, 1])
+
+
+def read_coco(source: PathLike | Mapping[str, Any], encoding: str | None) -> tuple[Table, list[str]]:
+    """A record for each annotation and an empty one for each image, numbered as in their lists; and the categories."""
+    origin = "The COCO data" if isinstance(source, Mapping) else str(source)
+    try:
+        content = source if isinstance(source, Mapping) else json.loads(read_text(Path(source).expanduser(), encoding))
+        categories = {int(entry["id"]): spell("name", entry["name"]) for entry in content.get("categories", ())}
+        images = {
+            image["id"]: [str(image[KEY]), str(image.get("height") or ""), str(image.get("width") or "")]
+            for image in content["images"]
+        }
+        crowds = [_subject(own) for own in content["annotations"] if _is_crowd(own)]
+        boxed = {_subject(own) for own in content["annotations"] if not _is_crowd(own)}
+        unknown = {image for image, _ in set(crowds) - boxed}  # it would pass for a negative of the crowd's class
+        records = [(number, images[id_]) for number, id_ in enumerate(images, 1) if id_ not in unknown]
+        for number, annotation in enumerate(content["annotations"], 1):
+            if _is_crowd(annotation) or annotation["image_id"] in unknown:
+                continue
+            category = int(annotation["category_id"]) if "category_id" in annotation else None
+            x, y, width, height = map(str, annotation["bbox"])
+            label = "box" if category is None else categories.get(category, str(category))
+            records.append((number, [*images[annotation["image_id"]], label, x, y, width, height]))
+    except KeyError as error:
+        raise DicomprepError(f"{origin} is not whole COCO data: it lacks the entry or the image {error}.") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DicomprepError(f"{origin} is not COCO JSON: {cause(error)}.") from error
+    if crowds:
+        warnings.warn(
+            f"{origin} has {count(len(crowds), 'annotation')} marked iscrowd, which are left out.", stacklevel=3
+        )
+    return Table(origin, [KEY, *SIZE, LABEL, *BOX], records, "entry"), [categories[id_] for id_ in sorted(categories)]
+
+
+def _is_crowd(annotation: Mapping[str, Any]) -> bool:
+    """Whether it is a region of many objects, and so the box of none."""
+    return bool(int(annotation.get("iscrowd") or 0))
+
+
+def _subject(annotation: Mapping[str, Any]) -> tuple[object, str]:
+    return annotation["image_id"], str(annotation.get("category_id"))

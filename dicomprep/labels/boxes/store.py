@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.cache.identity import RowIdentities
 from dicomprep.labels.rows import Annotated
 from dicomprep.text import count
 
@@ -15,24 +16,24 @@ class Boxes(Annotated):
         rows: The annotated rows, including those without a box.
 
     Examples:
-        >>> boxes.take([0, 3])
-        [array([[40., 60., 72., 92.]], dtype=float32), array([], shape=(0, 4), dtype=float32)]
+        >>> boxes = dp.join_boxes(cache, "archive/labels.csv", ("x0", "y0", "x1", "y1"))
+        >>> [own.shape for own in boxes.take([0, 1])]  # the first chest is normal, and the second has a mass
+        [(0, 4), (1, 4)]
     """
 
     def __init__(
         self,
         names: list[str],
-        rows: NDArray[np.int64],
-        hashes: NDArray[np.uint64],
+        images: RowIdentities,
         owners: ArrayLike,
         boxes: ArrayLike,
         classes: ArrayLike,
     ) -> None:
-        super().__init__(names, rows, hashes)
+        super().__init__(names, images)
         order = np.argsort(owners, kind="stable")
         self._boxes = np.asarray(boxes, np.float32).reshape(-1, 4)[order]
         self._classes = np.asarray(classes, np.int64)[order]
-        self._starts = np.append(np.searchsorted(np.asarray(owners)[order], rows), len(order))
+        self._starts = np.append(np.searchsorted(np.asarray(owners)[order], self.rows), len(order))
 
     def __repr__(self) -> str:
         return f"Boxes({len(self._boxes):,} of {self.names[:20]} on {count(len(self), 'row')})"

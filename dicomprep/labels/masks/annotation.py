@@ -72,7 +72,7 @@ Choose = Callable[[Structure], bool]
 
 
 class Annotation(ABC):
-    """An open file of masks. Its methods raise `Misfit` for what can't be used."""
+    """An open file of masks. Its methods raise `PlacementError` for what can't be used."""
 
     #: Whether its structures are values or colours, of which those that it lacks are empty.
     by_value = False

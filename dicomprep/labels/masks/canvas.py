@@ -1,11 +1,17 @@
-"""Where the placed files of a join come together: their structures become classes, and their masks go on the planes."""
+"""Where the placed files of a join come together, and the report of what became of each.
 
+Their structures become classes, and their masks go on the planes.
+"""
+
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
 from dicomprep.cache.records import Record
+from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError
 from dicomprep.labels.classes import Classes
 from dicomprep.labels.masks.annotation import Structure
@@ -13,11 +19,25 @@ from dicomprep.labels.masks.catalogue import Catalogue, source_shape
 from dicomprep.labels.masks.store import Masks, Piece
 from dicomprep.space import geometry, raster
 from dicomprep.space.raster import Mask
-from dicomprep.text import printable
+from dicomprep.text import count, printable, write_table
 
 #: The values that a mask of one structure is saved with.
 ONES = ("1", "255")
 MERGES = ("any", "all", "majority")
+_NOTES_SHOWN = 20
+_SCHEMA = pa.schema(
+    {
+        "file": pa.string(),
+        "placed": pa.bool_(),
+        "evidence": pa.string(),
+        "image": pa.string(),
+        "series_uid": pa.string(),
+        "rows": pa.list_(pa.int64()),
+        "structures": pa.list_(pa.string()),
+        "rows_cut": pa.int64(),
+        "note": pa.string(),
+    }
+)
 
 
 @dataclass(eq=False)
@@ -31,6 +51,7 @@ class Placed:
     pieces: dict[tuple[int, Structure], Piece]
     notes: list[str]
     by_value: bool = False  #: a value or a colour that it lacks is empty
+    may_lack_values: bool = False  #: another file of its images was left out, and may have had those that it lacks
     is_complete: bool = False  #: any class that it lacks is empty
     word: str = ""  #: what its path says besides whose it is
     file_names: tuple[str, ...] = ()  #: by which `classes=` may call all of its values
@@ -146,7 +167,8 @@ class Canvas:
         """The classes of which a file says where they are, or that they are nowhere."""
         if self._absent or file.is_complete:
             return set(names)
-        return {name for name in names if name in members or (file.by_value and self._classes.has_a_value(name))}
+        knows_all = file.by_value and not file.may_lack_values
+        return {name for name in names if name in members or (knows_all and self._classes.has_a_value(name))}
 
     def _on_plane(
         self, record: Record, name: str, files: list[tuple[Placed, dict[str, list[Structure]]]]
@@ -182,3 +204,57 @@ class Canvas:
             )
         least = {"all": len(masks), "majority": len(masks) // 2 + 1}.get(self._merge or "", 1)
         return masks.sum(axis=0) >= least
+
+
+class JoinReport:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._records: list[Record] = []
+        self.left_out: list[str] = []  #: a sentence for each file that the user may have wanted
+        self.passed_over: list[str] = []  #: and for each other one
+        self._notes: list[str] = []
+
+    def refuse(self, file: object, reason: str, is_fault: bool = True) -> None:
+        self._records.append(
+            {"file": printable(file), "placed": False, "rows": [], "rows_cut": 0, "note": printable(reason)}
+        )
+        (self.left_out if is_fault else self.passed_over).append(f"{file} is left out: {reason}.")
+
+    def add(self, file: Placed) -> None:
+        """Enter a file once its masks are on the planes."""
+        names = list(dict.fromkeys(structure.name for structure in file.structures))
+        notes = list(file.notes)
+        if file.lacks:
+            notes.append(
+                f"it has nothing for {file.lacks[:20]}, only {names[:40]}; choose or merge names with classes=, or say "
+                "that an absent structure is empty, with absent='empty'"
+            )
+        if file.cut:
+            notes.append(f"the recipe's crop or spacing cuts its masks on {count(len(file.cut), 'row')}")
+        if not file.rows:
+            self.refuse(file.file, "; ".join(notes))
+        else:
+            self._notes += [f"{file.file}: {note}." for note in notes]
+            first = self._catalogue.records[min(file.rows)]
+            where = {"image": first["path"], "series_uid": first["series_uid"], "rows": sorted(file.rows)}
+            self._records.append({"file": printable(file.file), "placed": True, "rows_cut": len(file.cut), **where})
+        self._records[-1] |= {
+            "evidence": file.evidence,
+            "structures": names,
+            "note": printable("; ".join(notes)) or None,
+        }
+
+    def table(self) -> pa.Table:
+        return pa.Table.from_pylist(sorted(self._records, key=lambda record: record["file"]), _SCHEMA)
+
+    def write(self, path: PathLike) -> None:
+        write_table(path, _SCHEMA.names, (record.values() for record in self.table().to_pylist()))
+
+    def warn(self) -> None:
+        notes = self.left_out + self._notes
+        for note in notes[:_NOTES_SHOWN]:
+            warnings.warn(printable(note), stacklevel=3)
+        if len(notes) > _NOTES_SHOWN:
+            rest = count(len(notes) - _NOTES_SHOWN, "more note")
+            left_out = count(len(self.left_out), "file")
+            warnings.warn(f"`masks.report` has {rest}. In all, the join left out {left_out}.", stacklevel=3)

@@ -13,6 +13,7 @@ from dicomprep.labels.masks.annotation import Grid, Reference
 from dicomprep.readers.sniff import VOLUMES
 from dicomprep.space import patient, raster
 from dicomprep.space.patient import Floats, source_placement
+from dicomprep.space.stacks import StackGeometry
 
 _UIDS = ("sop_uid", "series_uid", "frame_of_reference_uid")
 _COLUMNS = (
@@ -30,32 +31,25 @@ def source_shape(record: Record) -> tuple[int, int]:
     return record["source_height"], record["source_width"]
 
 
-class PlacedStack:
-    """The source frames of a stack, each at a position of its own. Each phase of a cine loop is one by itself."""
+class StackPhase(StackGeometry):
+    """A stack at one phase, with the tests of whether a mask's grid fits it. Each frame of a cine loop is a phase."""
 
     def __init__(self, records: list[Record], phase: int, in_loop: bool) -> None:
-        self.records = records
+        super().__init__(records)
         self.first = records[0]
-        self.rows = [record["row"] for record in records]
         self.phase = phase
         self.in_loop = in_loop
-        self.normal = source_placement(self.first).normal
-        self.depths = np.array([record["position"] for record in records]) @ self.normal
-        gaps = np.diff(self.depths)
-        self.gap = float(gaps.min()) if gaps.size else abs(self.first["slice_thickness"] or 1.0)
-        around = np.pad(gaps, 1, "edge") if gaps.size else np.full(2, self.gap)
-        self.reach = np.minimum(around[:-1], around[1:]) / 2  #: of each slice, along the normal
 
     @property
     def series(self) -> object:
         return self.first["series_uid"] or (self.first["source"], self.first["path"])
 
     @property
-    def frame(self) -> object:
-        """What stacks of one patient have in common whose coordinates are known to mean the same."""
+    def coordinate_system(self) -> object:
+        """The key of its coordinate system: a Frame of Reference UID, or else the series."""
         return self.first["frame_of_reference_uid"] or self.series
 
-    def moves_against(self, other: "PlacedStack") -> bool:
+    def moves_against(self, other: "StackPhase") -> bool:
         """Whether two stacks are phases of a movement. Those of a dynamic or a diffusion scan show one anatomy."""
         is_later = self.series == other.series and self.phase != other.phase
         if is_later and (self.in_loop or self.first["encoding"] in VOLUMES):
@@ -66,19 +60,22 @@ class PlacedStack:
         return 0 < abs(times[0] - times[1]) < _LONGEST_CYCLE
 
     @cached_property
-    def bounds(self) -> Floats:
+    def _source_bounds(self) -> Floats:
         """The lowest and the highest patient coordinates of its slices, with their thickness."""
         height, width = source_shape(self.first)
         corners = [(0, 0), (width, 0), (0, height), (width, height)]
         points = np.concatenate([source_placement(r).to_patient(corners) for r in (self.first, self.records[-1])])
-        reach = np.abs(self.normal) * self.reach[[0, -1]].max()
+        reach = np.abs(self.normal) * self.half_widths[[0, -1]].max()
         return np.array([points.min(axis=0) - reach, points.max(axis=0) + reach])
 
     def encloses(self, grid: Grid, wholly: bool) -> bool:
         """Whether a grid lies within the stack, give or take a voxel or two; or if `wholly`, has its very extent."""
         corners = raster.corners(*grid)
-        voxel = max(np.abs(grid.affine[:3, :3]).max(), self.gap)
-        margins = np.array([corners.min(axis=0) - self.bounds[0], self.bounds[1] - corners.max(axis=0)]) / voxel
+        voxel = max(np.abs(grid.affine[:3, :3]).max(), self.thinnest)
+        margins = (
+            np.array([corners.min(axis=0) - self._source_bounds[0], self._source_bounds[1] - corners.max(axis=0)])
+            / voxel
+        )
         return bool(np.abs(margins).max() <= 1 if wholly else margins.min() > -2)
 
     def shares_voxels(self, grid: Grid) -> bool:
@@ -145,23 +142,23 @@ class Catalogue:
         }
 
     @cached_property
-    def stacks(self) -> list[PlacedStack]:
+    def stacks(self) -> list[StackPhase]:
         found = []
         for stack in self.cache.stacks():
             records = [self.records[row] for row in stack.rows if row in self.records]
             if not records or not all(map(patient.is_placed, records)):
                 continue
             if stack.gaps or len(records) == 1:
-                found.append(PlacedStack(records, stack.time_point, in_loop=False))
+                found.append(StackPhase(records, stack.time_point, in_loop=False))
             else:
-                found += [PlacedStack([record], phase, in_loop=True) for phase, record in enumerate(records)]
+                found += [StackPhase([record], phase, in_loop=True) for phase, record in enumerate(records)]
         return found
 
     @cached_property
     def _stack_numbers(self) -> dict[int, int]:
-        return {row: number for number, stack in enumerate(self.stacks) for row in stack.rows}
+        return {row: number for number, stack in enumerate(self.stacks) for row in stack.rows.tolist()}
 
-    def stacks_of(self, rows: Iterable[int]) -> list[PlacedStack]:
+    def stacks_of(self, rows: Iterable[int]) -> list[StackPhase]:
         """The stacks that hold some rows. A row without a place in the patient is in none."""
         numbers = {self._stack_numbers[row] for row in rows if row in self._stack_numbers}
         return [self.stacks[number] for number in sorted(numbers)]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dicomprep.cache.reader import Cache
@@ -10,16 +10,15 @@ from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.labels.classes import Classes
 from dicomprep.labels.keys import without_suffix
 from dicomprep.labels.masks.annotation import Annotation, Structure
-from dicomprep.labels.masks.canvas import ONES, Placed
+from dicomprep.labels.masks.canvas import ONES, JoinReport, Placed
 from dicomprep.labels.masks.catalogue import Catalogue
 from dicomprep.labels.masks.label_maps import LabelMap
 from dicomprep.labels.masks.owners import OfOtherRows, Origin, Resolver
 from dicomprep.labels.masks.pictures import Picture
 from dicomprep.labels.masks.placing import Placer
-from dicomprep.labels.masks.report import JoinReport
 from dicomprep.labels.masks.rtstruct import StructureSet
 from dicomprep.labels.masks.seg import Segmentation
-from dicomprep.labels.names import Misfit, says_mask
+from dicomprep.labels.names import PlacementError, says_mask
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import Blob, inflate
@@ -33,7 +32,7 @@ from dicomprep.text import printable
 _DEPTH = 3  # at least so many parts of a path may say whose a file is
 
 
-class NoMask(Misfit):
+class NoMask(PlacementError):
     """A file is of another kind, which in a folder is no fault."""
 
 
@@ -64,16 +63,35 @@ def place_files(
     resolver = Resolver(catalogue, wanted, files)
     shared = len(Path(os.path.commonpath([path.parent for path in files] or [Path()])).parts)
     placed = []
+    lost = []
     for path, origin in files.items():
+        own = origin._replace(tied=tied.get(path), is_alone=len(files) == 1)
         try:
-            own = origin._replace(tied=tied.get(path), is_alone=len(files) == 1)
             placed.append(_place(own, shared, resolver, catalogue, classes))
             placed[-1].rows &= wanted
-        except Misfit as misfit:
+        except PlacementError as problem:
             if origin.is_named:
-                raise DicomprepError(printable(f"Can't place the mask {path}: {misfit}.")) from misfit
-            report.refuse(path, str(misfit), is_fault=not isinstance(misfit, NoMask | OfOtherRows))
+                raise DicomprepError(printable(f"Can't place the mask {path}: {problem}.")) from problem
+            is_fault = not isinstance(problem, NoMask | OfOtherRows)
+            report.refuse(path, str(problem), is_fault)
+            if is_fault:
+                lost.append(own)
+    for origin in lost:
+        for file in _of_the_same_images(origin, placed, resolver):
+            file.may_lack_values = True
     return placed
+
+
+def _of_the_same_images(lost: Origin, placed: list[Placed], resolver: Resolver) -> list[Placed]:
+    """The placed files that a lost one may have added values to: by its tie, its name, or else its folder."""
+    rows = lost.tied
+    if rows is None:
+        with suppress(PlacementError):
+            rows = resolver.names.of_file(lost.path, lost.depth).rows
+    if rows is not None:
+        return [file for file in placed if not file.rows.isdisjoint(rows)]
+    beside = [file for file in placed if Path(file.file).parent == lost.path.parent]
+    return beside if all(file.rows == beside[0].rows for file in beside) else []
 
 
 def _tied_files(ties: dict[Path, set[int]], files: Iterable[Path], catalogue: Catalogue) -> dict[Path, set[int]]:
@@ -125,18 +143,18 @@ def _place(origin: Origin, shared: int, resolver: Resolver, catalogue: Catalogue
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Annotation]:
-    """A mask file of any format. Whatever is wrong with it, now or when it is read, raises `Misfit`."""
-    misfit = None
+    """A mask file of any format. Whatever is wrong with it, now or when it is read, raises `PlacementError`."""
+    problem = None
     try:
         with blaming_the_file(), path.open("rb") as file:
             try:
                 yield _annotation(Blob(file, os.fstat(file.fileno()).st_size, str(path)), path)
-            except Misfit as error:
-                misfit = error
+            except PlacementError as error:
+                problem = error
     except Skip as skip:
-        raise Misfit(skip.detail.splitlines()[0]) from skip
-    if misfit:
-        raise misfit
+        raise PlacementError(skip.detail.splitlines()[0]) from skip
+    if problem:
+        raise problem
 
 
 def _annotation(blob: Blob, path: Path) -> Annotation:
@@ -155,7 +173,7 @@ def _annotation(blob: Blob, path: Path) -> Annotation:
     if modality != "RTSTRUCT":
         raise NoMask(f"it is a DICOM file of modality {modality}, not RTSTRUCT or SEG")
     if CUT_SHORT in header.repairs:
-        raise Misfit("the file is truncated")
+        raise PlacementError("the file is truncated")
     return StructureSet(header)
 
 

@@ -13,8 +13,7 @@ from dicomprep.cache.stacks import Stack
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.labels.classes import Choice, Classes, is_empty, several
-from dicomprep.labels.masks.arrays import as_masks
-from dicomprep.labels.masks.store import Masks
+from dicomprep.labels.masks.store import Masks, as_masks
 from dicomprep.labels.matching import Columns
 from dicomprep.labels.selection import select_rows
 from dicomprep.labels.tables import TableSource
@@ -67,9 +66,10 @@ def join_masks(
         encoding: As for `join_labels`.
 
     Examples:
-        >>> masks = dp.join_masks(cache, "structures/", classes={"tumour": ["GTV-1", "gtv_primary"]})
-        >>> masks.take(masks.rows[:8]).shape
-        (8, 1, 224, 224)
+        >>> dp.export_masks(ct, ct.rows, dp.to_hu(ct[:])[:, None] > 300, "skull.dcm", names=["Skull"])
+        >>> masks = dp.join_masks(ct, "skull.dcm", classes={"bone": ["skull"]})
+        >>> masks.names, masks.take(masks.rows[:8]).shape
+        (['bone'], (8, 1, 224, 224))
     """
     cache = as_cache(cache)
     rows = select_rows(cache, rows, [])
@@ -77,10 +77,9 @@ def join_masks(
         return _from_array(cache, rows, source, classes)  # type: ignore[arg-type]
 
     # Only now, since these load the decoders.
-    from dicomprep.labels.masks.canvas import MERGES, Canvas
+    from dicomprep.labels.masks.canvas import MERGES, Canvas, JoinReport
     from dicomprep.labels.masks.catalogue import Catalogue
     from dicomprep.labels.masks.files import find_files, place_files
-    from dicomprep.labels.masks.report import JoinReport
     from dicomprep.labels.masks.run_lengths import read_run_lengths
 
     is_path = isinstance(source, str | os.PathLike)

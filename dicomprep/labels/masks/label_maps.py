@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.labels.masks.annotation import Annotation, Choose, Claims, Grid, Structure, Voxels
-from dicomprep.labels.names import Misfit
+from dicomprep.labels.names import PlacementError
 from dicomprep.readers.volumes import VolumeImage
 
 _MOST_LABELS = 400
@@ -18,7 +18,7 @@ class LabelMap(Annotation):
 
     def __init__(self, image: VolumeImage) -> None:
         if image.axes < 3:
-            raise Misfit("it has two dimensions, and so no place in the patient; save it as PNG")
+            raise PlacementError("it has two dimensions, and so no place in the patient; save it as PNG")
         self._image = image
         super().__init__(Claims(grid=Grid(image.affine, image.shape)))
 
@@ -32,7 +32,7 @@ class LabelMap(Annotation):
         volumes = self._image.volumes
         in_phases = len(volumes) == phases > 1
         if phases > 1 and len(volumes) not in (1, phases):
-            raise Misfit(f"it has {len(volumes)} volumes, where its images have {phases} phases")
+            raise PlacementError(f"it has {len(volumes)} volumes, where its images have {phases} phases")
         for phase, own in enumerate(volumes[:, None] if in_phases else [volumes]):
             layers = [volume[..., component] for volume in own for component in range(volume.shape[-1])]
             for number, layer in enumerate(layers):
@@ -53,7 +53,7 @@ def _structures(
     if from_slicer:  # in different layers, one value stands for different segments
         return [(Structure(titles.get(str(value), str(value)), number=layer), value) for value in listed]
     if len(values) > 1:
-        raise Misfit("it has several volumes, but they are not one mask each")
+        raise PlacementError("it has several volumes, but they are not one mask each")
     return [(Structure(str(layer + 1)), values[0] if values else 1)]
 
 
@@ -66,5 +66,7 @@ def whole_labels(values: NDArray, most: int) -> tuple[NDArray, list[int]]:
             break
     whole = np.unique(found.round())
     if len(whole) > most + 1 or np.abs(found - found.round()).max() > _NEARLY_WHOLE:
-        raise Misfit(f"it is no label map: it has {len(found):,} or more values, from {found[0]:g} to {found[-1]:g}")
+        raise PlacementError(
+            f"it is no label map: it has {len(found):,} or more values, from {found[0]:g} to {found[-1]:g}"
+        )
     return values if np.array_equal(whole, found) else values.round(), [int(value) for value in whole if value]

@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 from dicomprep.labels.keys import rows_by_key, spell
 from dicomprep.labels.masks.annotation import Claims, Grid
-from dicomprep.labels.masks.catalogue import Catalogue, PlacedStack
-from dicomprep.labels.names import Misfit, Named, Names, without_mask_words
+from dicomprep.labels.masks.catalogue import Catalogue, StackPhase
+from dicomprep.labels.names import Named, Names, PlacementError, without_mask_words
 
 TIE = "if you know its images, say so with ties="
 _NUMBERED = re.compile(r"[ _.-]mask[ _.-]?\d+$", re.IGNORECASE)
 _FRAME = re.compile(r"(.*)\.frame(\d+)")
 
 
-class OfOtherRows(Misfit):
+class OfOtherRows(PlacementError):
     """A file is of images that `rows=` leaves out, which in a folder is no fault."""
 
 
@@ -55,7 +55,7 @@ class Resolver:
         self._is_chosen = is_part and len(self._patients(self._wanted)) == 1
 
     def find(self, claims: Claims, origin: Origin) -> Owner:
-        """Raises `Misfit`."""
+        """Raises `PlacementError`."""
         if origin.tied is not None:
             owner = self._by_word(claims, origin, origin.tied)
         elif claims.is_dicom:
@@ -74,8 +74,8 @@ class Resolver:
     def _path(self, rows: Iterable[int]) -> str:
         return self._records[min(rows)]["path"]
 
-    def _several(self, kind: str, one: Iterable[int], other: Iterable[int]) -> Misfit:
-        return Misfit(
+    def _several(self, kind: str, one: Iterable[int], other: Iterable[int]) -> PlacementError:
+        return PlacementError(
             f"it fits several {kind}, such as those of {self._path(one)} and {self._path(other)}; name it or its "
             "folder after its Patient ID or its series' folder, or tie it to one with ties="
         )
@@ -89,7 +89,7 @@ class Resolver:
         elif claims.is_flat:
             rows = rows & self._of_stem(origin.path)[0] or rows
             if len({self._records[row]["path"] for row in rows}) > 1:
-                raise Misfit("it is tied to several images, and has the name of none; tie it to one row")
+                raise PlacementError("it is tied to several images, and has the name of none; tie it to one row")
         return Owner(rows, "ties")
 
     def _referenced(self, claims: Claims) -> set[int]:
@@ -100,11 +100,13 @@ class Resolver:
         images = self._of_patient(self._referenced(claims), claims)
         series = self._of_patient(catalogue.with_uid("series_uid", claims.series), claims)
         if images and series and images.isdisjoint(series):
-            raise Misfit(f"it refers to {self._path(images)}, but to the series of {self._path(series)}; {TIE}")
+            raise PlacementError(f"it refers to {self._path(images)}, but to the series of {self._path(series)}; {TIE}")
         owner = Owner(images, "images") if images else Owner(series, "series")
         for row in owner.rows if claims.frames_of_reference and not claims.is_flat else ():
             if self._records[row]["frame_of_reference_uid"] not in (None, *claims.frames_of_reference):
-                raise Misfit(f"it has another frame of reference than its images, such as {self._path([row])}; {TIE}")
+                raise PlacementError(
+                    f"it has another frame of reference than its images, such as {self._path([row])}; {TIE}"
+                )
         own_series = {self._records[row]["series_uid"] for row in owner.rows}
         if not claims.is_flat and self._wanted.isdisjoint(catalogue.with_uid("series_uid", own_series)):
             framed = catalogue.with_uid("frame_of_reference_uid", claims.frames_of_reference)
@@ -112,7 +114,9 @@ class Resolver:
             if not owner.rows or (self._patients(rows) == self._patients(owner.rows) and rows & self._wanted):
                 owner = Owner(rows & self._wanted if owner.rows else rows, "frame of reference")
         if not owner.rows:
-            raise Misfit(f"it matches no series: it names none of the cache, and has another frame of reference; {TIE}")
+            raise PlacementError(
+                f"it matches no series: it names none of the cache, and has another frame of reference; {TIE}"
+            )
         return owner._replace(rows=self._of_one_patient(owner, claims, origin))
 
     def _of_patient(self, rows: set[int], claims: Claims) -> set[int]:
@@ -122,7 +126,7 @@ class Resolver:
             row for row in rows if all(not mine or self._records[row][name] in (mine, None) for name, mine in stated)
         }
         if rows and not own:
-            raise Misfit(f"it has the UIDs of {self._path(rows)}, but another Patient ID or issuer; {TIE}")
+            raise PlacementError(f"it has the UIDs of {self._path(rows)}, but another Patient ID or issuer; {TIE}")
         return own
 
     def _of_one_patient(self, owner: Owner, claims: Claims, origin: Origin) -> Set[int]:
@@ -130,13 +134,13 @@ class Resolver:
         rows = owner.rows
         try:
             named = self.names.patient_of(origin.path, origin.depth)
-        except Misfit as misfit:
+        except PlacementError as problem:
             if claims.patient_id is None and owner.evidence == "frame of reference":
-                raise Misfit(f"{misfit}; {TIE}") from None
+                raise PlacementError(f"{problem}; {TIE}") from None
             named = None
         if named is not None and not (rows := rows & named):
             paths = self._path(owner.rows), self._path(named)
-            raise Misfit("it refers to {}, but is named after the patient of {}; ".format(*paths) + TIE)
+            raise PlacementError("it refers to {}, but is named after the patient of {}; ".format(*paths) + TIE)
         if self._is_chosen and origin.is_alone and len(self._patients(rows)) > 1:
             rows = rows & self._wanted or rows
         first = min(rows)
@@ -151,7 +155,7 @@ class Resolver:
         named = self._named(origin, of_folder=False)
         stacks = catalogue.stacks if named.rows is None else catalogue.stacks_of(named.rows)
         if not stacks:
-            raise Misfit("it matches no series: the images that it may be of have no place in the patient")
+            raise PlacementError("it matches no series: the images that it may be of have no place in the patient")
         is_named = named.rows is not None and len(self._patients(stack.rows[0] for stack in stacks)) == 1
         evidence = "name" if is_named else "grid"
         fitting = [stack for stack in stacks if stack.has_grid(grid)]
@@ -164,18 +168,20 @@ class Resolver:
             evidence = "rows"
             fitting = [stack for stack in stacks if stack.rows[0] in self._wanted or is_named]
         if not fitting:
-            raise Misfit(f"it matches no series: it has a grid of its own, or lies outside its images; {TIE}")
+            raise PlacementError(f"it matches no series: it has a grid of its own, or lies outside its images; {TIE}")
         if self._is_chosen or is_named:
             fitting = [stack for stack in fitting if not self._wanted.isdisjoint(stack.rows)] or fitting
         self._check_one_space(fitting, is_named)
-        return Owner({row for stack in fitting for row in stack.rows}, evidence)
+        return Owner({row for stack in fitting for row in stack.rows.tolist()}, evidence)
 
-    def _check_one_space(self, stacks: list[PlacedStack], is_named: bool) -> None:
+    def _check_one_space(self, stacks: list[StackPhase], is_named: bool) -> None:
         """Raise unless the coordinates of some stacks mean the same. Those of one case's NIfTI files do."""
         first = stacks[0]
         for stack in stacks:
             one_case = is_named and not stack.first["series_uid"] and not first.first["series_uid"]
-            if len(self._patients([stack.rows[0], first.rows[0]])) > 1 or not (one_case or stack.frame == first.frame):
+            if len(self._patients([stack.rows[0], first.rows[0]])) > 1 or not (
+                one_case or stack.coordinate_system == first.coordinate_system
+            ):
                 raise self._several("series", first.rows, stack.rows)
 
     def _by_image_name(self, origin: Origin) -> Owner:
@@ -183,17 +189,19 @@ class Resolver:
         rows, is_uid = self._of_stem(origin.path)
         if not rows:
             stem = spell("stem", origin.path.name)
-            raise Misfit(f"it matches no image: none has the name or the SOP Instance UID {stem!r}; {TIE}")
+            raise PlacementError(f"it matches no image: none has the name or the SOP Instance UID {stem!r}; {TIE}")
         named = self._named(origin, of_folder=True)
         if named.rows is not None and not (rows := rows & named.rows):
-            raise Misfit(f"it matches no image: its folder is that of {self._path(named.rows)}, but not its name")
+            raise PlacementError(
+                f"it matches no image: its folder is that of {self._path(named.rows)}, but not its name"
+            )
         if self._is_chosen and (chosen := rows & self._wanted):
             rows = chosen
         first = self._records[min(rows)]
         if others := [r for r in rows if any(self._records[r][name] != first[name] for name in ("source", "path"))]:
             raise self._several("images", rows, others)
         if self.names.is_common(first["row"]) and not (is_uid or named.is_specific or self._is_chosen):
-            raise Misfit(f"several series have files named like it, and its folder names none; {TIE}")
+            raise PlacementError(f"several series have files named like it, and its folder names none; {TIE}")
         return Owner(rows, "name")
 
     def _named(self, origin: Origin, of_folder: bool) -> Named:
@@ -201,8 +209,8 @@ class Resolver:
             if of_folder:
                 return self.names.of_folder(origin.path.parent, origin.depth - 1)
             return self.names.of_file(origin.path, origin.depth)
-        except Misfit as misfit:
-            raise Misfit(f"{misfit}; {TIE}") from None
+        except PlacementError as problem:
+            raise PlacementError(f"{problem}; {TIE}") from None
 
     def _of_stem(self, path: Path) -> tuple[Set[int], bool]:
         """The rows whose file has a picture's stem, or else has that as its UID; and whether it is the latter."""

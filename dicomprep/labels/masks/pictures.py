@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from dicomprep.labels.masks.annotation import Annotation, Choose, Claims, Section, Structure
 from dicomprep.labels.masks.label_maps import whole_labels
 from dicomprep.labels.masks.store import Piece
-from dicomprep.labels.names import Misfit
+from dicomprep.labels.names import PlacementError
 from dicomprep.space.raster import Mask
 
 _MOST_LABELS = 100
@@ -49,7 +49,7 @@ def _lossy(picture: Image.Image) -> Iterator[tuple[Structure, Mask]]:
     dim = ~mask & (grey >= _JPEG_NOISE)
     core = dim & _inner(dim)
     if (core & _inner(core)).any():
-        raise Misfit("it is a JPEG of several shades, which has lost its labels; save it as PNG")
+        raise PlacementError("it is a JPEG of several shades, which has lost its labels; save it as PNG")
     yield Structure("255"), mask
 
 
@@ -70,7 +70,9 @@ def _lossless(picture: Image.Image) -> Iterator[tuple[Structure, Mask]]:
         return
     labels, found = whole_labels(values[None], _MOST_LABELS)
     if palette is None and _has_blends(values, found):
-        raise Misfit("it has several colours with blended edges, so its labels are lost; save it without antialiasing")
+        raise PlacementError(
+            "it has several colours with blended edges, so its labels are lost; save it without antialiasing"
+        )
     yield from ((structure(value), labels[0] == value) for value in found)
 
 

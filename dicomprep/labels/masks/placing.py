@@ -10,10 +10,10 @@ import numpy as np
 
 from dicomprep.cache.records import Record
 from dicomprep.labels.masks.annotation import Annotation, Choose, Section, Structure, Voxels
-from dicomprep.labels.masks.catalogue import Catalogue, PlacedStack, source_shape
+from dicomprep.labels.masks.catalogue import Catalogue, StackPhase, source_shape
 from dicomprep.labels.masks.owners import TIE, Owner
 from dicomprep.labels.masks.store import Piece
-from dicomprep.labels.names import Misfit
+from dicomprep.labels.names import PlacementError
 from dicomprep.space import raster
 from dicomprep.space.patient import Floats, Placement, source_placement
 from dicomprep.space.raster import Mask
@@ -45,14 +45,14 @@ class Placer:
         self._outside: Counter[Structure] = Counter()
 
     def place(self, choose: Choose) -> None:
-        """Draw the chosen structures. Raises `Misfit`."""
+        """Draw the chosen structures. Raises `PlacementError`."""
         stacks = [] if self._claims.is_flat else self._catalogue.stacks_of(self._owner.rows)
         phases = sorted({stack.phase for stack in stacks})
         sections = []
         has_phases = False
         for stack in stacks:
             self._check_place(stack)
-            self.rows.update(stack.rows)
+            self.rows.update(stack.rows.tolist())
         for drawing in self._annotation.drawings(choose, len(phases)):
             if isinstance(drawing, Section):
                 sections.append(drawing)
@@ -66,15 +66,15 @@ class Placer:
             self._draw_sections(stacks, sections)
         self._add_listed()
         if self._outside and not self._inside:
-            raise Misfit("it lies outside its images")
+            raise PlacementError("it lies outside its images")
         self._annotation.notes += [f"part of {own.name!r} lies outside its images" for own in self._outside]
 
-    def _check_place(self, stack: PlacedStack) -> None:
+    def _check_place(self, stack: StackPhase) -> None:
         grid = self._claims.grid
         if grid is None or np.any(grid.affine[:3, 3]) or stack.has_grid(grid):
             return
         if sorted(grid.shape) == sorted((len(stack.rows), *source_shape(stack.first))):
-            raise Misfit("it has the shape of its images, but not their place; save it with their affine")
+            raise PlacementError("it has the shape of its images, but not their place; save it with their affine")
 
     def _add_listed(self) -> None:
         """A SEG may leave out the empty frames of the single images that it lists."""
@@ -109,34 +109,38 @@ class Placer:
         self.rows.update(rows)
         if not self._claims.is_dicom and pages != len(rows):
             path = self._catalogue.records[rows[0]]["path"]
-            raise Misfit(f"{path} has {len(rows)} frames; name each mask like a.frame0.png")
+            raise PlacementError(f"{path} has {len(rows)} frames; name each mask like a.frame0.png")
         for section in sections:
             own = rows if section.page is None else [rows[section.page]]
             if section.references and self._owner.evidence != "series":
                 referenced = self._catalogue.referenced(section.references) & self._owner.rows
                 own = sorted(referenced) if referenced or self._owner.evidence != "ties" else own
             if section.contour is not None:
-                raise Misfit("it has contours, and its images have no place in the patient")
+                raise PlacementError("it has contours, and its images have no place in the patient")
             if len(own) > 1 or self._owner.evidence in ("series", "frame of reference"):
-                raise Misfit(f"it has no positions to go by, and doesn't say which image each frame is of; {TIE}")
+                raise PlacementError(
+                    f"it has no positions to go by, and doesn't say which image each frame is of; {TIE}"
+                )
             for record in map(self._catalogue.records.__getitem__, own):
                 if section.shape != source_shape(record):
                     sizes = ("{} x {}".format(*shape) for shape in (section.shape, source_shape(record)))
-                    raise Misfit(f"it has the wrong size: {next(sizes)}, where {record['path']} has {next(sizes)}")
+                    raise PlacementError(
+                        f"it has the wrong size: {next(sizes)}, where {record['path']} has {next(sizes)}"
+                    )
                 if section.pixels:
                     self._draw(record, section.structure, section.pixels.unpacked(source_shape(record)))
 
-    def _draw_sections(self, stacks: list[PlacedStack], sections: list[Section]) -> None:
+    def _draw_sections(self, stacks: list[StackPhase], sections: list[Section]) -> None:
         """In a series that they refer to, each goes on the stack of its images. Other series get all of them."""
         rows = [self._catalogue.referenced(section.references) & self.rows for section in sections]
         referenced = {stack.series for stack in self._catalogue.stacks_of(set().union(*rows))}
         is_vague = not referenced or not all(section.references for section in sections)
         moves = any(one.moves_against(other) for one, other in pairwise(stacks))
         if moves and is_vague and self._owner.evidence != "ties":
-            raise Misfit(f"its images have several phases, and it doesn't say which it is of; {TIE}")
+            raise PlacementError(f"its images have several phases, and it doesn't say which it is of; {TIE}")
         found = np.zeros(len(sections), bool)
         for stack in stacks:
-            members = set(stack.rows)
+            members = set(stack.rows.tolist())
             takes_all = stack.series not in referenced
             frame = stack.first["frame_of_reference_uid"] if len(self._claims.frames_of_reference) > 1 else None
             chosen = [
@@ -154,7 +158,7 @@ class Placer:
             if not inside:
                 self._leave_out_slices_under(section, stacks)
 
-    def _leave_out_slices_under(self, section: Section, stacks: list[PlacedStack]) -> None:
+    def _leave_out_slices_under(self, section: Section, stacks: list[StackPhase]) -> None:
         """A section whose own image isn't cached goes nowhere, but a slice in its place is then no sure negative."""
         if self._catalogue.referenced(section.references) & self.rows or not section.references:
             return
@@ -163,7 +167,7 @@ class Placer:
                 if not self._has(stack.records[place], section.structure):
                     self.rows.discard(stack.rows[place])
 
-    def _draw_on_stack(self, stack: PlacedStack, sections: list[Section], referenced: list[set[int]]) -> list[bool]:
+    def _draw_on_stack(self, stack: StackPhase, sections: list[Section], referenced: list[set[int]]) -> list[bool]:
         """Draw some sections, each as thick as the slice that it was drawn on. Says which lie within the stack."""
         normal = _normal(sections, stack)
         depths = np.array([_middle(section) @ normal for section in sections])
@@ -195,7 +199,7 @@ class Placer:
         return found
 
     def _slices_drawn_on(
-        self, stack: PlacedStack, first: Section, normal: Floats, depths: Floats, is_referenced: bool
+        self, stack: StackPhase, first: Section, normal: Floats, depths: Floats, is_referenced: bool
     ) -> tuple[Floats, Floats]:
         """The depths of the slices that some sections were drawn on, and how far each reaches down and up.
 
@@ -206,34 +210,34 @@ class Placer:
         is_own = self._owner.evidence in ("images", "series") or is_referenced
         on_slices = normal is stack.normal and _lie_on_slices(stack, depths, first)
         if is_own and first.contour is not None and not on_slices and not is_tied:
-            raise Misfit(f"its contours don't lie on the slices of its series; {TIE}")
+            raise PlacementError(f"its contours don't lie on the slices of its series; {TIE}")
         names_others = bool(claims.drawn_on or claims.listed or claims.series) and not is_own
         planes = np.sort(np.append(depths, self._planes @ normal))
         planes = planes[np.diff(planes, prepend=-np.inf) > _ONE_PLANE]
         gaps = np.diff(planes)
         is_regular = gaps.size > 1 and np.isclose(gaps, gaps.min(), rtol=0.02).sum() > 1
         if on_slices and (is_referenced or not (first.spacing or names_others or (is_regular and not is_own))):
-            return stack.depths, np.column_stack([stack.reach, stack.reach])
+            return stack.depths, np.column_stack([stack.half_widths, stack.half_widths])
         for other in self._named_stacks if names_others and not first.spacing else ():
             sign = np.sign(other.normal @ normal)
             if abs(other.normal @ normal) > 0.9999 and _lie_on_slices(other, sign * depths, first):
-                return sign * other.depths, np.column_stack([other.reach, other.reach])
+                return sign * other.depths, np.column_stack([other.half_widths, other.half_widths])
         stated = first.spacing or first.thickness
         if not (stated or gaps.size or names_others or on_slices or is_tied):
-            raise Misfit(f"its contours don't lie on the slices of any series in its frame of reference; {TIE}")
-        return planes, _reach(gaps, stated, stack.gap)
+            raise PlacementError(f"its contours don't lie on the slices of any series in its frame of reference; {TIE}")
+        return planes, _reach(gaps, stated, stack.thinnest)
 
     @cached_property
     def _planes(self) -> Floats:
         return self._annotation.planes()
 
     @cached_property
-    def _named_stacks(self) -> list[PlacedStack]:
+    def _named_stacks(self) -> list[StackPhase]:
         catalogue = self._catalogue
         rows = catalogue.referenced(self._claims.drawn_on) or catalogue.with_uid("series_uid", self._claims.series)
         return catalogue.stacks_of(rows)
 
-    def _slabs(self, sections: list[Section], stack: PlacedStack, normal: Floats, span: Floats) -> list[Voxels]:
+    def _slabs(self, sections: list[Section], stack: StackPhase, normal: Floats, span: Floats) -> list[Voxels]:
         """The sections of one structure on one plane, as layers of voxels that fill a span along their normal."""
         structure = sections[0].structure
         if sections[0].contour is None:
@@ -251,7 +255,7 @@ class Placer:
                 slabs.append(Voxels(structure, pixels.cropped()[None], slab))
         return slabs
 
-    def _draw_volume(self, stack: PlacedStack, voxels: Voxels) -> list[bool]:
+    def _draw_volume(self, stack: StackPhase, voxels: Voxels) -> list[bool]:
         """Draw a label map's structure. Says which of its layers lie within the stack."""
         spans = [np.flatnonzero(voxels.mask.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
         affine = voxels.affine.copy()
@@ -263,7 +267,7 @@ class Placer:
             self._draw(record, structure, mask)
         return inside
 
-    def _sample(self, stack: PlacedStack, voxels: Voxels) -> None:
+    def _sample(self, stack: StackPhase, voxels: Voxels) -> None:
         """Set the pixels whose centres lie in a set voxel."""
         reach = raster.corners(voxels.affine, voxels.mask.shape) @ stack.normal
         for place in np.flatnonzero((stack.depths > reach.min() - 0.1) & (stack.depths < reach.max() + 0.1)):
@@ -271,9 +275,7 @@ class Placer:
             mask = raster.sample_voxels(voxels.mask, voxels.affine, source_placement(record), source_shape(record))
             self._draw(record, voxels.structure, mask)
 
-    def _find_small(
-        self, stack: PlacedStack, voxels: Voxels
-    ) -> tuple[list[bool], list[tuple[Record, Structure, Mask]]]:
+    def _find_small(self, stack: StackPhase, voxels: Voxels) -> tuple[list[bool], list[tuple[Record, Structure, Mask]]]:
         """Which layers lie within the stack; and masks on the nearest slice for those that fell between its pixels."""
         inside = []
         lost = []
@@ -286,7 +288,7 @@ class Placer:
             placement = source_placement(record)
             pixel = np.floor(placement.from_patient(point)).astype(int)
             in_frame = bool((pixel >= 0).all() and (pixel < source_shape(record)[::-1]).all())
-            in_slice = abs(offsets[nearest]) <= stack.reach[nearest] + _EDGE
+            in_slice = abs(offsets[nearest]) <= stack.half_widths[nearest] + _EDGE
             beside = [nearest, *(others if abs(offsets[nearest]) > _ONE_PLANE else ())]
             is_drawn = any(self._has(stack.records[place], voxels.structure) for place in beside)
             inside.append(in_slice and (in_frame or is_drawn))
@@ -299,7 +301,7 @@ class Placer:
 
 
 def _from_other_echoes(
-    stack: PlacedStack, stacks: list[PlacedStack], sections: list[Section], rows: list[set[int]], chosen: list[int]
+    stack: StackPhase, stacks: list[StackPhase], sections: list[Section], rows: list[set[int]], chosen: list[int]
 ) -> list[int]:
     """The sections that were drawn on another echo of a stack, on planes where it has none of their structure."""
 
@@ -307,7 +309,7 @@ def _from_other_echoes(
         return sections[number].structure, round(float(_middle(sections[number]) @ stack.normal), 1)
 
     echoes = [own for own in stacks if own is not stack and own.series == stack.series and own.phase == stack.phase]
-    members = {row for own in echoes if np.array_equal(own.depths, stack.depths) for row in own.rows}
+    members = {row for own in echoes if np.array_equal(own.depths, stack.depths) for row in own.rows.tolist()}
     taken = set(map(place, chosen))
     return [number for number, own in enumerate(rows) if own & members and place(number) not in taken]
 
@@ -319,13 +321,13 @@ def _middle(section: Section) -> Floats:
     return section.affine[:3, 3]
 
 
-def _normal(sections: list[Section], stack: PlacedStack) -> Floats:
+def _normal(sections: list[Section], stack: StackPhase) -> Floats:
     """The normal that some sections share. It is the stack's own if they are parallel to its slices."""
     contours = [section.contour for section in sections if section.contour is not None]
     normals = np.array([section.affine[:3, 2] for section in sections if section.affine is not None])
 
     def suits(normal: Floats) -> bool:
-        flat = all(np.ptp(contour @ normal) <= 2 * _ON_SLICE * stack.gap for contour in contours)
+        flat = all(np.ptp(contour @ normal) <= 2 * _ON_SLICE * stack.thinnest for contour in contours)
         return flat and (not normals.size or np.abs(normals @ normal).min() > 0.9999)
 
     if suits(stack.normal):
@@ -336,24 +338,28 @@ def _normal(sections: list[Section], stack: PlacedStack) -> Floats:
     else:
         normal = normals[0]
     if not suits(normal):
-        raise Misfit("its contours or frames are not parallel to each other")
+        raise PlacementError("its contours or frames are not parallel to each other")
     return normal
 
 
-def _lie_on_slices(stack: PlacedStack, depths: Floats, first: Section) -> bool:
+def _lie_on_slices(stack: StackPhase, depths: Floats, first: Section) -> bool:
     """Whether all depths within a stack are those of its slices, or of missing ones."""
-    within = depths[(depths > stack.depths[0] - stack.reach[0]) & (depths < stack.depths[-1] + stack.reach[-1])]
-    misses = np.abs(within[:, None] - stack.depths).min(axis=1) / stack.gap
+    within = depths[
+        (depths > stack.depths[0] - stack.half_widths[0]) & (depths < stack.depths[-1] + stack.half_widths[-1])
+    ]
+    misses = np.abs(within[:, None] - stack.depths).min(axis=1) / stack.thinnest
     slack = _FRAME_ON_SLICE if first.contour is None else _ON_SLICE
     return bool(((misses <= slack) | (misses >= 1 - slack)).all())
 
 
-def _check_references(stack: PlacedStack, depths: Floats, referenced: list[set[int]]) -> None:
+def _check_references(stack: StackPhase, depths: Floats, referenced: list[set[int]]) -> None:
     """Raise if sections lie on other slices than they refer to. A writer may give all of them one image."""
     single = [(depth, min(rows)) for depth, rows in zip(depths.tolist(), referenced, strict=True) if len(rows) == 1]
-    places = dict(zip(stack.rows, stack.depths.tolist(), strict=True))
-    if len({row for _, row in single}) > 1 and any(abs(depth - places[row]) > 0.7 * stack.gap for depth, row in single):
-        raise Misfit(
+    places = dict(zip(stack.rows.tolist(), stack.depths.tolist(), strict=True))
+    if len({row for _, row in single}) > 1 and any(
+        abs(depth - places[row]) > 0.7 * stack.thinnest for depth, row in single
+    ):
+        raise PlacementError(
             "it lies on other slices than it refers to; to go by its positions, tie it to its stack with ties="
         )
 
@@ -369,7 +375,7 @@ def _reach(gaps: Floats, stated: float | None, otherwise: float) -> Floats:
 
 
 def _filled(
-    contours: Iterable[Floats | None], stack: PlacedStack, normal: Floats, depth: float
+    contours: Iterable[Floats | None], stack: StackPhase, normal: Floats, depth: float
 ) -> tuple[Piece | None, Floats]:
     """The inside of some contours on one plane as pixels, with their affine. They are the stack's if they can be."""
     outlines = [contour for contour in contours if contour is not None]
@@ -377,7 +383,7 @@ def _filled(
     placement = source_placement(record)
     shape = source_shape(record)
     if normal is not stack.normal:
-        step = min(np.linalg.norm(placement.steps, axis=1).min(), stack.gap) / 2
+        step = min(np.linalg.norm(placement.steps, axis=1).min(), stack.thinnest) / 2
         axes = np.linalg.svd(normal[None])[2][1:]
         points = np.concatenate(outlines) @ axes.T
         placement = Placement((points.min(axis=0) - step) @ axes + normal * depth, axes * step)

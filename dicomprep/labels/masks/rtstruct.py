@@ -14,7 +14,7 @@ from dicomprep.labels.masks.annotation import (
     references,
     uids,
 )
-from dicomprep.labels.names import Misfit
+from dicomprep.labels.names import PlacementError
 from dicomprep.readers.dicom.header import Header
 from dicomprep.space.patient import Floats
 from dicomprep.text import count
@@ -75,7 +75,7 @@ def _first_point(item: Header) -> tuple[float, ...]:
 def _section(structure: Structure, item: Header) -> Section:
     numbers = item.numbers("ContourData")
     if not numbers or len(numbers) % 3:
-        raise Misfit(f"a contour of {structure.name!r} is damaged: its Contour Data is not a list of points")
+        raise PlacementError(f"a contour of {structure.name!r} is damaged: its Contour Data is not a list of points")
     return Section(
         structure,
         references(item.items("ContourImageSequence")),

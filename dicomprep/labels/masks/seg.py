@@ -18,7 +18,7 @@ from dicomprep.labels.masks.annotation import (
     uids,
 )
 from dicomprep.labels.masks.store import Piece
-from dicomprep.labels.names import Misfit
+from dicomprep.labels.names import PlacementError
 from dicomprep.readers.dicom.header import FrameHeader
 from dicomprep.readers.dicom.image import DicomImage
 from dicomprep.readers.dicom.place import cosines, position, spacing
@@ -66,7 +66,7 @@ class Segmentation(Annotation):
             if not is_label_map:
                 stated = groups.number("SegmentIdentificationSequence", "ReferencedSegmentNumber")
                 if stated not in segments and len(segments) != 1:
-                    raise Misfit(f"frame {groups.index + 1} is of none of its segments")
+                    raise PlacementError(f"frame {groups.index + 1} is of none of its segments")
                 own = {number: chosen[number] for number in chosen if number == stated or len(segments) == 1}
             if not own:
                 continue

@@ -7,21 +7,23 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, cause, check_version
+from dicomprep.errors import DicomprepError, SettingError, cause, check_version
 from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.rows import Annotated, fingerprints
+from dicomprep.labels.rows import Annotated
+from dicomprep.recipe import Recipe
 from dicomprep.text import count
 
 FORMAT = "dicomprep-masks"
-VERSION = 1
+VERSION = 2
 _ROW = 0
 _CLASS = 1
 _BOX = slice(2, 6)
@@ -80,28 +82,27 @@ class Masks(Annotated):
         report: A pyarrow table of what became of each file. It is None for an array, and for loaded masks.
 
     Examples:
-        >>> masks.take([20, 21]).shape
-        (2, 1, 224, 224)
+        >>> masks = dp.join_masks(ct, dp.to_hu(ct[:])[:, None] > 300, ["bone"])
         >>> masks.save("masks.npz")
-        >>> masks = dp.Masks.load("masks.npz", cache)
+        >>> dp.Masks.load("masks.npz", ct).take([5, 6]).shape
+        (2, 1, 224, 224)
     """
 
     def __init__(
         self,
         names: list[str],
-        rows: NDArray[np.int64],
-        hashes: NDArray[np.uint64],
+        images: RowIdentities,
         shape: tuple[int, int],
         pieces: NDArray[np.int64],
         bits: NDArray[np.uint8],
     ) -> None:
-        super().__init__(names, rows, hashes)
+        super().__init__(names, images)
         self.shape = shape
         self.report: pa.Table | None = None
         self._pieces = pieces  # (N, 6): row, class and box, in order
         self._bits = bits
         self._offsets = _offsets(pieces)
-        self._starts = np.append(np.searchsorted(pieces[:, _ROW], rows), len(pieces))  # of each row's pieces
+        self._starts = np.append(np.searchsorted(pieces[:, _ROW], self.rows), len(pieces))  # of each row's pieces
 
     @classmethod
     def of_pieces(
@@ -115,7 +116,7 @@ class Masks(Annotated):
         for key, (start, end) in zip(keys, pairwise(offsets), strict=True):
             bits[start:end] = pieces[key].bits
         annotated = np.unique(np.asarray(rows, np.int64))
-        return cls(names, annotated, fingerprints(cache, annotated), cache.recipe.shape, table, bits)
+        return cls(names, RowIdentities.of_frames(cache, annotated, drawn=True), cache.recipe.shape, table, bits)
 
     def __repr__(self) -> str:
         marked = len(np.unique(self._pieces[:, _ROW]))
@@ -176,9 +177,7 @@ class Masks(Annotated):
                 for box in island_boxes(self.take(row, [kind])[0])
             ]
             pieces = np.array(found, np.int64).reshape(-1, 6)
-        return Boxes(
-            list(self.names), self.rows, self._fingerprints, pieces[:, _ROW], pieces[:, _BOX], pieces[:, _CLASS]
-        )
+        return Boxes(list(self.names), self._images, pieces[:, _ROW], pieces[:, _BOX], pieces[:, _CLASS])
 
     def save(self, path: PathLike) -> None:
         """Write one file that `np.load` can open too.
@@ -186,10 +185,13 @@ class Masks(Annotated):
         Args:
             path: Such as "masks.npz".
         """
-        about = json.dumps({"format": FORMAT, "version": VERSION, "names": self.names, "shape": self.shape})
-        arrays = {"rows": self.rows, "fingerprints": self._fingerprints, "pieces": self._pieces, "bits": self._bits}
+        recipe, rows, identities, frames, revisions = self._images
+        about = {"format": FORMAT, "version": VERSION, "names": self.names, "shape": self.shape}
+        about["recipe"] = recipe and recipe.to_dict()
+        arrays = {"rows": rows, "identities": identities, "fingerprints": frames, "revisions": revisions}
+        arrays |= {"pieces": self._pieces, "bits": self._bits}
         with replacing(Path(path).expanduser()) as temporary, temporary.open("wb") as file:
-            np.savez_compressed(file, about=about, **arrays)  # type: ignore[arg-type]
+            np.savez_compressed(file, about=json.dumps(about), **arrays)  # type: ignore[arg-type]
 
     @classmethod
     def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Masks":
@@ -206,11 +208,54 @@ class Masks(Annotated):
                     raise ValueError("it is of another format")
                 check_version(path, about["version"], VERSION)
                 height, width = about["shape"]
-                masks = cls(
-                    about["names"], file["rows"], file["fingerprints"], (height, width), file["pieces"], file["bits"]
-                )
+                masks = cls(about["names"], _saved_images(about, file), (height, width), file["pieces"], file["bits"])
         except (OSError, EOFError, zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError) as error:
             raise DicomprepError(f"Can't load {path} as masks: {cause(error)}.") from error
         if cache is not None:
             masks.check_cache(as_cache(cache))
         return masks
+
+
+def _saved_images(about: Mapping[str, Any], file: Mapping[str, NDArray]) -> RowIdentities:
+    """The images of a masks file. Version 1 knew them by their frames alone, so it gets revisions that match none."""
+    rows = file["rows"]
+    if about["version"] == 1:
+        return RowIdentities(None, rows, np.zeros(len(rows), np.uint64), file["fingerprints"], np.full(len(rows), -1))
+    recipe = about["recipe"] and Recipe(**about["recipe"])
+    return RowIdentities(recipe, rows, file["identities"], file["fingerprints"], file["revisions"])
+
+
+def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Sequence[object] | None) -> Masks:
+    """Masks from (rows, classes, H, W), or from a label map (rows, H, W) with 0 for none."""
+    if hasattr(given, "detach"):  # NumPy has no bfloat16
+        given = given.detach().cpu().float() if given.is_floating_point() else given.detach().cpu()  # type: ignore[union-attr]
+    array = np.asarray(given)
+    shape = cache.recipe.shape
+    fits = array.ndim in (3, 4) and len(array) == len(rows) and array.shape[-2:] == shape
+    if not fits or array.dtype.kind not in "biuf":
+        raise SettingError(
+            f"Masks must be numbers on the cache's planes, of shape {(len(rows), 'classes', *shape)} or "
+            f"{(len(rows), *shape)}, not {array.dtype} of shape {array.shape}. Undo a transform's crop or size with "
+            "its warp's inverse()."
+        )
+    values = [np.array([0, 1]) if array.dtype == bool else np.unique(own) for own in array]
+    found = np.unique(np.concatenate([[0], *values]))
+    as_picture = found.tolist() == [0, 255]
+    highest = 1 if as_picture else max(int(np.nan_to_num(found, posinf=0).max()), 1)
+    top = 1 if array.ndim == 4 else highest if names is None else len(names)
+    if not as_picture and not np.isin(found, np.arange(top + 1)).all():
+        raise SettingError(
+            f"These masks may hold only whole numbers from 0 to {top}. Threshold scores first, as in p > 0.5."
+        )
+    classes = array.shape[1] if array.ndim == 4 else top
+    titles = [str(name) for name in (range(1, classes + 1) if names is None else names)]
+    if len(set(titles)) != classes or len(titles) != classes:
+        raise SettingError(f"There are {classes} masks for each row, which need as many names, not {titles[:20]}.")
+    pieces: dict[tuple[int, int], Piece] = {}
+    for row, own, present in zip(rows.tolist(), array, values, strict=True):
+        if array.ndim == 4:
+            masks = ((kind, mask != 0) for kind, mask in enumerate(own))
+        else:
+            masks = ((0 if as_picture else int(value) - 1, own == value) for value in present if value)
+        pieces.update(((row, kind), piece) for kind, mask in masks if (piece := Piece.of(mask)))
+    return Masks.of_pieces(cache, titles, rows, pieces)

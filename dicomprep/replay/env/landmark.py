@@ -12,9 +12,8 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError, span, whole, within
 from dicomprep.recipe import parse_view_size
-from dicomprep.replay.env.camera import Camera
 from dicomprep.replay.env.drawing import to_rgb
-from dicomprep.replay.env.spaces import VolumeViewSpace
+from dicomprep.replay.env.spaces import Camera, VolumeViewSpace
 from dicomprep.space.views import VolumeView, as_poses, random_rotations
 
 #: Each action's direction, along the view's own axes.
@@ -45,7 +44,10 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
         render_mode: "rgb_array", for `render`.
 
     Examples:
-        >>> env = FindLandmarkEnv(cache, {20: (12.5, -40, 33)}, rotate=15)
+        >>> env = FindLandmarkEnv(ct, {6: ct.to_patient(6, (112, 112))}, rotate=15)
+        >>> obs, info = env.reset(seed=0)
+        >>> obs in env.observation_space
+        True
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
@@ -71,8 +73,7 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
         rows, poses = as_poses([VolumeView(row, point) for row, point in landmarks.items()])
         self._rows = self.cache.check_rows(rows)
         self._landmarks = poses[:, :3]
-        snapshot = self.cache.snapshot
-        self._bounds = [snapshot.solid_of(stack).bounds() for stack in snapshot.stacks.number[self._rows].tolist()]
+        self._bounds = [self.cache.stack_index.volume_of(row).bounds() for row in self._rows.tolist()]
         for row, point, (low, high) in zip(self._rows, self._landmarks, self._bounds, strict=True):
             if (point < low).any() or (point > high).any():
                 raise SettingError(f"The landmark of row {row} lies outside its volume, which spans {low} to {high}.")

@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.replay.marks import check_mark, remember
+from dicomprep.replay.observer import Observer
 from dicomprep.replay.views import View, from_vector, to_vector
 from dicomprep.space import boxes, views
-from dicomprep.space.patient import is_placed
 from dicomprep.space.views import VolumeView
 
 
@@ -70,7 +70,8 @@ class ViewSpace(_Space):
 
     Examples:
         >>> space = ViewSpace(cache)
-        >>> obs = space.encode(dp.View(3, (0, 0, 128, 128)))
+        >>> space.decode(space.encode(dp.View(3, (0, 0, 128, 128))))
+        View(row=3, box=(0.0, 0.0, 128.0, 128.0))
     """
 
     _kind = View
@@ -98,8 +99,8 @@ class VolumeViewSpace(_Space):
         seed: For `sample`.
 
     Examples:
-        >>> space = VolumeViewSpace(cache)
-        >>> obs = space.encode(dp.VolumeView(20, (0, -10, 35), spacing=2))
+        >>> VolumeViewSpace(ct).encode(dp.VolumeView(6, (0, -10, 35), spacing=2)).shape
+        (16,)
     """
 
     _kind = VolumeView
@@ -110,9 +111,8 @@ class VolumeViewSpace(_Space):
 
     def sample(self, mask: None = None, probability: None = None) -> NDArray[np.float32]:
         """Draw a view at a random point of a random volume."""
-        snapshot = self.cache.snapshot
         stacks = [
-            stack for stack in snapshot.stacks.stacks if stack.gaps and is_placed(snapshot.placing(stack.rows[0]))
+            stack for stack in self.cache.stack_index.stacks if stack.gaps and self.cache.is_placed(stack.rows[0])
         ]
         if not stacks:
             raise DicomprepError(f"{self.cache.path} holds no stack with patient coordinates.")
@@ -144,3 +144,19 @@ def have_same_form(one: Space | None, other: Space) -> bool:
     if one is not None and numbers_in_view(one):
         return one.shape == other.shape and numbers_in_view(one) == numbers_in_view(other)
     return one == other
+
+
+class Camera:
+    """Gives a view as (1, *size) integer "pixels", or as the numbers of its space of "views"."""
+
+    def __init__(self, cache: Cache, size: tuple[int, ...], observe: str, views: ViewSpace | VolumeViewSpace) -> None:
+        self._views = views if one_of("observe", observe, ("pixels", "views")) == "views" else None
+        self._observer = Observer(cache, None, size)
+        dtype = np.dtype(cache.recipe.dtype)
+        self.space = views if self._views is not None else Box(0, np.iinfo(dtype).max, (1, *size), dtype.type)
+
+    def __call__(self, view: View | VolumeView) -> NDArray:
+        return self.pixels(view) if self._views is None else self._views.encode(view)
+
+    def pixels(self, view: View | VolumeView) -> NDArray[np.unsignedinteger]:
+        return self._observer(view).cpu().numpy()

@@ -13,8 +13,7 @@ from dicomprep.errors import SettingError, whole, within
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.recipe import parse_size
 from dicomprep.replay.env import drawing
-from dicomprep.replay.env.camera import Camera
-from dicomprep.replay.env.spaces import ViewSpace
+from dicomprep.replay.env.spaces import Camera, ViewSpace
 from dicomprep.replay.views import View
 from dicomprep.space.boxes import as_boxes
 
@@ -59,6 +58,9 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
 
     Examples:
         >>> env = FindTargetEnv(cache, {0: (40, 60, 72, 92), 1: (10, 10, 50, 50)}, size=64)
+        >>> obs, info = env.reset(seed=0)
+        >>> obs.shape
+        (1, 64, 64)
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
@@ -173,7 +175,10 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
         after each action.
 
         Examples:
-            >>> PIL.Image.fromarray(env.render_episode()).save("episode.png")
+            >>> from PIL import Image
+            >>> env = FindTargetEnv(cache, {0: (40, 60, 72, 92)})
+            >>> _ = env.reset(seed=0), env.step(env.actions.index("zoom in"))
+            >>> Image.fromarray(env.render_episode()).save("episode.png")
         """
         return drawing.draw_episode(self.cache, self._target, self._trail)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.engine.words import to_float, to_words
+from dicomprep.engine.integers import as_int16, to_float
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.replay.batch import ReplayBatch
 from dicomprep.replay.buffer import ReplayBuffer
@@ -49,7 +49,13 @@ class PlaneBuffer(buffers.ReplayBuffer):
         directory: Keep the frames in a temporary file there.
 
     Examples:
-        >>> DQN("CnnPolicy", env, replay_buffer_class=PlaneBuffer, replay_buffer_kwargs={"n_steps": 3})
+        >>> from dicomprep.replay.env import FindTargetEnv
+        >>> from stable_baselines3 import DQN
+        >>> boxes = dp.join_boxes(cache, "archive/labels.csv", ("x0", "y0", "x1", "y1"))
+        >>> env = FindTargetEnv(cache, boxes, size=64)
+        >>> settings = {"replay_buffer_class": PlaneBuffer, "replay_buffer_kwargs": {"n_steps": 3}}
+        >>> DQN("CnnPolicy", env, buffer_size=1000, **settings).learn(20).replay_buffer.size()
+        20
     """
 
     # Buffers that were saved by version 0.1 may lack these.
@@ -144,7 +150,9 @@ class PlaneBuffer(buffers.ReplayBuffer):
                         self._rows_seen.setdefault(caches[place], set()).add(int(first))
 
     def __getstate__(self) -> dict[str, Any]:
-        seen = [(cache, RowIdentities.of(cache, np.array(sorted(rows)))) for cache, rows in self._rows_seen.items()]
+        seen = [
+            (cache, RowIdentities.of_planes(cache, np.array(sorted(rows)))) for cache, rows in self._rows_seen.items()
+        ]
         return vars(self) | {"_rows_seen": seen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -179,7 +187,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
     def _observations(self, frames: Tensor, blanks: Tensor | None) -> Tensor | dict[str, Tensor]:
         if self._packing and blanks is not None:
             return self._packing.unpack(frames, blanks, self.device)
-        words = to_words(frames).to(self.device)
+        words = as_int16(frames).to(self.device)
         return words if words.dtype == torch.uint8 else to_float(words)
 
 

@@ -20,7 +20,11 @@ class PrioritizedDQN(DQN):
         **kwargs: As for `DQN`. `alpha` goes in `replay_buffer_kwargs`.
 
     Examples:
-        >>> PrioritizedDQN("CnnPolicy", env, policy_kwargs={"features_extractor_class": ResNetExtractor}).learn(10_000)
+        >>> from dicomprep.replay.env import FindTargetEnv
+        >>> boxes = dp.join_boxes(cache, "archive/labels.csv", ("x0", "y0", "x1", "y1"))
+        >>> env = FindTargetEnv(cache, boxes, size=64)
+        >>> PrioritizedDQN("CnnPolicy", env, buffer_size=1000, learning_starts=8).learn(20).num_timesteps
+        20
     """
 
     def __init__(self, *args: Any, beta: float = 0.4, **kwargs: Any) -> None:

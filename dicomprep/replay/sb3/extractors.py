@@ -17,13 +17,13 @@ from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.engine.words import from_words, word_dtype
+from dicomprep.engine.integers import as_uint16, storage_dtype
 from dicomprep.errors import SettingError
-from dicomprep.models.resnet import DEFAULT_WEIGHTS, load_resnet
+from dicomprep.models.networks import DEFAULT_WEIGHTS, load_resnet
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.env.spaces import numbers_in_view
 from dicomprep.replay.sb3.packing import holds_planes
-from dicomprep.replay.stores.rendering import fan, render_vectors
+from dicomprep.replay.views import render_vectors
 from dicomprep.space.boxes import as_floats
 
 Settings = BatchTransform | dict[str, Any] | None
@@ -56,10 +56,11 @@ class _Extractor(BaseFeaturesExtractor):
             self._numbers = _numbers_in_view(space)
             frames = int(np.prod(space.shape)) // self._numbers
         self.transform = _as_transform(transform, frames)
-        planner = self.transform.planner
-        per_frame = len(planner.slices or [0])
-        self._channels = len(planner.mean) if cache is None else frames * per_frame * fan(planner, per_frame, frames)
-        self._words = word_dtype(space.dtype.itemsize)
+        maker = self.transform.maker()
+        per_frame = len(maker.slices or [0])
+        of_views = frames * per_frame * maker.channels_each(per_frame, frames)
+        self._channels = len(maker.mean) if cache is None else of_views
+        self._words = storage_dtype(space.dtype.itemsize)
         self._divided = is_image_space(space)  # then the policy has divided by 255
 
     def _count_features(self, of_network: int) -> None:
@@ -87,12 +88,12 @@ class _Extractor(BaseFeaturesExtractor):
             first = vectors.any(axis=2).argmax(axis=1)  # VecFrameStack pads with zeros, for which the first view stands
             shown = np.maximum(np.arange(vectors.shape[1]), first[:, None])
             return render_vectors(
-                self.transform, self._cache, np.take_along_axis(vectors, shown[..., None], 1), self._size, None
+                self.transform.maker(), self._cache, np.take_along_axis(vectors, shown[..., None], 1), self._size, None
             )
         if self._divided and observations.max() > 1:
             raise SettingError(f"{type(self).__name__} needs the policy's normalize_images left at True.")
         integers = (observations * 255 if self._divided else observations).round().int()
-        return self.transform(from_words(integers.to(self._words)))
+        return self.transform(as_uint16(integers.to(self._words)))
 
 
 class ResNetExtractor(_Extractor):
@@ -111,9 +112,14 @@ class ResNetExtractor(_Extractor):
         key: The image's key in a `Dict`; by default the one that holds planes, or "view".
 
     Examples:
-        >>> settings = {"cache": cache, "size": 224}
+        >>> from dicomprep.replay.env import FindTargetEnv
+        >>> from stable_baselines3 import DQN
+        >>> boxes = dp.join_boxes(cache, "archive/labels.csv", ("x0", "y0", "x1", "y1"))
+        >>> settings = {"weights": "timm/resnet18.a1_in1k", "cache": cache, "size": 224}
         >>> policy = {"features_extractor_class": ResNetExtractor, "features_extractor_kwargs": settings}
-        >>> DQN("MlpPolicy", FindTargetEnv(cache, boxes, observe="views"), policy_kwargs=policy)
+        >>> agent = DQN("MlpPolicy", FindTargetEnv(cache, boxes, observe="views"), policy_kwargs=policy)
+        >>> agent.q_net.features_extractor.features_dim
+        512
     """
 
     def __init__(
@@ -156,10 +162,12 @@ class NetworkExtractor(_Extractor):
         key: As for `ResNetExtractor`.
 
     Examples:
+        >>> from dicomprep.replay.env import VolumeViewSpace
         >>> def network(channels):
-        ...     return nn.Sequential(nn.Conv3d(channels, 16, 5, stride=4), nn.ReLU(), nn.Flatten())
-        >>> settings = {"network": network, "cache": cache, "size": (45, 45, 45)}
-        >>> policy = {"features_extractor_class": NetworkExtractor, "features_extractor_kwargs": settings}
+        ...     return torch.nn.Sequential(torch.nn.Conv3d(channels, 16, 5, stride=5), torch.nn.Flatten())
+        >>> transform = {"windows": ["brain"]}
+        >>> NetworkExtractor(VolumeViewSpace(ct), network, transform, cache=ct, size=(10, 10, 10)).features_dim
+        128
     """
 
     def __init__(

@@ -43,7 +43,14 @@ def load_agent(
         **options: For the algorithm's `load`, such as `device`.
 
     Examples:
-        >>> agent = load_agent(DQN, "agent.zip", "moved/cache", env, replay_buffer="buffer.pkl")
+        >>> from dicomprep.replay.env import FindTargetEnv
+        >>> from stable_baselines3 import DQN
+        >>> boxes = dp.join_boxes(cache, "archive/labels.csv", ("x0", "y0", "x1", "y1"))
+        >>> DQN("MlpPolicy", FindTargetEnv(cache, boxes, observe="views")).save("agent.zip")
+        >>> moved = cache.path.rename("moved")
+        >>> agent = load_agent(DQN, "agent.zip", moved)
+        >>> agent.observation_space.cache.path.name
+        'moved'
     """
     if replay_buffer is not None and not issubclass(algorithm, OffPolicyAlgorithm):
         raise SettingError(f"{algorithm.__name__} has no replay buffer. Leave replay_buffer out.")

@@ -8,7 +8,7 @@ import pytest
 
 import dicomprep as dp
 from tests.annotations import SHAPE, label_map, rectangle, rtstruct, save_picture, seg, write_stack
-from tests.builders import cached, column, item
+from tests.builders import cached, column, dicom, item
 from tests.common import noise, write
 
 ONES = np.ones((4, *SHAPE), np.uint8)
@@ -300,3 +300,20 @@ def test_an_empty_label_map_is_a_negative_and_case_makes_no_class(study, tmp_pat
     ]
     masks = dp.join_masks(study, files)
     assert (masks.names, masks.areas([1, 5]).tolist()) == (["GTV"], [[36], [36]])
+
+
+def test_a_lost_label_map_leaves_the_values_that_it_may_have_had_unknown(tmp_path):
+    """Each patient has the values 1 and 2 in a file each. PAT002's file of the value 2 is cut short."""
+    cache = cohort(tmp_path, ["PAT001", "PAT002"])
+    for patient in ("PAT001", "PAT002"):
+        for value in (1, 2):
+            path = label_map(tmp_path / f"masks/{patient}/part{value}.nii", value * ONES)
+    path.write_bytes(path.read_bytes()[:400])
+    with pytest.warns(UserWarning, match="left out"):
+        masks = dp.join_masks(cache, tmp_path / "masks", ["1", "2"])
+    assert masks.rows.tolist() == [0, 1, 2, 3] and masks.take(masks.rows).all()
+
+
+def test_a_picture_names_its_frame(tmp_path):
+    cache = cached(write(tmp_path / "in/clip.dcm", dicom(noise(0, (3, *SHAPE)))), tmp_path / "cache", dp.Recipe(SHAPE))
+    assert dp.join_masks(cache, save_picture(tmp_path / "clip.frame1.png", ONES[0])).rows.tolist() == [1]

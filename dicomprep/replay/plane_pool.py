@@ -17,10 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.cache.shards import checksum
-from dicomprep.engine.memory import check_room
-from dicomprep.engine.streams import LastUses, keep_for_current
+from dicomprep.engine.devices import LastUses, check_room, keep_for_current
+from dicomprep.engine.integers import as_int16, storage_dtype
 from dicomprep.engine.transfer import CPU, host_buffer
-from dicomprep.engine.words import to_words, word_dtype
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.jit import kernel
 from dicomprep.pixels.planes import Planes
@@ -31,7 +30,7 @@ ALTERNATIVES = "Lower the capacity, keep the planes on disk with directory=, or 
 Pixels = NDArray[np.unsignedinteger]
 
 
-class Pool:
+class PlanePool:
     """Frames of `shape`, which is (C, H, W). Plane number `frame * C + c` is channel c of a frame.
 
     A pool begins with room for a little more than the capacity. Short episodes need up to two frames for each
@@ -76,7 +75,7 @@ class Pool:
         if self._in_ram:
             return np.empty((count, *self.shape), f"u{self.itemsize}")  # NumPy asks for huge pages, which torch doesn't
         with torch.inference_mode(False):  # an actor may add under it, and the learner later without
-            return torch.empty((count, *self.shape), dtype=word_dtype(self.itemsize), device=self._device)
+            return torch.empty((count, *self.shape), dtype=storage_dtype(self.itemsize), device=self._device)
 
     def _frame(self, frame: int) -> Pixels | Tensor:
         number = bisect_right(self._starts, frame) - 1
@@ -85,13 +84,13 @@ class Pool:
     def write(self, frame: int, pixels: Pixels) -> None:
         target = self._frame(frame)
         if isinstance(target, np.ndarray):
-            target[...] = pixels
+            target[...] = pixels if pixels.ndim < 4 else pixels.reshape(self.shape)
             return
         staged, room = host_buffer(self.shape, pixels.dtype, self._device)
-        room[...] = pixels
+        room[...] = pixels.reshape(self.shape)
         self._reads.wait()
         self._writes.wait()
-        target.copy_(to_words(staged), non_blocking=target.is_cuda)
+        target.copy_(as_int16(staged), non_blocking=target.is_cuda)
         keep_for_current([target])
         self._writes.record()
         self._hashes[frame] = checksum(pixels.data)
@@ -108,13 +107,6 @@ class Pool:
         if self._in_ram:
             return _same(cast(Pixels, self._frame(frame)), pixels)
         return self._hashes[frame] == checksum(pixels.data)
-
-    def numbers(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The (B, K * C) planes of (B, K) frames."""
-        channels = self.shape[0]
-        return (
-            frames if channels == 1 else (frames[..., None] * channels + np.arange(channels)).reshape(len(frames), -1)
-        )
 
     def locate(self, numbers: NDArray[np.int64]) -> Planes:
         addresses = np.empty(numbers.shape, np.int64)
@@ -141,7 +133,7 @@ def _same(one: Pixels, other: Pixels) -> bool:
     return not differing
 
 
-class FilePool(Pool):
+class FilePool(PlanePool):
     """A pool in a file without a name, which ends with the process. It is read through maps, and written plainly."""
 
     def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int, directory: Path) -> None:

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.batches.loader import Batch
-from dicomprep.batches.samples.patches import PatchWarp
+from dicomprep.batches.patches import PatchWarp
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.resampling import Volume, covering_grid
 from dicomprep.cache.stacks import Stack
 from dicomprep.disk import PathLike
-from dicomprep.engine.memory import check_room
+from dicomprep.engine.devices import check_room
 from dicomprep.engine.transfer import CPU
 from dicomprep.errors import DicomprepError, SettingError
 
@@ -28,10 +28,12 @@ class Stitcher:
         cache: The loader's cache.
 
     Examples:
-        >>> stitcher = dp.Stitcher(cache)
-        >>> for batch in dp.Loader(cache, 4, transform=transform, sample=dp.Patches(96, 1.5, grid=True), train=False):
-        ...     stitcher.add(batch, model(batch.images).sigmoid())
-        >>> dp.export_masks(cache, stack.rows, stitcher.planes(stack) > 0.5, "tumour.nii.gz")
+        >>> transform = dp.BatchTransform(windows=["bone"])
+        >>> stitcher = dp.Stitcher(ct)
+        >>> for batch in dp.Loader(ct, 4, transform=transform, sample=dp.Patches(32, 4.0, grid=True)):
+        ...     stitcher.add(batch, batch.images[:, :1].sigmoid())  # a model's output goes here
+        >>> stitcher.planes(ct.stacks()[0]).shape
+        (12, 1, 224, 224)
     """
 
     def __init__(self, cache: Cache | PathLike) -> None:
@@ -65,9 +67,8 @@ class Stitcher:
             sums[:, *map(slice, low, high)] += np.concatenate([patch * weights, weights[None]])[own]
 
     def _begin(self, row: int, affine: NDArray[np.float64], channels: int) -> Volume:
-        snapshot = self._cache.snapshot
-        solid = snapshot.solid_of(int(snapshot.stacks.number[row]))
-        shape, whole_affine = covering_grid(solid, np.linalg.norm(affine[:3, :3], axis=0))
+        geometry = self._cache.stack_index.volume_of(row)
+        shape, whole_affine = covering_grid(geometry, np.linalg.norm(affine[:3, :3], axis=0))
         check_room(
             4 * (channels + 1) * int(np.prod(shape)), CPU, "A stitched volume", "Call `forget` on finished stacks."
         )

@@ -1,18 +1,18 @@
-"""Integer pixels in torch, which can't index or compute with uint16. Its bits travel as int16, called *words* here."""
+"""Integer pixels in torch, which can't index or compute with uint16. Its bits travel as int16."""
 
 import torch
 from torch import Tensor
 
 
-def to_words(planes: Tensor) -> Tensor:
+def as_int16(planes: Tensor) -> Tensor:
     return planes.view(torch.int16) if planes.dtype == torch.uint16 else planes
 
 
-def from_words(words: Tensor) -> Tensor:
+def as_uint16(words: Tensor) -> Tensor:
     return words.view(torch.uint16) if words.dtype == torch.int16 else words
 
 
-def word_dtype(itemsize: int) -> torch.dtype:
+def storage_dtype(itemsize: int) -> torch.dtype:
     return torch.uint8 if itemsize == 1 else torch.int16
 
 
@@ -24,4 +24,4 @@ def to_float(words: Tensor) -> Tensor:
 def from_unit(values: Tensor, itemsize: int) -> Tensor:
     """Round floats on the scale 0..1 to uint8 or uint16 pixels."""
     levels = (values * (256**itemsize - 1)).round_().int()
-    return from_words(levels.to(word_dtype(itemsize)))
+    return as_uint16(levels.to(storage_dtype(itemsize)))

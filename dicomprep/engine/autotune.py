@@ -9,7 +9,7 @@ _CALLS = 5  # of each way, in a row, so that the later ones meet the cache as th
 _ROUNDS = 3  # the first pays for loading kernels and for fresh memory, and a busy machine may spoil another
 
 
-class Trial(Generic[Way]):
+class Autotuner(Generic[Way]):
     """Times each way for each kind of work, and from then on takes the fastest."""
 
     def __init__(self, ways: Sequence[Way]) -> None:

@@ -1,4 +1,4 @@
-"""Calls whose tensors are still on a card, carried out later so that the caller doesn't wait for it.
+"""Calls whose tensors are still on a GPU, carried out later so that the caller doesn't wait for it.
 
 When a call is carried out depends only on the order of calls, and never on timing. So one seed gives one result.
 """
@@ -12,25 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dicomprep.engine.integers import as_int16
 from dicomprep.engine.transfer import Download
-from dicomprep.engine.words import to_words
 from dicomprep.errors import DicomprepError
 
 _MOST_CALLS = 32
 _ON_THE_HOST = {np.ndarray, int, float, bool, type(None)}
 
 
-def on_card(value: object) -> bool:
+def on_gpu(value: object) -> bool:
     return not getattr(value, "is_cpu", True)
 
 
-def any_on_card(values: Iterable[object]) -> bool:
-    """Whether any of the values, or of those in a dict or a list among them, is a tensor on a card."""
+def any_on_gpu(values: Iterable[object]) -> bool:
+    """Whether any of the values, or of those in a dict or a list among them, is a tensor on a GPU."""
     for value in values:
         if type(value) in _ON_THE_HOST:
             continue
         inner = value.values() if isinstance(value, dict) else value if type(value) is list else None
-        if on_card(value) if inner is None else any_on_card(inner):
+        if on_gpu(value) if inner is None else any_on_gpu(inner):
             return True
     return False
 
@@ -57,12 +57,19 @@ class Backlog:
         self.calls.append(_Call(function, [_snapshot(value) for value in arguments], steps, self._round))
         self.steps += steps
 
+    @property
+    def has_updates(self) -> bool:
+        """Whether a call waits that adds no step."""
+        return bool(self.calls) and any(not call.steps for call in self.calls)
+
     def next_round(self) -> None:
+        """Carry out what is due before a sample."""
         while self.calls and self.calls[0].round < self._round:
             self._run_oldest()
         self._round += 1
 
     def run_all(self) -> None:
+        """Carry out every call, which may wait for the GPU."""
         while self.calls:
             self._run_oldest()
 
@@ -73,7 +80,7 @@ class Backlog:
             call.function(*map(_arrived, call.arguments))
         except DicomprepError as error:
             raise type(error)(
-                f"An earlier call, whose tensors were still on the card, is left out: {error} Repeat the present one."
+                f"A previous call with CUDA tensors failed and was dropped: {error} Repeat the present call."
             ) from error
 
 
@@ -93,8 +100,8 @@ def _arrived(value: object) -> object:
     return [_arrived(own) for own in value] if type(value) is list else value
 
 
-class CardHistory:
-    """An environment's last frames, kept on the card so that `observe` needn't wait for the backlog.
+class GpuHistory:
+    """An environment's last frames, kept on the GPU so that `observe` needn't wait for the backlog.
 
     Whether an observation goes on with the episode is decided there too, by the rules that the ring will follow.
     """
@@ -105,17 +112,17 @@ class CardHistory:
         self._resetting = torch.full((), False, device=frames.device)
 
     def _is_last(self, obs: Tensor) -> Tensor:
-        return (self._frames[-1] == to_words(obs)).all()
+        return (self._frames[-1] == as_int16(obs)).all()
 
     def ending_in(self, obs: Tensor) -> Tensor:
         """The frames that are shown for `obs`."""
-        return torch.where(self._under_way & self._is_last(obs), self._frames, to_words(obs))
+        return torch.where(self._under_way & self._is_last(obs), self._frames, as_int16(obs))
 
     def step(self, obs: Tensor, next_obs: Tensor, flags: Iterable[Any], drop_resets: bool) -> None:
         ended = torch.zeros_like(self._under_way)
         for flag in flags:
-            ended |= flag.reshape(()).bool() if on_card(flag) else bool(flag)
+            ended |= flag.reshape(()).bool() if on_gpu(flag) else bool(flag)
         dropped = self._resetting & self._is_last(obs) & drop_resets
-        self._frames = torch.cat([self.ending_in(obs)[1:], to_words(next_obs)[None]])
+        self._frames = torch.cat([self.ending_in(obs)[1:], as_int16(next_obs)[None]])
         self._under_way = ~ended & ~dropped
         self._resetting = ended & ~dropped & drop_resets

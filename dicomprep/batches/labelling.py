@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.batches.planner import Planner
-from dicomprep.batches.samples.base import Drawn, Rows, Samples
-from dicomprep.engine.transfer import upload
+from dicomprep.batches.samplers import Choice, Rows, Samples
+from dicomprep.batches.transform import maker_of
+from dicomprep.engine.transfer import CPU, upload
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
@@ -34,7 +34,7 @@ class Labelling:
         self._parts: dict[str | None, Masks | Boxes | NDArray] = {}
         for name, part in by_name(labels).items():
             if isinstance(part, Masks | Boxes):
-                if (lacking := np.setdiff1d(samples.needed(Planner()), part.rows)).size:
+                if (lacking := np.setdiff1d(samples.needed(maker_of(None, CPU)), part.rows)).size:
                     raise DicomprepError(
                         f"Row {lacking[0]} was never annotated. Keep to the rows of the masks or boxes, and for "
                         "patches and slabs to stacks that are annotated throughout."
@@ -52,7 +52,7 @@ class Labelling:
         """Of each part that is neither masks nor boxes, the value of each sample."""
         return [part for part in self._parts.values() if isinstance(part, np.ndarray)]
 
-    def batch(self, numbers: Rows, drawn: Drawn, device: torch.device) -> tuple[BatchLabels, list[Tensor]]:
+    def batch(self, numbers: Rows, drawn: Choice, device: torch.device) -> tuple[BatchLabels, list[Tensor]]:
         """The labels of some samples, and all the tensors in them. They go to the device together."""
         found: dict[str | None, Any] = {}
         arrays = []

@@ -1,0 +1,343 @@
+"""The batch maker: a transform's settings at one moment, and the three ways in which they make a batch.
+
+The transform, the loader, replay and the adapters all make their batches here. The maker turns the settings and a warp
+into a plan, and has the renderer carry that out.
+"""
+
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from dicomprep.batches.augment import Augment
+from dicomprep.batches.statistics import Numbers
+from dicomprep.batches.warp import Warp
+from dicomprep.cache.reader import Cache
+from dicomprep.engine import plan as plans
+from dicomprep.engine.integers import as_uint16, from_unit
+from dicomprep.engine.plan import Crops, Grids, Plan
+from dicomprep.engine.renderer import Output, Renderer
+from dicomprep.engine.sources import PlaneSource
+from dicomprep.engine.transfer import Upload, gather
+from dicomprep.errors import SettingError
+from dicomprep.pixels.curves import Ramp, window
+from dicomprep.pixels.units import SCALES
+from dicomprep.recipe import CT_WINDOWS, UNITS, Recipe
+from dicomprep.space import warps
+from dicomprep.space.boxes import as_boxes
+from dicomprep.space.stacks import GRID, view_affines
+from dicomprep.space.views import POSE
+
+Size = tuple[int, int]
+Rows = NDArray[np.int64]
+Floats = NDArray[np.float64]
+USUAL_STD = 0.1  #: a transform with a smaller one is taken to allow for values that fill little of their range
+
+
+class Windows(NamedTuple):
+    """A name or a centre and width for each channel, in the units that the planes store."""
+
+    each: tuple[str | tuple[float, float], ...]
+    units: str = "hu"
+
+
+class BatchMaker(NamedTuple):
+    """Makes batches by fixed settings, which are those of a `BatchTransform`. Threads may share it.
+
+    A *sample* shows one or more planes as its channels: the slices around a row, or the frames of a history. With only
+    a renderer and an output, the maker has no transform, and gives the planes as integers.
+    """
+
+    renderer: Renderer
+    output: Output
+    integers: bool = True
+    mean: Numbers = (0.0,)
+    std: Numbers = (1.0,)
+    windows: Windows | None = None
+    slices: tuple[int, ...] | None = None
+    size: Size | None = None
+    crop: Size | None = None
+    augment: Augment | None = None  #: None in evaluation mode
+
+    def planes(
+        self,
+        source: PlaneSource,
+        numbers: Rows,
+        form: tuple[Size, int],
+        warp: Warp | None = None,
+        *,
+        history: int = 1,
+        out: Tensor | None = None,
+        along: Upload | None = None,
+    ) -> Tensor:
+        """A batch of whole planes, as (B, C, H, W).
+
+        Args:
+            source: Holds the planes.
+            numbers: (B, S): the planes of each sample.
+            form: The planes' height and width, and the bytes in a pixel.
+            warp: Without one, the batch has the fixed crop and size.
+            history: How many frames a sample's planes make up.
+            out: A tensor to fill instead of a new one.
+            along: Small arrays to send to the device along with the plan.
+        """
+        if self.integers:
+            return as_uint16(gather(source.locate(numbers), self.output.device))
+        plan = self._plan_planes(numbers, *form, warp, self.channels_each(numbers.shape[1] // history, history))
+        return self.renderer.render(source, plan, self.output, out, along)
+
+    def views(
+        self,
+        cache: Cache,
+        rows: Rows,
+        numbers: NDArray,
+        size: tuple[int, ...],
+        warp: Warp | None = None,
+        *,
+        source: PlaneSource | None = None,
+        out: Tensor | None = None,
+        along: Upload | None = None,
+    ) -> Tensor:
+        """A batch of views or volume views, as (B, C, *size). The crop, size and warp act on each view as on a plane.
+
+        Args:
+            cache: That the views point into.
+            rows: (B, K): the checked rows of each sample's history.
+            numbers: (B, K, 4) checked boxes, or (B, K, POSE) checked poses.
+            size: At which a view is shown: (H, W), or (D, H, W) for volume views.
+            warp: As for `planes`.
+            source: Holds the cache's planes in its place, such as a copy on a GPU.
+            out: As for `planes`.
+            along: As for `planes`.
+        """
+        plan = self._plan_views(cache, rows, numbers, size, warp)
+        return self._render(cache if source is None else source, plan, cache, out, along)
+
+    def volumes(self, cache: Cache, rows: Rows, affines: Floats, size: tuple[int, ...], tones: Warp | None) -> Tensor:
+        """A batch of 3D patches, as (B, C, D, H, W).
+
+        Args:
+            cache: That holds the stacks.
+            rows: (B,): a checked row of each patch's stack.
+            affines: (B, 3, 4): from the indices (x, y, z, 1) of each patch's voxels to patient coordinates.
+            size: (D, H, W).
+            tones: A warp, of which only the changes in tone are applied.
+        """
+        return self._render(cache, self._plan_grids(cache, rows[:, None], affines[:, None], size, tones), cache)
+
+    def _render(
+        self, source: PlaneSource, plan: Plan, cache: Cache, out: Tensor | None = None, along: Upload | None = None
+    ) -> Tensor:
+        images = self.renderer.render(source, plan, self.output, out, along)
+        return from_unit(images, cache.recipe.itemsize) if self.integers else images
+
+    # What a batch will show
+
+    @property
+    def warps(self) -> bool:
+        """Whether the images are cropped, resized or augmented."""
+        return bool(self.size or self.crop or self.augment)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Raise if the windows can't apply to a recipe's planes. Warn if those need windows to be seen."""
+        if recipe.window in UNITS and not self.windows and USUAL_STD < min(self.std) < 1:
+            example = "windows=['soft-tissue']" if recipe.window == "hu" else "windows=[(5, 10)], units='suv'"
+            warnings.warn(
+                f"A cache made with window={recipe.window!r} spans a far wider range than tissue does, so without a "
+                f"window its images have little contrast. Give the transform one, as in {example}.",
+                stacklevel=3,
+            )
+        if self.windows and recipe.window != self.windows.units:
+            mend = f" Give the transform units={recipe.window!r}." if recipe.window in UNITS else ""
+            raise SettingError(
+                f"windows need a cache made with window={self.windows.units!r}, not window={recipe.window!r}.{mend}"
+            )
+
+    def check_volume(self, cache: Cache, row: int) -> None:
+        """Raise unless the stack of a checked row is a volume that these settings can show."""
+        if self.slices:
+            raise SettingError("A transform with slices can't show volume views. Give the views a depth instead.")
+        if self.augment and self.augment.elastic:
+            raise SettingError("elastic bends planes, and can't be applied to volume views. Leave it out.")
+        cache.stack_index.volume_of(row)
+
+    def channels_each(self, per_frame: int, history: int) -> int:
+        """The channels that each plane fills: one, where a frame or its history has enough planes; or else all."""
+        channels = len(self.mean)
+        has_one_window = not self.windows or len(self.windows.each) == 1
+        return 1 if per_frame == channels or (per_frame * history == channels and has_one_window) else channels
+
+    def rows_read(self, cache: Cache, rows: Rows, numbers: NDArray, size: tuple[int, ...]) -> Rows:
+        """The rows whose planes `views` would read without a warp."""
+        return self._plan_views(cache, rows, numbers, size, None).planes
+
+    def rows_shown(self, cache: Cache, rows: Rows) -> Rows:
+        """For checked rows, the rows that fill their channels, along a new last axis."""
+        return cache.stack_index.aligned_neighbours(rows, np.array(self.slices)) if self.slices else rows[..., None]
+
+    def draw(
+        self, count: int, shape: Sequence[int], boxes: ArrayLike | None = None, rng: np.random.Generator | None = None
+    ) -> Warp:
+        """The warp of `count` planes of `shape`. It is random only with both `augment` and `rng`."""
+        extent = np.array(shape[::-1])
+        crop = np.array((self.crop or shape)[::-1])
+        size = self.size or self.crop or (shape[0], shape[1])
+        if boxes is not None:
+            boxes = as_boxes(boxes, count)
+        else:
+            corner = np.tile(np.round((extent - crop) / 2), (count, 1))
+            if rng and self.augment and self.augment.random_crop:
+                corner = rng.integers(np.minimum(extent - crop, 0), np.maximum(extent - crop, 0) + 1, (count, 2))
+            boxes = np.concatenate([corner, corner + crop], axis=1, dtype=np.float64)
+        if rng and self.augment:
+            warp = self.augment.draw(boxes, size, rng)
+        else:
+            warp = Warp(size, boxes, np.zeros((count, 2), bool), np.zeros(count), np.ones(count), np.zeros(count))
+        warp.shape = tuple(map(int, shape))
+        return warp
+
+    # Plans
+
+    def _plan_planes(self, planes: Rows, shape: Size, itemsize: int, warp: Warp | None, channels_each: int) -> Plan:
+        """The plan for (B, S) planes. Without a warp, its tables are made only once."""
+        each = planes.shape[1]
+        tones, effects = self._shading(itemsize, warp, each, channels_each)
+        if warp is not None:
+            bends = None if warp.bends is None else warp.bends.repeat(each, axis=0)
+            return Plan(planes, warp.size, tones, Crops(warp.places().repeat(each, axis=0), bends), effects)
+        if not self.size and not self.crop:
+            return Plan(planes, shape, tones, constant=True)
+        size, crops = _fixed_crops(self.size, self.crop, shape, planes.size)
+        return Plan(planes, size, tones, crops, constant=True)
+
+    def _plan_views(self, cache: Cache, rows: Rows, numbers: NDArray, size: tuple[int, ...], warp: Warp | None) -> Plan:
+        if numbers.shape[-1] != POSE:
+            if len(size) == 3:
+                raise SettingError(f"A size of {size} needs dp.VolumeView observations, not a dp.View.")
+            return self._plan_boxes(cache, rows, numbers, (size[0], size[1]), warp)
+        affines = view_affines(numbers.reshape(rows.size, -1), (1, *size)[-3:]).reshape(*rows.shape, 3, 4)
+        if warp is None and (self.size or self.crop):
+            warp = self.draw(len(rows), size[-2:])
+        if warp is not None:
+            affines = warp.move_affines(affines)
+            size = (*size[:-2], *warp.size)
+        return self._plan_grids(cache, rows, affines, size, warp)
+
+    def _plan_boxes(self, cache: Cache, rows: Rows, boxes: NDArray, shape: Size, warp: Warp | None) -> Plan:
+        """Resizing each box to `shape` and warping that are carried out as one resampling."""
+        shown = self.rows_shown(cache, rows)
+        samples, history, per_frame = shown.shape
+        planes = shown.reshape(samples, -1)
+        boxes = boxes.repeat(per_frame, axis=1).reshape(-1, 4).astype(np.float64, copy=False)
+        plan = self._plan_planes(planes, shape, cache.recipe.itemsize, warp, self.channels_each(per_frame, history))
+        crops = plan.geometry or _fixed_crops(None, None, shape, planes.size)[1]
+        assert isinstance(crops, Crops)
+        places = crops.places.copy()
+        if plan.geometry:
+            zoom = np.tile((boxes[:, 2:] - boxes[:, :2]) / shape[::-1], 2)
+            # Each edge is measured from its own side, so that a warp of the whole view gives the very same box.
+            boxes = boxes + (places[:, warps.BOX] - (0, 0, *shape[::-1])) * zoom
+        places[:, warps.BOX] = boxes
+        return Plan(planes, plan.size, plan.tones, Crops(places, crops.bends), plan.effects)
+
+    def _plan_grids(self, cache: Cache, rows: Rows, affines: Floats, size: tuple[int, ...], warp: Warp | None) -> Plan:
+        """The plan for (B, S) grids of voxels. Only the warp's tones are applied."""
+        index = cache.stack_index
+        self.check_volume(cache, rows.item(0))
+        stacks = index.number[rows]
+        grids = np.empty((*rows.shape, GRID))
+        planes = []
+        slices = []
+        first = 0
+        for number, row in sorted(dict(zip(stacks.ravel().tolist(), rows.ravel().tolist(), strict=True)).items()):
+            stack = index.volume_of(row)
+            own = stacks == number
+            grids[own] = lines = stack.grids(affines[own], first)
+            reach = stack.reach(lines, (1, *size)[-3:])
+            # Slices out of reach are named by one within it, so that they never travel to a device.
+            planes.append(stack.rows[np.arange(len(stack.rows)).clip(reach[0], reach[-1])])
+            slices.append(stack.slices)
+            first += len(stack.rows)
+        history = rows.shape[1]
+        tones, effects = self._shading(cache.recipe.itemsize, warp, history, self.channels_each(1, history))
+        return Plan(np.concatenate(planes), size, tones, Grids(grids, np.concatenate(slices)), effects)
+
+    def _shading(
+        self, itemsize: int, warp: Warp | None, each: int, channels_each: int
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
+        """The tones and the effects of a plan whose samples have `each` images."""
+        if warp is None:
+            return _tone_table(self.mean, self.std, self.windows, itemsize, channels_each), None
+        tones = channel_tones(self.mean, self.std, self.windows, itemsize)
+        channels = _jitter(tones, warp, self.windows).astype(np.float32)
+        return np.tile(channels, (1, each * channels_each // len(self.mean), 1)).reshape(
+            -1, channels_each, 4
+        ), _effects(warp, each)
+
+
+@lru_cache(maxsize=64)
+def _fixed_crops(size: Size | None, crop: Size | None, shape: Size, images: int) -> tuple[Size, Crops]:
+    warp = BatchMaker(Renderer(), Output(), size=size, crop=crop).draw(images, shape)
+    return warp.size, Crops(warp.places())
+
+
+def _effects(warp: Warp, each: int) -> NDArray[np.float32] | None:
+    if warp.gamma is None and warp.noise is None and warp.cutouts is None:
+        return None
+    effects = np.zeros((len(warp), plans.EFFECT), np.float32)
+    effects[:, plans.GAMMA] = 1 if warp.gamma is None else warp.gamma
+    if warp.noise is not None:
+        effects[:, [plans.NOISE, plans.SEED]] = warp.noise
+    if warp.cutouts is not None:
+        effects[:, plans.CUTOUT] = warp.cutouts
+    return effects.repeat(each, axis=0)
+
+
+def channel_tones(mean: Numbers, std: Numbers, windows: Windows | None, itemsize: int) -> list[Numbers]:
+    """Each channel's gain, offset, scale and shift."""
+    ramps = [(1 / (256**itemsize - 1), 0.0)]
+    if windows:
+        if itemsize != 2:
+            raise SettingError(f"windows need the uint16 planes of window={windows.units!r}, not uint8.")
+        ramps = [_ramp(*(CT_WINDOWS[w] if isinstance(w, str) else w), windows.units) for w in windows.each]
+    return [(*ramps[c % len(ramps)], 1 / std[c], -mean[c] / std[c]) for c in range(len(mean))]
+
+
+@lru_cache(maxsize=64)
+def _tone_table(
+    mean: Numbers, std: Numbers, windows: Windows | None, itemsize: int, channels_each: int
+) -> NDArray[np.float32]:
+    """The channels' tones as a plan holds them. The array is shared: don't change it."""
+    return np.array(channel_tones(mean, std, windows, itemsize), np.float32).reshape(-1, channels_each, 4)
+
+
+def _jitter(tones: list[Numbers], warp: Warp, windows: Windows | None) -> NDArray[np.float64]:
+    """The tones of each sample of a warp, as (B, channels, 4)."""
+    table = np.tile(tones, (len(warp), 1, 1))
+    gain = table[..., 0]
+    offset = table[..., 1]
+    if windows and warp.windows is not None:
+        width = 1 / (SCALES[windows.units].steps * gain)
+        new_width = np.maximum(width + warp.windows[:, 1:], width / 4)
+        offset[...] = ((offset - 0.5) * width - warp.windows[:, :1]) / new_width + 0.5
+        gain *= width / new_width
+    contrast = warp.contrast[:, None]
+    gain *= contrast
+    offset[...] = offset * contrast + (1 - contrast) / 2 + warp.brightness[:, None]
+    return table
+
+
+def _ramp(centre: float, width: float, units: str) -> tuple[float, float]:
+    """The gain and offset that take stored values through a window.
+
+    It is LINEAR for Hounsfield units. That function is made for whole numbers, so SUV gets LINEAR_EXACT.
+    """
+    scale = SCALES[units]
+    ramp = window(centre, width) if units == "hu" else Ramp(centre - width / 2, centre + width / 2)
+    assert isinstance(ramp, Ramp)
+    span = max(ramp.high - ramp.low, 1 / scale.steps)
+    return 1 / (scale.steps * span), (scale.low - ramp.low) / span

@@ -1,0 +1,332 @@
+"""Samplers: what one sample of a loader is. Here are a row, slices through a stack, and a group of images."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dicomprep.batches.maker import BatchMaker
+from dicomprep.batches.warp import Warp
+from dicomprep.cache.identity import patients
+from dicomprep.cache.reader import Cache
+from dicomprep.engine.integers import as_int16, as_uint16
+from dicomprep.engine.sources import ArraySource, PlaneSource, in_order
+from dicomprep.engine.transfer import gather, upload
+from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.labels.boxes.store import Boxes
+from dicomprep.labels.masks.store import Masks
+from dicomprep.recipe import Recipe
+
+Rows = NDArray[np.int64]
+#: One sample's "boxes" and "labels", as torchvision's detection models take them.
+Target = dict[str, NDArray]
+W = TypeVar("W")
+_SLIVER = 0.01  # pixels; a box that is no wider or taller has left the image
+
+
+class Choice(NamedTuple, Generic[W]):
+    """What was chosen for a batch. It becomes the batch's `rows` and `warp`."""
+
+    rows: Rows
+    warp: W
+
+
+class Samples(ABC, Generic[W]):
+    """The numbered samples that one kind makes of a cache's rows."""
+
+    augments = False  #: whether they are varied at random in training, whatever the transform does
+
+    def __init__(self, cache: Cache, rows: Rows, owners: Rows, units: Rows | None = None) -> None:
+        self.cache = cache
+        self.rows = rows
+        #: Rows with one number here make a unit, such as a stack. All rows of a unit share their labels.
+        self.owners = owners
+        self.units = np.arange(owners.max() + 1) if units is None else units  #: of each sample
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+    def needed(self, maker: BatchMaker) -> Rows:
+        """All rows that may be read."""
+        return maker.rows_shown(self.cache, self.rows)
+
+    @abstractmethod
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[W]:
+        """Choose the rows and the warp of some samples, by their numbers."""
+
+    @abstractmethod
+    def images(self, drawn: Choice[W], maker: BatchMaker, cache: Cache) -> Tensor:
+        """Make their images. `cache` may be a `Resident` copy of the samples' own."""
+
+    @abstractmethod
+    def masks(self, drawn: Choice[W], masks: Masks) -> NDArray[np.bool_]:
+        """Their masks, moved as the images are."""
+
+    @abstractmethod
+    def boxes(self, drawn: Choice[W], boxes: Boxes) -> list[Target]:
+        """Their boxes, moved as the images are."""
+
+
+class Sample(ABC):
+    """What `Loader(sample=...)` takes."""
+
+    @abstractmethod
+    def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+        """The samples of some checked rows. `masks` are those among the loader's labels."""
+
+
+class RowSamples(Samples[Warp | None]):
+    """Each row is a sample."""
+
+    def __init__(self, cache: Cache, rows: Rows) -> None:
+        super().__init__(cache, rows, np.arange(len(rows)))
+
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[Warp | None]:
+        return Choice(self.rows[samples], draw_warp(maker, len(samples), self.cache.recipe.shape, rng))
+
+    def images(self, drawn: Choice[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
+        return plane_images(maker, cache, maker.rows_shown(cache, drawn.rows), cache.recipe, drawn.warp)
+
+    def masks(self, drawn: Choice[Warp | None], masks: Masks) -> NDArray[np.bool_]:
+        return move_masks(masks.take(drawn.rows), drawn.warp)
+
+    def boxes(self, drawn: Choice[Warp | None], boxes: Boxes) -> list[Target]:
+        return move_boxes(boxes.take(drawn.rows), boxes.classes(drawn.rows), drawn.warp, self.cache.recipe.shape)
+
+
+def draw_warp(maker: BatchMaker, count: int, shape: tuple[int, ...], rng: np.random.Generator) -> Warp | None:
+    """The warp of a batch, or None if the maker neither crops, resizes nor augments."""
+    return maker.draw(count, shape, None, rng) if maker.warps else None
+
+
+def plane_images(maker: BatchMaker, source: PlaneSource, numbers: Rows, recipe: Recipe, warp: Warp | None) -> Tensor:
+    """The images of (B, S) planes. Without a transform they have no axis for channels."""
+    images = maker.planes(source, numbers, (recipe.shape, recipe.itemsize), warp)
+    return images[:, 0] if maker.integers else images
+
+
+def move_masks(masks: NDArray[np.bool_], warp: Warp | None) -> NDArray[np.bool_]:
+    return masks if warp is None else warp.move_masks(masks)
+
+
+def move_boxes(
+    boxes: list[NDArray], classes: list[Rows], warp: Warp | None, shape: tuple[int, ...], **more: list[Rows]
+) -> list[Target]:
+    """Each sample's target. `more` has further numbers for each box, by name."""
+    if warp is not None:  # first to what the crop shows, since a rotation brings no more than that into view
+        boxes = [
+            np.clip(own, np.tile(crop[:2], 2), np.tile(crop[2:], 2))
+            for own, crop in zip(boxes, warp.boxes, strict=True)
+        ]
+    shown = [(own[:, 2] > own[:, 0]) & (own[:, 3] > own[:, 1]) for own in boxes]
+    if warp is not None:
+        boxes = list(warp.move_boxes(boxes))
+    return [
+        clipped(
+            own,
+            classes[i],
+            warp.size if warp else shape,
+            shown[i],
+            **{name: values[i] for name, values in more.items()},
+        )
+        for i, own in enumerate(boxes)
+    ]
+
+
+def clipped(
+    boxes: NDArray, classes: Rows, size: tuple[int, ...], shown: NDArray[np.bool_] | bool = True, **more: Rows
+) -> Target:
+    """A target of boxes in 2D or 3D, clipped to an image of `size`, without those that have left it."""
+    boxes = boxes.clip(0, np.tile(size[::-1], 2)).astype(np.float32)
+    kept = shown & (boxes[:, len(size) :] - boxes[:, : len(size)] > _SLIVER).all(axis=1)
+    columns = {"boxes": boxes, "labels": classes + 1, **more}  # class 0 is torchvision's background
+    return {name: values[kept] for name, values in columns.items()}
+
+
+def members_of(owners: Rows, rows: Rows) -> list[Rows]:
+    """The rows of each unit, in the order in which they are given."""
+    order = np.argsort(owners, kind="stable")
+    return np.split(rows[order], np.flatnonzero(np.diff(owners[order])) + 1)
+
+
+def boxes_of_several(rows: list[Rows], boxes: Boxes, warp: Warp | None, shape: tuple[int, ...]) -> list[Target]:
+    """For samples of several images, each of which shows a line of rows. A box's "image" counts those lines."""
+    found: list[NDArray] = []
+    classes = []
+    images = []
+    for lines in rows:
+        own = boxes.take(lines.ravel())
+        found.append(np.concatenate(own))
+        classes.append(np.concatenate(boxes.classes(lines.ravel())))
+        images.append(np.repeat(np.arange(lines.size) // lines.shape[1], list(map(len, own))))
+    return move_boxes(found, classes, warp, shape, image=images)
+
+
+@dataclass(frozen=True)
+class Slices(Sample):
+    """Each sample is `n` slices, spread evenly through one stack. A short stack repeats slices.
+
+    Images are (B, C, n, H, W), masks (B, K, n, H, W) and `rows` (B, n). One warp serves all slices of a sample.
+
+    Args:
+        n: How many slices.
+        slab: Show each as the maximum over this many neighbouring slices: a maximum intensity projection.
+        jitter: In training, take a random slice from each n-th of the stack, and not the middle one.
+
+    Examples:
+        >>> transform = dp.BatchTransform(windows=["bone"])
+        >>> next(iter(dp.Loader(ct, transform=transform, sample=dp.Slices(4)))).images.shape
+        torch.Size([1, 3, 4, 224, 224])
+    """
+
+    n: int
+    slab: int = 1
+    jitter: bool = False
+
+    def __post_init__(self) -> None:
+        whole("n", self.n)
+        whole("slab", self.slab)
+
+    def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+        rows = cache.stack_index.without_holes(rows)
+        cache.stack_index.check_aligned(rows)
+        return _SliceSamples(self, cache, rows)
+
+
+class _SliceSamples(Samples[Warp | None]):
+    def __init__(self, settings: Slices, cache: Cache, rows: Rows) -> None:
+        index = cache.stack_index
+        rows = index.order[np.unique(index.place[rows])]
+        super().__init__(cache, rows, np.unique(index.number[rows], return_inverse=True)[1])
+        self._settings = settings
+        self.augments = settings.jitter
+        self._stacks = members_of(self.owners, rows)
+
+    def _slabs(self, rows: Rows) -> Rows:
+        slab = self._settings.slab
+        return self.cache.stack_index.neighbours(rows, np.arange(slab) - slab // 2)
+
+    def needed(self, maker: BatchMaker) -> Rows:
+        return self._slabs(super().needed(maker))
+
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[Warp | None]:
+        n = self._settings.n
+        warp = draw_warp(maker, len(samples), self.cache.recipe.shape, rng)
+        within = (
+            rng.random((len(samples), n)) if self._settings.jitter and training else np.full((len(samples), n), 0.5)
+        )
+        stacks = [self._stacks[sample] for sample in samples]
+        rows = [
+            stack[((np.arange(n) + own) * len(stack) / n).astype(int)]
+            for stack, own in zip(stacks, within, strict=True)
+        ]
+        return Choice(np.array(rows), warp)
+
+    def images(self, drawn: Choice[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
+        samples, n = drawn.rows.shape
+        shown = maker.rows_shown(self.cache, drawn.rows.ravel())
+        warp = drawn.warp and drawn.warp.take(np.arange(samples).repeat(n))
+        if self._settings.slab == 1:
+            images = plane_images(maker, cache, shown, cache.recipe, warp)
+        else:
+            projected = ArraySource(self._project(shown, maker, cache))
+            images = plane_images(maker, projected, in_order(*shown.shape), cache.recipe, warp)
+        images = images.unflatten(0, (samples, n))
+        if maker.integers:
+            return images
+        layout = torch.channels_last_3d if maker.output.channels_last else torch.contiguous_format
+        return images.transpose(1, 2).contiguous(memory_format=layout)
+
+    def _project(self, rows: Rows, maker: BatchMaker, cache: Cache) -> Tensor:
+        """The maximum over each row's slab, as words."""
+        brightest = None
+        for layer in np.moveaxis(self._slabs(rows), -1, 0):
+            words = gather(cache.locate(layer), maker.output.device)
+            sign = -32768 if words.dtype == torch.int16 else 0  # without it, int16 is in another order than uint16
+            brightest = words if brightest is None else torch.maximum(brightest ^ sign, words ^ sign) ^ sign
+        assert brightest is not None
+        return brightest
+
+    def masks(self, drawn: Choice[Warp | None], masks: Masks) -> NDArray[np.bool_]:
+        slabs = masks.take(self._slabs(drawn.rows)).max(axis=2)
+        return move_masks(np.ascontiguousarray(slabs.swapaxes(1, 2)), drawn.warp)
+
+    def boxes(self, drawn: Choice[Warp | None], boxes: Boxes) -> list[Target]:
+        return boxes_of_several(list(self._slabs(drawn.rows)), boxes, drawn.warp, self.cache.recipe.shape)
+
+
+@dataclass(frozen=True)
+class Groups(Sample):
+    """Each sample is all rows of one patient that share a value of an index column.
+
+    Images are (B, N, C, H, W), where N is the size of the batch's largest group. Smaller ones are padded with zeros,
+    and with -1 in `rows`, so `batch.rows >= 0` is the mask. One warp serves all images of a sample.
+
+    Args:
+        by: The column, such as "study_uid" or "patient_id".
+        order: Columns by which a group's images are sorted, such as ("laterality", "view_position"); else by row.
+
+    Examples:
+        >>> batch = next(iter(dp.Loader(ct, sample=dp.Groups("study_uid"))))
+        >>> is_image = batch.rows >= 0
+        >>> is_image.sum(dim=1)
+        tensor([12])
+    """
+
+    by: str = "study_uid"
+    order: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.by, str) or not isinstance(self.order, tuple | list):
+            raise SettingError(f"by must name one index column, and order be a list of them, not {self}.")
+
+    def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+        rows = np.unique(rows)
+        if self.order:
+            table = cache.columns("row", *self.order).take(rows)
+            rows = table.sort_by([(name, "ascending") for name in (*self.order, "row")])["row"].to_numpy()
+        values = cache.columns(self.by)[0].take(rows).to_pylist()
+        people = np.array(patients(cache), object)[rows]
+        if None in values:
+            raise DicomprepError(
+                f"Row {rows[values.index(None)]} has no {self.by} to group it by. Leave it out with rows=."
+            )
+        numbers: dict[object, int] = {}
+        owners = [numbers.setdefault(key, len(numbers)) for key in zip(people, map(repr, values), strict=True)]
+        return _GroupSamples(cache, rows, np.array(owners))
+
+
+class _GroupSamples(Samples[Warp | None]):
+    def __init__(self, cache: Cache, rows: Rows, owners: Rows) -> None:
+        super().__init__(cache, rows, owners)
+        self._groups = members_of(owners, rows)
+
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[Warp | None]:
+        groups = [self._groups[sample] for sample in samples]
+        rows = np.full((len(groups), max(map(len, groups))), -1)
+        for line, group in zip(rows, groups, strict=True):
+            line[: len(group)] = group
+        return Choice(rows, draw_warp(maker, len(groups), self.cache.recipe.shape, rng))
+
+    def images(self, drawn: Choice[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
+        present = drawn.rows >= 0
+        warp = drawn.warp and drawn.warp.take(present.nonzero()[0])
+        images = as_int16(plane_images(maker, cache, maker.rows_shown(cache, drawn.rows[present]), cache.recipe, warp))
+        if not present.all():
+            (places,) = upload([np.flatnonzero(present)], images.device)
+            images = images.new_zeros(present.size, *images.shape[1:]).index_copy_(0, places, images)
+        return as_uint16(images).unflatten(0, present.shape)
+
+    def masks(self, drawn: Choice[Warp | None], masks: Masks) -> NDArray[np.bool_]:
+        present = drawn.rows >= 0
+        padded = np.zeros((*present.shape, len(masks.names), *masks.shape), bool)
+        padded[present] = masks.take(drawn.rows[present])
+        return move_masks(padded, drawn.warp)
+
+    def boxes(self, drawn: Choice[Warp | None], boxes: Boxes) -> list[Target]:
+        rows = [line[line >= 0, None] for line in drawn.rows]
+        return boxes_of_several(rows, boxes, drawn.warp, self.cache.recipe.shape)

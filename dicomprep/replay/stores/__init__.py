@@ -1,1 +1,0 @@
-"""Where a buffer keeps its observations: as planes, or as views of a cache."""
