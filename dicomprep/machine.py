@@ -16,7 +16,7 @@ _MEMORY_FILES = [
 
 
 def free_memory() -> int:
-    """The bytes of RAM that can still be had."""
+    """The bytes of RAM that are still available."""
     import psutil
 
     free = psutil.virtual_memory().available

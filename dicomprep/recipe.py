@@ -169,7 +169,11 @@ class Recipe:
             raise SettingError(f"{path}: {error}") from error
 
     def replace(self, **changes: Any) -> "Recipe":
-        """A copy with some settings changed. A new window resets the settings that can't go with it."""
+        """A copy with some settings changed. A new window resets the settings that can't go with it.
+
+        Args:
+            **changes: Settings by name, as the class takes them.
+        """
         window = parse_window(changes.get("window", self.window))
         implied: dict[str, Any] = {
             "dtype": "uint16" if window in UNITS else self.dtype,

@@ -17,6 +17,8 @@ from tests.builders import SAMPLES
 from tests.common import ROOT
 
 LISTED = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+#: The methods that the reference leaves out.
+UNLISTED = re.compile("|".join(re.findall(r'"!(.*?)"', (ROOT / "mkdocs.yml").read_text())))
 
 
 def test_the_reference_lists_every_public_class_and_function():
@@ -47,7 +49,7 @@ def test_a_method_with_arguments_describes_them(name):
     foreign = [base for base in kind.__mro__ if not base.__module__.startswith("dicomprep")]
     lacking = []
     for method, function in inspect.getmembers(kind, inspect.isroutine):
-        if not method.startswith("_") and not any(hasattr(base, method) for base in foreign):
+        if not UNLISTED.match(method) and not any(hasattr(base, method) for base in foreign):
             arguments = inspect.signature(function).parameters.keys() - {"self"}
             text = (inspect.getdoc(function) or "").replace("*", "")
             lacking += [f"{method}({argument})" for argument in arguments if f" {argument}:" not in text]

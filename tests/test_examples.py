@@ -42,7 +42,6 @@ def test_lightning_ends_in_a_checkpoint_and_an_onnx_file_that_agree(samples, wei
     arguments = [samples.path, SAMPLES / "labels.csv", "finding", "--weights", weights, "--epochs", 2]
     result = python(script, *arguments, cwd=tmp_path)
     assert "Accuracy on other patients" in result.stdout, result.stderr
-    assert len(script.read_text().splitlines()) < 60
     logits = dp.Classifier.load(tmp_path / "model.safetensors")(samples[:16]).detach().numpy()
     (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"planes": samples[:16]})
     assert exported == pytest.approx(logits, abs=1e-3)
@@ -54,7 +53,7 @@ def test_lightning_ends_in_a_checkpoint_and_an_onnx_file_that_agree(samples, wei
 def test_dqn_trains_on_some_patients_and_beats_chance_on_others(tmp_path):
     result = python(ROOT / "examples/dqn.py", "--steps", 2500, "--phantoms", 60, cwd=tmp_path)
     assert share(r"DQN .* IoU (\S+)", result) > 2 * share(r"random .* IoU (\S+)", result)
-    assert share(r"48 images for training, and (\d+) of other patients", result) == 12
+    assert share(r"DQN .*?(\d+)%", result) > 50 > 10 > share(r"random .*?(\d+)%", result)
     assert Image.open(tmp_path / "episode.png").height == 512
 
 

@@ -72,7 +72,13 @@ class Augment:
         settings["ratio"] = span("ratio", self.ratio, 100)
 
     def draw(self, boxes: NDArray[np.float64], size: tuple[int, int], rng: np.random.Generator) -> Warp:
-        """Draw a warp that starts from each of the (B, 4) boxes and gives images of `size`."""
+        """Draw a warp that starts from each of the (B, 4) boxes and gives images of `size`.
+
+        Args:
+            boxes: (B, 4), in plane pixels.
+            size: The images' height and width.
+            rng: The generator to draw from.
+        """
         # A seed must go on giving the same result: an option draws only if it is on, and new ones draw last.
         count = len(boxes)
         if self.scale != (1, 1) or self.ratio != (1, 1):

@@ -176,7 +176,11 @@ class Loader:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. A position that `load_state_dict` set within it stays."""
+        """Make the next pass that epoch. A position that `load_state_dict` set within it stays.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         if whole("epoch", epoch, 0) != self._epoch or self._begun:
             self._epoch = epoch
             self._batch = 0
@@ -190,7 +194,11 @@ class Loader:
         return position | settings | {"balance": int(self._balance is not None)}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next pass go on from a `state_dict`, with the augmentation that would have come."""
+        """Make the next pass go on from a `state_dict`, with the augmentation that would have come.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         own = self.state_dict()
         for name in own:
             if name not in state or (name not in ("epoch", "batch") and state[name] != own[name]):

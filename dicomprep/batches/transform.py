@@ -184,7 +184,11 @@ class BatchTransform(torch.nn.Module):
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "BatchTransform":
-        """Make the transform that `to_dict` described."""
+        """Make the transform that `to_dict` described.
+
+        Args:
+            settings: What `to_dict` returned.
+        """
         arguments = dict(settings)
         seeded = arguments.pop("seeded", False)
         augment = arguments.pop("augment", None)

@@ -134,7 +134,11 @@ class Warp(Mover):
         return len(self.boxes)
 
     def take(self, samples: ArrayLike) -> "Warp":
-        """The warp of some samples, by their numbers."""
+        """The warp of some samples, by their numbers.
+
+        Args:
+            samples: Places in the batch.
+        """
         taken = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, np.ndarray):
@@ -167,7 +171,11 @@ class Warp(Mover):
         return linear, (self.boxes[:, :2] + self.boxes[:, 2:]) / 2 - linear @ (size / 2)
 
     def move_affines(self, affines: Floats) -> Floats:
-        """Warp the (B, S, 3, 4) matrices that lead from the voxels of volume views to patient coordinates."""
+        """Warp the (B, S, 3, 4) matrices that lead from the voxels of volume views to patient coordinates.
+
+        Args:
+            affines: Those of the views before the warp.
+        """
         linear, shift = self.affine()
         to_view = np.tile(np.eye(4), (len(self), 1, 1))
         to_view[:, :2, :2] = linear

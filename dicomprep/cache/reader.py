@@ -162,7 +162,11 @@ class Cache:
         return self._commit.identities[np.asarray(rows)]
 
     def is_placed(self, row: int) -> bool:
-        """Whether a row's file says where it lies in the patient."""
+        """Whether a row's file says where it lies in the patient.
+
+        Args:
+            row: A row's number.
+        """
         return is_placed(self._commit.placing(row))
 
     def columns(self, *names: str) -> pa.Table:
@@ -233,7 +237,11 @@ class Cache:
         return self._commit.stacks.neighbours(self.check_rows(rows), steps.astype(np.int64))
 
     def geometry(self, row: int) -> Geometry:
-        """The crop, scale, pad and flip that made a row's plane."""
+        """The crop, scale, pad and flip that made a row's plane.
+
+        Args:
+            row: A row's number.
+        """
         return geometry_of(self._commit.placing(row))
 
     def to_plane(self, row: int, coordinates: ArrayLike) -> NDArray[np.float64]:
@@ -276,6 +284,9 @@ class Cache:
         """The millimetres between the rows and between the columns of a plane, or None if its file doesn't say.
 
         The source's own are in the index, and in `Stack.pixel_spacing`.
+
+        Args:
+            row: A row's number.
         """
         record = self._commit.placing(row)
         if record["spacing_y"] is None:

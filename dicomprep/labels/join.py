@@ -29,7 +29,7 @@ class Labels:
         rows: The labelled rows, rising.
         values: int64 (N,) for classes; else float32 (N, targets), with NaN for gaps.
         kind: "classes", "multilabel" or "numbers".
-        names: Of the classes, or else of the targets: one for each output of a model.
+        names: The names of the classes, or else of the targets: one for each output of a model.
         unlabelled_rows: Rows of the cache that got no label.
         unmatched_keys: Keys of the table that name no row.
         images: Which images the labelled rows show, so that another cache is refused.

@@ -298,7 +298,7 @@ def vote(lines: Lines, targets: Targets, merge: str) -> Lines:
     groups, firsts = lines.grouped(lines.keys)
     values = lines.values
     if targets.kind != "multilabel" and merge != {"classes": "majority", "numbers": "mean"}[targets.kind]:
-        raise SettingError(f"merge={merge!r} can't be had for {targets.kind}. Pass kind='multilabel'.")
+        raise SettingError(f"merge={merge!r} doesn't apply to {targets.kind}. Pass kind='multilabel'.")
     if merge == "any":
         return lines.of_groups(firsts, _reduce(np.fmax, groups, values))
     if targets.kind == "classes":

@@ -43,7 +43,7 @@ class Classifier(nn.Module):
         recipe: The cache that it is trained on, from which it remembers the recipe and the modalities. Or a recipe
             alone.
         transform: The one that it is trained with.
-        names: Of the classes or targets.
+        names: The names of the classes or targets.
         kind: "classes" gives softmax scores, "multilabel" sigmoid scores, and "numbers" the outputs as they are.
         own: Never save the model by name. One of timm's or torchvision's needs this if its strides or pooling were
             changed.

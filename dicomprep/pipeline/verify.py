@@ -26,7 +26,7 @@ class Verdict:
     """What `verify` found. `print(verdict)` explains it.
 
     Attributes:
-        rows: In the cache.
+        rows: How many rows the cache has.
         problems: A sentence for each damaged shard.
         damaged: Rows whose pixels are still wrong or missing.
         repaired: Rows that were rebuilt.

@@ -219,9 +219,15 @@ class ReplayBuffer:
     ) -> None:
         """Copy in one step of a Gymnasium vector environment, just as its `step` returned it.
 
-        All other arguments are those of `add`, with one value for each environment.
-
         Args:
+            obs: As for `add`. It and all up to `truncated` have one value for each environment.
+            action: The actions that were taken.
+            reward: Their rewards.
+            next_obs: What the step returned.
+            terminated: Where an episode reached its end.
+            truncated: Where one was cut off.
+            extras: As for `add`, with one value for each environment.
+            priority: Likewise.
             info: The step's info, which "same_step" needs.
             autoreset: The environments' mode, by name or as `envs.metadata["autoreset_mode"]`. Under "next_step", the
                 step after an episode's end is only a reset, and is dropped. Under "same_step", the true last

@@ -12,7 +12,7 @@ class Boxes(Annotated):
     """Any number of boxes for each annotated row, as `join_boxes` or `Masks.boxes` gives them.
 
     Attributes:
-        names: Of the classes.
+        names: The names of the classes.
         rows: The annotated rows, including those without a box.
 
     Examples:

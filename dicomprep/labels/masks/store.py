@@ -76,7 +76,7 @@ class Masks(Annotated):
     """A mask of each class for each annotated row, as `join_masks` gives them. Classes may overlap.
 
     Attributes:
-        names: Of the classes.
+        names: The names of the classes.
         rows: The annotated rows, including those whose masks are empty.
         shape: Of the planes.
         report: A pyarrow table of what became of each file. It is None for an array, and for loaded masks.

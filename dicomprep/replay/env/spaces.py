@@ -34,13 +34,21 @@ class _Space(Box):
         return self._kind is other._kind if isinstance(other, _Space) else super().__eq__(other)
 
     def encode(self, view: View | VolumeView) -> NDArray[np.float32]:
-        """Turn a view into an observation of this space."""
+        """Turn a view into an observation of this space.
+
+        Args:
+            view: A view of the space's cache.
+        """
         if not isinstance(view, self._kind):
             raise SettingError(f"This space holds {self._kind.__name__}s, not {type(view).__name__}.")
         return to_vector(view, self.cache)
 
     def decode(self, obs: ArrayLike) -> View | VolumeView:
-        """Turn an observation of this space back into a view."""
+        """Turn an observation of this space back into a view.
+
+        Args:
+            obs: What `encode` or an environment gave.
+        """
         view = from_vector(obs)
         check_mark(self.cache, boxes.as_floats(obs)[0])
         return view
