@@ -60,7 +60,10 @@ def upload(arrays: Sequence[NDArray], device: torch.device) -> list[Tensor]:
 
 
 class Upload:
-    """Arrays, such as rewards, that travel to the device along with the renderer's own table."""
+    """Arrays, such as rewards, that travel to the device along with the renderer's own table.
+
+    They must be nobody else's, since on the CPU the tensors share their memory.
+    """
 
     def __init__(self, arrays: Sequence[NDArray] = ()) -> None:
         self._arrays = arrays
@@ -73,7 +76,9 @@ class Upload:
 
     def receive(self, device: torch.device) -> list[Tensor]:
         """The arrays as tensors on the device. They are uploaded now if no back end has taken them along."""
-        return upload(self._arrays, device) if self._tensors is None else self._tensors
+        if self._tensors is not None:
+            return self._tensors
+        return list(map(torch.from_numpy, self._arrays)) if device == CPU else upload(self._arrays, device)
 
 
 class Download:

@@ -25,7 +25,7 @@ Store = Callable[[np.ndarray], int]
 #: The conversion of one file, which pauses after each of its steps.
 Conversion = Generator[None, None, Result]
 _GROUP_FILES = 32
-_GROUP_BYTES = 8 << 20
+_GROUP_BYTES = 4 << 20
 _FEWEST_BINS = 64  # in a frame's histogram
 _IDENTIFYING = ("sop_uid", "series_uid", "patient_id", "instance_number", "position", "checksum")
 

@@ -24,6 +24,8 @@ IS_SUPPORTED = hasattr(signal, "SIGALRM")
 COMMAND = [sys.executable, "-P", "-m", "dicomprep.pipeline.forkserver"]
 _WORKER = "dicomprep.pipeline.worker"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"), "1")
+#: Otherwise glibc gives back the memory of each group of files, and the next group faults it in again.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _NUMBER = struct.Struct("q")
 _FORK = 0
 
@@ -44,13 +46,14 @@ class ForkServer:
         self._has_forked = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._control, theirs = socket_pair()
+        path = {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
         with theirs:
             self._process = subprocess.Popen(
                 COMMAND,
                 stdin=theirs.fileno(),
                 stdout=self._log,
                 stderr=self._log,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+                env=os.environ | _ONE_THREAD | _KEEP_MEMORY | path,
                 start_new_session=True,  # Ctrl-C is for the driver alone
             )
         self.has_ended = False

@@ -111,7 +111,7 @@ class Store(ABC):
 
     def _shaped(self, images: Tensor, is_flat: bool) -> Tensor:
         """Split the agents from the samples. `is_flat` images lose their one channel."""
-        images = images[:, 0] if is_flat else images
+        images = images.squeeze(1) if is_flat else images
         return images.unflatten(0, (-1, self.agents)) if self.agents else images
 
 
