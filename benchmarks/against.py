@@ -3,6 +3,7 @@
 Each side runs in a process of its own, which times one piece of work whenever it is asked to.
 """
 
+import compileall
 import itertools
 import os
 import subprocess
@@ -99,6 +100,8 @@ def main(commit: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         checked_out(commit, folder / "then")
+        for root in (ROOT, folder / "then"):
+            compileall.compile_dir(root / "dicomprep", quiet=1)  # as installing does
         inputs.save(inputs.ct(), folder / "ct.dcm")
         inputs.save(inputs.radiograph(), folder / "radiograph.dcm")
         inputs.distinct_copies([inputs.ct()], folder / "in", 1000)

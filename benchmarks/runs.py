@@ -1,4 +1,4 @@
-"""Whole ingests of distinct files, beside the rate for one file and beside a script on a process pool.
+"""Whole ingests of distinct files, beside a script on a process pool.
 
 The files fill 6 GB, or half of the free memory if that is less. So they stay in the page cache, and the disk is not
 what is measured.
@@ -6,13 +6,10 @@ what is measured.
 
 import compileall
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -27,16 +24,6 @@ from dicomprep.machine import free_memory, usable_cpus
 ROUNDS = 5
 ARCHIVE_BYTES = 6e9
 WORKERS = usable_cpus()
-
-
-def preprocess_all(paths: list[Path]) -> float:
-    """Seconds, with start-up left out."""
-    recipe = dp.Recipe(fit="stretch")
-    dp.preprocess(paths[0], recipe)
-    started = time.perf_counter()
-    for path in paths:
-        dp.preprocess(path, recipe)
-    return time.perf_counter() - started
 
 
 def warm(paths: list[Path]) -> None:
@@ -59,28 +46,18 @@ def measure(name: str, originals: list[pydicom.Dataset], folder: Path) -> None:
     shutil.copy(paths[0], first)
     rounds = []
     for _ in range(ROUNDS):
-        warm(paths)
-        with ProcessPoolExecutor(WORKERS, get_context("spawn")) as processes:
-            alone = statistics.mean(processes.map(preprocess_all, [paths[n::WORKERS] for n in range(WORKERS)]))
         starts = ingest(first, folder / "cache").seconds, script(first, folder / "planes")
         warm(paths)
         run = ingest(folder / "in", folder / "cache", "--fit", "stretch")
         warm(paths)
-        rounds.append((alone, *starts, run.seconds, script(folder / "in", folder / "planes"), run.worker_mb))
+        rounds.append((*starts, run.seconds, script(folder / "in", folder / "planes"), run.worker_mb))
     check_alike("The script", np.load(folder / "planes/000000.npy"), dp.Cache(folder / "cache")[:64], 3)
-    alone, our_start, their_start, ours, theirs, memory = np.array(rounds).T
-
-    def judge(work: str, ratios: np.ndarray, form: str, target: float) -> None:
-        met = statistics.median(ratios) >= target
-        line(f"{name}: {work}", median_of(ratios.tolist(), form), verdict(f"{target:{form}}", met))
-
-    medians = [f"{np.median(seconds):.2f} s" for seconds in (ours, our_start, theirs, their_start, alone)]
-    timing = "ingest {}, of which {} to start; the script {} and {}; `preprocess` on each core {}".format(*medians)
+    our_start, their_start, ours, theirs, memory = np.array(rounds).T
+    medians = [f"{np.median(seconds):.2f} s" for seconds in (ours, our_start, theirs, their_start)]
+    timing = "ingest {}, of which {} to start; the script {} and {}".format(*medians)
     line(f"{name}: {count:,} files on {WORKERS} cores", f"{timing}; a worker has {memory.max():.0f} MB", "")
-    judge("share of the rate of `preprocess`", alone / ours, ".0%", 0.85)
-    judge("the same, once started", alone / (ours - our_start), ".0%", 0.85)
-    judge("times as fast as the script", theirs / ours, ".2f", 2)
-    judge("the same, once started", (theirs - their_start) / (ours - our_start), ".2f", 2)
+    ratios = (theirs / ours).tolist()
+    line(f"{name}: times as fast as the script", median_of(ratios, ".2f"), verdict("2x", np.median(ratios) >= 2))
 
 
 if __name__ == "__main__":

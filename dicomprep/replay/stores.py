@@ -109,9 +109,8 @@ class Store(ABC):
     def _for_each_agent(self, warp: Warp | None) -> Warp | None:
         return warp.take(np.arange(len(warp)).repeat(self.agents)) if warp and self.agents else warp
 
-    def _shaped(self, images: Tensor, is_flat: bool) -> Tensor:
-        """Split the agents from the samples. `is_flat` images lose their one channel."""
-        images = images.squeeze(1) if is_flat else images
+    def _by_agent(self, images: Tensor) -> Tensor:
+        """Split the agents from the samples."""
         return images.unflatten(0, (-1, self.agents)) if self.agents else images
 
 
@@ -252,9 +251,11 @@ class PlaneStore(Store):
         if self.agents or len(shape) == 3:
             within = np.arange((self.agents or 1) * math.prod(shape[:-2])).reshape(self.agents or 1, 1, -1)
             planes = (frames[:, None, :, None] * within.size + within).reshape(len(frames) * len(within), -1)
+        if maker.integers and len(shape) == 2 and history == 1:  # then they come as they were added, without a channel
+            planes = planes.ravel()
         form = (shape[-2], shape[-1]), itemsize
         images = maker.planes(source, planes, form, self._for_each_agent(warp), history=history, along=along)
-        return self._shaped(images, maker.integers and len(shape) == 2 and history == 1)
+        return self._by_agent(images)
 
     def save(self, writer: Writer, held: NDArray[np.bool_]) -> None:
         if self._form:
@@ -427,7 +428,7 @@ class ViewStore(Store):
     def _render(self, maker: BatchMaker, views: NDArray, warp: Warp | None, along: Upload | None) -> Tensor:
         warp = self._for_each_agent(warp)
         images = maker.views(self.cache, *self._split(views), self.size, warp, source=self.source, along=along)
-        return self._shaped(images, maker.integers and views.shape[1] == 1)
+        return self._by_agent(images.squeeze(1) if maker.integers and views.shape[1] == 1 else images)
 
     def _split(self, views: NDArray) -> tuple[NDArray[np.int64], NDArray]:
         """The rows, and the boxes or poses, of (B, K) frames. Each agent makes a sample of its own."""
