@@ -12,12 +12,12 @@ class Limits:
     The defaults lie above what scanners produce.
 
     Args:
-        pixels: In one frame.
-        frames: In one file.
+        pixels: The most pixels in one frame.
+        frames: The most frames in one file.
         header_bytes: Before the pixel data of one file.
-        inflated_bytes: Of one archive member, gzip file or deflated data set.
+        inflated_bytes: The largest size of one archive member, gzip file or deflated data set.
         nesting: Archives within archives, counting the outermost.
-        seconds: To read and decode one frame.
+        seconds: The longest time to read and decode one frame.
 
     Examples:
         >>> dp.ingest("archive/ct", "small/", limits=dp.Limits(pixels=100)).skipped

@@ -45,14 +45,14 @@ class Recipe:
 
     Args:
         size: A plane's side, or its height and width.
-        fit: For a frame of another shape: "pad", "stretch" or "crop".
+        fit: How a frame of another shape is fitted: "pad", "stretch" or "crop".
         dtype: "uint8" or "uint16"; by default uint8, unless `window` needs more.
         window: "auto" for the file's own, "minmax", "percentile", "full", "hu", "suv", the name of a CT window such as
             "lung", or a centre and a width.
         decode: "exact"; or "fast" or "faster", which decode JPEG 2000 and JPEG at a lower resolution.
         filter: "bilinear" or "bicubic". Both are antialiased.
         voi: Which of a file's windows "auto" takes: "first", "window:2", "lut:1" or "name:TEXT".
-        percentiles: For `window="percentile"`.
+        percentiles: The darkest and the brightest percentile, for `window="percentile"`.
         scope: "frame", or "series" for one range in each stack.
         trim: Cut empty background away. The frames of one file are cut alike.
         flip: "left" or "right" mirrors frames so that the anatomy is on that side, again alike in one file.

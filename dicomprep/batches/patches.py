@@ -32,7 +32,7 @@ class Patches(Sample):
     is a `PatchWarp`. In evaluation, patches are the same in every epoch, and are neither flipped, turned nor scaled.
 
     Args:
-        size: In voxels: (D, H, W), or one side.
+        size: A patch's size in voxels: (D, H, W), or one side.
         spacing: Millimetres between voxels: one number, or (x, y, z).
         count: How many random patches each stack gives in an epoch.
         flip: The chance of a flip along each axis: one number, or (x, y, z).

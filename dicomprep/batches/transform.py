@@ -35,16 +35,16 @@ class BatchTransform(torch.nn.Module):
     It is an `nn.Module`, and works on its own device.
 
     Args:
-        mean: For each channel, on the scale 0..1. The output has as many channels as this has values.
-        std: For each channel, or one for all.
+        mean: The mean of each channel, on the scale 0..1. The output has as many channels as this has values.
+        std: The standard deviation of each channel, or one for all.
         size: The output's size; by default that of `crop`, or else of the planes.
         crop: The size of a centre crop, in plane pixels.
         windows: For a cache made with `window="hu"` or `"suv"`: a name or a (centre, width) for each channel.
-        units: Of `windows`: "hu" or "suv", as the cache was made.
+        units: The units of `windows`: "hu" or "suv", as the cache was made.
         slices: Offsets within the stack for each channel, such as (-1, 0, 1). They apply wherever rows are
             fetched: in `gather`, `Loader`, `CacheDataset` and a replay buffer of views.
         augment: What to vary in training mode.
-        seed: For `augment`. A loader or a buffer combines it with its own. By default, direct calls take one from
+        seed: Fixes `augment`. A loader or a buffer combines it with its own. By default, direct calls take one from
             torch's generator.
         dtype: float32, float16 or bfloat16. It follows `.half()` and `.to(dtype)` as well.
         channels_last: Lay the output out in that memory format.

@@ -25,7 +25,7 @@ class StackIndex:
         bridge: Take the slices on either side of a hole for neighbours.
 
     Attributes:
-        stacks: In the order of `Cache.stacks()`.
+        stacks: The stacks, in the order of `Cache.stacks()`.
         order: Their rows, end to end.
         starts: Where each stack begins in `order`, and then where the last one ends.
         place: Where each row is in `order`.

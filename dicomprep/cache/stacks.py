@@ -16,9 +16,9 @@ class Stack:
 
     Attributes:
         series_uid: Its series.
-        rows: From the lowest position along the normal to the highest.
+        rows: Its rows, from the lowest position along the normal to the highest.
         pixel_spacing: Between rows, and between columns; None too where the slices differ.
-        gaps: From each slice to the next, along the normal.
+        gaps: The distance from each slice to the next, along the normal.
         tilt: Degrees between the normal and the line through the slices' origins.
         echo: Its Echo Number.
         time_point: Counted from 0 among the stacks that differ only in time or in diffusion weighting.

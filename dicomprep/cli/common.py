@@ -31,7 +31,9 @@ Limit = Annotated[
     Option("--limit", metavar="NAME=N", help=f"Change a limit: {', '.join(field.name for field in fields(Limits))}."),
 ]
 Storage = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An fsspec option for URLs, such as anon=true.")]
-Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files, such as cp1251 or shift_jis.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The encoding of text files, such as cp1251 or shift_jis.")
+]
 BatchSize = Annotated[int, Option(metavar="N", help="Images in each batch.")]
 Model = Annotated[
     str | None,

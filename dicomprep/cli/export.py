@@ -19,7 +19,7 @@ def command(
     format: Annotated[
         str | None, Option(metavar="KIND", help="png, nifti or csv.  [default: csv for a .csv file, else png]")
     ] = None,
-    grid: Annotated[str, Option(metavar="NAME", help="Of nifti: source or planes.")] = "source",
+    grid: Annotated[str, Option(metavar="NAME", help="The grid of NIfTI files: source or planes.")] = "source",
     bridge: Annotated[bool, Option("--bridge", help="Fill wide gaps in stacks from the slices beside them.")] = False,
 ) -> None:
     """Write planes as PNG, stacks as NIfTI, or the index as CSV."""

@@ -29,7 +29,7 @@ def command(
     masks: Annotated[
         Path | None, Option(metavar="PATH", help="Draw masks: a file, a folder, a table of run lengths or saved ones.")
     ] = None,
-    mask_format: Annotated[str | None, Option(metavar="NAME", help="Of run lengths: siim or kaggle.")] = None,
+    mask_format: Annotated[str | None, Option(metavar="NAME", help="Run lengths as siim or kaggle.")] = None,
     boxes: Annotated[Path | None, Option(metavar="FILE", help="Draw boxes: a table or COCO JSON.")] = None,
     box_columns: Annotated[str | None, Option(metavar="LIST", help="The table's four columns of a box.")] = None,
     box_format: Annotated[str | None, Option(metavar="NAME", help="xywh or xyxy, if their names don't tell.")] = None,

@@ -45,9 +45,9 @@ def export_masks(
         path: Its suffix chooses the format. `.nii.gz`, `.nii` and `.nrrd` get a label map of the whole stack, in which
             the classes count from 1. `.dcm` gets a DICOM SEG, which needs the source files and the extra `seg`. `.png`
             gets one row's label map, and a new folder one for each row, at its source's path.
-        names: Of an array's classes. Only a SEG keeps them.
-        grid: Of a volume: "source" or "planes", as for `dicomprep export`, whose images it pairs with.
-        storage_options: For fsspec, where a SEG's sources are remote.
+        names: The names of an array's classes. Only a SEG keeps them.
+        grid: A volume's grid: "source" or "planes", as for `dicomprep export`, whose images it pairs with.
+        storage_options: Options for fsspec, where a SEG's sources are remote.
 
     Examples:
         >>> rows = ct.stacks()[0].rows

@@ -118,8 +118,8 @@ def join_labels(
         uncertain: What -1 counts as: "positive", "negative", "ignore" for a gap, or a number from 0 to 1.
         blank: What an empty cell counts as, such as 0. By default it is a gap.
         rater: The column that says whose opinion a line is. Without it, each line is one opinion.
-        merge: Of several opinions: "any", "majority" (more than half) or "mean". By default they must agree.
-        encoding: Of a file that is not UTF-8, UTF-16 or Windows-1252.
+        merge: How to combine several opinions: "any", "majority" (more than half) or "mean". By default they must agree.
+        encoding: The encoding of a file that is not UTF-8, UTF-16 or Windows-1252.
 
     Examples:
         >>> dp.join_labels(cache, "archive/labels.csv", "finding", on="patient_id").names

@@ -70,10 +70,10 @@ def ingest(
         dry_run: Read headers only, write nothing, and report what a new cache would hold.
         progress: Show progress on standard error.
         client: A Dask client, or a scheduler's address, to do the work.
-        storage_options: For fsspec, such as {"anon": True}.
+        storage_options: Options for fsspec, such as {"anon": True}.
         renew: Read the files again that an earlier release cached. Their rows keep their numbers.
         keep_suspect: Cache the files whose compressed pixels may be damaged, flagged `suspect`. By default they fail.
-        encoding: Of a list of paths or a recipe file that is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The encoding of a list of paths or a recipe file that is not UTF-8, UTF-16 or Windows-1252.
 
     Examples:
         >>> report = dp.ingest("archive/", "chests/", "chest-xray", modality="CR,DX")

@@ -41,7 +41,7 @@ def preprocess(
         recipe: A `Recipe`, a preset's name or a TOML file.
         formats: Formats to read besides DICOM, such as "png,nifti", or "all".
         limits: Bounds on one file's size.
-        storage_options: For fsspec, such as {"anon": True}.
+        storage_options: Options for fsspec, such as {"anon": True}.
 
     Returns:
         Integers of shape (frames, H, W).

@@ -29,7 +29,7 @@ class Report:
         cache: The cache's folder.
         dry_run: Whether the counts are only a forecast.
         images: Planes that this run added or renewed.
-        rows: In the cache now.
+        rows: How many rows the cache has now.
         files: Files that gave those planes.
         unchanged: Files and whole archives that were cached already.
         changed: Files whose rows got other pixels, or lost theirs.
@@ -38,8 +38,8 @@ class Report:
         modalities: This run's planes, by modality.
         source_sizes: This run's planes, by their frames' height and width.
         failures: The first few files that failed; `cache.skipped` has all.
-        bytes_in: Of the files that were read.
-        bytes_out: Of the planes that were written.
+        bytes_in: The size of the files that were read.
+        bytes_out: The size of the planes that were written.
         seconds: The run's duration.
         advice: Sentences on what to do next.
         reused: Files whose names held another patient before. Their old rows are stale, and they have new ones.

@@ -99,7 +99,7 @@ def verify(
         repair: Rebuild damaged rows from their sources. A row whose source is gone or has changed is marked stale,
             so that the rest of the cache opens again, and the next ingest that finds the file fills it.
         limits: Bounds on one file's size and time.
-        storage_options: For fsspec, such as {"anon": True}.
+        storage_options: Options for fsspec, such as {"anon": True}.
 
     Examples:
         >>> print(dp.verify("cache/"))

@@ -39,7 +39,7 @@ class VolumeImage(Image):
 
     Args:
         size: Along x, y and any further axes.
-        affine: From the indices (x, y, z) of voxel centres to the patient.
+        affine: The matrix from the indices (x, y, z) of voxel centres to the patient.
         voxel_bytes: With all components.
     """
 

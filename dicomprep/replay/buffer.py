@@ -61,15 +61,15 @@ class ReplayBuffer:
             training mode. Without one, observations come back as integers.
         n_step: How many steps a sampled transition spans, as far as its episode goes.
         gamma: The discount for each of those steps.
-        seed: For sampling and augmentation, together with the transform's own. Without either, they are random.
+        seed: Fixes sampling and augmentation, together with the transform's own. Without either, they are random.
         history: How many frames an observation shows, as channels, the oldest first.
         prioritized: Draw steps in proportion to `priority ** alpha`.
         alpha: That exponent.
         beta: The exponent of the importance weights, which correct for it.
         cache: Observations are views of this `Cache` or `Resident`.
         size: At which views are shown: (H, W), or (D, H, W) for volume views. By default, the planes' size.
-        shape: Of plane observations. If given, the room for them is checked now, and not at the first `add`.
-        dtype: Of those planes: "uint8" or "uint16".
+        shape: The shape of plane observations. If given, their room is checked now, and not at the first `add`.
+        dtype: The dtype of those planes: "uint8" or "uint16".
         device: Keep the planes, or a copy of the cache, on this device. Batches arrive there, so the transform is
             moved too. A cache that needs over half of the free memory there is staged batch by batch instead.
         directory: Keep planes in a temporary file there.
@@ -188,7 +188,7 @@ class ReplayBuffer:
             truncated: Whether it was cut short, as by a time limit.
             env: A number of its own for each environment or actor.
             extras: More numbers or arrays by name, such as a recurrent state.
-            priority: By default, the highest so far.
+            priority: The step's priority; by default the highest so far.
         """
         self._home.check()
         env = whole("env", env, 0)
@@ -434,7 +434,7 @@ class ReplayBuffer:
 
         Args:
             batch_size: How many.
-            beta: In place of the buffer's own, for annealing.
+            beta: The weights' exponent, in place of the buffer's own, for annealing.
             details: Add to `extras` each step's "index", its "flips" (left to right, and top to bottom), and with a
                 cache its "view" and "next_view" as numbers: the row, and then the box or the pose.
         """

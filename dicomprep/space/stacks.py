@@ -44,9 +44,9 @@ class StackGeometry:
     Attributes:
         records: Those records.
         rows: Their rows.
-        normal: Of the slices.
+        normal: The slices' unit normal.
         depths: Each slice's position along the normal.
-        gaps: From each slice to the next.
+        gaps: The distance from each slice to the next.
     """
 
     def __init__(self, records: list[dict[str, Any]]) -> None:

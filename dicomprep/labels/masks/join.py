@@ -55,10 +55,10 @@ def join_masks(
         rows: The rows that the masks may belong to; by default all.
         ties: Your word on whose some files are: a dict from a file or a folder to its `Stack`, stacks or rows.
         absent: What a structure is that a file doesn't have: "unknown", which leaves its rows out, or "empty".
-        merge: Of several files that draw one structure on one image: "any", "all" or "majority" (more than half).
+        merge: How to combine files that draw one structure on one image: "any", "all" or "majority" (over half).
             By default they must agree.
         report: A CSV file that gets `Masks.report`, even if no mask could be placed.
-        format: Of run lengths: "siim" or "kaggle". It is needed where they read both ways.
+        format: The format of run lengths: "siim" or "kaggle". It is needed where they read both ways.
         on: For run lengths, as for `join_labels`; by default "stem" or "sop_uid", whichever matches.
         key: For run lengths, the column that names the image; by default ImageId or the like, or else the first.
         column: The column of run lengths; by default EncodedPixels or the like, or else the last.

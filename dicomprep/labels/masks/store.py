@@ -78,7 +78,7 @@ class Masks(Annotated):
     Attributes:
         names: The names of the classes.
         rows: The annotated rows, including those whose masks are empty.
-        shape: Of the planes.
+        shape: The planes' height and width.
         report: A pyarrow table of what became of each file. It is None for an array, and for loaded masks.
 
     Examples:

@@ -34,7 +34,7 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
     Args:
         cache: The volumes.
         landmarks: For any one row of each stack to be used, the landmark's (x, y, z) in patient coordinates.
-        size: Of the view, in voxels.
+        size: The size of the view, in voxels.
         levels: For each level, the view's spacing and the length of a step, in millimetres.
         rotate: Turn each episode's volume by up to this many degrees, about a random axis.
         scale: The lowest and highest factor by which each episode's volume is enlarged.

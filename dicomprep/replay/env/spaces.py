@@ -74,7 +74,7 @@ class ViewSpace(_Space):
 
     Args:
         cache: The cache that the views point into.
-        seed: For `sample`.
+        seed: The seed of `sample`.
 
     Examples:
         >>> space = ViewSpace(cache)
@@ -104,7 +104,7 @@ class VolumeViewSpace(_Space):
 
     Args:
         cache: The cache that the views point into.
-        seed: For `sample`.
+        seed: The seed of `sample`.
 
     Examples:
         >>> VolumeViewSpace(ct).encode(dp.VolumeView(6, (0, -10, 35), spacing=2)).shape

@@ -45,7 +45,7 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
         cache: The images.
         targets: From `join_boxes`; or by row, a box (x0, y0, x1, y1) in plane pixels, or several. None for images on
             which a trained agent is to search.
-        size: Of the observations, which are (1, *size) integers.
+        size: The size of the observations, which are (1, *size) integers.
         rows: The images that episodes begin on, with or without a target, such as one part of `dp.split`. By default
             those that have a target; or without `targets`, all.
         overlap: The intersection over union that counts as found.

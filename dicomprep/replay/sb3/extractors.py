@@ -102,7 +102,7 @@ class ResNetExtractor(_Extractor):
     Batch statistics stay as pretrained, so that acting and learning see one function.
 
     Args:
-        observation_space: Of planes, of views, or a `Dict` with one of them. The policy passes it.
+        observation_space: A space of planes, of views, or a `Dict` with one of them. The policy passes it.
         weights: As for `load_resnet`.
         transform: A `BatchTransform`, or its settings, such as {"size": 224}.
         freeze: Train only the layers that follow.
