@@ -35,6 +35,12 @@ from .pipeline.verify import verify as verify
 from .pixels.units import to_hu as to_hu
 from .pixels.units import to_suv as to_suv
 from .preview.write import write_preview as write_preview
+from .privacy.copy import Copy as Copy
+from .privacy.copy import copy_cache as copy_cache
+from .privacy.erase import Erasure as Erasure
+from .privacy.erase import erase as erase
+from .privacy.erase import readmit as readmit
+from .privacy.pseudonyms import reveal as reveal
 from .recipe import Recipe as Recipe
 from .replay.batch import ReplayBatch as ReplayBatch
 from .replay.buffer import ReplayBuffer as ReplayBuffer

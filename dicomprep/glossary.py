@@ -43,6 +43,7 @@ REASONS = FAILURES | {
     "not-an-image": "a DICOM object that holds no image",
     "not-dicom": "neither DICOM nor another known image format",
     "other-format": "PNG, JPEG, TIFF, NIfTI, NRRD or MetaImage; include these with --formats all",
+    "erased": "of a patient or an image that was erased from this cache",
     "filtered": "left out by a filter",
     "litter": "left behind by macOS or Windows",
     "link": "a link to what is read anyway, or a special file",

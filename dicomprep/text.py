@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import IO
 
@@ -59,6 +60,13 @@ def byte_size(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def spans(rows: list[int], most: int = 50) -> str:
+    """Row numbers in short, such as "3, 7-12"."""
+    runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0])]
+    texts = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most]]
+    return ", ".join(texts + ["..."] * (len(runs) > most))
 
 
 def tally_lines(title: str, counts: dict[str, int], meanings: dict[str, str]) -> list[str]:

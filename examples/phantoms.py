@@ -134,6 +134,9 @@ def write_samples(folder: Path) -> None:
         patient = f"{number + 1:03d}"
         density, box = chest(rng, (256, 224), mass=number % 2 == 1)
         data = radiograph(density, path, patient, inverted=number % 4 >= 2)
+        data.PatientAge = f"{12 + 5 * number:03d}Y"
+        data.PatientSex = "FM"[number // 2 % 2]
+        data.StudyDate = f"{2020 + number % 3}{1 + number % 12:02d}15"
         if number == 15:
             data.PixelData = encapsulate([imagecodecs.jpegls_encode(data.pixel_array)])
             data.file_meta.TransferSyntaxUID = uid.JPEGLSLossless

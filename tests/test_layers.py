@@ -9,12 +9,12 @@ from tests.common import ROOT
 PACKAGE = ROOT / "dicomprep"
 #: From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"errors", "glossary", "jit", "machine", "limits", "disk", "text", "recipe"},
+    {"errors", "glossary", "jit", "machine", "limits", "disk", "text", "recipe", "attributes"},
     {"pixels", "space"},
     {"cache"},
     {"readers"},
     {"sources"},
-    {"pipeline"},
+    {"pipeline", "privacy"},
     {"labels"},
     {"engine"},
     {"batches"},

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from dicomprep.batches.labelling import BatchLabels, Labelling, by_name, per_sample
+from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.order import Order
 from dicomprep.batches.patches import PatchWarp
 from dicomprep.batches.samplers import RowSamples, Sample, Samples
@@ -102,16 +103,10 @@ class Loader:
         if device is None and isinstance(self.cache, Resident) and self.cache.device != CPU:
             device = self.cache.device
         self.device = as_device(device or (transform.device if transform else CPU))
-        parts = by_name(labels).values()
-        self.rows = select_rows(self.cache, rows, parts)
         if sample is not None and not isinstance(sample, Sample):
             raise SettingError(f"sample must be dp.Slices(...), dp.Patches(...) or dp.Groups(...), not {sample!r}.")
-        masks = [part for part in parts if isinstance(part, Masks)]
-        self._samples: Samples = (
-            sample.bind(self.cache, self.rows, masks) if sample else RowSamples(self.cache, self.rows)
-        )
-        self._labelling = Labelling(labels, self._samples)
-        self._balance = self._parse_balance(balance)
+        self._given = labels, sample, balance
+        self._bind(select_rows(self.cache, rows, by_name(labels).values()))
         if block is not None and not shuffle and self._balance is None:
             raise SettingError("block is a way to shuffle, so it needs shuffle=True.")
         self._train = train
@@ -123,13 +118,31 @@ class Loader:
         self._order()
         maker = maker_of(transform, self.device)
         maker.check_recipe(self.cache.recipe)
-        needed = self._samples.needed(maker)
+        self._needed = self._samples.needed(maker)
         self._source = self.cache
         if (keep := one_of("keep", keep, ("disk", "ram", "device"))) != "disk" and not isinstance(self.cache, Resident):
-            self._source = Resident(self.cache, self.device if keep == "device" else CPU, needed)
+            self._source = Resident(self.cache, self.device if keep == "device" else CPU, self._needed)
         self._epoch = 0
         self._batch = 0
         self._begun = False  # the position belongs to a pass, and was not set from outside
+
+    def _bind(self, rows: NDArray[np.int64]) -> None:
+        """Make the samples of some checked rows."""
+        labels, sample, balance = self._given
+        masks = [part for part in by_name(labels).values() if isinstance(part, Masks)]
+        self.rows = rows
+        self._samples: Samples = sample.bind(self.cache, rows, masks) if sample else RowSamples(self.cache, rows)
+        self._labelling = Labelling(labels, self._samples)
+        self._balance = self._parse_balance(balance)
+
+    def _leave_out_erased_rows(self, maker: BatchMaker) -> None:
+        """Follow erasures since the last pass. Where samples show neighbours, the rest of those stacks goes too."""
+        for stacks in (False, True):
+            if self.cache.is_erased(self._needed).any():
+                rows = self.rows[~self.cache.is_erased(self.rows, stacks)]
+                self._bind(select_rows(self.cache, rows, ()))
+                self._needed = self._samples.needed(maker)
+                self._whole_order = replace(self._whole_order, count=len(self._samples))
 
     def _parse_balance(self, balance: bool | ArrayLike) -> NDArray | None:
         if balance is None or np.ndim(balance) == 0:
@@ -211,11 +224,14 @@ class Loader:
         # A generator, so nothing is settled before the first batch is asked for. Lightning sets the epoch in between.
         training = self._is_training()
         maker = maker_of(self.transform, self.device, training)
+        self._leave_out_erased_rows(maker)
         if self._begun:
             self._epoch += 1
             self._batch = 0
         self._begun = True
         epoch = self._epoch
+        samples = self._samples
+        labelling = self._labelling
         order = self._order()
         batches = order.batches(epoch, self._balance)
         # A seed of 0 adds nothing, so that it gives the batches that it gave when only the loader's seed counted.
@@ -223,9 +239,9 @@ class Loader:
 
         def make(number: int) -> tuple[Batch, list[Tensor]]:
             rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *own_seed])
-            drawn = self._samples.draw(batches[number], maker, rng, training)
-            images = self._samples.images(drawn, maker, self._source)
-            labels, tensors = self._labelling.batch(batches[number], drawn, self.device)
+            drawn = samples.draw(batches[number], maker, rng, training)
+            images = samples.images(drawn, maker, self._source)
+            labels, tensors = labelling.batch(batches[number], drawn, self.device)
             return Batch(images, labels, torch.from_numpy(drawn.rows), drawn.warp), [images, *tensors]
 
         numbers = range(self._batch, len(batches))

@@ -59,6 +59,10 @@ class RowIdentities(NamedTuple):
         wrong = cache.identities(rows) != self.identities
         if drawn:
             wrong |= _revisions(cache, rows) != self.revisions
+        is_absent = cache.commit.is_absent[rows]
+        if rows.size and is_absent.all() and (wrong.any() or self.frames is not None):
+            return f"it lacks all of their rows, such as row {rows[0]}"
+        wrong &= ~is_absent  # the other rows tell whether it is the same cache
         if self.frames is not None and wrong.any():
             doubted = rows[wrong]
             is_same = _frame_hashes(cache, doubted, drawn) == self.frames[wrong]

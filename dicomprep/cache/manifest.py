@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +12,12 @@ from dicomprep.errors import DicomprepError, cause, check_version, whole
 from dicomprep.recipe import Recipe
 
 NAME = "manifest.json"
+SURVEY = ".survey"  # the notes of an unfinished run
 FORMAT = "dicomprep-cache"
-VERSION = 1
-PART_NAME = re.compile(r"planes-\d{5,}\.npy|(index|files)-[0-9a-f]{16}\.parquet")
+VERSION = 2
+PART_NAME = re.compile(r"planes-\d{5,}\.npy|(index|files|erasures)-[0-9a-f]{16}\.parquet")
+WITHHELD = "(withheld)"  # in place of a source whose name the cache may not hold
+_LISTS = ("shards", "index", "files", "erasures")
 
 
 class Part(NamedTuple):
@@ -52,6 +56,10 @@ class Manifest:
     shards: list[Part] = field(default_factory=list)
     index: list[Part] = field(default_factory=list)
     files: list[Part] = field(default_factory=list)
+    erasures: list[Part] = field(default_factory=list)
+    salt: str | None = None  # of the tokens in `erasures`, once anything has been erased
+    version: int = field(default=VERSION, compare=False)  # that it was read as; it is written as the newest
+    withheld: list[str] | None = None  # in a pseudonymised copy, the columns that were dropped
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -60,15 +68,15 @@ class Manifest:
             if not isinstance(content, dict) or content.get("format") != FORMAT:
                 raise DicomprepError(f"{folder} is not a dicomprep cache: its {NAME} is another program's.")
             check_version(folder, content["version"], VERSION)
-            parts: dict[str, Any] = {
-                key: [Part(**part) for part in content[key]] for key in ("shards", "index", "files")
-            }
+            if content["version"] == 1:
+                content |= {"erasures": [], "salt": None, "withheld": None}
+            parts: dict[str, Any] = {key: [Part(**part) for part in content[key]] for key in _LISTS}
             for part in (part for group in parts.values() for part in group):
                 whole("length", part.length, 0)
                 if not PART_NAME.fullmatch(part.file):
                     raise ValueError(f"{part.file!r} is no name of a cache's file")
             rows, next_shard = (whole(key, content[key], 0) for key in ("rows", "next_shard"))
-            plain = {key: content[key] for key in ("compact", "tags", "sources")}
+            plain = {key: content[key] for key in ("compact", "tags", "sources", "salt", "withheld", "version")}
             return cls(Recipe(**content["recipe"]), rows, next_shard, **plain, **parts)
         except (FileNotFoundError, NotADirectoryError):
             state = f"it has no {NAME}" if folder.exists() else "there is no such folder"
@@ -81,12 +89,19 @@ class Manifest:
             ) from error
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "version": VERSION} | vars(self) | {"recipe": self.recipe.to_dict()}
-        for key in ("shards", "index", "files"):
+        content = (
+            {"format": FORMAT, "version": VERSION} | vars(self) | {"version": VERSION, "recipe": self.recipe.to_dict()}
+        )
+        for key in _LISTS:
             content[key] = [part._asdict() for part in getattr(self, key)]
         with replacing(folder / NAME) as temporary:
             temporary.write_text(json.dumps(content, indent=1) + "\n")
 
     @property
     def parts(self) -> list[Part]:
-        return self.shards + self.index + self.files
+        return self.shards + self.index + self.files + self.erasures
+
+    def naming_only(self, used: Collection[int]) -> "Manifest":
+        """The manifest without the names of other sources than those, since a folder may be named after a patient."""
+        kept = self.sources[: max(used, default=-1) + 1]
+        return replace(self, sources=[root if number in used else WITHHELD for number, root in enumerate(kept)])

@@ -1,7 +1,9 @@
 """Reading a cache."""
 
 import ctypes
+import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +13,8 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import resampling
-from dicomprep.cache.manifest import is_cache
+from dicomprep.cache.conditions import Where, parse_conditions
+from dicomprep.cache.manifest import NAME, Manifest, is_cache
 from dicomprep.cache.resampling import Volume
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stack_index import StackIndex
@@ -33,9 +36,40 @@ class _Commit(Snapshot):
     """A snapshot with its shards and its stacks. A cache swaps all three at once, so that threads never mix them."""
 
     def __init__(self, folder: Path, bridge: bool) -> None:
-        super().__init__(folder)
-        self.store = open_store(folder, self.manifest)
+        while True:
+            super().__init__(folder)
+            try:
+                self.store = open_store(folder, self.manifest)
+                break
+            except DicomprepError:
+                if self.manifest == Manifest.read(folder):  # else an erasure came in between
+                    raise
         self._bridge = bridge
+        self._stamp: tuple[int, int] | None = None  # of the manifest, when erasures were last looked for
+        self._erased: dict[bool, NDArray[np.bool_]] = {}
+
+    def erased(self, stacks: bool) -> NDArray[np.bool_]:
+        """For each row, whether it is absent or a later commit has erased it; with `stacks`, or any of its stack."""
+        with suppress(OSError, DicomprepError):  # an open cache may have been moved or deleted
+            status = os.stat(os.path.join(self.folder, NAME))
+            if (stamp := (status.st_ino, status.st_ctime_ns)) != self._stamp:
+                self._erased = {False: self._erased_by(Snapshot(self.folder))}
+                self._stamp = stamp
+        known = self._erased or {False: self.is_absent}
+        if stacks not in known:
+            lost = np.flatnonzero(known[False] & (self.places[0] != NO_SHARD))
+            mask = known[False].copy()
+            if lost.size:
+                mask[self.stacks.whole_stacks(lost)] = True
+            known[True] = mask
+        return known[stacks]
+
+    def _erased_by(self, later: Snapshot) -> NDArray[np.bool_]:
+        erased = self._erased.get(False, self.is_absent).copy()
+        if later.manifest.salt and later.manifest.index != self.manifest.index:
+            rows = np.flatnonzero(later.is_absent[: self.manifest.rows])
+            erased[rows[later.identities[rows] == self.identities[rows]]] = True
+        return erased
 
     @cached_property
     def stacks(self) -> StackIndex:
@@ -98,7 +132,7 @@ class Cache:
         return self.take(numbers)
 
     def __iter__(self) -> Iterator[Pixels]:
-        return map(self.take, range(len(self)))
+        return map(self.take, self._commit.described_rows)
 
     @property
     def recipe(self) -> Recipe:
@@ -122,7 +156,7 @@ class Cache:
 
     @property
     def rows(self) -> NDArray[np.int64]:
-        """The rows that have pixels: all of them, unless a source file changed and left some stale."""
+        """The rows that have pixels: all but those that are stale, were erased, or were left out of a copy."""
         return self._commit.live_rows
 
     @property
@@ -144,6 +178,42 @@ class Cache:
     def commit(self) -> _Commit:
         """A token for the commit that the cache shows. Each `refresh` gives another."""
         return self._commit
+
+    def select(self, *tests: Where, rows: ArrayLike | None = None) -> NDArray[np.int64]:
+        """Find a cohort: the rows that pass all of some tests.
+
+        Args:
+            *tests: As `--where` takes them, on the attributes that the index has a column for.
+            rows: The rows to choose from; by default all that have pixels.
+
+        Examples:
+            >>> cache.select("PatientAge>=65", "PatientSex=F", "StudyDate>=2021-01-01").tolist()
+            [13]
+        """
+        from dicomprep.cache.selecting import passing  # only now, since Arrow's functions take long to load
+
+        conditions = [condition for test in tests for condition in parse_conditions(test)]
+        given = self.rows if rows is None else self.check_rows(rows).ravel()
+        return given[passing(self._commit, conditions, given)]
+
+    def records(self, *names: str) -> pa.Table:
+        """The index, or some of its columns, without the rows that were erased or left out of a copy.
+
+        Args:
+            *names: Such as "path" and "modality"; by default all.
+        """
+        index = self.columns(*names) if names else self.index
+        is_absent = self._commit.is_absent
+        return index.filter(~is_absent) if is_absent.any() else index
+
+    def is_erased(self, rows: ArrayLike, stacks: bool = False) -> NDArray[np.bool_]:
+        """Say which of some rows were erased or left out of a copy. This also sees erasures since the last `refresh`.
+
+        Args:
+            rows: Row numbers, in any shape.
+            stacks: Also count a row whose stack still shows an erased slice, since the cache was opened before.
+        """
+        return self._commit.erased(stacks)[np.asarray(rows)]
 
     def extends(self, earlier: "Cache") -> bool:
         """Whether this is a later state of another cache, to which planes were only added."""

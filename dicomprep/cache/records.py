@@ -6,3 +6,5 @@ from typing import Any
 Record = dict[str, Any]
 
 ARCHIVE = "archive"  # the `reason` of an archive whose members all have their own records
+ERASED = "erased"  # the flag of an erased row, and the `reason` of a file that would bring one back
+LEFT_OUT = "left-out"  # the flag of a row that a copy doesn't have

@@ -3,21 +3,24 @@
 import io
 import math
 import os
+import shutil
 import struct
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from dicomprep.cache.manifest import Part
-from dicomprep.disk import map_file
+from dicomprep.disk import map_file, read_at, sync
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.recipe import Recipe
 
 HEADER_BYTES = 128
 SHARD_BYTES = 256 << 20
 _BUFFER_BYTES = 512 << 10  # a file grows much faster by a few large writes than by many small ones
+_STRETCH_BYTES = 1 << 20
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -48,13 +51,13 @@ class ShardWriter:
         self._file = io.BufferedWriter(io.FileIO(path, "r+" if over else "w"), buffered)
         self._file.write(header(recipe, 0))
 
-    def append(self, plane: bytes | memoryview) -> int:
-        """Write one plane, and return its slot."""
-        self._file.write(plane)
+    def append(self, planes: bytes | memoryview, count: int = 1) -> int:
+        """Write some planes, and return the slot of the first."""
+        self._file.write(planes)
         if self._hash:
-            self._hash.update(plane)
-        self.length += 1
-        return self.length - 1
+            self._hash.update(planes)
+        self.length += count
+        return self.length - count
 
     def flush(self, durable: bool = True) -> Part:
         """Make the file a valid array of the planes so far."""
@@ -72,6 +75,34 @@ class ShardWriter:
             self._file.close()
         except OSError:
             self._file.raw.close()
+
+
+def copy_planes(folder: Path, part: Part, slots: np.ndarray, target: Path, recipe: Recipe) -> Part:
+    """Write a new shard of some of a shard's planes, whose slots must rise. Memory holds a few of them at a time."""
+    check_size(folder, part, recipe)
+    if len(slots) == part.length:
+        copy = part._replace(file=target.name)
+        shutil.copyfile(folder / part.file, target)
+        trim(target.parent, copy, recipe)  # it may still be growing
+        sync(target)
+        return copy
+    size = plane_bytes(recipe)
+    stretches = np.split(slots, np.flatnonzero(np.diff(slots // max(_STRETCH_BYTES // size, 1))) + 1)
+    with open(folder / part.file, "rb") as file, closing(ShardWriter(target, recipe)) as writer:
+        for own in stretches:
+            first, last = own[[0, -1]].tolist()
+            data = read_at(file, HEADER_BYTES + first * size, (last + 1 - first) * size)
+            planes = np.frombuffer(data, np.uint8).reshape(-1, size)
+            writer.append((planes if len(planes) == len(own) else planes[own - first]).data, len(own))
+        return writer.flush()
+
+
+def rows_by_shard(shard: np.ndarray, slot: np.ndarray) -> dict[int, np.ndarray]:
+    """For each shard that holds any rows, those rows in the order of their slots. The arguments are index columns."""
+    order = np.lexsort((slot, shard))
+    order = order[shard[order] >= 0]
+    groups = np.split(order, np.flatnonzero(np.diff(shard[order])) + 1)
+    return {int(shard[rows[0]]): rows for rows in groups if rows.size}
 
 
 def trim(folder: Path, part: Part, recipe: Recipe) -> None:

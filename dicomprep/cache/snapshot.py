@@ -9,9 +9,10 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import tables
+from dicomprep.cache.erasures import Erasures
 from dicomprep.cache.manifest import Manifest, Part, shard_number
-from dicomprep.cache.records import ARCHIVE, Record
-from dicomprep.cache.tables import FILES, NO_SHARD, index_schema
+from dicomprep.cache.records import ARCHIVE, ERASED, Record
+from dicomprep.cache.tables import ERASURES, FILES, NO_SHARD, index_schema
 from dicomprep.disk import map_file
 from dicomprep.errors import DicomprepError, RowError, SettingError, cause
 from dicomprep.space import patient
@@ -26,7 +27,7 @@ class Snapshot:
         self.manifest = Manifest.read(folder)
         while True:
             try:
-                parts = self.manifest.index + self.manifest.files
+                parts = self.manifest.index + self.manifest.files + self.manifest.erasures
                 self._data = {part.file: map_file(folder / part.file) for part in parts}
                 break
             except OSError as error:
@@ -62,6 +63,23 @@ class Snapshot:
         table = self._read(self.manifest.files, FILES)
         return tables.latest_files(table) if len(self.manifest.files) > 1 else table
 
+    def file_columns(self, *names: str) -> pa.Table:
+        """Some columns of the file table."""
+        if len(self.manifest.files) > 1:
+            return self.files.select(names)
+        return self._read(self.manifest.files, pa.schema([FILES.field(name) for name in names]))
+
+    @cached_property
+    def erasures(self) -> pa.Table:
+        return self._read(self.manifest.erasures, ERASURES)
+
+    def tokens(self, patients_only: bool = False) -> Erasures:
+        """The tokens that keep erased patients and images out."""
+        table = self.erasures
+        if patients_only and len(table):
+            table = table.filter(table["identity"].is_null())
+        return Erasures(self.manifest.salt or "", frozenset(table["token"].to_pylist()))
+
     def _read(self, parts: Sequence[Part], schema: pa.Schema) -> pa.Table:
         pieces = (tables.read_part(self.folder / p.file, p, self._data[p.file], schema.names) for p in parts)
         return tables.join(pieces, schema)
@@ -93,21 +111,42 @@ class Snapshot:
         """The rows that have pixels."""
         return np.flatnonzero(self.places[0] != NO_SHARD)
 
+    @cached_property
+    def is_absent(self) -> NDArray[np.bool_]:
+        """For each row, whether it was erased or left out of this copy, and so has neither pixels nor a record."""
+        has_no_pixels = self.places[0] == NO_SHARD
+        return tables.booleans(self.columns("source")[0].is_null()) if has_no_pixels.any() else has_no_pixels
+
+    @property
+    def described_rows(self) -> NDArray[np.int64]:
+        """The rows that have a record: those with pixels, and stale ones."""
+        return np.flatnonzero(~self.is_absent)
+
     def check_rows(self, given: ArrayLike) -> NDArray[np.int64]:
         """The given rows as an int64 array. Raises unless each is in the cache and has pixels."""
+        rows = self.check_range(given)
+        if (lacking := self.places[0][rows] == NO_SHARD).any():
+            raise self._why_no_pixels(int(rows[lacking][0]))
+        return rows
+
+    def check_range(self, given: ArrayLike) -> NDArray[np.int64]:
+        """The given rows as an int64 array. Raises unless each is in the cache."""
         rows = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
         if rows.size and rows.dtype.kind not in "iu":
             raise SettingError(f"Rows must be whole numbers, not {rows.dtype}. For a mask, use np.flatnonzero.")
         if rows.size and not 0 <= rows.min() <= rows.max() < self.manifest.rows:
             wrong = rows.min() if rows.min() < 0 else rows.max()
             raise RowError(f"Row {wrong} is outside {self.folder}, which has {count(self.manifest.rows, 'row')}.")
-        rows = rows.astype(np.int64)
-        if (stale := self.places[0][rows] == NO_SHARD).any():
-            raise DicomprepError(
-                f"Row {rows[stale][0]} of {self.folder} is stale: its source no longer gives that frame. "
+        return rows.astype(np.int64)
+
+    def _why_no_pixels(self, row: int) -> DicomprepError:
+        if not self.is_absent[row]:
+            return DicomprepError(
+                f"Row {row} of {self.folder} is stale: its source no longer gives that frame. "
                 "Mend the file and ingest again, or keep to `cache.rows`."
             )
-        return rows
+        fate = "erased" if ERASED in self.columns("flags")[0][row].as_py() else "left out of this copy"
+        return DicomprepError(f"Row {row} of {self.folder} was {fate}. Keep to `cache.rows`.")
 
     @cached_property
     def geometries(self) -> pa.Table:

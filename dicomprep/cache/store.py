@@ -10,6 +10,8 @@ from dicomprep.cache import shards
 from dicomprep.cache.manifest import Manifest, shard_number
 from dicomprep.pixels.planes import Planes
 
+_MOST_AT_ONCE = 8192  # shards; Linux allows a process 65,530 maps
+
 
 class ShardStore(Protocol):
     """The shards of one commit of a cache."""
@@ -22,7 +24,7 @@ class ShardStore(Protocol):
 
 
 class MappedShards:
-    """The .npy files in a cache's folder, each mapped when it is first needed."""
+    """The .npy files in a cache's folder. They are mapped at once, since an erasure may remove them."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder = folder
@@ -31,17 +33,26 @@ class MappedShards:
         self._plane_bytes = np.int64(shards.plane_bytes(recipe))
         self._parts = {shard_number(part): part for part in manifest.shards}
         self._maps: dict[int, NDArray] = {}
-        self._unmapped = set(self._parts)
+        self._unused = set(self._parts)
         self._starts = np.zeros(max(self._parts, default=0) + 1, np.int64)  # the address of each map
-        for part in manifest.shards:
-            shards.check_size(folder, part, recipe)
+        for place, (number, part) in enumerate(self._parts.items()):
+            if place < _MOST_AT_ONCE:
+                self._map(number)
+            else:
+                shards.check_size(folder, part, recipe)
+
+    def _map(self, number: int) -> None:
+        mapped = shards.map_planes(self._folder, self._parts[number], self._recipe)
+        self._starts[number] = self._maps.setdefault(number, mapped).ctypes.data  # of two threads', the first
 
     def locate(self, shard: NDArray[np.integer], slot: NDArray[np.integer]) -> Planes:
-        if self._unmapped:
-            for number in self._unmapped & set(shard.ravel().tolist()):
-                mapped = shards.map_planes(self._folder, self._parts[number], self._recipe)
-                self._starts[number] = self._maps.setdefault(number, mapped).ctypes.data  # of two threads', the first
-                self._unmapped.discard(number)
+        if self._unused:
+            for number in self._unused & set(shard.ravel().tolist()):
+                if number not in self._maps:
+                    self._map(number)
+                elif (self._folder / self._parts[number].file).exists():  # it may have been cut short since
+                    shards.check_size(self._folder, self._parts[number], self._recipe)
+                self._unused.discard(number)
         return Planes(self._starts[shard] + slot * self._plane_bytes, *self._plane, (self,))
 
 

@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dicomprep.cache.identity import patients
-from dicomprep.cache.manifest import VERSION
 from dicomprep.cache.reader import Cache
+from dicomprep.cache.records import ERASED, LEFT_OUT
+from dicomprep.cache.tables import has_flag
 from dicomprep.glossary import FLAGS, REASONS
 from dicomprep.recipe import Recipe
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
@@ -29,20 +30,32 @@ class Summary:
     window_rules: dict[str, int]
     flags: dict[str, int]
     skipped: dict[str, int]
+    sexes: dict[str, int]
+    ages: dict[str, float]  #: the youngest, the median and the oldest, if any is known
+    study_dates: list[str]  #: the first and the last, if any is known
+    manufacturers: dict[str, int]
+    erased: int
+    left_out: int  #: of this copy
+    pseudonymised: bool
+    format_version: int
 
     @classmethod
     def of(cls, cache: Cache) -> "Summary":
         ids = ("study_uid", "series_uid")
-        index = cache.columns(*ids, "modality", "window_rule", "flags", "source_height", "source_width")
-        in_broken_stacks = sum(len(stack) for stack in cache.stack_index.stacks if stack.holes)
+        who = ("row", "sex", "age", "study_date", "manufacturer")
+        index = cache.records(*ids, *who, "modality", "window_rule", "flags", "source_height", "source_width")
+        in_broken_stacks = sum(len(stack) for stack in cache.stacks() if stack.holes)
+        people = patients(cache)
+        ages = pc.quantile(index["age"], [0, 0.5, 1]).drop_null().to_pylist()
+        flags = cache.columns("flags")[0]
         studies, series = (pc.count_distinct(index[name]).as_py() for name in ids)
         return cls(
             str(cache.path),
-            len(cache),
+            len(index),
             sum(file.stat().st_size for file in cache.path.iterdir() if file.suffix in (".npy", ".parquet", ".json")),
             cache.recipe,
             cache.sources,
-            len(set(patients(cache)) - {None}),
+            len({people[row] for row in index["row"].to_pylist()} - {None}),
             studies,
             series,
             modalities=tally(index["modality"]),
@@ -50,19 +63,38 @@ class Summary:
             window_rules=tally(index["window_rule"]),
             flags=tally(pc.list_flatten(index["flags"])) | ({"gap": in_broken_stacks} if in_broken_stacks else {}),
             skipped=tally(cache.skipped["reason"]),
+            sexes=tally(index["sex"]),
+            ages={name: round(age, 2) for name, age in zip(("youngest", "median", "oldest"), ages, strict=False)},
+            study_dates=[str(day) for day in pc.min_max(index["study_date"]).as_py().values() if day],
+            manufacturers=tally(index["manufacturer"]),
+            erased=int(has_flag(flags, ERASED).sum()),
+            left_out=int(has_flag(flags, LEFT_OUT).sum()),
+            pseudonymised=cache.commit.manifest.withheld is not None,
+            format_version=cache.commit.manifest.version,
         )
 
     def to_dict(self) -> dict[str, Any]:
         planes = {"shape": self.recipe.shape, "dtype": self.recipe.dtype}
-        return vars(self) | planes | {"recipe": self.recipe.to_dict(), "format_version": VERSION}
+        return vars(self) | planes | {"recipe": self.recipe.to_dict()}
 
     def __str__(self) -> str:
         planes = "{} x {} {}".format(*self.recipe.shape, self.recipe.dtype)
+        ages = "{youngest:g} to {oldest:g} years, median {median:g}".format(**self.ages) if self.ages else "unknown"
+        remarks = {
+            "pseudonymised, with shifted dates": self.pseudonymised,
+            f"{count(self.erased, 'row')} erased": self.erased,
+            f"{count(self.left_out, 'row')} left out of this copy": self.left_out,
+        }
+        state = "".join(f"; {remark}" for remark, applies in remarks.items() if applies)
         lines = [
-            f"{self.path}: {count(self.rows, 'row')} of {planes}, {byte_size(self.bytes)}",
+            f"{self.path}: {count(self.rows, 'row')} of {planes}, {byte_size(self.bytes)}{state}",
             f"Recipe:       {repr(self.recipe).removeprefix('Recipe(')[:-1]}",
             f"Sources:      {', '.join(self.sources[:3])}{', ...' * (len(self.sources) > 3)}",
             f"Patients:     {self.patients:,}   Studies: {self.studies:,}   Series: {self.series:,}",
+            f"Sex:          {commonest(self.sexes)}",
+            f"Age:          {ages}",
+            f"Study dates:  {' to '.join(self.study_dates) or 'unknown'}",
+            f"Makers:       {commonest(self.manufacturers, 4)}",
             f"Modalities:   {commonest(self.modalities)}",
             f"Source sizes: {commonest(self.source_sizes, 4)}",
             f"Windows:      {commonest(self.window_rules)}",

@@ -1,4 +1,4 @@
-"""The index and the file table: their columns, which docs/cache-format.md explains, and their Parquet parts.
+"""The tables of a cache: their columns, which docs/cache-format.md explains, and their Parquet parts.
 
 In a table of several parts, a later record replaces an earlier one.
 """
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from dicomprep.cache.manifest import Part
+from dicomprep.cache.records import Record
 from dicomprep.disk import sync
 from dicomprep.errors import DicomprepError
 
@@ -81,6 +82,13 @@ INDEX = pa.schema(
         "first_checksum": pa.uint64(),
         "issuer": _TEXT,
         "stack_id": _TEXT,
+        "age": _REAL,
+        "sex": _TEXT,
+        "study_date": pa.date32(),
+        "manufacturer": _TEXT,
+        "model": _TEXT,
+        "series_description": _TEXT,
+        "sop_class": _TEXT,
     }
 )
 
@@ -102,12 +110,20 @@ FILES = pa.schema(
         "pixels_start": pa.int64(),
         "pixels_end": pa.int64(),
         "corrupt_archive": pa.bool_(),
+        "patient": pa.uint64(),
     }
 )
 
+#: One record for each token by which an erased patient or image is known again.
+ERASURES = pa.schema({"token": pa.uint64(), "patient": pa.uint64(), "identity": pa.uint64()})
+
 #: Rises with each release that reads some files differently. A file's record holds it; an empty one stands for 1.
-RULES = 3
-NO_SHARD = -1  # the `shard` of a stale row
+RULES = 4
+#: The columns that are null for files which were read under earlier rules than these.
+ADDED_BY_RULES = dict.fromkeys(
+    ("issuer", "age", "sex", "study_date", "manufacturer", "model", "series_description", "sop_class"), 4
+)
+NO_SHARD = -1  # the `shard` of a row without pixels
 _GROUP = 16384  # records in a row group
 _UNIQUE = {"row", "rows", "slot", "checksum", "mean", "std", "path", "sop_uid", "stamp", "digest", "identity"}
 
@@ -115,6 +131,11 @@ _UNIQUE = {"row", "rows", "slot", "checksum", "mean", "std", "path", "sop_uid", 
 def index_schema(tags: Iterable[str]) -> pa.Schema:
     """The index with a text column for each DICOM keyword that the user asked for."""
     return pa.schema([*INDEX, *(pa.field(tag, _TEXT) for tag in tags)])
+
+
+def tags_hash(tags: Iterable[str]) -> int:
+    """What a file's record keeps of the tags that it was read with."""
+    return xxhash.xxh3_64_intdigest(ascii(tuple(tags)).encode())
 
 
 def write_part(folder: Path, kind: str, table: pa.Table) -> Part:
@@ -180,10 +201,71 @@ def latest_files(files: pa.Table) -> pa.Table:
     return files if len(last) == len(files) else files.take(list(last.values()))
 
 
-def integers(column: pa.ChunkedArray) -> np.ndarray:
-    """A column without nulls. Unlike `to_numpy`, this doesn't spend half a second importing pandas."""
-    chunks = [np.from_dlpack(chunk) for chunk in column.chunks if len(chunk)]
+def with_columns(table: pa.Table, **columns: object) -> pa.Table:
+    """A table in which some columns have other values, of the same type."""
+    for name, values in columns.items():
+        field = table.field(name)
+        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, field.type)
+        table = table.set_column(table.schema.get_field_index(name), field, array.cast(field.type))
+    return table
+
+
+def without_rows(index: pa.Table, chosen: np.ndarray, flag: str) -> pa.Table:
+    """An index in which the chosen rows have nothing left but their number, their identity and a flag."""
+    import pyarrow.compute as pc
+
+    if not chosen.any():
+        return index
+    mask = pa.array(chosen)
+    left = dict.fromkeys(index.schema.names) | absent_record(0, 0, flag)
+    columns = {f.name: pc.if_else(mask, pa.scalar(left[f.name], f.type), index[f.name]) for f in index.schema}
+    identities = pc.coalesce(index["first_checksum"], index["checksum"])
+    columns |= {"row": index["row"], "checksum": pc.if_else(mask, identities, index["checksum"])}
+    return pa.table(columns, index.schema)
+
+
+def absent_record(row: int, identity: int, flag: str) -> Record:
+    """The index record of a row that was erased, or left out of a copy."""
+    return {"row": row, "shard": NO_SHARD, "slot": 0, "checksum": identity, "revision": 0, "flags": [flag]}
+
+
+def has_flag(flags: pa.ChunkedArray, flag: str) -> np.ndarray:
+    """Which rows have a flag, given the index column `flags`."""
+    import pyarrow.compute as pc
+
+    found = np.zeros(len(flags), bool)
+    found[integers(pc.list_parent_indices(flags))[booleans(pc.equal(pc.list_flatten(flags), flag))]] = True
+    return found
+
+
+def files_with_rows(files: pa.Table, chosen: np.ndarray) -> np.ndarray:
+    """Which files gave any of the chosen rows. `chosen` has an entry for each row."""
+    import pyarrow.compute as pc
+
+    found = np.zeros(len(files), bool)
+    found[integers(pc.list_parent_indices(files["rows"]))[chosen[integers(pc.list_flatten(files["rows"]))]]] = True
+    return found
+
+
+def copies_of(files: pa.Table, chosen: np.ndarray) -> np.ndarray:
+    """Which files were dropped as copies of some chosen files."""
+    import pyarrow.compute as pc
+
+    rows = pc.list_flatten(files["rows"].filter(chosen)).combine_chunks()
+    return booleans(pc.is_in(files["duplicate_of"], rows))
+
+
+def integers(column: pa.ChunkedArray, missing: int | None = None) -> np.ndarray:
+    """A column, with `missing` for any nulls. Unlike `to_numpy`, this doesn't spend half a second importing pandas."""
+    chunks = [
+        np.from_dlpack(chunk.fill_null(missing) if chunk.null_count else chunk) for chunk in column.chunks if len(chunk)
+    ]
     return np.concatenate(chunks) if chunks else np.empty(0, np.int64)
+
+
+def booleans(column: pa.ChunkedArray) -> np.ndarray:
+    """The same for a column of truth values, whose nulls count as false."""
+    return integers(column.cast(pa.uint8()), missing=0).astype(bool)
 
 
 def warm_up() -> None:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
@@ -29,7 +30,9 @@ _SMALL_PART = 4096  # a commit absorbs a last part of fewer records, so that slo
 _PENDING = 2048  # records held as Python objects before they become an Arrow table
 LOCK = ".lock"
 STAGING = ".staging"
-_TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}-(manifest\.json|index\.parquet|files\.parquet|planes-\d+\.npy)(\.lock)?")
+_TEMPORARY = re.compile(
+    r"\.tmp-[0-9a-f]{12}-(manifest\.json|index\.parquet|(files|erasures)\.parquet|planes-\d+\.npy)(\.lock)?"
+)
 _HARMLESS = {LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
@@ -44,7 +47,8 @@ def writing(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Ite
             manifest = inspect(folder, recipe, overwrite)
             if manifest is None or overwrite:
                 assert recipe is not None
-                manifest = Manifest(recipe, next_shard=manifest.next_shard if manifest else 0)
+                old = manifest or Manifest(recipe)  # whoever was erased stays out
+                manifest = Manifest(recipe, next_shard=old.next_shard, erasures=old.erasures, salt=old.salt)
                 manifest.write(folder)
             writer = CacheWriter(folder, manifest)
             try:
@@ -184,6 +188,15 @@ class CacheWriter:
         self.manifest.shards.append(staged._replace(file=shard_name(number)))
         return number
 
+    def repack_shard(self, part: Part, slots: np.ndarray) -> int:
+        """Replace a shard by a new one that has only some of its planes, if any. Returns the new one's number."""
+        number = self._next_shard()
+        self.manifest.shards.remove(part)
+        if slots.size:
+            target = self.folder / shard_name(number)
+            self.manifest.shards.append(shards.copy_planes(self.folder, part, slots, target, self.recipe))
+        return number
+
     def _next_shard(self) -> int:
         self.manifest.next_shard += 1
         return self.manifest.next_shard - 1
@@ -218,22 +231,32 @@ class CacheWriter:
             if self.manifest != self.before.manifest:
                 self._publish([])
             return 0
-        self._flush_shard()
-        old = self.manifest.index + self.manifest.files
-        index, conflicts = _flag_uid_conflicts(self.index())
-        self.manifest.index = [tables.write_part(self.folder, "index", index)]
         files = tables.latest_files(self.files.table())
         if forget:
             keys = zip(files["source"].to_pylist(), files["path"].to_pylist(), strict=True)
             files = files.filter([key not in forget for key in keys])
+        return self.finish_with(self.index(), files)
+
+    def finish_with(self, index: pa.Table, files: pa.Table, erasures: pa.Table | None = None) -> int:
+        """The last commit, with whole tables in place of the present ones. It returns what `finish` does."""
+        self._flush_shard()
+        old = self.manifest.index + self.manifest.files + self.manifest.erasures
+        index, conflicts = _flag_uid_conflicts(index)
+        self.manifest.index = [tables.write_part(self.folder, "index", index)]
         self.manifest.files = [tables.write_part(self.folder, "files", files)]
+        if erasures is not None:
+            self.manifest.erasures = [tables.write_part(self.folder, "erasures", erasures)]
         self.manifest.compact = True
-        self._publish(old)
+        self._publish(old, files)
         return conflicts
 
-    def _publish(self, replaced: list[Part]) -> None:
+    def _publish(self, replaced: list[Part], files: pa.Table | None = None) -> None:
+        manifest = self.manifest
+        if manifest.salt:
+            sources = (self.files.table() if files is None else files)["source"]
+            manifest = manifest.naming_only(set(sources.unique().to_pylist()))
         sync(self.folder)
-        self.manifest.write(self.folder)
+        manifest.write(self.folder)
         for part in set(replaced) - set(self.manifest.parts):
             (self.folder / part.file).unlink(missing_ok=True)
 
@@ -263,14 +286,18 @@ def _flag_uid_conflicts(index: pa.Table) -> tuple[pa.Table, int]:
         [flag for flag in old if flag != "uid-conflict"] + ["uid-conflict"] * conflict
         for old, conflict in zip(index["flags"].to_pylist(), conflicts, strict=True)
     ]
-    place = index.schema.get_field_index("flags")
-    return index.set_column(place, index.field(place), pa.array(flags, index.field(place).type)), sum(conflicts)
+    return tables.with_columns(index, flags=flags), sum(conflicts)
 
 
 def inspect(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Manifest | None:
     """The manifest of the cache in `folder`, or None where there is room for one. Raises for all else."""
     if recipe is None or (folder / NAME).exists():
         manifest = Manifest.read(folder)
+        if recipe is not None and manifest.withheld is not None and not overwrite:
+            raise DicomprepError(
+                f"{folder} is a pseudonymised copy, into which an ingest would put identifiers. Ingest into the cache "
+                "that it was copied from, and copy that again."
+            )
         if recipe not in (None, manifest.recipe) and not overwrite:
             assert recipe is not None
             raise DicomprepError(
@@ -295,15 +322,19 @@ def lock(folder: Path) -> FileLock:
         held.acquire(blocking=False)
     except Timeout:
         raise DicomprepError(
-            f"{folder} is locked: another ingest or repair is writing to it. Wait for that to end."
+            f"{folder} is locked: another ingest, repair or erasure is writing to it. Wait for that to end."
         ) from None
     return held
 
 
+def leftovers(folder: Path, manifest: Manifest) -> list[str]:
+    """The cache's own files that the manifest doesn't name."""
+    names = set(os.listdir(folder)) - {part.file for part in manifest.parts}
+    return [name for name in names if PART_NAME.fullmatch(name) or _TEMPORARY.fullmatch(name)]
+
+
 def sweep(folder: Path, manifest: Manifest) -> None:
-    """Remove the cache's own files that the manifest doesn't name. Nothing else is touched."""
-    needed = {part.file for part in manifest.parts}
-    for name in os.listdir(folder):
-        if name not in needed and (PART_NAME.fullmatch(name) or _TEMPORARY.fullmatch(name)):
-            (folder / name).unlink(missing_ok=True)
+    """Remove the leftovers and the scratch space. Nothing else is touched."""
+    for name in leftovers(folder, manifest):
+        (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / STAGING, ignore_errors=True)

@@ -10,17 +10,30 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from typer import Argument, Option
 
-from dicomprep.errors import SettingError, cause, one_of
+from dicomprep.errors import DicomprepError, SettingError, cause, one_of
 from dicomprep.limits import Limits
 from dicomprep.text import printable
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import nn
+
+    from dicomprep.cache.reader import Cache
+    from dicomprep.cache.snapshot import Snapshot
 
 #: The context's object when the program is the command, and not one that calls it.
 OWN_PROCESS = "own process"
 
 CachePath = Annotated[Path, Argument(metavar="CACHE", help="The cache's folder.", show_default=False)]
+Where = Annotated[
+    list[str] | None, Option(metavar="TEST", help='Only the rows that pass, such as "PatientAge>=18". Repeatable.')
+]
+Rows = Annotated[
+    Path | None, Option(metavar="FILE", help="Only these rows: a number on each line, or a table with a column row.")
+]
+Key = Annotated[Path | None, Option(metavar="FILE", help="The key of a pseudonymised copy.")]
+Patients = Annotated[list[str] | None, Option("--patient", metavar="ID", help="A Patient ID. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: one per CPU]")]
 Formats = Annotated[
@@ -54,6 +67,31 @@ class Result(Protocol):
 
 def show(result: Result, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+def chosen_rows(snapshot: "Snapshot", where: list[str] | None, listed: Path | None) -> "NDArray[np.int64] | None":
+    """The rows that both --where and --rows allow, or None if neither is given. Raises if there is none."""
+    if not where and listed is None:
+        return None
+    from dicomprep.cache.conditions import parse_conditions
+    from dicomprep.cache.selecting import passing
+    from dicomprep.labels.row_lists import read_rows
+
+    rows = snapshot.live_rows if listed is None else snapshot.check_rows(read_rows(listed))
+    rows = rows[passing(snapshot, parse_conditions(where or ()), rows)]
+    if not rows.size:
+        raise DicomprepError(f"No row of {snapshot.folder} passes --where." if where else f"{listed} lists no row.")
+    return rows
+
+
+def open_cache(path: Path | str, where: list[str] | None, listed: Path | None, bridge: bool = False) -> "Cache":
+    """A cache, or the cohort in it that --where and --rows choose."""
+    from dicomprep.cache.cohort import Cohort
+    from dicomprep.cache.reader import Cache
+
+    cache = Cache(path, bridge)
+    rows = chosen_rows(cache.commit, where, listed)
+    return cache if rows is None else Cohort(cache, rows)
 
 
 def own_model(name: str | None) -> "nn.Module | None":

@@ -14,21 +14,22 @@ EXAMPLES = """\
 
 def command(
     cache: common.CachePath,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE.npy", help="Gets one line for each row.")] = Path(
-        "features.npy"
-    ),
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE.npy", help="A line for each row, NaN if not chosen.")
+    ] = Path("features.npy"),
     weights: Annotated[
         str, Option(metavar="NAME|FILE", help="A torchvision or Hugging Face name, a file or a checkpoint.")
     ] = "timm/resnet18.a1_in1k",
+    where: common.Where = None,
+    rows: common.Rows = None,
     model: common.Model = None,
     batch_size: common.BatchSize = 32,
     device: common.Device = "auto",
 ) -> None:
     """Write a pretrained network's features for every row."""
     from dicomprep.cache.outputs import safe_output
-    from dicomprep.cache.reader import Cache
 
-    opened = Cache(cache)  # before torch, which takes seconds to load
+    opened = common.open_cache(cache, where, rows)  # before torch, which takes seconds to load
     output = safe_output(output, opened, [weights])
 
     from dicomprep.engine.devices import as_device
@@ -36,7 +37,7 @@ def command(
     from dicomprep.pipeline.progress import Progress
 
     with closing(Progress(True, "images")) as progress:
-        progress.start("Embedding", len(opened))
+        progress.start("Embedding", len(opened.rows))
         own = common.own_model(model)
-        rows, width = write_features(opened, output, weights, batch_size, as_device(device), progress.advance, own)
-    print(printable(f"Wrote {rows:,} x {width} features to {output}."))
+        lines, width = write_features(opened, output, weights, batch_size, as_device(device), progress.advance, own)
+    print(printable(f"Wrote {lines:,} x {width} features to {output}."))

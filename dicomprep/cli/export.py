@@ -21,16 +21,17 @@ def command(
     ] = None,
     grid: Annotated[str, Option(metavar="NAME", help="The grid of NIfTI files: source or planes.")] = "source",
     bridge: Annotated[bool, Option("--bridge", help="Fill wide gaps in stacks from the slices beside them.")] = False,
+    where: common.Where = None,
+    rows: common.Rows = None,
 ) -> None:
     """Write planes as PNG, stacks as NIfTI, or the index as CSV."""
     from dicomprep.cache.outputs import safe_output
-    from dicomprep.cache.reader import Cache
     from dicomprep.export.files import write_index, write_pngs
 
     kind = one_of("--format", format or ("csv" if output.suffix.lower() == ".csv" else "png"), ("png", "nifti", "csv"))
     if kind != "csv" and output.suffix.lower() in (".nii", ".gz", ".png"):
         raise SettingError(f"{output} looks like a file. Name a folder, and choose with --format png or nifti.")
-    opened = Cache(cache, bridge)
+    opened = common.open_cache(cache, where, rows, bridge)
     output = safe_output(output, opened)
     if kind == "csv":
         written = count(write_index(opened, output), "row")

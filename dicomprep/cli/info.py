@@ -8,19 +8,21 @@ from dicomprep.text import printable
 
 EXAMPLES = """\
   dicomprep info cache
+  dicomprep info cache --where "PatientAge>=65" --where PatientSex=F
   dicomprep info cache --skipped --json"""
 
 
 def command(
     cache: common.CachePath,
     skipped: Annotated[bool, Option("--skipped", help="List every skipped file with its reason.")] = False,
+    where: common.Where = None,
+    rows: common.Rows = None,
     as_json: common.Json = False,
 ) -> None:
-    """Say what a cache holds."""
-    from dicomprep.cache.reader import Cache
+    """Say what a cache holds, and who is in it."""
     from dicomprep.cache.summary import Summary
 
-    opened = Cache(cache)
+    opened = common.open_cache(cache, where, rows)
     if not skipped:
         common.show(Summary.of(opened), as_json)
     elif as_json:

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from dicomprep.cli import common
 from dicomprep.disk import replacing
+from dicomprep.errors import SettingError
 
 EXAMPLES = """\
   dicomprep predict model.safetensors new-scans/ -o scores.csv
@@ -22,6 +23,7 @@ def command(
     reduce: Annotated[str, Option(metavar="HOW", help="For --pool: mean or max.")] = "mean",
     modality: Annotated[list[str] | None, Option(metavar="LIST", help="Score only these, such as CR,DX.")] = None,
     where: Annotated[list[str] | None, Option(metavar="TEST", help="Score only such as ViewPosition=PA,AP.")] = None,
+    rows: common.Rows = None,
     model: common.Model = None,
     formats: common.Formats = None,
     batch_size: common.BatchSize = 32,
@@ -40,11 +42,14 @@ def command(
 
     if output:
         output = safe_output(output, inputs=[checkpoint, *sources])
+    if rows and len(sources) > 1:
+        raise SettingError("--rows chooses among the rows of one cache.")
+    images = common.open_cache(sources[0], None, rows) if rows else sources
     classifier = Classifier.load(checkpoint, common.own_model(model)).to(as_device(device))
     model_columns = name_model(checkpoint)
     records = predict(
         classifier,
-        sources,
+        images,
         batch_size,
         common.note,
         pool,

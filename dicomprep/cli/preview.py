@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dicomprep.cli import common
+from dicomprep.errors import SettingError
 from dicomprep.text import printable
 
 EXAMPLES = """\
@@ -25,6 +26,8 @@ def command(
         int | None,
         Option(metavar="N", help="The most images to show.  [default: 400 on a page, 48 on a sheet, 6 files]"),
     ] = None,
+    where: common.Where = None,
+    rows: common.Rows = None,
     window: Annotated[str | None, Option(metavar="NAME|C,W", help="For a cache of Hounsfield units or SUV.")] = None,
     masks: Annotated[
         Path | None, Option(metavar="PATH", help="Draw masks: a file, a folder, a table of run lengths or saved ones.")
@@ -46,10 +49,13 @@ def command(
     from dicomprep.preview.overlay import Joiner
     from dicomprep.preview.write import write_preview
 
+    if (where or rows) and len(sources) > 1:
+        raise SettingError("--where and --rows choose among the rows of one cache.")
+    shown = common.open_cache(sources[0], where, rows) if where or rows else sources
     joiner = Joiner(sources[0], on, key, encoding)
     found = joiner.labels(labels, target)
     found |= joiner.masks(masks, mask_format)
     found |= joiner.boxes(boxes, box_columns, box_format, box_label)
     options = common.pairs(storage)
-    write_preview(sources, output, recipe or (), count, formats or (), options, labels=found or None, window=window)
+    write_preview(shown, output, recipe or (), count, formats or (), options, labels=found or None, window=window)
     print(printable(f"Wrote {output}."))

@@ -9,7 +9,21 @@ from typing import Annotated
 import typer
 
 from dicomprep import __version__
-from dicomprep.cli import demo, embed, export, info, ingest, predict, preview, recipes, verify
+from dicomprep.cli import (
+    copy,
+    demo,
+    embed,
+    erase,
+    export,
+    info,
+    ingest,
+    predict,
+    preview,
+    readmit,
+    recipes,
+    reveal,
+    verify,
+)
 from dicomprep.cli.common import OWN_PROCESS, note
 from dicomprep.errors import DicomprepError, SettingError
 
@@ -19,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _module in (ingest, info, preview, verify, export, embed, predict, recipes, demo):
+for _module in (ingest, info, preview, verify, export, copy, reveal, erase, readmit, embed, predict, recipes, demo):
     app.command(_module.__name__.rpartition(".")[2], epilog=f"\b\nExamples:\n{_module.EXAMPLES}")(_module.command)
 
 

@@ -12,14 +12,21 @@ EXAMPLES = """\
 def command(
     cache: common.CachePath,
     repair: Annotated[bool, Option("--repair", help="Rebuild the damaged rows from their sources.")] = False,
+    where: common.Where = None,
+    rows: common.Rows = None,
     limit: common.Limit = None,
     storage: common.Storage = None,
     as_json: common.Json = False,
 ) -> None:
     """Check a cache against its checksums, and name the damaged rows."""
+    from dicomprep.cache.snapshot import Snapshot
+    from dicomprep.pipeline.ingest import cache_folder
     from dicomprep.pipeline.verify import verify
 
-    verdict = verify(cache, repair=repair, limits=common.limits(limit), storage_options=common.pairs(storage))
+    chosen = common.chosen_rows(Snapshot(cache_folder(cache)), where, rows)
+    verdict = verify(
+        cache, repair=repair, rows=chosen, limits=common.limits(limit), storage_options=common.pairs(storage)
+    )
     common.show(verdict, as_json)
     if not verdict.ok:
         if not repair:

@@ -10,9 +10,10 @@ from dicomprep.text import write_table
 
 
 def write_index(cache: Cache, path: Path) -> int:
-    records = (record.values() for batch in cache.index.to_batches(4096) for record in batch.to_pylist())
-    write_table(path / "index.csv" if path.is_dir() else path, cache.index.column_names, records)
-    return len(cache)
+    index = cache.records()
+    records = (record.values() for batch in index.to_batches(4096) for record in batch.to_pylist())
+    write_table(path / "index.csv" if path.is_dir() else path, index.column_names, records)
+    return len(index)
 
 
 def write_pngs(cache: Cache, folder: Path) -> int:

@@ -9,13 +9,13 @@ import pydicom
 from numpy.typing import NDArray
 
 from dicomprep import __version__
+from dicomprep.attributes import standard_vr
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
 from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, SettingError, Skip, cause
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
-from dicomprep.readers.dicom.header import standard_vr
 from dicomprep.sources.base import Access, Key
 from dicomprep.sources.listing import find_files
 

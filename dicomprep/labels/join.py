@@ -12,7 +12,7 @@ from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, one_of, within
-from dicomprep.labels import targets
+from dicomprep.labels import saving, targets
 from dicomprep.labels.matching import Columns, Matching, as_list, likely_keys
 from dicomprep.labels.tables import TableSource, read_table
 from dicomprep.labels.targets import KINDS, Policy, Targets
@@ -70,6 +70,35 @@ class Labels:
                 f"These labels were joined to other rows than those of {cache.path}: {problem}. Join them to it."
             )
 
+    def save(self, path: PathLike) -> None:
+        """Write one file that `np.load` can open too. It holds none of the table's keys.
+
+        Args:
+            path: Such as "labels.npz".
+        """
+        about = {"kind": self.kind, "names": self.names}
+        saving.save(path, "labels", self.images, about, values=self.values, unlabelled_rows=self.unlabelled_rows)
+
+    @classmethod
+    def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Labels":
+        """Open saved labels.
+
+        Args:
+            path: What `save` wrote.
+            cache: Their cache or a copy of it; any other is refused. The labels of rows that it lacks are dropped.
+        """
+        with saving.loading(path, "labels") as (about, images, arrays):
+            rows = images.rows.astype(np.int64)
+            labels = cls(rows, arrays["values"], about["kind"], about["names"], arrays["unlabelled_rows"], [], images)
+        if cache is None:
+            return labels
+        cache = as_cache(cache)
+        labels.check_cache(cache)
+        is_kept = ~cache.is_erased(rows)
+        rows = rows[is_kept]
+        images = RowIdentities.of_frames(cache, rows, drawn=False)
+        return cls(rows, labels.values[is_kept], labels.kind, labels.names, np.setdiff1d(cache.rows, rows), [], images)
+
     def __repr__(self) -> str:
         examples = f", such as {self.unmatched_keys[0]!r}" if self.unmatched_keys else ""
         return (
@@ -118,7 +147,7 @@ def join_labels(
         uncertain: What -1 counts as: "positive", "negative", "ignore" for a gap, or a number from 0 to 1.
         blank: What an empty cell counts as, such as 0. By default it is a gap.
         rater: The column that says whose opinion a line is. Without it, each line is one opinion.
-        merge: How to combine several opinions: "any", "majority" (more than half) or "mean". By default they must agree.
+        merge: How to combine several opinions: "any", "majority" (more than half) or "mean". Otherwise they must agree.
         encoding: The encoding of a file that is not UTF-8, UTF-16 or Windows-1252.
 
     Examples:

@@ -37,6 +37,11 @@ class Annotated(ABC):
                 f"These {kind} were joined to another cache than {cache.path}: {problem}. Join them to it."
             )
 
+    def _images_on(self, cache: Cache) -> RowIdentities:
+        """The annotated rows that a cache still has, as it knows them. Raises if it is another cache."""
+        self.check_cache(cache)
+        return RowIdentities.of_frames(cache, self.rows[~cache.is_erased(self.rows)], drawn=True)
+
     def _places(self, given: ArrayLike) -> NDArray[np.int64]:
         """Where some rows are among `rows`."""
         rows = np.asarray(given.cpu() if hasattr(given, "cpu") else given)

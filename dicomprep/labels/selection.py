@@ -23,6 +23,7 @@ def select_rows(cache: Cache, rows: ArrayLike | None, annotations: Iterable[Anno
         annotation.check_cache(cache)
     if rows is None:
         rows = reduce(np.intersect1d, (annotation.rows for annotation in joined), cache.rows)
+        rows = rows[~cache.is_erased(rows)]  # since the cache was opened
     rows = cache.check_rows(rows)
     if rows.ndim != 1 or not rows.size:
         raise SettingError(f"There must be a flat list of at least one row to load, not one of shape {rows.shape}.")

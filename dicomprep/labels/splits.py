@@ -1,19 +1,21 @@
-"""Seeded, stratified splits that keep each patient on one side."""
+"""Seeded, stratified splits that keep each patient on one side, and with a file keep them there for good."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.identity import patients
+from dicomprep.cache.outputs import safe_output
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole, within
+from dicomprep.labels.owners import Owners, Rows
 from dicomprep.labels.rows import Annotated
 from dicomprep.labels.selection import Annotation, Annotations, select_rows, values_of
+from dicomprep.labels.sides import OPEN, StoredSplit
 from dicomprep.text import count
-
-Rows = NDArray[np.int64]
 
 
 def split(
@@ -25,8 +27,11 @@ def split(
     by: str = "patient_id",
     seed: int = 0,
     groups: ArrayLike | None = None,
+    file: PathLike | None = None,
 ) -> list[Rows]:
     """Split the rows of a cache into parts, such that no patient is in two, and labels are spread evenly.
+
+    Patients who share an identical plane stay together too, unless it is blank.
 
     Args:
         cache: A `Cache` or its folder.
@@ -36,6 +41,8 @@ def split(
         by: The index column whose equal values stay together.
         seed: Fixes the split.
         groups: In place of `by`, a value of your own for each row of the cache, such as its site.
+        file: A CSV file that stores the split. Patients who are in it keep their side, and newcomers, who fill up the
+            shares, are added to it.
 
     Returns:
         The rows of each part.
@@ -54,11 +61,28 @@ def split(
     cache = as_cache(cache)
     annotations = list(labels.values()) if isinstance(labels, Mapping) else [] if labels is None else [labels]
     rows = select_rows(cache, rows, annotations)
-    ids = _ids(cache, rows, by) if groups is None else _own_ids(cache, rows, groups)
-    owners = _numbered(ids, by if groups is None else "groups", len(shares))
     strata = _strata([_values(cache, rows, annotation) for annotation in annotations], len(rows))
-    parts = _assign(owners, strata, shares, np.random.default_rng(whole("seed", seed, 0)))
-    return [rows[parts[owners] == part] for part in range(len(shares))]
+    rng = np.random.default_rng(whole("seed", seed, 0))
+    ids = _ids(cache, rows, by) if groups is None else _own_ids(cache, rows, groups)
+    if file is not None and groups is None and by == "patient_id":
+        ids = [name and str(name).partition("^^^")[0] for name in ids]  # an ID may get a second issuer only later
+    owners = Owners(cache, rows, ids, by if groups is None else "groups")
+    stored = None if file is None else StoredSplit(safe_output(file, cache), len(shares), cache, owners)
+    sides = stored.sides if stored else np.full(len(owners.ids), OPEN)
+    if (sides == OPEN).all():
+        owners.check_enough(rows, len(shares))
+    if stored and (is_torn := stored.is_torn[rows]).any():
+        warnings.warn(
+            f"Left out {count(int(is_torn.sum()), 'row')}, such as row {rows[is_torn][0]}, which would put one image "
+            f"or one patient on two sides of {file}.",
+            stacklevel=2,
+        )
+        rows = rows[~is_torn]
+        strata = strata[~is_torn]
+    _fill_in(sides, owners, rows, strata, shares, rng)
+    if stored:
+        stored.save()
+    return [rows[sides[owners.of_row[rows]] == part] for part in range(len(shares))]
 
 
 def kfold(
@@ -70,6 +94,7 @@ def kfold(
     by: str = "patient_id",
     seed: int = 0,
     groups: ArrayLike | None = None,
+    file: PathLike | None = None,
 ) -> list[tuple[Rows, Rows]]:
     """Split the rows of a cache for cross-validation, as `split` makes its parts.
 
@@ -81,6 +106,7 @@ def kfold(
         by: As for `split`.
         seed: As for `split`.
         groups: As for `split`.
+        file: As for `split`.
 
     Returns:
         The training and the test rows of each fold.
@@ -90,7 +116,7 @@ def kfold(
         [(12, 4), (12, 4), (12, 4), (12, 4)]
     """
     shares = [1 / whole("folds", folds, 2)] * folds
-    parts = split(cache, shares, labels=labels, rows=rows, by=by, seed=seed, groups=groups)
+    parts = split(cache, shares, labels=labels, rows=rows, by=by, seed=seed, groups=groups, file=file)
     return [(np.sort(np.concatenate(parts[:i] + parts[i + 1 :])), part) for i, part in enumerate(parts)]
 
 
@@ -99,42 +125,31 @@ def _values(cache: Cache, rows: Rows, annotation: Annotation) -> NDArray:
 
 
 def _own_ids(cache: Cache, rows: Rows, groups: ArrayLike) -> list[object]:
-    ids = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups, object)
-    if ids.shape != (len(cache),):
+    """The user's group of each row of the cache. Raises if one of `rows` has none."""
+    given = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups, object)
+    if given.shape != (len(cache),):
         raise SettingError(
-            f"groups must have one value for each of the cache's {len(cache)} rows, not shape {ids.shape}."
+            f"groups must have one value for each of the cache's {len(cache)} rows, not shape {given.shape}."
         )
+    ids = [None if str(value) in ("None", "nan", "<NA>", "") else value for value in given.tolist()]
     for row in rows.tolist():
-        if str(ids[row]) in ("None", "nan", "<NA>", ""):
+        if ids[row] is None:
             raise SettingError(f"groups has no value for row {row}. Give it one, or leave it out with rows=.")
-    return ids[rows].tolist()
+    return ids
 
 
 def _ids(cache: Cache, rows: Rows, by: str) -> list[object]:
+    """The value of a column for each row of the cache. Raises if one of `rows` has none."""
     if not isinstance(by, str):
         raise SettingError(f"by must name one index column, not {by!r}.")
-    values = patients(cache) if by == "patient_id" else cache.columns(by)[0].to_pylist()
-    ids: list[object] = [values[row] for row in rows.tolist()]
-    if missing := ids.count(None):
+    ids: list[object] = [*(patients(cache) if by == "patient_id" else cache.columns(by)[0].to_pylist())]
+    if missing := [row for row in rows.tolist() if ids[row] is None]:
         raise DicomprepError(
-            f"{by} is missing for {missing:,} of {count(len(rows), 'row')}, such as row {rows[ids.index(None)]}, so "
+            f"{by} is missing for {len(missing):,} of {count(len(rows), 'row')}, such as row {missing[0]}, so "
             "one patient could end up on both sides. Group by another column, as with by='study_uid' or by='path'; "
             "give groups= of your own; or leave those rows out with rows=."
         )
     return ids
-
-
-def _numbered(ids: list[object], by: str, parts: int) -> Rows:
-    """Each row's group, counted from 0."""
-    numbers: dict[object, int] = {}
-    groups = np.array([numbers.setdefault(id_, len(numbers)) for id_ in ids])
-    if len(numbers) < parts:
-        problem = f"is {ids[0]!r} for all rows alike" if len(numbers) == 1 else f"has only {len(numbers)} values"
-        raise DicomprepError(
-            f"Can't split into {parts} parts: {by} {problem}. If an anonymiser did that, group by another "
-            "column, such as by='study_uid'."
-        )
-    return groups
 
 
 def _strata(labels: list[NDArray], length: int) -> np.ndarray:
@@ -150,17 +165,33 @@ def _strata(labels: list[NDArray], length: int) -> np.ndarray:
     return np.concatenate(columns, axis=1)
 
 
-def _assign(groups: np.ndarray, strata: np.ndarray, shares: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each group's part. The weightiest go first, each to the part that lacks its strata most."""
-    holdings = np.stack([np.bincount(groups, column) for column in strata.T], axis=1) / strata.sum(axis=0)
+def _fill_in(
+    sides: Rows, owners: Owners, rows: Rows, strata: NDArray, shares: NDArray, rng: np.random.Generator
+) -> None:
+    """Give a side to each newcomer among the owners of some rows, and to those who are tied to one."""
+    is_open = sides == OPEN
+    units = np.where(is_open, owners.leaders, np.arange(len(sides)))
+    present, groups = np.unique(units[owners.of_row[rows]], return_inverse=True)
+    if is_open[present].any():
+        sides[present] = _assign(groups, sides[present], strata, shares, rng)
+        sides[is_open] = sides[units[is_open]]
+
+
+def _assign(groups: Rows, fixed: Rows, strata: NDArray, shares: NDArray, rng: np.random.Generator) -> Rows:
+    """Each group's part, unless `fixed`. The weightiest go first, each to the part that lacks its strata most."""
+    holdings = np.stack([np.bincount(groups, column) for column in strata.T], axis=1) / strata.sum(axis=0).clip(1)
     order = np.argsort(-holdings.max(axis=1) * rng.uniform(0.25, 1, len(holdings)))
-    filled = np.zeros((len(shares), strata.shape[1]))
-    parts = np.empty(len(holdings), int)
+    order = order[fixed[order] == OPEN]
+    filled = np.stack([holdings[fixed == part].sum(axis=0) for part in range(len(shares))])
+    parts = fixed.copy()
     noise = rng.uniform(1, 1 + 1e-6, (len(holdings), len(shares)))  # breaks ties
     for group in order:
         held = holdings[group]
         parts[group] = part = ((filled + held / 2) @ held / shares * noise[group]).argmin()
         filled[part] += held
-    for part in np.setdiff1d(np.arange(len(shares)), parts):  # none may stay empty
-        parts[order[parts[order] == np.bincount(parts).argmax()][-1]] = part
+    for part in np.setdiff1d(np.arange(len(shares)), parts):  # none stays empty, if a newcomer can fill it
+        sizes = np.bincount(parts)
+        sizes[np.setdiff1d(np.arange(len(sizes)), parts[order])] = 0
+        if sizes.max() > 1:
+            parts[order[parts[order] == sizes.argmax()][-1]] = part
     return parts

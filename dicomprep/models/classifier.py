@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from dicomprep.batches.loader import Loader
 from dicomprep.batches.transform import BatchTransform
+from dicomprep.cache.conditions import Texts, split_commas
 from dicomprep.cache.manifest import is_cache
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
@@ -25,7 +26,7 @@ from dicomprep.labels.targets import KINDS
 from dicomprep.models import checkpoints, inputs
 from dicomprep.models.architectures import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
 from dicomprep.models.hugging_face import TransformersNetwork, as_tensor
-from dicomprep.pipeline.selection import Selection, Texts, split_commas
+from dicomprep.pipeline.selection import Selection
 from dicomprep.recipe import Recipe, as_recipe, differences
 
 VERSION = 3

@@ -91,7 +91,7 @@ def write_features(
     done: Callable[[int], None],
     model: nn.Module | None = None,
 ) -> tuple[int, int]:
-    """Write a float32 `.npy` with one line for each row, batch by batch. Stale rows get NaN. Returns its shape."""
+    """Write a float32 `.npy` with one line for each row, of NaN if it isn't in `cache.rows`. Returns its shape."""
     if path.suffix != ".npy":
         raise SettingError(f"Features are written as a NumPy file, so {path} must end in .npy.")
     if is_checkpoint(weights):

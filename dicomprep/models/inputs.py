@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dicomprep.cache import manifest
 from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
+from dicomprep.cache.selecting import passing
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.glossary import FAILURES
@@ -120,7 +121,7 @@ def choose(
 
     `modalities` are those that the model is for, or None if that isn't known.
     """
-    chosen = selection.holds_for(cache, rows)
+    chosen = passing(cache.commit, selection.conditions, rows)
     left_out = Counter({FILTERED: int((~chosen).sum())})
     for place, modality in enumerate(modalities_of(cache, rows)):
         if chosen[place] and (modality == SEGMENTATION or (modalities is not None and modality not in modalities)):

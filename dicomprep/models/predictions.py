@@ -10,12 +10,13 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.conditions import Texts, Where
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError
 from dicomprep.models import inputs
 from dicomprep.models.classifier import Classifier, Scores
-from dicomprep.pipeline.selection import Selection, Texts, Where
+from dicomprep.pipeline.selection import Selection
 from dicomprep.text import write_csv
 
 _COLUMNS = ("path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid", "modality", "row")
@@ -29,7 +30,7 @@ def name_model(checkpoint: Path) -> Record:
 
 def predict(
     classifier: Classifier,
-    sources: Sequence[str],
+    sources: Cache | Sequence[str],
     batch_size: int,
     note: Callable[[str], None],
     pool: str | None = None,

@@ -1,11 +1,13 @@
 """How a file becomes planes. Workers do this for an ingest, and `preprocess` in the caller's own process."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from types import TracebackType
 
 import numpy as np
 
-from dicomprep.cache.records import Record
+from dicomprep.cache.erasures import Patient, patient_hash
+from dicomprep.cache.records import ERASED, Record
 from dicomprep.cache.shards import checksum
 from dicomprep.errors import Skip
 from dicomprep.pipeline.tasks import Convert, History, Job, Measure, Result, Survey, Unpack
@@ -15,7 +17,7 @@ from dicomprep.pixels.render import Contents, Steps, goes_by_content, prepare, s
 from dicomprep.readers.blame import blaming_the_file, internal_error
 from dicomprep.readers.blob import WORTH_MAPPING, Blob
 from dicomprep.readers.image import Doubt, Image
-from dicomprep.readers.open import open_image
+from dicomprep.readers.open import open_image, patient_in
 from dicomprep.readers.sniff import FORMATS
 from dicomprep.recipe import CT_WINDOWS
 from dicomprep.sources.archives import Unpacker
@@ -62,34 +64,40 @@ class Converter:
             yield from map(results.__getitem__, conversions)
 
     def _convert(self, task: Convert, store: Store | None) -> Conversion:
-        result = Result()
         with self._read(task) as blob:
-            if _is_unchanged(blob, task.history):
-                return Result(unchanged=True)
-            yield
-            image = self._open(blob, task.history)
-            span = image.pixel_span() if store else None
-            yield
-            if store:  # before the pixels, so that a file which changes meanwhile is read again
-                with blaming_the_file():
-                    result.digest = blob.digest(span)
-            contents = self._contents(task, blob, image)
-            fingerprints = []
-            for index in range(image.frames):
-                frame = self._decode(task.history, blob, image, index)
-                with blaming_the_file():
-                    words, steps = prepare(frame, self.job.recipe, (task.ranges or {}).get(index), contents)
-                    plane, picture = steps.apply(words)
-                if store is None:
-                    result.planes.append(plane)
-                    continue
-                mean, std, flags = statistics(plane, picture)
-                measures = {"mean": mean, "std": std, "checksum": checksum(plane.data), "slot": store(plane)}
-                fingerprints.append(frame.fingerprint(result.digest.of_pixels))
-                del frame, words, plane, picture  # or a group would hold them all
-                if image.frames == 1:
-                    yield
-                result.records.append(self._describe(image, index, steps, measures, flags))
+            try:
+                return (yield from self._make_planes(task, blob, store))
+            except Skip as skip:
+                return self._skipped(skip, blob)
+
+    def _make_planes(self, task: Convert, blob: Blob, store: Store | None) -> Conversion:
+        result = Result()
+        if _is_unchanged(blob, task.history):
+            return Result(unchanged=True)
+        yield
+        image = self._open(blob, task.history)
+        span = image.pixel_span() if store else None
+        yield
+        if store:  # before the pixels, so that a file which changes meanwhile is read again
+            with blaming_the_file():
+                result.digest = blob.digest(span)
+        contents = self._contents(task, blob, image)
+        fingerprints = []
+        for index in range(image.frames):
+            frame = self._decode(task.history, blob, image, index)
+            with blaming_the_file():
+                words, steps = prepare(frame, self.job.recipe, (task.ranges or {}).get(index), contents)
+                plane, picture = steps.apply(words)
+            if store is None:
+                result.planes.append(plane)
+                continue
+            mean, std, flags = statistics(plane, picture)
+            measures = {"mean": mean, "std": std, "checksum": checksum(plane.data), "slot": store(plane)}
+            fingerprints.append(frame.fingerprint(result.digest.of_pixels))
+            del frame, words, plane, picture  # or a group would hold them all
+            if image.frames == 1:
+                yield
+            result.records.append(self._describe(image, index, steps, measures, flags))
         if store:
             result.faster_decode = image.faster_decode
             has_uid = result.records[0].get("sop_uid")
@@ -103,11 +111,23 @@ class Converter:
     def _open(self, blob: Blob, history: History) -> Image:
         """The file as an image. Raises `Skip` if it is none, or is not wanted."""
         selection = self.job.selection
+        if self.job.erased.tokens and (patient := self._patient(blob)) and self.job.erased.has_patient(patient):
+            raise Skip(ERASED, "its patient was erased")
         with self._reading:
             image = open_image(blob, self.job.limits, FORMATS if history.has_rows else selection.formats)
             if not history.has_rows:
                 selection.check(image)
         return image
+
+    def _patient(self, blob: Blob) -> Patient | None:
+        with suppress(Skip), self._reading:
+            return patient_in(blob, self.job.limits)
+        return None
+
+    def _skipped(self, skip: Skip, blob: Blob) -> Result:
+        """The result for a file without planes. It says whose the file is, so that an erasure can find its record."""
+        patient = self._patient(blob)
+        return Result(skip.with_traceback(None), patient=patient and patient_hash(patient.id))
 
     def _decode(self, history: History, blob: Blob, image: Image, index: int) -> Frame:
         """One frame. Pixels that may be damaged are refused, unless the cache accepted these very bytes before."""
@@ -153,7 +173,10 @@ class Converter:
             if isinstance(task, Unpack):
                 return self._unpack(task)
             with self._read(task) as blob:
-                return self._survey(task, blob) if isinstance(task, Survey) else self._measure(task, blob)
+                try:
+                    return self._survey(task, blob) if isinstance(task, Survey) else self._measure(task, blob)
+                except Skip as skip:
+                    return self._skipped(skip, blob)
         except Exception as error:
             return _failure(error)
 

@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from dicomprep.cache import tables
-from dicomprep.cache.records import ARCHIVE, Record
+from dicomprep.cache.erasures import named_path
+from dicomprep.cache.records import ARCHIVE, ERASED, Record
 from dicomprep.cache.shards import checksum
-from dicomprep.cache.tables import NO_SHARD, RULES
+from dicomprep.cache.tables import NO_SHARD, RULES, absent_record, tags_hash
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import Skip
 from dicomprep.glossary import FAILURES, PASSING
 from dicomprep.pipeline.report import MOST_FAILURES, Failure, Report
-from dicomprep.pipeline.selection import tags_hash
 from dicomprep.pipeline.staging import StagingReader
 from dicomprep.pipeline.tasks import Convert, History, Job, Result
 from dicomprep.readers.blob import Digest
@@ -24,7 +24,7 @@ from dicomprep.sources.archives import CorruptArchive
 from dicomprep.sources.base import Key, SourceFile
 from dicomprep.sources.listing import parents
 
-_RETRIED = {*FAILURES, "link"}
+_RETRIED = {*FAILURES, "link", ERASED}
 _NEW_FILE = History()
 #: What a run made of a file, besides the reasons for skips. None stands for a file that the report doesn't count.
 _WRITTEN = "written"
@@ -53,7 +53,10 @@ class FileTable:
         self._changed: set[Key] = set()  # files whose rows of earlier runs got other pixels, or lost theirs
         self._proven: set[Key] = set()  # members of archives whose bytes matched their known digest
         self.reused: list[str] = []  #: paths that now hold another patient
-        self.staging = StagingReader(writer, job.adopt)
+        self._erased = writer.before.tokens()
+        self._holders: set[Key] = set()  # after an erasure, the folders and archives whose files have got records
+        # A worker's file may hold the planes of erased images, and then it can't become a shard as it is.
+        self.staging = StagingReader(writer, job.adopt and not self._erased.tokens)
 
     def __contains__(self, key: Key) -> bool:
         return key in self._places
@@ -182,6 +185,9 @@ class FileTable:
             self._retire(key, old)
             self.reused.append(file.path)
             old = None
+        erased = self._erased_frames(file, old, result.records) if self._erased.tokens else set()
+        if erased and len(erased) == len(result.records):
+            result = Result(Skip(ERASED, "its image was erased"))
         entry = {
             "source": key[0],
             "path": file.path,
@@ -194,6 +200,7 @@ class FileTable:
             "pixels_end": result.digest.pixels_end,
             "identity": result.content,
             "rules": RULES,
+            "patient": result.patient,
         }
         if result.skip:
             self._enter_skip(key, entry, old, result.skip)
@@ -201,7 +208,31 @@ class FileTable:
             entry["duplicate_of"] = original
             self._enter_skip(key, entry, old, Skip("duplicate", f"a copy of row {original}"))
         else:
-            self._enter_rows(key, entry, old, result.records)
+            self._enter_rows(key, entry, old, result.records, erased)
+
+    def _erased_frames(self, file: SourceFile, old: Record | None, records: list[Record]) -> set[int]:
+        """The frames of a file that would bring back what was erased. Those that the cache shows now would not."""
+        rows = old["rows"] if old else []
+        is_named = bool(records) and not records[0].get("patient_id") and self._names_an_erased_patient(file.key)
+        return {
+            frame
+            for frame, record in enumerate(records)
+            if (is_named or self._erased.has_image(record | {"path": file.path}))
+            and (frame >= len(rows) or self._writer.row(rows[frame])["shard"] == NO_SHARD)
+        }
+
+    def _names_an_erased_patient(self, key: Key) -> bool:
+        erased = self._job.erased
+        return bool(erased.tokens) and erased.is_named_in(named_path(self._writer.manifest.sources[key[0]], key[1]))
+
+    def _may_record(self, key: Key, entry: Record) -> bool:
+        """Whether a new file without rows is surely not of an erased patient, whom its path could name."""
+        if entry["reason"] == ERASED:
+            return False
+        if not self._job.erased.tokens or key in self._holders:
+            return True
+        is_known = entry["patient"] is not None or entry["reason"] == "duplicate"
+        return is_known and not self._names_an_erased_patient(key)
 
     def _enter_skip(self, key: Key, entry: Record, old: Record | None, skip: Skip) -> None:
         detail = skip.detail.encode(errors="backslashreplace").decode()
@@ -214,10 +245,11 @@ class FileTable:
             self._retire(key, old)
         entry |= {"reason": skip.reason, "detail": detail, "settings": self._settings.get(skip.reason, 0)}
         entry["corrupt_archive"] = (isinstance(skip, CorruptArchive) and not entry["rows"]) or None
-        if old is None or old | entry != old:
+        is_new = old is None or old | entry != old
+        if is_new and (key in self._places or self._may_record(key, entry)):
             self._put(key, entry)
 
-    def _enter_rows(self, key: Key, entry: Record, old: Record | None, records: list[Record]) -> None:
+    def _enter_rows(self, key: Key, entry: Record, old: Record | None, records: list[Record], erased: set[int]) -> None:
         """Give each frame its row. A frame that had one keeps it, and keeps its plane if that is the same."""
         writer = self._writer
         old_rows = entry["rows"]
@@ -227,6 +259,11 @@ class FileTable:
         is_written = False
         for frame, record in enumerate(records):
             before = writer.row(old_rows[frame]) if frame < len(old_rows) else None
+            if frame in erased:
+                rows.append(before["row"] if before else writer.new_row())
+                if not before:
+                    writer.put_row(absent_record(rows[-1], record["checksum"], ERASED))
+                continue
             record["source"], record["path"] = key
             record["row"] = before["row"] if before else writer.new_row()
             record["revision"] = 0
@@ -254,7 +291,8 @@ class FileTable:
 
     def _shows_another_patient(self, rows: list[int], records: list[Record]) -> bool:
         """Whether a file now holds another patient's image. The same pixels under a corrected ID are the same image."""
-        if not _is_another_patient(self._writer.row(rows[0]), records[0]):
+        described = (record for record in map(self._writer.row, rows) if record["source"] is not None)
+        if (first := next(described, None)) is None or not _is_another_patient(first, records[0]):
             return False
         pairs = zip(rows, records, strict=False)
         return any(self._writer.row(row)["checksum"] != record["checksum"] for row, record in pairs)
@@ -285,6 +323,8 @@ class FileTable:
 
     def _put(self, key: Key, entry: Record) -> None:
         self._places[key] = self._writer.files.add(entry)
+        if self._job.erased.tokens:
+            self._holders.update((key[0], parent) for parent in parents(key[1]))
         for name, column in self._columns.items():
             column.append(entry[name])
 

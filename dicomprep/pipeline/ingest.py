@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dicomprep.cache.conditions import Texts, Where
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import inspect, writing
 from dicomprep.disk import PathLike
@@ -19,7 +20,7 @@ from dicomprep.pipeline.pool import LocalPool, Pool
 from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.report import MOST_FAILURES, Failure, Report
 from dicomprep.pipeline.run import Run, warn_of_space
-from dicomprep.pipeline.selection import Selection, Texts, Where, keywords
+from dicomprep.pipeline.selection import Selection, keywords
 from dicomprep.pipeline.tasks import Job
 from dicomprep.recipe import Recipe, as_recipe
 from dicomprep.sources.base import Access, Location, is_url
@@ -106,7 +107,8 @@ def ingest(
             # The pool closes before the writer too, so that no worker writes to a folder that is unlocked.
             with writing(folder, job.recipe, overwrite) as writer, closing(pool):
                 writer.add_tags(tags)
-                job = replace(job, tags=tuple(writer.manifest.tags)).with_scratch(writer.staging)
+                erased = writer.before.tokens(patients_only=True)
+                job = replace(job, tags=tuple(writer.manifest.tags), erased=erased).with_scratch(writer.staging)
                 Run(writer, job, pool, bar, report)(locations)
     report.seconds = time.monotonic() - started
     if strict:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.conditions import Texts
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.limits import Limits
 from dicomprep.pipeline.convert import Converter
-from dicomprep.pipeline.selection import Selection, Texts
+from dicomprep.pipeline.selection import Selection
 from dicomprep.pipeline.series import with_ranges
 from dicomprep.pipeline.tasks import Convert, Job, Survey
 from dicomprep.recipe import Recipe, as_recipe

@@ -29,7 +29,7 @@ class Report:
         cache: The cache's folder.
         dry_run: Whether the counts are only a forecast.
         images: Planes that this run added or renewed.
-        rows: How many rows the cache has now.
+        rows: How many rows the cache has now, erased ones included.
         files: Files that gave those planes.
         unchanged: Files and whole archives that were cached already.
         changed: Files whose rows got other pixels, or lost theirs.

@@ -105,13 +105,14 @@ def _same_planes(
     staging.move_to(None)
 
 
-def compare_with_sources(snapshot: Snapshot, job: Job) -> tuple[list[int], list[int]]:
+def compare_with_sources(snapshot: Snapshot, job: Job, rows: np.ndarray | None) -> tuple[list[int], list[int]]:
     """Of the rows that an earlier release read: those that would now differ, and those whose sources can't be read."""
     files = snapshot.files.select(["reason", "rules", "rows"]).to_pylist()
     earlier = [row for file in files if file["reason"] is None and file["rules"] != RULES for row in file["rows"]]
     if not earlier:
         return [], []
-    records = snapshot.index.take(np.intersect1d(earlier, snapshot.live_rows)).to_pylist()
+    live = snapshot.live_rows if rows is None else np.intersect1d(rows, snapshot.live_rows)
+    records = snapshot.index.take(np.intersect1d(earlier, live)).to_pylist()
     old = {record["row"]: record for record in records}
     new = dict(_present_records(_by_file(records), snapshot.manifest.sources, job))
     unchecked = old.keys() - new.keys()

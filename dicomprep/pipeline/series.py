@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
+from dicomprep.cache.manifest import SURVEY
 from dicomprep.cache.records import Record
 from dicomprep.cache.shards import checksum
 from dicomprep.pipeline.tasks import Convert, Measure, Result
@@ -25,7 +26,6 @@ Measurer = Callable[[Iterable[Measure]], Iterator[tuple[Measure, Result]]]
 SERIES_BINS = 1 << 19  # in all histograms of a series
 _FILE_BINS = 1 << 16
 _MOST_ROUNDS = 12  # more are needed only if the files keep changing
-_NOTES = ".survey"
 
 
 def with_ranges(
@@ -124,7 +124,7 @@ class SurveyNotes:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / _NOTES
+        self._path = folder / SURVEY
         self._series: dict[int, str | None] = {}
         self._unsaved: list[str] = []
         with suppress(FileNotFoundError), self._path.open("rb") as lines:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dicomprep.cache.erasures import Erasures
 from dicomprep.cache.manifest import Part
 from dicomprep.cache.records import Record
 from dicomprep.errors import Skip
@@ -26,6 +27,7 @@ class Job:
     selection: Selection = Selection()
     tags: tuple[str, ...] = ()
     access: Access = field(default_factory=Access)
+    erased: Erasures = Erasures()  # the patients who were erased from the cache
     adopt: bool = False  # the workers' files become shards as they are, instead of being copied into full-size ones
     mapped: bool = False  # local files may be mapped instead of read
     renew: bool = False  # files that were read under earlier rules are read again
@@ -87,6 +89,7 @@ class Result:
     """What came of one task."""
 
     skip: Skip | None = None
+    patient: int | None = None  # for a skip, the hash of the Patient ID, if the file has one
     unchanged: bool = False  # the file's record still holds
     records: list[Record] = field(default_factory=list)  # one for each frame
     digest: Digest = Digest(0)

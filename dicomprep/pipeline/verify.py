@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import xxhash
+from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import shards
 from dicomprep.cache.manifest import Part, shard_number
@@ -18,7 +18,7 @@ from dicomprep.pipeline.ingest import cache_folder
 from dicomprep.pipeline.reread import compare_with_sources, repair_shards
 from dicomprep.pipeline.tasks import Job
 from dicomprep.sources.base import Access
-from dicomprep.text import count, printable
+from dicomprep.text import count, printable, spans
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Verdict:
     """What `verify` found. `print(verdict)` explains it.
 
     Attributes:
-        rows: How many rows the cache has.
+        rows: How many rows were checked.
         problems: A sentence for each damaged shard.
         damaged: Rows whose pixels are still wrong or missing.
         repaired: Rows that were rebuilt.
@@ -56,37 +56,31 @@ class Verdict:
         return vars(self) | {"ok": self.ok}
 
     def __str__(self) -> str:
-        lines = [f"Repaired {count(len(self.repaired), 'row')}: {_spans(self.repaired)}."] if self.repaired else []
+        lines = [f"Repaired {count(len(self.repaired), 'row')}: {spans(self.repaired)}."] if self.repaired else []
         lines += self.problems
         if self.damaged:
-            lines.append(f"Damaged: {count(len(self.damaged), 'row')} of {self.rows:,}: {_spans(self.damaged)}.")
+            lines.append(f"Damaged: {count(len(self.damaged), 'row')} of {self.rows:,}: {spans(self.damaged)}.")
         if self.ok:
             lines.append(f"The cache is intact: {count(self.rows, 'row')}, and every checksum matches.")
         if self.outdated:
             lines.append(
-                f"This release would read {count(len(self.outdated), 'row')} differently: {_spans(self.outdated)}."
+                f"This release would read {count(len(self.outdated), 'row')} differently: {spans(self.outdated)}."
             )
         if self.unchecked:
             lines.append(
                 f"An earlier release read {count(len(self.unchecked), 'row')} whose sources can't be compared now: "
-                f"{_spans(self.unchecked)}."
+                f"{spans(self.unchecked)}."
             )
         if self.outdated or self.unchecked:
             lines.append("To renew them, run the ingest again with --renew. Rows keep their numbers.")
         return "\n".join(map(printable, lines))
 
 
-def _spans(rows: list[int], most: int = 50) -> str:
-    """Row numbers in short, such as "3, 7-12"."""
-    runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0])]
-    words = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most]]
-    return ", ".join(words + ["..."] * (len(runs) > most))
-
-
 def verify(
     cache: PathLike,
     *,
     repair: bool = False,
+    rows: ArrayLike | None = None,
     limits: Limits | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> Verdict:
@@ -98,6 +92,7 @@ def verify(
         cache: Its folder.
         repair: Rebuild damaged rows from their sources. A row whose source is gone or has changed is marked stale,
             so that the rest of the cache opens again, and the next ingest that finds the file fills it.
+        rows: Check only these, and the other rows in their shards.
         limits: Bounds on one file's size and time.
         storage_options: Options for fsspec, such as {"anon": True}.
 
@@ -108,14 +103,15 @@ def verify(
     folder = cache_folder(cache)
     snapshot = Snapshot(folder)
     job = Job(snapshot.manifest.recipe, limits or Limits(), access=Access(dict(storage_options or {})))
-    verdict = _check_and_repair(folder, job) if repair else _check(snapshot)[0]
-    verdict.outdated, verdict.unchecked = compare_with_sources(Snapshot(folder) if repair else snapshot, job)
+    chosen = None if rows is None else snapshot.check_rows(rows).ravel()
+    verdict = _check_and_repair(folder, job, chosen) if repair else _check(snapshot, chosen)[0]
+    verdict.outdated, verdict.unchecked = compare_with_sources(Snapshot(folder) if repair else snapshot, job, chosen)
     return verdict
 
 
-def _check_and_repair(folder: Path, job: Job) -> Verdict:
+def _check_and_repair(folder: Path, job: Job, chosen: NDArray[np.int64] | None) -> Verdict:
     with writing(folder, None) as writer:
-        verdict, broken = _check(writer.before)
+        verdict, broken = _check(writer.before, chosen)
         if not broken:
             return verdict
         lost = repair_shards(writer, job.with_scratch(writer.staging), verdict.damaged, broken)
@@ -123,23 +119,28 @@ def _check_and_repair(folder: Path, job: Job) -> Verdict:
     return Verdict(verdict.rows, problems * bool(lost), sorted(lost), sorted(set(verdict.damaged) - lost))
 
 
-def _check(snapshot: Snapshot) -> tuple[Verdict, list[Part]]:
+def _check(snapshot: Snapshot, chosen: NDArray[np.int64] | None) -> tuple[Verdict, list[Part]]:
     """The verdict, and the damaged shards. Reading the tables checks them too."""
     recipe = snapshot.manifest.recipe
-    verdict = Verdict(snapshot.manifest.rows)
     broken = []
     expected = snapshot.columns("checksum")[0].to_numpy()
     shard, slot = snapshot.places
     _ = snapshot.files
-    order = np.argsort(shard, kind="stable")
-    ordered = shard[order]
-    for part in snapshot.manifest.shards:
+    _ = snapshot.erasures
+    by_shard = shards.rows_by_shard(shard, slot)
+    parts = snapshot.manifest.shards
+    verdict = Verdict(int((~snapshot.is_absent).sum()))
+    if chosen is not None:
+        numbers = set(shard[chosen].tolist())
+        parts = [part for part in parts if shard_number(part) in numbers]
+        verdict.rows = sum(len(by_shard.get(number, ())) for number in numbers)
+    for part in parts:
         whole = xxhash.xxh3_64()
         found = []
         for plane in shards.read_planes(snapshot.folder / part.file, part.length, shards.plane_bytes(recipe)):
             whole.update(plane)
             found.append(shards.checksum(plane))
-        rows = order[slice(*np.searchsorted(ordered, [shard_number(part), shard_number(part) + 1]))]
+        rows = by_shard.get(shard_number(part), np.empty(0, np.int64))
         checksums = np.array(found + [0] * (part.length - len(found)), np.uint64)
         damaged = rows[(slot[rows] >= len(found)) | (checksums[slot[rows]] != expected[rows])].tolist()
         if not (snapshot.folder / part.file).exists():

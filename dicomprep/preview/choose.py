@@ -34,7 +34,7 @@ def choose_rows(cache: Cache, most: int, marked: NDArray[np.int64]) -> list[Reco
     names = pc.list_flatten(index["flags"])
     owners = pc.list_parent_indices(index["flags"])
     flagged = {flag: some(owners.filter(pc.equal(names, flag)).to_numpy()) for flag in FLAGS}
-    modalities = _rows_by_value(index["modality"])
+    modalities = [rows[live[rows]] for rows in _rows_by_value(index["modality"])]
     oddness = _oddness(index, modalities) * live
     outliers = np.flatnonzero(oddness > _UNUSUAL)
     outliers = outliers[np.argsort(-oddness[outliers], kind="stable")][:most].tolist()

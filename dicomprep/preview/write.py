@@ -7,13 +7,14 @@ from pathlib import Path
 
 from PIL import Image
 
+from dicomprep.cache.conditions import Texts
 from dicomprep.cache.manifest import is_cache
 from dicomprep.cache.outputs import safe_output
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.labels.selection import Annotations
-from dicomprep.pipeline.selection import Selection, Texts
+from dicomprep.pipeline.selection import Selection
 from dicomprep.pipeline.tasks import Job
 from dicomprep.preview.choose import choose_rows
 from dicomprep.preview.compare import compare
@@ -95,7 +96,7 @@ def _sheet(cache: Cache, most: int, display: Display, overlay: Overlay) -> Image
         tiles.append(Tile(overlay.draw(row, display.picture(cache[row])), record["path"], remark))
     if not tiles:
         raise DicomprepError(f"{cache.path} holds no image. A .html preview shows what was skipped.")
-    title = f"{len(tiles):,} of {len(cache):,} images. {cache.recipe}. {display.note}"
+    title = f"{len(tiles):,} of {len(cache.rows):,} images. {cache.recipe}. {display.note}"
     return contact_sheet(tiles, min(len(tiles), math.ceil(math.sqrt(len(tiles) * 4 / 3))), title, overlay.legend)
 
 

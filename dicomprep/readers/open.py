@@ -2,20 +2,19 @@
 
 from collections.abc import Collection
 
+from dicomprep.cache.erasures import Patient
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob, inflate
 from dicomprep.readers.dicom.image import DicomImage
+from dicomprep.readers.dicom.parse import parse
 from dicomprep.readers.image import Image
 from dicomprep.readers.sniff import ARCHIVES, HEAD, PICTURES, sniff
 
 
 def open_image(blob: Blob, limits: Limits, formats: Collection[str]) -> Image:
     """DICOM, or one of `formats`. Raises `Skip` for all else, with the reason "archive" for an archive."""
-    kind = sniff(blob.peek(0, HEAD))
-    if kind == "gzip":
-        blob = inflate(blob, gzip=True)
-        kind = sniff(blob.peek(0, HEAD))
+    blob, kind = _unwrapped(blob)
     if kind == "dicom":
         return DicomImage(blob, limits)
     if blob.size == 0:
@@ -37,3 +36,22 @@ def open_image(blob: Blob, limits: Limits, formats: Collection[str]) -> Image:
     from dicomprep.readers.volumes import open_volume
 
     return open_volume(blob, kind, limits)
+
+
+def patient_in(blob: Blob, limits: Limits) -> Patient | None:
+    """Whom a file's header names, also where it holds no image, or a damaged one."""
+    blob, kind = _unwrapped(blob)
+    if kind != "dicom":
+        return None
+    header = parse(blob, limits).header
+    patient_id = header.text("PatientID")
+    return Patient(patient_id, header.text("IssuerOfPatientID")) if patient_id else None
+
+
+def _unwrapped(blob: Blob) -> tuple[Blob, str | None]:
+    """A file's content, without any gzip around it, and its kind."""
+    kind = sniff(blob.peek(0, HEAD))
+    if kind != "gzip":
+        return blob, kind
+    blob = inflate(blob, gzip=True)
+    return blob, sniff(blob.peek(0, HEAD))

@@ -36,6 +36,7 @@ from dicomprep.replay.stores import PlaneStore, ViewStore, choose_store
 from dicomprep.replay.vector import Column, Info
 
 Slots = NDArray[np.int64]
+_FRAMES_AT_ONCE = 4096
 _LARGEST_CAPACITY = 2**29  # frames are numbered in 32 bits
 _BYTES_PER_STEP = 96  # without its pixels
 _REWARD = "reward"  # with several agents, the field that holds their rewards
@@ -478,6 +479,8 @@ class ReplayBuffer:
                 # One warp serves a sample's history, its next_obs and its whole sequence, so they stay in register.
                 warp = maker.draw(count, store.shape, None, self._rng) if maker.augment else None
                 parts = self._copy_parts(slots, weights, warp, burn_in, details)
+                if self._drop_erased(parts):
+                    return self._sample(count, beta, length, burn_in, details)
             batch = self._render(maker, parts)
             if isinstance(store, ViewStore) and isinstance(store.source, RowPrefetcher):
                 with self._lock:  # the next sample will mostly show the rows that this request would draw now
@@ -503,7 +506,18 @@ class ReplayBuffer:
                         f"index must be a flat list from {end - len(self)} to {end - 1}, the steps now held."
                     )
                 parts = self._copy_parts(slots, np.ones(len(slots), np.float32), None, 0, details)
+                if self._drop_erased(parts):
+                    raise RowError("One of those steps shows a row that was erased. The buffer has dropped all such.")
             return self._render(self._store.maker, parts)
+
+    def _drop_erased(self, parts: BatchParts) -> bool:
+        """If a batch would show an erased row, give it up, and drop all steps that show one. Returns whether it did."""
+        store = self._store
+        if type(store) is not ViewStore or not store.are_erased(store.stored(parts.frames.ravel())).any():
+            return False
+        self._ring.release()
+        self.drop_steps(store.are_erased)
+        return True
 
     def _draw(
         self, count: int, beta: float | None, length: int | None, burn_in: int, rng: np.random.Generator
@@ -636,6 +650,35 @@ class ReplayBuffer:
             self._cleared += self._ring.added
             self._begin(Ring(self.capacity, self._ring.history), priorities, self._resetting)
 
+    def drop_steps(self, is_unwanted: Callable[[NDArray], NDArray[np.bool_]]) -> None:
+        """Drop the transitions that show certain frames. If there are any, all episodes end, and all get a new `index`.
+
+        Args:
+            is_unwanted: Is given some observations as they are stored, and says which must go.
+        """
+        with self._rendering, self._lock:
+            self._backlog.run_all()
+            ring = self._ring
+            held = np.flatnonzero(ring.frames["users"][: ring.frames_used])
+            unwanted = np.zeros(ring.frames_used, bool)
+            for start in range(0, len(held), _FRAMES_AT_ONCE):
+                frames = held[start : start + _FRAMES_AT_ONCE]
+                unwanted[frames] = is_unwanted(self._store.stored(frames))
+            if not unwanted.any():
+                return
+            slots = ring.in_order()
+            shown = np.hstack(np.split(ring.follow(slots, 1, 1.0).frames, 2))  # those of `obs`, and of `next_obs`
+            is_kept = unwanted[shown].sum(axis=1) == 0
+            self._cleared += ring.added
+            ring.keep(is_kept, self._open.values())
+            if self._priorities:
+                self._priorities.keep(slots[is_kept])
+            arrays = self._fields.arrays
+            for array in arrays.values():
+                array[: ring.added] = array[slots[is_kept]]
+            self._begin(ring, self._priorities, self._resetting)
+            self._fields.arrays = arrays
+
     # Saving
 
     def save(self, path: PathLike) -> None:
@@ -713,6 +756,8 @@ class ReplayBuffer:
             self._priorities.restore(reader, len(ring))
         if reader.state.get("sequences"):
             self._track_sequences().restore(reader)
+        if isinstance(self._store, ViewStore):
+            self.drop_steps(self._store.are_erased)
 
     def __reduce__(self) -> tuple[Callable, tuple, dict[str, HomeProcess]]:
         """Pickles as its saved form, for Stable-Baselines3."""

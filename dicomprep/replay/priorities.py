@@ -50,6 +50,12 @@ class Priorities:
             )
         self._highest = max(self._highest, highest)
 
+    def keep(self, slots: NDArray[np.int64]) -> None:
+        """Move the priorities of some slots to the first ones, and drop the others."""
+        leaves = self.tree.leaves
+        self.tree = SumTree(len(leaves))
+        self.tree.set_all(np.arange(len(slots)), leaves[slots])
+
     def save(self, writer: Writer, length: int) -> None:
         writer.settings.update(prioritized=True, alpha=self.alpha, beta=self.beta)
         writer.state["highest"] = self._highest

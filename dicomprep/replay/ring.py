@@ -90,6 +90,24 @@ class Ring:
             _hold(self.frames, self.counters, self._held, -1)
             self._held = None
 
+    def keep(self, is_kept: NDArray[np.bool_], tails: Iterable[Tail]) -> None:
+        """Drop all but some of the steps in `in_order`, and end the episodes under way. Serials begin again at 0."""
+        slots = self.in_order()
+        kept = slots[is_kept]
+        ends = [*self.steps["next"][slots[~is_kept]].tolist(), *(frame for _, frame in tails if frame != NONE)]
+        for frame in ends:
+            _count_users(self.frames, self.counters, frame, self.history, -1)
+        new_slots = np.full(self.capacity + 1, NONE)  # the last stands for NONE
+        new_slots[kept] = np.arange(len(kept))
+        steps = self.steps[kept]
+        steps["successor"] = new_slots[steps["successor"]]
+        self.steps[: len(kept)] = steps
+        self.added = self.counters[_ADDED] = len(kept)
+
+    def in_order(self) -> NDArray[np.int64]:
+        """The slots that hold steps, the oldest first."""
+        return np.arange(self.added - len(self), self.added) % self.capacity
+
     def slots_of(self, serials: NDArray[np.int64]) -> NDArray[np.int64]:
         """The slot of each transition, or NONE if it is not held."""
         held = (serials >= self.added - len(self)) & (serials < self.added)

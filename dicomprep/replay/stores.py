@@ -94,6 +94,10 @@ class Store(ABC):
         """One unaugmented sample of the frames `earlier`, and then of `obs`, which is not stored, `repeats` times."""
 
     @abstractmethod
+    def stored(self, frames: Frames) -> NDArray:
+        """A copy of what (N,) frames hold."""
+
+    @abstractmethod
     def save(self, writer: Writer, held: NDArray[np.bool_]) -> None:
         """Write the frames to a buffer's file. `held` says of each whether it is in use."""
 
@@ -230,6 +234,9 @@ class PlaneStore(Store):
         count = self.pool.shape[0]
         planes = self.pool.locate(frames[:, None] * count + np.arange(count))
         return self.pool.read(partial(gather, planes, device)).view(-1, *self._usual[0])
+
+    def stored(self, frames: Frames) -> NDArray:
+        return self.copy_frames(frames, CPU).numpy()
 
     def show(self, frames: Tensor) -> Tensor:
         """One unaugmented sample of K frames that are given as a tensor."""
@@ -440,6 +447,18 @@ class ViewStore(Store):
         """The views of (B,) frames as numbers."""
         return structured_to_unstructured(self._views[frames], np.float32)
 
+    def stored(self, frames: Frames) -> NDArray:
+        return self._views[frames]
+
+    def are_erased(self, views: NDArray) -> NDArray[np.bool_]:
+        """Which of the views of (N,) frames show an erased row, for any agent."""
+        erased = self.cache.is_erased(views["row"], self._shows_neighbours)
+        return np.logical_or.reduce(erased, axis=1) if self.agents else erased
+
+    @property
+    def _shows_neighbours(self) -> bool:
+        return self._views.dtype == LAYOUTS[POSE] or bool(self.transform and self.transform.slices)
+
     def rows_read(self, frames: Frames) -> NDArray[np.int64]:
         """The rows whose planes a batch of (B, K) frames would read."""
         return self.maker.rows_read(self.cache, *self._split(self._views[frames]), self.size)
@@ -449,7 +468,7 @@ class ViewStore(Store):
         writer.settings["size"] = self.size
         writer.put("views", views.ravel())
         rows = np.unique(views["row"][held])
-        if rows.size and (views.dtype == LAYOUTS[POSE] or self.maker.slices):  # then the neighbours are shown too
+        if rows.size and self._shows_neighbours:
             rows = np.union1d(rows, self.cache.stack_index.whole_stacks(rows))
         save_cache(writer, self.cache, rows)
 

@@ -4,6 +4,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.identity import RowIdentities
+from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.disk import PathLike
+from dicomprep.labels import saving
 from dicomprep.labels.rows import Annotated
 from dicomprep.text import count
 
@@ -33,7 +36,8 @@ class Boxes(Annotated):
         order = np.argsort(owners, kind="stable")
         self._boxes = np.asarray(boxes, np.float32).reshape(-1, 4)[order]
         self._classes = np.asarray(classes, np.int64)[order]
-        self._starts = np.append(np.searchsorted(np.asarray(owners)[order], self.rows), len(order))
+        self._owners = np.asarray(owners, np.int64)[order]
+        self._starts = np.append(np.searchsorted(self._owners, self.rows), len(order))
 
     def __repr__(self) -> str:
         return f"Boxes({len(self._boxes):,} of {self.names[:20]} on {count(len(self), 'row')})"
@@ -56,6 +60,32 @@ class Boxes(Annotated):
 
     def present(self, rows: ArrayLike) -> NDArray[np.bool_]:
         return np.array([np.isin(np.arange(len(self.names)), own) for own in self.classes(rows)])
+
+    def save(self, path: PathLike) -> None:
+        """Write one file that `np.load` can open too.
+
+        Args:
+            path: Such as "boxes.npz".
+        """
+        arrays: dict[str, NDArray] = {"owners": self._owners, "boxes": self._boxes, "classes": self._classes}
+        saving.save(path, "boxes", self._images, {"names": self.names}, **arrays)
+
+    @classmethod
+    def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Boxes":
+        """Open saved boxes.
+
+        Args:
+            path: What `save` wrote.
+            cache: Their cache or a copy of it; any other is refused. The boxes of rows that it lacks are dropped.
+        """
+        with saving.loading(path, "boxes") as (about, images, arrays):
+            boxes = cls(about["names"], images, arrays["owners"], arrays["boxes"], arrays["classes"])
+        return boxes if cache is None else boxes._on(as_cache(cache))
+
+    def _on(self, cache: Cache) -> "Boxes":
+        images = self._images_on(cache)
+        is_kept = np.isin(self._owners, images.rows)
+        return Boxes(self.names, images, self._owners[is_kept], self._boxes[is_kept], self._classes[is_kept])
 
     def _spans(self, rows: ArrayLike) -> list[slice]:
         return [slice(self._starts[place], self._starts[place + 1]) for place in self._places(rows).ravel()]

@@ -1,13 +1,10 @@
 """Masks on the planes of a cache, kept as the packed bits of their bounding boxes."""
 
-import json
-import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, SettingError, cause, check_version
+from dicomprep.disk import PathLike
+from dicomprep.errors import SettingError
+from dicomprep.labels import saving
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.rows import Annotated
-from dicomprep.recipe import Recipe
 from dicomprep.text import count
 
-FORMAT = "dicomprep-masks"
-VERSION = 2
 _ROW = 0
 _CLASS = 1
 _BOX = slice(2, 6)
@@ -185,13 +180,8 @@ class Masks(Annotated):
         Args:
             path: Such as "masks.npz".
         """
-        recipe, rows, identities, frames, revisions = self._images
-        about = {"format": FORMAT, "version": VERSION, "names": self.names, "shape": self.shape}
-        about["recipe"] = recipe and recipe.to_dict()
-        arrays = {"rows": rows, "identities": identities, "fingerprints": frames, "revisions": revisions}
-        arrays |= {"pieces": self._pieces, "bits": self._bits}
-        with replacing(Path(path).expanduser()) as temporary, temporary.open("wb") as file:
-            np.savez_compressed(file, about=json.dumps(about), **arrays)  # type: ignore[arg-type]
+        about = {"names": self.names, "shape": self.shape}
+        saving.save(path, "masks", self._images, about, pieces=self._pieces, bits=self._bits)
 
     @classmethod
     def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Masks":
@@ -199,30 +189,18 @@ class Masks(Annotated):
 
         Args:
             path: What `save` wrote.
-            cache: If given, it is checked now that the masks are this cache's. A `Loader` checks that anyway.
+            cache: Their cache or a copy of it; any other is refused. The masks of rows that it lacks are dropped.
         """
-        try:
-            with np.load(Path(path).expanduser(), allow_pickle=False) as file:
-                about = json.loads(file["about"].item())
-                if about["format"] != FORMAT:
-                    raise ValueError("it is of another format")
-                check_version(path, about["version"], VERSION)
-                height, width = about["shape"]
-                masks = cls(about["names"], _saved_images(about, file), (height, width), file["pieces"], file["bits"])
-        except (OSError, EOFError, zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError) as error:
-            raise DicomprepError(f"Can't load {path} as masks: {cause(error)}.") from error
-        if cache is not None:
-            masks.check_cache(as_cache(cache))
-        return masks
+        with saving.loading(path, "masks") as (about, images, arrays):
+            height, width = about["shape"]
+            masks = cls(about["names"], images, (height, width), arrays["pieces"], arrays["bits"])
+        return masks if cache is None else masks._on(as_cache(cache))
 
-
-def _saved_images(about: Mapping[str, Any], file: Mapping[str, NDArray]) -> RowIdentities:
-    """The images of a masks file. Version 1 knew them by their frames alone, so it gets revisions that match none."""
-    rows = file["rows"]
-    if about["version"] == 1:
-        return RowIdentities(None, rows, np.zeros(len(rows), np.uint64), file["fingerprints"], np.full(len(rows), -1))
-    recipe = about["recipe"] and Recipe(**about["recipe"])
-    return RowIdentities(recipe, rows, file["identities"], file["fingerprints"], file["revisions"])
+    def _on(self, cache: Cache) -> "Masks":
+        images = self._images_on(cache)
+        is_kept = np.isin(self._pieces[:, _ROW], images.rows)
+        bits = self._bits if is_kept.all() else self._bits[is_kept.repeat(np.diff(self._offsets))]
+        return Masks(self.names, images, self.shape, self._pieces[is_kept], bits)
 
 
 def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Sequence[object] | None) -> Masks:

@@ -1,7 +1,7 @@
 """Dates and times (PS3.5 6.2), as people and old scanners write them too."""
 
 import re
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from functools import lru_cache
 
 from dicomprep.readers.dicom.header import Header
@@ -12,6 +12,7 @@ _OFFSET = re.compile(r"([+-])([01]\d):?(\d\d)$")
 UNDATED = datetime(2000, 1, 1)
 # Anonymisers write the first or the last day that there is. These years leave room to add a time, or to take one away.
 _ROOMIER_YEARS = {1: 2, 9999: 9998}
+_TRUE_YEARS = range(1800, 3000)
 
 
 def seconds(time: str | None) -> float | None:
@@ -21,13 +22,19 @@ def seconds(time: str | None) -> float | None:
 
 
 @lru_cache(maxsize=16)
-def midnight(date: str | None) -> datetime | None:
-    digits = (date or "").replace(".", "").replace("-", "")
+def midnight(text: str | None) -> datetime | None:
+    digits = (text or "").replace(".", "").replace("-", "")
     try:
         year = int(digits[:4])
         return datetime(_ROOMIER_YEARS.get(year, year), int(digits[4:6]), int(digits[6:8]))
     except ValueError:
         return None
+
+
+def true_date(text: str | None) -> date | None:
+    """A DA value, unless it is one of the impossible days that anonymisers write."""
+    day = midnight(text)
+    return day.date() if day and day.year in _TRUE_YEARS else None
 
 
 def from_date_time(text: str | None) -> datetime | None:

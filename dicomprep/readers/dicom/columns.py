@@ -1,14 +1,16 @@
 """The index columns that come from a DICOM header. None holds a name, a birth date or an address."""
 
 import math
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 
 import numpy as np
 import xxhash
 
+from dicomprep.attributes import tag_for
+from dicomprep.cache.conditions import age_in_years
 from dicomprep.cache.records import Record
 from dicomprep.readers.dicom import clock
-from dicomprep.readers.dicom.header import FrameHeader, Header, tag_for
+from dicomprep.readers.dicom.header import FrameHeader, Header
 from dicomprep.readers.dicom.place import cosines, position, spacing
 from dicomprep.readers.dicom.scan import Elements
 from dicomprep.space import orientation
@@ -23,6 +25,11 @@ _TEXT = {
     "modality": "Modality",
     "body_part": "BodyPartExamined",
     "view_position": "ViewPosition",
+    "sex": "PatientSex",
+    "manufacturer": "Manufacturer",
+    "model": "ManufacturerModelName",
+    "series_description": "SeriesDescription",
+    "sop_class": "SOPClassUID",
 }
 _OWN_KEYWORDS = (
     "SOPInstanceUID",
@@ -35,6 +42,7 @@ _OWN_KEYWORDS = (
 )
 _OWN_TAGS = np.array([tag_for(keyword) for keyword in _OWN_KEYWORDS], np.int64)
 _LONGEST_INTEGER = 12  # characters, by PS3.5 6.2
+_LAST_DUMMY_BIRTH = date(1901, 1, 1)  # anonymisers write this day, or an earlier one
 _LOCALIZERS = {"LOCALIZER", "SCOUT", "TOPOGRAM", "SURVIEW", "REF_SURVIEW"}
 _MOSAICS = {"MOSAIC", "VFRAME"}  # of Siemens and of UIH
 _FRAME_TYPES = ("CTImageFrameTypeSequence", "MRImageFrameTypeSequence", "PETFrameTypeSequence")
@@ -128,6 +136,8 @@ def steady_columns(header: Header, index: int) -> Record:
     terms = [word.strip() for kind in kinds if kind for word in kind.upper().split("\\")]
     record["spacing_y"], record["spacing_x"] = spacing(groups) or (None, None)
     record["orientation"] = cosines(groups)
+    record["age"] = age_in_years(age(header))
+    record["study_date"] = clock.true_date(header.text("StudyDate"))
     record["laterality"] = laterality(groups)
     record["slice_thickness"] = groups.number("PixelMeasuresSequence", "SliceThickness")
     record.update(_volume_columns(groups, record["modality"], terms))
@@ -140,6 +150,19 @@ def steady_columns(header: Header, index: int) -> Record:
     }
     record["flags"] = [flag for flag, marked in marks.items() if marked]
     return record
+
+
+def age(header: Header) -> str | None:
+    """Patient's Age; or where the header lacks it, the same from the dates of birth and of the study."""
+    if stated := header.text("PatientAge"):
+        return stated
+    born, studied = (clock.true_date(header.text(keyword)) for keyword in ("PatientBirthDate", "StudyDate"))
+    if not born or not studied or not _LAST_DUMMY_BIRTH < born < studied:
+        return None
+    months = 12 * (studied.year - born.year) + studied.month - born.month - (studied.day < born.day)
+    return (
+        f"{months // 12:03d}Y" if months >= 24 else f"{months:03d}M" if months >= 2 else f"{(studied - born).days:03d}D"
+    )
 
 
 def says_lossy(header: Header) -> bool:
@@ -228,7 +251,7 @@ def _volume_columns(groups: FrameHeader, modality: str | None, frame_type: list[
 
 
 def acquired(groups: FrameHeader) -> float | None:
-    """Seconds from the midnight before the series, so that the index holds no date."""
+    """Seconds from the midnight before the series, so that they tell no date."""
     header = groups.top
     when = (
         (groups.enhanced and clock.from_date_time(groups.text("FrameContentSequence", "FrameAcquisitionDateTime")))

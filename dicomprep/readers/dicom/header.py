@@ -7,11 +7,11 @@ import math
 import re
 import struct
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 
-from pydicom import charset, config, datadict, uid, valuerep
+from pydicom import charset, config, uid, valuerep
 
-from dicomprep.errors import SettingError, suggest
+from dicomprep.attributes import standard_vr, tag_for
 from dicomprep.readers.dicom.walk import Item, Walker
 
 #: The `struct` codes of the VRs that hold binary numbers.
@@ -22,34 +22,9 @@ Element = tuple[str | None, bytes | list[Item], bool]
 Finder = Callable[[int], Element | None]
 
 
-@cache
-def tag_for(name: str) -> int:
-    """The tag of a keyword such as "PatientSex", in any case, or of a number such as "0010,0040"."""
-    if (tag := datadict.tag_for_keyword(name)) is not None and name:
-        return tag
-    digits = name.strip("() ").replace(",", "").replace(" ", "")
-    if len(digits) == 8 and all(c in "0123456789abcdefABCDEF" for c in digits):
-        return int(digits, 16)
-    for keyword, tag in datadict.keyword_dict.items():
-        if keyword and keyword.lower() == digits.lower():
-            return tag
-    raise SettingError(f"{name!r} is no DICOM keyword. {suggest(name, datadict.keyword_dict)}".strip())
-
-
-def keyword_for(name: str) -> str:
-    """The standard spelling of what `tag_for` accepts."""
-    tag = tag_for(name)
-    return datadict.keyword_for_tag(tag) or f"{tag >> 16:04X},{tag & 0xFFFF:04X}"
-
-
 def uid_name(value: str) -> str:
     """The standard's name for a UID, or the UID itself."""
     return uid.UID(value, config.IGNORE).name
-
-
-@cache
-def standard_vr(tag: int) -> str:
-    return datadict.dictionary_VR(tag)[:2] if datadict.dictionary_has_tag(tag) else "UN"
 
 
 def decode_text(data: bytes, character_set: str) -> str:

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+from dicomprep.attributes import tag_for
 from dicomprep.cache.records import Record
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
@@ -11,7 +12,7 @@ from dicomprep.readers.blob import Blob
 from dicomprep.readers.decode.layout import Decoded, Layout, read_layout
 from dicomprep.readers.decode.pixel_data import find_pixel_data
 from dicomprep.readers.dicom import columns, display
-from dicomprep.readers.dicom.header import FrameHeader, Header, tag_for, uid_name
+from dicomprep.readers.dicom.header import FrameHeader, Header, uid_name
 from dicomprep.readers.dicom.parse import CUT_SHORT, Parsed, parse
 from dicomprep.readers.dicom.template import Template
 from dicomprep.readers.image import Image, note_repairs
@@ -66,6 +67,7 @@ class DicomImage(Image):
         record["source_height"] = self._layout.rows
         record["source_width"] = self._layout.columns
         record["encoding"] = self._parsed.syntax or None
+        record["sop_class"] = steady["sop_class"] or self._parsed.meta.text("MediaStorageSOPClassUID")
         record["flags"] = steady["flags"].copy()
         if self._pixels.lossy and "lossy" not in steady["flags"]:
             record["flags"].append("lossy")
@@ -116,6 +118,8 @@ def _extent(header: Header, pixel_tag: int) -> _Extent | None:
 
 def _tag(header: Header, keyword: str, index: int) -> str | None:
     groups = FrameHeader(header, index)
+    if keyword == "PatientAge":
+        return columns.age(header)
     if keyword.endswith("Sequence"):
         return columns.code_meanings(groups, keyword)
     return columns.attribute(groups, keyword) if groups.enhanced else header.text(keyword)

@@ -3,10 +3,11 @@
 import math
 from datetime import datetime, timedelta
 
+from dicomprep.attributes import tag_for
 from dicomprep.errors import Skip
 from dicomprep.pixels.curves import Lut, Rescale
 from dicomprep.readers.dicom import clock
-from dicomprep.readers.dicom.header import FrameHeader, Header, tag_for
+from dicomprep.readers.dicom.header import FrameHeader, Header
 
 _PHILIPS_TO_SUV = "7053,1000"
 _PHILIPS_TO_ACTIVITY = "7053,1009"

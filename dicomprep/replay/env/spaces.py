@@ -133,6 +133,14 @@ class VolumeViewSpace(_Space):
         views.check_poses(numbers)
 
 
+def random_place(cache: Cache, rows: NDArray[np.int64], rng: np.random.Generator) -> int:
+    """A place among an environment's rows, other than those that were erased since it was made."""
+    places = np.flatnonzero(~cache.is_erased(rows))
+    if not places.size:
+        raise DicomprepError(f"All rows of this environment were erased from {cache.path}.")
+    return int(places[rng.integers(len(places))])
+
+
 def numbers_in_view(space: Space) -> int | None:
     """How many numbers each view of a space has, or None if it holds no views.
 

@@ -13,7 +13,7 @@ from dicomprep.errors import SettingError, whole, within
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.recipe import parse_size
 from dicomprep.replay.env import drawing
-from dicomprep.replay.env.spaces import Camera, ViewSpace
+from dicomprep.replay.env.spaces import Camera, ViewSpace, random_place
 from dicomprep.replay.views import View
 from dicomprep.space.boxes import as_boxes
 
@@ -120,7 +120,9 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
         row = (options or {}).get("row")
         if row is not None and row not in self.rows:
             raise SettingError(f"Row {row} has no target, or is not among the environment's rows. Add it to rows=.")
-        self._begin(int(self.np_random.integers(len(self.rows)) if row is None else np.argmax(self.rows == row)))
+        self._begin(
+            random_place(self.cache, self.rows, self.np_random) if row is None else int(np.argmax(self.rows == row))
+        )
         return self._observe()
 
     def step(self, action: int) -> tuple[NDArray, float, bool, bool, Info]:
@@ -187,7 +189,8 @@ def _boxes_by_row(targets: Targets | None, cache: Cache) -> dict[int, NDArray[np
     """The checked (n, 4) boxes of each annotated row."""
     if isinstance(targets, Boxes):
         targets.check_cache(cache)
-        targets = dict(zip(targets.rows.tolist(), targets.take(targets.rows), strict=True))
+        rows = targets.rows[~cache.is_erased(targets.rows)]
+        targets = dict(zip(rows.tolist(), targets.take(rows), strict=True))
     if not isinstance(targets, Mapping | None):
         raise SettingError(f"targets must come from dp.join_boxes, or be a dict by row, not {type(targets).__name__}.")
     return {

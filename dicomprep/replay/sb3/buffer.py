@@ -167,10 +167,35 @@ class PlaneBuffer(buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
         """Draw a batch, as the algorithms take it."""
-        return self.convert(self.buffer.sample(batch_size), env)
+        return self.convert(self.draw(batch_size), env)
+
+    def draw(self, batch_size: int, beta: float | None = None) -> ReplayBatch:
+        """Draw a batch of `buffer`, the `dp.ReplayBuffer` inside. Steps that show an erased row are dropped.
+
+        Args:
+            batch_size: How many steps.
+            beta: As for `dp.ReplayBuffer.sample`.
+        """
+        batch = self.buffer.sample(batch_size, beta=beta)
+        if self._rows_seen and self._are_erased(np.concatenate([batch.obs, batch.next_obs])).any():
+            self.buffer.drop_steps(self._are_erased)
+            return self.draw(batch_size, beta)
+        return batch
+
+    def _are_erased(self, frames: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        """Which of some packed frames hold a view of an erased row."""
+        erased = np.zeros(frames.size // frames.shape[-1], bool)
+        for key, part in parts_of(self.observation_space).items():
+            if self._packing and (numbers := numbers_in_view(part)):
+                firsts = self._packing.part(frames, key)[:, ::numbers]
+                caches, places = caches_of(firsts, getattr(part, "cache", self._cache))
+                for place, cache in enumerate(caches):
+                    is_own = (places == place) & (firsts < len(cache))
+                    erased[np.nonzero(is_own)[0][cache.is_erased(firsts[is_own].astype(np.int64))]] = True
+        return erased
 
     def convert(self, batch: ReplayBatch, env: VecNormalize | None = None) -> ReplayBufferSamples:
-        """Turn a batch of `buffer`, the `dp.ReplayBuffer` inside, into one that the algorithms take."""
+        """Turn a batch that `draw` gave into one that the algorithms take."""
         if env is not None and env.norm_obs:
             raise SettingError("VecNormalize must leave planes and views alone: pass norm_obs=False.")
         obs = self._observations(batch.obs, batch.extras.get("blanks"))

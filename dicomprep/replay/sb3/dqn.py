@@ -43,7 +43,7 @@ class PrioritizedDQN(DQN):
         beta = min(1 - (1 - self.beta) * self._current_progress_remaining, 1)
         losses = []
         for _ in range(gradient_steps):
-            drawn = replay.buffer.sample(batch_size, beta=beta)
+            drawn = replay.draw(batch_size, beta)
             batch = replay.convert(drawn, self._vec_normalize_env)
             discount = self.gamma * (1 - batch.dones) if batch.discounts is None else batch.discounts
             with torch.no_grad():

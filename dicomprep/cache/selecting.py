@@ -1,0 +1,96 @@
+"""Putting the tests of `--where` to the rows of a cache."""
+
+import re
+from collections.abc import Iterable
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from dicomprep.cache.conditions import INDEXED, Condition, age_as_text
+from dicomprep.cache.snapshot import Snapshot
+from dicomprep.cache.tables import ADDED_BY_RULES, booleans, integers, tags_hash
+from dicomprep.errors import SettingError
+from dicomprep.text import count
+
+Rows = NDArray[np.int64]
+Booleans = NDArray[np.bool_]
+
+
+def passing(snapshot: Snapshot, conditions: Iterable[Condition], rows: Rows) -> Booleans:
+    """Which of some rows meet all the conditions. Raises if that depends on a value which the index lacks."""
+    passes = np.ones(len(rows), bool)
+    unknowns = []
+    for condition in conditions:
+        column = _column_of(snapshot, condition.keyword)
+        unknown = unread(snapshot, column)[rows]
+        passes &= unknown | _holds(condition, snapshot.columns(column)[0])[rows]
+        unknowns.append((condition.keyword, column, unknown))
+    for keyword, column, unknown in unknowns:
+        if (lacking := rows[unknown & passes]).size:
+            mend = "an earlier release read them. Run its ingest again with --renew"
+            if column == keyword:
+                mend = "their files were gone when that tag was added. Restore the files and ingest again"
+            raise SettingError(
+                f"The {keyword} of {count(len(lacking), 'row')} of {snapshot.folder}, such as row {lacking[0]}, is "
+                f"unknown: {mend}, or leave those rows out with --rows or rows=."
+            )
+    return passes
+
+
+def _column_of(snapshot: Snapshot, keyword: str) -> str:
+    manifest = snapshot.manifest
+    column = INDEXED[keyword][0] if keyword in INDEXED else None
+    if keyword in manifest.tags and (column is None or unread(snapshot, column).any()):
+        return keyword
+    if manifest.withheld is not None and (column is None or column in manifest.withheld):
+        raise SettingError(
+            f"{snapshot.folder} is pseudonymised, and has no {keyword}. Choose the rows in the cache that it was "
+            f"copied from, which has the same numbers, or copy that again with --keep {column or keyword}."
+        )
+    if column is None:
+        raise SettingError(
+            f"The index of {snapshot.folder} has no {keyword}. Add it by running its ingest again with --tag {keyword}."
+        )
+    return column
+
+
+def unread(snapshot: Snapshot, column: str) -> Booleans:
+    """For each row, whether its file was last read before the index had a column, so that a null says nothing."""
+    tags = snapshot.manifest.tags
+    if column in tags:
+        earlier = np.array([tags_hash(tags[:length]) for length in range(tags.index(column) + 1)], np.uint64)
+        is_unread = np.isin(integers(snapshot.file_columns("settings")[0]), earlier)
+    else:
+        since = ADDED_BY_RULES.get(column)
+        is_unread = integers(snapshot.file_columns("rules")[0], missing=1) < since if since else np.zeros(0, bool)
+    found = np.zeros(snapshot.manifest.rows, bool)
+    if is_unread.any():
+        found[integers(pc.list_flatten(snapshot.file_columns("rows")[0].filter(is_unread)))] = True
+    return found
+
+
+def _holds(condition: Condition, values: pa.ChunkedArray) -> Booleans:
+    """Whether a condition holds for each value of a column. It is asked once for each distinct value that may match."""
+    is_negative = condition.operator == "!="
+    distinct = pc.unique(_candidates(condition, values) if condition.is_textual else values)
+    matches = [condition.holds(_as_text(value, condition.vr)) != is_negative for value in distinct.to_pylist()]
+    return booleans(pc.is_in(values, distinct.filter(np.array(matches, bool)))) != is_negative
+
+
+def _candidates(condition: Condition, values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The texts that may match, which among a million IDs are few: they hold the longest plain part of a pattern."""
+    parts = (max(re.split(r"[*?]", pattern.upper()), key=len) for pattern in condition.patterns)
+    may_match = pc.match_substring_regex(pc.ascii_upper(values), "|".join(map(re.escape, parts)))
+    return values.filter(pc.or_(may_match, pc.invert(pc.string_is_ascii(values))), null_selection_behavior="emit_null")
+
+
+def _as_text(value: object, vr: str) -> str | None:
+    """A value of the index as its header had it."""
+    if isinstance(value, date):
+        return value.isoformat().replace("-", "")
+    if isinstance(value, float) and vr == "AS":
+        return age_as_text(value)
+    return None if value is None else str(value)

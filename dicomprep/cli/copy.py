@@ -1,0 +1,39 @@
+import warnings
+from typing import Annotated
+
+from typer import Option
+
+from dicomprep.cli import common
+
+EXAMPLES = """\
+  dicomprep copy cache -o adults --where "PatientAge>=18"
+  dicomprep copy cache -o shared --key secret.key --keep model --allow secondary-capture"""
+
+
+def command(
+    cache: common.CachePath,
+    output: Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new or empty folder.")],
+    where: common.Where = None,
+    rows: common.Rows = None,
+    key: Annotated[
+        str | None, Option(metavar="FILE", help="Pseudonymise with this key, which is made if missing.")
+    ] = None,
+    keep: Annotated[list[str] | None, Option(metavar="LIST", help="With --key: columns to pass as they are.")] = None,
+    allow: Annotated[
+        list[str] | None,
+        Option(
+            metavar="LIST",
+            help="With --key: also copy rows that may show text: burned-in, screen-save, ultrasound, "
+            "secondary-capture, unknown.",
+        ),
+    ] = None,
+    as_json: common.Json = False,
+) -> None:
+    """Write a new cache of some rows. With a key, it names nobody."""
+    from dicomprep.privacy.copy import copy_cache
+
+    opened = common.open_cache(cache, where, rows)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Left out")  # the result says it
+        copy = copy_cache(opened, output, key=key, keep=keep or (), allow=allow or ())
+    common.show(copy, as_json)

@@ -1,0 +1,1 @@
+"""Erasing patients from a cache, and copies of it that name nobody."""

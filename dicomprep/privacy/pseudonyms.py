@@ -1,0 +1,157 @@
+"""The tables of a pseudonymised copy, after DICOM PS3.15 Annex E, and `dp.reveal`, which maps its pseudonyms back.
+
+A column is dropped unless it is listed here, so one that a later release adds stays out until it is listed.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dicomprep.cache import tables
+from dicomprep.cache.conditions import INDEXED, Texts, split_commas
+from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.disk import PathLike
+from dicomprep.errors import SettingError, suggest
+from dicomprep.privacy import terms
+from dicomprep.privacy.keys import Key
+from dicomprep.space import geometry
+from dicomprep.text import printable
+
+#: Numbers that describe the image, and words of dicomprep's own.
+_AS_THEY_ARE = (
+    *("row", "source", "frame", "instance_number", "source_height", "source_width", "spacing_y", "spacing_x"),
+    *("slice_thickness", "position", "orientation", "echo", "echo_time", "time_point", "acquisition", "diffusion"),
+    *("trigger_time", "reference_time", "window_rule", "window_low", "window_high", "inverted", *geometry.COLUMNS),
+    *("mean", "std", "flags", "shard", "slot", "checksum", "revision", "first_checksum"),
+)
+_NAMES = ("patient_id", "issuer")
+_UIDS = ("study_uid", "series_uid", "sop_uid", "frame_of_reference_uid")
+_OLDEST = 90.0  # years; all who are older are given this age
+
+
+def columns_to_keep(names: Texts, schema: pa.Schema) -> set[str]:
+    """The columns that a user has named, by their own names or by their DICOM keywords."""
+    kept = set()
+    for name in split_commas(names):
+        spellings = {name.lower(), *(column for word, (column, _) in INDEXED.items() if word.lower() == name.lower())}
+        if not (found := {column for column in schema.names if column.lower() in spellings}):
+            raise SettingError(printable(f"The index has no column {name!r} to keep. {suggest(name, schema.names)}"))
+        kept |= found
+    return kept
+
+
+def pseudonymise(
+    index: pa.Table, files: pa.Table, key: Key, keep: Collection[str]
+) -> tuple[pa.Table, pa.Table, list[str]]:
+    """The index and the file table of a pseudonymised copy, and the columns that were dropped.
+
+    `files` are those that gave the rows of `index`.
+    """
+    tags = [name for name in index.schema.names if name not in tables.INDEX.names]
+    kept_tags = [tag for tag in tags if tag in keep]
+    paths = files["path"] if "path" in keep else _numbered(files)
+    makers: dict[str, Callable[[], pa.Array | pa.ChunkedArray]] = {
+        "path": partial(_for_each_row, paths, files, index),
+        "age": lambda: pc.min_element_wise(index["age"], _OLDEST, skip_nulls=False),
+        "study_date": partial(_shifted_dates, index, key),
+        "acquired": lambda: pc.add(index["acquired"], _by_patient(index, "acquired", key.seconds)),
+        **{name: partial(_mapped, index[name], key.name) for name in _NAMES},
+        **{name: partial(_mapped, index[name], key.uid) for name in _UIDS},
+        **{name: partial(_mapped, index[name], partial(_term, key, name)) for name in terms.CODED},
+        **{name: partial(index.column, name) for name in (*_AS_THEY_ARE, *keep)},
+    }
+    schema = tables.index_schema(kept_tags)
+    columns = [makers[f.name]() if f.name in makers else pa.nulls(len(index), f.type) for f in schema]
+    # A file that lacked any tag counts as lacking all that are kept.
+    has_tags = pc.equal(files["settings"], pa.scalar(tables.tags_hash(tags), pa.uint64()))
+    hashes = [pa.scalar(tables.tags_hash(own), pa.uint64()) for own in (kept_tags, ())]
+    own = files.select(["source", "rows", "rules"]).append_column("path", paths)
+    own = own.append_column("settings", pc.if_else(has_tags, *hashes))
+    dropped = [name for name in index.schema.names if name not in makers]
+    return pa.table(columns, schema=schema), tables.join([own], tables.FILES), dropped
+
+
+def _mapped(column: pa.ChunkedArray, function: Callable[[Any], Any], kind: pa.DataType | None = None) -> pa.Array:
+    """A column after a function, which is called once for each distinct value. Nulls stay."""
+    encoded = column.combine_chunks().dictionary_encode()
+    return pa.array(map(function, encoded.dictionary.to_pylist()), kind or column.type).take(encoded.indices)
+
+
+def _term(key: Key, column: str, value: str) -> str:
+    """A coded value, with a pseudonym in place of what is no known term. So equal values stay equal."""
+    parts = value.split("\\") if column == "frame_type" else [value]
+    return "\\".join(part if terms.is_allowed(column, part) else key.name(part) for part in parts)
+
+
+def _by_patient(index: pa.Table, column: str, shift: Callable[[str], int]) -> pa.Array:
+    """For each row that has a value in a column, its patient's shift."""
+    patients = pc.if_else(index[column].is_valid(), index["patient_id"].fill_null(""), pa.scalar(None, pa.string()))
+    return _mapped(patients, shift, pa.int32())
+
+
+def _shifted_dates(index: pa.Table, key: Key) -> pa.ChunkedArray:
+    days = pc.subtract(index["study_date"].cast(pa.int32()), _by_patient(index, "study_date", key.days))
+    return days.cast(pa.date32())
+
+
+def _numbered(files: pa.Table) -> pa.ChunkedArray:
+    """A name for each file, after its first row. Stacks need to know which frames share a file."""
+    return pc.binary_join_element_wise("file", pc.list_element(files["rows"], 0).cast(pa.string()), "-")
+
+
+def _for_each_row(paths: pa.ChunkedArray, files: pa.Table, index: pa.Table) -> pa.ChunkedArray:
+    places = np.zeros(len(index), np.int64)
+    places[tables.integers(pc.list_flatten(files["rows"]))] = tables.integers(pc.list_parent_indices(files["rows"]))
+    return paths.take(pa.array(places, mask=tables.booleans(index["source"].is_null())))
+
+
+def reveal(cache: Cache | PathLike, key: PathLike, pseudonyms: str | Iterable[str] | None = None) -> pa.Table:
+    """Map the pseudonyms of a copy back to the IDs and UIDs of the cache that it was copied from.
+
+    Args:
+        cache: The cache that has the true IDs, or its folder.
+        key: The key file of the copy.
+        pseudonyms: Those to look up; by default the table has all.
+
+    Returns:
+        A table with the `column`, the `pseudonym` and the `original`; and for patients, by how many `days` their dates
+        went back.
+
+    Examples:
+        >>> _ = dp.copy_cache(cache, "copy/", key="secret.key")
+        >>> pseudonym = dp.Cache("copy/").index["patient_id"][2].as_py()
+        >>> dp.reveal(cache, "secret.key", pseudonym)["original"].to_pylist()
+        ['003']
+    """
+    cache = as_cache(cache)
+    if cache.commit.manifest.withheld is not None:
+        raise SettingError(f"{cache.path} is pseudonymised itself. Name the cache that it was copied from.")
+    secret = Key.read(key)
+    parts = []
+    for column in (*_NAMES, *_UIDS):
+        originals = pa.chunked_array([cache.records(column)[0].unique().drop_null()])
+        days = _mapped(originals, secret.days, pa.int32()) if column == "patient_id" else None
+        part = {
+            "column": pa.repeat(column, len(originals)),
+            "pseudonym": _mapped(originals, secret.name if column in _NAMES else secret.uid),
+            "original": originals,
+            "days": pa.nulls(len(originals), pa.int32()) if days is None else days,
+        }
+        parts.append(pa.table(part))
+    table = pa.concat_tables(parts)
+    if pseudonyms is None:
+        return table
+    wanted = pa.array(split_commas(pseudonyms), pa.string())
+    places = pc.index_in(wanted, table["pseudonym"])
+    if places.null_count:
+        raise SettingError(
+            printable(
+                f"Nothing in {cache.path} has the pseudonym {wanted.filter(places.is_null())[0]} under this key. "
+            )
+            + "Name the key of that copy, and the cache that it was made from."
+        )
+    return table.take(places)
