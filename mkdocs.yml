@@ -43,6 +43,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - labels.md
+      - privacy.md
       - training.md
       - trainers.md
       - volumes.md

@@ -15,6 +15,7 @@ SUITES = (
     "volumes",
     "masks",
     "scale",
+    "privacy",
     "memory",
     "learning",
     "gpu",

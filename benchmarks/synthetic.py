@@ -7,6 +7,7 @@ import numpy as np
 
 import dicomprep as dp
 from dicomprep.cache.shards import checksum
+from dicomprep.cache.tables import RULES, tags_hash
 from dicomprep.cache.writer import writing
 from dicomprep.space.geometry import fit_box
 
@@ -23,13 +24,14 @@ def write_cache(
     height, width = recipe.shape
     shared = fit_box((0, 0, width, height), 1, recipe.shape, "pad").columns()
     shared |= {"source_height": height, "source_width": width, "modality": "CT", "window_rule": "window"}
+    file = {"source": 0, "rules": RULES, "settings": tags_hash(())}
     with writing(Path(folder), recipe) as writer:
         writer.manifest.sources.append(str(Path(folder).parent / "sources"))
         for plane in planes:
             row = writer.new_row()
             shard, slot = writer.append_plane(data := plane.tobytes())
             series = f"1.2.840.99.{row // 100}"
-            writer.put_row(
+            record = (
                 shared
                 | {"row": row, "shard": shard, "slot": slot, "checksum": checksum(data), "revision": 0}
                 | {"source": 0, "path": f"{series}/{row}.dcm", "frame": 0, "instance_number": row % 100}
@@ -37,5 +39,7 @@ def write_cache(
                 | {"mean": rng.uniform(0.4, 0.6), "std": 0.3, "flags": ["lossy"] * (row % 7 == 0)}
                 | columns(row)
             )
+            writer.put_row(record)
+            writer.files.add(file | {"path": record["path"], "rows": [row], "digest": record["checksum"]})
         writer.finish()
     return dp.Cache(folder)

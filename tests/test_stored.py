@@ -15,14 +15,14 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 import dicomprep as dp
 from dicomprep.replay.env import FindTargetEnv
 from dicomprep.replay.sb3 import PrioritizedDQN, load_agent
-from tests.builders import cached, column, ct_slice, reasons
+from tests.builders import cached, column, ct_slice, dicom, reasons
 from tests.common import write
 
 V1 = Path(__file__).parent / "stored/v1"
 UNITS = np.arange(64).reshape(8, 8) + np.array([-100, 0, 100])[:, None, None]
 #: Its cache has three slices, 2 mm apart, of 100 * slice + 8 * y + x Hounsfield units in pixels of 1 mm.
 V2 = V1.with_name("v2")
-#: The formats of 0.2.0, on that same cache.
+#: The formats of 0.2.0, mostly on that same cache.
 V3 = V1.with_name("v3")
 
 
@@ -237,3 +237,26 @@ def test_masks_of_version_2(tmp_path):
     assert np.argwhere(masks.take(masks.rows)).tolist() == [[1, 0, y, x] for y in (2, 3) for x in (3, 4, 5)]
     dp.Masks.load(V2 / "masks.npz").save(tmp_path / "again.npz")
     assert dp.Masks.load(tmp_path / "again.npz", V2 / "cache").names == ["liver", "spleen"]
+
+
+def test_a_cache_with_an_erasure_its_pseudonymised_copy_and_their_annotations(tmp_path):
+    """Row n is of patient MRN{n}, who is 65 + 10 n years old. MRN1 was erased, and the copy has rows 0 and 3."""
+    cache = dp.Cache(shutil.copytree(V3 / "erased", tmp_path / "cache"))
+    copy = dp.Cache(V3 / "pseudonymised")
+    planes = np.arange(64).reshape(8, 8) * np.arange(1, 5)[:, None, None]
+    assert np.array_equal(cache[cache.rows], planes[[0, 2, 3]]) and np.array_equal(copy[copy.rows], planes[[0, 3]])
+    assert (cache.select("PatientAge>80").tolist(), column(copy, "age")) == ([2, 3], [65, None, None, 90])
+    write(tmp_path / "in/new.dcm", ct_slice(np.ones((8, 8), np.uint16), 0, PatientID="MRN1"))
+    write(tmp_path / "in/old.dcm", dicom(planes[1].astype(np.uint8), WindowCenter=128, WindowWidth=256))
+    assert dp.ingest(tmp_path / "in", cache.path, cache.recipe, progress=False).skipped == {"erased": 2}
+
+    key = write(tmp_path / "secret.key", b"dicomprep-key-1:" + b"ab" * 32)
+    key.chmod(0o600)
+    dp.copy_cache(cache, tmp_path / "again", [0, 3], key=key)
+    assert dp.Cache(tmp_path / "again").index == copy.index
+
+    assert dp.Labels.load(V3 / "labels.npz", cache).values.tolist() == [0, 1, 0]
+    assert dp.Boxes.load(V3 / "boxes.npz", copy).take([3])[0].tolist() == [[3, 1, 8, 4]]
+    file = shutil.copy(V3 / "split.csv", tmp_path)
+    assert [rows.tolist() for rows in dp.split(cache, file=file)] == [[0, 2], [3]]
+    assert Path(file).read_bytes() == (V3 / "split.csv").read_bytes()

@@ -7,6 +7,7 @@ import fnmatch
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from dicomprep.errors import SettingError
@@ -104,6 +105,7 @@ class Condition(NamedTuple):
                 return COMPARISONS.get(self.operator, operator.eq)(mine, theirs)
         return self.operator not in COMPARISONS and fnmatch.fnmatchcase(value, pattern.replace("[", "[[]"))
 
+    @lru_cache(maxsize=256)  # noqa: B019
     def _bounds(self, pattern: str) -> list[tuple[Callable[[float, float], bool], str]]:
         """The comparisons that an age, a date or a time stands for, or a range of them (PS3.4 C.2.2.2.5)."""
         one = _ORDERED[self.vr][0]

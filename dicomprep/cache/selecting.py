@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dicomprep.cache.conditions import INDEXED, Condition, age_as_text
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.tables import ADDED_BY_RULES, booleans, integers, tags_hash
+from dicomprep.cache.tables import ADDED_BY_RULES, as_mask, booleans, integers, tags_hash
 from dicomprep.errors import SettingError
 from dicomprep.text import count
 
@@ -77,7 +77,7 @@ def _holds(condition: Condition, values: pa.ChunkedArray) -> Booleans:
     is_negative = condition.operator == "!="
     distinct = pc.unique(_candidates(condition, values) if condition.is_textual else values)
     matches = [condition.holds(_as_text(value, condition.vr)) != is_negative for value in distinct.to_pylist()]
-    return booleans(pc.is_in(values, distinct.filter(np.array(matches, bool)))) != is_negative
+    return booleans(pc.is_in(values, distinct.filter(as_mask(np.array(matches, bool))))) != is_negative
 
 
 def _candidates(condition: Condition, values: pa.ChunkedArray) -> pa.ChunkedArray:

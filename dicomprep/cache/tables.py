@@ -268,6 +268,11 @@ def booleans(column: pa.ChunkedArray) -> np.ndarray:
     return integers(column.cast(pa.uint8()), missing=0).astype(bool)
 
 
+def as_mask(chosen: np.ndarray) -> pa.BooleanArray:
+    """The other way round, and likewise without pandas."""
+    return pa.Array.from_buffers(pa.bool_(), len(chosen), [None, pa.py_buffer(np.packbits(chosen, bitorder="little"))])
+
+
 def warm_up() -> None:
     """pyarrow's first conversion of Python values imports pandas, if that is installed. Get it over with."""
     pa.array([])
