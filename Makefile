@@ -2,6 +2,8 @@ PYTHON ?= python3
 # Where to get torch from, such as the index of its CPU build.
 TORCH_INDEX ?=
 BIN := .venv/bin
+# Two test processes share the cores, so threads must not spin. And glibc keeps memory, which spares page faults.
+TEST_ENV := OMP_WAIT_POLICY=passive MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=536870912
 
 .PHONY: demo test lint docs bench
 
@@ -10,7 +12,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q dicomprep  # or, where Python keeps no bytecode, each subprocess compiles it
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	$(TEST_ENV) $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

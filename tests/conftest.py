@@ -1,10 +1,16 @@
 """Fixtures import the DICOM libraries only when they are used, since the tests in gpu/ must do without them."""
 
+import gc
+
 import pytest
 import torch
 
 import dicomprep as dp
 from tests.common import noise, write
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that was imported
 
 
 def pytest_runtest_setup(item):

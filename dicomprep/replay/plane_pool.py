@@ -97,8 +97,6 @@ class PlanePool:
 
     def read(self, queue: Callable[[], Tensor]) -> Tensor:
         """Call `queue`, which queues work that reads the pool, in its turn among the writes."""
-        if self._in_ram:
-            return queue()
         self._writes.wait()
         try:
             return queue()

@@ -99,8 +99,8 @@ def test_filters_choose_alike_from_files_and_from_a_cache(mixed):
             (name, source in mixed.sources) for name in ("CR-PA", "US-")
         ]
         assert notes == ["Left out 3 images: by the filters (3)."]
-    with pytest.raises(dp.DicomprepError, match="--tag PatientSex"):
-        predictions.predict(classifier(RECIPE), [str(mixed.path)], 32, print, where="PatientSex=F")
+    with pytest.raises(dp.DicomprepError, match="--tag StationName"):
+        predictions.predict(classifier(RECIPE), [str(mixed.path)], 32, print, where="StationName=A")
 
 
 def test_the_commands_scores_name_the_row_and_the_model(mixed, weights, tmp_path):

@@ -162,8 +162,7 @@ def test_overwrite_removes_only_the_caches_own_files(tmp_path):
     mine = [write(tmp_path / "out" / name, b"mine") for name in ("features.npy", "index.parquet", "notes/a")]
     assert cached(tmp_path / "in", tmp_path / "out", dp.Recipe(32), overwrite=True)[:].shape == (2, 32, 32)
     assert all(path.read_bytes() == b"mine" for path in mine)
-    with pytest.raises(dp.DicomprepError, match="overwritten"):
-        old[0]
+    assert old[0].shape == (16, 16)  # an open cache goes on showing what it showed
 
 
 def test_a_dry_run_counts_and_writes_nothing(tmp_path):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from dicomprep.pipeline.selection import Selection
 from tests.builders import cached, column, ct_slice, dicom, reasons, tree, write_images
 from tests.common import noise, write
 
@@ -175,12 +174,11 @@ def test_the_same_pixels_under_a_corrected_id_keep_their_row(source):
 
 def test_a_new_tag_is_read_from_all_sources_and_unknown_where_a_file_is_gone(tmp_path):
     for name, first in (("a", 0), ("b", 2)):
-        cached(write_images(tmp_path / name, 2, first, PatientSex="F"), tmp_path / "out")
+        cached(write_images(tmp_path / name, 2, first, StationName="North"), tmp_path / "out")
     (tmp_path / "a/0001.dcm").unlink()
     with pytest.warns(UserWarning, match="unknown for 1 cached file .* 0001.dcm"):
-        cache = cached(tmp_path / "b", tmp_path / "out", tags="PatientSex")
-    assert column(cache, "PatientSex") == ["F", None, "F", "F"]
-    men = Selection.parse(where="PatientSex!=F")
-    assert men.holds_for(cache, np.array([0, 2])).tolist() == [False, False]
-    with pytest.raises(dp.DicomprepError, match="PatientSex of row 1 .* is unknown"):
-        men.holds_for(cache, cache.rows)
+        cache = cached(tmp_path / "b", tmp_path / "out", tags="StationName")
+    assert column(cache, "StationName") == ["North", None, "North", "North"]
+    assert cache.select("StationName=North", rows=[0, 2]).tolist() == [0, 2]
+    with pytest.raises(dp.DicomprepError, match="StationName of 1 row .* row 1, is unknown"):
+        cache.select("StationName!=North")
