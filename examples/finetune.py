@@ -22,18 +22,19 @@ def main() -> None:
     parser.add_argument("target", nargs="?", default="finding", help="the table's column of classes")
     parser.add_argument("--weights", default="timm/resnet18.a1_in1k")
     parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--size", type=int, default=224, help="of the network's input")
     parser.add_argument("--cache", default="cache/finetune")
     parser.add_argument("--output", default="model.safetensors")
     args = parser.parse_args()
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
-    dp.ingest(args.source, args.cache, dp.Recipe(size=256))
+    dp.ingest(args.source, args.cache, dp.Recipe(size=args.size * 8 // 7))
     cache = dp.Cache(args.cache)
     labels = dp.join_labels(cache, args.labels, args.target, kind="classes")
     train, test = dp.split(cache, (0.75, 0.25), labels=labels)
 
-    transform = dp.BatchTransform(crop=224, augment=dp.Augment(random_crop=True, rotate=5, contrast=0.2))
+    transform = dp.BatchTransform(crop=args.size, augment=dp.Augment(random_crop=True, rotate=5, contrast=0.2))
     loader = dp.Loader(cache, 32, shuffle=True, transform=transform, device=device, labels=labels, rows=train)
     model = dp.load_resnet(args.weights, outputs=len(labels.names)).to(device).train()
     optimiser = torch.optim.AdamW(model.parameters(), lr=5e-4)

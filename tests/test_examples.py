@@ -13,7 +13,7 @@ from PIL import Image
 import dicomprep as dp
 from examples.phantoms import write_samples
 from tests.builders import SAMPLES, tree
-from tests.common import ROOT, python
+from tests.common import ROOT, in_this_process, python
 
 
 def test_the_samples_are_what_their_script_makes(tmp_path):
@@ -25,9 +25,8 @@ def test_the_samples_are_what_their_script_makes(tmp_path):
     assert sum(map(len, tree(SAMPLES).values())) < 3e6
 
 
-def example(name, *arguments, env=None, **options):
-    """Run an example on one thread, since another test has the other core."""
-    return python(ROOT / f"examples/{name}.py", *arguments, env={"OMP_NUM_THREADS": "1"} | (env or {}), **options)
+def example(name, *arguments, **options):
+    return (python if "env" in options else in_this_process)(ROOT / f"examples/{name}.py", *arguments, **options)
 
 
 def share(pattern, result):
@@ -37,8 +36,8 @@ def share(pattern, result):
 
 
 def test_finetune(weights, tmp_path):
-    result = example("finetune", "--weights", weights, "--epochs", 8, cwd=tmp_path)
-    assert share(r"Epoch 8: loss (\S+)", result) < share(r"Epoch 1: loss (\S+)", result) / 2
+    result = example("finetune", "--weights", weights, "--size", 64, cwd=tmp_path)
+    assert share(r"Epoch 12: loss (\S+)", result) < share(r"Epoch 1: loss (\S+)", result) / 2
     assert dp.Classifier.load(tmp_path / "model.safetensors").names == ["mass", "normal"]
 
 
