@@ -16,6 +16,7 @@ SUITES = (
     "masks",
     "scale",
     "privacy",
+    "audit",
     "memory",
     "learning",
     "gpu",

@@ -41,6 +41,8 @@ from .privacy.erase import Erasure as Erasure
 from .privacy.erase import erase as erase
 from .privacy.erase import readmit as readmit
 from .privacy.pseudonyms import reveal as reveal
+from .quality.findings import audit as audit
+from .quality.subgroups import subgroups as subgroups
 from .recipe import Recipe as Recipe
 from .replay.batch import ReplayBatch as ReplayBatch
 from .replay.buffer import ReplayBuffer as ReplayBuffer

@@ -1,39 +1,48 @@
-"""Using a page in Chromium, as a person would."""
+"""Using a page in Chromium, with a real mouse and keyboard."""
 
-import html
-import json
-import os
-import re
 import shutil
-import subprocess
+from contextlib import contextmanager
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-FLAGS = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-FLAGS += " disable-sync allow-file-access-from-files dump-dom virtual-time-budget=600000"
-#: Loads the page in a frame, waits for its viewers, and writes down what the steps return.
-DRIVER = """<iframe src="PAGE" width="1300" height="3000"></iframe><pre id="seen"></pre><script>
-onload = async () => {
-  const page = frames[0].document, all = (selector) => [...page.querySelectorAll(selector)];
-  const one = (selector) => page.querySelector(selector);
-  const visible = (selector) => all(selector).filter((element) => element.offsetParent);
-  const set = (selector, value, event) => Object.assign(one(selector), { value }).dispatchEvent(new Event(event));
-  const pixel = (panel, x, y) => one(`.${panel} canvas`).getContext("2d").getImageData(x, y, 1, 1).data;
-  while (one(".stack:not(.ready)")) await fetch(location.href).catch(() => null);
-  const seen = {};
-  try { STEPS } catch (error) { seen.error = error.stack; }
-  document.getElementById("seen").textContent = JSON.stringify(seen);
-};</script>"""
+DESKTOP, PHONE = 1300, 390
 
 
-def use(page, steps):
-    """Run JavaScript `steps` beside the page, and return the object `seen` that they fill."""
+@contextmanager
+def browsing(path, width=DESKTOP):
+    """A page, offline. It must raise no error, break no rule of its own policy, and open no alert."""
     if not CHROMIUM:
         pytest.skip("Chromium is not installed")
-    driver = page.with_name("driver.html")
-    driver.write_text(DRIVER.replace("PAGE", page.name).replace("STEPS", steps))
-    flags = [*FLAGS.split(), *["no-sandbox"] * (os.geteuid() == 0), f"user-data-dir={page.parent / 'profile'}"]
-    command = [CHROMIUM, *(f"--{flag}" for flag in flags), driver.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    return json.loads(html.unescape(re.search('id="seen">(.*?)<', dom)[1]))
+    problems = []
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM) as browser:
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+        page.set_default_timeout(20_000)
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("dialog", lambda dialog: problems.append(dialog.message))
+        page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+        page.goto(path.as_uri())
+        yield page
+    assert problems == []
+
+
+def pixel(page, canvas, x, y):
+    return page.locator(canvas).first.evaluate(f"own => [...own.getContext('2d').getImageData({x}, {y}, 1, 1).data]")[
+        :3
+    ]
+
+
+def overflows(page):
+    """Whether the page or an open dialog scrolls sideways."""
+    boxes = "[document.documentElement, ...document.querySelectorAll('dialog[open]')]"
+    return page.evaluate(f"{boxes}.some(box => box.scrollWidth > box.clientWidth)")
+
+
+def tab_to(page, selector, key="Tab"):
+    """Press Tab until an element has the focus."""
+    for _ in range(300):
+        page.keyboard.press(key)
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+    pytest.fail(f"Tab never reaches {selector}")

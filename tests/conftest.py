@@ -59,6 +59,16 @@ def study(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def faulty(tmp_path_factory):
+    """Chest phantoms with the faults of `tests.quality.faulty.FAULTS`."""
+    from tests.builders import cached
+    from tests.quality.faulty import write_faulty
+
+    folder = tmp_path_factory.mktemp("faulty")
+    return cached(write_faulty(folder / "in"), folder / "cache", dp.Recipe(96))
+
+
+@pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """The whole corpus under the recipe of its expected planes."""
     from tests.builders import CORPUS, cached

@@ -16,6 +16,7 @@ LAYERS = [
     {"sources"},
     {"pipeline", "privacy"},
     {"labels"},
+    {"quality"},
     {"engine"},
     {"batches"},
     {"models"},

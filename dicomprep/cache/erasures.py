@@ -46,7 +46,16 @@ class Erasures(NamedTuple):
 
     def has_image(self, record: Record) -> bool:
         """Whether an index record is of an erased image."""
-        return not self.tokens.isdisjoint([*self.of_image(record), self._of_file(record)])
+        study = [] if record.get("patient_id") else [self.of_study(record.get("study_uid"))]
+        return not self.tokens.isdisjoint([*self.of_image(record), self._of_file(record), *study])
+
+    def of_study(self, uid: str | None) -> int:
+        """The token that keeps those images of an erased patient's study out which have no Patient ID."""
+        return self._token("study", uid)
+
+    def of_acquaintance(self, patient_id: str) -> int:
+        """The token of a patient of whom single images were erased. By it, `erase` still knows them."""
+        return self._token("known", patient_id)
 
     def of_patient(self, patient: Patient) -> list[int]:
         """The tokens to store for a patient. The first stands for the patient in the table of erasures."""
@@ -73,11 +82,6 @@ class Erasures(NamedTuple):
 def patient_hash(patient_id: str) -> int:
     """What the record of a file without rows keeps of its Patient ID, so that `erase` can find it."""
     return xxhash.xxh3_64_intdigest(ascii(patient_id).encode())
-
-
-def named_path(root: str, path: str) -> str:
-    """The part of a file's place that may name its patient: its path, and the last name of its source."""
-    return f"{root.rstrip('/').rpartition('/')[2]}/{path}"
 
 
 def names_in(path: str) -> set[str]:

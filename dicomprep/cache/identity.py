@@ -100,3 +100,8 @@ def patients(cache: Cache) -> list[str | None]:
         patient_id if not patient_id or issuers[patient_id] < 2 else issuer and f"{patient_id}^^^{issuer}"
         for patient_id, issuer in pairs
     ]
+
+
+def identity_text(identity: int) -> str:
+    """An identity as tables hold it. The word keeps a spreadsheet from taking it for a number."""
+    return f"image-{identity:016x}"

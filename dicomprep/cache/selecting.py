@@ -31,7 +31,9 @@ def passing(snapshot: Snapshot, conditions: Iterable[Condition], rows: Rows) -> 
     for keyword, column, unknown in unknowns:
         if (lacking := rows[unknown & passes]).size:
             mend = "an earlier release read them. Run its ingest again with --renew"
-            if column == keyword:
+            if snapshot.manifest.withheld is not None:
+                mend = "the original cache lacked it. Ingest into that with --renew and copy it again"
+            elif column == keyword:
                 mend = "their files were gone when that tag was added. Restore the files and ingest again"
             raise SettingError(
                 f"The {keyword} of {count(len(lacking), 'row')} of {snapshot.folder}, such as row {lacking[0]}, is "

@@ -6,10 +6,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import ERASED, LEFT_OUT
-from dicomprep.cache.tables import has_flag
+from dicomprep.cache.stacks import Stack
+from dicomprep.cache.tables import booleans, has_flag
 from dicomprep.glossary import FLAGS, REASONS
 from dicomprep.recipe import Recipe
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
@@ -44,7 +46,7 @@ class Summary:
         ids = ("study_uid", "series_uid")
         who = ("row", "sex", "age", "study_date", "manufacturer")
         index = cache.records(*ids, *who, "modality", "window_rule", "flags", "source_height", "source_width")
-        in_broken_stacks = sum(len(stack) for stack in cache.stacks() if stack.holes)
+        in_broken_stacks = sum(len(stack) for stack in _placed_stacks(cache) if stack.holes)
         people = patients(cache)
         ages = pc.quantile(index["age"], [0, 0.5, 1]).drop_null().to_pylist()
         flags = cache.columns("flags")[0]
@@ -102,6 +104,14 @@ class Summary:
             *tally_lines("Flagged images", self.flags, FLAGS),
         ]
         return "\n".join(map(printable, lines))
+
+
+def _placed_stacks(cache: Cache) -> list[Stack]:
+    """The stacks that have positions, which alone can have holes. Grouping a million radiographs would take long."""
+    is_placed = booleans(cache.columns("position")[0].is_valid())
+    rows = cache.rows[is_placed[cache.rows]]
+    batches = cache.columns(*COLUMNS).take(rows).to_batches(4096) if rows.size else []
+    return group_rows(record for batch in batches for record in batch.to_pylist()).stacks
 
 
 def source_sizes(index: pa.Table) -> dict[str, int]:

@@ -121,7 +121,7 @@ ERASURES = pa.schema({"token": pa.uint64(), "patient": pa.uint64(), "identity": 
 RULES = 4
 #: The columns that are null for files which were read under earlier rules than these.
 ADDED_BY_RULES = dict.fromkeys(
-    ("issuer", "age", "sex", "study_date", "manufacturer", "model", "series_description", "sop_class"), 4
+    ("issuer", "age", "sex", "study_date", "manufacturer", "model", "series_description", "sop_class", "patient"), 4
 )
 NO_SHARD = -1  # the `shard` of a row without pixels
 _GROUP = 16384  # records in a row group

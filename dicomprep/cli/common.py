@@ -32,6 +32,15 @@ Where = Annotated[
 Rows = Annotated[
     Path | None, Option(metavar="FILE", help="Only these rows: a number on each line, or a table with a column row.")
 ]
+LabelTable = Annotated[Path | None, Option("--labels", metavar="FILE", help="A table of labels, or saved ones.")]
+Target = Annotated[list[str] | None, Option("--target", metavar="COLUMN", help="Its column of labels. Repeatable.")]
+On = Annotated[str | None, Option("--on", metavar="NAME", help="For tables: path, stem, folder or an index column.")]
+KeyColumn = Annotated[str | None, Option("--key", metavar="COLUMN", help="The tables' column that holds those values.")]
+ScoreTable = Annotated[
+    Path | None, Option("--scores", metavar="FILE", help="What predict wrote. With --labels, its errors are shown.")
+]
+SplitFile = Annotated[Path | None, Option("--split", metavar="FILE", help="A stored split: mark the pairs across it.")]
+Window = Annotated[str | None, Option(metavar="NAME|C,W", help="For a cache of Hounsfield units or SUV.")]
 Key = Annotated[Path | None, Option(metavar="FILE", help="The key of a pseudonymised copy.")]
 Patients = Annotated[list[str] | None, Option("--patient", metavar="ID", help="A Patient ID. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -77,7 +86,7 @@ def chosen_rows(snapshot: "Snapshot", where: list[str] | None, listed: Path | No
     from dicomprep.cache.selecting import passing
     from dicomprep.labels.row_lists import read_rows
 
-    rows = snapshot.live_rows if listed is None else snapshot.check_rows(read_rows(listed))
+    rows = snapshot.live_rows if listed is None else snapshot.check_rows(read_rows(listed, snapshot))
     rows = rows[passing(snapshot, parse_conditions(where or ()), rows)]
     if not rows.size:
         raise DicomprepError(f"No row of {snapshot.folder} passes --where." if where else f"{listed} lists no row.")

@@ -33,7 +33,7 @@ def command(
     chosen = None
     if not patients:
         snapshot = Snapshot(cache.expanduser().absolute())
-        chosen = snapshot.described_rows if rows is None else snapshot.check_range(read_rows(rows))
+        chosen = snapshot.described_rows if rows is None else read_rows(rows, snapshot)
         chosen = chosen[passing(snapshot, parse_conditions(where or ()), chosen)]
     if not yes and not dry_run:
         for line in str(erase(cache, patients, chosen, key=key, dry_run=True)).splitlines():

@@ -11,6 +11,7 @@ EXAMPLES = """\
   dicomprep preview cache -o report.html
   dicomprep preview cache -o sheet.png --window lung --masks structures/
   dicomprep preview cache --labels labels.csv --target finding --boxes labels.csv --box-columns x0,y0,x1,y1
+  dicomprep preview cache --labels labels.csv --target finding --scores scores.csv
   dicomprep preview archive/ --recipe ct-brain --recipe mine.toml -o compare.png"""
 
 
@@ -24,11 +25,11 @@ def command(
     ] = None,
     count: Annotated[
         int | None,
-        Option(metavar="N", help="The most images to show.  [default: 400 on a page, 48 on a sheet, 6 files]"),
+        Option(metavar="N", help="Images to show.  [default: what fits a page, 48 on a sheet, 6 files]"),
     ] = None,
     where: common.Where = None,
     rows: common.Rows = None,
-    window: Annotated[str | None, Option(metavar="NAME|C,W", help="For a cache of Hounsfield units or SUV.")] = None,
+    window: common.Window = None,
     masks: Annotated[
         Path | None, Option(metavar="PATH", help="Draw masks: a file, a folder, a table of run lengths or saved ones.")
     ] = None,
@@ -37,10 +38,12 @@ def command(
     box_columns: Annotated[str | None, Option(metavar="LIST", help="The table's four columns of a box.")] = None,
     box_format: Annotated[str | None, Option(metavar="NAME", help="xywh or xyxy, if their names don't tell.")] = None,
     box_label: Annotated[str | None, Option(metavar="COLUMN", help="The column of each box's class.")] = None,
-    labels: Annotated[Path | None, Option(metavar="FILE", help="Show the labels of this table.")] = None,
-    target: Annotated[list[str] | None, Option(metavar="COLUMN", help="Its column of labels. Repeatable.")] = None,
-    on: Annotated[str | None, Option(metavar="NAME", help="For tables: path, stem, folder or an index column.")] = None,
-    key: Annotated[str | None, Option(metavar="COLUMN", help="The tables' column that holds those values.")] = None,
+    labels: common.LabelTable = None,
+    target: common.Target = None,
+    on: common.On = None,
+    key: common.KeyColumn = None,
+    scores: common.ScoreTable = None,
+    split: common.SplitFile = None,
     encoding: common.Encoding = None,
     formats: common.Formats = None,
     storage: common.Storage = None,
@@ -57,5 +60,16 @@ def command(
     found |= joiner.masks(masks, mask_format)
     found |= joiner.boxes(boxes, box_columns, box_format, box_label)
     options = common.pairs(storage)
-    write_preview(shown, output, recipe or (), count, formats or (), options, labels=found or None, window=window)
+    write_preview(
+        shown,
+        output,
+        recipe or (),
+        count,
+        formats or (),
+        options,
+        labels=found or None,
+        window=window,
+        scores=scores,
+        split=split,
+    )
     print(printable(f"Wrote {output}."))

@@ -10,6 +10,7 @@ import typer
 
 from dicomprep import __version__
 from dicomprep.cli import (
+    audit,
     copy,
     demo,
     embed,
@@ -33,7 +34,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _module in (ingest, info, preview, verify, export, copy, reveal, erase, readmit, embed, predict, recipes, demo):
+for _module in (
+    ingest,
+    info,
+    preview,
+    audit,
+    verify,
+    export,
+    copy,
+    reveal,
+    erase,
+    readmit,
+    embed,
+    predict,
+    recipes,
+    demo,
+):
     app.command(_module.__name__.rpartition(".")[2], epilog=f"\b\nExamples:\n{_module.EXAMPLES}")(_module.command)
 
 

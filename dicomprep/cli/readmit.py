@@ -1,3 +1,7 @@
+from typing import Annotated
+
+from typer import Option
+
 from dicomprep.cli import common
 from dicomprep.text import printable
 
@@ -6,10 +10,17 @@ EXAMPLES = """\
   dicomprep readmit cache --rows wrongly-erased.txt"""
 
 
-def command(cache: common.CachePath, patients: common.Patients = None, rows: common.Rows = None) -> None:
+def command(
+    cache: common.CachePath,
+    patients: common.Patients = None,
+    rows: common.Rows = None,
+    all_rows: Annotated[bool, Option("--all-rows", help="All images that were erased without their patient.")] = False,
+) -> None:
     """Let erased patients or rows in again, with the next ingest."""
+    from dicomprep.cache.snapshot import Snapshot
     from dicomprep.labels.row_lists import read_rows
     from dicomprep.privacy.erase import readmit
 
-    readmit(cache, patients, read_rows(rows) if rows else None)
+    listed = read_rows(rows, Snapshot(cache.expanduser())) if rows else None
+    readmit(cache, patients, "all" if all_rows else listed)
     print(printable(f"Readmitted. The next ingest into {cache} adds the files that it finds of them."))

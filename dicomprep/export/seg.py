@@ -99,6 +99,8 @@ def _frames(image: pydicom.Dataset) -> int:
 
 def _source_images(cache: Cache, records: list[Record], options: dict[str, object]) -> dict[Key, pydicom.Dataset]:
     """The header of each file, in the order of the records."""
+    if cache.commit.manifest.withheld is not None:
+        raise DicomprepError("A SEG needs its source images. Export it with the cache that this copy was made from.")
     wanted = {(record["source"], record["path"]): record for record in records}
     found = {}
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,6 @@
 """Who owns each row of a split, and which owners identical planes tie together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,7 @@ class Owners:
         rows: The rows to split.
         ids: For each row of the cache, its owner's ID or None.
         by: What those IDs are.
+        pairs: Rows that count as one plane, such as near-copies.
 
     Attributes:
         ids: The ID of each owner.
@@ -31,7 +32,7 @@ class Owners:
         shared: For each plane that several owners have, its rows.
     """
 
-    def __init__(self, cache: Cache, rows: Rows, ids: Sequence[object], by: str) -> None:
+    def __init__(self, cache: Cache, rows: Rows, ids: Sequence[object], by: str, pairs: Iterable[Rows] = ()) -> None:
         self.by = by
         live = cache.commit.live_rows
         self.ids = [
@@ -48,6 +49,7 @@ class Owners:
                 self.is_telling[alike] = False
             else:
                 self.shared.append(alike)
+        self.shared += [pair for pair in pairs if (self.of_row[pair] != NOBODY).all()]
 
     def _shared_planes(self, cache: Cache) -> Iterator[Rows]:
         """The rows of each plane that several owners have, or had before a file was revised."""

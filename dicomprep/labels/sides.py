@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError, check_version
 from dicomprep.labels.owners import NOBODY, Owners, Rows
@@ -28,21 +29,24 @@ class StoredSplit:
 
     Attributes:
         sides: The part of each owner, or `OPEN` or `TORN`. The caller fills in those that are open.
+        of_images: For each row, the stored part of its image, or `OPEN`.
         is_torn: For each row, whether it would put one image or one patient on two sides.
     """
 
-    def __init__(self, path: Path, parts: int, cache: Cache, owners: Owners) -> None:
+    def __init__(self, path: Path, parts: int | None, cache: Cache, owners: Owners) -> None:
         self._path = path
         self._parts = parts
         self._owners = owners
         self._stored = _read(path, parts) if path.exists() else {}
         self._owner_keys = [_owner_key(owners.by, name) for name in owners.ids]
         self._telling = np.flatnonzero(owners.is_telling)
-        self._image_keys = [f"image-{identity:016x}" for identity in cache.identities(self._telling).tolist()]
+        self._image_keys = list(map(identity_text, cache.identities(self._telling).tolist()))
         of_images = np.full(len(cache), OPEN)
         of_images[self._telling] = self._look_up(self._image_keys)
         self.sides = self._sides_of_owners(of_images)
         self.is_torn = self._torn_rows(of_images)
+
+        self.of_images = of_images
 
     def _look_up(self, keys: list[str]) -> Rows:
         return np.array([self._stored.get(key, OPEN) for key in keys], np.int64)
@@ -87,7 +91,7 @@ def _owner_key(by: str, name: object) -> str:
     return "owner-" + hashlib.blake2b(f"{by}={name}".encode(), digest_size=8).hexdigest()
 
 
-def _read(path: Path, parts: int) -> dict[str, int]:
+def _read(path: Path, parts: int | None) -> dict[str, int]:
     """The part of each key. Raises unless the file is a whole split into so many parts."""
     table = read_table(path, _COLUMNS)
     if not all(map(table.has, _COLUMNS)) or FORMAT not in table.column("key"):
@@ -102,6 +106,6 @@ def _read(path: Path, parts: int) -> dict[str, int]:
     stored = sides.pop("parts", 0)
     if sides.pop("keys", None) != len(sides) or max(sides.values(), default=0) >= stored:
         raise DicomprepError(f"{path} has lost lines, or was changed. Restore it.")
-    if stored != parts:
+    if parts not in (None, stored):
         raise SettingError(f"{path} has a split into {stored} parts, not {parts}. For another, name a new file.")
     return sides

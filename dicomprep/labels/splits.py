@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +13,7 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole, within
 from dicomprep.labels.owners import Owners, Rows
+from dicomprep.labels.row_lists import Pairs, read_pairs
 from dicomprep.labels.rows import Annotated
 from dicomprep.labels.selection import Annotation, Annotations, select_rows, values_of
 from dicomprep.labels.sides import OPEN, StoredSplit
@@ -28,6 +30,7 @@ def split(
     seed: int = 0,
     groups: ArrayLike | None = None,
     file: PathLike | None = None,
+    together: Pairs | None = None,
 ) -> list[Rows]:
     """Split the rows of a cache into parts, such that no patient is in two, and labels are spread evenly.
 
@@ -43,6 +46,7 @@ def split(
         groups: In place of `by`, a value of your own for each row of the cache, such as its site.
         file: A CSV file that stores the split. Patients who are in it keep their side, and newcomers, who fill up the
             shares, are added to it.
+        together: Rows whose patients must stay on one side: what `dp.audit` found, or its CSV file, or (N, 2) rows.
 
     Returns:
         The rows of each part.
@@ -66,7 +70,7 @@ def split(
     ids = _ids(cache, rows, by) if groups is None else _own_ids(cache, rows, groups)
     if file is not None and groups is None and by == "patient_id":
         ids = [name and str(name).partition("^^^")[0] for name in ids]  # an ID may get a second issuer only later
-    owners = Owners(cache, rows, ids, by if groups is None else "groups")
+    owners = Owners(cache, rows, ids, by if groups is None else "groups", read_pairs(together, cache))
     stored = None if file is None else StoredSplit(safe_output(file, cache), len(shares), cache, owners)
     sides = stored.sides if stored else np.full(len(owners.ids), OPEN)
     if (sides == OPEN).all():
@@ -95,6 +99,7 @@ def kfold(
     seed: int = 0,
     groups: ArrayLike | None = None,
     file: PathLike | None = None,
+    together: Pairs | None = None,
 ) -> list[tuple[Rows, Rows]]:
     """Split the rows of a cache for cross-validation, as `split` makes its parts.
 
@@ -107,6 +112,7 @@ def kfold(
         seed: As for `split`.
         groups: As for `split`.
         file: As for `split`.
+        together: As for `split`.
 
     Returns:
         The training and the test rows of each fold.
@@ -116,8 +122,24 @@ def kfold(
         [(12, 4), (12, 4), (12, 4), (12, 4)]
     """
     shares = [1 / whole("folds", folds, 2)] * folds
-    parts = split(cache, shares, labels=labels, rows=rows, by=by, seed=seed, groups=groups, file=file)
+    parts = split(
+        cache, shares, labels=labels, rows=rows, by=by, seed=seed, groups=groups, file=file, together=together
+    )
     return [(np.sort(np.concatenate(parts[:i] + parts[i + 1 :])), part) for i, part in enumerate(parts)]
+
+
+def stored_parts(cache: Cache, file: PathLike) -> Rows:
+    """The part of each row by a stored split, which is not changed; or -1 for a newcomer."""
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise SettingError(f"There is no split {path}. Store one with dp.split(..., file=).")
+    ids = [name and name.partition("^^^")[0] for name in patients(cache)]
+    owners = Owners(cache, cache.rows, [name or (row,) for row, name in enumerate(ids)], "patient_id")
+    stored = StoredSplit(path, None, cache, owners)
+    parts = np.where(stored.sides[owners.of_row] >= 0, stored.sides[owners.of_row], stored.of_images)
+    if (parts[cache.rows] < 0).all():
+        raise SettingError(f"{path} is a split of another cache: it has no patient and no image of {cache.path}.")
+    return parts
 
 
 def _values(cache: Cache, rows: Rows, annotation: Annotation) -> NDArray:

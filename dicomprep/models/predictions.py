@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.conditions import Texts, Where
+from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError
@@ -96,6 +97,7 @@ def _records(classifier: Classifier, cache: Cache, rows: NDArray[np.int64], scor
     records = []
     for row, values in zip(rows.tolist(), scores, strict=True):
         record = {"source": roots[index[row]["source"]]} | {name: index[row][name] for name in _COLUMNS}
+        record["identity"] = identity_text(int(cache.identities(row)))
         record |= _scored(classifier, values)
         records.append(record)
         records += [record | copy for copy in copies.get((index[row]["source"], record["path"]), ())]

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from dicomprep.cache import tables
-from dicomprep.cache.erasures import named_path
 from dicomprep.cache.records import ARCHIVE, ERASED, Record
 from dicomprep.cache.shards import checksum
 from dicomprep.cache.tables import NO_SHARD, RULES, absent_record, tags_hash
@@ -132,6 +131,10 @@ class FileTable:
         unlisted = (pair for pair in self._keys(*FAILURES) if pair[0][0] in sources and pair[0] not in self._results)
         return {key for key, place in unlisted if not self._writer.files[place]["rows"]}
 
+    def of_erased_patients(self) -> set[Key]:
+        """The files without rows that had a record already when they turned out to be of an erased patient."""
+        return {key for key, place in self._keys(ERASED) if not self._writer.files[place]["rows"]}
+
     def orphans(self) -> set[Key]:
         """The files that were dropped as copies of a row which now holds something else. They alone have that image."""
         places = dict(self._keys("duplicate"))
@@ -223,7 +226,7 @@ class FileTable:
 
     def _names_an_erased_patient(self, key: Key) -> bool:
         erased = self._job.erased
-        return bool(erased.tokens) and erased.is_named_in(named_path(self._writer.manifest.sources[key[0]], key[1]))
+        return bool(erased.tokens) and erased.is_named_in(f"{self._writer.manifest.sources[key[0]]}/{key[1]}")
 
     def _may_record(self, key: Key, entry: Record) -> bool:
         """Whether a new file without rows is surely not of an erased patient, whom its path could name."""

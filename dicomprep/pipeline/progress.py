@@ -28,8 +28,8 @@ class Progress:
         if self._shown and total and not self._on_terminal:
             print(f"{step}...", file=sys.stderr, flush=True)
 
-    def advance(self, weight: int) -> None:
-        self._files += 1
+    def advance(self, weight: int, files: int = 1) -> None:
+        self._files += files
         self.done += weight
         self.draw()
 

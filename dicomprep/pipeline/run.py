@@ -77,7 +77,7 @@ class Run:
         forgotten = table.vanished_failures({numbers[root] for root, path in locations if not path})
         forgotten |= self._convert_again(table.orphans())
         self._is_whole = False
-        conflicts = self._writer.finish(forgotten)
+        conflicts = self._writer.finish(forgotten | table.of_erased_patients())
         self._notes.discard()
         table.fill_in(self._report, forgotten)
         self._report.flags["uid-conflict"] = conflicts

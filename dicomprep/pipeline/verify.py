@@ -116,6 +116,8 @@ def _check_and_repair(folder: Path, job: Job, chosen: NDArray[np.int64] | None) 
             return verdict
         lost = repair_shards(writer, job.with_scratch(writer.staging), verdict.damaged, broken)
     problems = ["These rows' sources are gone or changed, so they are stale until an ingest finds them."]
+    if writer.manifest.withheld is not None:
+        problems = ["A pseudonymised copy has no sources, so these rows are stale now. Make the copy again."]
     return Verdict(verdict.rows, problems * bool(lost), sorted(lost), sorted(set(verdict.damaged) - lost))
 
 

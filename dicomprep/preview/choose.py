@@ -1,94 +1,67 @@
-"""Which rows of a cache to show, and in what order."""
+"""Which rows and stacks of a cache to show, the most telling first."""
 
+from collections import defaultdict
 from itertools import chain, zip_longest
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.cache.stacks import Stack
+from dicomprep.cache.tables import has_flag, integers
 from dicomprep.glossary import FLAGS
+from dicomprep.quality.review import Review
 
-OUTLIER = "outlier"
-MEANINGS = FLAGS | {OUTLIER: "far brighter, darker or flatter than other images of its modality"}
+Rows = NDArray[np.int64]
 #: Flags that whole archives carry as a matter of course. They rank below the others.
 ROUTINE = ("guessed-window", "lossy")
-_UNUSUAL = 5.0  # robust standard deviations
 
 
-def choose_rows(cache: Cache, most: int, marked: NDArray[np.int64]) -> list[Record]:
-    """Index records, the flagged and outlying first. Each flag, each modality and the `marked` rows get a turn."""
-    index = cache.columns("row", "modality", "flags", "mean", "std").combine_chunks()
+def choose_rows(cache: Cache, most: int, marked: Rows, review: Review) -> list[int]:
+    """Rows in which each kind of finding, each flag, each modality and the `marked` rows get a turn.
+
+    Any start of the list is a fair choice too: two of three rows are errors, findings or flagged, while those last.
+    """
+    flags, modalities = cache.columns("flags", "modality").columns
     rng = np.random.default_rng(0)
-    live = np.zeros(len(cache), bool)
-    live[cache.rows] = True
+    rows = cache.rows
 
-    def some(rows: np.ndarray) -> list[int]:
-        rows = rows[live[rows]]
-        return rng.choice(rows, min(most, len(rows)), replace=False).tolist()
+    def some(is_wanted: NDArray[np.bool_]) -> list[int]:
+        return rng.choice(rows[is_wanted], min(most, is_wanted.sum()), replace=False).tolist()
 
-    names = pc.list_flatten(index["flags"])
-    owners = pc.list_parent_indices(index["flags"])
-    flagged = {flag: some(owners.filter(pc.equal(names, flag)).to_numpy()) for flag in FLAGS}
-    modalities = [rows[live[rows]] for rows in _rows_by_value(index["modality"])]
-    oddness = _oddness(index, modalities) * live
-    outliers = np.flatnonzero(oddness > _UNUSUAL)
-    outliers = outliers[np.argsort(-oddness[outliers], kind="stable")][:most].tolist()
-    urgent = _in_turn([outliers, *(rows for flag, rows in flagged.items() if flag not in ROUTINE)])
-    usual = _in_turn([some(marked), *map(some, modalities), *(flagged[flag] for flag in ROUTINE)])
-    rows = list(dict.fromkeys([*urgent[: -(-2 * most // 3)], *usual, *urgent]))[:most]
-    shown = ("row", "path", "frame", "modality", "flags", "source_height", "source_width", "window_rule")
-    records = cache.columns(*shown, "window_low", "window_high").take(pa.array(rows, pa.int64())).to_pylist()
-    for record in records:
-        record["flags"] += [OUTLIER] * bool(oddness[record["row"]] > _UNUSUAL)
-    turn = {row: place for place, row in enumerate(urgent)}
-    return sorted(
-        records, key=lambda r: (set(r["flags"]) <= set(ROUTINE), not r["flags"], turn.get(r["row"], most), r["row"])
-    )
+    present = set(pc.list_flatten(flags).unique().to_pylist())
+    flagged = {flag: some(has_flag(flags, flag)[rows]) for flag in FLAGS if flag in present}
+    found = defaultdict(list)
+    for finding in review.audit.findings:
+        found[finding.finding].append(finding.row)
+    scores = review.scores
+    errors = scores.rows[np.argsort(-scores.errors, kind="stable")[:most]].tolist() if scores else []
+    urgent = _in_turn([errors, *found.values(), *(own for flag, own in flagged.items() if flag not in ROUTINE)])
+    kinds = integers(pc.index_in(modalities, modalities.unique()))[rows]
+    usual = _in_turn([some(np.isin(rows, marked)), *(some(kinds == kind) for kind in np.unique(kinds))])
+    return _in_turn([urgent[::2], urgent[1::2], usual])[:most]
 
 
 def _in_turn(lists: list[list[int]]) -> list[int]:
     return list(dict.fromkeys(row for row in chain.from_iterable(zip_longest(*lists)) if row is not None))
 
 
-def _rows_by_value(column: pa.ChunkedArray) -> list[np.ndarray]:
-    codes = column.fill_null("").combine_chunks().dictionary_encode().indices.to_numpy()
-    order = np.argsort(codes, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+def choose_stacks(cache: Cache, most: int, marked: Rows) -> tuple[list[Stack], bool]:
+    """The stacks of several slices, those with `marked` rows and then the longest first; and whether that is all.
 
-
-def _oddness(index: pa.Table, groups: list[np.ndarray]) -> np.ndarray:
-    """How far each plane's mean or deviation lies from its group's median."""
-    values = np.stack([index["mean"].to_numpy(), index["std"].to_numpy()], axis=1)
-    oddness = np.zeros(len(index))
-    for rows in groups:
-        if len(rows) >= 8:
-            middle = np.median(values[rows], axis=0)
-            distances = np.abs(values[rows] - middle)
-            spread = 1.4826 * np.median(distances, axis=0) + 0.02 * middle + 1e-9
-            oddness[rows] = (distances / spread).max(axis=1)
-    return oddness
-
-
-def choose_stacks(cache: Cache, most: int, marked: NDArray[np.int64]) -> list[Stack]:
-    """The longest stack of each of the longest series, without grouping the whole cache. `marked` rows go first."""
+    Only as many series are grouped as are needed.
+    """
     index = cache.columns(*COLUMNS)
-    index = index if len(cache.rows) == len(cache) else index.take(cache.rows)
-    series = pc.coalesce(index["series_uid"], index["path"])
-    counts = series.value_counts()
-    stacks = []
-    lengths = counts.field("counts").to_numpy()
-    has_marks = pc.is_in(counts.field("values"), series.filter(np.isin(index["row"], marked)).unique())
-    unmarked = ~has_marks.to_numpy(zero_copy_only=False) | (lengths == 1)
-
-    def rank(stack: Stack) -> tuple[bool, bool, int]:
-        return not np.isin(stack.rows, marked).any(), not stack.gaps, -len(stack)
-
-    for place in np.lexsort((-lengths, unmarked))[: 4 * most]:
-        records = index.filter(pc.equal(series, counts.field("values")[int(place)])).slice(0, 20_000).to_pylist()
-        stacks.append(min(group_rows(records).stacks, key=lambda stack: (len(stack) == 1, rank(stack))))
-    return sorted((stack for stack in stacks if len(stack) > 1), key=rank)[:most]
+    names = pc.coalesce(index["series_uid"], index["path"])
+    series = integers(pc.index_in(names, names.unique()))[cache.rows]
+    lengths = np.bincount(series)
+    has_marks = np.bincount(series, np.isin(cache.rows, marked)) > 0
+    ranked = np.lexsort((-lengths, ~has_marks))
+    ranked = ranked[lengths[ranked] > 1]
+    records = index.take(cache.rows[np.isin(series, ranked[:most])]).to_pylist()
+    stacks = [stack for stack in group_rows(records).stacks if len(stack) > 1]
+    wanted = set(marked.tolist())
+    stacks.sort(key=lambda stack: (wanted.isdisjoint(stack.rows), not stack.gaps, -len(stack)))
+    return stacks[:most], max(len(stacks), len(ranked)) <= most

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
+from PIL import Image
 
 from dicomprep.cache.shards import map_planes
 from dicomprep.errors import DicomprepError
@@ -22,7 +23,7 @@ _CANDIDATES = 5000  # files listed at most, so that a huge archive is not walked
 
 
 def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, job: Job) -> dict[str, list[Tile]]:
-    """For some files picked at random, the middle frame under each recipe."""
+    """For some files picked at random, the middle frame under each recipe, or why that recipe refuses it."""
     tiles: dict[str, list[Tile]] = {}
     with tempfile.TemporaryDirectory() as scratch, closing(LocalPool(1)) as pool:
         job = job.with_scratch(scratch)
@@ -30,9 +31,7 @@ def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, jo
         listed = list(islice(list_files(locations, job.access, number_roots(locations)), _CANDIDATES))
         random.Random(0).shuffle(listed)
         for file in (file for file, result in pool.survey(job, listed) if not result.skip):
-            row = [_tile(file, name, replace(job, recipe=recipe), pool) for name, recipe in recipes.items()]
-            if all(row):
-                tiles[file.path] = list(filter(None, row))
+            tiles[file.path] = [_tile(file, name, replace(job, recipe=own), pool) for name, own in recipes.items()]
             if len(tiles) == most:
                 break
     if not tiles:
@@ -40,10 +39,10 @@ def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, jo
     return dict(sorted(tiles.items()))
 
 
-def _tile(file: SourceFile, name: str, job: Job, pool: Pool) -> Tile | None:
+def _tile(file: SourceFile, name: str, job: Job, pool: Pool) -> Tile:
     ((_, result),) = pool.map(job, [Convert(file)])
     if result.skip or result.staged is None:
-        return None
+        return Tile(Image.new("L", (1, 1)), name, f"refused: {result.skip}")
     record = result.records[len(result.records) // 2]
     plane = np.array(map_planes(job.scratch, result.staged, job.recipe)[record["slot"]])
     return Tile(Display(job.recipe).picture(plane, 288), name, ", ".join([record["window_rule"], *record["flags"]]))

@@ -50,7 +50,7 @@ class Overlay:
     def layer(self, row: int, size: tuple[int, int]) -> NDArray[np.uint8]:
         """What is drawn over a row's picture of this width and height."""
         layer = np.zeros(size[::-1], np.uint8)
-        parts = [part for part in self._drawn if row in part.rows]
+        parts = [part for part in self._drawn if _has(part.rows, row)]
         for masks in (part for part in parts if isinstance(part, Masks)):
             pairs = zip(masks.names, masks.take(row), strict=True)
             for name, mask in sorted(pairs, key=lambda pair: -pair[1].sum()):  # the small ones on top
@@ -68,7 +68,7 @@ class Overlay:
 
     def draw(self, row: int, picture: Image.Image) -> Image.Image:
         """A row's picture with its masks and boxes."""
-        if row not in self.rows:
+        if not _has(self.rows, row):
             return picture
         layer = self.layer(row, picture.size)
         opacity = np.select([layer > EDGE, layer > 0], [1, TINT])[..., None]
@@ -76,9 +76,25 @@ class Overlay:
         blended = np.asarray(picture)[..., None] * (1 - opacity) + colours * opacity
         return Image.fromarray(blended.round().astype(np.uint8))
 
+    def picture(self, row: int, size: tuple[int, int]) -> Image.Image | None:
+        """A row's layer as a picture that is clear where nothing is drawn, or None if nothing is."""
+        if not _has(self.rows, row):
+            return None
+        colours = np.zeros((256, 4), np.uint8)
+        for first, opacity in ((1, TINT), (EDGE + 1, 1)):
+            colours[first : first + len(PALETTE)] = [(*colour, round(255 * opacity)) for colour in PALETTE]
+        picture = Image.fromarray(self.layer(row, size))
+        picture.putpalette(colours.tobytes(), "RGBA")
+        return picture
+
+    def classes(self, row: int) -> list[str]:
+        """The classes that a row has, of all kinds of annotation, as the page's filter offers them."""
+        parts = ((name, part) for name, part in self._parts.items() if not isinstance(part, np.ndarray))
+        return [f"{name}: " * bool(name) + own for name, part in parts for own in _classes(part, row)]
+
     def captions(self, row: int) -> list[str]:
         """A few words for each kind of annotation."""
-        return [f"{name}: " * bool(name) + _words(part, row) for name, part in self._parts.items()]
+        return [f"{name}: " * bool(name) + _caption(part, row) for name, part in self._parts.items()]
 
 
 def _checked(cache: Cache, part: Annotation) -> Labels | Annotated | NDArray:
@@ -93,10 +109,10 @@ def _rim(inside: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return ~(padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:])
 
 
-def _words(part: Labels | Annotated | NDArray, row: int) -> str:
+def _caption(part: Labels | Annotated | NDArray, row: int) -> str:
     if isinstance(part, np.ndarray):
         return np.array2string(part[row], precision=4, threshold=8)
-    if row not in part.rows:
+    if not _has(part.rows, row):
         return "no label" if isinstance(part, Labels) else "not annotated"
     values = part[row] if isinstance(part, Labels) else part.present([row])[0]
     if isinstance(part, Labels) and part.kind == "classes":
@@ -105,6 +121,20 @@ def _words(part: Labels | Annotated | NDArray, row: int) -> str:
     if isinstance(part, Labels) and part.kind == "numbers":
         return ", ".join(f"{name} {value:.4g}" for name, value in pairs)
     return ", ".join(name + _doubt(value) for name, value in pairs if value) or "none"
+
+
+def _classes(part: Labels | Annotated, row: int) -> list[str]:
+    if not _has(part.rows, row) or (isinstance(part, Labels) and part.kind == "classes"):
+        return [_caption(part, row)]
+    if isinstance(part, Labels) and part.kind == "numbers":
+        return []
+    values = part[row] if isinstance(part, Labels) else part.present([row])[0]
+    return [name for name, value in zip(part.names, values, strict=True) if value >= 0.5] or ["none"]
+
+
+def _has(rising: NDArray[np.int64], row: int) -> bool:
+    place = rising.searchsorted(row)
+    return bool(place < len(rising) and rising[place] == row)
 
 
 def _doubt(value: float) -> str:
@@ -123,6 +153,8 @@ class Joiner:
     def labels(self, path: Path | None, targets: list[str] | None) -> Named:
         if path is None and not targets:
             return {}
+        if path is not None and path.suffix.lower() == ".npz":
+            return {"labels": Labels.load(path)}
         if path is None or not targets:
             raise SettingError("--labels and --target go together: a table, and its column of labels.")
         labels = join_labels(self.cache, path, targets, on=self.on, key=self.key, encoding=self.encoding)
@@ -138,6 +170,8 @@ class Joiner:
     def boxes(self, path: Path | None, columns: str | None, format: str | None, label: str | None) -> Named:
         if path is None:
             return {}
+        if path.suffix.lower() == ".npz":
+            return {"boxes": Boxes.load(path)}
         if columns is None and path.suffix.lower() != ".json":
             raise SettingError("A table of boxes needs --box-columns, such as x,y,width,height.")
         names = None if columns is None else columns.split(",")

@@ -2,7 +2,9 @@
 
 import base64
 import hashlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain, groupby
 from pathlib import Path
 
 import jinja2
@@ -12,21 +14,26 @@ from markupsafe import Markup
 
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import Record
+from dicomprep.cache.stacks import Stack
 from dicomprep.cache.summary import Summary
 from dicomprep.export.colours import PALETTE
-from dicomprep.glossary import FAILURES, REASONS
+from dicomprep.glossary import FAILURES, FLAGS, REASONS
 from dicomprep.pixels.units import to_units
-from dicomprep.preview.choose import MEANINGS, ROUTINE, choose_rows, choose_stacks
+from dicomprep.preview.choose import ROUTINE, choose_rows, choose_stacks
+from dicomprep.preview.gallery import Pictures, listing
 from dicomprep.preview.overlay import EDGE, TINT, Overlay
-from dicomprep.preview.pictures import Display, Tile, data_url
+from dicomprep.preview.pictures import Display, Tile, data_url, scale_of, shortened
 from dicomprep.preview.series import pack_series
-from dicomprep.text import byte_size, count, printable
+from dicomprep.quality.findings import FINDINGS
+from dicomprep.quality.review import Review
+from dicomprep.text import byte_size, count
 
 _FOLDER = Path(__file__).parent
-#: Of the pictures in the grid, and of those and the stacks together. The rest of a page fits into 2 MB.
-_GRID_BYTES = 7_000_000
-_PICTURE_BYTES = 13_000_000
-_STACKS = 3
+_SCRIPTS = ("pictures.js", "series.js", "page.js")
+_LISTED = 20_000  # rows that can be searched for
+_STACKS = 200
+_STACK_BYTES = 4_000_000
+_BYTES_OF_A_STACK = 100_000  # however many there are
 _SKIPS_LISTED = 50
 _BARS = 6
 _BINS = 64
@@ -35,66 +42,88 @@ _HISTOGRAM_RANGES = {"hu": (-1024, 2048), "suv": (0, 20)}
 
 def _plain(value: object) -> object:
     """Whatever a template writes is shortened and made printable. Jinja then escapes it, so it stays text."""
-    if isinstance(value, Markup):
-        return value
-    text = str(value)
-    return printable(text if len(text) <= 300 else f"{text[:150]}…{text[-150:]}")
+    return value if isinstance(value, Markup) else shortened(value)
 
 
-def _render(template: str, **values: object) -> str:
+def _render(template: str, scripts: Sequence[str], **values: object) -> str:
     loader = jinja2.FileSystemLoader(_FOLDER)
     templates = jinja2.Environment(loader=loader, autoescape=True, finalize=_plain, undefined=jinja2.StrictUndefined)
     templates.filters |= {"thousands": "{:,}".format, "count": count, "bytes": byte_size, "data_url": data_url}
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     style = (_FOLDER / "page.css").read_text("utf-8")
-    script = "".join((_FOLDER / name).read_text("utf-8") for name in ("page.js", "series.js"))
+    script = "\n".join((_FOLDER / name).read_text("utf-8") for name in scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return templates.get_template(template).render(style=style, script=script, digest=digest, **values)
 
 
-def cache_page(cache: Cache, most: int, display: Display | None = None, overlay: Overlay | None = None) -> str:
-    """A report on a cache, with up to `most` of its images."""
-    display = display or Display(cache.recipe)
-    overlay = overlay or Overlay(cache, None)
+def cache_page(cache: Cache, most: int | None, display: Display, overlay: Overlay, review: Review) -> str:
+    """A report on a cache, with pictures of `most` rows, or by default of as many as keep it near 15 MB."""
     summary = Summary.of(cache)
-    figures = _figures(cache, choose_rows(cache, most, overlay.rows), display, overlay)
-    room = _PICTURE_BYTES - sum(len(figure["url"]) for figure in figures)
-    stacks = choose_stacks(cache, _STACKS, overlay.rows)
+    skips = {reason: _skips(cache, reason) for reason in sorted(summary.skipped, key=lambda r: r not in FAILURES)}
+    originals = [skip["duplicate_of"] for skip in skips.get("duplicate", ()) if cache.has_row(skip["duplicate_of"])]
+    pictures = Pictures(cache, display, overlay)
+    chosen = choose_rows(cache, most or pictures.room, overlay.rows, review)
+    findings = review.audit.findings
+    evidence = defaultdict(list)
+    for finding in findings:
+        evidence[finding.row].append(finding.beside)
+    shown = list(dict.fromkeys(chain(*([row, *evidence.get(row, ())] for row in chosen), originals)))
+    more = chain(*((finding.row, finding.beside) for finding in findings), cache.rows[:_LISTED].tolist())
+    listed = list(dict.fromkeys(chain(shown, more)))[: max(_LISTED, len(shown))]
+    is_listed = set(listed)
+    stacks, has_all_stacks = choose_stacks(cache, _STACKS, np.union1d(overlay.rows, np.fromiter(evidence, np.int64)))
+    data = {
+        "name": shortened(cache.path.name),
+        "images": listing(cache, listed, overlay, review),
+        "pictures": pictures.of(shown),
+        "findings": [
+            finding._asdict() | {"why": shortened(finding.why)}
+            for finding in findings
+            if {finding.row, finding.beside} <= is_listed
+        ],
+        "stacks": _packed(cache, stacks, overlay),
+        "side": max(cache.recipe.shape),
+        "scale": scale_of(cache.recipe),
+        "paint": {"palette": PALETTE, "edge": EDGE, "tint": TINT},
+        "meanings": FLAGS | FINDINGS,
+        "routine": ROUTINE,
+    }
     charts = {"Modality": summary.modalities, "Source size": summary.source_sizes, "Window rule": summary.window_rules}
     return _render(
         "cache.html",
+        _SCRIPTS,
+        data=data,
         cache=cache,
         summary=summary,
+        review=review,
+        listed=len(listed),
+        has_all_stacks=has_all_stacks,
+        subgroups={target: list(own) for target, own in groupby(review.subgroups, lambda record: record["target"])},
         charts={title: _bars(counts) for title, counts in charts.items()},
         histogram=_histogram(cache, display.units),
-        figures=figures,
-        flags=sorted({flag for figure in figures for flag in figure["flags"]}),
-        series=[pack_series(cache, stack, overlay, room // len(stacks)) for stack in stacks],
-        skips={reason: _skips(cache, reason) for reason in sorted(summary.skipped, key=lambda r: r not in FAILURES)},
+        skips=skips,
+        originals=originals,
         display=display,
         legend=overlay.legend,
-        paint={"palette": PALETTE, "edge": EDGE, "tint": TINT},
-        words={"flags": MEANINGS, "routine": ROUTINE, "reasons": REASONS, "failures": FAILURES},
+        reasons=REASONS,
+        failures=FAILURES,
     )
 
 
+def _packed(cache: Cache, stacks: list[Stack], overlay: Overlay) -> list[Record]:
+    index = cache.columns("path", "modality").combine_chunks()
+    each = _STACK_BYTES // max(sum(map(len, stacks)), 1)
+    return [
+        pack_series(
+            cache, stack, index.take(stack.rows).to_pylist(), overlay, max(each * len(stack), _BYTES_OF_A_STACK)
+        )
+        for stack in stacks
+    ]
+
+
 def comparison_page(headings: Mapping[str, str], files: Mapping[str, Sequence[Tile]], note: str) -> str:
-    """A column for each recipe, under its name and settings, and a line for each file."""
-    return _render("comparison.html", headings=headings, files=files, note=note)
-
-
-def _figures(cache: Cache, records: list[Record], display: Display, overlay: Overlay) -> list[Record]:
-    """The first records, as many as there is room for, each with its picture and captions."""
-    figures = []
-    size = 0
-    for record in records:
-        row = record["row"]
-        url = data_url(overlay.draw(row, display.picture(cache[row])))
-        size += len(url) + 1000  # and its markup
-        if size > _GRID_BYTES:
-            break
-        modality = record["modality"] or "unknown"
-        figures.append(record | {"url": url, "modality": modality, "captions": overlay.captions(row)})
-    return figures
+    """A line for each file, with a picture for each recipe."""
+    return _render("comparison.html", (), headings=headings, files=files, note=note)
 
 
 def _bars(counts: Mapping[str, int]) -> list[tuple[str, int]]:

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
 from dicomprep.pixels import curves
-from dicomprep.pixels.units import to_units
+from dicomprep.pixels.units import SCALES, to_units
 from dicomprep.recipe import CT_WINDOWS, UNITS, Recipe, parse_window
 from dicomprep.text import printable
 
@@ -22,6 +24,8 @@ WINDOWS = {
     "hu": {"soft-tissue": CT_WINDOWS["soft-tissue"]} | CT_WINDOWS,
     "suv": {f"SUV 0 to {top:g}": (top / 2, top) for top in (10, 2.5, 5, 20, 50)},
 }
+#: The page holds a plane's integers divided by these: whole Hounsfield units, and SUV in steps of 1/64.
+_DIVISORS = {"hu": 8, "suv": 4}
 _MARGIN = 10
 _LINE = 16
 
@@ -64,8 +68,7 @@ class Display:
         else:
             unit = plane / np.iinfo(plane.dtype).max
         image = Image.fromarray(np.rint(unit * 255).astype(np.uint8))
-        image.thumbnail((side, side), Image.Resampling.LANCZOS)
-        return image
+        return image.resize(fitted(image.size[::-1], side), Image.Resampling.LANCZOS)
 
 
 class Tile(NamedTuple):
@@ -75,9 +78,43 @@ class Tile(NamedTuple):
 
 
 def data_url(image: Image.Image) -> str:
+    """A picture as JPEG, or one with a palette as PNG."""
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=90, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    kind = "png" if image.mode == "P" else "jpeg"
+    image.save(file, kind, quality=85, subsampling=0)
+    return f"data:image/{kind};base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def fitted(shape: tuple[int, int], side: float) -> tuple[int, int]:
+    """The width and height at which a plane is no larger than `side`."""
+    zoom = min(1, side / max(shape))
+    return max(1, round(shape[1] * zoom)), max(1, round(shape[0] * zoom))
+
+
+def packed_values(cache: Cache, rows: Sequence[int], size: tuple[int, int]) -> str:
+    """Planes that the page windows by itself: the differences of successive int16 values, deflated, in base 64."""
+    divisor = _DIVISORS.get(str(cache.recipe.window), np.iinfo(cache.recipe.dtype).max / 255)
+    planes = [Image.fromarray(cache[row].astype(np.float32)).resize(size, Image.Resampling.BILINEAR) for row in rows]
+    values = np.rint(np.array(planes) / divisor).astype(np.int32).ravel()
+    return deflated(np.diff(values, prepend=0).astype("<i2"))
+
+
+def scale_of(recipe: Recipe) -> dict[str, object]:
+    """For `packed_values`: the value that 0 stands for, the step to the next, and their unit."""
+    window = str(recipe.window)
+    if window not in SCALES:
+        return {"low": 0, "step": 1, "unit": ""}
+    return {"low": SCALES[window].low, "step": _DIVISORS[window] / SCALES[window].steps, "unit": window.upper()}
+
+
+def deflated(values: NDArray) -> str:
+    return base64.b64encode(zlib.compress(values.tobytes(), 4)).decode()
+
+
+def shortened(value: object) -> str:
+    """A user's text as a page shows it: printable, and without its middle if it is very long."""
+    text = str(value)
+    return printable(text if len(text) <= 300 else f"{text[:150]}…{text[-150:]}")
 
 
 def contact_sheet(tiles: Sequence[Tile], columns: int, title: str, legend: Mapping[str, Colour]) -> Image.Image:

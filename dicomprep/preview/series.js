@@ -8,33 +8,33 @@ const CUTS = {
   sagittal: { across: 1, down: 2, through: 0, upward: true, letters: ["A", "S"] },
 };
 const SIDE = 300;
-const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-
-async function inflate(text) {
-  const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
-}
 
 class Viewer {
-  static async open(figure) {
-    const voxels = new Int16Array(await inflate(figure.dataset.voxels));
-    for (let place = 1; place < voxels.length; place++) voxels[place] += voxels[place - 1];
-    const layers = figure.dataset.layers ? new Uint8Array(await inflate(figure.dataset.layers)) : null;
-    return new Viewer(figure, voxels, layers);
+  static current = null;
+
+  // Show a stack in the dialog, at the slice that is nearest to a row if one is given.
+  static async open(stack, row) {
+    const layers = stack.layers && new Uint8Array(await inflate(stack.layers));
+    Viewer.current = new Viewer(stack, await unpack(stack.voxels), layers, row);
+    byId("viewer").showModal();
+    Viewer.current.part("slices", "input").focus();
   }
 
-  constructor(figure, voxels, layers) {
-    Object.assign(this, JSON.parse(figure.dataset.facts), JSON.parse(byId("stacks").dataset.paint));
-    Object.assign(this, { figure, voxels, layers, slice: this.start });
-    this.wire("slices", 0, this.rows.length - 1, 1, (slice) => (this.slice = slice));
+  constructor(stack, voxels, layers, row) {
+    Object.assign(this, stack, data.paint, { voxels, layers, scale: data.scale, slice: stack.start });
+    if (row !== undefined) {
+      const distances = this.places.map((place) => Math.abs(place - this.all.indexOf(row)));
+      this.slice = distances.indexOf(Math.min(...distances));
+    }
+    byId("about").textContent = this.about;
+    for (const panel of all(".panel:not(.slices)")) panel.hidden = !this.space;
+    this.wire("slices", 0, this.places.length - 1, 1, (slice) => (this.slice = slice));
     if (this.space) this.wireCuts();
-    for (const id of ["window", "overlay"]) byId(id)?.addEventListener("change", () => this.draw());
     this.draw();
-    figure.classList.add("ready");
   }
 
   part(panel, tag) {
-    return this.figure.querySelector(`.${panel} ${tag}`);
+    return byId("viewer").querySelector(`.${panel} ${tag}`);
   }
 
   // A panel's slider and wheel both call `move` with the new position.
@@ -98,13 +98,12 @@ class Viewer {
 
   // Fill a panel from `look(x, y)`, which gives a value and an overlay, or null.
   paint(panel, width, height, look) {
-    const [centre, span] = (byId("window")?.value ?? "127.5,255").split(",").map(Number);
-    const annotated = byId("overlay")?.checked;
+    const windowed = windowing();
     const image = new ImageData(width, height);
     for (let place = 0; place < width * height; place++) {
       const [value, layer] = look(place % width, Math.floor(place / width)) ?? [-Infinity, 0];
-      const grey = 255 * clamp((this.scale.low + value * this.scale.step - centre) / span + 0.5, 0, 1);
-      const opacity = !annotated || !layer ? 0 : layer > this.edge ? 1 : panel === "slices" ? this.tint : 2 * this.tint;
+      const grey = windowed(value);
+      const opacity = !looks.annotated || !layer ? 0 : layer > this.edge ? 1 : panel === "slices" ? this.tint : 2 * this.tint;
       const colour = opacity ? this.palette[(layer % this.edge) - 1] : [0, 0, 0];
       for (const channel of [0, 1, 2]) image.data[4 * place + channel] = grey + (colour[channel] - grey) * opacity;
       image.data[4 * place + 3] = 255;
@@ -120,8 +119,8 @@ class Viewer {
       const place = (slice * height + y) * width + x;
       return [this.voxels[place], this.layers?.[place] ?? 0];
     });
-    const name = `Slice ${this.places[slice] + 1} of ${this.slices}, row ${this.rows[slice]}`;
-    this.report("slices", slice, [name, ...this.captions[slice]].join("; "));
+    const name = `Slice ${this.places[slice] + 1} of ${this.all.length}, row ${this.all[this.places[slice]]}`;
+    this.report("slices", slice, [name, this.paths[slice], ...this.captions[slice]].join("; "));
     if (this.space) Object.keys(CUTS).forEach((name) => this.drawCut(name));
   }
 
@@ -148,5 +147,3 @@ class Viewer {
     this.part(panel, "output").textContent = text;
   }
 }
-
-document.querySelectorAll(".stack").forEach(Viewer.open);

@@ -1,83 +1,69 @@
 """A stack as the data of the page's viewer, which windows it and cuts it along the patient's three planes."""
 
-import base64
-import zlib
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
 from dicomprep.cache.reader import Cache
+from dicomprep.cache.records import Record
 from dicomprep.cache.stacks import Stack
 from dicomprep.errors import DicomprepError
-from dicomprep.pixels.units import SCALES
 from dicomprep.preview.overlay import Overlay
+from dicomprep.preview.pictures import deflated, fitted, packed_values, shortened
 from dicomprep.text import count
 
 _SIDE = 320
 _SLICES = 320
-#: The page holds a plane's integers divided by these: whole Hounsfield units, and SUV in steps of 1/64.
-_DIVISORS = {"hu": 8, "suv": 4}
+_FEWEST_SLICES = 16
 
 
-class Series(NamedTuple):
-    """What the template and `series.js` need of a stack."""
+def pack_series(cache: Cache, stack: Stack, records: list[Record], overlay: Overlay, most_bytes: int) -> Record:
+    """What `series.js` needs of a stack, with fewer and smaller slices where needed to stay within `most_bytes`.
 
-    about: str
-    path: str
-    facts: dict[str, object]  #: for the script, as JSON
-    voxels: str  #: the differences of successive int16 values, deflated, in base 64
-    layers: str  #: the overlay's bytes likewise, or nothing
-
-
-def pack_series(cache: Cache, stack: Stack, overlay: Overlay, most_bytes: int) -> Series:
-    """Pack a stack, with fewer and smaller slices where that is needed to stay within `most_bytes`."""
-    height, width = cache.recipe.shape
-    zoom = min(1, _SIDE / max(height, width))
+    `records` have the path and the modality of each of its rows.
+    """
+    marked = np.flatnonzero(np.isin(stack.rows, overlay.rows))
     shown = min(len(stack), _SLICES)
+    side: float = min(max(cache.recipe.shape), _SIDE)
+    size = fitted(cache.recipe.shape, side)
+    length = shown * len(packed_values(cache, [stack.rows[len(stack) // 2]], size))
     while True:
-        places = np.linspace(0, len(stack) - 1, shown).round().astype(int).tolist()
+        if length > most_bytes:
+            shrink = 0.97 * (most_bytes / length) ** (1 / 3)
+            side *= shrink
+            shown = max(min(shown, _FEWEST_SLICES), int(shown * shrink))
+        places = _places(len(stack), shown, marked)
         rows = [stack.rows[place] for place in places]
-        size = max(1, round(width * zoom)), max(1, round(height * zoom))
-        voxels = _deflated(np.diff(_values(cache, rows, size), prepend=0).astype("<i2"))
-        if len(voxels) <= most_bytes or shown == 2:
+        size = fitted(cache.recipe.shape, side)
+        length = len(voxels := packed_values(cache, rows, size))
+        if length <= most_bytes or max(size) == 1:
             break
-        shrink = 0.97 * (most_bytes / len(voxels)) ** (1 / 3)
-        zoom *= shrink
-        shown = max(2, int(shown * shrink))
-    marked = np.isin(rows, overlay.rows)
-    layers = np.stack([overlay.layer(row, size) for row in rows]) if marked.any() else np.zeros((shown, 1, 1))
-    start = int(np.count_nonzero(layers, axis=(1, 2)).argmax()) if layers.any() else shown // 2
+    layers = np.stack([overlay.layer(row, size) for row in rows]) if marked.size else np.zeros((len(rows), 1, 1))
+    start = int(np.count_nonzero(layers, axis=(1, 2)).argmax()) if layers.any() else len(rows) // 2
     space = _space(cache, stack, rows, size)
     if space and layers.any():
         middle = np.argwhere(layers[start]).mean(axis=0)[::-1] + 0.5
-        space["focus"] = cache.to_patient(rows[start], middle / size * (width, height)).tolist()
-    facts: dict[str, object] = {"width": size[0], "height": size[1], "rows": rows, "places": places}
-    facts |= {"slices": len(stack), "start": start, "space": space}
-    facts |= {"scale": _scale(cache), "captions": [overlay.captions(row) for row in rows]}
-    record = cache.columns("path", "modality").slice(stack.rows[0], 1).to_pylist()[0]
-    about = _about(stack, record["modality"], shown)
-    return Series(about, record["path"], facts, voxels, _deflated(layers) if layers.any() else "")
+        space["focus"] = cache.to_patient(rows[start], middle / size * cache.recipe.shape[::-1]).tolist()
+    return {
+        "about": shortened(_about(stack, records[0]["modality"], len(rows))),
+        "all": stack.rows,
+        "places": places,
+        "paths": [shortened(records[place]["path"]) for place in places],
+        "captions": [list(map(shortened, overlay.captions(row))) for row in rows],
+        "width": size[0],
+        "height": size[1],
+        "start": start,
+        "space": space,
+        "voxels": voxels,
+        "layers": deflated(layers) if layers.any() else None,
+    }
 
 
-def _values(cache: Cache, rows: list[int], size: tuple[int, int]) -> NDArray[np.int32]:
-    divisor = _DIVISORS.get(str(cache.recipe.window), np.iinfo(cache.recipe.dtype).max / 255)
-    planes = [Image.fromarray(cache[row].astype(np.float32)).resize(size, Image.Resampling.BILINEAR) for row in rows]
-    return np.rint(np.array(planes) / divisor).astype(np.int32).ravel()
-
-
-def _scale(cache: Cache) -> dict[str, object]:
-    """The value that 0 stands for, the step to the next, and their unit."""
-    window = str(cache.recipe.window)
-    if window not in SCALES:
-        return {"low": 0, "step": 1, "unit": ""}
-    return {"low": SCALES[window].low, "step": _DIVISORS[window] / SCALES[window].steps, "unit": window.upper()}
-
-
-def _deflated(values: NDArray) -> str:
-    return base64.b64encode(zlib.compress(values.tobytes(), 4)).decode()
+def _places(length: int, shown: int, marked: np.ndarray) -> list[int]:
+    """Evenly spaced slices, and the annotated ones. Where those are many, each run of them still has its ends."""
+    even = np.linspace(0, length - 1, shown).round().astype(int)
+    ends = marked[(np.diff(marked, prepend=-2) > 1) | (np.diff(marked, append=length + 1) > 1)]
+    return np.union1d(even, marked if len(marked) <= shown else ends).tolist()
 
 
 def _space(cache: Cache, stack: Stack, rows: list[int], size: tuple[int, int]) -> dict[str, object] | None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from dicomprep.cache.conditions import Texts
@@ -14,15 +15,20 @@ from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.labels.selection import Annotations
+from dicomprep.labels.tables import TableSource
 from dicomprep.pipeline.selection import Selection
 from dicomprep.pipeline.tasks import Job
-from dicomprep.preview.choose import choose_rows
+from dicomprep.preview.choose import ROUTINE, choose_rows
 from dicomprep.preview.compare import compare
 from dicomprep.preview.overlay import Overlay
 from dicomprep.preview.page import cache_page, comparison_page
 from dicomprep.preview.pictures import Display, Tile, Window, contact_sheet
+from dicomprep.quality.findings import Split
+from dicomprep.quality.review import Review, review
 from dicomprep.recipe import Recipe
 from dicomprep.sources.base import Access
+
+_AUDITED = 20_000  # rows, which take some seconds
 
 
 def write_preview(
@@ -35,18 +41,24 @@ def write_preview(
     *,
     labels: Annotations | None = None,
     window: Window = None,
+    scores: TableSource | None = None,
+    split: Split | None = None,
 ) -> None:
     """Write a page or a sheet that shows what the model will see.
+
+    For a cache, it has the findings of an audit of up to 20,000 rows.
 
     Args:
         sources: A `Cache` or its folder; or what `ingest` takes, to try recipes on a few files.
         path: A `.html` page, which works offline, or a `.png` sheet.
         recipes: For sources: the presets or TOML files to put side by side.
-        most: The images to show; by default 400 on a page, 48 on a sheet, or 6 files.
+        most: The images to show; by default as many as keep a page near 15 MB, 48 on a sheet, or 6 files.
         formats: For sources, as for `ingest`.
         storage_options: For sources, as for `ingest`.
         labels: For a cache: whatever `Loader` takes. Masks and boxes are drawn, and labels written beneath.
         window: For a cache of Hounsfield units or SUV: the name of a CT window, or a centre and a width.
+        scores: With `labels`: a table that `dicomprep predict` wrote. The model's worst errors then come first.
+        split: For a cache, as for `audit`.
 
     Examples:
         >>> labels = dp.join_labels(cache, "archive/labels.csv", "finding")
@@ -64,10 +76,10 @@ def write_preview(
             raise SettingError("A cache is previewed alone, with its own recipe. To try recipes, name its sources.")
         cache = sources if isinstance(sources, Cache) else Cache(names[0])
         safe_output(path, cache)
-        looks = Display(cache.recipe, window), Overlay(cache, labels)
-        result = _sheet(cache, most or 48, *looks) if as_sheet else cache_page(cache, most or 400, *looks)
-    elif labels is not None or window is not None:
-        raise SettingError("Annotations and a window are shown on a cache. Ingest the sources first.")
+        looks = Display(cache.recipe, window), Overlay(cache, labels), review(cache, labels, scores, split, _AUDITED)
+        result = _sheet(cache, most or 48, *looks) if as_sheet else cache_page(cache, most, *looks)
+    elif any(setting is not None for setting in (labels, window, scores, split)):
+        raise SettingError("Annotations, scores and a window are shown on a cache. Ingest the sources first.")
     else:
         _spare_pictures(path, names, formats)
         job = Job(Recipe(), selection=Selection.parse(formats), access=Access(dict(storage_options or {})))
@@ -88,11 +100,14 @@ def _spare_pictures(path: Path, sources: Sequence[str], formats: Texts) -> None:
         raise SettingError(f"{path} is one of the source files. Choose another name.")
 
 
-def _sheet(cache: Cache, most: int, display: Display, overlay: Overlay) -> Image.Image:
+def _sheet(cache: Cache, most: int, display: Display, overlay: Overlay, found: Review) -> Image.Image:
     tiles = []
-    for record in choose_rows(cache, most, overlay.rows):
+    rows = choose_rows(cache, most, overlay.rows, found)
+    marks = {finding.row: finding.finding for finding in found.audit.findings}
+    records = cache.columns("row", "path", "flags").take(np.array(rows, np.int64)).to_pylist()
+    for record in sorted(records, key=lambda r: (r["row"] not in marks, set(r["flags"]) <= set(ROUTINE), r["row"])):
         row = record["row"]
-        remark = ", ".join([f"row {row}", *overlay.captions(row), *record["flags"]])
+        remark = ", ".join(filter(None, [f"row {row}", *overlay.captions(row), marks.get(row), *record["flags"]]))
         tiles.append(Tile(overlay.draw(row, display.picture(cache[row])), record["path"], remark))
     if not tiles:
         raise DicomprepError(f"{cache.path} holds no image. A .html preview shows what was skipped.")

@@ -13,14 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache.erasures import SHORTEST_NAME, Patient, named_path, patient_hash
+from dicomprep.cache.erasures import SHORTEST_NAME, Patient, names_in, patient_hash
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.tables import booleans, copies_of, files_with_rows
+from dicomprep.cache.tables import ADDED_BY_RULES, booleans, copies_of, files_with_rows, integers, with_columns
 from dicomprep.errors import SettingError
 from dicomprep.sources.listing import parents
 from dicomprep.text import printable
 
 Booleans = NDArray[np.bool_]
+_NO_HEADER = ["archive", "not-dicom", "other-format", "litter", "link", "empty"]  # reasons for skips
+
+
+class UnknownPatient(LookupError):
+    """A cache has never had a patient. The argument is their place among those that were named."""
 
 
 class Belongings(NamedTuple):
@@ -46,16 +51,17 @@ def find_belongings(snapshot: Snapshot, named: list[Patient], rows: ArrayLike | 
     patients = []
     if named:
         index = snapshot.columns("patient_id", "issuer", "study_uid", "source", "path")
-        erased = snapshot.tokens(patients_only=True)
+        erased = snapshot.tokens()
         hashes = snapshot.file_columns("patient")[0]
         for given in named:
             patient, own = _rows_of(snapshot, index, given)
             has_records = pc.any(pc.equal(hashes, pa.scalar(patient_hash(given.id), pa.uint64()))).as_py()
-            if own.size or (has_records and not erased.has_patient(patient)):
+            is_known = has_records or erased.of_acquaintance(given.id) in erased.tokens
+            if own.size or (is_known and not erased.has_patient(patient)):
                 patients.append(patient)
                 owners |= dict.fromkeys(own.tolist(), patient)
             elif not erased.has_patient(patient):
-                raise SettingError(printable(f"{snapshot.folder} has no patient {given.id!r}. Nothing was erased."))
+                raise UnknownPatient(named.index(given))
     chosen = np.zeros(snapshot.manifest.rows, bool)
     chosen[list(owners)] = True
     chosen[snapshot.check_range([] if rows is None else rows)] = True
@@ -88,16 +94,16 @@ def _are_named(snapshot: Snapshot, table: pa.Table, among: Booleans, patient: Pa
     """Which of some records have a patient's ID in their paths, as whole words."""
     found = np.zeros(len(table), bool)
     if len(patient.id) >= SHORTEST_NAME and snapshot.manifest.withheld is None:
-        roots = pa.array([named_path(root, "") for root in snapshot.manifest.sources], pa.string())
+        roots = pa.array(snapshot.manifest.sources, pa.string())
         own = table.select(["source", "path"]).filter(among)
-        paths = pc.binary_join_element_wise(pc.take(roots, own["source"]), own["path"], "")
+        paths = pc.binary_join_element_wise(pc.take(roots, own["source"]), own["path"], "/")
         found[among] = booleans(pc.match_substring_regex(paths, rf"(^|[^\pL\pN]){re.escape(patient.id)}($|[^\pL\pN])"))
     return found
 
 
 def _files_of(snapshot: Snapshot, patients: list[Patient], rows: Booleans) -> Booleans:
     """Which records of the file table go with some patients and rows. A file with frames left keeps its record."""
-    files = snapshot.file_columns("source", "path", "rows", "duplicate_of", "patient")
+    files = snapshot.file_columns("source", "path", "rows", "duplicate_of", "patient", "reason", "rules")
     stays = files_with_rows(files, ~rows & ~snapshot.is_absent)
     goes = files_with_rows(files, rows) & ~stays
     goes |= copies_of(files, goes)
@@ -106,6 +112,9 @@ def _files_of(snapshot: Snapshot, patients: list[Patient], rows: Booleans) -> Bo
     hashes = pa.array([patient_hash(patient.id) for patient in patients], pa.uint64())
     goes |= ~stays & booleans(pc.is_in(files["patient"], hashes))
     is_known = stays | booleans(files["patient"].is_valid()) | booleans(files["duplicate_of"].is_valid())
+    # An earlier release didn't note whose a skipped DICOM file is, though its folder may be another patient's.
+    is_dicom = ~booleans(pc.is_in(files["reason"], pa.array(_NO_HEADER)))
+    goes |= ~is_known & is_dicom & (integers(files["rules"], missing=1) < ADDED_BY_RULES["patient"])
     for patient in patients:
         goes |= _are_named(snapshot, files, ~stays, patient)
     if (unknown := np.flatnonzero(~is_known & ~goes)).size:
@@ -131,3 +140,19 @@ def _lies_among_others(source: int, path: str, theirs: set[tuple[int, str]], oth
     folders = ((source, folder) for folder in (path, *parents(path), ""))
     nearest = next((folder for folder in folders if folder in theirs or folder in others), None)
     return nearest is not None and nearest not in theirs
+
+
+def with_named_patients(snapshot: Snapshot, index: pa.Table) -> pa.Table:
+    """An index in which each row without a Patient ID has the one that its path names, as `erase` would take it.
+
+    A pseudonymised copy has no paths, so this is how an erasure in it finds those rows.
+    """
+    nameless = np.flatnonzero(booleans(index["patient_id"].is_null()) & booleans(index["source"].is_valid()))
+    if not nameless.size:
+        return index
+    known = set(snapshot.columns("patient_id")[0].unique().to_pylist())
+    ids = index["patient_id"].to_pylist()
+    for record in index.select(["row", "source", "path"]).take(nameless).to_pylist() if known - {None} else ():
+        if len(found := names_in(f"{snapshot.manifest.sources[record['source']]}/{record['path']}") & known) == 1:
+            ids[record["row"]] = found.pop()
+    return with_columns(index, patient_id=ids)

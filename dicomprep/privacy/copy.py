@@ -25,6 +25,7 @@ from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.writer import LOCK, lock, sweep
 from dicomprep.disk import PathLike, output_path, sync
 from dicomprep.errors import DicomprepError, SettingError, cause, one_of
+from dicomprep.privacy.belongings import with_named_patients
 from dicomprep.privacy.keys import Key
 from dicomprep.privacy.pseudonyms import columns_to_keep, pseudonymise
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
@@ -52,7 +53,7 @@ class Copy:
         cache: The new cache's folder.
         rows: How many rows it has pixels for.
         bytes: The size of their planes.
-        pseudonymised: Whether it was made with a key.
+        pseudonymised: Whether it was made with a key, or of a copy that was.
         left_out: By their kind, the rows that were left out since their pixels may show text.
 
     Examples:
@@ -114,6 +115,11 @@ def copy_cache(
     if key is None and (kept_columns or allowed):
         raise SettingError("keep and allow are for a pseudonymised copy. Give a key too.")
     if key is not None:
+        if source.manifest.withheld is not None:
+            raise SettingError(
+                f"{cache.path} is pseudonymised already, and under two keys no patient could be erased from the copy. "
+                "Copy it without a key, or copy the cache that it came from."
+            )
         if Path(key).expanduser().resolve().is_relative_to(folder.resolve()):
             raise SettingError(f"The key {key} would lie in the copy. Keep it somewhere else.")
         left_out = _leave_out_text(source, chosen, allowed)
@@ -130,7 +136,8 @@ def copy_cache(
             stacklevel=2,
         )
     copied = int(chosen.sum())
-    return Copy(str(folder), copied, copied * shards.plane_bytes(cache.recipe), key is not None, left_out)
+    is_pseudonymised = key is not None or source.manifest.withheld is not None
+    return Copy(str(folder), copied, copied * shards.plane_bytes(cache.recipe), is_pseudonymised, left_out)
 
 
 def _leave_out_text(source: Snapshot, chosen: Booleans, allowed: set[str]) -> Counter[str]:
@@ -213,8 +220,8 @@ def _write(
             files = files.filter(gave_rows if key else gave_rows | tables.copies_of(files, gave_rows))
             manifest = manifest.naming_only(set(files["source"].unique().to_pylist()))
         if key:
-            index, files, dropped = pseudonymise(index, files, key, keep)
-            manifest.withheld = sorted({*dropped, *(manifest.withheld or ())})
+            index, files, dropped = pseudonymise(with_named_patients(source, index), files, key, keep)
+            manifest.withheld = dropped
             manifest.tags = [tag for tag in manifest.tags if tag in keep]
             manifest.sources = [WITHHELD] * len(manifest.sources)
             manifest.salt = None  # tokens would let a guessed ID be tested

@@ -24,12 +24,12 @@ from dicomprep.cache.summary import tally
 from dicomprep.cache.writer import CacheWriter, leftovers, writing
 from dicomprep.disk import PathLike, read_at, sync
 from dicomprep.errors import SettingError
-from dicomprep.privacy.belongings import Belongings, find_belongings, parse_patients
+from dicomprep.privacy.belongings import Belongings, UnknownPatient, find_belongings, parse_patients
 from dicomprep.privacy.keys import Key
 from dicomprep.text import commonest, count, printable, spans
 
 Patients = str | int | Iterable[str | int]
-_NAMING = ("row", "path", "frame", "patient_id", "sop_uid", "flags", "checksum", "first_checksum")
+_NAMING = ("row", "path", "frame", "patient_id", "study_uid", "sop_uid", "flags", "checksum", "first_checksum")
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Erasure:
         return dict(vars(self))
 
     def __str__(self) -> str:
-        if not self.rows and not self.files:
+        if not self.rows and not self.files and not self.patients:
             return printable(f"Nothing of that is left in {self.cache}: it was erased before.")
         lines = [
             f"{'Would erase' if self.dry_run else 'Erased'} {count(len(self.rows), 'row')} and the records of "
@@ -73,7 +73,9 @@ class Erasure:
             f"Rows:     {spans(self.rows) or 'none'}",
             f"Files:    {_some(self.files)}",
             "A later ingest passes over these images"
-            + (", and all new files of these patients." if self.patients else "."),
+            + (
+                ", and all new files of these patients." if self.patients else ". To keep a patient out, use --patient."
+            ),
         ]
         if self.twins:
             lines.append(_about_twins(self.twins))
@@ -119,11 +121,19 @@ def erase(
     folder = _folder_of(cache)
     snapshot = Snapshot(folder)
     named = _named(patients, rows)
+    typed = ["^^^".join(filter(None, patient)) for patient in named]
     if key is not None:
         if snapshot.manifest.withheld is None:
             raise SettingError(f"{folder} is not pseudonymised, so it takes no key.")
         named = list(map(Key.read(key).patient, named))
-    theirs = find_belongings(snapshot, named, rows)
+    try:
+        theirs = find_belongings(snapshot, named, rows)
+    except UnknownPatient as error:
+        hint = " Is that the key of this copy?" if key else " For a true ID, give its key too."
+        hint *= snapshot.manifest.withheld is not None
+        raise SettingError(
+            printable(f"{folder} has no patient {typed[error.args[0]]!r}.{hint} Nothing was erased.")
+        ) from None
     is_unfinished = snapshot.manifest.salt and leftovers(folder, snapshot.manifest)
     if not named and not np.size([] if rows is None else rows) and not is_unfinished:
         raise SettingError("There is nothing to erase: no patient is named, and no row is chosen.")
@@ -134,8 +144,8 @@ def erase(
             theirs = find_belongings(writer.before, named, rows)
         erasure = _describe(writer.before, theirs, dry_run)
         (folder / SURVEY).unlink(missing_ok=True)
-        if erasure.rows or erasure.files:
-            _remove(writer, theirs)
+        if erasure.rows or erasure.files or erasure.patients:
+            _remove(writer, theirs, erasure.twins)
     sync(folder)
     if erasure.twins:
         warnings.warn(_about_twins(erasure.twins), stacklevel=2)
@@ -151,7 +161,8 @@ def _folder_of(cache: Cache | PathLike) -> Path:
 def _named(patients: Patients | None, rows: ArrayLike | None) -> list[Patient]:
     if patients is None and rows is None:
         raise SettingError("Name some patients or rows.")
-    return parse_patients([patients] if isinstance(patients, str | int) else () if patients is None else patients)
+    is_list = isinstance(patients, Iterable) and not isinstance(patients, str)
+    return parse_patients(() if patients is None else patients if is_list else [patients])  # type: ignore[arg-type]
 
 
 def _describe(snapshot: Snapshot, theirs: Belongings, dry_run: bool) -> Erasure:
@@ -170,17 +181,17 @@ def _describe(snapshot: Snapshot, theirs: Belongings, dry_run: bool) -> Erasure:
     )
 
 
-def _remove(writer: CacheWriter, theirs: Belongings) -> None:
+def _remove(writer: CacheWriter, theirs: Belongings, twins: list[int]) -> None:
     before = writer.before
     writer.manifest.salt = writer.manifest.salt or secrets.token_hex(16)
-    tokens = _tokens(Erasures(writer.manifest.salt), before, theirs)
+    tokens = _tokens(Erasures(writer.manifest.salt), before, theirs, twins)
     shard, slot = _drop_planes(writer, theirs.rows)
     index = tables.without_rows(tables.with_columns(before.index, shard=shard, slot=slot), theirs.rows, ERASED)
     erasures = pa.concat_tables([before.erasures, pa.Table.from_pylist(tokens, tables.ERASURES)])
     writer.finish_with(index, before.files.filter(~theirs.files), erasures)
 
 
-def _tokens(hashing: Erasures, before: Snapshot, theirs: Belongings) -> list[Record]:
+def _tokens(hashing: Erasures, before: Snapshot, theirs: Belongings, twins: list[int]) -> list[Record]:
     """Records for the table of erasures. Those of an image say whose it was, so that `readmit` finds them."""
     records: list[Record] = []
     owners = {}
@@ -188,10 +199,21 @@ def _tokens(hashing: Erasures, before: Snapshot, theirs: Belongings) -> list[Rec
         tokens = hashing.of_patient(patient)
         owners[patient] = tokens[0]
         records += [{"token": token, "patient": tokens[0]} for token in tokens]
+    studies = before.index["study_uid"]
+    is_of_their_study = tables.booleans(pc.is_in(studies, studies.filter(theirs.rows).unique()))
+    done = set(studies.filter(is_of_their_study & ~theirs.rows).to_pylist())  # others have these UIDs too
+    staying = set(before.index["checksum"].take(np.array(twins, np.int64)).to_pylist())
     for record in before.index.select(_NAMING).filter(theirs.rows).to_pylist():
-        row = record["row"]
-        about = {"patient": owners.get(theirs.owners.get(row)), "identity": int(before.identities[row])}  # type: ignore[arg-type]
-        records += [about | {"token": token} for token in hashing.of_image(record)]
+        owner = theirs.owners.get(record["row"])
+        by_name, *by_pixels = hashing.of_image(record)
+        tokens = [by_name] if record["checksum"] in staying else [by_name, *by_pixels]
+        if owner and record["study_uid"] and record["study_uid"] not in done:
+            tokens.append(hashing.of_study(record["study_uid"]))
+            done.add(record["study_uid"])
+        elif not owner and record["patient_id"]:
+            tokens.append(hashing.of_acquaintance(record["patient_id"]))
+        about = {"patient": owner and owners[owner], "identity": int(before.identities[record["row"]])}
+        records += [about | {"token": token} for token in tokens]
     return records
 
 
@@ -230,7 +252,8 @@ def readmit(cache: Cache | PathLike, patients: Patients | None = None, rows: Arr
     Args:
         cache: A `Cache` or its folder.
         patients: Patient IDs, as they were given to `erase`.
-        rows: Rows that were erased by themselves, and not with their patient.
+        rows: Rows that were erased by themselves, and not with their patient. Or "all" for all such images, also those
+            whose rows went with an `overwrite`.
 
     Examples:
         >>> _ = dp.erase(cache, patients=["003"])
@@ -245,6 +268,9 @@ def readmit(cache: Cache | PathLike, patients: Patients | None = None, rows: Arr
         is_lifted = np.zeros(len(erasures), bool)
         for patient in named:
             is_lifted |= _of_patient(before, patient)
+        if isinstance(rows, str) and rows == "all":
+            is_lifted |= tables.booleans(erasures["patient"].is_null())
+            rows = None
         for row in before.check_range([] if rows is None else rows).ravel().tolist():
             is_own = pc.equal(erasures["identity"], pa.scalar(int(before.identities[row]), pa.uint64()))
             found = tables.booleans(pc.and_(is_own, erasures["patient"].is_null()))

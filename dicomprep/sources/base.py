@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 from dicomprep.disk import read_at
-from dicomprep.errors import PASSWORD, SIGNATURE, DicomprepError, Skip
+from dicomprep.errors import PASSWORD, SIGNATURE, DicomprepError, Skip, cause
 from dicomprep.readers.blob import IN_MEMORY, Blob, DerivedStream
 
 #: Names a file in a cache: the number of its source, and its path from there.
@@ -130,9 +130,8 @@ class SourceFile(NamedTuple):
     path: str  #: from the source's root, as the index shows it
     address: Any = None  #: whatever the source needs to open it, such as a URL
     size: int | None = None  #: None if the source doesn't say
-    stamp: int = (
-        0  #: below 2**63, and other whenever the content may be; 0 if unknown, so that each run hashes the file
-    )
+    #: Changes whenever the content may, and is below 2**63. With 0, for unknown, each run hashes the file.
+    stamp: int = 0
     packed_size: int | None = None  #: what is read for it, where that is not its size
     skip: Skip | None = None  #: where the listing alone settles it
     missing: bool = False  #: it is named by a list or a link, but is not there
@@ -168,7 +167,10 @@ class SourceFile(NamedTuple):
         """Its bytes for a reader, to be used in a `with` block. A large local file may be `mapped`."""
         if self.skip:
             raise self.skip
-        stream = self.open()
+        try:
+            stream = self.open()
+        except OSError as error:
+            raise Skip("unreadable", cause(error)) from error
         try:
             if isinstance(stream, io.FileIO):
                 size = os.fstat(stream.fileno()).st_size

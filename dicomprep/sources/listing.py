@@ -68,7 +68,7 @@ def find_in(source: Source, paths: Collection[str], holders: Collection[str], li
         for file in source.list("", wanted):
             if wanted(file.path):
                 yield from unpack(file)
-    except DicomprepError:  # a remote source that can't be listed any more
+    except (DicomprepError, OSError):  # a source that can't be listed any more
         return
 
 
@@ -143,9 +143,13 @@ def _from_list(path: str, root: str, access: Access, alone: bool, encoding: str 
             raise
         return []
     entries = [line.strip("\"'") for line in lines if line.strip("\"'") and not line.startswith("#")]
-    locations = []
+    locations: list[Location] = []
     any_found = False
     for entry in entries:
+        if entry.partition("://")[0] in SCHEMES:
+            any_found = True
+            locations += _resolve(entry, access, alone, encoding)
+            continue
         if is_url(entry):
             any_found = True
             host, rest = split_host(access.admit(entry))

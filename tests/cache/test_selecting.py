@@ -110,13 +110,13 @@ def test_rows_of_an_earlier_release_have_no_age_until_they_are_renewed(cache, tm
         b"\xef\xbb\xbfFinding;Row\r\ncopy;3\r\nturned;5\r\nfile;\r\n",
     ],
 )
-def test_a_list_of_rows_as_people_save_it(tmp_path, data):
-    assert np.array_equal(read_rows(write(tmp_path / "rows.txt", data)), [3, 5])
+def test_a_list_of_rows_as_people_save_it(cache, tmp_path, data):
+    assert np.array_equal(read_rows(write(tmp_path / "rows.txt", data), cache.commit), [3, 5])
 
 
 @pytest.mark.parametrize(
     ("data", "message"), [(b"3\n-1\n", "line 2: '-1'"), (b"3,5\n", "line 1"), (b"id\n3\n", "no column 'row'")]
 )
-def test_a_wrong_list_of_rows_names_its_line(tmp_path, data, message):
+def test_a_wrong_list_of_rows_names_its_line(cache, tmp_path, data, message):
     with pytest.raises(dp.DicomprepError, match=message):
-        read_rows(write(tmp_path / "rows.txt", data))
+        read_rows(write(tmp_path / "rows.txt", data), cache.commit)

@@ -205,6 +205,54 @@ def test_rows_without_an_id_go_by_their_study_or_their_name_and_twins_are_named(
     assert [paths[row] for row in erasure.rows] == ["0.dcm", "1.dcm", "other-0_left.png"]
 
 
+def test_what_has_no_id_stays_out_by_its_study_and_goes_from_a_copy_by_its_name(tmp_path):
+    write(tmp_path / "other-0/xr/0.dcm", other(0))
+    write(tmp_path / "other-0/scans/1.dcm", other(1, PatientID=...))
+    write(tmp_path / "in/2.dcm", other(2))
+    ingest(tmp_path, "other-0/xr other-0/scans in")
+    dp.copy_cache(tmp_path / "cache", tmp_path / "copy", key=tmp_path / "a.key")
+    with pytest.raises(dp.DicomprepError, match="no patient 'other-0'. For a true ID, give its key"):
+        dp.erase(tmp_path / "copy", "other-0")
+    assert dp.erase(tmp_path / "copy", "other-0", key=tmp_path / "a.key").rows == [0, 1]
+    assert dp.erase(tmp_path / "cache", "other-0").rows == [0, 1]
+    assert "other-0" not in (tmp_path / "cache/manifest.json").read_text()
+    write(tmp_path / "in/3.dcm", other(3, PatientID=..., StudyInstanceUID="1.9.0"))
+    assert ingest(tmp_path).skipped == {"erased": 1}
+
+
+def test_a_skipped_file_of_theirs_among_others_leaves_no_record(tmp_path):
+    for name, data in {
+        "a/0": other(0),
+        f"a/{MARK}": marked_slice(1, ViewPosition="LL"),
+        "b/0": marked_slice(0),
+    }.items():
+        write(tmp_path / "in" / name, data)
+    write(tmp_path / "in/a/replaced", other(1, ViewPosition="LL"))
+    ingest(tmp_path)
+    with writing(tmp_path / "cache", None) as writer:  # as an earlier release recorded it
+        (record,) = [record for record in writer.before.files.to_pylist() if MARK in record["path"]]
+        writer.files.add(record | {"patient": None, "rules": 2})
+        writer.finish()
+    dp.erase(tmp_path / "cache", PATIENT)
+    assert traces(tmp_path / "cache") == []
+    write(tmp_path / "in/a/replaced", marked_slice(2))
+    ingest(tmp_path)
+    assert dp.Cache(tmp_path / "cache").files["path"].to_pylist() == ["a/0"]
+
+
+def test_after_an_overwrite_a_twin_returns_and_single_images_can_be_readmitted(tmp_path):
+    for number, data in enumerate([other(0), other(0, PatientID="twin"), other(2), other(3)]):
+        write(tmp_path / f"in/{number}.dcm", data)
+    ingest(tmp_path)
+    with pytest.warns(UserWarning, match="same pixels"):
+        dp.erase(tmp_path / "cache", "other-0", rows=[2, 3])
+    assert dp.erase(tmp_path / "cache", "other-3").patients == ["other-3"]  # who has no row left
+    assert ingest(tmp_path, overwrite=True).images == 1
+    dp.readmit(tmp_path / "cache", rows="all")
+    ingest(tmp_path)
+    assert column(dp.Cache(tmp_path / "cache"), "patient_id") == ["twin", "other-2"]
+
+
 def test_a_patient_who_has_only_filtered_files_can_be_erased(tmp_path):
     write(tmp_path / "in/0.dcm", other(0))
     write(tmp_path / f"in/{MARK}.dcm", marked_slice(0, ViewPosition="LL"))

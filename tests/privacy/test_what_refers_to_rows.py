@@ -60,7 +60,11 @@ def test_all_that_reads_a_cache_works_with_erased_rows(cache, tmp_path):
     with pytest.warns(UserWarning, match="1 key without a row"):
         labels = dp.join_labels(cache, SAMPLES / "labels.csv", "finding")
     assert labels.rows.tolist() == sorted(np.concatenate(dp.split(cache, labels=labels))) == list(range(1, 16))
-    assert cache.stacks()[-1].rows == list(range(17, 27))
+    rows = cache.stacks()[-1].rows
+    assert rows == list(range(17, 27))
+    for name in ("mask.dcm", "mask.nii.gz"):
+        dp.export_masks(cache, rows, cache[rows][:, None] > 200, tmp_path / name)
+        assert dp.join_masks(cache, tmp_path / name).rows.tolist() == rows
     assert cache.mean_std()[0] == pytest.approx(cache[cache.rows].mean() / 255)
     dp.write_preview(cache, tmp_path / "page.html")
     assert "chest/01" in (page := (tmp_path / "page.html").read_text()) and "chest/00" not in page

@@ -180,7 +180,7 @@ def _annotation(blob: Blob, path: Path) -> Annotation:
 def _images_of(cache: Cache) -> set[str]:
     """The paths of a cache's own images. A SEG is none, and nor is a volume or a picture that is called a mask."""
     roots = cache.sources
-    index = cache.columns("source", "path", "modality", "encoding").to_pylist()
+    index = cache.records("source", "path", "modality", "encoding").to_pylist()
     return {
         os.path.join(roots[record["source"]], record["path"])
         for record in index

@@ -1,0 +1,121 @@
+"""Copies and near-copies among the images of a cache.
+
+Near-copies are found without comparing all pairs. Random cuts sort the images into small groups by a coarse signature,
+again and again. Each image is then aligned with the few that came nearest to it, and their fine detail decides.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dicomprep.pipeline.progress import Progress
+from dicomprep.quality import alignment
+from dicomprep.quality.kinship import Kinship
+from dicomprep.quality.thumbnails import Floats, Rows, Thumbnails
+
+_FREQUENCIES = 10  # of a signature; higher ones don't survive a crop
+_TREES = 12
+_LEAF = 512  # images that are all compared with each other
+_PAIRS = 20_000  # that are aligned in any case, so that a small cache tries several partners for each image
+_MOST_PARTNERS = 4
+#: Different chests reach 0.75, also of one patient. Copies that were cropped, shaded and compressed lie above 0.9.
+_LEAST_LIKENESS = 0.85
+
+
+class Pair(NamedTuple):
+    """Two places among the audited rows."""
+
+    later: int
+    earlier: int
+    score: float
+
+
+def exact_copies(checksums: NDArray[np.uint64], kin: Kinship) -> list[Pair]:
+    """Each image whose plane an earlier one has, with the first of those that it is no relative of."""
+    order = np.argsort(checksums, kind="stable")
+    ordered = checksums[order]
+    pairs = []
+    for checksum in np.unique(ordered[1:][ordered[1:] == ordered[:-1]]):
+        first, *others = order[ordered.searchsorted(checksum) : ordered.searchsorted(checksum, "right")].tolist()
+        for later in others:
+            is_sent_again = kin.places[later] == kin.places[first] and kin.files[later] != kin.files[first]
+            if kin.families[later] != kin.families[first] or is_sent_again:
+                pairs.append(Pair(later, first, 1.0))
+    return pairs
+
+
+def near_copies(
+    small: Floats, places: Rows, rows: Rows, kin: Kinship, thumbnails: Thumbnails, progress: Progress
+) -> list[Pair]:
+    """The near-copies among some places, which must hold no two equal planes. `small` has a thumbnail for each row."""
+    partners = _nearest(_signatures(small[places]), kin.families[places], progress)
+    own = np.arange(len(places)).repeat(partners.shape[1])
+    candidates = np.unique(np.sort(np.stack([own, partners.ravel()], axis=1)[partners.ravel() >= 0]), axis=0)
+    earlier, later = places[candidates.T]
+
+    def compare(chunk: slice) -> Floats:
+        return alignment.likeness(*(thumbnails.of(rows[ends[chunk]], alignment.SIDE) for ends in (earlier, later)))
+
+    scores = np.zeros(len(later), np.float32)
+    progress.start("Aligning", len(later))
+    for chunk, found in thumbnails.in_chunks(compare, len(later)):
+        scores[chunk] = found
+        progress.advance(len(found), len(found))
+    best: dict[tuple[int, int], Pair] = {}  # of the slices of a copied series, only the most alike
+    for place in np.argsort(scores)[(scores < _LEAST_LIKENESS).sum() :].tolist():
+        pair = Pair(int(later[place]), int(earlier[place]), float(scores[place]))
+        best[pair.later, int(kin.families[pair.earlier])] = pair
+    return list(best.values())
+
+
+def _signatures(small: Floats) -> Floats:
+    """The low frequencies of each thumbnail, with its edges faded, all about equally strong, and of length 1."""
+    side = small.shape[1]
+    angles = np.pi * (np.arange(side) + 0.5) / side
+    waves = np.cos(np.arange(_FREQUENCIES)[:, None] * angles) * np.sin(angles)
+    frequencies = np.hypot(*np.mgrid[:_FREQUENCIES, :_FREQUENCIES]).ravel()
+    basis = (np.kron(waves, waves) * frequencies[:, None])[(frequencies > 0) & (frequencies < _FREQUENCIES)]
+    basis -= basis.mean(axis=1, keepdims=True)  # so that brightness doesn't count
+    signatures = small.reshape(len(small), side * side) @ basis.T.astype(np.float32)
+    return signatures / np.linalg.norm(signatures, axis=1, keepdims=True).clip(1e-12)
+
+
+def _nearest(signatures: Floats, families: Rows, progress: Progress) -> Rows:
+    """For each signature, a few that are near it and of other families, or -1."""
+    count = len(signatures)
+    wanted = min(max(_PAIRS // max(count, 1), 1), _MOST_PARTNERS)
+    partners = np.full((count, wanted), -1)
+    nearness = np.full((count, wanted), -np.inf, np.float32)
+    trees = _TREES if count > _LEAF else 1
+    rng = np.random.default_rng(0)
+    progress.start("Searching", trees * count)
+    for _ in range(trees):
+        for leaf in _leaves(signatures, np.arange(count), rng):
+            own = np.arange(len(leaf))
+            products = signatures[leaf] @ signatures[leaf].T
+            products[families[leaf, None] == families[leaf]] = -np.inf
+            for _ in range(wanted):
+                best = products.argmax(axis=1)
+                worst = nearness[leaf].argmin(axis=1)
+                is_new = (products[own, best] > nearness[leaf, worst]) & (partners[leaf] != leaf[best, None]).all(
+                    axis=1
+                )
+                partners[leaf[is_new], worst[is_new]] = leaf[best[is_new]]
+                nearness[leaf[is_new], worst[is_new]] = products[own, best][is_new]
+                products[own, best] = -np.inf
+            progress.advance(len(leaf), len(leaf))
+    return partners
+
+
+def _leaves(signatures: Floats, places: Rows, rng: np.random.Generator) -> Iterator[Rows]:
+    """Some places, halved until the parts are small. Each cut runs across the line between two of its own images."""
+    if len(places) <= _LEAF:
+        if len(places):
+            yield places
+        return
+    one, other = signatures[rng.choice(places, 2, replace=False)]
+    order = np.argpartition(signatures[places] @ (one - other), len(places) // 2)
+    for half in np.split(places[order], [len(places) // 2]):
+        yield from _leaves(signatures, half, rng)

@@ -1,0 +1,88 @@
+"""Which images of a cache are expected to look alike, and which are compared with each other."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from dicomprep.cache.reader import Cache
+from dicomprep.cache.tables import booleans, integers
+
+Rows = NDArray[np.int64]
+_MOST_STILLS = 4  # a longer series without positions is a sequence, such as a clip saved frame by frame
+_PLANES = np.array(["sagittal", "coronal", "axial"])
+_ALIKE = {"DX": "CR/DX", "CR": "CR/DX"}
+
+
+class Kinship:
+    """Some rows of a cache, as numbers that are equal within a group. All arrays have an entry for each of `rows`.
+
+    Attributes:
+        files: The file.
+        series: The series, or without one the file.
+        families: The rows that look alike by nature: the frames of a file, a sequence, or the slices of one study.
+        places: The family and the position in it. Equal planes at different places are no copies.
+        order: The places in `rows`, series by series and in the order of their numbers.
+    """
+
+    def __init__(self, cache: Cache, rows: Rows) -> None:
+        names = (
+            "source",
+            "path",
+            "patient_id",
+            "study_uid",
+            "series_uid",
+            "instance_number",
+            "position",
+            "orientation",
+        )
+        self._index = index = cache.columns(*names, "modality", "body_part", "view_position", "laterality").take(rows)
+        self.files = _numbered(index["source"], index["path"])
+        has_series = booleans(index["series_uid"].is_valid())
+        patients = _numbered(index["patient_id"], index["study_uid"])
+        self.series = _numbered(has_series, np.where(has_series, _numbered(patients, index["series_uid"]), self.files))
+        is_placed = booleans(index["position"].is_valid())
+        in_study = is_placed & booleans(index["study_uid"].is_valid())
+        is_sequence = is_placed | (np.bincount(self.series)[self.series] > _MOST_STILLS)
+        kind = np.select([in_study, is_sequence], [0, 1], 2)
+        self.families = _numbered(kind, np.choose(kind, [patients, self.series, self.files]))
+        positions = _numbered(*_coordinates(index["position"], 3).T)
+        numbers = integers(index["instance_number"], missing=0)
+        self.places = _numbered(self.families, positions, np.where(is_placed, 0, numbers))
+        self.order = np.lexsort((rows, numbers, self.series))
+
+    def likes(self) -> dict[str, Rows]:
+        """The places in `rows` of each modality, body part and view, under a name such as "CR/DX CHEST PA"."""
+        index = self._index
+        modality, part, view, side = (
+            np.array(pc.utf8_upper(index[name]).fill_null("").to_pylist())
+            for name in ("modality", "body_part", "view_position", "laterality")
+        )
+        cosines = _coordinates(index["orientation"], 6)
+        normals = np.abs(np.cross(cosines[:, :3], cosines[:, 3:]))
+        view = np.where(normals.any(axis=1) & (view == ""), _PLANES[normals.argmax(axis=1)], view)
+        groups: dict[str, list[int]] = {}
+        for place, (own, *rest) in enumerate(
+            zip(modality.tolist(), part.tolist(), view.tolist(), side.tolist(), strict=True)
+        ):
+            name = " ".join(filter(None, [_ALIKE.get(own, own) or "unknown", *rest]))
+            groups.setdefault(name, []).append(place)
+        return {name: np.array(places) for name, places in groups.items()}
+
+
+def _numbered(*columns: pa.ChunkedArray | NDArray) -> Rows:
+    """A number from 0 for each distinct combination of the values of some columns. A null is a value too."""
+    numbers = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        if isinstance(column, pa.ChunkedArray):
+            column = integers(pc.index_in(column, column.unique()))
+        codes = np.unique(column, return_inverse=True)[1]
+        numbers = np.unique(numbers * len(codes) + codes, return_inverse=True)[1]
+    return numbers
+
+
+def _coordinates(column: pa.ChunkedArray, length: int) -> NDArray[np.float64]:
+    """A column of lists as an array, with zeros for its nulls."""
+    values = np.zeros((len(column), length))
+    values[booleans(column.is_valid())] = integers(pc.list_flatten(column)).reshape(-1, length)
+    return values

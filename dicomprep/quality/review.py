@@ -1,0 +1,54 @@
+"""All that a page says of a cache besides its pictures: the audit, the subgroups and a model's errors."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from dicomprep.cache.reader import Cache
+from dicomprep.cache.records import Record
+from dicomprep.errors import SettingError
+from dicomprep.labels.join import Labels
+from dicomprep.labels.selection import Annotations
+from dicomprep.labels.tables import TableSource
+from dicomprep.quality.findings import Audit, Split, examine
+from dicomprep.quality.scores import Scores, read_scores
+from dicomprep.quality.subgroups import describe_subgroups, subgroup_records
+from dicomprep.text import printable
+
+
+class Review(NamedTuple):
+    """What was found out about a cache. `print(review)` sums it up."""
+
+    audit: Audit
+    labels: Labels | None
+    scores: Scores | None
+    subgroups: list[Record]
+
+    def __str__(self) -> str:
+        lines = list(map(printable, describe_subgroups(self.subgroups)))
+        return "\n".join([str(self.audit), *[""] * bool(lines), *lines])
+
+
+def review(
+    cache: Cache,
+    annotations: Annotations | None = None,
+    scores: TableSource | None = None,
+    split: Split | None = None,
+    most: int | None = None,
+    progress: bool = False,
+) -> Review:
+    """Review a cache. If it has more than `most` rows, only a random sample of so many is audited."""
+    parts = annotations.values() if isinstance(annotations, Mapping) else [annotations]
+    labels = next((part for part in parts if isinstance(part, Labels)), None)
+    read = None
+    if labels is not None:
+        labels.check_cache(cache)
+        read = None if scores is None else read_scores(scores, cache, labels)
+    elif scores is not None:
+        raise SettingError("Scores need labels to be held against. Give those too.")
+    rows = cache.rows
+    if most and len(rows) > most and split is None:
+        rows = np.random.default_rng(0).choice(rows, most, replace=False)
+    subgroups = [] if labels is None else list(subgroup_records(cache, labels, read))
+    return Review(examine(cache, rows, split, progress), labels, read, subgroups)

@@ -1,0 +1,91 @@
+"""A model's scores, as `dicomprep predict` wrote them, held against the labels of a cache."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dicomprep.cache.identity import identity_text
+from dicomprep.cache.reader import Cache
+from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.labels.join import Labels
+from dicomprep.labels.row_lists import Rows, rows_of
+from dicomprep.labels.tables import Table, TableSource, read_table
+from dicomprep.text import printable, read_text
+
+
+class Scores(NamedTuple):
+    """The scores of those rows that have a label too."""
+
+    rows: Rows  #: rising
+    values: NDArray[np.float64]  #: (rows, names)
+    errors: NDArray[np.float64]  #: for each row, how far its worst score is from its label
+
+
+def targets_of(labels: Labels, rows: Rows) -> NDArray[np.float64]:
+    """What a perfect model would score for some rows, as (rows, names), with NaN for gaps."""
+    values = labels[rows]
+    return np.eye(len(labels.names))[values] if labels.kind == "classes" else values.astype(np.float64)
+
+
+def read_scores(source: TableSource, cache: Cache, labels: Labels) -> Scores:
+    """The scores in a table. Raises if it is of another cache, or of other classes."""
+    table = _table(source)
+    names = [f"score_{name}" for name in labels.names]
+    if missing := [name for name in names if not table.has(name)]:
+        found = ", ".join(name for name in table.names if name.startswith("score_")) or "none"
+        raise SettingError(
+            printable(f"{table.origin} has no {missing[0]} to go with the labels. Its scores are: {found}.")
+        )
+    rows = _rows(table, cache)
+    values = np.array([[_score(table, *cell) for cell in enumerate(table.column(name))] for name in names]).T
+    rows, first, same = np.unique(rows, return_index=True, return_inverse=True)
+    if (differs := ~np.isclose(values, values[first][same], equal_nan=True).all(axis=1)).any():
+        raise DicomprepError(f"{table.at(int(differs.argmax()))}: an earlier line has other scores for this image.")
+    is_kept = np.isin(rows, np.intersect1d(labels.rows, cache.rows)) & ~np.isnan(values[first]).any(axis=1)
+    if not is_kept.any():
+        raise SettingError(f"No image of {table.origin} has a label, or is among the chosen rows.")
+    rows, values = rows[is_kept], values[first][is_kept]
+    return Scores(rows, values, np.nan_to_num(np.abs(values - targets_of(labels, rows))).max(axis=1))
+
+
+def _table(source: TableSource) -> Table:
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() != ".json":
+        return read_table(source, ["row", "identity"])
+    try:
+        records = [
+            record | {f"score_{name}": value for name, value in record["scores"].items()}
+            for record in json.loads(read_text(source))
+        ]
+        columns = {name: [record[name] for record in records] for name in records[0]}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DicomprepError(f"{source} is not what `dicomprep predict --json` writes: {cause(error)}.") from error
+    return read_table(columns, [])._replace(origin=str(source), unit="record")
+
+
+def _rows(table: Table, cache: Cache) -> Rows:
+    """The row of each line. Scores of files, and not of a cache, are matched by their identities."""
+    if table.has("row") and all(table.column("row")):
+        return rows_of(table, cache.commit)
+    if not table.has("identity"):
+        raise SettingError(f"{table.origin} doesn't say which rows it is of. Predict on the cache, without --pool.")
+    live = cache.commit.live_rows[::-1]  # so that the first of equal planes counts
+    known = dict(zip(map(identity_text, cache.identities(live).tolist()), live.tolist(), strict=True))
+    rows = [known.get(identity, -1) for identity in table.column("identity")]
+    if -1 in rows:
+        raise SettingError(f"{table.at(rows.index(-1))}: this image is not in {cache.path}. Predict on that cache.")
+    return np.array(rows, np.int64)
+
+
+def _score(table: Table, record: int, text: str) -> float:
+    try:
+        score = float(text.replace(",", ".") or "nan")
+    except ValueError:
+        score = math.inf
+    if math.isinf(score):
+        raise DicomprepError(printable(f"{table.at(record)}: {text[:40]!r} is no score."))
+    return score

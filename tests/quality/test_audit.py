@@ -1,0 +1,123 @@
+"""Copies and odd images."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+
+import dicomprep as dp
+from dicomprep.quality import copies
+from dicomprep.quality.thumbnails import Thumbnails
+from tests.builders import CORPUS, cached, ct_slice, dicom, tree
+from tests.common import cli, noise, write
+from tests.quality.faulty import FAULTS, altered, radiograph, textured
+
+CHESTS = CORPUS.with_name("chests")
+
+
+def found(cache, **options):
+    return {
+        own["row"]: (own["finding"], own["other"]) for own in dp.audit(cache, progress=False, **options).to_pylist()
+    }
+
+
+def test_each_fault_is_found_and_nothing_else_and_the_cache_is_left_alone(faulty):
+    before = tree(faulty.path)
+    assert found(faulty) == FAULTS
+    assert found(faulty, rows=range(4, 41)) == {row: FAULTS[row] for row in (7, 9, 40)}
+    assert tree(faulty.path) == before
+
+
+@pytest.mark.parametrize("recipe", [dp.Recipe((80, 128), dtype="uint16"), dp.Recipe(200)], ids=str)
+def test_padding_depth_and_size_make_no_difference(faulty, tmp_path, recipe):
+    assert found(cached(faulty.sources, tmp_path, recipe)) == FAULTS
+
+
+def test_a_thumbnail_is_the_mean_over_each_area_of_the_picture(tmp_path):
+    cache = cached(write(tmp_path / "a", dicom(noise(0, (30, 45)))), tmp_path / "cache", dp.Recipe(45))
+    picture = cache[0][7:37].astype(float).repeat(16, 0).repeat(16, 1)
+    assert Thumbnails(cache).of(cache.rows, 16)[0] == pytest.approx(
+        picture.reshape(16, 30, 16, 45).mean((1, 3)) / 255, abs=1e-5
+    )
+
+
+def test_near_copies_are_found_without_comparing_all_pairs(tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "_LEAF", 16)
+    rng = np.random.default_rng(1)
+    images = [textured(rng) for _ in range(60)]
+    for number, image in enumerate([*images, *(altered(image, rng) for image in images[:20])]):
+        write(tmp_path / f"in/{number:02d}", radiograph(image, number))
+    near = found(cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(96)))
+    assert near == {60 + number: ("near-copy", number) for number in range(20)}
+
+
+def test_an_image_is_compared_with_its_like_and_a_small_group_is_reported(faulty, tmp_path):
+    rng = np.random.default_rng(2)
+    cache = shutil.copytree(faulty.path, tmp_path / "cache")
+    for number in range(50, 74):
+        elements = {"ViewPosition": "LL"} if number < 71 else {"BodyPartExamined": "HAND"}
+        write(tmp_path / f"in/{number}", radiograph(np.rot90(textured(rng)), number, **elements))
+    with pytest.warns(UserWarning, match=r"3 images could only be checked for copies.* CR/DX HAND PA \(3\)"):
+        assert found(cached(tmp_path / "in", cache, faulty.recipe)) == FAULTS
+
+
+def test_slices_frames_and_blank_planes_are_no_copies_but_a_series_under_another_id_is(tmp_path):
+    rng = np.random.default_rng(3)
+    first, last = textured(rng), textured(rng)
+    slices = [np.uint8(first + (last - first.astype(float)) * step / 23) for step in range(24)]
+    slices[1] = slices[0]
+    for z, image in enumerate(slices):
+        image = 255 - image if z == 12 else image
+        write(tmp_path / f"in/a{z:02d}", ct_slice(image, z, PatientID="A", InstanceNumber=z))
+    for z in (20, 21):
+        write(tmp_path / f"in/b{z:02d}", ct_slice(slices[z], z, PatientID="B", InstanceNumber=z))
+    clip = textured(rng)
+    write(tmp_path / "in/clip", dicom(np.stack([clip, clip, clip // 2 * 2]), PatientID="C", Modality="US"))
+    for name in "DE":
+        write(tmp_path / f"in/empty{name}", dicom(np.zeros((96, 96), np.uint8), PatientID=name))
+    with pytest.warns(UserWarning, match="3 images could only"):
+        findings = found(cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(96, window="full")))
+    assert findings == {12: ("inverted", None), 24: ("copy", 20), 25: ("copy", 21)}
+
+
+def test_pairs_that_cross_a_split_are_listed_and_a_split_can_keep_them_together(faulty, tmp_path):
+    findings = dp.audit(faulty, split=[range(41), [41]], progress=False)
+    assert [own["row"] for own in findings.to_pylist() if own["crosses"]] == [41]
+    apart = 0
+    for seed in range(8):
+        apart += len({6, 41} & set(dp.split(faulty, (0.5, 0.5), seed=seed)[0])) == 1
+        assert len({6, 41} & set(dp.split(faulty, (0.5, 0.5), seed=seed, together=findings)[0])) != 1
+    assert apart
+
+
+def test_the_commands_table_goes_into_rows_of_its_own_cache_alone(faulty, samples, tmp_path):
+    seed = next(seed for seed in range(99) if len({6, 41} & set(dp.split(faulty, seed=seed)[0])) == 1)
+    dp.split(faulty, seed=seed, file=tmp_path / "split.csv")
+    result = cli("audit", faulty.path, "-o", "audit.csv", "--split", "split.csv", cwd=tmp_path)
+    assert (
+        "Audited 42 images, and marked 5" in result.stdout and "1 pair across the split: rows 6 and 41" in result.stdout
+    )
+    lines = list(csv.DictReader((tmp_path / "audit.csv").read_text().splitlines()))
+    assert [(line["row"], line["finding"], line["other"], line["path"]) for line in lines[:2]] == [
+        ("40", "copy", "5", "40.dcm"),
+        ("41", "near-copy", "6", "41.dcm"),
+    ]
+    assert "5 rows of" in cli("info", faulty.path, "--rows", tmp_path / "audit.csv").stdout
+    assert all({6, 41} & set(rows) != {6} for rows in dp.split(faulty, seed=seed, together=tmp_path / "audit.csv"))
+    write(tmp_path / "few.csv", "row,identity\n{row},{identity}".format(**lines[2]).encode())
+    assert "line 2: this table is of another cache" in cli("info", samples.path, "--rows", tmp_path / "few.csv").stderr
+    with pytest.raises(dp.DicomprepError, match="a split of another cache"):
+        dp.audit(samples, split=tmp_path / "split.csv")
+
+
+@pytest.mark.skipif(not CHESTS.is_dir(), reason=f"the real radiographs are not at {CHESTS}")
+def test_real_chests_are_few_marked_and_their_view_predicts_their_label(tmp_path):
+    cache = cached(CHESTS / "chests.zip", tmp_path, dp.Recipe(128), workers=2)
+    assert len(found(cache)) < 0.02 * len(cache)
+    labels = dp.join_labels(cache, CHESTS / "labels.csv", "Target", on="stem", key="patientId")
+    views = np.array(cache.index["view_position"].to_pylist())
+    ill = labels.values == 1
+    expected = ((views[ill] == "AP").mean() + (views[~ill] == "PA").mean()) / 2  # the AUC of a test with two outcomes
+    by_view = [own for own in dp.subgroups(cache, labels).to_pylist() if own["attribute"] == "view"]
+    assert by_view[0]["attribute_auc"] == pytest.approx(expected) and expected > 0.65
