@@ -43,6 +43,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - labels.md
+      - audit.md
       - privacy.md
       - training.md
       - trainers.md

@@ -112,7 +112,9 @@ def speed(chests: dp.Cache, folder: Path) -> None:
     for count in (20_000, 200_000):
         rng = np.random.default_rng(0)
         copies = (near_copy(plane, rng) for plane in blends(chests[:], _PLANTED))
-        cache = write_cache(folder / str(count), chests.recipe, chain(blends(chests[:], count - _PLANTED), copies), columns)
+        cache = write_cache(
+            folder / str(count), chests.recipe, chain(blends(chests[:], count - _PLANTED), copies), columns
+        )
         started = time.perf_counter()
         findings = examine(cache).findings
         seconds.append(time.perf_counter() - started)

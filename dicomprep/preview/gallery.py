@@ -14,7 +14,8 @@ from dicomprep.preview.overlay import Overlay
 from dicomprep.preview.pictures import Display, data_url, fitted, packed_values, shortened
 from dicomprep.quality.review import Review
 
-PICTURE_BYTES = 8_000_000
+PICTURE_BYTES = 7_000_000
+_MOST_PICTURES = 2000
 _LARGEST_SIDE = 1024
 _SMALL_SIDE = 160
 _SMALL_SIDE_OF_UNITS = 96  # these are stored without loss, so that any window can be shown
@@ -42,7 +43,8 @@ class Pictures:
     @property
     def room(self) -> int:
         """How many fit into `PICTURE_BYTES`."""
-        return int(max(PICTURE_BYTES / self._large, (1 - _SHARE_OF_LARGE) * PICTURE_BYTES / self._small))
+        fitting = max(PICTURE_BYTES / self._large, (1 - _SHARE_OF_LARGE) * PICTURE_BYTES / self._small)
+        return min(int(fitting), _MOST_PICTURES)
 
     def of(self, rows: Sequence[int]) -> dict[int, Record]:
         """A picture for each row. As many of the first ones as there is room for have the planes' own size."""

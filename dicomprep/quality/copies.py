@@ -16,7 +16,9 @@ from dicomprep.quality.kinship import Kinship
 from dicomprep.quality.thumbnails import Floats, Rows, Thumbnails
 
 _FREQUENCIES = 10  # of a signature; higher ones don't survive a crop
-_TREES = 12
+_SAMPLES = 2000  # from which the cache's own discriminant is learnt
+_DIMENSIONS = 48
+_TREES = 16
 _LEAF = 512  # images that are all compared with each other
 _PAIRS = 20_000  # that are aligned in any case, so that a small cache tries several partners for each image
 _MOST_PARTNERS = 4
@@ -50,7 +52,8 @@ def near_copies(
     small: Floats, places: Rows, rows: Rows, kin: Kinship, thumbnails: Thumbnails, progress: Progress
 ) -> list[Pair]:
     """The near-copies among some places, which must hold no two equal planes. `small` has a thumbnail for each row."""
-    partners = _nearest(_signatures(small[places]), kin.families[places], progress)
+    signatures = _signatures(small[places]) @ _steadying(rows[places], small.shape[1], thumbnails)
+    partners = _nearest(signatures, kin.families[places], progress)
     own = np.arange(len(places)).repeat(partners.shape[1])
     candidates = np.unique(np.sort(np.stack([own, partners.ravel()], axis=1)[partners.ravel() >= 0]), axis=0)
     earlier, later = places[candidates.T]
@@ -82,9 +85,32 @@ def _signatures(small: Floats) -> Floats:
     return signatures / np.linalg.norm(signatures, axis=1, keepdims=True).clip(1e-12)
 
 
+def _steadying(rows: Rows, side: int, thumbnails: Thumbnails) -> Floats:
+    """A matrix that keeps what tells these images' signatures apart, and plays down what a crop or a window changes.
+
+    It is a linear discriminant, learnt from some of the images and altered copies of them.
+    """
+    rng = np.random.default_rng(0)
+    drawn = rng.choice(rows, _SAMPLES)
+    crops = rng.uniform(0, 0.05, (_SAMPLES, 4))
+    gammas = rng.uniform(0.7, 1.4, (_SAMPLES, 1, 1)).astype(np.float32)
+
+    def both(chunk: slice) -> Floats:
+        altered = thumbnails.of(drawn[chunk], side, crops[chunk]) ** gammas[chunk]
+        return np.stack([_signatures(thumbnails.of(drawn[chunk], side)), _signatures(altered)])
+
+    plain, altered = np.concatenate([made for _, made in thumbnails.in_chunks(both, _SAMPLES)], axis=1)
+    variances, axes = np.linalg.eigh((altered - plain).T @ (altered - plain))
+    whitening = axes / np.sqrt(variances.clip(0) + 0.05 * variances.mean() + 1e-9)
+    telling = np.linalg.eigh(np.cov(plain @ whitening, rowvar=False))[1][:, -_DIMENSIONS:]
+    return (whitening @ telling).astype(np.float32)
+
+
 def _nearest(signatures: Floats, families: Rows, progress: Progress) -> Rows:
     """For each signature, a few that are near it and of other families, or -1."""
     count = len(signatures)
+    signatures = signatures - signatures.mean(axis=0)
+    signatures /= np.linalg.norm(signatures, axis=1, keepdims=True).clip(1e-12)
     wanted = min(max(_PAIRS // max(count, 1), 1), _MOST_PARTNERS)
     partners = np.full((count, wanted), -1)
     nearness = np.full((count, wanted), -np.inf, np.float32)
@@ -94,7 +120,7 @@ def _nearest(signatures: Floats, families: Rows, progress: Progress) -> Rows:
     for _ in range(trees):
         for leaf in _leaves(signatures, np.arange(count), rng):
             own = np.arange(len(leaf))
-            products = signatures[leaf] @ signatures[leaf].T
+            products = signatures[leaf] @ np.ascontiguousarray(signatures[leaf].T)
             products[families[leaf, None] == families[leaf]] = -np.inf
             for _ in range(wanted):
                 best = products.argmax(axis=1)

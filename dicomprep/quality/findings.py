@@ -133,7 +133,8 @@ def examine(cache: Cache, rows: ArrayLike | None = None, split: Split | None = N
     """Audit some rows. `shown` says whether progress is."""
     given = cache.rows if rows is None else np.unique(cache.check_rows(rows))
     parts = None if split is None else _parts(cache, split)
-    audited = given[~has_flag(cache.columns("flags")[0], "blank")[given]]
+    flags = cache.columns("flags")[0]
+    audited = given[~(has_flag(flags, "blank") | has_flag(flags, "segmentation"))[given]]
     result = Audit(len(given), has_split=split is not None)
     if not audited.size:
         return result

@@ -117,11 +117,12 @@ def _outliers(
     of_shape = (distances - np.median(distances)) / max(_spread(distances), 0.3) * (nearest < _ALIKE)
     of_tone = (tones - np.median(tones, axis=0)) / np.maximum(_spread(tones), 0.05)
     strengths = np.column_stack([of_shape / _UNUSUAL_SHAPE, np.abs(of_tone) / _UNUSUAL_TONE])
+    usual = np.median(nearest)
     for place in np.flatnonzero((strengths.max(axis=1) > 1) & ~_are_like_a_neighbour(shapes, tones, series)).tolist():
         brightness, contrast = of_tone[place]
         reasons = (
             f"It is unlike the {name} images: it correlates at {nearest[place]:.2f} with even the nearer ones, "
-            f"where {np.median(nearest):.2f} is usual.",
+            f"where {usual:.2f} is usual.",
             f"It is far {'brighter' if brightness > 0 else 'darker'} than the other {name} images.",
             f"It has far {'more' if contrast > 0 else 'less'} contrast than the other {name} images.",
         )

@@ -34,10 +34,16 @@ class Thumbnails:
         scale = SCALES.get(window)
         self._top = (_HIGHEST[window] - scale.low) * scale.steps if scale else np.iinfo(cache.recipe.dtype).max
 
-    def of(self, rows: Rows, side: int) -> Floats:
-        """(rows, side, side), on the scale 0..1. Each picture is stretched to the square."""
+    def of(self, rows: Rows, side: int, crops: NDArray | None = None) -> Floats:
+        """(rows, side, side), on the scale 0..1. Each picture is stretched to the square.
+
+        `crops` are the shares to cut from the left, top, right and bottom of each, and must be small.
+        """
+        boxes = self._boxes[rows]
+        if crops is not None:
+            boxes += (crops * np.tile(boxes[:, 2:] - boxes[:, :2], 2) * [1, 1, -1, -1]).astype(np.int64)
         thumbnails = np.empty((len(rows), side, side), np.float32)
-        _shrink(self._cache.take(rows), self._boxes[rows], np.float32(self._top), thumbnails)
+        _shrink(self._cache.take(rows), boxes, np.float32(self._top), thumbnails)
         return thumbnails
 
     def in_chunks(self, work: Callable[[slice], T], count: int) -> Iterator[tuple[slice, T]]:
