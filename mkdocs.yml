@@ -45,6 +45,7 @@ nav:
       - labels.md
       - audit.md
       - privacy.md
+      - pacs.md
       - training.md
       - trainers.md
       - volumes.md

@@ -8,6 +8,7 @@ from benchmarks.harness import machine
 SUITES = (
     "files",
     "runs",
+    "pacs",
     "batches",
     "replay",
     "loader",

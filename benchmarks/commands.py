@@ -25,7 +25,7 @@ class Run(NamedTuple):
     report: dict[str, Any]
 
 
-def ingest(source: Path, cache: Path, *flags: str, fresh: bool = True) -> Run:
+def ingest(source: Path | str, cache: Path, *flags: str, fresh: bool = True) -> Run:
     """Memory is the peak of samples taken ten times a second."""
     if fresh:
         shutil.rmtree(cache, ignore_errors=True)

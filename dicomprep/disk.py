@@ -35,6 +35,11 @@ def bundled(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
+def is_pacs(place: object) -> bool:
+    """Whether a source or an output is the URL of a DICOMweb server."""
+    return isinstance(place, str) and place.startswith(("dicomweb+http://", "dicomweb+https://"))
+
+
 def output_path(path: PathLike) -> Path:
     """The path of something to write. Raises for a URL, which would become a local folder such as "s3:"."""
     if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)):

@@ -58,6 +58,7 @@ class Recipe:
         flip: "left" or "right" mirrors frames so that the anatomy is on that side, again alike in one file.
         orient: Turn and mirror frames to the usual display for their plane.
         spacing: Millimetres for each plane pixel. Frames are cropped or padded about their centre, whatever `fit` is.
+        every: Keep only every so many frames of a file, such as a video, from the first on.
 
     Examples:
         >>> dp.Recipe(size=(512, 256), window=(40, 400))
@@ -79,6 +80,7 @@ class Recipe:
     flip: str
     orient: bool
     spacing: float | None
+    every: int = 1  # also for a recipe that was pickled without one, in a saved agent
 
     def __init__(
         self,
@@ -96,6 +98,7 @@ class Recipe:
         flip: str = "none",
         orient: bool = False,
         spacing: float | None = None,
+        every: int = 1,
         **unknown: object,
     ) -> None:
         for key in unknown:
@@ -119,6 +122,7 @@ class Recipe:
             trim=trim,
             orient=orient,
             spacing=None if spacing is None else within("spacing, in millimetres,", spacing, 1e-4, 1e3),
+            every=whole("every", every),
         )
         if self.window in UNITS and self.dtype != "uint16":
             units = "Hounsfield units" if self.window == "hu" else "SUV"

@@ -13,10 +13,16 @@ from tests.common import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh)\n(?s:(.*?))```")
+#: pacs/beside_orthanc.py runs the guide that needs a PACS.
+WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text()) and page.name != "pacs.md"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
+    run_page(page, tmp_path, monkeypatch, request)
+
+
+def run_page(page, tmp_path, monkeypatch, request):
     shutil.copytree(SAMPLES, tmp_path / "archive")
     monkeypatch.chdir(tmp_path)
     names, ran = {}, 0

@@ -3,10 +3,12 @@
 Numbers, ages, dates and times compare as what they are, and all else as text.
 """
 
+import calendar
 import fnmatch
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
+from datetime import date
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -88,6 +90,16 @@ class Condition(NamedTuple):
         found = any(self._matches(one, pattern.upper()) for one in values for pattern in self.patterns)
         return found != (self.operator == "!=")
 
+    def days(self) -> tuple[date, date] | None:
+        """For a test of a date, the first and the last day that can pass; or None if it doesn't bound them."""
+        if self.operator == "!=" or not all(spans := [self._bounds(pattern.upper()) for pattern in self.patterns]):
+            return None
+        firsts, lasts = [], []
+        for bounds in spans:
+            firsts.append(max([date.min, *(_day(text, 1) for test, text in bounds if test(1, 0) or not test(0, 1))]))
+            lasts.append(min([date.max, *(_day(text, 31) for test, text in bounds if test(0, 1) or not test(1, 0))]))
+        return min(firsts), max(lasts)
+
     def _matches(self, value: str, pattern: str) -> bool:
         if self.vr in _ORDERED and (bounds := self._bounds(pattern)):
             passed = [(pair := _comparable(self.vr, value, bound)) and test(*pair) for test, bound in bounds]
@@ -129,6 +141,13 @@ def _digits(vr: str, text: str) -> str:
     """A date or a time without its punctuation, and without fractions of a second."""
     text = "0" + text if vr == "TM" and text[1:2] == ":" else text
     return re.sub(r"\D", "", text if vr == "DA" else text.partition(".")[0])
+
+
+def _day(text: str, day: int) -> date:
+    """A date; or of a year or a month, the first day if `day` is 1 and the last if it is 31."""
+    digits = _digits("DA", text)
+    year, month = max(int(digits[:4]), 1), int(digits[4:6] or min(day, 12))
+    return date(year, month, min(max(int(digits[6:8] or day), 1), calendar.monthrange(year, month)[1]))
 
 
 def _is_valid(vr: str, text: str) -> bool:

@@ -89,6 +89,7 @@ INDEX = pa.schema(
         "model": _TEXT,
         "series_description": _TEXT,
         "sop_class": _TEXT,
+        "frame_time": _REAL,
     }
 )
 

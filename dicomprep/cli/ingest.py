@@ -50,6 +50,7 @@ def command(
     flip: Annotated[str | None, _setting("SIDE", "Mirror so that the anatomy is on the left or right.")] = None,
     orient: Annotated[bool | None, Option(help="Turn frames to their usual display.", show_default=False)] = None,
     spacing: Annotated[float | None, _setting("MM", "One scale for all planes, in millimetres a pixel.")] = None,
+    every: Annotated[int | None, _setting("N", "Keep every Nth frame of a file, such as a video.")] = None,
     decode: Annotated[str | None, _setting("HOW", "exact; or for JPEG 2000 and JPEG, fast or faster.")] = None,
     formats: common.Formats = None,
     modality: Annotated[list[str] | None, _setting("LIST", "Keep only these, such as CR,DX.")] = None,
@@ -76,7 +77,7 @@ def command(
 
     flags = {"size": size, "fit": fit, "dtype": dtype, "window": window, "voi": voi, "percentiles": percentiles}
     given: dict[str, object] = flags | {"scope": scope, "filter": filter, "trim": trim, "flip": flip, "decode": decode}
-    given |= {"orient": orient, "spacing": spacing}
+    given |= {"orient": orient, "spacing": spacing, "every": every}
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as tidy as Ctrl-C
     try:
         report = ingest(

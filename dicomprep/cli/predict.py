@@ -7,10 +7,12 @@ from typer import Argument, Option
 from dicomprep.cli import common
 from dicomprep.disk import replacing
 from dicomprep.errors import SettingError
+from dicomprep.text import commonest
 
 EXAMPLES = """\
   dicomprep predict model.safetensors new-scans/ -o scores.csv
-  dicomprep predict model.safetensors cache --modality CR,DX --pool study --json"""
+  dicomprep predict model.safetensors cache --modality CR,DX --pool study --json
+  dicomprep predict model.safetensors cache -o scores.csv --report dicomweb+https://pacs.example/dicom-web"""
 
 
 def command(
@@ -18,6 +20,9 @@ def command(
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help="What ingest takes, or one cache.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="A .csv or .json file.  [default: standard output]")
+    ] = None,
+    report: Annotated[
+        str | None, Option(metavar="FOLDER|URL", help="Also write Structured Reports there, or send them to a PACS.")
     ] = None,
     pool: Annotated[str | None, Option(metavar="LEVEL", help="One line for each series, study or patient.")] = None,
     reduce: Annotated[str, Option(metavar="HOW", help="For --pool: mean or max.")] = "mean",
@@ -47,6 +52,18 @@ def command(
     images = common.open_cache(sources[0], None, rows) if rows else sources
     classifier = Classifier.load(checkpoint, common.own_model(model)).to(as_device(device))
     model_columns = name_model(checkpoint)
+    reporter = None
+    if report is not None:
+        from dicomprep.export.delivery import Delivery
+        from dicomprep.export.reports import Reporter, check_level
+        from dicomprep.sources.base import Access
+
+        check_level(pool)
+        access = Access(common.pairs(storage))
+        for source in sources:
+            access.admit(source)
+        pooling = f"{reduce.lower()} of the {pool.lower().removesuffix('_uid')}" if pool else ""
+        reporter = Reporter(classifier, model_columns, pooling, Delivery(report, access), access, common.note)
     records = predict(
         classifier,
         images,
@@ -56,6 +73,7 @@ def command(
         reduce,
         modality or (),
         where or (),
+        reporter,
         formats=formats or (),
         workers=workers,
         limits=common.limits(limit),
@@ -65,6 +83,11 @@ def command(
     records = [record | model_columns for record in records]
     if output is None:
         write_records(sys.stdout, records, as_json)
-        return
-    with replacing(output) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        write_records(file, records, as_json or output.suffix.lower() == ".json")
+    else:
+        with replacing(output) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+            write_records(file, records, as_json or output.suffix.lower() == ".json")
+    if reporter:
+        delivery = reporter.delivery
+        for remark in (*delivery.remarks, f"Reports for {delivery.name}: {commonest(delivery.counts)}."):
+            common.note(remark)
+        delivery.check()

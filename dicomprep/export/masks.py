@@ -12,7 +12,7 @@ from PIL import Image
 from dicomprep.cache.outputs import safe_output
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.records import Record
-from dicomprep.disk import PathLike, filling, replacing
+from dicomprep.disk import PathLike, filling, is_pacs, replacing
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.export.colours import PALETTE
 from dicomprep.export.nifti import GRIDS, NoVolume, grid_of, write_volume
@@ -44,7 +44,8 @@ def export_masks(
             with 0 for none.
         path: Its suffix chooses the format. `.nii.gz`, `.nii` and `.nrrd` get a label map of the whole stack, in which
             the classes count from 1. `.dcm` gets a DICOM SEG, which needs the source files and the extra `seg`. `.png`
-            gets one row's label map, and a new folder one for each row, at its source's path.
+            gets one row's label map, and a new folder one for each row, at its source's path. The URL of a PACS
+            is sent a SEG.
         names: The names of an array's classes. Only a SEG keeps them.
         grid: A volume's grid: "source" or "planes", as for `dicomprep export`, whose images it pairs with.
         storage_options: Options for fsspec, where a SEG's sources are remote.
@@ -57,7 +58,8 @@ def export_masks(
         ['Skull']
     """
     cache = as_cache(cache)
-    path = safe_output(path, cache)
+    pacs = str(path) if is_pacs(path) else None
+    path = Path("a SEG.dcm") if pacs else safe_output(path, cache)
     grid = one_of("grid", grid, GRIDS)
     rows = cache.check_rows(rows)
     if rows.ndim != 1 or not rows.size or len(np.unique(rows)) < len(rows):
@@ -71,11 +73,20 @@ def export_masks(
     if name.endswith(_VOLUMES):
         _write_volume(cache, records, masks, path, grid)
     elif name.endswith(".dcm"):
-        from dicomprep.export.seg import write_seg
+        from dicomprep.export.delivery import Delivery
+        from dicomprep.export.seg import make_seg, write_seg
+        from dicomprep.sources.base import Access
 
         overlap = _overlap(masks, records)
         frames = [_labels(masks, record, overlap) for record in records]
-        write_seg(cache, records, frames, masks.names, path, storage_options or {})
+        access = Access(dict(storage_options or {}))
+        delivery = Delivery(pacs, access) if pacs else None
+        seg = make_seg(cache, records, frames, masks.names, access)
+        if delivery:
+            delivery.send(seg)
+            delivery.check()
+        else:
+            write_seg(seg, path)
     elif name.endswith(".png") and len(rows) == 1:
         with replacing(path) as temporary:
             _picture(masks, records[0]).save(temporary, "PNG")

@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,13 @@ from dicomprep.text import write_csv
 _COLUMNS = ("path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid", "modality", "row")
 
 
+class Scored(NamedTuple):
+    """The scores of one frame, or of several that were pooled."""
+
+    rows: NDArray[np.int64]
+    values: Scores
+
+
 def name_model(checkpoint: Path) -> Record:
     """The columns that say which model gave some scores. A name alone would not, since files are overwritten."""
     with checkpoint.expanduser().open("rb") as file:
@@ -38,9 +45,10 @@ def predict(
     reduce: str = "mean",
     modality: Texts = (),
     where: Where = (),
+    report: Callable[[Cache, list[Scored]], None] | None = None,
     **options: Any,
 ) -> list[Record]:
-    """Score a cache or files. `note` is told of what is left out, and `options` go to `ingest`."""
+    """Score a cache or files. `note` hears what is left out, and `report` the scores. `options` go to `ingest`."""
     if pool:  # a wrong word is told before a long ingest
         inputs.columns_of(pool)
         inputs.reduction(reduce)
@@ -60,23 +68,26 @@ def predict(
             raise DicomprepError("The sources hold no image to predict on.")
         scores = classifier.predict(cache, rows, batch_size)
         if pool:
-            return _pooled(classifier, cache, rows, scores, pool, reduce)
+            groups = inputs.groups_of(cache, rows, pool).values()
+            results = [Scored(rows[places], inputs.reduction(reduce)(scores[places], axis=0)) for places in groups]
+        else:
+            results = list(map(Scored, rows[:, None], scores))
+        if report:
+            report(cache, results)
+        if pool:
+            return _pooled(classifier, cache, results, pool)
         records = _records(classifier, cache, rows, scores)
         return [record | {"row": None} for record in records] if ingested else records
 
 
-def _pooled(
-    classifier: Classifier, cache: Cache, rows: NDArray[np.int64], scores: Scores, pool: str, reduce: str
-) -> list[Record]:
+def _pooled(classifier: Classifier, cache: Cache, results: list[Scored], pool: str) -> list[Record]:
     """A record for each modality of each series, study or patient."""
-    index = cache.columns(*inputs.columns_of(pool)).take(rows).to_pylist()
-    modalities = inputs.modalities_of(cache, rows)
+    index = cache.columns(*inputs.columns_of(pool)).take([rows[0] for rows, _ in results]).to_pylist()
+    modalities = np.array(inputs.modalities_of(cache, np.arange(len(cache))))
     records = []
-    for places in inputs.groups_of(cache, rows, pool).values():
-        pooled = {"modality": ",".join(sorted({modalities[place] for place in places})) or None, "images": len(places)}
-        records.append(
-            index[places[0]] | pooled | _scored(classifier, inputs.reduction(reduce)(scores[places], axis=0))
-        )
+    for record, (rows, values) in zip(index, results, strict=True):
+        pooled = {"modality": ",".join(np.unique(modalities[rows])) or None, "images": len(rows)}
+        records.append(record | pooled | _scored(classifier, values))
     return records
 
 

@@ -83,7 +83,7 @@ class Converter:
                 result.digest = blob.digest(span)
         contents = self._contents(task, blob, image)
         fingerprints = []
-        for index in range(image.frames):
+        for index in self._frames(image):
             frame = self._decode(task.history, blob, image, index)
             with blaming_the_file():
                 words, steps = prepare(frame, self.job.recipe, (task.ranges or {}).get(index), contents)
@@ -119,6 +119,10 @@ class Converter:
                 selection.check(image)
         return image
 
+    def _frames(self, image: Image) -> range:
+        """The frames that the recipe keeps."""
+        return range(0, image.frames, self.job.recipe.every)
+
     def _patient(self, blob: Blob) -> Patient | None:
         with suppress(Skip), self._reading:
             return patient_in(blob, self.job.limits)
@@ -143,7 +147,7 @@ class Converter:
         if image.frames == 1 or not goes_by_content(self.job.recipe):
             return None
         ranges = task.ranges or {}
-        frames = ((self._decode(task.history, blob, image, index), ranges.get(index)) for index in range(image.frames))
+        frames = ((self._decode(task.history, blob, image, index), ranges.get(index)) for index in self._frames(image))
         with blaming_the_file():
             return survey_frames(frames, self.job.recipe)
 
@@ -185,16 +189,16 @@ class Converter:
             return Result(unchanged=True)
         image = self._open(blob, task.history)
         with self._reading:
-            return Result(records=[image.describe(0) | {"frames": image.frames}])
+            return Result(records=[image.describe(0) | {"frames": len(self._frames(image))}])
 
     def _measure(self, task: Measure, blob: Blob) -> Result:
         result = Result()
         image = self._open(blob, task.history)
         bins = max(task.bins // image.frames, _FEWEST_BINS)
-        for index in range(image.frames):
+        for index in self._frames(image):
             frame = self._decode(task.history, blob, image, index)
             with blaming_the_file():
-                record = image.describe(index) | {"histogram": None, "checksum": frame.fingerprint()}
+                record = image.describe(index) | {"frame": index, "histogram": None, "checksum": frame.fingerprint()}
                 if not frame.colour:
                     focus = None if task.focus is None else task.focus.get(index, [])
                     record["histogram"] = ranges.measure(frame, self.job.recipe).merged(bins, focus)
@@ -203,7 +207,7 @@ class Converter:
 
     def _unpack(self, task: Unpack) -> Result:
         members = Unpacker(self.job.limits).expand(task.file, any_name=True)
-        return Result(members=[member if member.data is None else member.spooled(member.data) for member in members])
+        return Result(members=[member.put_aside() for member in members])
 
 
 class _Guarded(blaming_the_file):
@@ -227,7 +231,7 @@ def _groups(tasks: Iterable[Convert]) -> Iterator[list[Convert]]:
     group: list[Convert] = []
     held = 0
     for task in tasks:
-        size = task.file.size
+        size = task.file.carried_bytes or task.file.size
         cost = size if size is not None and size < WORTH_MAPPING else _GROUP_BYTES + 1
         if group and (held + cost > _GROUP_BYTES or len(group) == _GROUP_FILES):
             yield group

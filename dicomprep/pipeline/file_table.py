@@ -20,7 +20,7 @@ from dicomprep.pipeline.staging import StagingReader
 from dicomprep.pipeline.tasks import Convert, History, Job, Result
 from dicomprep.readers.blob import Digest
 from dicomprep.sources.archives import CorruptArchive
-from dicomprep.sources.base import Key, SourceFile
+from dicomprep.sources.base import Incomplete, Key, SourceFile
 from dicomprep.sources.listing import parents
 
 _RETRIED = {*FAILURES, "link", ERASED}
@@ -177,6 +177,8 @@ class FileTable:
         self.staging.move_to(result.staged)
         if isinstance(result.skip, CorruptArchive) and file.skip and not file.weight:
             self._withdraw_members(file)
+        if isinstance(result.skip, Incomplete):
+            self._withdraw_new_files(file)
         old = self.record(key)
         if old and result.unchanged:
             self._put(key, old | {"stamp": file.stamp})
@@ -309,6 +311,15 @@ class FileTable:
             if key[0] == archive.key[0] and key not in self._proven and old["stamp"] == archive.stamp:
                 self._retire(key, old)
                 self._put(key, old | {"reason": "damaged", "detail": "its archive is corrupt", "duplicate_of": None})
+                self._count(key, None)
+
+    def _withdraw_new_files(self, bundle: SourceFile) -> None:
+        """Take back what this run has cached of a series that didn't come whole. The next one fills the same rows."""
+        source, prefix = bundle.key[0], bundle.path + "/"
+        for key in [key for key, result in self._results.items() if result == _WRITTEN and key[1].startswith(prefix)]:
+            if key[0] == source and (old := self.record(key)):
+                self._retire(key, old)
+                self._put(key, old | {"reason": "truncated", "detail": "its series didn't come whole"})
                 self._count(key, None)
 
     def _retire(self, key: Key, old: Record) -> None:

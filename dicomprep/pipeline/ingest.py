@@ -15,6 +15,7 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.glossary import FAILURES
 from dicomprep.limits import Limits
+from dicomprep.machine import usable_cpus
 from dicomprep.pipeline.cluster import DaskPool
 from dicomprep.pipeline.pool import LocalPool, Pool
 from dicomprep.pipeline.progress import Progress
@@ -24,7 +25,7 @@ from dicomprep.pipeline.selection import Selection, keywords
 from dicomprep.pipeline.tasks import Job
 from dicomprep.recipe import Recipe, as_recipe
 from dicomprep.sources.base import Access, Location, is_url
-from dicomprep.sources.listing import Sources, list_files, number_roots, resolve
+from dicomprep.sources.listing import Sources, list_files, number_roots, open_source, resolve
 from dicomprep.text import count, printable
 
 if TYPE_CHECKING:
@@ -83,11 +84,12 @@ def ingest(
     """
     started = time.monotonic()
     folder = cache_folder(cache)
+    selection = Selection.parse(formats, modality, where, localizers)
     job = Job(
         recipe=as_recipe(recipe, encoding),
         limits=limits or Limits(),
-        selection=Selection.parse(formats, modality, where, localizers),
-        access=Access(dict(storage_options or {}), avoid=folder),
+        selection=selection,
+        access=Access(dict(storage_options or {}), avoid=folder, conditions=selection.conditions),
         adopt=client is not None and not dry_run,
         mapped=True,
         renew=renew,
@@ -96,6 +98,9 @@ def ingest(
     tags = keywords(tags)
     workers = None if workers is None else whole("workers", workers)
     locations = resolve(sources, job.access, encoding)
+    sources_in_use = [open_source(root, 0, job.access) for root in number_roots(locations)]
+    if job.recipe.scope == "series" and (most := [own.connections for own in sources_in_use if not own.may_spool]):
+        workers = min(workers or usable_cpus(), *most)  # each worker then fetches its own files
     report = Report(str(cache), dry_run)
     pool = LocalPool(workers) if client is None or dry_run else DaskPool(client)
     with closing(pool), closing(Progress(progress)) as bar:

@@ -27,7 +27,7 @@ from dicomprep.sources.archives import Unpacker
 from dicomprep.sources.base import SourceFile
 
 T = TypeVar("T", bound=Task)
-_CARRIED_BYTES = 64 << 20  # of tar.gz members in flight, in all
+_CARRIED_BYTES = 64 << 20  # of the files that travel with their bytes, in all
 
 
 class Answer(NamedTuple):
@@ -113,7 +113,7 @@ class Pool(ABC):
 
 
 def _carried(batch: Iterable[Task]) -> int:
-    return sum(task.file.size or 0 for task in batch if task.file.is_carried)
+    return sum(task.file.carried_bytes for task in batch)
 
 
 def _take(tasks: Iterator[T], most: int) -> list[T]:
@@ -123,8 +123,7 @@ def _take(tasks: Iterator[T], most: int) -> list[T]:
     for task in tasks:
         batch.append(task)
         file = task.file
-        if file.is_carried:
-            carried += file.size or 0
+        carried += file.carried_bytes
         is_full = len(batch) >= most and (len(batch) >= file.source.downloads or not file.is_fetched_ahead)
         if is_full or carried > _CARRIED_BYTES // 8:
             break

@@ -131,10 +131,11 @@ def _present_records(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterato
                 (job.scratch / result.staged.file).unlink(missing_ok=True)
             if result.skip and result.skip.reason in PASSING:
                 continue
+            now = {record["frame"]: record for record in result.records}
             for frame, old in by_file[key].items():
                 place = {name: old[name] for name in ("row", "source", "path")}
-                found = frame < len(result.records)
-                yield old["row"], dict.fromkeys(INDEX.names) | result.records[frame] | place if found else None
+                new = now.get(frame)
+                yield old["row"], new and dict.fromkeys(INDEX.names) | new | place
 
 
 def _differs(old: Record, new: Record) -> bool:

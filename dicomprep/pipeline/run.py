@@ -43,7 +43,8 @@ class Run:
         self._progress = progress
         self._report = report
         self._table = FileTable(writer, job)
-        self._unpacker = Unpacker(job.limits, self._is_wanted, self._unpack_on_a_worker if job.adopt else None)
+        elsewhere = self._unpack_on_a_worker if job.adopt else None
+        self._unpacker = Unpacker(job.limits, self._is_wanted, elsewhere, lambda file: file.key in self._table)
         self._notes = SurveyNotes(writer.folder)
         self._faster_decodes: Counter[str | None] = Counter()
         self._planes = 0  # that the workers have made
@@ -90,7 +91,7 @@ class Run:
         known = moves.under_known_keys(listed, self._writer.manifest.sources, self._table, self._job)
         wanted = filter(self._is_wanted, known)
         pending = deque(islice(wanted, _MANY))
-        if len(pending) == _MANY:
+        if len(pending) == _MANY or any(file.is_bundle for file in pending):
             self._pool.warm_up()
         pending.extend(wanted)
         images = sum(file.skip is None and file.key not in self._table for file in pending)
@@ -170,7 +171,7 @@ class Run:
         surveyed: dict[Key, Surveyed] = {}
 
         def keep(task: Convert | Survey, uid: str | None) -> None:
-            file = task.file if task.file.data is None else task.file.spooled(task.file.data)
+            file = task.file.put_aside()
             surveyed[file.key] = Convert(file, task.history._replace(is_current=False)), uid
             self._advance(file)
 

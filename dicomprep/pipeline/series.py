@@ -85,11 +85,12 @@ def _distinct_frames(measured: list[tuple[Measure, Result]]) -> list[Record]:
     originals: dict[Hashable, Record] = {}
     for task, result in measured:
         source, path = key = task.file.key
-        for frame, record in enumerate(result.records):
+        for record in result.records:
+            frame = record["frame"]
             if record["histogram"] is None:
                 continue
             traits = ascii([record.get(name) for name in ("position", "instance_number", "checksum")])
-            own = {"row": len(originals), "source": source, "path": path, "frame": frame, "task": task, "users": []}
+            own = {"row": len(originals), "source": source, "path": path, "task": task, "users": []}
             original = originals.setdefault(
                 (record.get("sop_uid") or key, frame, traits), dict.fromkeys(COLUMNS) | record | own
             )
@@ -111,8 +112,9 @@ def _refine(stacks: list[list[Record]], measure: Measurer, recipe: Recipe) -> bo
                 focus[key][record["frame"]] = values
                 doubted[key].append(record)
     for task, result in measure(records[0]["task"]._replace(focus=focus[key]) for key, records in doubted.items()):
+        histograms = {record["frame"]: record["histogram"] for record in result.records}
         for record in doubted[task.file.key]:
-            if record["frame"] < len(result.records) and (finer := result.records[record["frame"]]["histogram"]):
+            if finer := histograms.get(record["frame"]):
                 record["histogram"] = finer
     return bool(doubted)
 

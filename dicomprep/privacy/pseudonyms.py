@@ -26,7 +26,7 @@ _AS_THEY_ARE = (
     *("row", "source", "frame", "instance_number", "source_height", "source_width", "spacing_y", "spacing_x"),
     *("slice_thickness", "position", "orientation", "echo", "echo_time", "time_point", "acquisition", "diffusion"),
     *("trigger_time", "reference_time", "window_rule", "window_low", "window_high", "inverted", *geometry.COLUMNS),
-    *("mean", "std", "flags", "shard", "slot", "checksum", "revision", "first_checksum"),
+    *("frame_time", "mean", "std", "flags", "shard", "slot", "checksum", "revision", "first_checksum"),
 )
 _NAMES = ("patient_id", "issuer")
 _UIDS = ("study_uid", "series_uid", "sop_uid", "frame_of_reference_uid")

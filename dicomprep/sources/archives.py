@@ -11,7 +11,7 @@ import tarfile
 import weakref
 import zipfile
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -223,17 +223,28 @@ class _CheckedGzip(gzip.GzipFile):
                 break
 
 
+def _ending_with(bundle: SourceFile, members: Iterator[SourceFile]) -> Iterator[SourceFile]:
+    """The files of a bundle, and then the bundle itself with a skip that says how it went."""
+    skip = Skip(ARCHIVE, "read file by file")
+    try:
+        yield from members
+    except Skip as failure:
+        skip = type(failure)(failure.reason, failure.detail)
+    yield bundle._replace(skip=skip, packed_size=0)
+
+
 def _buffered(stream: IO[bytes]) -> IO[bytes]:
     return io.BufferedReader(stream) if isinstance(stream, io.FileIO) else stream
 
 
 class Unpacker:
-    """Replaces the archives in a listing by their members.
+    """Replaces the archives and the bundles in a listing by their members.
 
     Args:
         limits: Bounds on the members' sizes, and on archives within archives.
         wanted: Says which members to read.
         elsewhere: Unpacks a tar.gz on another machine, into the scratch folder.
+        is_known: Says which bundles the cache has met before.
     """
 
     def __init__(
@@ -241,7 +252,9 @@ class Unpacker:
         limits: Limits,
         wanted: Callable[[SourceFile], bool] = lambda file: True,
         elsewhere: Callable[[SourceFile], list[SourceFile]] | None = None,
+        is_known: Callable[[SourceFile], bool] = lambda file: False,
     ) -> None:
+        self._is_known = is_known
         self._limits = limits
         self._wanted = wanted
         self._elsewhere = elsewhere
@@ -249,10 +262,25 @@ class Unpacker:
 
     def rounds(self, files: Iterable[SourceFile]) -> Iterator[Iterator[SourceFile]]:
         """The files, expanded; and then the members of what `sets_aside` took meanwhile, until there is none."""
-        yield (member for file in files for member in self.expand(file))
+        yield self._expand_all(files)
         while archives := self._aside:
             self._aside = []
             yield (member for file in archives for member in self.expand(file, any_name=True))
+
+    def _expand_all(self, files: Iterable[SourceFile]) -> Iterator[SourceFile]:
+        """The next few bundles are begun before their turn, so that their downloads overlap."""
+        begun: deque[Iterator[SourceFile]] = deque()
+        for file in files:
+            if file.is_bundle:
+                begun.append(
+                    _ending_with(file, file.source.members(file, self._wanted, self._is_known(file), self._limits))
+                )
+            else:
+                begun.append(self.expand(file))
+            while len(begun) >= file.source.connections:
+                yield from begun.popleft()
+        while begun:
+            yield from begun.popleft()
 
     def sets_aside(self, file: SourceFile, skip: Skip | None) -> bool:
         """Whether a worker found an archive under a name that didn't give it away. It then joins the next round."""

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
+from dicomprep.cache.conditions import Condition
 from dicomprep.disk import read_at
 from dicomprep.errors import PASSWORD, SIGNATURE, DicomprepError, Skip, cause
+from dicomprep.limits import Limits
 from dicomprep.readers.blob import IN_MEMORY, Blob, DerivedStream
 
 #: Names a file in a cache: the number of its source, and its path from there.
@@ -31,6 +33,10 @@ _LITTER_FOLDERS = (
 )
 
 
+class Incomplete(Skip):
+    """A bundle didn't come whole, so that what has come of it must not pass for all."""
+
+
 class Location(NamedTuple):
     """A file or folder to read. Paths in the index are relative to `root`; `path` is "" for all of it."""
 
@@ -46,6 +52,7 @@ class Access:
         options: The user's `storage_options`.
         scratch: A folder for temporary copies; by default the system's.
         avoid: A folder that is never listed, since the cache is written there.
+        conditions: The run's filters. A source may leave out what fails them, but need not.
         passwords: Those that `admit` took out of URLs, by scheme://user@host.
         signed: Whole signed URLs, by what `admit` left of them.
     """
@@ -53,6 +60,7 @@ class Access:
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     scratch: Path | None = None
     avoid: Path | None = None
+    conditions: tuple[Condition, ...] = ()
     passwords: dict[str, str] = field(default_factory=dict, repr=False)
     signed: dict[str, str] = field(default_factory=dict, repr=False)
 
@@ -88,6 +96,10 @@ class Source(ABC):
     downloads = 0
     #: Whether going back in an open file is cheap, so that workers can read an archive's members in place.
     can_seek = True
+    #: How many of its bundles are read at once.
+    connections = 1
+    #: Whether its files may wait in the scratch folder. If not, they are fetched again.
+    may_spool = True
     #: The archives around its files.
     depth = 0
 
@@ -117,6 +129,20 @@ class Source(ABC):
             raise DicomprepError(f"The source {self.root} does not exist. Check its spelling.")
         return [Location(self.root)]
 
+    def starts(self, paths: Sequence[str]) -> Sequence[str]:
+        """What to list in order to find some paths."""
+        return [""]
+
+    def members(
+        self, bundle: "SourceFile", wanted: Callable[["SourceFile"], bool], is_known: bool, limits: Limits
+    ) -> Iterator["SourceFile"]:
+        """The wanted files of a listed bundle, each with its bytes. It raises `Incomplete` if any is missing.
+
+        `wanted` may be asked once for each, and only on the thread that iterates. `is_known` says that the cache has
+        met the bundle before, so that few of its files may be wanted.
+        """
+        raise NotImplementedError
+
     def fetch(self, file: "SourceFile", part: range | None = None) -> bytes:
         """All bytes of a small file, or a part of any file. Several threads may call it at once."""
         with self.open(file) as stream:
@@ -137,6 +163,7 @@ class SourceFile(NamedTuple):
     missing: bool = False  #: it is named by a list or a link, but is not there
     data: bytes | None = None  #: its bytes, if they travel with it
     copy: str | None = None  #: or else a temporary file that holds them, until `release`
+    is_bundle: bool = False  #: it stands for several files that come together, such as a series on a PACS
 
     @property
     def key(self) -> Key:
@@ -151,6 +178,11 @@ class SourceFile(NamedTuple):
     def is_carried(self) -> bool:
         """Whether it has been read out of its source already."""
         return self.data is not None or self.copy is not None
+
+    @property
+    def carried_bytes(self) -> int:
+        """What it takes up, in memory or in the scratch folder, while it waits for a worker."""
+        return len(self.data) if self.data is not None else (self.size or 0) * self.is_carried
 
     @property
     def is_fetched_ahead(self) -> bool:
@@ -194,6 +226,12 @@ class SourceFile(NamedTuple):
             if rest:
                 shutil.copyfileobj(rest, copy, _BLOCK)
         return self._replace(data=None, copy=path)
+
+    def put_aside(self) -> "SourceFile":
+        """The file without its bytes in memory, to be read again later."""
+        if self.data is None:
+            return self
+        return self.spooled(self.data) if self.source.may_spool else self._replace(data=None)
 
     def release(self) -> None:
         """Remove its temporary copy."""

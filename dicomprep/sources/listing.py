@@ -2,6 +2,7 @@
 
 import glob
 import os
+import pkgutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -16,16 +17,18 @@ from dicomprep.sources.remote import RemoteStore
 from dicomprep.text import read_text
 
 Sources = PathLike | Iterable[PathLike]
-#: The kinds of source that have a URL scheme of their own. fsspec gets all other URLs.
-SCHEMES: dict[str, type[Source]] = {}
+#: The kinds of source that have a URL scheme of their own. Each is loaded on first use. fsspec gets all others.
+SCHEMES = dict.fromkeys(("dicomweb+http", "dicomweb+https"), "dicomprep.sources.dicomweb.pacs:Pacs")
 _DICOMDIR_CLASS = b"1.2.840.10008.1.3.10"
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 
 
 def open_source(root: str, number: int, access: Access) -> Source:
     """The source at a folder or URL."""
-    kind = SCHEMES.get(root.partition("://")[0], RemoteStore) if is_url(root) else Folder
-    return kind(root, number, access)
+    if not is_url(root):
+        return Folder(root, number, access)
+    name = SCHEMES.get(root.partition("://")[0])
+    return (pkgutil.resolve_name(name) if name else RemoteStore)(root, number, access)
 
 
 def list_files(locations: Iterable[Location], access: Access, numbers: Mapping[str, int]) -> Iterator[SourceFile]:
@@ -65,7 +68,7 @@ def find_in(source: Source, paths: Collection[str], holders: Collection[str], li
 
     unpacker = Unpacker(limits, lambda file: wanted(file.path))
     try:
-        for file in source.list("", wanted):
+        for file in (file for start in source.starts(sorted(paths)) for file in source.list(start, wanted)):
             if wanted(file.path):
                 yield from unpack(file)
     except (DicomprepError, OSError):  # a source that can't be listed any more

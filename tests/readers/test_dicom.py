@@ -231,12 +231,6 @@ def test_air_that_was_wrapped_in_twelve_bits_is_mended_and_metal_is_not_taken_fo
     assert dp.to_hu(cache[2])[0, 1] == 2600 and column(cache, "flags") == [[], ["repaired"], []]
 
 
-def test_a_video_is_unsupported_and_not_truncated(tmp_path):
-    data = dicom(noise(0, (3, 8, 8)), "jpeg-ls", streams=[b"\0\0\0\1" + bytes(60)])
-    video = data.replace(b"\x16\x001.2.840.10008.1.2.4.80", b"\x18\x001.2.840.10008.1.2.4.102\0")
-    assert video != data and reasons(cached(write(tmp_path / "a", video), tmp_path / "out")) == {"a": "unsupported"}
-
-
 def test_pixels_that_may_be_damaged_are_cached_only_on_request(tmp_path):
     stream = bytes(imagecodecs.jpeg8_encode(noise(0, (16, 16), 256).astype(np.uint8)))
     path = write(

@@ -3,7 +3,6 @@
 import re
 import sqlite3
 from contextlib import closing
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -21,7 +20,7 @@ def database(tmp_path, monkeypatch):
     (tmp_path / "database_source.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # so that the shared fork server starts anew
-    monkeypatch.setitem(SCHEMES, "sqlite", import_module("database_source").Database)
+    monkeypatch.setitem(SCHEMES, "sqlite", "database_source:Database")
     path = tmp_path / "images.db"
     change(path, "CREATE TABLE files (name, data)")
     for file in (SAMPLES / "chest").iterdir():

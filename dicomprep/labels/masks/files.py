@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dicomprep.cache.conditions import Condition
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.labels.classes import Classes
@@ -26,28 +27,49 @@ from dicomprep.readers.dicom.image import DicomImage
 from dicomprep.readers.dicom.parse import CUT_SHORT, parse
 from dicomprep.readers.sniff import FORMATS, HEAD, PICTURES, VOLUMES, sniff
 from dicomprep.readers.volumes import open_volume
-from dicomprep.sources.base import litter
+from dicomprep.sources.base import Access, SourceFile, litter
 from dicomprep.text import printable
 
 _DEPTH = 3  # at least so many parts of a path may say whose a file is
+_MOST_ASKED_FOR = 200  # patients; for more, a PACS is asked for all its masks
 
 
 class NoMask(PlacementError):
     """A file is of another kind, which in a folder is no fault."""
 
 
-def find_files(paths: list[Path], cache: Cache) -> dict[Path, Origin]:
-    """Some files, and those of some folders but for the cache's own images."""
+def find_files(paths: list[Path | str], cache: Cache) -> dict[Path, Origin]:
+    """Some files, and those of some folders but for the cache's own images. A text is the URL of a PACS."""
     images = _images_of(cache)
     files: dict[Path, Origin] = {}
     for given in paths:
-        if given.is_dir():
+        if isinstance(given, str):
+            files |= _files_on_a_pacs(given, cache)
+        elif given.is_dir():
             above = len(given.resolve().parts) - 1
             files |= {path: Origin(path, max(len(path.parts) - above, _DEPTH)) for path in _files_in(given, images)}
         else:
             path = Path(os.path.abspath(given))
             files[path] = Origin(path, _DEPTH, is_named=True)
     return files
+
+
+def _files_on_a_pacs(url: str, cache: Cache) -> dict[Path, Origin]:
+    """The SEG and RTSTRUCT files of the cache's patients. Only what they refer to says whose they are."""
+    from dicomprep.sources.dicomweb.pacs import Pacs
+
+    patients = cache.records("patient_id")[0].unique().to_pylist()
+    conditions = [Condition("Modality", "=", ("SEG", "RTSTRUCT"), "CS")]
+    if None not in patients and len(patients) <= _MOST_ASKED_FOR:
+        conditions.append(Condition("PatientID", "=", tuple(patients)))
+    access = Access(conditions=tuple(conditions))
+    ((root, start),) = Pacs(access.admit(url), 0, access).resolve()
+    pacs = Pacs(root, 0, access)
+    paths = [
+        path for file in pacs.list(start) for path in (pacs.instances(file.path) if file.is_bundle else [file.path])
+    ]
+    names = [Path("PACS", path.rpartition("/")[2]) for path in paths]
+    return {name: Origin(name, 0, remote=SourceFile(pacs, path)) for name, path in zip(names, paths, strict=True)}
 
 
 def place_files(
@@ -112,7 +134,7 @@ def _tied_files(ties: dict[Path, set[int]], files: Iterable[Path], catalogue: Ca
 
 def _place(origin: Origin, shared: int, resolver: Resolver, catalogue: Catalogue, classes: Classes) -> Placed:
     """Place one file. The first `shared` parts of its path are those of all files, and so name no structure."""
-    with _opened(origin.path) as annotation:
+    with _opened(origin) as annotation:
         owner = resolver.find(annotation.claims, origin)
         parts = [*origin.path.parent.parts, "" if annotation.claims.is_flat else without_suffix(origin.path.name)]
         near = parts[: -origin.depth - 1 : -1] if annotation.by_value else []
@@ -142,19 +164,24 @@ def _place(origin: Origin, shared: int, resolver: Resolver, catalogue: Catalogue
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Annotation]:
+def _opened(origin: Origin) -> Iterator[Annotation]:
     """A mask file of any format. Whatever is wrong with it, now or when it is read, raises `PlacementError`."""
     problem = None
     try:
-        with blaming_the_file(), path.open("rb") as file:
+        with blaming_the_file(), origin.remote.blob() if origin.remote else _local_blob(origin.path) as blob:
             try:
-                yield _annotation(Blob(file, os.fstat(file.fileno()).st_size, str(path)), path)
+                yield _annotation(blob, origin.path)
             except PlacementError as error:
                 problem = error
     except Skip as skip:
         raise PlacementError(skip.detail.splitlines()[0]) from skip
     if problem:
         raise problem
+
+
+def _local_blob(path: Path) -> Blob:
+    size = path.stat().st_size
+    return Blob(path.open("rb"), size, str(path))
 
 
 def _annotation(blob: Blob, path: Path) -> Annotation:

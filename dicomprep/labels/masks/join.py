@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from dicomprep.cache.outputs import safe_output
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.stacks import Stack
-from dicomprep.disk import PathLike
+from dicomprep.disk import PathLike, is_pacs
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.labels.classes import Choice, Classes, is_empty, several
 from dicomprep.labels.masks.store import Masks, as_masks
@@ -48,8 +48,8 @@ def join_masks(
     Args:
         cache: A `Cache` or its folder.
         source: An RTSTRUCT, a DICOM SEG, a NIfTI, NRRD or MetaImage label map, or a picture named after its image;
-            a folder or a list of such files; a table of run lengths; or an array on the planes of `rows`, as
-            (rows, classes, H, W) or as a label map (rows, H, W).
+            a folder or a list of such files; the URL of a PACS; a table of run lengths; or an array on the planes
+            of `rows`, as (rows, classes, H, W) or as a label map (rows, H, W).
         classes: The names to keep, in order; or a dict from each class to the names that it merges. Case doesn't
             count. For an array, the names of its classes.
         rows: The rows that the masks may belong to; by default all.
@@ -116,13 +116,13 @@ def _is_table(path: Path) -> bool:
     return bool(suffixes) and suffixes[-1] in _TABLES and not path.is_dir()
 
 
-def _paths(source: object) -> list[Path]:
+def _paths(source: object) -> list[Path | str]:
     given = list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
     if not given or not all(isinstance(path, str | os.PathLike) for path in given):
         raise SettingError(
             f"source must be a file, a folder, a list of them, a table or an array, not {source!r:.100}."
         )
-    return [Path(str(path)).expanduser() for path in given]
+    return [str(path) if is_pacs(path) else Path(str(path)).expanduser() for path in given]
 
 
 def _tied_rows(cache: Cache, ties: Ties) -> dict[Path, set[int]]:

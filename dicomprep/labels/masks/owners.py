@@ -14,6 +14,7 @@ from dicomprep.labels.keys import rows_by_key, spell
 from dicomprep.labels.masks.annotation import Claims, Grid
 from dicomprep.labels.masks.catalogue import Catalogue, StackPhase
 from dicomprep.labels.names import Named, Names, PlacementError, without_mask_words
+from dicomprep.sources.base import SourceFile
 
 TIE = "if you know its images, say so with ties="
 _NUMBERED = re.compile(r"[ _.-]mask[ _.-]?\d+$", re.IGNORECASE)
@@ -32,6 +33,7 @@ class Origin(NamedTuple):
     tied: Set[int] | None = None  #: the rows that the user tied it to
     is_named: bool = False  #: by the user, and not found in a folder
     is_alone: bool = False  #: it is the only file of its join
+    remote: SourceFile | None = None  #: where it lies on a PACS, for which `path` only stands
 
 
 class Owner(NamedTuple):

@@ -37,10 +37,15 @@ class PixelData(ABC):
     lossy = False
     #: The value of `decode` that would have cut the work on the last frame, if any.
     faster_decode: str | None = None
+    #: The last frame's milliseconds since the first, where the pixel data itself says.
+    time: float | None = None
 
     @abstractmethod
     def frame(self, index: int, recipe: Recipe, to_frame: ToFrame) -> Frame:
         """Decode one frame's samples, and return what `to_frame` makes of them."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Raise `Skip` if the data after the last frame that was asked for shows the file to be damaged."""
 
     def span(self) -> slice | None:
         """Where the file holds the words of its only frame, if nothing need be done to them."""
@@ -54,7 +59,7 @@ def find_pixel_data(parsed: Parsed, layout: Layout, declared_frames: int | None,
     is_native = syntax in syntaxes.NATIVE
     start = blob.peek(pixels.offset, 8)
     if not is_native and syntax.startswith(_VIDEO):
-        raise Skip("unsupported", f"it is a video ({uid_name(syntax)}), which is not supported")
+        return _video(parsed, layout, declared_frames, limits)
     if pixels.length == UNDEFINED or (not is_native and start.startswith(ITEM)):
         fragments = _Fragments(blob, pixels.offset, declared_frames, limits, syntax not in syntaxes.PACKED)
         if fragments.frames > (declared_frames or 1):
@@ -77,6 +82,21 @@ def find_pixel_data(parsed: Parsed, layout: Layout, declared_frames: int | None,
     if blob.size is None:
         limits.check("inflated_bytes", native.end)
     return native
+
+
+def _video(parsed: Parsed, layout: Layout, declared_frames: int | None, limits: Limits) -> PixelData:
+    """All fragments together are one stream (PS3.5 8.2.5)."""
+    try:
+        from dicomprep.readers.decode.video import VideoPixels
+    except ImportError:
+        raise Skip(
+            "unsupported", f'it is a video ({uid_name(parsed.syntax)}); run pip install "dicomprep[video]"'
+        ) from None
+    assert parsed.pixels is not None
+    spans = _fragment_spans(parsed.blob, parsed.pixels.offset, limits)[1:]
+    limits.check("inflated_bytes", sum(length for _, length in spans))
+    stream = b"".join(parsed.blob.read(*span) for span in spans)
+    return VideoPixels(stream, layout, declared_frames, parsed.header.repairs, limits)
 
 
 def _is_bare_stream(parsed: Parsed, pixels: Head, start: bytes, layout: Layout, limits: Limits) -> bool:
@@ -186,28 +206,32 @@ class CompressedPixels(PixelData):
         return frame
 
 
+def _fragment_spans(blob: Blob, offset: int, limits: Limits) -> list[tuple[int, int]]:
+    """The offset and the length of the Basic Offset Table, and then of each fragment that isn't empty."""
+    spans: list[tuple[int, int]] = []
+    while (head := blob.peek(offset, 8)).startswith(ITEM) and len(head) == 8:
+        (length,) = struct.unpack_from("<I", head, 4)
+        offset += 8 + length
+        blob.require(offset)
+        if blob.size is None:
+            limits.check("inflated_bytes", offset)
+        if length or not spans:
+            spans.append((offset - length, length))
+    if len(spans) < 2:
+        raise Skip("truncated", "the pixel data is truncated: it holds no fragment")
+    return spans
+
+
 class _Fragments:
     """Encapsulated pixel data (PS3.5 A.4): which bytes belong to which frame, found without reading them."""
 
     def __init__(self, blob: Blob, offset: int, declared_frames: int | None, limits: Limits, streams: bool) -> None:
         """`streams` says that frames begin with the marker of a JPEG family."""
         self._blob = blob
-        opening = []
-        self._spans: list[tuple[int, int]] = []  # the offset and length of each fragment
-        while (head := blob.peek(offset, 16)).startswith(ITEM) and len(head) >= 8:
-            (length,) = struct.unpack_from("<I", head, 4)
-            offset += 8 + length
-            blob.require(offset)
-            if blob.size is None:
-                limits.check("inflated_bytes", offset)
-            if length or not self._spans:
-                self._spans.append((offset - length, length))
-                opening.append(streams and head[8:].startswith(STREAM_STARTS))
-        if len(self._spans) < 2:
-            raise Skip("truncated", "the pixel data is truncated: it holds no fragment")
-        table = self._spans[0]
-        self._spans = self._spans[1:]
-        by_marker = [i for i, opens in enumerate(opening[1:]) if opens]
+        table, *self._spans = _fragment_spans(blob, offset, limits)
+        by_marker = [
+            i for i, (at, _) in enumerate(self._spans) if streams and blob.peek(at, 8).startswith(STREAM_STARTS)
+        ]
         by_table = self._from_table(*table)
         self.frames = max(declared_frames or 1, len(by_marker) or len(by_table))
         for starts in (list(range(len(self._spans))), by_table, by_marker, [0]):

@@ -165,6 +165,14 @@ def age(header: Header) -> str | None:
     )
 
 
+def frame_time(header: Header, index: int) -> float | None:
+    """The milliseconds from a clip's first frame to one of its frames (PS3.3 C.7.6.5.1)."""
+    if index < len(steps := header.numbers("FrameTimeVector")):
+        return sum(steps[1 : index + 1])
+    step = header.number("FrameTime")
+    return index * step if step else None
+
+
 def says_lossy(header: Header) -> bool:
     """Whether the header says that the pixels were once compressed with loss."""
     return header.text("LossyImageCompression") == "01"

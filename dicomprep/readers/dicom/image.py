@@ -48,7 +48,8 @@ class DicomImage(Image):
     def frame(self, index: int, recipe: Recipe) -> Frame:
         frame = self._pixels.frame(index, recipe, partial(self._to_frame, index, recipe))
         self.faster_decode = self._pixels.faster_decode
-        if index == self.frames - 1:
+        if index + recipe.every >= self.frames:
+            self._pixels.finish()
             self._parsed.blob.finish()
         return frame
 
@@ -68,6 +69,9 @@ class DicomImage(Image):
         record["source_width"] = self._layout.columns
         record["encoding"] = self._parsed.syntax or None
         record["sop_class"] = steady["sop_class"] or self._parsed.meta.text("MediaStorageSOPClassUID")
+        if self.frames > 1:
+            stated = columns.frame_time(self.header, index)
+            record["frame_time"] = self._pixels.time if stated is None else stated
         record["flags"] = steady["flags"].copy()
         if self._pixels.lossy and "lossy" not in steady["flags"]:
             record["flags"].append("lossy")

@@ -1,0 +1,1 @@
+"""A PACS, through DICOMweb (DICOM PS3.18)."""

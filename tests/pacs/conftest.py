@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+from tests.pacs.server import series, serving
+
+
+@pytest.fixture(autouse=True)
+def no_pauses_and_no_settings(monkeypatch, tmp_path):
+    monkeypatch.setattr("dicomprep.sources.dicomweb.client.PAUSES", (0.0, 0.0, 0.0))
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("DICOMWEB_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def pacs():
+    """Studies 1.1 to 1.3, each with one series of three slices."""
+    with serving([data for study in (1, 2, 3) for data in series(study)]) as server:
+        yield server
