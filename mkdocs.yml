@@ -54,6 +54,7 @@ nav:
       - rl-libraries.md
       - gpu.md
       - large-archives.md
+      - buckets.md
       - comparison.md
   - Reference:
       - api.md

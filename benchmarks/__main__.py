@@ -12,6 +12,7 @@ SUITES = (
     "batches",
     "replay",
     "loader",
+    "buckets",
     "augmentation",
     "volumes",
     "masks",

@@ -169,12 +169,17 @@ class _Mapping:
 
 def map_file(path: PathLike) -> "np.ndarray":
     """The bytes of a file as a read-only array, unmapped when the last view of it goes."""
+    with open(path, "rb", buffering=0) as file:
+        return map_open_file(file.fileno())
+
+
+def map_open_file(descriptor: int) -> "np.ndarray":
+    """Like `map_file`. The descriptor may then be closed, and its `flock` still lasts as long as the map."""
     import numpy as np
 
-    with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if not size:
-            return np.empty(0, np.uint8)
-        if not hasattr(mmap, "PROT_READ"):  # Windows
-            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
-        return np.asarray(_Mapping(file.fileno(), size))
+    size = os.fstat(descriptor).st_size
+    if not size:
+        return np.empty(0, np.uint8)
+    if not hasattr(mmap, "PROT_READ"):  # Windows
+        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+    return np.asarray(_Mapping(descriptor, size))

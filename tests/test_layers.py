@@ -9,7 +9,7 @@ from tests.common import ROOT
 PACKAGE = ROOT / "dicomprep"
 #: From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"errors", "glossary", "jit", "machine", "limits", "disk", "text", "recipe", "attributes"},
+    {"errors", "glossary", "jit", "machine", "limits", "disk", "urls", "text", "recipe", "attributes"},
     {"pixels", "space"},
     {"cache"},
     {"readers"},

@@ -15,8 +15,10 @@ from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.order import Order
 from dicomprep.batches.patches import PatchWarp
 from dicomprep.batches.samplers import RowSamples, Sample, Samples
+from dicomprep.batches.streaming import Stream
 from dicomprep.batches.transform import BatchTransform, check_transform, maker_of
 from dicomprep.batches.warp import Warp
+from dicomprep.cache.commit import PackedCommit
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.engine.devices import as_device
@@ -47,7 +49,7 @@ class Loader:
     """Iterate over a cache in batches, prefetched on threads. Each pass is the next epoch.
 
     Args:
-        cache: A `Cache`, its folder, or a `Resident`.
+        cache: A `Cache`, its folder or URL, or a `Resident`.
         batch_size: Samples in each batch.
         shuffle: Take them in a new random order in each epoch.
         transform: Makes model input. Without one, batches hold integers.
@@ -59,7 +61,7 @@ class Loader:
         train: False for evaluation, with nothing random, and True to augment. By default the transform's mode at the
             start of each epoch. A loader that would augment without shuffling has to be told which.
         balance: True draws each class, or each multilabel target, equally often. Or a weight for each row of the cache.
-        block: Shuffle runs of this many neighbouring samples, for a cache larger than RAM.
+        block: Shuffle runs of this many neighbouring samples, for a plain cache larger than RAM.
         drop_last: Leave out a last batch that is short.
         keep: "disk" reads the mapped shards; "ram" and "device" copy the rows there once.
         seed: With the epoch, it fixes the order; and with the transform's own seed too, the augmentation.
@@ -122,6 +124,8 @@ class Loader:
         self._source = self.cache
         if (keep := one_of("keep", keep, ("disk", "ram", "device"))) != "disk" and not isinstance(self.cache, Resident):
             self._source = Resident(self.cache, self.device if keep == "device" else CPU, self._needed)
+        self._last_stream: tuple[tuple, Stream] | None = None
+        self._windows: dict[int, int] = {}  # by epoch
         self._epoch = 0
         self._batch = 0
         self._begun = False  # the position belongs to a pass, and was not set from outside
@@ -177,6 +181,23 @@ class Loader:
             raise SettingError(f"With drop_last, {order.share} samples make no batch of {order.batch_size}.")
         return order
 
+    def _stream(self) -> Stream | None:
+        """How the samples lie in chunks, if their planes come from a packed cache."""
+        commit = self._source.commit
+        if not isinstance(commit, PackedCommit) or isinstance(self._source, Resident):
+            return None
+        key = commit.store, self._samples, self._order().world_size
+        if self._last_stream is None or self._last_stream[0] != key:
+            self._last_stream = key, Stream(commit, *key[1:])
+        return self._last_stream[1]
+
+    def _window(self, stream: Stream) -> int:
+        """An epoch that is resumed keeps its window, though the mirror may now have another size."""
+        return self._windows.setdefault(self._epoch, stream.window)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_last_stream": None}
+
     def __len__(self) -> int:
         return len(self._order())
 
@@ -204,6 +225,8 @@ class Loader:
         done = self._begun and self._batch >= len(self)
         position = {"epoch": self._epoch + done, "batch": 0 if done else self._batch}
         settings = {name: int(value or 0) for name, value in vars(self._order()).items() if name != "rank"}
+        if stream := self._stream():
+            position["window"] = stream.window if done else self._window(stream)
         return position | settings | {"balance": int(self._balance is not None)}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -213,11 +236,14 @@ class Loader:
             state: What `state_dict` returned.
         """
         own = self.state_dict()
-        for name in own:
+        if ("window" in own) != ("window" in state) and state.get("batch"):
+            raise SettingError("An epoch has another order on a packed cache than on a plain one, so it can't go on.")
+        for name in (name for name in own if name != "window"):
             if name not in state or (name not in ("epoch", "batch") and state[name] != own[name]):
                 raise SettingError(f"The state's {name} is {state.get(name)}, but this loader's is {own[name]}.")
         self._epoch = state["epoch"]
         self._batch = state["batch"]
+        self._windows = {self._epoch: state["window"]} if "window" in state else {}
         self._begun = False
 
     def __iter__(self) -> Iterator[Batch]:
@@ -233,7 +259,8 @@ class Loader:
         samples = self._samples
         labelling = self._labelling
         order = self._order()
-        batches = order.batches(epoch, self._balance)
+        stream = self._stream()
+        batches = order.batches(epoch, self._balance, stream.chunks(epoch, self._window(stream)) if stream else None)
         # A seed of 0 adds nothing, so that it gives the batches that it gave when only the loader's seed counted.
         own_seed = [self.transform.seed] if self.transform and self.transform.seeded and self.transform.seed else []
 
@@ -246,7 +273,7 @@ class Loader:
 
         numbers = range(self._batch, len(batches))
         with closing(prefetched(make, numbers, self._prefetch, self.device)) as made:
-            for number, batch in zip(numbers, made, strict=True):
+            for number, batch in zip(stream.fetching(batches, numbers) if stream else numbers, made, strict=True):
                 if epoch == self._epoch:
                     self._batch = number + 1
                 yield batch

@@ -1,11 +1,22 @@
 """The order in which one rank sees its samples in one epoch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 _MIXED_BLOCKS = 8
+
+Numbers = NDArray[np.int64]
+
+
+class Chunks(NamedTuple):
+    """Where the samples of a packed cache lie."""
+
+    homes: Numbers  #: each sample's first chunk
+    widths: Numbers  #: for each chunk, how many chunks the samples need that are at home in it
+    window: int | None  #: how many chunks are mixed at a time; None for all
 
 
 @dataclass(frozen=True)
@@ -29,16 +40,35 @@ class Order:
     def __len__(self) -> int:
         return self.share // self.batch_size if self.drop_last else -(-self.share // self.batch_size)
 
-    def batches(self, epoch: int, balance: NDArray | None = None) -> list[NDArray[np.int64]]:
+    def batches(self, epoch: int, balance: NDArray | None = None, chunks: Chunks | None = None) -> list[Numbers]:
         """The samples of each batch. `balance` has each sample's class, its multilabel targets, or its float weight."""
         rng = np.random.default_rng([self.seed, epoch])
         samples = np.arange(self.count) if balance is None else _balanced(balance, rng)
-        if self.block:
-            samples = _shuffled_in_blocks(np.sort(samples), self.block, rng)
-        elif self.shuffle or balance is not None:
-            samples = rng.permutation(samples)
-        mine = np.resize(samples, self.share * self.world_size)[self.rank :: self.world_size]
+        shuffles = self.shuffle or balance is not None
+        if chunks:
+            mine = self._by_chunks(rng.permutation(samples) if shuffles else samples, chunks, rng if shuffles else None)
+        else:
+            if self.block:
+                samples = _shuffled_in_blocks(np.sort(samples), self.block, rng)
+            elif shuffles:
+                samples = rng.permutation(samples)
+            mine = np.resize(samples, self.share * self.world_size)[self.rank :: self.world_size]
         return [mine[i * self.batch_size :][: self.batch_size] for i in range(len(self))]
+
+    def _by_chunks(self, samples: Numbers, chunks: Chunks, rng: np.random.Generator | None) -> Numbers:
+        """A rank has the same chunks in every epoch. They enter a window one by one, and their samples mix in it."""
+        if rng:
+            dealt = np.random.default_rng(self.seed).permutation(len(chunks.widths))
+            samples = samples[np.argsort(dealt[chunks.homes[samples]], kind="stable")]
+        mine = np.resize(samples, (self.world_size, self.share))[self.rank]
+        if not rng:
+            return mine
+        if chunks.window is None:
+            return rng.permutation(mine)
+        turns = rng.permutation(np.unique(chunks.homes[mine]))
+        entries = np.zeros(len(chunks.widths))
+        entries[turns] = chunks.widths[turns].cumsum()
+        return mine[np.argsort(entries[chunks.homes[mine]] + chunks.window * rng.random(len(mine)))]
 
 
 def _balanced(balance: NDArray, rng: np.random.Generator) -> NDArray[np.int64]:

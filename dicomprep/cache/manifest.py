@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dicomprep.disk import replacing
-from dicomprep.errors import DicomprepError, cause, check_version, whole
+from dicomprep.errors import DicomprepError, cause, check_version, redact, whole
 from dicomprep.recipe import Recipe
 
 NAME = "manifest.json"
 SURVEY = ".survey"  # the notes of an unfinished run
 FORMAT = "dicomprep-cache"
+PACKED = "dicomprep-cache-packed"
 VERSION = 2
 PART_NAME = re.compile(r"planes-\d{5,}\.npy|(index|files|erasures)-[0-9a-f]{16}\.parquet")
 WITHHELD = "(withheld)"  # in place of a source whose name the cache may not hold
@@ -36,13 +37,20 @@ def shard_number(part: Part) -> int:
     return int(part.file.removeprefix("planes-").removesuffix(".npy"))
 
 
-def is_cache(folder: Path) -> bool:
+def is_cache(folder: Path, form: str = FORMAT) -> bool:
     """Whether a folder is a cache, and not a source that happens to hold a file of the manifest's name."""
     try:
         with (folder / NAME).open("rb") as file:
-            return FORMAT.encode() in file.read(100)
+            return form.encode() in file.read(100)
     except OSError:
         return False
+
+
+def packed_error(place: object) -> DicomprepError:
+    return DicomprepError(
+        f"{redact(str(place))} is a URL or a packed cache, which can't be changed in place. Change the plain cache "
+        "that it was made of, or a copy in a folder, and copy that to it again. What was erased is then deleted."
+    )
 
 
 @dataclass
@@ -65,19 +73,9 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         try:
             content = json.loads((folder / NAME).read_bytes())
-            if not isinstance(content, dict) or content.get("format") != FORMAT:
-                raise DicomprepError(f"{folder} is not a dicomprep cache: its {NAME} is another program's.")
-            check_version(folder, content["version"], VERSION)
-            if content["version"] == 1:
-                content |= {"erasures": [], "salt": None, "withheld": None}
-            parts: dict[str, Any] = {key: [Part(**part) for part in content[key]] for key in _LISTS}
-            for part in (part for group in parts.values() for part in group):
-                whole("length", part.length, 0)
-                if not PART_NAME.fullmatch(part.file):
-                    raise ValueError(f"{part.file!r} is no name of a cache's file")
-            rows, next_shard = (whole(key, content[key], 0) for key in ("rows", "next_shard"))
-            plain = {key: content[key] for key in ("compact", "tags", "sources", "salt", "withheld", "version")}
-            return cls(Recipe(**content["recipe"]), rows, next_shard, **plain, **parts)
+            if isinstance(content, dict) and content.get("format") == PACKED:
+                raise packed_error(folder)
+            return cls.from_dict(content, folder)
         except (FileNotFoundError, NotADirectoryError):
             state = f"it has no {NAME}" if folder.exists() else "there is no such folder"
             raise DicomprepError(
@@ -88,18 +86,40 @@ class Manifest:
                 f"{folder / NAME} is damaged or unreadable: {cause(error)}. Restore it, or ingest to a new folder."
             ) from error
 
-    def write(self, folder: Path) -> None:
+    @classmethod
+    def from_dict(cls, content: object, place: object) -> "Manifest":
+        """A manifest from its JSON. Damage raises a ValueError, a KeyError or a TypeError."""
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise DicomprepError(f"{place} is not a dicomprep cache: its {NAME} is another program's.")
+        check_version(place, content["version"], VERSION)
+        if content["version"] == 1:
+            content |= {"erasures": [], "salt": None, "withheld": None}
+        parts: dict[str, Any] = {key: [Part(**part) for part in content[key]] for key in _LISTS}
+        for part in (part for group in parts.values() for part in group):
+            whole("length", part.length, 0)
+            if not PART_NAME.fullmatch(part.file):
+                raise ValueError(f"{part.file!r} is no name of a cache's file")
+        rows, next_shard = (whole(key, content[key], 0) for key in ("rows", "next_shard"))
+        plain = {key: content[key] for key in ("compact", "tags", "sources", "salt", "withheld", "version")}
+        return cls(Recipe(**content["recipe"]), rows, next_shard, **plain, **parts)
+
+    def to_dict(self) -> dict[str, Any]:
         content = (
             {"format": FORMAT, "version": VERSION} | vars(self) | {"version": VERSION, "recipe": self.recipe.to_dict()}
         )
-        for key in _LISTS:
-            content[key] = [part._asdict() for part in getattr(self, key)]
+        return content | {key: [part._asdict() for part in getattr(self, key)] for key in _LISTS}
+
+    def write(self, folder: Path) -> None:
         with replacing(folder / NAME) as temporary:
-            temporary.write_text(json.dumps(content, indent=1) + "\n")
+            temporary.write_text(json.dumps(self.to_dict(), indent=1) + "\n")
+
+    @property
+    def tables(self) -> list[Part]:
+        return self.index + self.files + self.erasures
 
     @property
     def parts(self) -> list[Part]:
-        return self.shards + self.index + self.files + self.erasures
+        return self.shards + self.tables
 
     def naming_only(self, used: Collection[int]) -> "Manifest":
         """The manifest without the names of other sources than those, since a folder may be named after a patient."""

@@ -2,10 +2,9 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,86 +12,36 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import resampling
+from dicomprep.cache.commit import Commit, Opening, PackedCommit
 from dicomprep.cache.conditions import Where, parse_conditions
-from dicomprep.cache.manifest import NAME, Manifest, is_cache
+from dicomprep.cache.manifest import is_cache
 from dicomprep.cache.resampling import Volume
-from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stack_index import StackIndex
 from dicomprep.cache.stacks import Stack
-from dicomprep.cache.store import open_store
 from dicomprep.cache.tables import NO_SHARD
-from dicomprep.disk import PathLike
+from dicomprep.disk import PathLike, output_path
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Geometry, geometry_of
 from dicomprep.space.patient import is_placed, plane_placement
 from dicomprep.text import count
+from dicomprep.urls import is_url
 
 Pixels = NDArray[np.unsignedinteger]
-
-
-class _Commit(Snapshot):
-    """A snapshot with its shards and its stacks. A cache swaps all three at once, so that threads never mix them."""
-
-    def __init__(self, folder: Path, bridge: bool) -> None:
-        while True:
-            super().__init__(folder)
-            try:
-                self.store = open_store(folder, self.manifest)
-                break
-            except DicomprepError:
-                if self.manifest == Manifest.read(folder):  # else an erasure came in between
-                    raise
-        self._bridge = bridge
-        self._stamp: tuple[int, int] | None = None  # of the manifest, when erasures were last looked for
-        self._erased: dict[bool, NDArray[np.bool_]] = {}
-
-    def erased(self, stacks: bool) -> NDArray[np.bool_]:
-        """For each row, whether it is absent or a later commit has erased it; with `stacks`, or any of its stack."""
-        with suppress(OSError, DicomprepError):  # an open cache may have been moved or deleted
-            status = os.stat(os.path.join(self.folder, NAME))
-            if (stamp := (status.st_ino, status.st_ctime_ns)) != self._stamp:
-                self._erased = {False: self._erased_by(Snapshot(self.folder))}
-                self._stamp = stamp
-        known = self._erased or {False: self.is_absent}
-        if stacks not in known:
-            lost = np.flatnonzero(known[False] & (self.places[0] != NO_SHARD))
-            mask = known[False].copy()
-            if lost.size:
-                mask[self.stacks.whole_stacks(lost)] = True
-            known[True] = mask
-        return known[stacks]
-
-    def _erased_by(self, later: Snapshot) -> NDArray[np.bool_]:
-        erased = self._erased.get(False, self.is_absent).copy()
-        if later.manifest.salt and later.manifest.index != self.manifest.index:
-            rows = np.flatnonzero(later.is_absent[: self.manifest.rows])
-            erased[rows[later.identities[rows] == self.identities[rows]]] = True
-        return erased
-
-    @cached_property
-    def stacks(self) -> StackIndex:
-        return StackIndex(self, self._bridge)
-
-    def locate(self, rows: NDArray[np.int64]) -> Planes:
-        shard, slot = self.places
-        if self._has_stale_rows:  # a row that was checked before a refresh may be stale now
-            self.check_rows(rows)
-        return self.store.locate(shard[rows], slot[rows])
-
-    @cached_property
-    def _has_stale_rows(self) -> bool:
-        return len(self.live_rows) < self.manifest.rows
 
 
 class Cache:
     """The planes and the index that `ingest` wrote, as they stood when opened or last refreshed.
 
     Args:
-        path: The cache's folder.
+        path: The cache's folder, or the URL of a packed one.
         bridge: Fill the holes of stacks, where several slices are missing, from the slices beside them. Otherwise such
             stacks are left out of 3D samples, and can't be resampled.
+        mirror: For a packed cache, a folder that keeps what was fetched, for other processes and later runs too. By
+            default it is a temporary one.
+        budget: The most bytes that the mirror may hold; by default a quarter to a half of the room on its disk.
+        storage_options: Options for fsspec, such as {"anon": True}.
 
     Examples:
         >>> cache = dp.Cache("cache/")
@@ -100,23 +49,42 @@ class Cache:
         ((224, 224), (3, 224, 224))
     """
 
-    def __init__(self, path: PathLike, bridge: bool = False) -> None:
-        self.path = Path(path).expanduser().absolute()
+    def __init__(
+        self,
+        path: PathLike,
+        bridge: bool = False,
+        *,
+        mirror: PathLike | None = None,
+        budget: int | None = None,
+        storage_options: Mapping[str, object] | None = None,
+    ) -> None:
+        path = path if is_url(os.fspath(path)) else Path(path).expanduser().absolute()
+        mirror = mirror and output_path(mirror).absolute()
+        self.opening = Opening(path, bridge, mirror, budget, storage_options)
         self.bridge = bridge
         self.refresh()
+        self.path = self._commit.path
 
     def refresh(self) -> None:
         """See what has been committed since the cache was opened."""
-        self._commit = _Commit(self.path, self.bridge)
+        self._commit = self.opening.commit()
 
     def share_commit(self, other: "Cache") -> None:
         """Show the very commit that another cache shows. This is for subclasses, in place of `__init__`."""
         self.path = other.path
         self.bridge = other.bridge
+        self.opening = other.opening
         self._commit = other.commit
 
+    def reopened(self) -> "Cache":
+        """Open the same cache again, with the same settings. This one stays as it is."""
+        return Cache(**vars(self.opening))
+
     def __reduce__(self) -> tuple[Callable, tuple]:
-        return reopen, (Cache, self.path, self.bridge)
+        """Without any credentials, since a pickle may be saved."""
+        if not isinstance(self._commit, PackedCommit):
+            return reopen, (Cache, self.path, self.bridge)
+        return partial(Cache, mirror=self.opening.mirror, budget=self.opening.budget), (self.path, self.bridge)
 
     def __repr__(self) -> str:
         return f"Cache({str(self.path)!r}, {count(len(self), 'row')}, {self.recipe})"
@@ -175,7 +143,7 @@ class Cache:
         return self._commit.stacks
 
     @property
-    def commit(self) -> _Commit:
+    def commit(self) -> Commit:
         """A token for the commit that the cache shows. Each `refresh` gives another."""
         return self._commit
 

@@ -36,7 +36,7 @@ def passing(snapshot: Snapshot, conditions: Iterable[Condition], rows: Rows) -> 
             elif column == keyword:
                 mend = "their files were gone when that tag was added. Restore the files and ingest again"
             raise SettingError(
-                f"The {keyword} of {count(len(lacking), 'row')} of {snapshot.folder}, such as row {lacking[0]}, is "
+                f"The {keyword} of {count(len(lacking), 'row')} of {snapshot.name}, such as row {lacking[0]}, is "
                 f"unknown: {mend}, or leave those rows out with --rows or rows=."
             )
     return passes
@@ -49,12 +49,12 @@ def _column_of(snapshot: Snapshot, keyword: str) -> str:
         return keyword
     if manifest.withheld is not None and (column is None or column in manifest.withheld):
         raise SettingError(
-            f"{snapshot.folder} is pseudonymised, and has no {keyword}. Choose the rows in the cache that it was "
+            f"{snapshot.name} is pseudonymised, and has no {keyword}. Choose the rows in the cache that it was "
             f"copied from, which has the same numbers, or copy that again with --keep {column or keyword}."
         )
     if column is None:
         raise SettingError(
-            f"The index of {snapshot.folder} has no {keyword}. Add it by running its ingest again with --tag {keyword}."
+            f"The index of {snapshot.name} has no {keyword}. Add it by running its ingest again with --tag {keyword}."
         )
     return column
 

@@ -24,11 +24,11 @@ class Snapshot:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.name = str(folder)  #: for messages
         self.manifest = Manifest.read(folder)
         while True:
             try:
-                parts = self.manifest.index + self.manifest.files + self.manifest.erasures
-                self._data = {part.file: map_file(folder / part.file) for part in parts}
+                self._data = {part.file: map_file(folder / part.file) for part in self.manifest.tables}
                 break
             except OSError as error:
                 failed = self.manifest
@@ -95,7 +95,7 @@ class Snapshot:
         outside = (shard != NO_SHARD) & ((slot < 0) | (slot >= lengths[shard.clip(-1, len(lengths) - 1)]))
         if outside.any():
             raise DicomprepError(
-                f"The index of {self.folder} puts row {outside.argmax()} outside the manifest's shards. "
+                f"The index of {self.name} puts row {outside.argmax()} outside the manifest's shards. "
                 "Restore the cache, or ingest with --overwrite."
             )
         return shard, slot
@@ -136,17 +136,17 @@ class Snapshot:
             raise SettingError(f"Rows must be whole numbers, not {rows.dtype}. For a mask, use np.flatnonzero.")
         if rows.size and not 0 <= rows.min() <= rows.max() < self.manifest.rows:
             wrong = rows.min() if rows.min() < 0 else rows.max()
-            raise RowError(f"Row {wrong} is outside {self.folder}, which has {count(self.manifest.rows, 'row')}.")
+            raise RowError(f"Row {wrong} is outside {self.name}, which has {count(self.manifest.rows, 'row')}.")
         return rows.astype(np.int64)
 
     def _why_no_pixels(self, row: int) -> DicomprepError:
         if not self.is_absent[row]:
             return DicomprepError(
-                f"Row {row} of {self.folder} is stale: its source no longer gives that frame. "
+                f"Row {row} of {self.name} is stale: its source no longer gives that frame. "
                 "Mend the file and ingest again, or keep to `cache.rows`."
             )
         fate = "erased" if ERASED in self.columns("flags")[0][row].as_py() else "left out of this copy"
-        return DicomprepError(f"Row {row} of {self.folder} was {fate}. Keep to `cache.rows`.")
+        return DicomprepError(f"Row {row} of {self.name} was {fate}. Keep to `cache.rows`.")
 
     @cached_property
     def geometries(self) -> pa.Table:

@@ -75,7 +75,7 @@ class StackIndex:
     def check_aligned(self, rows: Rows) -> None:
         """Raise if the slices of any of these rows' stacks were trimmed or flipped differently."""
         recipe = self._snapshot.manifest.recipe
-        folder = self._snapshot.folder
+        folder = self._snapshot.name
         if (recipe.trim or recipe.flip != "none") and (wrong := self._unaligned[self.number[rows]]).any():
             raise DicomprepError(
                 f"The slices of the stack of row {rows[wrong][0]} of {folder} were each trimmed or flipped by "
@@ -98,7 +98,7 @@ class StackIndex:
         """Raise if a stack has a hole, which would be filled with made-up tissue."""
         if stack.holes and not self._bridge:
             hole = stack.holes[0]
-            folder = self._snapshot.folder
+            folder = self._snapshot.name
             raise DicomprepError(
                 f"The stack of row {stack.rows[0]} of {folder} has a gap of {stack.gaps[hole]:.4g} mm after row "
                 f"{stack.rows[hole]}, where slices are missing. Ingest those, or to fill the gap "

@@ -54,7 +54,7 @@ class Summary:
         return cls(
             str(cache.path),
             len(index),
-            sum(file.stat().st_size for file in cache.path.iterdir() if file.suffix in (".npy", ".parquet", ".json")),
+            cache.commit.size(),
             cache.recipe,
             cache.sources,
             len({people[row] for row in index["row"].to_pylist()} - {None}),

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 #: The context's object when the program is the command, and not one that calls it.
 OWN_PROCESS = "own process"
 
-CachePath = Annotated[Path, Argument(metavar="CACHE", help="The cache's folder.", show_default=False)]
+CachePath = Annotated[str, Argument(metavar="CACHE", help="The cache's folder or URL.", show_default=False)]
 Where = Annotated[
     list[str] | None, Option(metavar="TEST", help='Only the rows that pass, such as "PatientAge>=18". Repeatable.')
 ]
@@ -89,7 +89,7 @@ def chosen_rows(snapshot: "Snapshot", where: list[str] | None, listed: Path | No
     rows = snapshot.live_rows if listed is None else snapshot.check_rows(read_rows(listed, snapshot))
     rows = rows[passing(snapshot, parse_conditions(where or ()), rows)]
     if not rows.size:
-        raise DicomprepError(f"No row of {snapshot.folder} passes --where." if where else f"{listed} lists no row.")
+        raise DicomprepError(f"No row of {snapshot.name} passes --where." if where else f"{listed} lists no row.")
     return rows
 
 

@@ -7,12 +7,13 @@ from dicomprep.cli import common
 
 EXAMPLES = """\
   dicomprep copy cache -o adults --where "PatientAge>=18"
-  dicomprep copy cache -o shared --key secret.key --keep model --allow secondary-capture"""
+  dicomprep copy cache -o shared --key secret.key --keep model --allow secondary-capture
+  dicomprep copy cache -o s3://bucket/cache --key secret.key"""
 
 
 def command(
     cache: common.CachePath,
-    output: Annotated[str, Option("--output", "-o", metavar="FOLDER", help="A new or empty folder.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FOLDER|URL", help="A new or empty folder, or a URL.")],
     where: common.Where = None,
     rows: common.Rows = None,
     key: Annotated[
@@ -27,6 +28,8 @@ def command(
             "secondary-capture, unknown.",
         ),
     ] = None,
+    pack: Annotated[bool, Option("--pack", help="Write the packed form. A URL always gets it.")] = False,
+    storage: common.Storage = None,
     as_json: common.Json = False,
 ) -> None:
     """Write a new cache of some rows. With a key, it names nobody."""
@@ -35,5 +38,13 @@ def command(
     opened = common.open_cache(cache, where, rows)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Left out")  # the result says it
-        copy = copy_cache(opened, output, key=key, keep=keep or (), allow=allow or ())
+        copy = copy_cache(
+            opened,
+            output,
+            key=key,
+            keep=keep or (),
+            allow=allow or (),
+            pack=pack,
+            storage_options=common.pairs(storage),
+        )
     common.show(copy, as_json)

@@ -26,13 +26,13 @@ def command(
     from dicomprep.cache.selecting import passing
     from dicomprep.cache.snapshot import Snapshot
     from dicomprep.labels.row_lists import read_rows
-    from dicomprep.privacy.erase import erase
+    from dicomprep.privacy.erase import erase, plain_folder
 
     if bool(patients) == bool(where or rows):
         raise SettingError("Name patients with --patient, or else choose rows with --where and --rows.")
     chosen = None
     if not patients:
-        snapshot = Snapshot(cache.expanduser().absolute())
+        snapshot = Snapshot(plain_folder(cache))
         chosen = snapshot.described_rows if rows is None else read_rows(rows, snapshot)
         chosen = chosen[passing(snapshot, parse_conditions(where or ()), chosen)]
     if not yes and not dry_run:

@@ -19,16 +19,20 @@ def command(
     as_json: common.Json = False,
 ) -> None:
     """Check a cache against its checksums, and name the damaged rows."""
+    from dicomprep.cache.commit import Opening
+    from dicomprep.cache.packed.pack import is_packed
     from dicomprep.cache.snapshot import Snapshot
     from dicomprep.pipeline.ingest import cache_folder
     from dicomprep.pipeline.verify import verify
 
-    chosen = common.chosen_rows(Snapshot(cache_folder(cache)), where, rows)
+    packed = is_packed(cache)
+    opening = Opening(cache, storage_options=common.pairs(storage))
+    chosen = common.chosen_rows(opening.commit() if packed else Snapshot(cache_folder(cache)), where, rows)
     verdict = verify(
         cache, repair=repair, rows=chosen, limits=common.limits(limit), storage_options=common.pairs(storage)
     )
     common.show(verdict, as_json)
     if not verdict.ok:
-        if not repair:
+        if not repair and not packed:
             common.note("Run this again with --repair to rebuild them from their sources.")
         raise Exit(1)

@@ -69,7 +69,7 @@ class Resident(Cache):
         self._addresses[rows] = self._planes.data_ptr() + np.arange(len(rows)) * size
 
     def __reduce__(self) -> tuple[Callable, tuple]:
-        return Resident, (Cache(self.path, self.bridge), str(self.device), self._chosen)
+        return Resident, (self.reopened(), str(self.device), self._chosen)
 
     def __repr__(self) -> str:
         return f"Resident({str(self.path)!r}, {len(self._planes):,} of {count(len(self), 'row')} on {self.device})"

@@ -46,7 +46,7 @@ def rows_of(table: Table, snapshot: Snapshot) -> Rows:
     for record, (stated, own) in enumerate(zip(*pairs, strict=True)):
         if stated and stated != own and not snapshot.is_absent[rows[record]]:
             raise SettingError(
-                f"{table.at(record)}: this table is of another cache. Row {rows[record]} of {snapshot.folder} shows "
+                f"{table.at(record)}: this table is of another cache. Row {rows[record]} of {snapshot.name} shows "
                 "another image."
             )
     return rows

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from dicomprep.batches.loader import Loader
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.conditions import Texts, split_commas
-from dicomprep.cache.manifest import is_cache
+from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, cause, check_version, one_of
@@ -75,7 +75,7 @@ class Classifier(nn.Module):
             raise SettingError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         self.transform = transform
         self.model = model
-        if isinstance(recipe, str | os.PathLike) and is_cache(Path(recipe).expanduser()):
+        if isinstance(recipe, str | os.PathLike) and names_a_cache(recipe):
             recipe = Cache(recipe)
         self.recipe = recipe.recipe if isinstance(recipe, Cache) else as_recipe(recipe)
         self.modalities = _parse_modalities(modalities, recipe if isinstance(recipe, Cache) else None)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.cache import manifest
 from dicomprep.cache.identity import patients
+from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.selecting import passing
 from dicomprep.disk import PathLike
@@ -51,10 +51,11 @@ def opened(images: Images, recipe: Recipe, **options: Any) -> Iterator[Opened]:
         yield Opened(images, None)
         return
     given = _as_list(images)
-    if any(isinstance(one, str) and manifest.is_cache(Path(one).expanduser()) for one in given):
+    storage_options = options.get("storage_options")
+    if any(isinstance(one, str) and names_a_cache(one, storage_options) for one in given):
         if len(given) > 1:
             raise SettingError("Give either one cache, or DICOM sources.")
-        yield Opened(Cache(str(given[0])), None)
+        yield Opened(Cache(str(given[0]), storage_options=storage_options), None)
         return
     from dicomprep.pipeline.ingest import ingest  # only now, since scoring a cache needs no decoder
 

@@ -12,7 +12,7 @@ from dicomprep.cache.conditions import Texts, Where
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import inspect, writing
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.errors import DicomprepError, SettingError, redact, whole
 from dicomprep.glossary import FAILURES
 from dicomprep.limits import Limits
 from dicomprep.machine import usable_cpus
@@ -24,9 +24,10 @@ from dicomprep.pipeline.run import Run, warn_of_space
 from dicomprep.pipeline.selection import Selection, keywords
 from dicomprep.pipeline.tasks import Job
 from dicomprep.recipe import Recipe, as_recipe
-from dicomprep.sources.base import Access, Location, is_url
+from dicomprep.sources.base import Access, Location
 from dicomprep.sources.listing import Sources, list_files, number_roots, open_source, resolve
 from dicomprep.text import count, printable
+from dicomprep.urls import is_url
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -159,5 +160,8 @@ def check_strict(report: Report) -> None:
 def cache_folder(cache: PathLike) -> Path:
     """The absolute path of a cache that is to be written. Raises for a URL."""
     if not str(cache) or is_url(str(cache)):
-        raise SettingError(f"The cache must be a local or mounted folder, not {cache!r}.")
+        raise SettingError(
+            f"The cache must be a local or mounted folder, not {redact(str(cache))!r}. "
+            "For a bucket, copy it there afterwards."
+        )
     return Path(cache).expanduser().absolute()

@@ -16,10 +16,11 @@ from dicomprep.pipeline.selection import Selection
 from dicomprep.pipeline.series import with_ranges
 from dicomprep.pipeline.tasks import Convert, Job, Survey
 from dicomprep.recipe import Recipe, as_recipe
-from dicomprep.sources.base import Access, SourceFile, is_url, litter
+from dicomprep.sources.base import Access, SourceFile, litter
 from dicomprep.sources.listing import open_source
 from dicomprep.sources.local import Folder
 from dicomprep.text import printable
+from dicomprep.urls import is_url
 
 File = PathLike | bytes
 _ONE_FILE = (str, os.PathLike, bytes, bytearray, memoryview, io.IOBase, np.ndarray)  # or a mistake for one

@@ -1,6 +1,7 @@
 """`dp.verify`: checking a cache against its checksums."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,10 +10,13 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import shards
-from dicomprep.cache.manifest import Part, shard_number
+from dicomprep.cache.commit import Opening, PackedCommit
+from dicomprep.cache.manifest import Part, packed_error, shard_number
+from dicomprep.cache.packed.pack import DOWNLOADS, is_packed
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.writer import writing
 from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError
 from dicomprep.limits import Limits
 from dicomprep.pipeline.ingest import cache_folder
 from dicomprep.pipeline.reread import compare_with_sources, repair_shards
@@ -89,7 +93,7 @@ def verify(
     If an earlier release made the cache, the files that this one may read differently are compared with it too.
 
     Args:
-        cache: Its folder.
+        cache: Its folder or URL. The chunks of a packed cache are all fetched, whatever a mirror has.
         repair: Rebuild damaged rows from their sources. A row whose source is gone or has changed is marked stale,
             so that the rest of the cache opens again, and the next ingest that finds the file fills it.
         rows: Check only these, and the other rows in their shards.
@@ -100,6 +104,10 @@ def verify(
         >>> print(dp.verify("cache/"))
         The cache is intact: 16 rows, and every checksum matches.
     """
+    if is_packed(cache):
+        if repair:
+            raise packed_error(cache)
+        return _check_chunks(PackedCommit(Opening(cache, storage_options=storage_options)), rows)
     folder = cache_folder(cache)
     snapshot = Snapshot(folder)
     job = Job(snapshot.manifest.recipe, limits or Limits(), access=Access(dict(storage_options or {})))
@@ -160,6 +168,31 @@ def _check(snapshot: Snapshot, chosen: NDArray[np.int64] | None) -> tuple[Verdic
         broken.append(part)
     verdict.damaged.sort()
     return verdict, broken
+
+
+def _check_chunks(commit: PackedCommit, chosen: ArrayLike | None) -> Verdict:
+    rows = commit.live_rows
+    numbers = commit.chunks_of(rows)
+    slots = commit.places[1][rows] % commit.contents.chunk_planes
+    expected = commit.columns("checksum")[0].to_numpy()[rows]
+    members = shards.rows_by_shard(numbers, slots)
+    if chosen is not None:
+        members = {number: members[number] for number in commit.chunks_of(commit.check_rows(chosen).ravel()).tolist()}
+
+    def check(number: int) -> tuple[str, list[int]]:
+        own = members[number]
+        try:
+            planes = commit.pack.chunk(commit.contents, number)
+        except DicomprepError as error:
+            return str(error), rows[own].tolist()
+        found = np.array([shards.checksum(planes[slot].data) for slot in slots[own]], np.uint64)
+        problem = f"The chunk {commit.contents.chunks[number]} was packed from damaged planes."
+        return problem, rows[own[found != expected[own]]].tolist()
+
+    with ThreadPoolExecutor(DOWNLOADS) as threads:
+        failed = [(problem, damaged) for problem, damaged in threads.map(check, members) if damaged]
+    damaged = sorted(row for _, own in failed for row in own)
+    return Verdict(sum(map(len, members.values())), [problem for problem, _ in failed], damaged)
 
 
 def _has_header(path: Path, part: Part, snapshot: Snapshot) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
@@ -73,7 +74,7 @@ def cache_page(cache: Cache, most: int | None, display: Display, overlay: Overla
     is_listed = set(listed)
     stacks, has_all_stacks = choose_stacks(cache, _STACKS, np.union1d(overlay.rows, np.fromiter(evidence, np.int64)))
     data = {
-        "name": shortened(cache.path.name),
+        "name": shortened(os.path.basename(cache.path)),
         "images": listing(cache, listed, overlay, review),
         "pictures": pictures.of(shown),
         "findings": [

@@ -3,11 +3,13 @@
 The manifest is written last, so an interrupted copy is no cache. A mark in its folder lets the next one start over.
 """
 
+import os
+import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,8 +18,10 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import shards, tables
+from dicomprep.cache.commit import Opening, PackedCommit
 from dicomprep.cache.conditions import Texts, split_commas
 from dicomprep.cache.manifest import NAME, WITHHELD, Manifest, Part, shard_number
+from dicomprep.cache.packed.upload import Upload
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.records import LEFT_OUT
 from dicomprep.cache.selecting import unread
@@ -29,6 +33,7 @@ from dicomprep.privacy.belongings import with_named_patients
 from dicomprep.privacy.keys import Key
 from dicomprep.privacy.pseudonyms import columns_to_keep, pseudonymise
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
+from dicomprep.urls import is_url
 
 #: The kinds of row that may have text in their pixels. A row is of the first kind that fits it.
 TEXT_KINDS = {
@@ -40,6 +45,7 @@ TEXT_KINDS = {
 }
 _SCREENS = r"screen.?(save|shot|cap)|dose.?(report|record|info)|patient.?protocol"
 _UNFINISHED = ".unfinished-copy"
+_UNPACKED_AT_ONCE = 32 << 20
 _THREADS = 2  # so that one shard is copied while the last goes to the disk
 
 Booleans = NDArray[np.bool_]
@@ -50,7 +56,7 @@ class Copy:
     """What `copy_cache` wrote. `print(copy)` explains it.
 
     Attributes:
-        cache: The new cache's folder.
+        cache: The new cache's folder or URL.
         rows: How many rows it has pixels for.
         bytes: The size of their planes.
         pseudonymised: Whether it was made with a key, or of a copy that was.
@@ -86,17 +92,21 @@ def copy_cache(
     key: PathLike | None = None,
     keep: Texts = (),
     allow: Texts = (),
+    pack: bool = False,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Copy:
     """Write a new cache of some rows, under their old numbers. Labels, masks and splits work on it as they are.
 
     Args:
-        cache: A `Cache` or its folder.
-        output: A new or empty folder.
+        cache: A `Cache`, or its folder or URL.
+        output: A new or empty folder, or a URL. A packed copy may also replace an earlier one of the same cache.
         rows: The rows to copy; by default all that have pixels.
         key: A key file, with which the copy is pseudonymised. If it is missing, it is made.
         keep: With a key: columns that pass just as they are, such as "series_description".
         allow: With a key: kinds of row to copy though their pixels may show text. They are "burned-in",
             "screen-save", "ultrasound", "secondary-capture" and "unknown".
+        pack: Write the packed form, which can be streamed. A URL always gets that.
+        storage_options: Options for fsspec, where `output` is a URL.
 
     Examples:
         >>> _ = dp.copy_cache(cache, "adults/", rows=cache.select("PatientAge>=18"), key="secret.key")
@@ -104,8 +114,9 @@ def copy_cache(
         'file-7'
     """
     cache = as_cache(cache)
-    source = Snapshot(cache.path)  # as it is now, for an erasure may have come since it was opened
-    folder = output_path(output).absolute()
+    now = cache.reopened()  # for an erasure may have come since it was opened
+    source = now.commit
+    folder = None if is_url(os.fspath(output)) else output_path(output).absolute()
     is_whole = rows is None and key is None and len(cache.rows) == len(cache.commit.live_rows)
     chosen = np.zeros(source.manifest.rows, bool)
     chosen[np.intersect1d(cache.rows, source.live_rows, True) if rows is None else source.check_rows(rows)] = True
@@ -120,24 +131,35 @@ def copy_cache(
                 f"{cache.path} is pseudonymised already, and under two keys no patient could be erased from the copy. "
                 "Copy it without a key, or copy the cache that it came from."
             )
-        if Path(key).expanduser().resolve().is_relative_to(folder.resolve()):
+        if folder and Path(key).expanduser().resolve().is_relative_to(folder.resolve()):
             raise SettingError(f"The key {key} would lie in the copy. Keep it somewhere else.")
         left_out = _leave_out_text(source, chosen, allowed)
     if not chosen.any():
         why = f" All may have text in their pixels: {commonest(left_out)}. Look at them, and name their kind in allow."
         raise SettingError("There is no row to copy." + why * bool(left_out))
-    _check_output(folder, cache.path)
-    secret = None if key is None else Key.read_or_make(key)
-    with _filling(folder, source.manifest):
-        _write(source, folder, chosen, is_whole, secret, kept_columns).write(folder)
+    if folder and folder.resolve().is_relative_to(Path(cache.path).resolve()):
+        raise SettingError(f"{folder} is within the cache itself. Name a new folder somewhere else.")
+    is_pseudonymised = key is not None or source.manifest.withheld is not None
+    if folder and not pack:
+        _check_empty(folder)
+        secret = None if key is None else Key.read_or_make(key)
+        with _filling(folder, source.manifest):
+            _write(now, folder, chosen, is_whole, secret, kept_columns).write(folder)
+        place: Path | str = folder
+    else:
+        upload = Upload(Opening(folder or output, storage_options=storage_options), cache.recipe)
+        upload.check_follows(source, chosen, is_pseudonymised)
+        secret = None if key is None else Key.read_or_make(key)
+        with tempfile.TemporaryDirectory() as scratch:
+            upload.commit(_write(now, Path(scratch), chosen, is_whole, secret, kept_columns, upload), Path(scratch))
+        place = upload.pack.path
     if left_out:
         warnings.warn(
             f"Left out {count(left_out.total(), 'row')} whose pixels may show text: {commonest(left_out)}.",
             stacklevel=2,
         )
     copied = int(chosen.sum())
-    is_pseudonymised = key is not None or source.manifest.withheld is not None
-    return Copy(str(folder), copied, copied * shards.plane_bytes(cache.recipe), is_pseudonymised, left_out)
+    return Copy(str(place), copied, copied * shards.plane_bytes(cache.recipe), is_pseudonymised, left_out)
 
 
 def _leave_out_text(source: Snapshot, chosen: Booleans, allowed: set[str]) -> Counter[str]:
@@ -167,9 +189,7 @@ def _leave_out_text(source: Snapshot, chosen: Booleans, allowed: set[str]) -> Co
     return +left_out
 
 
-def _check_output(folder: Path, source: Path) -> None:
-    if folder.resolve().is_relative_to(source.resolve()):
-        raise SettingError(f"{folder} is within the cache itself. Name a new folder somewhere else.")
+def _check_empty(folder: Path) -> None:
     if folder.exists():
         names = {path.name for path in folder.iterdir()} - {LOCK} if folder.is_dir() else {folder.name}
         if NAME in names or (names and _UNFINISHED not in names):
@@ -198,9 +218,16 @@ def _filling(folder: Path, like: Manifest) -> Iterator[None]:
 
 
 def _write(
-    source: Snapshot, folder: Path, chosen: Booleans, is_whole: bool, key: Key | None, keep: set[str]
+    cache: Cache,
+    folder: Path,
+    chosen: Booleans,
+    is_whole: bool,
+    key: Key | None,
+    keep: set[str],
+    upload: Upload | None = None,
 ) -> Manifest:
     """Write the shards and, meanwhile, the tables. Returns the manifest that makes a cache of them."""
+    source = cache.commit
     manifest = replace(source.manifest, compact=True)
     shard, slot = (column.copy() for column in source.places)
     by_shard = shards.rows_by_shard(np.where(chosen, shard, tables.NO_SHARD), slot)
@@ -209,8 +236,7 @@ def _write(
         parts: list[Future[Part]] = []
         for part in manifest.shards:
             if (rows := by_shard.get(shard_number(part))) is not None:
-                job = source.folder, part, slot[rows], folder / part.file, manifest.recipe
-                parts.append(threads.submit(shards.copy_planes, *job))
+                parts.append(threads.submit(_copy_shard, cache, part, rows, folder, upload))
                 slot[rows] = np.arange(len(rows))
         index = tables.with_columns(source.index, slot=slot)
         files = source.files
@@ -233,3 +259,18 @@ def _write(
         threads.shutdown(cancel_futures=True)
     sync(folder)
     return manifest
+
+
+def _copy_shard(cache: Cache, part: Part, rows: NDArray[np.int64], folder: Path, upload: Upload | None) -> Part:
+    """Write some rows of one shard, in the order of their slots, as a shard of the same name."""
+    source = cache.commit
+    if not upload and not isinstance(source, PackedCommit):
+        return shards.copy_planes(source.folder, part, source.places[1][rows], folder / part.file, cache.recipe)
+    step = upload.chunk_planes if upload else -(-_UNPACKED_AT_ONCE // shards.plane_bytes(cache.recipe))
+    pieces = (cache.take(rows[start : start + step]) for start in range(0, len(rows), step))
+    if upload:
+        return upload.add_shard(part.file, pieces)
+    with closing(shards.ShardWriter(folder / part.file, cache.recipe)) as writer:
+        for planes in pieces:
+            writer.append(planes.data, len(planes))
+        return writer.flush()

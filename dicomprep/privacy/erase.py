@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import shards, tables
 from dicomprep.cache.erasures import Erasures, Patient
-from dicomprep.cache.manifest import SURVEY, Part, shard_number
+from dicomprep.cache.manifest import SURVEY, Part, packed_error, shard_number
+from dicomprep.cache.packed.pack import is_packed
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import ARCHIVE, ERASED, Record
 from dicomprep.cache.snapshot import Snapshot
@@ -118,7 +119,7 @@ def erase(
         >>> cache.rows[:4].tolist()
         [0, 1, 3, 4]
     """
-    folder = _folder_of(cache)
+    folder = plain_folder(cache)
     snapshot = Snapshot(folder)
     named = _named(patients, rows)
     typed = ["^^^".join(filter(None, patient)) for patient in named]
@@ -154,8 +155,12 @@ def erase(
     return erasure
 
 
-def _folder_of(cache: Cache | PathLike) -> Path:
-    return cache.path if isinstance(cache, Cache) else Path(cache).expanduser().absolute()
+def plain_folder(cache: Cache | PathLike) -> Path:
+    """The folder of a cache that is to be changed. Raises for a packed one."""
+    path = cache.path if isinstance(cache, Cache) else cache
+    if is_packed(path):
+        raise packed_error(path)
+    return Path(path).expanduser().absolute()
 
 
 def _named(patients: Patients | None, rows: ArrayLike | None) -> list[Patient]:
@@ -262,7 +267,7 @@ def readmit(cache: Cache | PathLike, patients: Patients | None = None, rows: Arr
         1
     """
     named = _named(patients, rows)
-    with writing(_folder_of(cache), None) as writer:
+    with writing(plain_folder(cache), None) as writer:
         before = writer.before
         erasures = before.erasures
         is_lifted = np.zeros(len(erasures), bool)

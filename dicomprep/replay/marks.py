@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.commit import Opening
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.shards import checksum
 from dicomprep.errors import DicomprepError, SettingError
@@ -28,7 +29,7 @@ _FLOAT_BITS = 24
 
 _marked_rows: WeakKeyDictionary[object, NDArray[np.float32]] = WeakKeyDictionary()
 _open_caches: WeakValueDictionary[int, Cache] = WeakValueDictionary()  # by their id, the newest last
-_paths: set[Path] = set()
+_openings: dict[Path | str, Opening] = {}
 
 
 def marked_rows(cache: Cache) -> NDArray[np.float32]:
@@ -48,7 +49,7 @@ def remember(cache: Cache) -> None:
     """Let `caches_of` find a cache whose views this process may be given."""
     _open_caches.pop(id(cache), None)
     _open_caches[id(cache)] = cache
-    _paths.add(cache.path)
+    _openings[cache.path] = cache.opening
 
 
 def check_mark(cache: Cache, number: float) -> None:
@@ -81,9 +82,9 @@ def caches_of(numbers: Floats, own: Cache | None = None) -> tuple[list[Cache], N
 
 def _reopened() -> Iterator[Cache]:
     """Observations may outlive their environment, and with it its `Cache`."""
-    for path in list(_paths):
+    for opening in list(_openings.values()):
         with suppress(DicomprepError):
-            yield Cache(path)
+            yield Cache(**vars(opening))
 
 
 def _match(numbers: Floats, caches: Iterable[Cache]) -> NDArray[np.int64]:

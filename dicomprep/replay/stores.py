@@ -379,7 +379,7 @@ class ViewStore(Store):
             self._use(self.cache)
         if not isinstance(row, int | np.integer) or row < len(self.cache):
             return
-        now = Cache(self.cache.path)
+        now = self.cache.reopened()
         if now.extends(self.cache) and not isinstance(self.cache, Resident):
             self._use(now)
 

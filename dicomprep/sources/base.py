@@ -7,16 +7,16 @@ import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
-from urllib.parse import unquote
 
 from dicomprep.cache.conditions import Condition
 from dicomprep.disk import read_at
-from dicomprep.errors import PASSWORD, SIGNATURE, DicomprepError, Skip, cause
+from dicomprep.errors import DicomprepError, Skip, cause
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import IN_MEMORY, Blob, DerivedStream
+from dicomprep.urls import Logins
 
 #: Names a file in a cache: the number of its source, and its path from there.
 Key = tuple[int, str]
@@ -45,38 +45,18 @@ class Location(NamedTuple):
 
 
 @dataclass
-class Access:
-    """What sources need from a run.
+class Access(Logins):
+    """What sources need from a run, besides its logins.
 
     Attributes:
-        options: The user's `storage_options`.
         scratch: A folder for temporary copies; by default the system's.
         avoid: A folder that is never listed, since the cache is written there.
         conditions: The run's filters. A source may leave out what fails them, but need not.
-        passwords: Those that `admit` took out of URLs, by scheme://user@host.
-        signed: Whole signed URLs, by what `admit` left of them.
     """
 
-    options: dict[str, Any] = field(default_factory=dict, repr=False)
     scratch: Path | None = None
     avoid: Path | None = None
     conditions: tuple[Condition, ...] = ()
-    passwords: dict[str, str] = field(default_factory=dict, repr=False)
-    signed: dict[str, str] = field(default_factory=dict, repr=False)
-
-    def admit(self, url: str) -> str:
-        """Take the password and the signature out of a URL, and keep them for when it is opened."""
-        if not is_url(url):
-            return url
-        if login := PASSWORD.search(url):
-            url = PASSWORD.sub(r"\1@", url)
-            self.passwords[split_host(url)[0]] = unquote(login[2])
-        if is_http(url) and SIGNATURE.search(url):
-            signed = url
-            url = SIGNATURE.sub("", signed)
-            url = url if "?" in url else url.replace("&", "?", 1)
-            self.signed[url] = signed
-        return url
 
 
 class Source(ABC):
@@ -266,24 +246,6 @@ class _Copied(DerivedStream):
         self._stream.close()
         self._copy.close()
         super().close()
-
-
-def is_url(url: str) -> bool:
-    """Whether a name begins with a scheme, as in s3://bucket."""
-    scheme, separator, _ = url.partition("://")
-    return bool(separator) and "/" not in scheme
-
-
-def is_http(url: str) -> bool:
-    """Whether a URL is that of a web server."""
-    return url.startswith(("http://", "https://"))
-
-
-def split_host(url: str) -> tuple[str, str]:
-    """The host or bucket of a URL and the rest, such as ("s3://bucket", "folder/key")."""
-    scheme, _, rest = url.partition("://")
-    host, _, path = rest.partition("/")
-    return f"{scheme}://{host}", path
 
 
 def listing_order(path: str) -> list[str]:

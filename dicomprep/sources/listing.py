@@ -11,10 +11,11 @@ from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.limits import Limits
 from dicomprep.readers.sniff import HEAD, sniff
 from dicomprep.sources.archives import Unpacker
-from dicomprep.sources.base import Access, Key, Location, Source, SourceFile, is_url, listing_order, split_host
+from dicomprep.sources.base import Access, Key, Location, Source, SourceFile, listing_order
 from dicomprep.sources.local import Folder
 from dicomprep.sources.remote import RemoteStore
 from dicomprep.text import read_text
+from dicomprep.urls import is_url, split_host
 
 Sources = PathLike | Iterable[PathLike]
 #: The kinds of source that have a URL scheme of their own. Each is loaded on first use. fsspec gets all others.

@@ -17,7 +17,8 @@ from urllib3.exceptions import HTTPError, InvalidHeader
 from urllib3.util import Retry
 
 from dicomprep.errors import DicomprepError, SettingError, cause
-from dicomprep.sources.base import Access, split_host
+from dicomprep.sources.base import Access
+from dicomprep.urls import split_host
 
 #: A data set in DICOM's JSON model (PS3.18 F.2), by tag.
 Answer = Mapping[str, Any]

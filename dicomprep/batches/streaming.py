@@ -1,0 +1,52 @@
+"""An epoch on a packed cache: which chunks its samples need, how many it may mix, and when each is fetched."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dicomprep.batches.order import Chunks, Numbers
+from dicomprep.batches.samplers import Samples
+from dicomprep.cache.commit import PackedCommit
+
+_FIRST_WINDOW = 256  # chunks, at most, in the first epoch; a wider window would be slow to start
+
+
+class Stream:
+    """The chunks of a loader's samples, for one of `world_size` ranks.
+
+    Attributes:
+        window: How many chunks the mirror lets a rank mix at a time; 0 if it has room for all that the rank needs.
+    """
+
+    def __init__(self, commit: PackedCommit, samples: Samples, world_size: int) -> None:
+        self._store = store = commit.store
+        self._samples = samples
+        self._count = count = len(store.contents.chunks)
+        self._chunks = commit.chunks_of(samples.rows)
+        self._homes = np.full(samples.owners.max() + 1, count)  # of each unit
+        np.minimum.at(self._homes, samples.owners, self._chunks)
+        pairs = np.unique(self._homes[samples.owners] * count + self._chunks)
+        self._widths = np.bincount(pairs // count, minlength=count)
+        self._needed = -(-len(np.unique(self._chunks)) // world_size)
+        self._room = store.share(world_size)
+        self.window = 0 if store.fits or self._needed + 2 <= self._room else max(self._room // 2, 1)
+
+    def chunks(self, epoch: int, window: int) -> Chunks:
+        """The first epoch has a window even if all fits, so that its first batch needs few chunks."""
+        if not window and not epoch:
+            window = min(-(-self._needed // 4), _FIRST_WINDOW)
+        return Chunks(self._homes[self._samples.units], self._widths, window or None)
+
+    def fetching(self, batches: list[Numbers], numbers: range) -> Iterator[int]:
+        """The numbers of some batches, while their chunks are fetched."""
+        if not numbers:
+            return iter(())
+        steps = np.repeat(numbers, [len(batches[number]) for number in numbers])
+        units = self._samples.units[np.concatenate(batches[numbers.start :])]
+        spans = []
+        for extreme, never in ((np.minimum, numbers.stop), (np.maximum, -1)):
+            of_units, of_chunks = np.full(len(self._homes), never), np.full(self._count, never)
+            extreme.at(of_units, units, steps)
+            extreme.at(of_chunks, self._chunks, of_units[self._samples.owners])
+            spans.append(of_chunks)
+        return self._store.fetching(numbers, spans[0], spans[1], max(self._room // 3, 1))

@@ -1,0 +1,1 @@
+"""Packed caches, and reading them as a stream."""
