@@ -50,6 +50,7 @@ nav:
       - trainers.md
       - volumes.md
       - masks.md
+      - segmenting.md
       - replay.md
       - rl-libraries.md
       - gpu.md

@@ -15,6 +15,7 @@ SUITES = (
     "buckets",
     "augmentation",
     "volumes",
+    "channels",
     "masks",
     "scale",
     "privacy",

@@ -15,6 +15,7 @@ GOALS = [
     ("dqn.py", "percent of masses found", r"DQN +(\d+)%", 80),
     ("landmark.py", "percent of episodes within 5 mm", r"DQN +(\d+)%", 80),
     ("segment.py", "Dice", r"patients: (\S+),", 0.9),
+    ("pet_ct.py", "Dice", r"patients: (\S+),", 0.9),
 ]
 
 

@@ -1,4 +1,5 @@
 from .batches.augment import Augment as Augment
+from .batches.channels import Channel as Channel
 from .batches.dataset import CacheDataset as CacheDataset
 from .batches.loader import Batch as Batch
 from .batches.loader import Loader as Loader
@@ -27,6 +28,8 @@ from .limits import Limits as Limits
 from .models.classifier import Classifier as Classifier
 from .models.networks import load_network as load_network
 from .models.networks import load_resnet as load_resnet
+from .models.segmenter import Segmentation as Segmentation
+from .models.segmenter import Segmenter as Segmenter
 from .pipeline.ingest import ingest as ingest
 from .pipeline.preprocess import preprocess as preprocess
 from .pipeline.report import Report as Report

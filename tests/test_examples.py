@@ -95,6 +95,13 @@ def test_the_segmenter_learns_and_writes_a_seg(tmp_path):
     assert seg.get_segment_description(1).segment_label == "bleed" and seg.pixel_array.shape[1:] == (128, 128)
 
 
+def test_pet_with_ct_goes_from_dicom_to_seg(tmp_path):
+    example("pet_ct", "--patients", 4, "--epochs", 1, cwd=tmp_path)
+    (path,) = (tmp_path / "lesions").iterdir()
+    seg = highdicom.seg.segread(path)
+    assert seg.get_segment_description(1).segment_label == "lesion" and (seg.PatientID, seg.Rows) == ("0", 56)
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_the_gpu_benchmark_runs_without_pydicom():
     script = "import sys; sys.modules['pydicom'] = None; from benchmarks.gpu import main; main()"

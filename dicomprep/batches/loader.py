@@ -1,6 +1,7 @@
 """Batches from a cache, made ahead of the training loop on threads."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -10,11 +11,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from dicomprep.batches.channels import NONE, SEVERAL, Channel, Partner, check_channels, find_partners, maker_beside
 from dicomprep.batches.labelling import BatchLabels, Labelling, by_name, per_sample
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.order import Order
 from dicomprep.batches.patches import PatchWarp
-from dicomprep.batches.samplers import RowSamples, Sample, Samples
+from dicomprep.batches.samplers import RowSamples, Sample, Samples, with_channels
 from dicomprep.batches.streaming import Stream
 from dicomprep.batches.transform import BatchTransform, check_transform, maker_of
 from dicomprep.batches.warp import Warp
@@ -25,9 +27,10 @@ from dicomprep.engine.devices import as_device
 from dicomprep.engine.prefetch import prefetched
 from dicomprep.engine.resident import Resident
 from dicomprep.engine.transfer import CPU
-from dicomprep.errors import SettingError, one_of, whole
+from dicomprep.errors import DicomprepError, SettingError, one_of, whole
 from dicomprep.labels.masks.store import Masks
 from dicomprep.labels.selection import Annotations, select_rows
+from dicomprep.text import count
 
 
 class Batch(NamedTuple):
@@ -58,6 +61,8 @@ class Loader:
             or a dict of such, by name. Masks and boxes move with their images.
         rows: A subset; by default the rows that have all the labels.
         sample: `Slices`, `Patches` or `Groups`; by default each row is a sample.
+        beside: Further series, each a `Channel`, whose channels follow the transform's own. A stack that lacks a
+            partner is left out, and `unpaired` counts those.
         train: False for evaluation, with nothing random, and True to augment. By default the transform's mode at the
             start of each epoch. A loader that would augment without shuffling has to be told which.
         balance: True draws each class, or each multilabel target, equally often. Or a weight for each row of the cache.
@@ -90,6 +95,7 @@ class Loader:
         labels: Annotations | None = None,
         rows: ArrayLike | None = None,
         sample: Sample | None = None,
+        beside: Sequence[Channel] = (),
         train: bool | None = None,
         balance: bool | ArrayLike = False,
         block: int | None = None,
@@ -108,7 +114,11 @@ class Loader:
         if sample is not None and not isinstance(sample, Sample):
             raise SettingError(f"sample must be dp.Slices(...), dp.Patches(...) or dp.Groups(...), not {sample!r}.")
         self._given = labels, sample, balance
-        self._bind(select_rows(self.cache, rows, by_name(labels).values()))
+        self._channels = check_channels(beside)
+        self._partners: list[Partner] = []
+        if self._channels and transform is None:
+            raise SettingError("With beside, the loader needs a transform of its own too.")
+        self._bind(self._paired(select_rows(self.cache, rows, by_name(labels).values())))
         if block is not None and not shuffle and self._balance is None:
             raise SettingError("block is a way to shuffle, so it needs shuffle=True.")
         self._train = train
@@ -124,11 +134,44 @@ class Loader:
         self._source = self.cache
         if (keep := one_of("keep", keep, ("disk", "ram", "device"))) != "disk" and not isinstance(self.cache, Resident):
             self._source = Resident(self.cache, self.device if keep == "device" else CPU, self._needed)
+        if keep != "disk":
+            self._partners = [self._kept(own, self.device if keep == "device" else CPU) for own in self._partners]
         self._last_stream: tuple[tuple, Stream] | None = None
         self._windows: dict[int, int] = {}  # by epoch
         self._epoch = 0
         self._batch = 0
         self._begun = False  # the position belongs to a pass, and was not set from outside
+
+    def _paired(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Find the partners of some rows, and return those rows that have one in each channel."""
+        self._partners = [find_partners(self.cache, rows, own.cache, own.rows) for own in self._channels]
+        has_all = np.ones(len(rows), bool)
+        for number, (other, partners) in enumerate(self._partners):
+            if (partners[rows] == SEVERAL).any():
+                raise DicomprepError(
+                    f"The stack of row {rows[partners[rows] == SEVERAL][0]} has several possible partners in "
+                    f"{other.path}. Choose among them with the rows= of beside[{number}]."
+                )
+            has_all &= partners[rows] != NONE
+        self.unpaired = 0 if has_all.all() else len(np.unique(self.cache.stack_index.number[rows[~has_all]]))
+        if not has_all.any():
+            raise DicomprepError("No stack has a partner in each channel, of its patient and its frame of reference.")
+        if self.unpaired:
+            warnings.warn(
+                f"Left out {count(self.unpaired, 'stack')} without a partner of the same patient and frame of "
+                f"reference, such as that of row {rows[~has_all][0]}.",
+                stacklevel=3,
+            )
+        for other, partners in self._partners:
+            for row in np.unique(partners[rows[has_all]]).tolist():
+                other.stack_index.volume_of(row)  # raises now, and not in the middle of an epoch
+        return rows[has_all]
+
+    def _kept(self, partner: Partner, device: torch.device) -> Partner:
+        if isinstance(partner.cache, Resident):
+            return partner
+        rows = partner.cache.stack_index.whole_stacks(partner.rows[self.rows])
+        return partner._replace(cache=Resident(partner.cache, device, rows))
 
     def _bind(self, rows: NDArray[np.int64]) -> None:
         """Make the samples of some checked rows."""
@@ -142,8 +185,9 @@ class Loader:
     def _leave_out_erased_rows(self, maker: BatchMaker) -> None:
         """Follow erasures since the last pass. Where samples show neighbours, the rest of those stacks goes too."""
         for stacks in (False, True):
-            if self.cache.is_erased(self._needed).any():
-                rows = self.rows[~self.cache.is_erased(self.rows, stacks)]
+            lost = [other.is_erased(partners[self.rows], stacks=True) for other, partners in self._partners]
+            if self.cache.is_erased(self._needed).any() or np.any(lost):
+                rows = self.rows[~np.any([self.cache.is_erased(self.rows, stacks), *lost], axis=0)]
                 self._bind(select_rows(self.cache, rows, ()))
                 self._needed = self._samples.needed(maker)
                 self._whole_order = replace(self._whole_order, count=len(self._samples))
@@ -251,6 +295,8 @@ class Loader:
         training = self._is_training()
         maker = maker_of(self.transform, self.device, training)
         self._leave_out_erased_rows(maker)
+        makers = [maker_beside(own.transform, maker, training) for own in self._channels]
+        beside = list(zip(makers, self._partners, strict=True))
         if self._begun:
             self._epoch += 1
             self._batch = 0
@@ -267,7 +313,7 @@ class Loader:
         def make(number: int) -> tuple[Batch, list[Tensor]]:
             rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *own_seed])
             drawn = samples.draw(batches[number], maker, rng, training)
-            images = samples.images(drawn, maker, self._source)
+            images = with_channels(samples.images(drawn, maker, self._source), samples, drawn, beside, rng)
             labels, tensors = labelling.batch(batches[number], drawn, self.device)
             return Batch(images, labels, torch.from_numpy(drawn.rows), drawn.warp), [images, *tensors]
 
@@ -281,7 +327,8 @@ class Loader:
     def _is_training(self) -> bool:
         transform = self.transform
         training = (transform is None or transform.training) if self._train is None else bool(self._train)
-        augments = self._samples.augments or (transform is not None and transform.augment is not None)
+        transforms = [transform, *(own.transform for own in self._channels)]
+        augments = self._samples.augments or any(own is not None and own.augment is not None for own in transforms)
         if training and augments and self._train is None and not self._whole_order.shuffle and self._balance is None:
             raise SettingError(
                 "This loader would augment, but it doesn't shuffle, so it may be meant for evaluation. Pass "

@@ -4,6 +4,7 @@ The transform, the loader, replay and the adapters all make their batches here. 
 into a plan, and has the renderer carry that out.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,11 +19,11 @@ from dicomprep.batches.statistics import Numbers
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.engine import plan as plans
-from dicomprep.engine.integers import as_uint16, from_unit
+from dicomprep.engine.integers import as_uint16, from_unit, to_float
 from dicomprep.engine.plan import Crops, Grids, Plan
 from dicomprep.engine.renderer import Output, Renderer
 from dicomprep.engine.sources import PlaneSource
-from dicomprep.engine.transfer import Upload, gather
+from dicomprep.engine.transfer import CPU, Upload, gather
 from dicomprep.errors import SettingError
 from dicomprep.pixels.curves import Ramp, window
 from dicomprep.pixels.units import SCALES
@@ -36,6 +37,7 @@ Size = tuple[int, int]
 Rows = NDArray[np.int64]
 Floats = NDArray[np.float64]
 USUAL_STD = 0.1  #: a transform with a smaller one is taken to allow for values that fill little of their range
+_FLAT = 5e-4  # of the mean: a deviation that the index's rounding could leave of an image with one value
 
 
 class Windows(NamedTuple):
@@ -62,6 +64,7 @@ class BatchMaker(NamedTuple):
     size: Size | None = None
     crop: Size | None = None
     augment: Augment | None = None  #: None in evaluation mode
+    zscore: bool = False
 
     def planes(
         self,
@@ -71,6 +74,7 @@ class BatchMaker(NamedTuple):
         warp: Warp | None = None,
         *,
         history: int = 1,
+        statistics: Floats | None = None,
         out: Tensor | None = None,
         along: Upload | None = None,
     ) -> Tensor:
@@ -82,12 +86,15 @@ class BatchMaker(NamedTuple):
             form: The planes' height and width, and the bytes in a pixel.
             warp: Without one, the batch has the fixed crop and size.
             history: How many frames a sample's planes make up.
+            statistics: For `zscore`, each plane's mean and deviation; by default as the source or its pixels say.
             out: A tensor to fill instead of a new one.
             along: Small arrays to send to the device along with the plan.
         """
         if self.integers:
             return as_uint16(gather(source.locate(numbers), self.output.device))
         plan = self._plan_planes(numbers, *form, warp, self.channels_each(numbers.shape[1] // history, history))
+        if self.zscore:
+            plan = _standardised(plan, _statistics(source, numbers) if statistics is None else statistics, warp)
         return self.renderer.render(source, plan, self.output, out, along)
 
     def views(
@@ -115,6 +122,8 @@ class BatchMaker(NamedTuple):
             along: As for `planes`.
         """
         plan = self._plan_views(cache, rows, numbers, size, warp)
+        if self.zscore:
+            plan = _standardised(plan, cache.statistics(rows), warp)
         return self._render(cache if source is None else source, plan, cache, out, along)
 
     def volumes(self, cache: Cache, rows: Rows, affines: Floats, size: tuple[int, ...], tones: Warp | None) -> Tensor:
@@ -127,7 +136,8 @@ class BatchMaker(NamedTuple):
             size: (D, H, W).
             tones: A warp, of which only the changes in tone are applied.
         """
-        return self._render(cache, self._plan_grids(cache, rows[:, None], affines[:, None], size, tones), cache)
+        plan = self._plan_grids(cache, rows[:, None], affines[:, None], size, tones)
+        return self._render(cache, _standardised(plan, cache.statistics(rows), tones) if self.zscore else plan, cache)
 
     def _render(
         self, source: PlaneSource, plan: Plan, cache: Cache, out: Tensor | None = None, along: Upload | None = None
@@ -162,7 +172,7 @@ class BatchMaker(NamedTuple):
         if self.slices:
             raise SettingError("A transform with slices can't show volume views. Give the views a depth instead.")
         if self.augment and self.augment.elastic:
-            raise SettingError("elastic bends planes, and can't be applied to volume views. Leave it out.")
+            raise SettingError("elastic bends planes, and can't be applied to volume views. Use dp.Patches(elastic=).")
         cache.stack_index.volume_of(row)
 
     def channels_each(self, per_frame: int, history: int) -> int:
@@ -273,7 +283,8 @@ class BatchMaker(NamedTuple):
         if warp is None:
             return _tone_table(self.mean, self.std, self.windows, itemsize, channels_each), None
         tones = channel_tones(self.mean, self.std, self.windows, itemsize)
-        channels = _jitter(tones, warp, self.windows).astype(np.float32)
+        channels = np.tile(tones, (len(warp), 1, 1)) if self.zscore else _jitter(tones, warp, self.windows)
+        channels = channels.astype(np.float32)
         return np.tile(channels, (1, each * channels_each // len(self.mean), 1)).reshape(
             -1, channels_each, 4
         ), _effects(warp, each)
@@ -283,6 +294,32 @@ class BatchMaker(NamedTuple):
 def _fixed_crops(size: Size | None, crop: Size | None, shape: Size, images: int) -> tuple[Size, Crops]:
     warp = BatchMaker(Renderer(), Output(), size=size, crop=crop).draw(images, shape)
     return warp.size, Crops(warp.places())
+
+
+def _statistics(source: PlaneSource, numbers: Rows) -> Floats:
+    """The mean and the deviation of each plane's stack, where the source knows them; or else of its own pixels."""
+    if hasattr(source, "statistics"):
+        return source.statistics(numbers)
+    planes = source.locate(numbers)
+    pixels = to_float(gather(planes, CPU)).reshape(numbers.size, math.prod(planes.shape)).numpy()
+    return np.column_stack([pixels.mean(1, np.float64), pixels.std(1, np.float64)]) / (256**planes.itemsize - 1)
+
+
+def _standardised(plan: Plan, statistics: Floats, warp: Warp | None) -> Plan:
+    """A plan of one channel that gives z-scores. Contrast, brightness and noise then count in deviations."""
+    if not statistics.size:
+        return plan
+    mean, std = statistics.reshape(-1, 2).T
+    std = np.where(std > _FLAT * mean, std, 1)
+    each = plan.counts[1]
+    contrast, brightness = (1.0, 0.0) if warp is None else (warp.contrast.repeat(each), warp.brightness.repeat(each))
+    tones = np.zeros((len(mean), 1, 4), np.float32)
+    tones[:, 0, 0] = plan.tones[0, 0, 0]
+    tones[:, 0, 2] = contrast / std
+    tones[:, 0, 3] = brightness - mean * contrast / std
+    if plan.effects is not None:
+        plan.effects[:, plans.NOISE] *= std
+    return plan._replace(tones=tones, constant=False)
 
 
 def _effects(warp: Warp, each: int) -> NDArray[np.float32] | None:

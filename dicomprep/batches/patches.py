@@ -2,17 +2,21 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.batches.channels import Partner, own_tones
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.samplers import Choice, Rows, Sample, Samples, Target, clipped, draw_warp
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.resampling import covering_grid, parse_spacing
+from dicomprep.engine.integers import as_int16, from_unit, to_float
 from dicomprep.errors import SettingError, span, whole, within
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
@@ -22,6 +26,7 @@ from dicomprep.space.stacks import StackGeometry, view_affines
 from dicomprep.space.views import random_rotations
 
 Floats = NDArray[np.float64]
+_MODES = 3  # sine waves along each axis of a bend
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,15 @@ class Patches(Sample):
     """Each sample is a 3D patch of one stack, along the patient's axes.
 
     Images are (B, C, D, H, W), and masks (B, K, D, H, W). `rows` names each patch's stack by its first row, and `warp`
-    is a `PatchWarp`. In evaluation, patches are the same in every epoch, and are neither flipped, turned nor scaled.
+    is a `PatchWarp`. In evaluation, patches are the same in every epoch, and are not augmented.
 
     Args:
         size: A patch's size in voxels: (D, H, W), or one side.
         spacing: Millimetres between voxels: one number, or (x, y, z).
         count: How many random patches each stack gives in an epoch.
         flip: The chance of a flip along each axis: one number, or (x, y, z).
-        rotate: Up to this many degrees, about a random axis.
+        rotate: Up to this many degrees about a random axis; or three limits, about the patient's x, y and z.
+        elastic: Bend the patch smoothly, by up to this many millimetres. That may be an eighth of its shortest side.
         scale: The lowest and highest factor by which the anatomy is enlarged.
         foreground: The chance that a patch is placed on a voxel of the loader's masks.
         grid: Tile each stack instead, for `Stitcher`.
@@ -56,7 +62,8 @@ class Patches(Sample):
     _: KW_ONLY
     count: int = 1
     flip: float | Sequence[float] = 0.0
-    rotate: float = 0.0
+    rotate: float | Sequence[float] = 0.0
+    elastic: float = 0.0
     scale: tuple[float, float] = (1.0, 1.0)
     foreground: float = 0.0
     grid: bool = False
@@ -69,12 +76,21 @@ class Patches(Sample):
         whole("count", self.count)
         for chance in np.ravel(self.flip).tolist():
             within("flip", chance, 0, 1)
-        within("rotate", self.rotate, 0, 180)
+        if np.shape(self.rotate) not in ((), (3,)):
+            raise SettingError(f"rotate must be one number or three, not {self.rotate!r}.")
+        for degrees in np.ravel(self.rotate).tolist():
+            within("rotate", degrees, 0, 180)
+        within("elastic", self.elastic, 0, float(min(parse_spacing(self.spacing) * self.shape[::-1])) / 8)
         within("foreground", self.foreground, 0, 1)
         within("overlap", self.overlap, 0, 0.9)
-        scales = span("scale", self.scale, 100) != (1, 1)
-        if self.grid and (self.count > 1 or np.any(self.flip) or self.rotate or scales or self.foreground):
-            raise SettingError("A grid has fixed patches, so it takes no count, flip, rotate, scale or foreground.")
+        span("scale", self.scale, 100)
+        if self.grid and (self.count > 1 or self.augments or self.foreground):
+            raise SettingError("A grid has fixed patches: no count, flip, rotate, elastic, scale or foreground.")
+
+    @property
+    def augments(self) -> bool:
+        """Whether patches are flipped, turned, bent or scaled."""
+        return bool(np.any(self.flip) or np.any(self.rotate) or self.elastic or tuple(self.scale) != (1, 1))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,13 +117,61 @@ class PatchWarp:
     size: tuple[int, ...]  #: (D, H, W)
     affines: Floats  #: (B, 4, 4): from the indices (x, y, z) of voxel centres to patient coordinates
     tones: Warp | None = None  #: what the transform drew. Its geometry is part of `affines`
+    bends: Tensor | None = None  #: (B, D, H, W, 3): under `elastic`, what is added to each voxel's indices first
+
+    def widened(self) -> "PatchWarp":
+        """The patches without their bends, and with a margin that holds all that those reach."""
+        if self.bends is None:
+            return self
+        margin = int(self.bends.abs().max()) + 1
+        affines = self.affines.copy()
+        affines[:, :3, 3] -= margin * affines[:, :3, :3].sum(axis=2)
+        tones = self.tones
+        if tones is not None and tones.cutouts is not None:
+            tones = replace(tones, cutouts=tones.cutouts + margin)
+        return PatchWarp(tuple(side + 2 * margin for side in self.size), affines, tones)
+
+    def bent(self, wide: Tensor) -> Tensor:
+        """The patches from (B, C, ...) values on the grids of `widened`."""
+        if self.bends is None:
+            return wide
+        centred = [torch.arange(side) - (side - 1) / 2 for side in self.size]
+        indices = torch.stack(torch.meshgrid(*centred, indexing="ij")[::-1], dim=-1) + self.bends
+        grid = (indices * 2 / torch.tensor(wide.shape[:1:-1])).to(wide.device)
+        if wide.is_floating_point():
+            depth, height, width = self.size
+            return torch.empty_like(wide[..., :depth, :height, :width]).copy_(_sampled(wide.float(), grid))
+        return from_unit(_sampled(to_float(as_int16(wide)), grid) / (256**wide.itemsize - 1), wide.itemsize)
+
+
+def _sampled(values: Tensor, grid: Tensor) -> Tensor:
+    return F.grid_sample(values, grid, "bilinear", "border", align_corners=False)
+
+
+def _draw_bends(count: int, size: tuple[int, ...], most: Floats, rng: np.random.Generator) -> Tensor:
+    """Sums of sine waves that are 0 on a patch's faces. `most` is the longest step, in voxels of x, y and z."""
+    modes = np.arange(1, _MODES + 1)
+    weights = rng.normal(size=(count, 3, _MODES, _MODES, _MODES)) / (modes[:, None, None] * modes[:, None] * modes) ** 2
+    waves = [torch.from_numpy(np.sin(np.pi * modes[:, None] * (np.arange(side) + 0.5) / side)).float() for side in size]
+    bends = torch.einsum("bcijk,iz,jy,kx->bzyxc", torch.from_numpy(weights).float(), *waves)
+    longest = bends.square().sum(dim=-1, keepdim=True).amax(dim=(1, 2, 3), keepdim=True).sqrt()
+    return bends * (torch.from_numpy(most).float() / longest)
+
+
+def _draw_rotations(count: int, degrees: float | Sequence[float], rng: np.random.Generator) -> Floats:
+    if not np.ndim(degrees):
+        return random_rotations(count, np.asarray(degrees).item(), rng)
+    angles = np.radians(rng.uniform(-1, 1, (count, 3)) * degrees)[..., None, None]
+    cross = np.cross(np.eye(3), np.eye(3)[:, None])
+    x, y, z = (np.eye(3) + np.sin(angles) * cross + (1 - np.cos(angles)) * (cross @ cross)).swapaxes(0, 1)
+    return z @ y @ x
 
 
 class _PatchSamples(Samples[PatchWarp]):
     def __init__(self, settings: Patches, cache: Cache, rows: Rows, foreground: Masks | None) -> None:
         stacks, firsts, owners = np.unique(cache.stack_index.number[rows], return_index=True, return_inverse=True)
         self._settings = settings
-        self.augments = bool(np.any(settings.flip) or settings.rotate or tuple(settings.scale) != (1, 1))
+        self.augments = settings.augments
         self._spacing = parse_spacing(settings.spacing)
         self._stacks = [cache.stack_index.volume_of(row) for row in rows[firsts].tolist()]
         self._by_row = {int(stack.rows[0]): stack for stack in self._stacks}
@@ -148,7 +212,7 @@ class _PatchSamples(Samples[PatchWarp]):
         if training:
             spacings /= rng.uniform(*settings.scale, (count, 1))
             spacings *= np.where(rng.random((count, 3)) < settings.flip, -1, 1)
-            rotations = random_rotations(count, settings.rotate, rng)
+            rotations = _draw_rotations(count, settings.rotate, rng)
         if self._tiles is not None:
             centres = self._tiles[samples]
         else:
@@ -159,9 +223,10 @@ class _PatchSamples(Samples[PatchWarp]):
             affines = warp.move_affines(affines[:, None])[:, 0]
             size = (size[0], *warp.size)
         rows = np.array([self._stacks[unit].rows[0] for unit in self.units[samples]])
-        return Choice(
-            rows, PatchWarp(size, np.concatenate([affines, np.tile((0, 0, 0, 1), (count, 1, 1))], axis=1), warp)
-        )
+        affines = np.concatenate([affines, np.tile((0, 0, 0, 1), (count, 1, 1))], axis=1)
+        is_bent = training and settings.elastic
+        bends = _draw_bends(count, size, settings.elastic / self._spacing, rng) if is_bent else None
+        return Choice(rows, PatchWarp(size, affines, warp, bends))
 
     def _centre(self, unit: int, rng: np.random.Generator) -> Floats:
         reach = self._spacing * self._settings.shape[::-1] / 2
@@ -175,12 +240,21 @@ class _PatchSamples(Samples[PatchWarp]):
         return (low + high) / 2 + rng.uniform(-1, 1, 3) * np.maximum((high - low) / 2 - reach, 0)
 
     def images(self, drawn: Choice[PatchWarp], maker: BatchMaker, cache: Cache) -> Tensor:
-        rows, warp = drawn
-        images = maker.volumes(cache, rows, warp.affines[:, :3], warp.size, warp.tones)
+        wide = drawn.warp.widened()
+        images = drawn.warp.bent(maker.volumes(cache, drawn.rows, wide.affines[:, :3], wide.size, wide.tones))
         return images[:, 0] if maker.integers else images
 
+    def images_beside(
+        self, drawn: Choice, maker: BatchMaker, partner: Partner, rng: np.random.Generator | None
+    ) -> Tensor:
+        warp = drawn.warp
+        if warp.tones or maker.augment:
+            warp = replace(warp, tones=own_tones(warp.tones, maker, len(drawn.rows), warp.size[1:], rng))
+        augment = maker.augment and replace(maker.augment, elastic=0)
+        return self.images(Choice(partner.rows[drawn.rows], warp), maker._replace(augment=augment), partner.cache)
+
     def masks(self, drawn: Choice[PatchWarp], masks: Masks) -> NDArray[np.bool_]:
-        rows, warp = drawn
+        rows, warp = drawn.rows, drawn.warp.widened()
         moved = np.zeros((len(rows), len(masks.names), *warp.size), bool)
         for row, affine, out in zip(rows.tolist(), warp.affines, moved, strict=True):
             stack = self._by_row[row]
@@ -189,11 +263,13 @@ class _PatchSamples(Samples[PatchWarp]):
             for kind in np.flatnonzero(masks.present(stack.rows[reach]).any(axis=0)).tolist():
                 planes = masks.take(stack.rows[reach], [kind])[:, 0]
                 out[kind] = sample_mask(planes, reach[0], stack.slices, grids[0], warp.size)
-        return moved
+        return moved if drawn.warp.bends is None else (drawn.warp.bent(torch.from_numpy(moved).float()) >= 0.5).numpy()
 
     def boxes(self, drawn: Choice[PatchWarp], boxes: Boxes) -> list[Target]:
         """Each box is one slice thick, and becomes (x0, y0, z0, x1, y1, z1) along the patch's voxel edges."""
         rows, warp = drawn
+        if warp.bends is not None:
+            raise SettingError("Boxes don't follow the elastic bends of patches. Use masks, or leave elastic out.")
         targets = []
         for row, affine in zip(rows.tolist(), np.linalg.inv(warp.affines), strict=True):
             stack = self._by_row[row]

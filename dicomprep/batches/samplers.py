@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.batches.channels import Overlaid, Partner, own_tones
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.identity import patients
@@ -39,6 +40,7 @@ class Samples(ABC, Generic[W]):
     """The numbered samples that one kind makes of a cache's rows."""
 
     augments = False  #: whether they are varied at random in training, whatever the transform does
+    channel_axis = 1  #: of their images
 
     def __init__(self, cache: Cache, rows: Rows, owners: Rows, units: Rows | None = None) -> None:
         self.cache = cache
@@ -61,6 +63,13 @@ class Samples(ABC, Generic[W]):
     @abstractmethod
     def images(self, drawn: Choice[W], maker: BatchMaker, cache: Cache) -> Tensor:
         """Make their images. `cache` may be a `Resident` copy of the samples' own."""
+
+    def images_beside(
+        self, drawn: Choice, maker: BatchMaker, partner: Partner, rng: np.random.Generator | None
+    ) -> Tensor:
+        """The same samples in another series, by its own maker. Its planes are first laid on the samples' own."""
+        warp = own_tones(drawn.warp, maker, len(drawn.rows), self.cache.recipe.shape, rng)
+        return self.images(drawn._replace(warp=warp), maker, cast(Cache, Overlaid(self.cache, partner, maker)))
 
     @abstractmethod
     def masks(self, drawn: Choice[W], masks: Masks) -> NDArray[np.bool_]:
@@ -103,9 +112,16 @@ def draw_warp(maker: BatchMaker, count: int, shape: tuple[int, ...], rng: np.ran
     return maker.draw(count, shape, None, rng) if maker.warps else None
 
 
-def plane_images(maker: BatchMaker, source: PlaneSource, numbers: Rows, recipe: Recipe, warp: Warp | None) -> Tensor:
+def plane_images(
+    maker: BatchMaker,
+    source: PlaneSource,
+    numbers: Rows,
+    recipe: Recipe,
+    warp: Warp | None,
+    statistics: NDArray | None = None,
+) -> Tensor:
     """The images of (B, S) planes. Without a transform they have no axis for channels."""
-    images = maker.planes(source, numbers, (recipe.shape, recipe.itemsize), warp)
+    images = maker.planes(source, numbers, (recipe.shape, recipe.itemsize), warp, statistics=statistics)
     return images[:, 0] if maker.integers else images
 
 
@@ -234,7 +250,8 @@ class _SliceSamples(Samples[Warp | None]):
             images = plane_images(maker, cache, shown, cache.recipe, warp)
         else:
             projected = ArraySource(self._project(shown, maker, cache))
-            images = plane_images(maker, projected, in_order(*shown.shape), cache.recipe, warp)
+            statistics = cache.statistics(shown) if maker.zscore else None
+            images = plane_images(maker, projected, in_order(*shown.shape), cache.recipe, warp, statistics)
         images = images.unflatten(0, (samples, n))
         if maker.integers:
             return images
@@ -301,6 +318,8 @@ class Groups(Sample):
 
 
 class _GroupSamples(Samples[Warp | None]):
+    channel_axis = 2
+
     def __init__(self, cache: Cache, rows: Rows, owners: Rows) -> None:
         super().__init__(cache, rows, owners)
         self._groups = members_of(owners, rows)
@@ -330,3 +349,16 @@ class _GroupSamples(Samples[Warp | None]):
     def boxes(self, drawn: Choice[Warp | None], boxes: Boxes) -> list[Target]:
         rows = [line[line >= 0, None] for line in drawn.rows]
         return boxes_of_several(rows, boxes, drawn.warp, self.cache.recipe.shape)
+
+
+def with_channels(
+    images: Tensor,
+    samples: Samples,
+    drawn: Choice,
+    beside: list[tuple[BatchMaker, Partner]],
+    rng: np.random.Generator | None,
+) -> Tensor:
+    """The images of some samples, followed by the channels of each further series."""
+    if not beside:
+        return images
+    return torch.cat([images, *(samples.images_beside(drawn, *own, rng) for own in beside)], samples.channel_axis)

@@ -1,11 +1,14 @@
 """Putting the predictions for a grid of patches back together."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.batches.channels import plane_affines
 from dicomprep.batches.loader import Batch
 from dicomprep.batches.patches import PatchWarp
 from dicomprep.cache.reader import Cache, as_cache
@@ -15,6 +18,8 @@ from dicomprep.disk import PathLike
 from dicomprep.engine.devices import check_room
 from dicomprep.engine.transfer import CPU
 from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.pixels import volumes
+from dicomprep.space import stacks
 
 _ON_THE_GRID = 1e-3  # of a voxel
 
@@ -64,7 +69,8 @@ class Stitcher:
             low = np.maximum(corner, 0)
             high = np.minimum(corner + warp.size, sums.shape[1:])
             own = slice(None), *map(slice, low - corner, high - corner)
-            sums[:, *map(slice, low, high)] += np.concatenate([patch * weights, weights[None]])[own]
+            sums[:-1, *map(slice, low, high)] += (patch * weights)[own]
+            sums[-1:, *map(slice, low, high)] += weights[None][own]
 
     def _begin(self, row: int, affine: NDArray[np.float64], channels: int) -> Volume:
         geometry = self._cache.stack_index.volume_of(row)
@@ -104,6 +110,34 @@ class Stitcher:
             plane = F.grid_sample(torch.from_numpy(voxels)[None], grid[None, None], "bilinear", "border", False)
             planes.append(plane[0, :, 0].numpy())
         return np.stack(planes)
+
+    def each_plane(self, stack: Stack) -> Iterator[NDArray[np.float32]]:
+        """Probabilities on each of the stack's planes in turn, as (K, H, W). They are 0 outside the stack.
+
+        This is for values from 0 to 1, which it rounds to 16 bits, and is then many times as fast as `planes`.
+
+        Args:
+            stack: One of `cache.stacks()`.
+        """
+        voxels, affine = self.volume(stack)
+        words: NDArray[np.uint16] = np.empty(voxels.shape, np.uint16)
+        volumes.round_into(np.multiply(voxels.clip(0, 1, out=voxels), 65535, out=voxels), words)
+        if 1 in words.shape[1:]:  # the kernel needs two voxels along each axis
+            words = np.pad(words, [(0, 0), *((0, int(side == 1)) for side in words.shape[1:])], "edge")
+        depth, height, width = words.shape[1:]
+        slices = np.zeros((depth, stacks.SLICE))
+        slices[:, stacks.DEPTH] = np.arange(depth)
+        slices[:, [stacks.SCALE_X, stacks.SCALE_Y, stacks.RIGHT, stacks.BOTTOM]] = 1, 1, width - 1, height - 1
+        addresses = words.ctypes.data + np.arange(len(words) * depth).reshape(-1, depth) * words[0, 0].nbytes
+        grid = np.zeros(stacks.GRID)
+        grid[[stacks.COUNT, stacks.FORM]] = depth, stacks.EVEN
+        for to_patient in plane_affines(self._cache, np.array(stack.rows)):
+            to_patient[:, 3] -= affine[:3, 3]
+            grid[: stacks.FIRST] = (to_patient / affine.diagonal()[:3, None]).ravel()
+            plane = np.empty((len(words), 1, *self._cache.recipe.shape), np.float32)
+            for own, out in zip(addresses, plane, strict=True):
+                volumes.sample(own, np.uint16(0), (height, width), slices, grid, out, 0)
+            yield np.divide(plane[:, 0], 65535, out=plane[:, 0])
 
     def forget(self, stack: Stack) -> None:
         """Free the memory of a stack.

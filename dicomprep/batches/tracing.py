@@ -23,6 +23,8 @@ def obstacle(maker: BatchMaker, batch: object) -> str | None:
     channels = 1 if batch.ndim == 3 else batch.shape[1]
     if channels not in ((len(maker.slices),) if maker.slices else (1, len(maker.mean))):
         return "its input has the wrong number of channels"
+    if maker.zscore:
+        return "zscore needs the statistics of a cache's stacks"
     if maker.augment is not None:
         return "it augments; call .eval() first"
     return None

@@ -43,6 +43,8 @@ class BatchTransform(torch.nn.Module):
         units: The units of `windows`: "hu" or "suv", as the cache was made.
         slices: Offsets within the stack for each channel, such as (-1, 0, 1). They apply wherever rows are
             fetched: in `gather`, `Loader`, `CacheDataset` and a replay buffer of views.
+        zscore: Give one channel, normalised by the mean and the deviation of the plane's whole stack without its
+            padding. It takes the place of `mean`, `std` and `windows`. Planes that come as an array use their own.
         augment: What to vary in training mode.
         seed: Fixes `augment`. A loader or a buffer combines it with its own. By default, direct calls take one from
             torch's generator.
@@ -67,6 +69,7 @@ class BatchTransform(torch.nn.Module):
         windows: Sequence[str | tuple[float, float]] | None = None,
         units: str = "hu",
         slices: Sequence[int] | None = None,
+        zscore: bool = False,
         augment: Augment | None = None,
         seed: int | None = None,
         dtype: torch.dtype | str = torch.float32,
@@ -75,6 +78,11 @@ class BatchTransform(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.mean, self.std = parse_statistics(mean, std)
+        self.zscore = bool(zscore)
+        if self.zscore:
+            if windows or (self.mean, self.std) not in ((IMAGENET_MEAN, IMAGENET_STD), ((0,), (1,))):
+                raise SettingError("zscore finds its own mean and deviation, so it takes no mean, std or windows.")
+            self.mean, self.std = (0.0,), (1.0,)
         self.size = None if size is None else parse_size(size)
         self.crop = None if crop is None else parse_size(crop, "crop")
         windows = [windows] if isinstance(windows, str) else windows
@@ -120,7 +128,7 @@ class BatchTransform(torch.nn.Module):
         settings = {name: value for name, value in state.items() if not isinstance(value, Renderer | Recycler)}
         if isinstance(state["augment"], dict):
             settings["augment"] = Augment(**state["augment"])
-        super().__setstate__({"units": "hu", "seeded": False, "_renderer": Renderer()} | settings)
+        super().__setstate__({"units": "hu", "zscore": False, "seeded": False, "_renderer": Renderer()} | settings)
 
     @classmethod
     def from_stats(cls, source: object, **settings: Any) -> "BatchTransform":
@@ -171,7 +179,7 @@ class BatchTransform(torch.nn.Module):
         output = Output(anchor.device, anchor.dtype, self.channels_last, self.backend)
         augment = self.augment if (self.training if training is None else training) else None
         windows = None if self.windows is None else Windows(self.windows, self.units)
-        settings = self.mean, self.std, windows, self.slices, self.size, self.crop, augment
+        settings = self.mean, self.std, windows, self.slices, self.size, self.crop, augment, self.zscore
         return BatchMaker(self._renderer, output, False, *settings)
 
     def to_dict(self) -> dict[str, Any]:
@@ -180,7 +188,7 @@ class BatchTransform(torch.nn.Module):
         settings = {name: getattr(self, name) for name in names}
         settings["augment"] = self.augment and dataclasses.asdict(self.augment)
         settings["dtype"] = str(self.dtype).removeprefix("torch.")
-        return settings | ({"seeded": True} if self.seeded else {})
+        return settings | {name: True for name in ("seeded", "zscore") if getattr(self, name)}
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "BatchTransform":

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
+from dicomprep.cache.intensities import mean_and_std
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stacks import Stack
+from dicomprep.cache.tables import booleans
 from dicomprep.errors import DicomprepError
 from dicomprep.space import geometry
 from dicomprep.space.stacks import StackGeometry
@@ -55,6 +57,19 @@ class StackIndex:
     def stack_of(self, row: int) -> Stack:
         """The stack that holds a row."""
         return self.stacks[self.number[row]]
+
+    @cached_property
+    def statistics(self) -> NDArray[np.float64]:
+        """(rows, 2): the mean and the deviation of each row's stack, or of its own plane if it has no position."""
+        rows = self._snapshot.live_rows
+        is_placed = booleans(self._snapshot.columns("position")[0].is_valid())
+        counted = rows[~is_placed[rows] | (self.order[self.place[rows]] == rows)]  # a copy is not counted again
+        found = np.zeros((len(self.place), 2))
+        groups = np.where(is_placed[counted], self.number[counted], -1 - counted)
+        found[counted] = mean_and_std(self._snapshot, counted, groups)
+        copies = np.setdiff1d(rows, counted)
+        found[copies] = found[self.order[self.place[copies]]]
+        return found
 
     def whole_stacks(self, rows: Rows) -> Rows:
         """All rows of the stacks that hold some rows."""

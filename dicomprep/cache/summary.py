@@ -3,18 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.identity import patients
+from dicomprep.cache.intensities import mean_and_std
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.records import ERASED, LEFT_OUT
 from dicomprep.cache.stacks import Stack
 from dicomprep.cache.tables import booleans, has_flag
 from dicomprep.glossary import FLAGS, REASONS
-from dicomprep.recipe import Recipe
+from dicomprep.pixels.units import SCALES
+from dicomprep.recipe import UNITS, Recipe
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
+
+_MEASURED_STACKS = 1000
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,16 @@ class Summary:
     left_out: int  #: of this copy
     pseudonymised: bool
     format_version: int
+    #: For each modality with volumes, the least, the median and the most of its stacks, by the names of `_volumes`.
+    volumes: dict[str, dict[str, list[float]]]
 
     @classmethod
     def of(cls, cache: Cache) -> "Summary":
         ids = ("study_uid", "series_uid")
         who = ("row", "sex", "age", "study_date", "manufacturer")
         index = cache.records(*ids, *who, "modality", "window_rule", "flags", "source_height", "source_width")
-        in_broken_stacks = sum(len(stack) for stack in _placed_stacks(cache) if stack.holes)
+        stacks = _placed_stacks(cache)
+        in_broken_stacks = sum(len(stack) for stack in stacks if stack.holes)
         people = patients(cache)
         ages = pc.quantile(index["age"], [0, 0.5, 1]).drop_null().to_pylist()
         flags = cache.columns("flags")[0]
@@ -73,6 +81,7 @@ class Summary:
             left_out=int(has_flag(flags, LEFT_OUT).sum()),
             pseudonymised=cache.commit.manifest.withheld is not None,
             format_version=cache.commit.manifest.version,
+            volumes=_volumes(cache, [stack for stack in stacks if stack.spacing and stack.pixel_spacing]),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -100,10 +109,46 @@ class Summary:
             f"Modalities:   {commonest(self.modalities)}",
             f"Source sizes: {commonest(self.source_sizes, 4)}",
             f"Windows:      {commonest(self.window_rules)}",
+            *(line for modality in self.volumes for line in self._volume_lines(modality)),
             *tally_lines("Skipped files", self.skipped, REASONS),
             *tally_lines("Flagged images", self.flags, FLAGS),
         ]
         return "\n".join(map(printable, lines))
+
+    def _volume_lines(self, modality: str) -> list[str]:
+        units = {"hu": "HU", "suv": "SUV"}.get(str(self.recipe.window), "of full scale")
+        lines = [f"{modality} volumes, as median (least to most):"]
+        for name, (least, median, most) in self.volumes[modality].items():
+            unit = units if name in ("mean", "deviation") else "mm"
+            lines.append(f"  {name.replace('_', ' '):<15} {median:.4g} {unit} ({least:.4g} to {most:.4g})")
+        return lines
+
+
+def _volumes(cache: Cache, stacks: list[Stack]) -> dict[str, dict[str, list[float]]]:
+    """What it takes to choose a patch. Of many stacks, an even sample is measured."""
+    stacks = stacks[:: 1 + len(stacks) // _MEASURED_STACKS]
+    if not stacks:
+        return {}
+    lengths = np.array(list(map(len, stacks)))
+    rows = np.concatenate([stack.rows for stack in stacks])
+    statistics = mean_and_std(cache.commit, rows, np.arange(len(stacks)).repeat(lengths))[lengths.cumsum() - 1]
+    if cache.recipe.window in UNITS:
+        scale = SCALES[str(cache.recipe.window)]
+        statistics = statistics * 65535 / scale.steps + (scale.low, 0)
+    firsts = cache.columns("modality", "source_width").take([stack.rows[0] for stack in stacks]).to_pylist()
+    found: dict[str, list[list[float]]] = {}
+    for stack, first, own in zip(stacks, firsts, statistics.tolist(), strict=True):
+        assert stack.pixel_spacing and stack.spacing
+        plane = max(cache.plane_spacing(stack.rows[0]) or stack.pixel_spacing)
+        sizes = [stack.pixel_spacing[1] * first["source_width"], sum(stack.gaps) + stack.spacing]
+        found.setdefault(first["modality"] or "Other", []).append(
+            [max(stack.pixel_spacing), plane, stack.spacing, *sizes, *own]
+        )
+    names = ("source_spacing", "plane_spacing", "slice_spacing", "width", "depth", "mean", "deviation")
+    return {
+        modality: dict(zip(names, np.percentile(lines, [0, 50, 100], axis=0).T.round(4).tolist(), strict=True))
+        for modality, lines in found.items()
+    }
 
 
 def _placed_stacks(cache: Cache) -> list[Stack]:

@@ -1,29 +1,32 @@
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from dicomprep.cli import common
-from dicomprep.disk import replacing
-from dicomprep.errors import SettingError
+from dicomprep.disk import is_pacs, output_path, replacing
+from dicomprep.errors import SettingError, one_of
 from dicomprep.text import commonest
 
 EXAMPLES = """\
   dicomprep predict model.safetensors new-scans/ -o scores.csv
   dicomprep predict model.safetensors cache --modality CR,DX --pool study --json
-  dicomprep predict model.safetensors cache -o scores.csv --report dicomweb+https://pacs.example/dicom-web"""
+  dicomprep predict model.safetensors cache -o scores.csv --report dicomweb+https://pacs.example/dicom-web
+  dicomprep predict segmenter.safetensors scans/ -o masks/ --format seg --model networks:unet"""
 
 
 def command(
-    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A file that dp.Classifier saved.")],
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A saved dp.Classifier or dp.Segmenter.")],
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help="What ingest takes, or one cache.")],
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="A .csv or .json file.  [default: standard output]")
+        Path | None, Option("--output", "-o", metavar="PATH", help="A .csv or .json file; for masks, a new folder.")
     ] = None,
     report: Annotated[
-        str | None, Option(metavar="FOLDER|URL", help="Also write Structured Reports there, or send them to a PACS.")
+        str | None,
+        Option(metavar="FOLDER|URL", help="Also write Structured Reports there. A PACS is sent those, or SEGs."),
     ] = None,
+    form: Annotated[str | None, Option("--format", metavar="HOW", help="For masks: seg or nifti.")] = None,
     pool: Annotated[str | None, Option(metavar="LEVEL", help="One line for each series, study or patient.")] = None,
     reduce: Annotated[str, Option(metavar="HOW", help="For --pool: mean or max.")] = "mean",
     modality: Annotated[list[str] | None, Option(metavar="LIST", help="Score only these, such as CR,DX.")] = None,
@@ -31,7 +34,7 @@ def command(
     rows: common.Rows = None,
     model: common.Model = None,
     formats: common.Formats = None,
-    batch_size: common.BatchSize = 32,
+    batch_size: Annotated[int | None, Option(metavar="N", min=1, help="32 images, or 4 for a segmenter.")] = None,
     device: common.Device = "auto",
     workers: common.Workers = None,
     limit: common.Limit = None,
@@ -39,16 +42,38 @@ def command(
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if any file fails.")] = False,
     as_json: common.Json = False,
 ) -> None:
-    """Score images with a checkpoint, preprocessed just as in training."""
+    """Score or segment images with a checkpoint, preprocessed just as in training."""
     from dicomprep.cache.outputs import safe_output
     from dicomprep.engine.devices import as_device
+    from dicomprep.models.checkpoints import is_segmenter
     from dicomprep.models.classifier import Classifier
     from dicomprep.models.predictions import name_model, predict, write_records
 
-    if output:
-        output = safe_output(output, inputs=[checkpoint, *sources])
     if rows and len(sources) > 1:
         raise SettingError("--rows chooses among the rows of one cache.")
+    options: dict[str, Any] = {"formats": formats or (), "workers": workers, "limits": common.limits(limit)}
+    options |= {"storage_options": common.pairs(storage), "strict": strict}
+    if is_segmenter(checkpoint):
+        from dicomprep.export.segmentations import SUFFIXES, write_segmentations
+        from dicomprep.models.segmenter import Segmenter
+
+        if pool or not (output or report) or (report and not is_pacs(report)):
+            raise SettingError("A segmenter takes -o FOLDER, or --report with the URL of a PACS; and no --pool.")
+        form = one_of("--format", form or "seg", SUFFIXES)
+        segmenter = Segmenter.load(checkpoint, common.own_model(model)).to(as_device(device))
+        tests = [*(where or ()), *([f"Modality={','.join(modality)}"] if modality else ())]
+        chosen = common.open_cache(sources[0], None, rows).rows if rows else None
+        results = segmenter.predict(sources, chosen, batch_size or 4, where=tests, note=common.note, **options)
+        folder = output and output_path(output)
+        written = write_segmentations(
+            results, segmenter.names, folder, form, report, common.note, common.pairs(storage)
+        )
+        write_records(sys.stdout, written, as_json)
+        raise Exit(int(any(record["problem"] for record in written)))
+    if form:
+        raise SettingError("--format is for a segmenter, and this checkpoint holds a classifier.")
+    if output:
+        output = safe_output(output, inputs=[checkpoint, *sources])
     images = common.open_cache(sources[0], None, rows) if rows else sources
     classifier = Classifier.load(checkpoint, common.own_model(model)).to(as_device(device))
     model_columns = name_model(checkpoint)
@@ -67,18 +92,14 @@ def command(
     records = predict(
         classifier,
         images,
-        batch_size,
+        batch_size or 32,
         common.note,
         pool,
         reduce,
         modality or (),
         where or (),
         reporter,
-        formats=formats or (),
-        workers=workers,
-        limits=common.limits(limit),
-        storage_options=common.pairs(storage),
-        strict=strict,
+        **options,
     )
     records = [record | model_columns for record in records]
     if output is None:

@@ -3,16 +3,19 @@
 Weights don't show a changed stride, dilation or pooling. So networks are compared by their outputs for one input.
 """
 
-from contextlib import suppress
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 
-from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.disk import PathLike, replacing
+from dicomprep.errors import DicomprepError, SettingError, cause, check_version
 from dicomprep.models import architectures, hugging_face
 from dicomprep.models.architectures import LIBRARIES, Architecture, candidates, on_cpu, unwrapped
 from dicomprep.models.weights import State
@@ -20,7 +23,9 @@ from dicomprep.models.weights import State
 KEY = "dicomprep"  #: of the file's metadata
 PLAIN = "plain"
 OWN = "own"
-_SMALL = (64, 64)
+VERSION = 3
+_SMALL = {2: (64, 64), 3: (32, 32, 32)}
+_MOST_OUTPUTS = 4096  # of a map, which is thinned beyond them
 
 
 class Probe(NamedTuple):
@@ -30,9 +35,9 @@ class Probe(NamedTuple):
     outputs: Tensor
 
 
-def probe(model: nn.Module, channels: int, size: tuple[int, int]) -> Probe | None:
+def probe(model: nn.Module, channels: int, size: tuple[int, ...]) -> Probe | None:
     """On a small input if the network takes one. None if it takes no batch of images at all."""
-    for shape in ((1, channels, *_SMALL), (1, channels, *size)):
+    for shape in ((1, channels, *_SMALL[len(size)]), (1, channels, *size)):
         with suppress(Exception):  # networks object to an input in every way
             if isinstance(outputs := _run(model, shape), Tensor):
                 return Probe(shape, outputs)
@@ -42,7 +47,14 @@ def probe(model: nn.Module, channels: int, size: tuple[int, int]) -> Probe | Non
 def _run(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
     images = torch.arange(torch.Size(shape).numel(), dtype=torch.float64, device="cpu").square().sin().float()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return hugging_face.as_tensor(model(images.view(shape)))
+        outputs = logits_of(model(images.view(shape)))
+    is_map = isinstance(outputs, Tensor) and outputs.ndim > 3 and outputs.numel() > _MOST_OUTPUTS
+    return outputs[..., ::8, ::8] if is_map else outputs
+
+
+def logits_of(outputs: Any) -> Tensor:
+    """What a network returned, also where that is an object of transformers or the dict of torchvision's segmenters."""
+    return outputs["out"] if isinstance(outputs, dict) and "out" in outputs else hugging_face.as_tensor(outputs)
 
 
 def _agrees(model: nn.Module, expected: Probe, within: float = 1e-4) -> bool:
@@ -84,7 +96,7 @@ def recognise(model: nn.Module, tried: Probe) -> Architecture | str:
 
 
 def pack(
-    model: nn.Module, network: Architecture | str, channels: int, size: tuple[int, int]
+    model: nn.Module, network: Architecture | str, channels: int, size: tuple[int, ...]
 ) -> tuple[State, dict[str, Any]]:
     """The tensors to save, and what the metadata says of their network."""
     if isinstance(network, Architecture) and network.library == "transformers":
@@ -104,7 +116,7 @@ def pack(
     return state, {"network": about}
 
 
-def try_copy(model: nn.Module, channels: int, size: tuple[int, int]) -> tuple[nn.Module, Probe | None]:
+def try_copy(model: nn.Module, channels: int, size: tuple[int, ...]) -> tuple[nn.Module, Probe | None]:
     """A copy on the CPU and its probe; or the network itself and None, if it can't be copied."""
     with suppress(RuntimeError, TypeError):
         model = on_cpu(model)
@@ -125,7 +137,8 @@ def unpack(state: State, about: dict[str, Any], given: nn.Module | None, path: P
         if given is None:
             raise DicomprepError(
                 f"{path} holds a network of your own, {about['network']['name']!r}. Give one of its kind, as in "
-                "dp.Classifier.load(path, model=...) or --model package.module:function."
+                f"dp.{'Segmenter' if 'segmenter' in about else 'Classifier'}.load(path, model=...) or "
+                "--model package.module:function."
             )
         if network and network["library"] == "transformers":
             state = unwrapped(Architecture(**network).with_state(state, len(about["names"]))).state_dict()
@@ -138,6 +151,42 @@ def unpack(state: State, about: dict[str, Any], given: nn.Module | None, path: P
     ):
         raise DicomprepError(f"The model takes the weights of {path}, but is another network: its outputs differ.")
     return given
+
+
+def write(path: PathLike, state: State, about: dict[str, Any]) -> None:
+    with replacing(Path(path).expanduser()) as temporary:
+        temporary.write_bytes(save(dict(state), {KEY: json.dumps({"version": VERSION} | about)}))
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[tuple[State, dict[str, Any]]]:
+    """A block with a checkpoint's tensors and metadata, in which a missing or wrong entry is the file's fault."""
+    try:
+        with safe_open(Path(path).expanduser(), "pt") as file:
+            if KEY not in (metadata := file.metadata() or {}):
+                raise DicomprepError(f"{path} holds weights but no recipe. Save it with dp.Classifier.save.")
+            about = json.loads(metadata[KEY])
+            check_version(path, about["version"], VERSION)
+            yield {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise DicomprepError(f"Can't load the checkpoint {path}: {cause(error)}.") from error
+
+
+def is_segmenter(path: PathLike) -> bool:
+    with reading(path) as (_, about):
+        return "segmenter" in about
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """A block in which a network is in evaluation mode. Each of its modules then gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def is_checkpoint(path: PathLike) -> bool:

@@ -11,8 +11,6 @@ from typing import overload
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from dicomprep.batches.loader import Loader
@@ -21,7 +19,7 @@ from dicomprep.cache.conditions import Texts, split_commas
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, SettingError, cause, check_version, one_of
+from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.labels.targets import KINDS
 from dicomprep.models import checkpoints, inputs
 from dicomprep.models.architectures import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
@@ -29,7 +27,6 @@ from dicomprep.models.hugging_face import TransformersNetwork, as_tensor
 from dicomprep.pipeline.selection import Selection
 from dicomprep.recipe import Recipe, as_recipe, differences
 
-VERSION = 3
 Scores = NDArray[np.float32]
 
 
@@ -133,10 +130,7 @@ class Classifier(nn.Module):
             path: Such as "model.safetensors".
         """
         state, network = checkpoints.pack(self.model, self._network(), *self._input)
-        with replacing(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(
-                save(dict(state), {checkpoints.KEY: json.dumps({"version": VERSION} | network | self._about())})
-            )
+        checkpoints.write(path, state, network | self._about())
 
     @classmethod
     def load(cls, path: PathLike, model: nn.Module | None = None) -> "Classifier":
@@ -146,21 +140,15 @@ class Classifier(nn.Module):
             path: What `save` wrote.
             model: A module of the kind that was saved, to fill with the weights. Only your own kinds need it.
         """
-        try:
-            with safe_open(Path(path).expanduser(), "pt") as file:
-                if checkpoints.KEY not in (metadata := file.metadata() or {}):
-                    raise DicomprepError(f"{path} holds weights but no recipe. Save it with dp.Classifier.save.")
-                about = json.loads(metadata[checkpoints.KEY])
-                check_version(path, about["version"], VERSION)
-                state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        with checkpoints.reading(path) as (state, about):
+            if "segmenter" in about:
+                raise DicomprepError(f"{path} holds a segmenter. Open it with dp.Segmenter.load.")
             network = checkpoints.unpack(state, about, model, path)
             transform = BatchTransform.from_dict(about["transform"]).float()
             own = about.get("network", {}).get("library") == checkpoints.OWN
             classifier = cls(network, Recipe(**about["recipe"]), transform, about["names"], about["kind"], own=own)
             classifier.modalities = about.get("modalities")  # versions 1 and 2 don't say
             return classifier.eval()
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise DicomprepError(f"Can't load the checkpoint {path}: {cause(error)}.") from error
 
     def export_onnx(self, path: PathLike) -> None:
         """Write the transform and the model as one ONNX file. This needs the extra `onnx`.
@@ -297,14 +285,9 @@ def outputs(
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Each batch's rows and float32 outputs, without augmentation. The model's mode is left as it was."""
     weight = next(model.parameters())
-    modes = [(module, module.training) for module in model.modules()]
     transform = copy.deepcopy(transform).eval().to(weight.dtype)
-    model.eval()
-    try:
+    with checkpoints.evaluating(model):
         for batch in Loader(cache, batch_size, transform=transform, device=weight.device, rows=rows, world_size=1):
             with torch.no_grad():
                 out = as_tensor(model(batch.images)).float().cpu()
             yield batch.rows.numpy(), out
-    finally:
-        for module, training in modes:
-            module.training = training

@@ -120,5 +120,5 @@ def write_records(file: IO[str], records: list[Record], as_json: bool) -> None:
         file.write("[\n" + ",\n".join(map(json.dumps, records)) + "\n]\n")
         return
     names = [name for name in records[0] if name != "scores"]
-    header = names + [f"score_{name}" for name in records[0]["scores"]]
-    write_csv(file, header, ([*map(record.get, names), *record["scores"].values()] for record in records))
+    header = names + [f"score_{name}" for name in records[0].get("scores", ())]
+    write_csv(file, header, ([*map(record.get, names), *record.get("scores", {}).values()] for record in records))

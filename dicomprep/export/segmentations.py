@@ -1,0 +1,45 @@
+"""A segmenter's results as files: one for each stack, named after its series."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.export.masks import export_masks
+from dicomprep.models.segmenter import Segmentation
+from dicomprep.text import count, printable
+
+SUFFIXES = {"seg": ".dcm", "nifti": ".nii.gz"}
+
+
+def write_segmentations(
+    results: Iterable[Segmentation],
+    names: list[str],
+    folder: Path | None,
+    form: str,
+    pacs: str | None,
+    note: Callable[[str], None],
+    storage_options: dict,
+) -> list[dict[str, object]]:
+    """Write into a new folder, send to a PACS, or both. Returns a record for each stack, with any problem."""
+    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise SettingError(f"{folder} is not an empty folder. Name a new one, so that nothing is overwritten.")
+    records: list[dict[str, object]] = []
+    used: Counter[str] = Counter()
+    for cache, rows, masks in results:
+        (first,) = cache.columns("patient_id", "study_uid", "series_uid", "path").take(rows[:1]).to_pylist()
+        stem = re.sub(r"^\.|[^A-Za-z0-9.]", "_", first["series_uid"] or "series")[:64]
+        used[stem] += 1
+        path = folder and folder / f"{stem}{f'-{used[stem]}' * (used[stem] > 1)}{SUFFIXES[form]}"
+        targets: list[Path | str | None] = [path, pacs]
+        try:
+            for target in filter(None, targets):
+                export_masks(cache, rows, masks, target, names=names, storage_options=storage_options)
+            problem = None
+        except DicomprepError as error:
+            problem = str(error)
+            note(printable(f"The masks of {first['path']} and its {count(len(rows), 'slice')} failed: {error}"))
+        written = str(path) if path and path.exists() else None
+        records.append(first | {"slices": len(rows), "file": written, "problem": problem})
+    return records

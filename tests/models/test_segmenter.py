@@ -1,0 +1,100 @@
+import csv
+import io
+
+import highdicom
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from torch import nn
+
+import dicomprep as dp
+from tests.builders import cached, ct_slice
+from tests.common import ROOT, cli, write
+from tests.networks import both_bright
+
+UNIT = {"mean": [0], "std": [1]}
+FIRST = np.zeros((8, 24, 32), np.uint8)
+FIRST[2:6, 4:20, 4:16] = 255
+SECOND = np.zeros((4, 12, 16), np.uint8)  # in voxels of twice the size
+SECOND[:, 4:8] = 255
+BOTH = (FIRST > 0) & (SECOND > 0).repeat(2, 0).repeat(2, 1).repeat(2, 2)
+
+
+def write_series(folder, patient, number, description):
+    voxels, step = (FIRST, 1) if description == "T1" else (SECOND, 2)
+    for k, plane in enumerate(voxels):
+        own = {"PatientID": f"P{patient}", "StudyInstanceUID": f"1.{patient}", "FrameOfReferenceUID": f"3.{patient}"}
+        own |= {"SeriesInstanceUID": f"2.{patient}.{number}", "SeriesDescription": description, "Modality": "MR"}
+        own |= {"ImagePositionPatient": np.add([0, 0, k * step], (step - 1) / 2).tolist(), "PixelSpacing": [step] * 2}
+        write(folder / f"{patient}{number}{k}", ct_slice(plane, 0, SOPClassUID=pydicom.uid.MRImageStorage, **own))
+
+
+@pytest.fixture(scope="module")
+def mr(tmp_path_factory):
+    """Patient 1 has a T1 and a T2, patient 2 lacks the T2, and patient 3 has two."""
+    folder = tmp_path_factory.mktemp("mr")
+    for patient, kinds in {1: ["T1", "T2"], 2: ["T1"], 3: ["T1", "T2", "T2"]}.items():
+        for number, kind in enumerate(kinds):
+            write_series(folder / "in", patient, number, kind)
+    return cached(folder / "in", folder / "cache", dp.Recipe(32, window="full"))
+
+
+def segmenter(mr, model, patches=None, names=("both",), **settings):
+    second = dp.Channel(mr, dp.BatchTransform(**UNIT), mr.select("SeriesDescription=T2"))
+    return dp.Segmenter(model, mr, dp.BatchTransform(**UNIT, **settings), names, patches, [second])
+
+
+@pytest.mark.parametrize("form", ["seg", "nifti"])
+def test_from_dicom_files_to_masks_on_their_grid(mr, tmp_path, form):
+    segmenter(mr, both_bright(), dp.Patches((4, 10, 12), 1.0, rotate=20)).save(tmp_path / "model")
+    flags = ["-o", tmp_path / "out", "--format", form, "--model", "tests.networks:both_bright"]
+    result = cli("predict", tmp_path / "model", mr.sources[0], *flags)
+    assert "Left out 2 stacks" in result.stderr and "without a channel (1)" in result.stderr, result.stderr
+    (line,) = csv.DictReader(io.StringIO(result.stdout))
+    assert [str(path) for path in (tmp_path / "out").iterdir()] == [line["file"]] and line["patient_id"] == "P1"
+    if form == "seg":
+        uids = mr.index["sop_uid"][:8].to_pylist()
+        found = highdicom.seg.segread(line["file"]).get_pixels_by_source_instance(uids, combine_segments=True)
+    else:
+        found = sitk.GetArrayFromImage(sitk.ReadImage(line["file"]))
+    assert np.array_equal(found, BOTH)
+    assert "not an empty folder" in cli("predict", tmp_path / "model", mr.path, *flags).stderr
+
+
+@pytest.mark.parametrize("settings", [{}, {"crop": (12, 20)}, {"crop": 40}])
+def test_a_2d_network_with_a_background_covers_the_plane(mr, settings):
+    model = nn.Conv2d(2, 2, 1)
+    model.weight.data[0], model.bias.data[0] = 0, 0
+    model.weight.data[1], model.bias.data[1] = 20, -30
+    (found,) = segmenter(mr, model.train(), **settings).predict(mr, where="PatientID=P1")
+    assert np.array_equal(found.masks[:, 0, 4:28], BOTH) and found.masks.sum() == BOTH.sum() and model.training
+
+
+def test_what_could_not_work_is_refused_before_training(mr):
+    with pytest.raises(dp.DicomprepError, match="needs as many different names"):
+        segmenter(mr, both_bright(), dp.Patches(8), names=["a", "b"])
+    with pytest.raises(dp.DicomprepError, match="no map of logits for 2 channels"):
+        segmenter(mr, nn.Conv3d(3, 1, 1), dp.Patches(8))
+    arguments = (
+        both_bright(),
+        mr,
+        dp.BatchTransform(**UNIT),
+        ["a"],
+        dp.Patches(8),
+        [dp.Channel(mr, dp.BatchTransform(**UNIT))],
+    )
+    with pytest.raises(dp.DicomprepError, match="couldn't be told apart"):
+        dp.Segmenter(*arguments)
+    told = dp.Segmenter(*arguments, where=["SeriesDescription=*1", "SeriesDescription=*2"])
+    assert [found.masks.sum() for found in told.predict(mr.sources[0], note=print)] == [BOTH.sum()]
+
+
+def test_a_stored_segmenter_of_version_1(mr):
+    path = ROOT / "tests/stored/v3/segmenter.safetensors"
+    (found,) = dp.Segmenter.load(path, nn.Conv3d(2, 1, 1)).predict(mr, [0])
+    assert np.array_equal(found.masks[:, 0, 4:28], BOTH)
+    with pytest.raises(dp.DicomprepError, match="another network"):
+        dp.Segmenter.load(path, nn.Conv3d(2, 1, 1, stride=2))
+    with pytest.raises(dp.DicomprepError, match="dp.Segmenter.load"):
+        dp.Classifier.load(path)
