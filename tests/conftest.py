@@ -1,6 +1,7 @@
 """Fixtures import the DICOM libraries only when they are used, since the tests in gpu/ must do without them."""
 
 import gc
+import os
 
 import pytest
 import torch
@@ -16,6 +17,11 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+
+
+def pytest_configure():
+    """A test that names a bucket without the mock server stays on loopback all the same."""
+    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 
 
 @pytest.fixture(scope="session", autouse=True)

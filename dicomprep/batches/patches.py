@@ -132,7 +132,11 @@ class PatchWarp:
         return PatchWarp(tuple(side + 2 * margin for side in self.size), affines, tones)
 
     def bent(self, wide: Tensor) -> Tensor:
-        """The patches from (B, C, ...) values on the grids of `widened`."""
+        """Bend values into the patches.
+
+        Args:
+            wide: (B, C, D, H, W), on the grids of `widened`.
+        """
         if self.bends is None:
             return wide
         centred = [torch.arange(side) - (side - 1) / 2 for side in self.size]

@@ -120,8 +120,8 @@ def audit(
 
     Examples:
         >>> findings = dp.audit(cache)
-        >>> findings.column_names, len(findings)
-        (['row', 'finding', 'other', 'score'], 0)
+        >>> findings.column_names, set(findings["finding"].to_pylist())  # the sample chests are all one drawing
+        (['row', 'finding', 'other', 'score'], {'near-copy'})
     """
     result = examine(as_cache(cache), rows, split, progress)
     if result.unjudged:

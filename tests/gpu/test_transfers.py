@@ -74,6 +74,24 @@ def test_nothing_waits_for_the_card():
     assert len(buffer) == 8
 
 
+@pytest.mark.parametrize("sample", [None, dp.Patches(8, count=2, rotate=(5, 5, 40), elastic=1)])
+def test_a_second_series_and_z_scores_equal_those_of_the_cpu(tmp_path, device, sample):
+    def series(seed):
+        place = {"orientation": [1, 0, 0, 0, 1, 0], "spacing_x": seed, "spacing_y": seed, "frame_of_reference_uid": "1"}
+        planes = np.random.default_rng(seed).integers(0, 9000, (6, 16, 16), np.uint16)
+        recipe = dp.Recipe(16, window="hu")
+        return write_cache(tmp_path / str(seed), recipe, planes, lambda row: place | {"position": [0, 0, 2 * row]})
+
+    zscore = dp.BatchTransform(zscore=True)
+    cache, beside = series(1), [dp.Channel(series(2), zscore)]
+    loaders = (dp.Loader(cache, 3, True, zscore, own, sample=sample, beside=beside) for own in (device, "cpu"))
+    for found, expected in zip(*loaders, strict=True):
+        assert (
+            found.images.shape[1] == 2
+            and torch.isclose(found.images.cpu(), expected.images, atol=0.01).float().mean() > 0.99
+        )
+
+
 @pytest.mark.parametrize("keep", ["disk", "ram", "device"])
 @pytest.mark.parametrize("transform", [None, dp.BatchTransform(slices=(-1, 0, 1), windows=["lung"])])
 def test_batches_hold_their_rows_and_labels_and_stay_the_callers(tmp_path, keep, device, transform):

@@ -166,7 +166,7 @@ def test_the_stacks_and_the_geometry_of_real_files_survive(corpus, tmp_path):
         ({"output": "full"}, "exists and is not empty"),
         ({"output": "full/file"}, "exists and is not empty"),
         ({"output": "cache"}, "within the cache itself"),
-        ({"output": "s3://bucket/copy"}, "Name a local path"),
+        ({"output": "http://127.0.0.1:9/copy"}, "Pack into a folder"),
         ({"rows": [99]}, "Row 99 is outside"),
         ({"rows": []}, "no row to copy"),
         ({"key": "out/secret.key"}, "would lie in the copy"),

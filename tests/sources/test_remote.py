@@ -7,6 +7,7 @@ import threading
 import boto3
 import numpy as np
 import pytest
+import s3fs
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
@@ -65,6 +66,7 @@ def s3():
             patch.setenv(name, value)
         store.client = boto3.client("s3")
         store.client.create_bucket(Bucket="scans")
+        s3fs.S3FileSystem.clear_instance_cache()  # an earlier one would keep its own server
         yield store
     server.shutdown()
 
