@@ -94,6 +94,6 @@ class Owners:
         if len(np.unique(self.leaders[owners])) < parts:
             first, *_, last = max(self.shared, key=len)
             raise DicomprepError(
-                f"Can't split into {parts} parts: identical planes, such as those of rows {first} and {last}, tie too "
-                "many patients together. If they show no patient, erase those rows."
+                f"Can't split into {parts} parts: identical planes or near-copies, such as rows {first} and {last}, "
+                "tie too many patients together. Give together= fewer pairs, or if they show no patient, erase them."
             )

@@ -12,6 +12,7 @@ import dicomprep as dp
 from tests.annotations import rectangle, rtstruct
 from tests.builders import cached, tree
 from tests.common import cli
+from tests.networks import both_bright
 from tests.pacs.server import series
 
 NAMES = {"1.1": "Müller^Zoë", "1.2": "Иванов^Иван", "1.3": ""}
@@ -94,3 +95,16 @@ def test_masks_go_to_a_pacs_and_come_back(pacs, tmp_path):
     assert joined.areas([3, 4, 5]).tolist() == [[0], [8], [0]]
     kinds = {pydicom.dcmread(io.BytesIO(pacs.files[uid][1])).Modality for uid in pacs.sent}
     assert kinds == {"SEG", "RTSTRUCT"}
+
+
+def test_a_segmenter_goes_from_the_pacs_to_the_pacs(pacs, tmp_path):
+    pacs.add(series(1, number=2, Modality="MR"))
+    ct, mr = (cached(pacs.url, tmp_path / name, modality=name) for name in ("CT", "MR"))
+    plain = dp.BatchTransform(0, 1)
+    dp.Segmenter(both_bright(), ct, plain, ["bright"], dp.Patches(8), [dp.Channel(mr, plain)]).save(tmp_path / "model")
+    for _ in range(2):
+        result = cli(
+            "predict", tmp_path / "model", pacs.url, "--report", pacs.url, "--model", "tests.networks:both_bright"
+        )
+        assert result.returncode == 0 and "without a channel (2)" in result.stderr, result.stderr
+    assert posts(pacs) == 1 and dp.join_masks(ct, pacs.url).rows.tolist() == [0, 1, 2]
