@@ -214,7 +214,8 @@ def test_masks_patches_groups_and_views_equal_those_of_the_plain_cache(hu, tmp_p
     assert all(np.array_equal(a, b) for a, b in zip(*results, strict=True))
 
 
-def test_forked_workers_of_a_data_loader_share_the_mirror(plain, web):
-    found = torch.utils.data.DataLoader(dp.CacheDataset(dp.Cache(web.url)), 10, num_workers=2)
+def test_forked_workers_of_a_data_loader_share_the_mirror(plain, web, tmp_path):
+    cache = dp.Cache(web.url, mirror=tmp_path / "mirror", budget=10**7)
+    found = torch.utils.data.DataLoader(dp.CacheDataset(cache), 10, num_workers=2)
     torch.testing.assert_close(list(found), list(torch.utils.data.DataLoader(dp.CacheDataset(plain), 10)))
     assert len(web.chunks) == 30
