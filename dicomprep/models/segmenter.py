@@ -184,7 +184,7 @@ class Segmenter(nn.Module):
         """
         left_out: Counter[str] = Counter()
         done = 0
-        with self._caches(sources, rows is not None, note, options) as (cache, *others):
+        with self._caches(sources, rows is not None, options) as (cache, *others):
             chosen = cache.select(where, rows=self.inputs[0].rows_in(cache))
             chosen = chosen if rows is None else np.intersect1d(chosen, cache.check_rows(rows))
             pairs = zip(others, self.inputs[1:], strict=True)
@@ -208,9 +208,7 @@ class Segmenter(nn.Module):
             note(account)
 
     @contextmanager
-    def _caches(
-        self, sources: Sources, has_rows: bool, note: Callable[[str], None], options: dict[str, Any]
-    ) -> Iterator[list[Cache]]:
+    def _caches(self, sources: Sources, has_rows: bool, options: dict[str, Any]) -> Iterator[list[Cache]]:
         """A cache for each input. Files take the very way of a training cache, once for each recipe."""
         given = [sources] if isinstance(sources, Cache | str | os.PathLike) else list(sources)
         storage = options.get("storage_options")
@@ -233,8 +231,11 @@ class Segmenter(nn.Module):
             failed = {
                 skip["path"] for own in made.values() for skip in own.skipped.to_pylist() if skip["reason"] in FAILURES
             }
-            if failed:
-                note(printable(f"{count(len(failed), 'file')} can't be read, such as {min(failed)}."))
+            if failed:  # a series that lacks its last slices would pass for whole
+                raise DicomprepError(
+                    printable(f"{count(len(failed), 'file')} can't be read, such as {min(failed)}. ")
+                    + "A series may be incomplete without them. Mend them, or leave their studies out of the sources."
+                )
             yield [made[own.recipe] for own in self.inputs]
 
     def _unused(self, partners: list[Partner]) -> int:

@@ -98,3 +98,11 @@ def test_a_stored_segmenter_of_version_1(mr):
         dp.Segmenter.load(path, nn.Conv3d(2, 1, 1, stride=2))
     with pytest.raises(dp.DicomprepError, match="dp.Segmenter.load"):
         dp.Classifier.load(path)
+
+
+def test_a_series_whose_last_file_is_cut_short_does_not_pass_for_whole(mr, tmp_path):
+    write_series(tmp_path, 1, 0, "T1")
+    write_series(tmp_path, 1, 1, "T2")
+    (tmp_path / "113").write_bytes((tmp_path / "113").read_bytes()[:-100])
+    with pytest.raises(dp.DicomprepError, match="1 file can't be read, such as 113"):
+        list(segmenter(mr, both_bright(), dp.Patches(8)).predict(tmp_path))
