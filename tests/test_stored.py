@@ -13,6 +13,7 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 import dicomprep as dp
+from benchmarks.synthetic import write_cache
 from dicomprep.replay.env import FindTargetEnv
 from dicomprep.replay.sb3 import PrioritizedDQN, load_agent
 from tests.builders import cached, column, ct_slice, dicom, reasons
@@ -129,9 +130,10 @@ def test_masks():
     assert masks.names == ["liver", "spleen"] and np.array_equal(masks.take(masks.rows), expected)
 
 
-def test_replay_of_volume_views():
+@pytest.mark.parametrize("folder", [V2, V3], ids=["version 1", "version 2"])
+def test_replay_of_volume_views(folder):
     """From 2 x 2 voxels of 1 mm about (3, 4, 1) to as many of 2 mm about (4, 4, 3)."""
-    batch = dp.ReplayBuffer.load(V2 / "volumes.npz", cache=V2 / "cache").sample(1)
+    batch = dp.ReplayBuffer.load(folder / "volumes.npz", cache=V2 / "cache").sample(1)
     before, after = (images[0, 0, 0].numpy() * 65535 / 8 - 1024 for images in (batch.obs, batch.next_obs))
     assert before == pytest.approx(np.array([[80.5, 81.5], [88.5, 89.5]]), abs=0.01)
     assert after == pytest.approx(np.array([[177, 179], [193, 195]]), abs=0.01)
@@ -144,9 +146,9 @@ def test_checkpoints_of_version_2(tmp_path):
     assert named.predict(V2 / "cache")[:, 1] == pytest.approx([np.e / (1 + np.e)] * 3)
     module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(1, 1))
     means = (np.array([31.5, 131.5, 231.5]) + 1024) * 8 / 65535
-    assert dp.Classifier.load(V2 / "own.safetensors", module).predict(V2 / "cache")[:, 0] == pytest.approx(
-        2 * means + 1
-    )
+    for folder in (V2, V3):  # the second is of version 3
+        own = dp.Classifier.load(folder / "own.safetensors", module)
+        assert own.predict(V2 / "cache")[:, 0] == pytest.approx(2 * means + 1)
 
 
 def stored_envs(name, cache):
@@ -260,3 +262,58 @@ def test_a_cache_with_an_erasure_its_pseudonymised_copy_and_their_annotations(tm
     file = shutil.copy(V3 / "split.csv", tmp_path)
     assert [rows.tolist() for rows in dp.split(cache, file=file)] == [[0, 2], [3]]
     assert Path(file).read_bytes() == (V3 / "split.csv").read_bytes()
+
+
+def test_replay_of_planes_of_version_2():
+    """Step s of environment e shows 10 e + s to one agent and 100 more to the other. The first earns s + 1.
+
+    It holds steps 1 to 3 of both environments, with the priorities 1 and 2. The last step of the second was terminal.
+    """
+    buffer = dp.ReplayBuffer.load(V3 / "planes.npz")
+    batch = buffer.take([2, 7])
+    assert batch.obs[..., 0, 0].tolist() == [[[0, 1], [100, 101]], [[12, 13], [112, 113]]]
+    assert batch.next_obs[..., 0, 0].tolist() == [[[2, 3], [102, 103]], [[13, 14], [113, 114]]]
+    assert (batch.reward.tolist(), batch.discount.tolist()) == ([[3.5, 0], [4, 1]], [[0.25, 0.25], [0, 0]])
+    assert (batch.action.tolist(), batch.extras["half"].tolist()) == ([[1, 0], [3, 1]], [0.5, 1.5])
+    runs = buffer.sample_sequences(99, 2)  # they were counted from the oldest step that was held
+    assert set(zip(runs.index.tolist(), runs.weight.tolist(), strict=True)) == {(2, 1), (3, 0.5), (6, 1), (7, 0.5)}
+    obs = np.uint8([[4, 104], [14, 114]])[..., None, None].repeat(2, 2).repeat(2, 3)
+    buffer.add_vector(obs, [[4, 0]] * 2, [[5, 0]] * 2, obs + 1, [False] * 2, extras={"half": [2.0] * 2})
+    assert buffer.take([6]).reward.tolist() == [[6.5, 0]]  # the first episode goes on
+    with pytest.raises(dp.DicomprepError, match="from 3 to 8"):  # and the second environment was only reset
+        buffer.take([9])
+
+
+def test_views_that_were_kept_as_numbers(tmp_path):
+    """They are of rows 0, 5, 63, 64 and 79 of a cache in which each row's number is its grey."""
+    cache = write_cache(tmp_path, 2, [np.full((2, 2), row, np.uint8) for row in range(90)])
+    observations = np.load(V3 / "observations.npy")
+    assert [dp.Observer(cache)(obs).max() for obs in observations] == [0, 5, 63, 64, 79]
+    assert (observations[:, 0] % 1 > 0).all()
+
+
+def test_a_prioritised_agent_of_stacked_views_with_marks():
+    """The values are those that the agent gave before it was saved."""
+    envs = stored_envs("stacked", V2 / "cache")
+    buffer = V3 / "buffer-stacked"
+    agent = load_agent(PrioritizedDQN, V3 / "agent-stacked", V2 / "cache", envs, replay_buffer=buffer, device="cpu")
+    envs.seed(1)
+    envs.reset()
+    values = agent.q_net(agent.policy.obs_to_tensor(envs.step(np.array([4]))[0])[0])
+    assert values[0].tolist() == pytest.approx(
+        [0.187946, 0.020878, -0.148286, -0.317939, -0.309862, -0.329057], abs=1e-5
+    )
+    assert agent.learn(8, reset_num_timesteps=False).replay_buffer.size() == 20
+
+
+def test_a_loaders_state_folds_and_a_key(tmp_path):
+    """The rows, folds and pseudonym are those that the release gave."""
+    loader = dp.Loader(V2 / "cache", 1, shuffle=True, seed=5)
+    loader.load_state_dict(json.loads((V3 / "loader.json").read_text()))
+    assert [batch.rows.item() for batch in loader] == [2, 1]
+    folds = dp.kfold(V3 / "erased", 3, seed=9, file=shutil.copy(V3 / "folds.csv", tmp_path))
+    assert [held_out.tolist() for _, held_out in folds] == [[0], [3], [2]]
+    key = write(tmp_path / "sample.key", (V3 / "sample.key").read_bytes())
+    key.chmod(0o600)
+    dp.copy_cache(V3 / "erased", tmp_path / "copy", [0], key=key)
+    assert dp.Cache(tmp_path / "copy").records("patient_id")[0].to_pylist() == ["PHXCQJV2BF46T4L5T"]
