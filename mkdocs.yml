@@ -34,7 +34,7 @@ plugins:
             merge_init_into_class: true
             members_order: source
             # The second names methods that serve other layers, and not users.
-            filters: ["!^_", "!^(note_.*|check.*|bind|commit|convert|count_planes|drop_steps|drop_zeros|extends|has_row|locate|of_pieces|share_commit)$"]
+            filters: ["!^_", "!^(note_.*|check.*|bind|commit|convert|count_planes|drop_steps|drop_zeros|extends|has_row|locate|mark|step_rewards|of_pieces|share_commit)$"]
             docstring_section_style: list
             extensions: [griffe_sphinx]
 

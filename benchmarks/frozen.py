@@ -128,7 +128,7 @@ def record(path: Path) -> None:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
         results = {label: plain(value) for part in (ingests, batches) for label, value in part(Path(name))}
-    path.write_text(json.dumps(results))
+    path.write_text(json.dumps(results, default=str))
 
 
 def recorded_by(root: Path, path: Path) -> dict[str, object]:

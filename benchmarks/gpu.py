@@ -46,7 +46,7 @@ def small_batches(device: str, count: int, side: int, rounds: int) -> None:
     """What a replay step asks for. Here the host's time for each call counts more than the GPU's."""
     planes = torch.randint(256, (count, side, side), dtype=torch.uint8, device=device)
     fused = dp.BatchTransform(backend="triton").to(device)
-    for place, batch, target in (("on the GPU", planes, 2), ("in RAM", planes.cpu(), 1.5)):
+    for place, batch, target in (("on the GPU", planes, 2.5), ("in RAM", planes.cpu(), 1.5)):
         rivals = {OURS: partial(fused, batch), V2: lambda batch=batch: with_v2(batch.to(device))}
         compare(f"transform, {count} x {side} x {side} {place}", race(rivals, rounds, 20 * rounds, clock), target)
 
@@ -108,7 +108,7 @@ def main() -> None:
             small_batches("cpu", 1, 8, 1)
             crops("cpu", 2, 16, 8, 1)
             gpu_replay.samples("cpu", Path(name, "small"), side=8, steps=4, batch=2, rounds=1)
-            gpu_replay.dqn_step("cpu", Path(name, "dqn"), side=16, size=8, steps=4, batch=2, rounds=1)
+            gpu_replay.dqn_turn("cpu", Path(name, "dqn"), side=16, size=8, steps=4, envs=2, batch=2, rounds=1)
             training("cpu", Path(name, "loader"), 16, 2, 1, 1)
         else:
             torch.backends.cudnn.benchmark = True
@@ -118,7 +118,7 @@ def main() -> None:
             crops("cuda", 64, 1024, 224, 9)
             for side in (224, 1024):
                 gpu_replay.samples("cuda", Path(name, str(side)), side, steps=1024, batch=32, rounds=9)
-            gpu_replay.dqn_step("cuda", Path(name, "dqn"), side=1024, size=224, steps=1024, batch=32, rounds=9)
+            gpu_replay.dqn_turn("cuda", Path(name, "dqn"), side=1024, size=224, steps=1024, envs=64, batch=32, rounds=9)
             training("cuda", Path(name, "loader"), 256, 128, 60, 5)
 
 

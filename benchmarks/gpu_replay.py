@@ -5,7 +5,7 @@ import importlib.util
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -26,8 +26,8 @@ def clock() -> float:
     return time.perf_counter()
 
 
-def _noise(count: int, side: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(256, size=(count, side, side), dtype=np.uint8)
+def _noise(planes: int, side: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(256, size=(planes, side, side), dtype=np.uint8)
 
 
 def _filled(buffer: dp.ReplayBuffer, frames: list) -> dp.ReplayBuffer:
@@ -74,38 +74,73 @@ def samples(device: str, folder: Path, side: int, steps: int, batch: int, rounds
     for kind, buffer in buffers.items():
         found = buffer.sample(batch)
         check_alike(name, with_v2(tensors[found.action[:2] + 1]).cpu(), found.next_obs[:2].cpu(), 1e-6)
-        timings = race({OURS: partial(buffer.sample, batch), name: theirs}, rounds, 5 * rounds, clock)
-        compare(f"replay sample of {batch} {kind} at {side}", timings, 3)
+        rivals = {
+            OURS: partial(buffer.sample, batch),
+            name: theirs,
+            "with out=": partial(buffer.sample, batch, out=found),
+        }
+        compare(f"replay sample of {batch} {kind} at {side}", race(rivals, rounds, 5 * rounds, clock), 3, peer=name)
 
 
-def dqn_step(device: str, folder: Path, side: int, size: int, steps: int, batch: int, rounds: int) -> None:
-    """A step with its sample and its priorities, against the same on one batch that is there already."""
+def _captured(work: Callable[[], torch.Tensor], device: str) -> Callable[[], torch.Tensor]:
+    """`work` as a CUDA graph, or on the CPU as it is."""
+    if device != "cuda":
+        return work
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        for _ in range(3):
+            work()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = work()
+    return lambda: graph.replay() or result
+
+
+def dqn_turn(device: str, folder: Path, side: int, size: int, steps: int, envs: int, batch: int, rounds: int) -> None:
+    """A turn with a captured learner, against that learner alone: observe, add, sample, learn and update.
+
+    The steps are made up beforehand, since the machine may lack Gymnasium.
+    """
     rng = np.random.default_rng(0)
-    corners = rng.uniform(0, side / 2, (steps + 1, 2))
-    boxes = np.hstack([corners, corners + rng.uniform(size, side / 2, (steps + 1, 1))])
-    cache = write_cache(folder, side, _noise(steps + 1, side))
+    cache = write_cache(folder, side, _noise(steps, side))
+    corners = rng.uniform(0, side / 2, (steps, envs, 2))
+    sides = rng.uniform(size, side / 2, (steps, envs, 1))
+    views = np.concatenate([rng.integers(steps, size=(steps, envs, 1)), corners, corners + sides], 2, dtype=np.float32)
+    actions = rng.integers(6, size=envs)
+    rewards = rng.random(envs)
+    turns = count()
     transform = dp.BatchTransform(channels_last=True, backend="triton")
-    buffer = dp.ReplayBuffer(steps, transform, seed=0, prioritized=True, cache=cache, size=size, device=device)
-    _filled(buffer, [dp.View(row, box) for row, box in enumerate(boxes)])
+    buffer = dp.ReplayBuffer(steps * envs, transform, seed=0, prioritized=True, cache=cache, size=size, device=device)
     network = torchvision.models.resnet18(num_classes=6).to(device, memory_format=torch.channels_last).eval()
     target_network = copy.deepcopy(network)
-    optimiser = torch.optim.SGD(network.parameters(), lr=1e-6)
+    optimiser = torch.optim.Adam(network.parameters(), lr=1e-6, fused=True, capturable=device == "cuda")
 
-    def learn(drawn: dp.ReplayBatch) -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+    def add() -> np.ndarray:
+        step = next(turns)
+        next_obs = views[(step + 1) % steps]
+        buffer.add_vector(views[step % steps], actions, rewards, next_obs, np.zeros(envs, bool))
+        return next_obs
+
+    seen = buffer.observe_vector(add())
+    drawn = buffer.sample(batch)
+
+    def learn() -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda", cache_enabled=False):
             with torch.no_grad():
                 target = drawn.reward + drawn.discount * target_network(drawn.next_obs).amax(dim=1)
-            value = network(drawn.obs).gather(1, drawn.action[:, None] % 6)[:, 0].float()
+            value = network(drawn.obs).gather(1, drawn.action[:, None])[:, 0].float()
         optimiser.zero_grad()
         (drawn.weight * F.smooth_l1_loss(value, target, reduction="none")).mean().backward()
         optimiser.step()
         return (value - target).detach().abs()
 
-    def step() -> None:
-        drawn = buffer.sample(batch)
-        buffer.update_priorities(drawn.index, learn(drawn))
+    learner = _captured(learn, device)
 
-    whole, alone = race({OURS: step, "": partial(learn, buffer.sample(batch))}, rounds, 5 * rounds, clock).values()
+    def turn() -> None:
+        buffer.observe_vector(add(), out=seen)
+        buffer.sample(batch, out=drawn)
+        buffer.update_priorities(drawn.index, learner())
+
+    whole, alone = race({OURS: turn, "": learner}, rounds, 5 * rounds, clock).values()
     share = 1 - alone.median / whole.median
-    work = f"a DQN step with ResNet-18, views of {side} at {size}"
-    line(work, whole, f"on a constant batch {alone}", f"data is {share:.1%}", verdict("under 5%", share < 0.05), "")
+    work = f"a DQN turn of {envs} environments with a captured ResNet-18, views of {side} at {size}"
+    line(work, whole, f"the learner alone {alone}", f"data is {share:.1%}", verdict("under 10%", share < 0.1), "")

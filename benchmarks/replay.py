@@ -1,5 +1,7 @@
-"""Replay on the CPU: samples of 32, adding and priorities, in wall time."""
+"""Replay on the CPU: samples of 32, adding, priorities and turns of a vector environment, in wall time."""
 
+import cProfile
+import importlib.util
 import logging
 import tempfile
 import warnings
@@ -18,6 +20,7 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import dicomprep as dp
+from benchmarks import cuda_stand_in
 from benchmarks.floors import (
     BATCH,
     STEPS,
@@ -28,10 +31,11 @@ from benchmarks.floors import (
     make_planes,
     settle,
 )
-from benchmarks.harness import OURS, check_alike, compare, heading, race
+from benchmarks.harness import OURS, check_alike, compare, heading, line, race, verdict
 from benchmarks.normalise import V2, with_v2
 from benchmarks.synthetic import write_cache
 from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD
+from dicomprep.replay.env import FindTargetEnv, FindTargetVectorEnv
 
 
 def host_time() -> None:
@@ -156,17 +160,93 @@ def adding(planes: np.ndarray) -> None:
     compare("`add` of a 224 plane", race({OURS: add_ours, "cpprb": add_theirs}, 15, 2000), 1)
 
 
+def shrinking(planes: np.ndarray) -> None:
+    """A loop on large frames: observe and add. The peer resizes each frame once, and keeps the small one by hand."""
+    frames = list(planes[:64])
+    ours = dp.ReplayBuffer(2000, dp.BatchTransform(), size=224)
+    fields = {"obs": {"shape": (224, 224), "dtype": np.uint8}, "act": {"dtype": np.int64}, "rew": {}, "done": {}}
+    theirs = cpprb.ReplayBuffer(2000, fields, next_of="obs")
+    our_steps = count()
+    their_steps = count()
+
+    def shrunk(frame: np.ndarray) -> np.ndarray:
+        return v2.functional.resize(torch.from_numpy(frame)[None], [224, 224])[0].numpy()
+
+    small = [shrunk(frames[0])]
+
+    def step_ours() -> None:
+        step = next(our_steps)
+        ours.observe(frames[step % 64])
+        ours.add(frames[step % 64], 1, 0.5, frames[(step + 1) % 64], False)
+
+    def step_theirs() -> None:
+        obs = small.pop()
+        with_v2(obs[None])
+        small.append(shrunk(frames[(next(their_steps) + 1) % 64]))
+        theirs.add(obs=obs, act=1, rew=0.5, next_obs=small[0], done=False)
+
+    check_alike("torchvision", with_v2(small[0][None]), ours.observe(frames[0]), 0.01)
+    timings = race({OURS: step_ours, "cpprb with torchvision": step_theirs}, 15, 100)
+    compare("`observe` and `add` of a 1024 frame at 224", timings, 1)
+
+
+def turns(folder: Path, count: int) -> None:
+    """Observe, step and add, on planes too small to count. The peer is the same loop, one environment at a time."""
+    rng = np.random.default_rng(0)
+    cache = write_cache(folder / f"turns-{count}", 8, rng.integers(256, size=(500, 8, 8), dtype=np.uint8))
+    targets = dict.fromkeys(range(500), (1, 1, 3, 3))
+    vector, single = (dp.ReplayBuffer(100_000, dp.BatchTransform(), cache=cache) for _ in range(2))
+    envs = FindTargetVectorEnv(cache, targets, num_envs=count, observe="views")
+    each = [FindTargetEnv(cache, targets, observe="views") for _ in range(count)]
+    last = [envs.reset(seed=0)[0]]
+    last_of_each = [env.reset(seed=0)[0] for env in each]
+
+    def turn() -> None:
+        obs = last.pop()
+        vector.observe_vector(obs)
+        action = rng.integers(6, size=count)
+        next_obs, reward, *flags = envs.step(action)
+        vector.add_vector(obs, action, reward, next_obs, *flags)
+        last.append(next_obs)
+
+    def one_by_one() -> None:
+        torch.cat([single.observe(obs, number) for number, obs in enumerate(last_of_each)])
+        for number, action in enumerate(rng.integers(6, size=count).tolist()):
+            next_obs, reward, terminated, truncated, _ = each[number].step(action)
+            single.add(last_of_each[number], action, reward, next_obs, terminated, truncated, env=number)
+            last_of_each[number] = each[number].reset()[0] if terminated or truncated else next_obs
+
+    timings = race({OURS: turn, "one at a time": one_by_one}, 15, 30)
+    compare(f"a turn of {count:,} environments", timings, 10)
+
+
+def calls_on_a_gpu() -> None:
+    """The function calls in a sample of 32 planes, by cProfile. Each call of CUDA's stand-in counts as one."""
+    if not importlib.util.find_spec("triton"):
+        return
+    with cuda_stand_in.standing_in(), cuda_stand_in.triton_driver():
+        buffer = dp.ReplayBuffer(STEPS, dp.BatchTransform(), device="cpu")
+        buffer.add(np.zeros((224, 224), np.uint8), 0, 0.0, None, True)
+        for _ in range(9):
+            buffer.sample(BATCH)
+        with cProfile.Profile() as profile:
+            buffer.sample(BATCH)
+    files = cuda_stand_in.__file__, cProfile.__file__
+    callers = [entry for entry in profile.getstats() if getattr(entry.code, "co_filename", files[0]) not in files]
+    calls = 1 + sum(callee.callcount for entry in callers for callee in entry.calls or ())
+    line("function calls in a sample on the GPU's path", calls, "", "", verdict("100", calls <= 100), "")
+
+
 def priorities(size: int = 1_000_000) -> None:
     """Planes of one pixel, so that the tree and the bookkeeping are all there is."""
-    pixel = np.zeros((1, 1), np.uint8)
     rng = np.random.default_rng(0)
     ours = dp.ReplayBuffer(size, prioritized=True, seed=0)
     fields = {"obs": {"shape": (1, 1), "dtype": np.uint8}, "act": {"dtype": np.int64}, "rew": {}, "done": {}}
     theirs = cpprb.PrioritizedReplayBuffer(size, fields, next_of="obs", alpha=0.6, eps=0)
-    for step in range(size):
-        ours.add(pixel, step, 0.0, pixel, False)
     pixels = np.zeros((size, 1, 1), np.uint8)
     zeros = np.zeros(size)
+    for steps in np.arange(size).reshape(-1, 1000):
+        ours.add_vector(pixels[steps], steps, zeros[steps], pixels[steps], zeros[steps])
     first = rng.uniform(0.1, 2, size)
     theirs.add(obs=pixels, act=np.arange(size), rew=zeros, next_obs=pixels, done=zeros, priorities=first)
     ours.update_priorities(np.arange(size), first)
@@ -185,7 +265,7 @@ def priorities(size: int = 1_000_000) -> None:
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
     timings = race({OURS: step_ours, "cpprb": step_theirs, "cpprb, then to tensors": step_theirs_to_tensors}, 15, 500)
-    compare("prioritised sample and update, a million entries", timings, 1, peer="cpprb")
+    compare("prioritised sample and update, a million entries", timings, 2, peer="cpprb")
 
 
 def measure(malloc: str) -> None:
@@ -200,7 +280,11 @@ def measure(malloc: str) -> None:
         replay(large, None)
         views(Path(name), large)
         adding(small)
+        shrinking(large)
         priorities()
+        turns(Path(name), 64)
+        turns(Path(name), 1000)
+        calls_on_a_gpu()
 
 
 if __name__ == "__main__":

@@ -106,5 +106,5 @@ def test_pet_with_ct_goes_from_dicom_to_seg(tmp_path):
 def test_the_gpu_benchmark_runs_without_pydicom():
     script = "import sys; sys.modules['pydicom'] = None; from benchmarks.gpu import main; main()"
     result = python("-c", script, env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
-    works = ("transform, 1 x 8", "replay sample", "a DQN step", "through Loader")
+    works = ("transform, 1 x 8", "replay sample", "a DQN turn", "through Loader")
     assert [result.stdout.count(work) for work in works] == [2, 2, 1, 1], result.stderr

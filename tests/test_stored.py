@@ -25,6 +25,8 @@ UNITS = np.arange(64).reshape(8, 8) + np.array([-100, 0, 100])[:, None, None]
 V2 = V1.with_name("v2")
 #: The formats of 0.2.0, mostly on that same cache.
 V3 = V1.with_name("v3")
+#: The formats that came after 0.2.0.
+V4 = V1.with_name("v4")
 
 
 def test_cache(tmp_path):
@@ -317,3 +319,14 @@ def test_a_loaders_state_folds_and_a_key(tmp_path):
     key.chmod(0o600)
     dp.copy_cache(V3 / "erased", tmp_path / "copy", [0], key=key)
     assert dp.Cache(tmp_path / "copy").records("patient_id")[0].to_pylist() == ["PHXCQJV2BF46T4L5T"]
+
+
+def test_replay_of_version_3():
+    """Frames of the greys 1 and 2 were shrunk to 2 x 2. The second step was terminal, and had no next_obs."""
+    buffer = dp.ReplayBuffer.load(V4 / "planes.npz")
+    large = np.full((3, 1, 8, 8), np.arange(7, 10)[:, None, None, None], np.uint8)
+    for step in range(2):  # the first is only the reset
+        buffer.add_vector(large[step], [5], [0.0], large[step + 1], [False])
+    batch = buffer.take(range(3))
+    assert batch.obs.tolist() == [[[grey] * 2] * 2 for grey in (1, 2, 8)]
+    assert (batch.next_obs[:, 0, 0].tolist(), batch.discount.tolist()) == ([2, 2, 9], [0.5, 0, 0.5])

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dicomprep.batches.samplers import Choice, Rows, Samples
 from dicomprep.batches.transform import maker_of
-from dicomprep.engine.transfer import CPU, upload
+from dicomprep.engine.devices import CPU
+from dicomprep.engine.transfer import upload
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks

@@ -23,10 +23,9 @@ from dicomprep.batches.warp import Warp
 from dicomprep.cache.commit import PackedCommit
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.engine.devices import as_device
+from dicomprep.engine.devices import CPU, as_device
 from dicomprep.engine.prefetch import prefetched
 from dicomprep.engine.resident import Resident
-from dicomprep.engine.transfer import CPU
 from dicomprep.errors import DicomprepError, SettingError, one_of, whole
 from dicomprep.labels.masks.store import Masks
 from dicomprep.labels.selection import Annotations, select_rows

@@ -19,11 +19,12 @@ from dicomprep.batches.statistics import Numbers
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.engine import plan as plans
+from dicomprep.engine.devices import CPU
 from dicomprep.engine.integers import as_uint16, from_unit, to_float
 from dicomprep.engine.plan import Crops, Grids, Plan
-from dicomprep.engine.renderer import Output, Renderer
+from dicomprep.engine.renderer import Output, Renderer, check_out, fill
 from dicomprep.engine.sources import PlaneSource
-from dicomprep.engine.transfer import CPU, Upload, gather
+from dicomprep.engine.transfer import Upload, gather
 from dicomprep.errors import SettingError
 from dicomprep.pixels.curves import Ramp, window
 from dicomprep.pixels.units import SCALES
@@ -36,15 +37,10 @@ from dicomprep.space.views import POSE
 Size = tuple[int, int]
 Rows = NDArray[np.int64]
 Floats = NDArray[np.float64]
+#: A name, or a centre and a width, for each channel.
+Windows = tuple[str | tuple[float, float], ...] | None
 USUAL_STD = 0.1  #: a transform with a smaller one is taken to allow for values that fill little of their range
 _FLAT = 5e-4  # of the mean: a deviation that the index's rounding could leave of an image with one value
-
-
-class Windows(NamedTuple):
-    """A name or a centre and width for each channel, in the units that the planes store."""
-
-    each: tuple[str | tuple[float, float], ...]
-    units: str = "hu"
 
 
 class BatchMaker(NamedTuple):
@@ -57,14 +53,16 @@ class BatchMaker(NamedTuple):
     renderer: Renderer
     output: Output
     integers: bool = True
+    # From here on, the settings that a transform has under the same names:
     mean: Numbers = (0.0,)
     std: Numbers = (1.0,)
-    windows: Windows | None = None
-    slices: tuple[int, ...] | None = None
     size: Size | None = None
     crop: Size | None = None
-    augment: Augment | None = None  #: None in evaluation mode
+    windows: Windows = None
+    units: str = "hu"
+    slices: tuple[int, ...] | None = None
     zscore: bool = False
+    augment: Augment | None = None  #: None in evaluation mode
 
     def planes(
         self,
@@ -91,8 +89,9 @@ class BatchMaker(NamedTuple):
             along: Small arrays to send to the device along with the plan.
         """
         if self.integers:
-            return as_uint16(gather(source.locate(numbers), self.output.device))
-        plan = self._plan_planes(numbers, *form, warp, self.channels_each(numbers.shape[1] // history, history))
+            return _integers_in(out, as_uint16(gather(source.locate(numbers), self.output.device)))
+        channels_each = _channels_each(self.mean, self.windows, numbers.shape[1] // history, history)
+        plan = self._plan_planes(numbers, *form, warp, channels_each)
         if self.zscore:
             plan = _standardised(plan, _statistics(source, numbers) if statistics is None else statistics, warp)
         return self.renderer.render(source, plan, self.output, out, along)
@@ -142,8 +141,9 @@ class BatchMaker(NamedTuple):
     def _render(
         self, source: PlaneSource, plan: Plan, cache: Cache, out: Tensor | None = None, along: Upload | None = None
     ) -> Tensor:
-        images = self.renderer.render(source, plan, self.output, out, along)
-        return from_unit(images, cache.recipe.itemsize) if self.integers else images
+        if not self.integers:
+            return self.renderer.render(source, plan, self.output, out, along)
+        return _integers_in(out, from_unit(self.renderer.render(source, plan, self.output), cache.recipe.itemsize))
 
     # What a batch will show
 
@@ -161,10 +161,10 @@ class BatchMaker(NamedTuple):
                 f"window its images have little contrast. Give the transform one, as in {example}.",
                 stacklevel=3,
             )
-        if self.windows and recipe.window != self.windows.units:
+        if self.windows and recipe.window != self.units:
             mend = f" Give the transform units={recipe.window!r}." if recipe.window in UNITS else ""
             raise SettingError(
-                f"windows need a cache made with window={self.windows.units!r}, not window={recipe.window!r}.{mend}"
+                f"windows need a cache made with window={self.units!r}, not window={recipe.window!r}.{mend}"
             )
 
     def check_volume(self, cache: Cache, row: int) -> None:
@@ -177,9 +177,7 @@ class BatchMaker(NamedTuple):
 
     def channels_each(self, per_frame: int, history: int) -> int:
         """The channels that each plane fills: one, where a frame or its history has enough planes; or else all."""
-        channels = len(self.mean)
-        has_one_window = not self.windows or len(self.windows.each) == 1
-        return 1 if per_frame == channels or (per_frame * history == channels and has_one_window) else channels
+        return _channels_each(self.mean, self.windows, per_frame, history)
 
     def rows_read(self, cache: Cache, rows: Rows, numbers: NDArray, size: tuple[int, ...]) -> Rows:
         """The rows whose planes `views` would read without a warp."""
@@ -215,10 +213,11 @@ class BatchMaker(NamedTuple):
     def _plan_planes(self, planes: Rows, shape: Size, itemsize: int, warp: Warp | None, channels_each: int) -> Plan:
         """The plan for (B, S) planes. Without a warp, its tables are made only once."""
         each = planes.shape[1]
-        tones, effects = self._shading(itemsize, warp, each, channels_each)
         if warp is not None:
+            tones, effects = self._shading(itemsize, warp, each, channels_each)
             bends = None if warp.bends is None else warp.bends.repeat(each, axis=0)
-            return Plan(planes, warp.size, tones, Crops(warp.places().repeat(each, axis=0), bends), effects)
+            return Plan(planes, warp.size, tones, Crops.of(warp.places().repeat(each, axis=0), bends), effects)
+        tones = _tone_table(self.mean, self.std, self.windows, self.units, itemsize, channels_each)
         if not self.size and not self.crop:
             return Plan(planes, shape, tones, constant=True)
         size, crops = _fixed_crops(self.size, self.crop, shape, planes.size)
@@ -252,7 +251,7 @@ class BatchMaker(NamedTuple):
             # Each edge is measured from its own side, so that a warp of the whole view gives the very same box.
             boxes = boxes + (places[:, warps.BOX] - (0, 0, *shape[::-1])) * zoom
         places[:, warps.BOX] = boxes
-        return Plan(planes, plan.size, plan.tones, Crops(places, crops.bends), plan.effects)
+        return Plan(planes, plan.size, plan.tones, Crops(places, crops.bends, crops.turns), plan.effects)
 
     def _plan_grids(self, cache: Cache, rows: Rows, affines: Floats, size: tuple[int, ...], warp: Warp | None) -> Plan:
         """The plan for (B, S) grids of voxels. Only the warp's tones are applied."""
@@ -281,19 +280,38 @@ class BatchMaker(NamedTuple):
     ) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
         """The tones and the effects of a plan whose samples have `each` images."""
         if warp is None:
-            return _tone_table(self.mean, self.std, self.windows, itemsize, channels_each), None
-        tones = channel_tones(self.mean, self.std, self.windows, itemsize)
-        channels = np.tile(tones, (len(warp), 1, 1)) if self.zscore else _jitter(tones, warp, self.windows)
+            return _tone_table(self.mean, self.std, self.windows, self.units, itemsize, channels_each), None
+        tones = channel_tones(self.mean, self.std, self.windows, self.units, itemsize)
+        channels = np.tile(tones, (len(warp), 1, 1)) if self.zscore else _jitter(tones, warp, self.windows, self.units)
         channels = channels.astype(np.float32)
         return np.tile(channels, (1, each * channels_each // len(self.mean), 1)).reshape(
             -1, channels_each, 4
         ), _effects(warp, each)
 
 
+#: The names of a transform's settings that shape its images.
+SETTINGS = BatchMaker._fields[BatchMaker._fields.index("mean") :]
+
+
+@lru_cache(maxsize=64)
+def _channels_each(mean: Numbers, windows: Windows, per_frame: int, history: int) -> int:
+    channels = len(mean)
+    has_one_window = not windows or len(windows) == 1
+    return 1 if per_frame == channels or (per_frame * history == channels and has_one_window) else channels
+
+
+def _integers_in(out: Tensor | None, integers: Tensor) -> Tensor:
+    """A batch of integers, in `out` if that is given."""
+    if out is None:
+        return integers
+    check_out(out, integers.shape, integers.dtype, integers.device)
+    return fill(out, integers)
+
+
 @lru_cache(maxsize=64)
 def _fixed_crops(size: Size | None, crop: Size | None, shape: Size, images: int) -> tuple[Size, Crops]:
     warp = BatchMaker(Renderer(), Output(), size=size, crop=crop).draw(images, shape)
-    return warp.size, Crops(warp.places())
+    return warp.size, Crops.of(warp.places())
 
 
 def _statistics(source: PlaneSource, numbers: Rows) -> Floats:
@@ -334,31 +352,31 @@ def _effects(warp: Warp, each: int) -> NDArray[np.float32] | None:
     return effects.repeat(each, axis=0)
 
 
-def channel_tones(mean: Numbers, std: Numbers, windows: Windows | None, itemsize: int) -> list[Numbers]:
+def channel_tones(mean: Numbers, std: Numbers, windows: Windows, units: str, itemsize: int) -> list[Numbers]:
     """Each channel's gain, offset, scale and shift."""
     ramps = [(1 / (256**itemsize - 1), 0.0)]
     if windows:
         if itemsize != 2:
-            raise SettingError(f"windows need the uint16 planes of window={windows.units!r}, not uint8.")
-        ramps = [_ramp(*(CT_WINDOWS[w] if isinstance(w, str) else w), windows.units) for w in windows.each]
+            raise SettingError(f"windows need the uint16 planes of window={units!r}, not uint8.")
+        ramps = [_ramp(*(CT_WINDOWS[w] if isinstance(w, str) else w), units) for w in windows]
     return [(*ramps[c % len(ramps)], 1 / std[c], -mean[c] / std[c]) for c in range(len(mean))]
 
 
 @lru_cache(maxsize=64)
 def _tone_table(
-    mean: Numbers, std: Numbers, windows: Windows | None, itemsize: int, channels_each: int
+    mean: Numbers, std: Numbers, windows: Windows, units: str, itemsize: int, channels_each: int
 ) -> NDArray[np.float32]:
     """The channels' tones as a plan holds them. The array is shared: don't change it."""
-    return np.array(channel_tones(mean, std, windows, itemsize), np.float32).reshape(-1, channels_each, 4)
+    return np.array(channel_tones(mean, std, windows, units, itemsize), np.float32).reshape(-1, channels_each, 4)
 
 
-def _jitter(tones: list[Numbers], warp: Warp, windows: Windows | None) -> NDArray[np.float64]:
+def _jitter(tones: list[Numbers], warp: Warp, windows: Windows, units: str) -> NDArray[np.float64]:
     """The tones of each sample of a warp, as (B, channels, 4)."""
     table = np.tile(tones, (len(warp), 1, 1))
     gain = table[..., 0]
     offset = table[..., 1]
     if windows and warp.windows is not None:
-        width = 1 / (SCALES[windows.units].steps * gain)
+        width = 1 / (SCALES[units].steps * gain)
         new_width = np.maximum(width + warp.windows[:, 1:], width / 4)
         offset[...] = ((offset - 0.5) * width - warp.windows[:, :1]) / new_width + 0.5
         gain *= width / new_width

@@ -15,8 +15,7 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.resampling import Volume, covering_grid
 from dicomprep.cache.stacks import Stack
 from dicomprep.disk import PathLike
-from dicomprep.engine.devices import check_room
-from dicomprep.engine.transfer import CPU
+from dicomprep.engine.devices import CPU, check_room
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels import volumes
 from dicomprep.space import stacks

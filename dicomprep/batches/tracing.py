@@ -45,7 +45,7 @@ def traced(maker: BatchMaker, batch: Tensor) -> Tensor:
         x = _resize(x, maker.size[1]).transpose(2, 3)
     elif maker.size:
         x = F.interpolate(x, maker.size, mode="bilinear", antialias=True)
-    tones = channel_tones(maker.mean, maker.std, maker.windows, 1 if batch.dtype == torch.uint8 else 2)
+    tones = channel_tones(maker.mean, maker.std, maker.windows, maker.units, 1 if batch.dtype == torch.uint8 else 2)
     gain, offset, scale, shift = (
         torch.tensor(column, dtype=torch.float32, device=x.device)[:, None, None] for column in zip(*tones, strict=True)
     )

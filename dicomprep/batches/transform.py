@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,11 @@ from torch import Tensor
 
 from dicomprep.batches import tracing
 from dicomprep.batches.augment import Augment
-from dicomprep.batches.maker import BatchMaker, Windows
+from dicomprep.batches.maker import SETTINGS, BatchMaker
 from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD, Statistic, find_statistics, parse_statistics
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.engine import backends
+from dicomprep.engine import backends, devices
 from dicomprep.engine.recycling import Recycler
 from dicomprep.engine.renderer import Output, Renderer
 from dicomprep.engine.sources import ArraySource, PlaneSource, as_integers, in_order
@@ -25,6 +27,9 @@ from dicomprep.space.views import VolumeView, as_poses
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in (torch.float32, torch.float16, torch.bfloat16, torch.float64)}
 _PICTURE_SIDE = 16  # (H, W, 3) with both sides at least this is a colour picture, and not H planes of width 3
+#: The methods that make a batch. Nothing but a direct call would run a subclass's own.
+_FIXED_METHODS = ("__call__", "forward", "gather", "render", "draw")
+_read_state = attrgetter(*SETTINGS, "training", "channels_last", "backend")
 
 Size = int | tuple[int, int]
 
@@ -58,6 +63,7 @@ class BatchTransform(torch.nn.Module):
     """
 
     _anchor: Tensor
+    _last_maker: tuple[object, BatchMaker | None] = None, None  # with the state that it was made for
 
     def __init__(
         self,
@@ -121,6 +127,7 @@ class BatchTransform(torch.nn.Module):
         """A transform pickles as its settings, so that saved agents name no other class of this package."""
         state = super().__getstate__()
         del state["_renderer"]
+        state.pop("_last_maker", None)
         return state | {"augment": self.augment and dataclasses.asdict(self.augment)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -169,26 +176,42 @@ class BatchTransform(torch.nn.Module):
         return self._anchor.dtype
 
     def maker(self, training: bool | None = None) -> BatchMaker:
-        """The present settings, frozen, as they make a batch.
+        """The present settings, frozen, as they make a batch. Loaders, buffers and models go by these alone.
 
         Args:
             training: Whether to augment; by default the transform's own mode decides.
         """
-        anchor = self._buffers["_anchor"]  # as an attribute, torch takes ten times as long to find it
-        assert anchor is not None
-        output = Output(anchor.device, anchor.dtype, self.channels_last, self.backend)
-        augment = self.augment if (self.training if training is None else training) else None
-        windows = None if self.windows is None else Windows(self.windows, self.units)
-        settings = self.mean, self.std, windows, self.slices, self.size, self.crop, augment, self.zscore
+        kind: type = type(self)
+        if self._forward_hooks or self._forward_pre_hooks or "forward" in self.__dict__ or _is_overridden(kind):
+            raise SettingError(
+                f"This {kind.__name__} has a hook, or a method of its own in place of one of "
+                f"{', '.join(_FIXED_METHODS)}. Batches are made from a transform's settings alone, so it would be "
+                "skipped. Apply your step to the batches that come out, or make it the network's first layer, as in "
+                "torch.nn.Sequential(step, network)."
+            )
+        return self._present_maker() if training is None else self._new_maker(training)
+
+    def _present_maker(self) -> BatchMaker:
+        """The maker of the present mode. It is made again only when something has changed."""
+        anchor: Any = self._buffers["_anchor"]  # as an attribute, torch takes ten times as long to find it
+        state = anchor.device, anchor.dtype, _read_state(self)
+        made_for, maker = self._last_maker
+        if state != made_for or maker is None:
+            maker = self._new_maker(self.training)
+            self._last_maker = state, maker
+        return maker
+
+    def _new_maker(self, training: bool) -> BatchMaker:
+        settings: list[Any] = [getattr(self, name) if training or name != "augment" else None for name in SETTINGS]
+        output = Output(self.device, self.dtype, self.channels_last, self.backend)
         return BatchMaker(self._renderer, output, False, *settings)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings, as JSON can hold them."""
-        names = ("mean", "std", "size", "crop", "windows", "units", "slices", "seed", "channels_last")
-        settings = {name: getattr(self, name) for name in names}
+        settings = {name: getattr(self, name) for name in (*SETTINGS, "seed", "seeded", "channels_last")}
         settings["augment"] = self.augment and dataclasses.asdict(self.augment)
         settings["dtype"] = str(self.dtype).removeprefix("torch.")
-        return settings | {name: True for name in ("seeded", "zscore") if getattr(self, name)}
+        return settings
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "BatchTransform":
@@ -230,7 +253,7 @@ class BatchTransform(torch.nn.Module):
         """
         if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
             return self._forward(batch, boxes, warp, out)
-        maker = self.maker()
+        maker = self._new_maker(self.training)
         plain = boxes is None and warp is None and out is None
         obstacle = tracing.obstacle(maker, batch) if plain else "boxes, warp and out can't be recorded"
         if obstacle is None:
@@ -249,14 +272,10 @@ class BatchTransform(torch.nn.Module):
             raise SettingError(
                 f"The batch must have shape (B, H, W) or (B, C, H, W), not {shape}. For one plane, pass plane[None]."
             )
-        if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) >= _PICTURE_SIDE:
-            raise SettingError(
-                f"An array of shape {shape} is a colour picture, and not a batch of planes (B, H, W). "
-                "Move its channels first and add a batch axis, as in picture.transpose(2, 0, 1)[None]."
-            )
+        refuse_colour_picture(shape, "a batch of planes (B, H, W)", "picture.transpose(2, 0, 1)[None]")
         numbers = in_order(shape[0], 1 if len(shape) == 3 else shape[1])
         form = (shape[-2], shape[-1]), planes.itemsize
-        return self._render(self.maker(), ArraySource(planes), numbers, form, boxes, warp, out)
+        return self._render(self._present_maker(), ArraySource(planes), numbers, form, boxes, warp, out)
 
     def gather(
         self,
@@ -366,7 +385,13 @@ class BatchTransform(torch.nn.Module):
             boxes: (count, 4), in place of the centre crop.
             rng: A generator to use instead of the transform's own.
         """
-        return self.maker().draw(count, shape, boxes, rng or self._rng())
+        maker = self._present_maker()
+        if maker.augment:
+            devices.refuse_capture(
+                "A transform that augments",
+                "Call it outside the graph as transform(planes, out=images), and let the graph read images.",
+            )
+        return maker.draw(count, shape, boxes, rng or self._rng())
 
     def _rng(self) -> np.random.Generator:
         """Copies in DataLoader workers must not all draw alike, nor the same in every epoch."""
@@ -376,13 +401,29 @@ class BatchTransform(torch.nn.Module):
         return self._stream[1]
 
 
+def refuse_colour_picture(shape: tuple[int, ...], wanted: str, mended: str) -> None:
+    """Raise for an array of shape (H, W, 3) or (H, W, 4). `mended` is the code that makes the `wanted` of a picture."""
+    if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) >= _PICTURE_SIDE:
+        raise SettingError(
+            f"An array of shape {shape} is a colour picture, and not {wanted}. Move its channels first, as in {mended}."
+        )
+
+
+@lru_cache
+def _is_overridden(kind: type) -> bool:
+    return any(getattr(kind, name) is not getattr(BatchTransform, name) for name in _FIXED_METHODS)
+
+
 def check_transform(transform: object) -> BatchTransform | None:
-    """Raise unless `transform` is a `BatchTransform` or None."""
-    if transform is not None and not isinstance(transform, BatchTransform):
+    """Raise unless `transform` is None, or a `BatchTransform` whose settings say all that it does."""
+    if transform is None:
+        return None
+    if not isinstance(transform, BatchTransform):
         raise SettingError(
             f"transform must be a dp.BatchTransform or None, not {type(transform).__name__}. "
             "Apply anything else to the batches that come out."
         )
+    transform.maker()
     return transform
 
 

@@ -32,12 +32,12 @@ class Crops(NamedTuple):
     """The geometry of images that each come from one plane. `space/warps.py` explains both tables."""
 
     places: NDArray[np.float64]  #: (images, PLACE)
-    bends: NDArray[np.float32] | None = None  #: (images, 2, MODES, MODES)
+    bends: NDArray[np.float32] | None  #: (images, 2, MODES, MODES)
+    turns: bool  #: whether any image is sampled a second time, to rotate, shear or bend it
 
-    @property
-    def turns(self) -> bool:
-        """Whether any image is sampled a second time, to rotate, shear or bend it."""
-        return self.bends is not None or bool((self.places[:, TURN] != UNTURNED).any())
+    @classmethod
+    def of(cls, places: NDArray[np.float64], bends: NDArray[np.float32] | None = None) -> "Crops":
+        return cls(places, bends, bends is not None or bool((places[:, TURN] != UNTURNED).any()))
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -45,7 +45,7 @@ class Crops(NamedTuple):
         return "crops", self.turns, self.bends is not None
 
     def take(self, images: NDArray[np.int64]) -> "Crops":
-        return Crops(self.places[images], None if self.bends is None else self.bends[images])
+        return Crops.of(self.places[images], None if self.bends is None else self.bends[images])
 
 
 class Grids(NamedTuple):
@@ -72,7 +72,8 @@ class Plan(NamedTuple):
     @property
     def counts(self) -> tuple[int, ...]:
         """B and S."""
-        return self.geometry.grids.shape[:2] if isinstance(self.geometry, Grids) else self.planes.shape
+        samples, channels, *_ = self.shape
+        return samples, channels // self.channels_each
 
     @property
     def channels_each(self) -> int:
@@ -82,8 +83,8 @@ class Plan(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the batch."""
-        samples, each = self.counts
-        return samples, each * self.channels_each, *self.size
+        samples, each = self.geometry.grids.shape[:2] if type(self.geometry) is Grids else self.planes.shape
+        return samples, each * self.tones.shape[1], *self.size
 
     def take(self, samples: list[int]) -> "Plan":
         """The plan of some of the samples."""

@@ -34,6 +34,9 @@ def prefetched(
     pending = deque[Future]()
     try:
         for number in numbers:
+            devices.refuse_capture(
+                "A loader's batch", "Fetch it outside the graph, and copy it into the graph's input."
+            )
             with suppress(RuntimeError):  # no thread takes work once the main one has ended
                 while ahead and len(pending) <= ahead and number + len(pending) in numbers:
                     pending.append(threads.submit(make_on_stream, number + len(pending)))
@@ -91,4 +94,4 @@ class RowPrefetcher:
         if not blocks or not addresses.all():
             missing = np.unique(numbers[addresses == 0])
             serve(missing, self._copy(missing))
-        return Planes(addresses, recipe.shape, recipe.itemsize, blocks, self._device.type == "cpu")
+        return Planes(addresses, recipe.shape, recipe.itemsize, blocks, self._device == devices.CPU)

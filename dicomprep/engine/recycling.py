@@ -11,8 +11,7 @@ from collections import deque
 import numpy as np
 import torch
 
-from dicomprep.engine.devices import check_room
-from dicomprep.engine.transfer import CPU
+from dicomprep.engine.devices import CPU, check_room
 
 _ALIGNMENT = 64
 _WORTH_KEEPING = 1 << 20  # bytes

@@ -7,17 +7,20 @@ trusted, or given up, by itself.
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from dicomprep.engine import backends
+from dicomprep.engine import backends, devices
+from dicomprep.engine.devices import CPU
+from dicomprep.engine.integers import as_int16
 from dicomprep.engine.plan import Plan
 from dicomprep.engine.recycling import Recycler
 from dicomprep.engine.sources import PlaneSource
-from dicomprep.engine.transfer import CPU, Upload
+from dicomprep.engine.transfer import Upload
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.pixels.planes import Planes
 
@@ -61,20 +64,24 @@ class Renderer:
             out: A tensor to fill instead of a new one.
             along: Arrays to take along to the device.
         """
+        shape = plan.shape
         if out is None:
-            out = self._allocate(plan.shape, output)
+            out = self._allocate(shape, output)
         else:
-            _check_out(out, plan.shape, output)
-            torch.autograd.graph.increment_version(out)  # the kernels write behind autograd's back
-        if not out.numel():
+            check_out(out, shape, output.dtype, output.device)
+            increment_version(out)  # the kernels write behind autograd's back
+        if 0 in shape:
             return out
         name = backends.choose(output.backend, output.device)
         if name == "cpu" and output.dtype != torch.float32:  # numba has no half floats
-            return out.copy_(self.render(source, plan, output._replace(dtype=torch.float32)))
+            return fill(out, self.render(source, plan, output._replace(dtype=torch.float32)))
+        planes = source.locate(plan.planes)
+        if planes.in_ram and output.device != CPU:
+            devices.refuse_capture("A batch of planes that lie in RAM", "Keep them on the GPU, as dp.Resident does.")
         if name in backends.CHECKED:
-            run_checked(name, source, plan, out, along, required=output.backend != "auto")
+            run_checked(name, source, planes, plan, out, along, required=output.backend != "auto")
         else:
-            backends.load(name).run(source.locate(plan.planes), plan, out, along)
+            backends.load(name).run(planes, plan, out, along)
         return out
 
     def _allocate(self, shape: tuple[int, ...], output: Output) -> Tensor:
@@ -86,28 +93,69 @@ class Renderer:
         return out.movedim(-1, 1).detach() if output.channels_last else out
 
 
-def _check_out(out: object, shape: tuple[int, ...], output: Output) -> None:
+class OutError(SettingError):
+    """What was given as `out` can't hold the result."""
+
+
+def check_out(
+    out: object,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    name: str = "out",
+    channels_last: bool = True,
+) -> None:
+    """Raise unless `out` can be filled with a result of this form. It must be contiguous, or else `channels_last`."""
     fits = (
         isinstance(out, Tensor)
-        and (out.shape, out.dtype, out.device) == (shape, output.dtype, output.device)
+        and (out.shape, out.dtype, out.device) == (shape, dtype, device)
         and not out.requires_grad
-        and (out.is_contiguous() or out.movedim(1, -1).is_contiguous())
+        and (out.is_contiguous() or (channels_last and out.ndim > 3 and out.movedim(1, -1).is_contiguous()))
     )
     if not fits:
-        raise SettingError(f"out must be a contiguous {output.dtype} tensor of shape {shape} on {output.device}.")
+        raise OutError(
+            f"{name} must be a contiguous {dtype} tensor of shape {tuple(shape)} on {device} that needs no gradient, "
+            f"not {describe(out)}."
+        )
 
 
-def run_checked(name: str, source: PlaneSource, plan: Plan, out: Tensor, along: Upload | None, required: bool) -> None:
+def describe(out: object) -> str:
+    """What was given as `out`, for an error."""
+    if not isinstance(out, Tensor):
+        return f"a {type(out).__name__}"
+    return f"a {out.dtype} tensor of shape {tuple(out.shape)} on {out.device}"
+
+
+def fill(out: Tensor, result: Tensor) -> Tensor:
+    """Copy a result into a tensor that fits it."""
+    with torch.inference_mode():  # the only mode in which tensors of either mode may be written
+        as_int16(out).copy_(as_int16(result))
+    return out
+
+
+def run_checked(
+    name: str, source: PlaneSource, planes: Planes, plan: Plan, out: Tensor, along: Upload | None, required: bool
+) -> None:
     """Fill `out` with the back end `name`. If that fails, raise if it is `required`, or else warn and use torch."""
-    planes = source.locate(plan.planes)
-    kind = (name, *_kind_of(planes, plan, out))
-    if required or _failures[kind] < _TRIES:
+    # All that can make a back end compile another kernel:
+    kind = (
+        name,
+        (planes.shape, planes.itemsize, planes.packed, planes.in_ram),
+        (plan.tones.shape[1], plan.effects is None, plan.geometry and plan.geometry.kind),
+        (out.device, out.dtype, out.shape[1:], out.is_contiguous()),
+    )
+    failures = _failures[kind] if _failures else 0
+    if required or failures < _TRIES:
+        is_new = kind not in _trusted
+        if is_new:
+            devices.refuse_capture("The first batch of a kind", "Make the same call once before you capture it.")
         try:
             backends.load(name).run(planes, plan, out, along)
-            if kind not in _trusted:
+            if is_new:
                 _compare(name, source, plan, out)
                 _trusted.add(kind)
-            _failures.pop(kind, None)
+            if failures:
+                _failures.pop(kind, None)
             return
         except Exception as error:  # the import, the compilers and the driver each have their own
             if required or isinstance(error, torch.OutOfMemoryError):
@@ -120,22 +168,6 @@ def run_checked(name: str, source: PlaneSource, plan: Plan, out: Tensor, along: 
                     stacklevel=2,
                 )
     backends.load("torch").run(planes, plan, out, along)
-
-
-def _kind_of(planes: Planes, plan: Plan, out: Tensor) -> tuple[Hashable, ...]:
-    """All that can make a back end compile another kernel."""
-    geometry = plan.geometry and plan.geometry.kind
-    source = planes.shape, planes.itemsize, planes.packed, planes.in_ram
-    return (
-        out.device,
-        out.dtype,
-        out.shape[1:],
-        out.is_contiguous(),
-        plan.channels_each,
-        plan.effects is None,
-        geometry,
-        source,
-    )
 
 
 def _compare(name: str, source: PlaneSource, plan: Plan, out: Tensor) -> None:

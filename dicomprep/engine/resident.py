@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.disk import PathLike
-from dicomprep.engine.devices import as_device, check_room
+from dicomprep.engine.devices import CPU, as_device, check_room
 from dicomprep.engine.integers import storage_dtype
-from dicomprep.engine.transfer import CPU, gather
+from dicomprep.engine.transfer import gather
 from dicomprep.errors import RowError
 from dicomprep.pixels.planes import Planes
 from dicomprep.text import count
@@ -94,4 +94,4 @@ class Resident(Cache):
                 f"Row {numbers[addresses == 0][0]} is not among the rows that are kept on {self.device}. "
                 "Add it to rows=; `slices` and volumes need a row's neighbours too."
             )
-        return Planes(addresses, self.recipe.shape, self.recipe.itemsize, (self._planes,), self._planes.is_cpu)
+        return Planes(addresses, self.recipe.shape, self.recipe.itemsize, (self._planes,), self.device == CPU)

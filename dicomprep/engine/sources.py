@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from dicomprep.engine.devices import CPU
 from dicomprep.engine.integers import as_int16
 from dicomprep.errors import SettingError
 from dicomprep.pixels.planes import Planes
@@ -36,7 +37,7 @@ class ArraySource:
         if isinstance(planes, np.ndarray):
             return Planes(offsets + planes.ctypes.data, (height, width), itemsize, (planes,))
         packed = numbers.size * height * width == planes.numel() and numbers is in_order(*numbers.shape)
-        return Planes(offsets + planes.data_ptr(), (height, width), itemsize, (planes,), planes.is_cpu, packed)
+        return Planes(offsets + planes.data_ptr(), (height, width), itemsize, (planes,), planes.device == CPU, packed)
 
 
 @lru_cache(maxsize=64)

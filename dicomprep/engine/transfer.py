@@ -1,8 +1,7 @@
 """Moving planes and small arrays between the host and a device, without waiting for the device."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import cast
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -11,95 +10,104 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.engine import devices
+from dicomprep.engine.devices import CPU
 from dicomprep.engine.integers import as_int16
+from dicomprep.engine.pinned import Layout, layout_of
 from dicomprep.engine.sources import ArraySource, in_order
 from dicomprep.engine.threads import in_parallel
 from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import pointer
 from dicomprep.pixels.planes import Planes
 
-CPU = torch.device("cpu")
 _PIXEL_TYPES: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.int16)}
 
 
-def host_buffer(shape: int | tuple[int, ...], dtype: np.dtype, device: torch.device) -> tuple[Tensor, NDArray]:
-    """Empty RAM for values on their way to or from `device`, as a tensor and as an array. For CUDA it is pinned.
+def upload(arrays: Sequence[NDArray], device: torch.device, into: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Copy arrays to a device: to a GPU in one transfer. On the CPU, the tensors share the arrays' memory.
 
-    torch hands pinned memory out again only once the copy that uses it has finished.
+    Args:
+        arrays: Of any shapes and dtypes.
+        device: Where they go.
+        into: Contiguous tensors that the last arrays fill, in place of new ones. Their shapes and dtypes must fit.
     """
-    if device.type != "cuda":
-        array = np.empty(shape, dtype)  # NumPy asks for huge pages, which torch doesn't
-        return torch.from_numpy(array), array
-    with devices.using(device):
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=CPU, pin_memory=True)
-    return tensor, tensor.numpy()
-
-
-def send(buffer: Tensor, device: torch.device) -> Tensor:
-    """Start copying a `host_buffer` to the device. Every upload goes through here."""
-    return buffer if device == CPU else buffer.to(device, non_blocking=device.type == "cuda")
-
-
-def upload(arrays: Sequence[NDArray], device: torch.device) -> list[Tensor]:
-    """Copy arrays to a device, in one transfer for each dtype. `torch.save` refuses one memory under several."""
-    places_by_dtype: dict[np.dtype, list[int]] = {}
-    for place, array in enumerate(arrays):
-        places_by_dtype.setdefault(array.dtype, []).append(place)
-    tensors = {}
-    for dtype, places in places_by_dtype.items():
-        alike = [arrays[place] for place in places]
-        sizes = [array.size for array in alike]
-        buffer, room = host_buffer(sum(sizes), dtype, device)
-        np.concatenate(alike, axis=None, out=room)
-        sent = send(buffer, device)
-        # "Unsafe" parts don't share a version counter, so changing one in place doesn't upset autograd about another.
-        parts = sent.unsafe_split_with_sizes(sizes) if len(sizes) > 1 else [sent]
-        for place, array, part in zip(places, alike, parts, strict=True):
-            tensors[place] = part if array.ndim == 1 else part.view(array.shape)
-    return [tensors[place] for place in range(len(arrays))]
+    if arrays and devices.is_cuda(device):
+        layout = layout_of(device, tuple([(array.shape, array.dtype) for array in arrays]))
+        buffer = layout.take()
+        for room, array in zip(buffer.arrays, arrays, strict=True):
+            room[...] = array
+        if into and (block := layout.block_of(into)) is not None:
+            return [*layout.first_arrays(layout.send(buffer, block), len(arrays) - len(into)), *into]
+        tensors = layout.split(layout.send(buffer))
+    elif device == CPU:
+        tensors = [*map(torch.from_numpy, arrays)]
+    else:
+        tensors = [torch.from_numpy(array).to(device) for array in arrays]
+    if into:
+        with torch.inference_mode():  # the only mode in which tensors of either mode may be written
+            for place, tensor in enumerate(into, len(arrays) - len(into)):
+                tensors[place] = tensor.copy_(tensors[place])
+    return tensors
 
 
 class Upload:
     """Arrays, such as rewards, that travel to the device along with the renderer's own table.
 
-    They must be nobody else's, since on the CPU the tensors share their memory.
+    Args:
+        arrays: They must be nobody else's, since on the CPU the tensors share their memory.
+        into: A tensor for each array to fill, as for `upload`.
     """
 
-    def __init__(self, arrays: Sequence[NDArray] = ()) -> None:
+    def __init__(self, arrays: Sequence[NDArray], into: Sequence[Tensor] = ()) -> None:
         self._arrays = arrays
-        self._tensors: list[Tensor] | None = None
+        self._into = into
+        self.tensors: list[Tensor] | None = None  #: the arrays on the device, once they are sent
 
     def send_with(self, table: NDArray, device: torch.device) -> Tensor:
         """Upload the arrays together with a back end's table, and return that table."""
-        sent, *self._tensors = upload([table, *self._arrays], device)
+        sent, *self.tensors = upload([table, *self._arrays], device, self._into)
         return sent
 
-    def receive(self, device: torch.device) -> list[Tensor]:
-        """The arrays as tensors on the device. They are uploaded now if no back end has taken them along."""
-        if self._tensors is not None:
-            return self._tensors
-        return list(map(torch.from_numpy, self._arrays)) if device == CPU else upload(self._arrays, device)
+    def send(self, device: torch.device) -> list[Tensor]:
+        """Upload the arrays by themselves, since no back end has taken them along."""
+        return upload(self._arrays, device, self._into)
 
 
 class Download:
-    """A tensor on its way to the host."""
+    """A tensor on its way to the host, with the values that it has at this point of its stream."""
 
     def __init__(self, tensor: Tensor) -> None:
-        dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy has no bfloat16
-        in_numpy = torch.empty(0, dtype=dtype, device=CPU).numpy().dtype
-        buffer, self._values = host_buffer(tuple(tensor.shape), in_numpy, tensor.device)
-        as_int16(buffer).copy_(as_int16(tensor.detach().to(dtype)), non_blocking=tensor.is_cuda)
-        self._arrived = devices.current_stream(tensor.device).record_event()
+        tensor = tensor.detach()
+        if tensor.dtype == torch.bfloat16:  # which NumPy lacks
+            tensor = tensor.float()
+        self._layout: Layout | None = None
+        if not devices.is_cuda(tensor.device):
+            self._values = as_int16(tensor).cpu().view(tensor.dtype).numpy().copy()
+            return
+        self._layout = layout = layout_of(tensor.device, ((tuple(tensor.shape), _in_numpy(tensor.dtype)),))
+        self._buffer = buffer = layout.take()
+        if buffer.target is None:
+            with torch.inference_mode(False):
+                buffer.target = as_int16(layout.split(buffer.bytes)[0])
+        buffer.target.copy_(as_int16(tensor), non_blocking=True)
+        buffer.copied.record(devices.current_stream(tensor.device))
 
     def wait(self) -> NDArray:
         """The values. This waits only for the work that was queued before the download began."""
-        if self._arrived:
-            self._arrived.synchronize()
+        if self._layout:
+            self._buffer.copied.synchronize()
+            self._values = self._buffer.arrays[0].copy()
+            self._layout.give_back(self._buffer)
+            self._layout = None
         return self._values
 
 
+@cache
+def _in_numpy(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype, device=CPU).numpy().dtype
+
+
 def device_of(planes: Planes) -> torch.device:
-    return CPU if planes.in_ram else cast(Tensor, planes.memory[0]).device
+    return CPU if planes.in_ram else planes.memory[0].device
 
 
 def move(planes: Planes, device: torch.device) -> Planes:
@@ -120,15 +128,26 @@ def gather(planes: Planes, device: torch.device) -> Tensor:
     shape = (*planes.addresses.shape, *planes.shape)
     if not planes.in_ram:
         return _gather_on_device(planes).view(shape).to(device)
-    buffer, pixels = host_buffer(shape, _PIXEL_TYPES[planes.itemsize], device)
+    dtype = _PIXEL_TYPES[planes.itemsize]
+    if not devices.is_cuda(device):
+        pixels = np.empty(shape, dtype)  # NumPy asks for huge pages, which torch doesn't
+        _collect(planes, pixels)
+        return torch.from_numpy(pixels) if device == CPU else torch.from_numpy(pixels).to(device)
+    layout = layout_of(device, ((shape, dtype),))
+    buffer = layout.take()
+    _collect(planes, buffer.arrays[0])
+    return layout.split(layout.send(buffer))[0]
+
+
+def _collect(planes: Planes, pixels: NDArray) -> None:
+    """Copy planes that lie in RAM into one array."""
     addresses = planes.addresses.ravel()
-    in_parallel(partial(_copy, addresses, pixels), len(addresses), pixels.nbytes // 4)
-    return send(buffer, device)
+    in_parallel(partial(_copy, addresses, pixels), addresses.size, pixels.nbytes // 4)
 
 
 def _gather_on_device(planes: Planes) -> Tensor:
-    devices.keep_for_current(planes.memory)
-    blocks = [as_int16(block).view(-1, *planes.shape) for block in cast(Sequence[Tensor], planes.memory)]
+    devices.keep_for(devices.current_stream(device_of(planes)), planes.memory)
+    blocks = [as_int16(block).view(-1, *planes.shape) for block in planes.memory]
     if planes.packed:
         return blocks[0]
     addresses = planes.addresses.ravel()

@@ -1,23 +1,33 @@
-"""A batch of transitions, and putting it together from the parts that a buffer has copied."""
+"""A batch of transitions, and putting it together in new tensors or in those of an earlier batch."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.engine.integers import as_int16
-from dicomprep.engine.transfer import Upload
+from dicomprep.engine.renderer import OutError, check_out, fill
+from dicomprep.engine.transfer import Upload, upload
+from dicomprep.errors import SettingError
 from dicomprep.replay.stores import Store
+from dicomprep.replay.transitions import Drawn
+
+_SMALL_FIELDS = ("action", "reward", "discount", "terminated", "weight", "mask")
+_ONE_TRUE = np.ones(1, bool)  # repeating these takes a third of the time of `np.ones`
+_ONE_WEIGHT = np.ones(1, np.float32)
 
 
 class ReplayBatch(NamedTuple):
     """A batch of transitions from a `ReplayBuffer`.
 
-    Its tensors begin with (B,), or with (B, length) for sequences. All are the caller's own.
+    Its tensors begin with (B,), or with (B, length) for sequences. All are the caller's own: no later call changes
+    them, unless it is given the batch as `out`.
 
     Examples:
         >>> buffer = dp.ReplayBuffer(1000, dp.BatchTransform(), cache=cache, size=64, gamma=0.5)
@@ -43,52 +53,121 @@ class ReplayBatch(NamedTuple):
     last_extras: dict[str, Tensor]  #: as added with the last of the k steps, which led to `next_obs`
 
 
-class BatchParts(NamedTuple):
-    """A copy of all that makes a batch but for its pixels. It needs no lock, so long as the ring holds its frames."""
+class Runs(NamedTuple):
+    """How the steps of a batch make up sequences."""
 
-    frames: NDArray[np.int64]  #: those of each `obs`, and then those of each `next_obs`
-    warp: Warp | None
-    index: NDArray[np.int64]  # type: ignore[assignment]
-    steps: list[NDArray]  #: action, reward, discount and terminated
-    weight: NDArray[np.float32]
-    mask: NDArray[np.bool_]
-    extras: dict[str, NDArray]
-    last_extras: dict[str, NDArray]
+    mask: NDArray[np.bool_]  #: (B, steps): False where a sequence has no step
+    burn_in: int
 
-    def as_sequences(self, burn_in: int, details: bool) -> "BatchParts":
-        """Shape the values of single steps like `mask`, with zeros where there is no step."""
-        mask = self.mask
 
-        def fold(values: NDArray) -> NDArray:
-            folded = values.reshape(*mask.shape, *values.shape[1:]).copy()
-            folded[~mask] = 0
-            return folded
+def add_details(drawn: Drawn, store: Store, warp: Warp | None) -> None:
+    """Add the extras of `details=True`."""
+    flips = warp.flips if warp else np.zeros((len(drawn.serials), 2), bool)
+    details = {"index": drawn.serials.copy(), "flips": flips} | store.details(drawn.frames)
+    if taken := details.keys() & drawn.extras.keys():
+        raise SettingError(f"details=True adds the extra {taken.pop()!r}, but the buffer has one of that name.")
+    drawn.extras.update(details)
 
-        extras = {name: fold(values) for name, values in self.extras.items()}
-        if details:
-            extras["index"][~mask] = -1
-        return self._replace(
-            index=self.index.reshape(mask.shape)[:, burn_in].copy(),
-            steps=[fold(values) for values in self.steps],
-            extras=extras,
-            last_extras={name: fold(values) for name, values in self.last_extras.items()},
-        )
 
-    def render(self, store: Store, maker: BatchMaker) -> ReplayBatch:
-        """Render `obs` and `next_obs` together. All else travels to the device with the renderer's table."""
-        frames, warp, index, steps, weights, present, extras, last_extras = self
-        arrays = [*steps, weights, present, *extras.values(), *last_extras.values()]
-        if present.ndim == 2:
-            arrays.append(np.flatnonzero(np.tile(~present.ravel(), 2)))
+def as_sequences(drawn: Drawn, runs: Runs, details: bool) -> Drawn:
+    """Shape the values of single steps like the mask, with zeros where there is no step."""
+    mask = runs.mask
+
+    def fold(values: NDArray) -> NDArray:
+        folded = values.reshape(*mask.shape, *values.shape[1:]).copy()
+        folded[~mask] = 0
+        return folded
+
+    extras = {name: fold(values) for name, values in drawn.extras.items()}
+    if details:
+        extras["index"][~mask] = -1
+    serials = drawn.serials.reshape(mask.shape)[:, runs.burn_in].copy()
+    last_extras = {name: fold(values) for name, values in drawn.last_extras.items()}
+    return Drawn(drawn.frames, serials, [fold(values) for values in drawn.steps], extras, last_extras)
+
+
+def make_batch(
+    store: Store,
+    maker: BatchMaker,
+    drawn: Drawn,
+    weights: NDArray[np.float32] | None,
+    warp: Warp | None,
+    runs: Runs | None,
+    out: ReplayBatch | None,
+) -> ReplayBatch:
+    """Render `obs` and `next_obs` together. All else travels to the device with the renderer's table."""
+    frames, serials, steps, extras, last_extras = drawn
+    count = serials.size
+    present = runs.mask if runs else _ONE_TRUE.repeat(count)
+    arrays = [*steps, _ONE_WEIGHT.repeat(count) if weights is None else weights, present]
+    if extras:
+        arrays += [*extras.values(), *last_extras.values()]
+    index = torch.from_numpy(serials)
+    device = maker.output.device
+    if out is None:
         along = Upload(arrays)
-        images = store.render(maker, frames, warp and warp.take(np.tile(np.arange(len(warp)), 2)), along)
-        action, reward, discount, terminated, weight, mask, *rest = along.receive(images.device)
-        if present.ndim == 2:
-            as_int16(images).index_fill_(0, rest.pop(), 0)
-            images = images.unflatten(0, (-1, present.shape[1]))
-        obs, next_obs = images.unsafe_split_with_sizes([len(index)] * 2)  # these don't share a version counter
-        first = dict(zip(extras, rest, strict=False)) if rest else {}
-        last = dict(zip(last_extras, rest[len(first) :], strict=True)) if rest else {}
-        return ReplayBatch(
-            obs, action, reward, next_obs, discount, terminated, weight, torch.from_numpy(index), mask, first, last
-        )
+        both = None
+    else:
+        along = Upload(arrays, _small_tensors(out, drawn, arrays, index, device))
+        both = _both_observations(out, store, present.shape)
+    if warp is not None:
+        warp = warp.take(np.tile(np.arange(len(warp)), 2))
+    images = store.render(maker, frames, warp, along, both)
+    action, reward, discount, terminated, weight, mask, *rest = along.tensors or along.send(device)
+    if store.agents:
+        images = store.by_agent(images)
+    if runs:
+        (absent,) = upload([np.flatnonzero(np.tile(~present.ravel(), 2))], device)
+        with torch.inference_mode():  # the only mode in which tensors of either mode may be written
+            as_int16(images).index_fill_(0, absent, 0)
+        images = images.unflatten(0, (-1, present.shape[1]))
+    if out is not None:
+        fill(out.index, index)
+        increment_version([out.obs, out.next_obs, action, reward, discount, terminated, weight, mask, *rest])
+        return out
+    obs, next_obs = images.unsafe_split_with_sizes([count, count])  # these don't share a version counter
+    first = dict(zip(extras, rest, strict=False)) if rest else {}
+    last = dict(zip(last_extras, rest[len(first) :], strict=True)) if rest else {}
+    return ReplayBatch(obs, action, reward, next_obs, discount, terminated, weight, index, mask, first, last)
+
+
+def _small_tensors(
+    out: ReplayBatch, drawn: Drawn, arrays: list[NDArray], index: Tensor, device: torch.device
+) -> list[Tensor]:
+    """The tensors of an earlier batch that are to take `arrays`. Raises unless each fits."""
+    if not isinstance(out, ReplayBatch):
+        raise OutError(f"It is a {type(out).__name__}.")
+    if (out.extras.keys(), out.last_extras.keys()) != (drawn.extras.keys(), drawn.last_extras.keys()):
+        raise OutError(f"Its extras are {sorted(out.extras)}, and this batch's are {sorted(drawn.extras)}.")
+    tensors = [out.action, out.reward, out.discount, out.terminated, out.weight, out.mask]
+    tensors += [*map(out.extras.get, drawn.extras), *map(out.last_extras.get, drawn.last_extras)]  # type: ignore[list-item]
+    names = [*_SMALL_FIELDS, *drawn.extras, *drawn.last_extras]
+    for name, tensor, array in zip(names, tensors, arrays, strict=True):
+        check_out(tensor, array.shape, _in_torch(array.dtype), device, f"Its {name}", channels_last=False)
+    check_out(out.index, index.shape, index.dtype, index.device, "Its index")
+    filled = [tensor.data_ptr() for tensor, array in zip(tensors, arrays, strict=True) if array.size]
+    if len({*filled, out.index.data_ptr()}) <= len(filled):
+        raise OutError("Two of its fields are one tensor.")
+    return tensors
+
+
+@cache
+def _in_torch(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def _both_observations(out: ReplayBatch, store: Store, axes: tuple[int, ...]) -> Tensor:
+    """An earlier batch's `obs` and `next_obs`, which lie side by side, as one tensor of samples."""
+    obs = store.as_samples(out.obs, *axes)
+    next_obs = store.as_samples(out.next_obs, *axes)
+    are_halves = (
+        (obs.shape, obs.dtype, obs.stride(), obs.requires_grad)
+        == (next_obs.shape, next_obs.dtype, next_obs.stride(), False)
+        and obs.stride(0) * len(obs) == obs.numel()
+        and next_obs.data_ptr() == obs.data_ptr() + obs.nbytes
+        and next_obs.untyped_storage().data_ptr() == obs.untyped_storage().data_ptr()
+        and not next_obs.requires_grad
+    )
+    if not are_halves:
+        raise OutError("Its obs and next_obs are not the very tensors that the buffer gave, or they need a gradient.")
+    return obs.as_strided((2 * len(obs), *obs.shape[1:]), obs.stride())

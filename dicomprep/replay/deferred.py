@@ -10,26 +10,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.engine.integers import as_int16
-from dicomprep.engine.transfer import Download
-from dicomprep.errors import DicomprepError
+from dicomprep.engine.transfer import Download, upload
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.replay.steps import Steps, as_flags
 
 _MOST_CALLS = 32
-_ON_THE_HOST = {np.ndarray, int, float, bool, type(None)}
+_ON_THE_HOST = {np.ndarray, int, float, bool, str, range, type(None)}
 
 
 def on_gpu(value: object) -> bool:
     return not getattr(value, "is_cpu", True)
 
 
-def any_on_gpu(values: Iterable[object]) -> bool:
+def any_on_gpu(values: Iterable[Any]) -> bool:
     """Whether any of the values, or of those in a dict or a list among them, is a tensor on a GPU."""
     for value in values:
         if type(value) in _ON_THE_HOST:
             continue
-        inner = value.values() if isinstance(value, dict) else value if type(value) is list else None
+        inner = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else None
         if on_gpu(value) if inner is None else any_on_gpu(inner):
             return True
     return False
@@ -57,14 +59,14 @@ class Backlog:
         self.calls.append(_Call(function, [_snapshot(value) for value in arguments], steps, self._round))
         self.steps += steps
 
-    @property
-    def has_updates(self) -> bool:
-        """Whether a call waits that adds no step."""
-        return bool(self.calls) and any(not call.steps for call in self.calls)
+    def run_updates(self) -> None:
+        """Carry out every call, if one of them adds no step."""
+        if any(not call.steps for call in self.calls):
+            self.run_all()
 
-    def next_round(self) -> None:
-        """Carry out what is due before a sample."""
-        while self.calls and self.calls[0].round < self._round:
+    def next_round(self, run_all: bool) -> None:
+        """Carry out what is due before a sample, or else all calls."""
+        while self.calls and (run_all or self.calls[0].round < self._round):
             self._run_oldest()
         self._round += 1
 
@@ -84,45 +86,64 @@ class Backlog:
             ) from error
 
 
-def _snapshot(value: object) -> object:
+def _snapshot(value: Any) -> object:
     if isinstance(value, Tensor):
         return Download(value)
     if isinstance(value, Mapping):
-        return {name: _snapshot(own) for name, own in value.items()}
-    return [_snapshot(own) for own in value] if type(value) is list else copy.deepcopy(value)
+        return {name: _snapshot(part) for name, part in value.items()}
+    return [_snapshot(part) for part in value] if type(value) in (list, tuple) else copy.deepcopy(value)
 
 
 def _arrived(value: object) -> object:
     if isinstance(value, Download):
         return value.wait()
     if isinstance(value, dict):
-        return {name: _arrived(own) for name, own in value.items()}
-    return [_arrived(own) for own in value] if type(value) is list else value
+        return {name: _arrived(part) for name, part in value.items()}
+    return [_arrived(part) for part in value] if type(value) is list else value
 
 
-class GpuHistory:
-    """An environment's last frames, kept on the GPU so that `observe` needn't wait for the backlog.
+class GpuHistory(NamedTuple):
+    """The last frames of some environments, kept on the GPU so that `observe` needn't wait for the backlog.
 
-    Whether an observation goes on with the episode is decided there too, by the rules that the ring will follow.
+    Whether an observation goes on with its episode is decided there too, by the rules that the ring will follow.
     """
 
-    def __init__(self, frames: Tensor, under_way: bool) -> None:
-        self._frames = frames  # (history, ...) words
-        self._under_way = torch.full((), under_way, device=frames.device)
-        self._resetting = torch.full((), False, device=frames.device)
+    frames: Tensor  #: (N, history, ...) words
+    is_under_way: Tensor
+    is_resetting: Tensor
+    lacks_last: Tensor  #: where the last frame is not known, so that any step may be the reset
+
+    @classmethod
+    def of(cls, frames: Tensor, *flags: NDArray[np.bool_]) -> "GpuHistory":
+        return cls(frames, *upload(flags, frames.device))
 
     def _is_last(self, obs: Tensor) -> Tensor:
-        return (self._frames[-1] == as_int16(obs)).all()
+        return (self.frames[:, -1] == as_int16(obs)).flatten(1).all(dim=1)
 
     def ending_in(self, obs: Tensor) -> Tensor:
-        """The frames that are shown for `obs`."""
-        return torch.where(self._under_way & self._is_last(obs), self._frames, as_int16(obs))
+        """The frames that are shown for each environment's observation."""
+        goes_on = (self.is_under_way & self._is_last(obs)).view(-1, *[1] * obs.ndim)
+        return torch.where(goes_on, self.frames, as_int16(obs)[:, None]).contiguous()
 
-    def step(self, obs: Tensor, next_obs: Tensor, flags: Iterable[Any], drop_resets: bool) -> None:
-        ended = torch.zeros_like(self._under_way)
-        for flag in flags:
-            ended |= flag.reshape(()).bool() if on_gpu(flag) else bool(flag)
-        dropped = self._resetting & self._is_last(obs) & drop_resets
-        self._frames = torch.cat([self.ending_in(obs)[1:], as_int16(next_obs)[None]])
-        self._under_way = ~ended & ~dropped
-        self._resetting = ended & ~dropped & drop_resets
+    def after(self, steps: Steps) -> "GpuHistory":
+        """The history once some steps are added, whose observations are checked."""
+        device = self.frames.device
+        ended = _flags_on(device, "terminated", steps.terminated)
+        if steps.truncated is not None:
+            ended = ended | _flags_on(device, "truncated", steps.truncated)
+        drops_resets = steps.autoreset == "next_step"
+        is_kept = ~(self.is_resetting & (self.lacks_last | self._is_last(steps.obs)) & drops_resets)
+        frames = torch.cat([self.ending_in(steps.obs)[:, 1:], as_int16(steps.next_obs)[:, None]], dim=1)
+        lacks_last = torch.zeros_like(ended) if steps.lacks_next is None else upload([steps.lacks_next], device)[0]
+        return GpuHistory(frames, is_kept & ~ended, is_kept & ended & drops_resets, lacks_last)
+
+
+def _flags_on(device: torch.device, name: str, column: Any) -> Tensor:
+    """A column of flags on a device. The values of those that are there already are checked when they arrive."""
+    if not any_on_gpu([column]):
+        return upload([as_flags(name, column)], device)[0]
+    if not isinstance(column, Tensor):
+        return torch.cat([_flags_on(device, name, flag[None] if on_gpu(flag) else [flag]) for flag in column])
+    if column.numel() != len(column):
+        raise SettingError(f"{name} must be True or False, not a tensor of shape {tuple(column.shape[1:])}.")
+    return column.flatten().bool()

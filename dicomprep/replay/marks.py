@@ -1,108 +1,218 @@
 """How a view that is given as numbers tells which cache it is of.
 
 RL libraries pass observations around as bare float32 arrays. The first number of a view is its row plus a fraction
-below one half, the *mark*, which fills the bits that the row leaves free: 13 or more below row 1,024, and 3 at a
-million. The mark is a hash of the identities of the cache's first rows, so it survives moving and appending to it.
+below one half, the *mark*, which fills the bits that the row leaves free: 13 or more below row 1,024, 3 at a million,
+and none from 4 million on. It is a hash of the identities of all the cache's rows.
 
-A whole number has no mark. It was written by hand or by version 0.1, and is a row of the cache that it is used with.
+So few bits can't prove anything by themselves. Therefore each space states its cache and its marks to the process, when
+it is made or unpickled, and a view is shown only if all the caches that could have given its numbers hold the same
+images. A whole number was written by hand, and is a row of the cache that it is used with.
 """
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.cache.commit import Opening
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.shards import checksum
+from dicomprep.cache.shards import SHARD_BYTES, checksum, plane_bytes
+from dicomprep.cache.tables import NO_SHARD, integers
 from dicomprep.errors import DicomprepError, SettingError
 
-Floats = NDArray[np.floating]
-
-#: A row's mark hashes the rows up to it, and no more than these. Were all rows' marks independent, some of any two
-#: large caches would agree by chance. Stored observations depend on this number.
-_HASHED_ROWS = 64
 _FLOAT_BITS = 24
-
-_marked_rows: WeakKeyDictionary[object, NDArray[np.float32]] = WeakKeyDictionary()
-_open_caches: WeakValueDictionary[int, Cache] = WeakValueDictionary()  # by their id, the newest last
-_openings: dict[Path | str, Opening] = {}
-
-
-def marked_rows(cache: Cache) -> NDArray[np.float32]:
-    """Each row of a cache with its mark."""
-    if cache.commit not in _marked_rows:
-        rows = np.arange(len(cache))
-        first = cache.identities(rows[:_HASHED_ROWS]).astype("<u8")
-        hashes = np.array([checksum(first[: row + 1].data) >> 1 for row in range(len(first))], np.int64)
-        steps = 1 << (_FLOAT_BITS - np.frexp(rows)[1].astype(np.int64)).clip(0)  # of a float32, from row to row + 1
-        choices = steps // 2 - 1
-        marks = np.where(choices > 0, 1 + hashes[rows.clip(max=_HASHED_ROWS - 1)] % choices.clip(1), 0)
-        _marked_rows[cache.commit] = (rows + marks / steps).astype(np.float32)
-    return _marked_rows[cache.commit]
+EXACT_ROWS = 1 << _FLOAT_BITS  #: float32 holds the whole numbers up to this
+#: In place of a cache's length: the marks of version 0.2, which hash only its first rows. Stored views have them.
+FIRST_ROWS_ONLY = 0
+_FIRST_ROWS = 64
+_MOST_EARLIER_LENGTHS = 4
 
 
-def remember(cache: Cache) -> None:
-    """Let `caches_of` find a cache whose views this process may be given."""
-    _open_caches.pop(id(cache), None)
-    _open_caches[id(cache)] = cache
-    _openings[cache.path] = cache.opening
+class _Numbering:
+    """The first numbers that the views of one state of a cache have, or had when it was shorter."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.opening = cache.opening
+        rows = np.arange(min(len(cache), EXACT_ROWS + 1))
+        identities = cache.identities(rows)
+        #: For each row, a hash of the images up to it. Stored views depend on this formula.
+        self.fingerprints = np.cumsum(identities * (2 * rows.astype(np.uint64) + 1))
+        self._first_identities = identities[:_FIRST_ROWS].astype("<u8")
+        self._numbers: dict[int, NDArray[np.float32]] = {}
+        self.length = len(rows)
+        self.earlier_lengths = [length for length in _ends_of_ingests(cache) if length < self.length]
+
+    def key(self, length: int) -> tuple[int, int]:
+        """Equal for caches that give the same numbers to the same images."""
+        return length, int(self.fingerprints[length - 1]) if self.length else 0
+
+    def agrees_with(self, other: "_Numbering") -> bool:
+        """Whether both show the same images, as far as the shorter one goes."""
+        shared = min(self.length, other.length)
+        return not shared or self.fingerprints[shared - 1] == other.fingerprints[shared - 1]
+
+    def numbers(self, length: int) -> NDArray[np.float32]:
+        """Each row with its mark, as of the time when the cache had `length` rows."""
+        if length not in self._numbers:
+            rows = np.arange(length or self.length)
+            if length == FIRST_ROWS_ONLY:
+                first = self._first_identities
+                each = np.array([checksum(first[: row + 1].data) >> 1 for row in range(len(first))], np.int64)
+                hashes = each[rows.clip(max=_FIRST_ROWS - 1)]
+            else:
+                hashes = np.array(self.fingerprints[length - 1] >> np.uint64(_FLOAT_BITS), np.int64)
+            steps = 1 << (_FLOAT_BITS - np.frexp(rows)[1].astype(np.int64)).clip(0)  # of a float32, to the next row
+            choices = steps // 2 - 1
+            fractions = np.where(choices > 0, 1 + hashes % choices.clip(1), 0) / steps
+            self._numbers[length] = (rows + fractions).astype(np.float32)
+        return self._numbers[length]
+
+    def gave(self, length: int, rows: NDArray[np.int64], firsts: NDArray[np.floating]) -> NDArray[np.bool_]:
+        """Which of some views' first numbers are among those of `numbers`."""
+        numbers = self.numbers(length)
+        return numbers.take(rows, mode="clip") == firsts if numbers.size else np.zeros(rows.shape, bool)
 
 
-def check_mark(cache: Cache, number: float) -> None:
-    """Raise if the first number of a view has the mark of another cache."""
-    if number % 1 and (number >= len(cache) or marked_rows(cache)[int(number)] != number):
-        raise SettingError(
-            f"This view of row {int(number)} is of another cache than {cache.path}. Give the buffer, the observer or "
-            "the space the cache that the environment has."
-        )
+class _Statement(NamedTuple):
+    """A space's word that this process may be given the views of a cache, with the marks of one length."""
+
+    numbering: _Numbering
+    length: int
+    cache: Callable[[], Cache | None]  #: a weak reference, since observations may outlive their environment
+
+    def open(self) -> Cache:
+        cache = self.cache()
+        if cache is None or not _numbering(cache).agrees_with(self.numbering):
+            with suppress(DicomprepError):
+                cache = Cache(**vars(self.numbering.opening))
+        if cache is None or not _numbering(cache).agrees_with(self.numbering):
+            raise DicomprepError("A view is of a cache that is gone, or that has been rebuilt with other images.")
+        return cache
 
 
-def caches_of(numbers: Floats, own: Cache | None = None) -> tuple[list[Cache], NDArray[np.int64]]:
-    """The caches that some views are of, given their first numbers; and for each view, its cache's place in that list.
+_stated: dict[tuple[int, int], _Statement] = {}
+_numberings = weakref.WeakKeyDictionary[object, _Numbering]()  # by commit, so that each is worked out once
 
-    Among caches that show the same image, `own` is preferred, and then the newest. Views without a mark are of `own`,
-    or else have the place -1.
+
+def _numbering(cache: Cache) -> _Numbering:
+    if cache.commit not in _numberings:
+        _numberings[cache.commit] = _Numbering(cache)
+    return _numberings[cache.commit]
+
+
+def _ends_of_ingests(cache: Cache) -> list[int]:
+    """The lengths that a cache had after its last few ingests. Each left a shard that isn't full."""
+    shards, from_end, counts = np.unique(integers(cache.columns("shard")[0])[::-1], True, return_counts=True)
+    is_last_of_run = (shards != NO_SHARD) & ((counts + 1) * plane_bytes(cache.recipe) <= SHARD_BYTES)
+    return sorted(set((len(cache) - from_end[is_last_of_run]).tolist()))[-_MOST_EARLIER_LENGTHS - 1 :]
+
+
+def state(cache: Cache, lengths: Iterable[int] = ()) -> NDArray[np.float32]:
+    """Say that this process may be given views of a cache. Returns each row with its present mark.
+
+    Args:
+        cache: The cache.
+        lengths: What `stated_lengths` said of it in the process that earlier views come from.
     """
-    caches = [] if own is None else [own]
-    for more in (reversed(list(_open_caches.values())), _reopened()):
-        caches += [cache for cache in more if cache is not own]
-        places = _match(numbers, caches)
-        unknown = (places < 0) & (numbers % 1 != 0)
-        if not unknown.any():
-            return caches, places if own is None else places.clip(0)
-    raise DicomprepError(
-        f"A view of row {int(numbers[unknown][0])} is of a cache that this process has no space or environment for, or "
-        "that has been rebuilt with other images. Make a ViewSpace of the cache that it came from."
+    numbering = _numbering(cache)
+    for length in (*lengths, numbering.length):
+        if length <= numbering.length:
+            _stated[numbering.key(length)] = _Statement(numbering, length, weakref.ref(cache))
+    return numbering.numbers(numbering.length)
+
+
+def stated_lengths(cache: Cache) -> list[int]:
+    """The lengths of a cache whose marks this process may have been given. A pickle takes them along."""
+    numbering = _numbering(cache)
+    return sorted(
+        {length for length, _ in [*_stated] if length <= numbering.length and numbering.key(length) in _stated}
     )
 
 
-def _reopened() -> Iterator[Cache]:
-    """Observations may outlive their environment, and with it its `Cache`."""
-    for opening in list(_openings.values()):
-        with suppress(DicomprepError):
-            yield Cache(**vars(opening))
+def caches_of(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[Cache], NDArray[np.int64]]:
+    """The caches that some views are of, given their first numbers; and for each view, its cache's place in that list.
+
+    `own` comes first, and stands for all caches that hold its images. Without it, whole numbers have the place -1.
+    """
+    others, places = _match(firsts, own)
+    if (unknown := (places < 0) & (firsts % 1 != 0)).any():
+        raise DicomprepError(
+            f"A view of row {int(firsts[unknown][0])} is of a cache that this process has no space or environment for, "
+            "or that has been rebuilt with other images. Make a ViewSpace of the cache that it came from."
+        )
+    caches = [statement.open() for statement in others]
+    return (caches, places) if own is None else ([own, *caches], places.clip(0))
 
 
-def _match(numbers: Floats, caches: Iterable[Cache]) -> NDArray[np.int64]:
-    """For each view, the place of the first cache that has its mark, or -1. Raises if two have it on other images."""
-    rows = numbers.astype(np.int64)
+def are_of(cache: Cache, firsts: NDArray[np.floating]) -> NDArray[np.bool_]:
+    """Which views are of a cache, given their first numbers."""
+    places = _match(firsts, cache)[1]
+    return (places == 0) | ((places < 0) & (firsts % 1 == 0))
+
+
+def check_own(cache: Cache, firsts: NDArray[np.floating]) -> None:
+    """Raise unless all of some views are of a cache, given their first numbers."""
+    if not (is_own := are_of(cache, firsts)).all():
+        raise SettingError(
+            f"This view of row {int(firsts[~is_own][0])} is of another cache than {cache.path}. Give the buffer, the "
+            "observer or the space the cache that the environment has."
+        )
+
+
+def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_Statement], NDArray[np.int64]]:
+    """The other caches that some views are of; and each view's place among `own` and those, or -1."""
+    rows = firsts.clip(0, EXACT_ROWS).astype(np.int64)
     places = np.full(rows.shape, -1)
-    shown = np.zeros(rows.shape, np.uint64)
-    for place, cache in enumerate(caches):
-        if not len(cache):
+    known = [] if own is None else [_numbering(own)]
+    for numbering in known:
+        is_whole = (firsts == rows) & (rows < numbering.length)
+        marked = numbering.gave(numbering.length, rows, firsts) | numbering.gave(FIRST_ROWS_ONLY, rows, firsts)
+        places[is_whole | marked] = 0
+    others = []
+    for statement in [*_stated.values()]:
+        numbering = statement.numbering
+        fits = numbering.gave(statement.length, rows, firsts)
+        if not fits.any():
             continue
-        within = rows.clip(0, len(cache) - 1)
-        fits = marked_rows(cache)[within] == numbers
-        if (torn := fits & (places >= 0) & (cache.identities(within) != shown)).any():
-            raise DicomprepError(
-                f"A view of row {rows[torn][0]} could be of {cache.path} or of another open cache, which has the same "
-                "marks. Split one cache with rows=, or use load_agent(..., cache=) in a process that opens only one."
-            )
-        new = fits & (places < 0)
-        places[new] = place
-        shown[new] = cache.identities(within[new])
-    return places
+        for place, earlier in enumerate(known):
+            if earlier.agrees_with(numbering):
+                places[fits & (places < 0) & (rows < earlier.length)] = place
+            elif (doubted := fits & (places == place)).any():
+                raise DicomprepError(
+                    f"A view of row {rows[doubted][0]} could be of {earlier.opening.path} or of "
+                    f"{numbering.opening.path}, whose marks are the same there. Split one cache with rows=, or use "
+                    "each in a process of its own. Or give a buffer dp.View tuples, which are rows of its own cache."
+                )
+        if (new := fits & (places < 0)).any():
+            places[new] = len(known)
+            known.append(numbering)
+            others.append(statement)
+    for length in known[0].earlier_lengths if own is not None and (places < 0).any() else ():
+        places[(places < 0) & known[0].gave(length, rows, firsts)] = 0  # they were stored before the cache grew
+    return others, places
+
+
+class SureNumbers:
+    """For each row of a cache, the first number of its views that needs no more checks; or NaN if there is none."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._statements = -1  # how many there were when `_numbers` was made
+        self._numbers = np.empty(0, np.float32)
+
+    def __call__(self) -> NDArray[np.float32]:
+        if self._statements != len(_stated):
+            statements = [*_stated.values()]
+            own = _numbering(self._cache)
+            numbers = own.numbers(own.length)
+            rows = np.arange(own.length)
+            is_sure = np.isin(rows, self._cache.rows)
+            for numbering, length, _ in statements:
+                if not own.agrees_with(numbering):
+                    shared = slice(numbering.length)
+                    is_sure[shared] &= ~numbering.gave(length, rows[shared], numbers[shared])
+            self._numbers = np.where(is_sure, numbers, np.float32("nan"))
+            self._statements = len(statements)
+        return self._numbers

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.replay.fields import to_numpy
-from dicomprep.replay.ring import Tail
+from dicomprep.replay.steps import is_array, to_numpy
 from dicomprep.replay.views import View
 from dicomprep.space.views import VolumeView
 
@@ -20,6 +19,9 @@ _RECENT = 0xFFFF  # a bit for each of an environment's last steps
 _TOO_MANY = 8  # breaks among those
 _TOO_MANY_RESUMED = 3
 _MOST_CUT_OFF = 32
+
+#: The serial of an episode's last step, and the frame that it led to.
+Tail = tuple[int, int]
 
 
 class HomeProcess:
@@ -49,28 +51,33 @@ class HomeProcess:
 class Breaks:
     """Notices environments that take turns under one `env`.
 
-    A *break* is a step that doesn't go on from the step before, though no episode has ended. A reset by hand makes one
-    too. So the signs are that half of all steps are breaks, or that breaks keep resuming episodes that were cut off.
+    A *break* is a call whose step doesn't go on from the one before, though no episode has ended; for a vector, in none
+    of its environments. A reset by hand makes one too, and is allowed. So the signs are that half of all calls are
+    breaks, or that breaks keep resuming episodes that were cut off.
     """
 
     def __init__(self) -> None:
-        self.recent: dict[int, int] = {}  #: by environment: a bit for each of its last steps that was a break
+        self.recent: dict[range, int] = {}  #: by environments: a bit for each of their last steps that was a break
+        self.are_many = False
         self._cut_off = deque[Tail](maxlen=_MOST_CUT_OFF)
         self._resumed = 0  # the last breaks in a row that did so
 
-    def note_step(self, env: int, broke: bool) -> None:
-        if bits := (self.recent.pop(env, 0) << 1 | broke) & _RECENT:
-            self.recent[env] = bits
+    def note_step(self, envs: range, broke: bool = False) -> None:
+        if bits := (self.recent.pop(envs, 0) << 1 | broke) & _RECENT:
+            self.recent[envs] = bits
+        most = max(map(int.bit_count, self.recent.values()), default=0)
+        self.are_many = most >= _TOO_MANY or (most > 0 and self._resumed >= _TOO_MANY_RESUMED)
 
-    def note_break(self, cut_off: Tail, resumes: Callable[[Tail], bool]) -> None:
+    def note_break(self, envs: range, cut_off: Tail, resumes: Callable[[Tail], bool]) -> None:
         resumed = next(filter(resumes, self._cut_off), None)
         self._resumed = 0 if resumed is None else self._resumed + 1
         if resumed is not None:
             self._cut_off.remove(resumed)
         self._cut_off.append(cut_off)
+        self.note_step(envs, True)
 
     def check(self) -> None:
-        if self._resumed >= _TOO_MANY_RESUMED or any(own.bit_count() >= _TOO_MANY for own in self.recent.values()):
+        if self.are_many:
             raise SettingError(
                 "Many steps don't begin on the last step's next_obs, so n-step returns, history and sequences would be "
                 "cut short. If several environments take turns, give each its own env=. If the steps are unrelated, "
@@ -86,6 +93,18 @@ class Overwrites:
 
     def __init__(self) -> None:
         self._last: dict[int, list[tuple[Any, NDArray]]] = {}  # by environment: each shared array, with its values
+
+    def check_vector(self, obs: Any, next_obs: Any) -> None:
+        """Check the columns of a vector environment, in which something always changes."""
+        if is_array(obs) and is_array(next_obs):
+            if _is_same_memory(obs, next_obs):
+                raise SettingError(
+                    "obs and next_obs are one array, so the step has overwritten obs. Make the vector environment with "
+                    "copy=True, or copy obs before each step."
+                )
+        elif next_obs is not None:
+            for env, pair in enumerate(zip(obs, next_obs, strict=True)):
+                self.check(env, *pair)
 
     def check(self, env: int, obs: object, next_obs: object) -> None:
         if type(obs) is np.ndarray and type(next_obs) is np.ndarray and not np.may_share_memory(obs, next_obs):
@@ -110,32 +129,58 @@ def _arrays(obs: object) -> Iterator[Any]:
     elif isinstance(obs, View | VolumeView):
         yield from (part for part in obs if isinstance(part, np.ndarray | Tensor | list))
     elif isinstance(obs, list | tuple):  # of several agents
-        for own in obs:
-            yield from _arrays(own)
+        for part in obs:
+            yield from _arrays(part)
 
 
 def _is_same_memory(one: object, other: object) -> bool:
-    return one is other or (address_of(one) is not None and address_of(one) == address_of(other))
+    return one is other or (_address_of(one) is not None and _address_of(one) == _address_of(other))
 
 
-def address_of(values: object) -> int | None:
+def _address_of(values: object) -> int | None:
     """Where an array or a tensor begins; None for anything else."""
     if isinstance(values, Tensor):
         return values.data_ptr()
     return values.ctypes.data if isinstance(values, np.ndarray) else None
 
 
-def copy_of(obs: Any) -> Any:
-    """A copy of a checked observation, made without waiting for its device."""
-    if isinstance(obs, list):
-        return [copy_of(own) for own in obs]
-    if isinstance(obs, Tensor):
-        return obs.clone()
-    return obs.copy() if isinstance(obs, np.ndarray) else obs
+class Sightings:
+    """What environments have shown to `observe` since their last step was added."""
 
+    def __init__(self) -> None:
+        self._seen: dict[range, tuple[Any, NDArray[np.bool_]]] = {}  # the observations, and which are still pending
 
-def are_equal(one: Any, other: Any) -> bool:
-    """Whether two checked observations are the same."""
-    if isinstance(one, list):
-        return all(map(are_equal, one, other))
-    return one == other if isinstance(one, tuple) else np.array_equal(to_numpy(one), to_numpy(other))
+    def note(self, envs: range, obs: Any) -> None:
+        """Keep a copy of some checked observations, without waiting for their device."""
+        self.forget(envs)
+        self._seen[envs] = obs.clone() if isinstance(obs, Tensor) else obs.copy(), np.ones(len(envs), bool)
+
+    def forget(self, envs: range) -> None:
+        if self._seen and self._seen.pop(envs, None) is None:
+            for held, theirs, _ in self._overlaps(envs):
+                self._seen[held][1][theirs] = False
+                if not self._seen[held][1].any():
+                    del self._seen[held]
+
+    def are_pending(self, envs: range) -> bool:
+        return any(self._seen[held][1][theirs].any() for held, theirs, _ in self._overlaps(envs))
+
+    def last(self, envs: range, default: NDArray, on_host: Callable[[Any], NDArray]) -> NDArray:
+        """The pending observation of each environment, or else its line of `default`."""
+        last = default.copy()
+        for held, theirs, ours in self._overlaps(envs):
+            seen, is_pending = self._seen[held]
+            if seen.shape[1:] == last.shape[1:]:
+                last[ours][is_pending[theirs]] = on_host(seen)[theirs][is_pending[theirs]]
+        return last
+
+    def _overlaps(self, envs: range) -> list[tuple[range, slice, slice]]:
+        """The held ranges that share environments with `envs`, and where those lie in each of the two."""
+        overlaps = []
+        for held in self._seen:
+            start = max(held.start, envs.start)
+            stop = min(held.stop, envs.stop)
+            if start < stop:
+                theirs = slice(start - held.start, stop - held.start)
+                overlaps.append((held, theirs, slice(start - envs.start, stop - envs.start)))
+        return overlaps

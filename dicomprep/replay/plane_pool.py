@@ -6,23 +6,24 @@ import os
 import shutil
 import tempfile
 import weakref
-from bisect import bisect_right
-from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
+from numba import carray, njit
 from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.cache.shards import checksum
-from dicomprep.engine.devices import LastUses, check_room, keep_for_current
-from dicomprep.engine.integers import as_int16, storage_dtype
-from dicomprep.engine.transfer import CPU, host_buffer
+from dicomprep.engine.devices import CPU, Turns, check_room, keep_for
+from dicomprep.engine.integers import storage_dtype
+from dicomprep.engine.transfer import upload
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.jit import kernel
+from dicomprep.pixels.intrinsics import pointer
 from dicomprep.pixels.planes import Planes
+from dicomprep.replay.ring import NONE
 from dicomprep.text import byte_size
 
 ALTERNATIVES = "Lower the capacity, keep the planes on disk with directory=, or store dp.View observations of a cache."
@@ -36,77 +37,72 @@ class PlanePool:
     A pool begins with room for a little more than the capacity. Short episodes need up to two frames for each
     transition, so it grows by blocks, and nothing ever moves. On a device, frames are compared by a hash.
 
-    Actors and the learner may each have a CUDA stream of their own. A read waits for the writes that were queued before
-    it, and a write for the reads and the writes. So a frame may be overwritten as soon as its reader is queued.
+    Actors and the learner may each have a CUDA stream of their own, so every reader and writer waits in `turns`.
+    A frame may then be overwritten as soon as its reader is queued.
     """
 
     def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int, device: torch.device = CPU) -> None:
         self.shape = shape
         self.itemsize = itemsize
         self.frame_bytes = math.prod(shape) * itemsize
+        self.device = device
+        self.turns = Turns(device)
+        self.room = 0  #: the frames that fit now
         self._capacity = capacity
-        self._device = device
         self._in_ram = device == CPU
         self._blocks: list[Pixels | Tensor] = []
-        self._starts = [0]  # each block's first frame, and then the room in all
         self._table = np.empty((0, 2), np.int64)  # each block's first plane and its address
-        self._hashes: dict[int, int] = {}  # of the frames on a device
-        self._reads = LastUses(device)
-        self._writes = LastUses(device)
-
-    @property
-    def room(self) -> int:
-        """The frames that fit now."""
-        return self._starts[-1]
+        self._hashes = np.empty(0, np.uint64)  # of the frames on a device
 
     def make_room(self, frames: int) -> None:
-        while frames > self._starts[-1]:
+        while frames > self.room:
             count = self._capacity // 64 + 16 if self._blocks else self._capacity + self._capacity // 40 + 4
             count = max(count, self.room // 8) if len(self._blocks) > 2 else count
+            count = max(count, frames - self.room)
             more = " more" if self._blocks else ""
             block = self._new_block(count, f"Room for {count:,}{more} planes of {self.shape[1]} x {self.shape[2]}")
             address = block.data_ptr() if isinstance(block, Tensor) else block.ctypes.data
             self._blocks.append(block)
             self._table = np.vstack([self._table, [self.room * self.shape[0], address]])
-            self._starts.append(self.room + count)
+            if not self._in_ram:
+                self._hashes = np.concatenate([self._hashes, np.zeros(count, np.uint64)])
+            self.room += count
 
     def _new_block(self, count: int, what: str) -> Pixels | Tensor:
-        check_room(count * self.frame_bytes, self._device, what, ALTERNATIVES)
+        check_room(count * self.frame_bytes, self.device, what, ALTERNATIVES)
         if self._in_ram:
             return np.empty((count, *self.shape), f"u{self.itemsize}")  # NumPy asks for huge pages, which torch doesn't
         with torch.inference_mode(False):  # an actor may add under it, and the learner later without
-            return torch.empty((count, *self.shape), dtype=storage_dtype(self.itemsize), device=self._device)
+            return torch.empty((count, *self.shape), dtype=storage_dtype(self.itemsize), device=self.device)
 
-    def _frame(self, frame: int) -> Pixels | Tensor:
-        number = bisect_right(self._starts, frame) - 1
-        return self._blocks[number][frame - self._starts[number]]
-
-    def write(self, frame: int, pixels: Pixels) -> None:
-        target = self._frame(frame)
-        if isinstance(target, np.ndarray):
-            target[...] = pixels if pixels.ndim < 4 else pixels.reshape(self.shape)
-            return
-        staged, room = host_buffer(self.shape, pixels.dtype, self._device)
-        room[...] = pixels.reshape(self.shape)
-        self._reads.wait()
-        self._writes.wait()
-        target.copy_(as_int16(staged), non_blocking=target.is_cuda)
-        keep_for_current([target])
-        self._writes.record()
-        self._hashes[frame] = checksum(pixels.data)
-
-    def read(self, queue: Callable[[], Tensor]) -> Tensor:
-        """Call `queue`, which queues work that reads the pool, in its turn among the writes."""
-        self._writes.wait()
-        try:
-            return queue()
-        finally:
-            self._reads.record()
-
-    def equals(self, frame: int, pixels: Pixels) -> bool:
+    def write(self, frames: NDArray[np.int64], pixels: Pixels) -> None:
+        """Copy each of some contiguous observations into its frame, unless that is NONE."""
         if self._in_ram:
-            return _same(cast(Pixels, self._frame(frame)), pixels)
-        return self._hashes[frame] == checksum(pixels.data)
+            _put(self._table, self.shape[0], frames, pixels.reshape(-1, self.frame_bytes // self.itemsize))
+            return
+        firsts = self._table[:, 0] // self.shape[0]
+        numbers = firsts.searchsorted(frames, "right") - 1  # of each frame's block; NONE lies before the first
+        for number in {*numbers.tolist()} - {NONE}:
+            inside = numbers == number
+            chosen = pixels if inside.all() else pixels[inside]
+            self._send(cast(Tensor, self._blocks[number]), frames[inside] - firsts[number], chosen)
+            self._hashes[frames[inside]] = hashes_of(chosen)
+
+    def _send(self, block: Tensor, places: NDArray[np.int64], pixels: Pixels) -> None:
+        words = pixels.reshape(-1, *self.shape).view(np.uint8 if self.itemsize == 1 else np.int16)
+        sent, targets = upload([words, places], self.device)
+        stream = self.turns.wait(to_write=True)
+        block.index_copy_(0, targets, sent)
+        keep_for(stream, [block])
+        self.turns.done(stream, wrote=True)
+
+    def equals(self, frames: NDArray[np.int64], pixels: Pixels) -> NDArray[np.bool_]:
+        """For each of some contiguous observations, whether its frame holds it."""
+        if not self._in_ram:
+            return (frames != NONE) & (self._hashes[frames] == hashes_of(pixels))
+        same = np.zeros(len(frames), bool)
+        _compare(self._table, self.shape[0], frames, pixels.reshape(len(frames), -1), same)
+        return same
 
     def locate(self, numbers: NDArray[np.int64]) -> Planes:
         addresses = np.empty(numbers.shape, np.int64)
@@ -114,23 +110,53 @@ class PlanePool:
         return Planes(addresses, self.shape[1:], self.itemsize, self._blocks, self._in_ram)
 
 
+def hashes_of(frames: Pixels) -> NDArray[np.uint64]:
+    """A checksum of each of some contiguous frames."""
+    return np.fromiter(map(checksum, frames), np.uint64, len(frames))
+
+
+@njit(inline="always")
+def _address(table: NDArray[np.int64], plane: int, plane_bytes: int) -> int:
+    block = 0
+    while block + 1 < len(table) and plane >= table[block + 1, 0]:
+        block += 1
+    return table[block, 1] + (plane - table[block, 0]) * plane_bytes
+
+
 @kernel()
 def _find(table: NDArray[np.int64], numbers: NDArray[np.int64], plane_bytes: int, addresses: NDArray[np.int64]) -> None:
     for place, number in np.ndenumerate(numbers):
-        block = 0
-        while block + 1 < len(table) and number >= table[block + 1, 0]:
-            block += 1
-        addresses[place] = table[block, 1] + (number - table[block, 0]) * plane_bytes
+        addresses[place] = _address(table, int(number), plane_bytes)
+
+
+@njit(inline="always")
+def _frame(table: NDArray[np.int64], planes: int, frame: int, like: Pixels) -> Pixels:
+    """The flat pixels of a frame of so many `planes`, given flat ones of its size and dtype."""
+    return carray(pointer(_address(table, frame * planes, like.nbytes // planes), like[0]), like.size)
 
 
 @kernel()
-def _same(one: Pixels, other: Pixels) -> bool:
-    one = one.ravel()
-    other = other.ravel()
-    differing = False
-    for i in range(one.size):
-        differing |= one[i] != other[i]
-    return not differing
+def _put(table: NDArray[np.int64], planes: int, frames: NDArray[np.int64], pixels: Pixels) -> None:
+    for i, frame in enumerate(frames):
+        if frame != NONE:
+            given = pixels[i]
+            stored = _frame(table, planes, frame, given)
+            for x in range(given.size):
+                stored[x] = given[x]
+
+
+@kernel()
+def _compare(
+    table: NDArray[np.int64], planes: int, frames: NDArray[np.int64], pixels: Pixels, same: NDArray[np.bool_]
+) -> None:
+    for i, frame in enumerate(frames):
+        if frame != NONE:
+            given = pixels[i]
+            stored = _frame(table, planes, frame, given)
+            differing = False
+            for x in range(given.size):
+                differing |= stored[x] != given[x]
+            same[i] = not differing
 
 
 class FilePool(PlanePool):
@@ -164,6 +190,8 @@ class FilePool(PlanePool):
             ) from error
         return np.frombuffer(mapped, f"u{self.itemsize}", offset=skipped).reshape(count, *self.shape)
 
-    def write(self, frame: int, pixels: Pixels) -> None:
-        self._file.seek(frame * self.frame_bytes)
-        self._file.write(pixels.data)
+    def write(self, frames: NDArray[np.int64], pixels: Pixels) -> None:
+        for frame, one in zip(frames.tolist(), pixels, strict=True):
+            if frame != NONE:
+                self._file.seek(frame * self.frame_bytes)
+                self._file.write(one.data)

@@ -6,10 +6,12 @@ from numpy.typing import NDArray
 
 from dicomprep.errors import SettingError, within
 from dicomprep.jit import kernel
+from dicomprep.pixels.intrinsics import prefetch
 from dicomprep.replay.saving import Reader, Writer
 
 _SMALLEST = 1e-6  # a priority of 0 would never be drawn again, and would zero all weights
 LARGEST = 1e60
+_NONE_GIVEN = np.empty(0)
 _BITS = 3
 _CHILDREN = 1 << _BITS  # children of a node: one cache line, and inner nodes cost a seventh of the leaves
 
@@ -23,11 +25,13 @@ class Priorities:
         self.tree = SumTree(capacity)
         self._highest = 1.0  # of all leaves so far
 
-    def admit(self, slot: int, priority: float | None) -> None:
-        """Give a new transition its priority; by default the highest so far, so that it is seen soon."""
-        leaf = self._highest if priority is None else max(priority, _SMALLEST) ** self.alpha
-        self._highest = max(self._highest, leaf)
-        self.tree.set(slot, leaf)
+    def admit(self, slots: NDArray[np.int64], priorities: NDArray[np.float64] | None) -> None:
+        """Give new transitions their priorities; by default the highest so far, so that they are seen soon.
+
+        Negative slots are passed over.
+        """
+        given = _NONE_GIVEN if priorities is None else priorities
+        self._highest = _admit(*self.tree.arrays, slots, given, self.alpha, self._highest)
 
     def update(self, serials: NDArray, priorities: NDArray, added: int, cleared: int) -> None:
         """Set the priorities of those transitions that are still held.
@@ -41,14 +45,15 @@ class Priorities:
             )
         serials = serials.astype(np.int64, copy=False)
         priorities = priorities.astype(np.float64, copy=False)
-        ring = added, cleared, len(self.tree.leaves)
+        ring = added, cleared, self.tree.leaves.size
         wrong, highest = _update(*self.tree.arrays, serials, priorities, self.alpha, *ring)
         if wrong >= 0:
             raise SettingError(
                 f"Can't give index {serials[wrong]} the priority {priorities[wrong]}. A priority must be finite "
                 f"and not negative, so take the absolute error; an index must come from a sampled batch."
             )
-        self._highest = max(self._highest, highest)
+        if highest > self._highest:
+            self._highest = highest
 
     def keep(self, slots: NDArray[np.int64]) -> None:
         """Move the priorities of some slots to the first ones, and drop the others."""
@@ -67,6 +72,26 @@ class Priorities:
             raise ValueError("its priorities are out of range")
         self.tree.set_all(np.arange(length), leaves)
         self._highest = float(reader.state["highest"])
+
+
+@kernel()
+def _admit(
+    sums: NDArray,
+    lows: NDArray,
+    starts: NDArray,
+    slots: NDArray[np.int64],
+    priorities: NDArray[np.float64],
+    alpha: float,
+    highest: float,
+) -> float:
+    """Returns the highest leaf so far."""
+    kept = np.flatnonzero(slots >= 0)
+    leaves = np.full(len(kept), highest)
+    for i in range(len(kept) if len(priorities) else 0):
+        leaves[i] = max(priorities[kept[i]], _SMALLEST) ** alpha
+        highest = max(highest, leaves[i])
+    _set_leaves(sums, lows, starts, slots[kept], leaves)
+    return highest
 
 
 @kernel()
@@ -106,13 +131,10 @@ class SumTree:
         while widths[-1] > _CHILDREN:
             widths.append(-(-widths[-1] // _CHILDREN**2) * _CHILDREN)
         starts = np.cumsum([0, *widths])  # of each level; the last is the root
-        sums = np.zeros(starts[-1] + 1)
-        lows = np.full(len(sums) - widths[0], np.inf)  # the least positive leaf under each inner node
+        sums = _in_cache_lines(starts[-1] + 1, 0)
+        lows = _in_cache_lines(len(sums) - widths[0], np.inf)  # the least positive leaf under each inner node
         self.arrays = sums, lows, starts
         self.leaves = sums[:capacity]
-
-    def set(self, slot: int, value: float) -> None:
-        _set(*self.arrays, slot, value)
 
     def set_all(self, slots: NDArray[np.int64], values: NDArray[np.float64]) -> None:
         _set_leaves(*self.arrays, slots, values)
@@ -123,6 +145,13 @@ class SumTree:
         weights = np.empty(count, np.float32)
         _draw(*self.arrays, rng.random(count), beta, slots, weights)
         return slots, weights
+
+
+def _in_cache_lines(count: int, value: float) -> NDArray[np.float64]:
+    """An array that begins where a cache line does, so that a node's children share one."""
+    room = np.full(count + _CHILDREN, value) if value else np.zeros(count + _CHILDREN)  # untouched zeros cost nothing
+    skipped = -room.ctypes.data % (_CHILDREN * room.itemsize) // room.itemsize
+    return room[skipped : skipped + count]
 
 
 @njit(inline="always")
@@ -137,13 +166,6 @@ def _sum_children(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, level:
         low = min(low, lows[child - np.uint64(leaves)] if level else sums[child] if sums[child] > 0 else np.inf)
     sums[starts[level + 1] + node] = total
     lows[starts[level + 1] + node - leaves] = low
-
-
-@kernel()
-def _set(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slot: int, value: float) -> None:
-    sums[slot] = value
-    for level in range(len(starts) - 1):
-        _sum_children(sums, lows, starts, level, slot >> _BITS * (level + 1))
 
 
 @kernel()
@@ -183,5 +205,6 @@ def _draw(
                 passed -= 1  # rounding overshot, so the last with mass wins
             nodes[i] = nodes[i] * _CHILDREN + passed
             left[i] = rests[passed]
+            prefetch(sums.ctypes.data + (starts[max(level - 1, 0)] + nodes[i] * _CHILDREN) * sums.itemsize)
     for i in range(len(nodes)):
         weights[i] = (lows[-1] / sums[nodes[i]]) ** beta

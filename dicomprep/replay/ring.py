@@ -9,7 +9,6 @@ oldest transitions keep their true history. An episode under way counts as one m
 it can go on even after other environments have pushed all its steps out.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,25 +16,33 @@ from numba import njit
 from numpy.typing import NDArray
 
 from dicomprep.jit import kernel
+from dicomprep.pixels.intrinsics import prefetch
 from dicomprep.replay.saving import Reader, Writer
+from dicomprep.replay.steps import Lanes
 
 NONE = -1
-Tail = tuple[int, int]  # of an episode under way: the serial of its last step, and that step's next frame
-NO_TAIL = (NONE, NONE)
 STEP = np.dtype([("obs", "i4"), ("next", "i4"), ("successor", "i4"), ("reward", "f4"), ("terminated", "?")])
 FRAME = np.dtype([("before", "i4"), ("users", "i4")])  # a free frame's `before` is the next free frame
 _ADDED, _USED, _FREE, _HELD = range(4)  # transitions ever added; frames ever used; first free; frames held now
+#: An environment's *tail* is the serial of its last step, that step's next frame, and the state of its episode.
+_SERIAL, _LAST_FRAME, _STATE = range(3)
+#: After an episode that has ended, the next step of a vector environment may be only a reset.
+_ENDED, _UNDER_WAY, _RESETTING = range(3)
+_NO_TAIL = NONE, NONE, _ENDED
 
 
-class Followed(NamedTuple):
-    """Where up to n steps from each of B slots lead."""
+class Placed(NamedTuple):
+    """Where one step of each of some environments went. All is NONE for a step that was only a reset."""
 
-    frames: NDArray[np.int64]  #: (2 B, history): those of each `obs`, then of each `next_obs`, the oldest first
-    last: NDArray[np.int64]  #: the slot of the last step taken
-    reward: NDArray[np.float32]
-    discount: NDArray[np.float32]
-    terminated: NDArray[np.bool_]
-    serial: NDArray[np.int64]
+    slots: NDArray[np.int64]
+    obs_frames: NDArray[np.int64]  #: NONE where the episode goes on, so that its frame is there already
+    next_frames: NDArray[np.int64]
+    #: (2, N): the slot of the step before, if that is held; and the successor of the step that was overwritten
+    links: NDArray[np.int64]
+    any_begins: bool  #: whether any step begins an episode
+    #: If no episode went on, the first that was cut off: its place among these steps, and its last step's serial and
+    #: next frame. Otherwise NONE for each.
+    cut_off: tuple[int, ...]
 
 
 class Ring:
@@ -48,8 +55,11 @@ class Ring:
         self.frames = np.zeros(2 * capacity + history + 2, FRAME)  # untouched pages cost nothing
         self.counters = np.array([0, 0, NONE, 0])
         self.added = 0  #: also the serial number of the next transition, whose slot is that modulo `capacity`
-        self._to_hold: NDArray[np.int64] | None = None
+        #: Frames that are being read, and must not be used again until `release`. They are counted if a step comes.
+        self.being_read: NDArray[np.int64] | None = None
         self._held: NDArray[np.int64] | None = None
+        self._tails = np.empty((0, 3), np.int64)  # by lane
+        self._lanes = Lanes()
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -68,41 +78,96 @@ class Ring:
         if frames > len(self.frames):
             self.frames = np.concatenate([self.frames, np.zeros(frames + len(self.frames) // 8, FRAME)])
 
-    def append(self, tail: Tail, continues: bool, reward: float, terminated: bool, ended: bool) -> tuple[int, int]:
-        """Add an environment's next transition, which `continues` its tail or not. Returns its two frames."""
-        if self._to_hold is not None:
-            _hold(self.frames, self.counters, self._to_hold, 1)
-            self._held = self._to_hold
-            self._to_hold = None
-        frames = _append(
-            self.steps, self.frames, self.counters, self.history, *tail, continues, reward, terminated, ended
-        )
-        self.added += 1
-        return frames
+    # Environments
 
-    def hold(self, frames: NDArray[np.int64]) -> None:
-        """Keep frames from being used again until `release`, so that they can be read while steps are added."""
-        self._to_hold = frames  # they are counted only if a step does come
+    def lanes(self, envs: range) -> NDArray[np.int64]:
+        """The lanes of some environments."""
+        lanes = self._lanes[envs]
+        if len(self._lanes.by_env) > len(self._tails):
+            self._tails = np.vstack([self._tails, np.tile(_NO_TAIL, (len(self._lanes.by_env), 1))])
+        return lanes
+
+    def last_frames(self, lanes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The frame that each environment's last step led to, or NONE. That of an ended episode may be used again."""
+        return self._tails[:, _LAST_FRAME][lanes]
+
+    def last_serials(self, lanes: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._tails[lanes, _SERIAL]
+
+    def are_under_way(self, lanes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return self._tails[lanes, _STATE] == _UNDER_WAY
+
+    def are_resetting(self, lanes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return self._tails[lanes, _STATE] == _RESETTING
+
+    def forget_last_steps(self, lanes: NDArray[np.int64] | slice) -> None:
+        """Forget where some ended episodes led. Under next-step autoreset, whatever step comes next is their reset."""
+        self._tails[lanes, :_STATE] = NONE
+
+    def histories(self, newest: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each of some frames, those that are shown with it, the oldest first. NONE stays NONE throughout."""
+        histories = np.full((len(newest), self.history), NONE)
+        _trace_each_back(self.frames, newest, histories)
+        return histories
+
+    # Steps
+
+    def append(
+        self,
+        lanes: NDArray[np.int64],
+        begins_on_last: NDArray[np.bool_],
+        reward: NDArray[np.float64],
+        terminated: NDArray[np.bool_],
+        truncated: NDArray[np.bool_],
+        drop_resets: bool,
+    ) -> Placed:
+        """Add a step for each of some environments.
+
+        Args:
+            lanes: Those of the environments.
+            begins_on_last: Whether each step's `obs` is what `last_frames` holds.
+            reward: Each step's.
+            terminated: Likewise.
+            truncated: Likewise.
+            drop_resets: Leave out the step after an episode's end, unless it begins elsewhere, after a reset by hand.
+        """
+        if self.being_read is not None:
+            _hold(self.frames, self.counters, self.being_read, 1)
+            self._held = self.being_read
+            self.being_read = None
+        table = np.empty((5, lanes.size), np.int64)
+        ring = self.steps, self.frames, self.counters, self._tails, self.history
+        found = _append_each(*ring, lanes, begins_on_last, reward, terminated, truncated, drop_resets, table)
+        self.added = found[0]
+        return Placed(table[0], table[1], table[2], table[3:], found[1] > 0, found[2:])
 
     def release(self) -> None:
-        self._to_hold = None
+        """Let the frames that were being read be used again."""
+        self.being_read = None
         if self._held is not None:
             _hold(self.frames, self.counters, self._held, -1)
             self._held = None
 
-    def keep(self, is_kept: NDArray[np.bool_], tails: Iterable[Tail]) -> None:
+    def keep(self, is_kept: NDArray[np.bool_]) -> None:
         """Drop all but some of the steps in `in_order`, and end the episodes under way. Serials begin again at 0."""
         slots = self.in_order()
         kept = slots[is_kept]
-        ends = [*self.steps["next"][slots[~is_kept]].tolist(), *(frame for _, frame in tails if frame != NONE)]
-        for frame in ends:
-            _count_users(self.frames, self.counters, frame, self.history, -1)
+        under_way = self._tails[:, _STATE] == _UNDER_WAY
+        ends = np.concatenate([self.steps["next"][slots[~is_kept]], self._tails[under_way, _LAST_FRAME]])
+        _count_out(self.frames, self.counters, ends, self.history)
+        self._tails[under_way, _STATE] = _ENDED
+        self.forget_last_steps(slice(None))
         new_slots = np.full(self.capacity + 1, NONE)  # the last stands for NONE
         new_slots[kept] = np.arange(len(kept))
         steps = self.steps[kept]
         steps["successor"] = new_slots[steps["successor"]]
         self.steps[: len(kept)] = steps
         self.added = self.counters[_ADDED] = len(kept)
+
+    def clear(self) -> None:
+        """Drop all steps, and end the episodes under way."""
+        self.keep(np.zeros(len(self), bool))
+        self.counters[:] = 0, 0, NONE, 0
 
     def in_order(self) -> NDArray[np.int64]:
         """The slots that hold steps, the oldest first."""
@@ -113,18 +178,50 @@ class Ring:
         held = (serials >= self.added - len(self)) & (serials < self.added)
         return np.where(held, serials % self.capacity, NONE)
 
+    def follow(self, slots: NDArray[np.int64], n_step: int, gamma: float) -> tuple[NDArray, ...]:
+        """Take up to `n_step` steps from each of B slots: fewer where the episode ends, or has got no further yet.
+
+        Returns:
+            The (2 B, history) frames of each `obs` and then of each `next_obs`, the oldest first. Then for each slot:
+            the slot of the last step taken, its own serial, the reward, the discount, and whether it ends terminated.
+        """
+        count = slots.size
+        frames = np.empty((2 * count, self.history), np.int64)  # NumPy makes arrays sooner than numba returns them
+        places = np.empty((2, count), np.int64)
+        returns = np.empty((2, count), np.float32)
+        terminated = np.empty(count, np.bool_)
+        _follow(self.steps, self.frames, self.added, slots, n_step, gamma, frames, places, returns, terminated)
+        return frames, places[0], places[1], returns[0], returns[1], terminated
+
+    def paths(self, slots: NDArray[np.int64], n_step: int) -> NDArray[np.int64]:
+        """The (n_step, B) slots of the steps that `follow` takes from each slot, and then NONE."""
+        paths = [slots]
+        for _ in range(n_step - 1):
+            paths.append(np.where(paths[-1] != NONE, self.steps["successor"][paths[-1]], NONE))
+        return np.array(paths)
+
+    # Saving
+
     def save(self, writer: Writer) -> None:
         writer.settings.update(capacity=self.capacity, history=self.history)
         writer.state["counters"] = self.counters.tolist()
+        tails = [(env, *self._tails[lane].tolist()) for env, lane in self._lanes.by_env.items()]
+        for name, wanted in (("open", _UNDER_WAY), ("resetting", _RESETTING)):
+            writer.state[name] = [[env, serial, frame] for env, serial, frame, state in tails if state == wanted]
         writer.put("steps", self.steps[: len(self)])
         writer.put("links", self.frames[: self.frames_used])
 
-    def restore(self, reader: Reader, tails: Iterable[Tail]) -> None:
+    def restore(self, reader: Reader) -> None:
         """Take over saved state. The compiled loops check no bounds, so every link is checked here."""
         steps = reader.get("steps")
         frames = reader.get("links")
         added, used, free, _ = counters = reader.state["counters"]
-        tail_frames = np.array([frame for serial, frame in tails if serial != NONE])
+        for name, state in (("resetting", _RESETTING), ("open", _UNDER_WAY)):
+            for env, serial, frame in reader.state[name]:
+                if serial != NONE or state == _RESETTING:
+                    (lane,) = self.lanes(range(env, env + 1))
+                    self._tails[lane] = serial, NONE if serial == NONE else frame, state
+        tail_frames = self._tails[self._tails[:, _SERIAL] != NONE, _LAST_FRAME]
         bounds = [
             *((links, 0, used) for links in (steps["obs"], steps["next"], tail_frames)),
             (steps["successor"], NONE, len(steps)),
@@ -139,35 +236,6 @@ class Ring:
         self.frames[:used] = frames
         self.counters[:] = counters
         self.added = added
-
-    def history_of(self, frame: int) -> np.ndarray:
-        """The frames that are shown with this one, the oldest first."""
-        frames = np.empty(self.history, np.int64)
-        _trace_back(self.frames, frame, frames)
-        return frames
-
-    def follow(self, slots: np.ndarray, n_step: int, gamma: float) -> Followed:
-        """Up to `n_step` steps on from each slot: fewer where the episode ends, or has got no further yet."""
-        count = len(slots)
-        followed = Followed(  # NumPy makes arrays in a third of the time in which numba returns them
-            np.empty((2 * count, self.history), np.int64),
-            np.empty(count, np.int64),
-            np.empty(count, np.float32),
-            np.empty(count, np.float32),
-            np.empty(count, np.bool_),
-            np.empty(count, np.int64),
-        )
-        _follow(self.steps, self.frames, self.added, slots, n_step, gamma, *followed)
-        return followed
-
-    def discounted_sums(self, values: NDArray, slots: NDArray[np.int64], n_step: int, gamma: float) -> NDArray:
-        """What `follow` does with rewards, for `values` that have a line for each slot."""
-        totals = np.zeros((len(slots), *values.shape[1:]))
-        for step in range(n_step):
-            going = slots != NONE
-            totals[going] += gamma**step * values[slots[going]]
-            slots = np.where(going, self.steps["successor"][slots], NONE)
-        return totals.astype(np.float32)
 
 
 @kernel()
@@ -210,43 +278,111 @@ def _count_users(frames: np.ndarray, counters: np.ndarray, frame: int, history: 
 
 
 @kernel()
-def _append(
-    steps: np.ndarray,
-    frames: np.ndarray,
-    counters: np.ndarray,
+def _count_out(frames: NDArray, counters: NDArray, next_frames: NDArray, history: int) -> None:
+    for frame in next_frames:
+        _count_users(frames, counters, frame, history, -1)
+
+
+@kernel()
+def _append_each(
+    steps: NDArray,
+    frames: NDArray,
+    counters: NDArray[np.int64],
+    tails: NDArray[np.int64],
     history: int,
-    tail_serial: int,
-    tail_frame: int,
-    continues: bool,
+    lanes: NDArray[np.int64],
+    begins_on_last: NDArray[np.bool_],
+    rewards: NDArray[np.float64],
+    terminated: NDArray[np.bool_],
+    truncated: NDArray[np.bool_],
+    drop_resets: bool,
+    placed: NDArray[np.int64],
+) -> tuple[int, ...]:
+    """`Ring.append`. Returns the transitions ever added, and the last two fields of `Placed`.
+
+    New frames have one more user until the end, so that none is handed out twice.
+    """
+    placed[:] = NONE
+    oldest = max(counters[_ADDED] - len(steps), 0)
+    cut_off = NONE, NONE, NONE
+    any_goes_on = False
+    any_begins = 0
+    for i, lane in enumerate(lanes):
+        tail = tails[lane]
+        if drop_resets and tail[_STATE] == _RESETTING and (begins_on_last[i] or tail[_SERIAL] < oldest):
+            tail[_STATE] = _ENDED
+            continue
+        goes_on = tail[_STATE] == _UNDER_WAY and begins_on_last[i]
+        any_goes_on |= goes_on
+        any_begins |= not goes_on
+        if tail[_STATE] == _UNDER_WAY and cut_off[0] == NONE:
+            cut_off = i, tail[_SERIAL], tail[_LAST_FRAME]
+        ended = terminated[i] or truncated[i]
+        _append(steps, frames, counters, history, tail, goes_on, rewards[i], terminated[i], ended, placed[:, i])
+        tail[_STATE] = (_RESETTING if drop_resets else _ENDED) if ended else _UNDER_WAY
+    for new_frames in placed[1:3]:
+        for frame in new_frames:
+            if frame != NONE:
+                _count_user(frames, counters, frame, -1)
+    place, serial, frame = (NONE, NONE, NONE) if any_goes_on else cut_off
+    return counters[_ADDED], any_begins, place, serial, frame
+
+
+@kernel()
+def _append(
+    steps: NDArray,
+    frames: NDArray,
+    counters: NDArray[np.int64],
+    history: int,
+    tail: NDArray[np.int64],
+    goes_on: bool,
     reward: float,
     terminated: bool,
     ended: bool,
-) -> tuple[int, int]:
-    slot = counters[_ADDED] % len(steps)
-    obs = tail_frame if continues else _new_frame(frames, counters, NONE)
-    if continues and tail_serial > counters[_ADDED] - len(steps):
-        steps[tail_serial % len(steps)]["successor"] = slot
-    following = _new_frame(frames, counters, obs)
-    _count_users(frames, counters, following, history, 1 if ended else 2)
-    if tail_frame != NONE:
-        _count_users(frames, counters, tail_frame, history, -1)
+    placed: NDArray[np.int64],
+) -> None:
+    """Add one step, and make it the tail. `placed` gets its slot, its two frames and its two links."""
+    serial = counters[_ADDED]
+    slot = serial % len(steps)
     step = steps[slot]
-    if counters[_ADDED] >= len(steps):
+    obs = tail[_LAST_FRAME] if goes_on else _new_frame(frames, counters, NONE)
+    following = _new_frame(frames, counters, obs)
+    placed[0] = slot
+    placed[1] = NONE if goes_on else obs
+    placed[2] = following
+    frames[obs]["users"] += not goes_on
+    frames[following]["users"] += 1
+    _count_users(frames, counters, following, history, 1 if ended else 2)
+    if tail[_STATE] == _UNDER_WAY:
+        _count_users(frames, counters, tail[_LAST_FRAME], history, -1)
+    if goes_on and tail[_SERIAL] > serial - len(steps):
+        placed[3] = tail[_SERIAL] % len(steps)
+        steps[placed[3]]["successor"] = slot
+    if serial >= len(steps):
+        placed[4] = step["successor"]
         _count_users(frames, counters, step["next"], history, -1)
     step["obs"] = obs
     step["next"] = following
     step["successor"] = NONE
     step["reward"] = reward
     step["terminated"] = terminated
+    tail[_SERIAL] = serial
+    tail[_LAST_FRAME] = following
     counters[_ADDED] += 1
-    return obs, following
+
+
+@njit(inline="always")
+def _trace_back(frames: NDArray, newest: int, histories: NDArray[np.int64], line: int) -> None:
+    histories[line, -1] = newest
+    for place in range(histories.shape[1] - 2, -1, -1):
+        histories[line, place] = frames[histories[line, place + 1]]["before"]
 
 
 @kernel()
-def _trace_back(frames: np.ndarray, newest: int, history: np.ndarray) -> None:
-    history[-1] = newest
-    for place in range(len(history) - 2, -1, -1):
-        history[place] = frames[history[place + 1]]["before"]
+def _trace_each_back(frames: NDArray, newest: NDArray[np.int64], histories: NDArray[np.int64]) -> None:
+    for line, frame in enumerate(newest):
+        if frame != NONE:
+            _trace_back(frames, frame, histories, line)
 
 
 @kernel()
@@ -258,19 +394,21 @@ def _follow(
     n_step: int,
     gamma: float,
     shown: NDArray[np.int64],
-    last: NDArray[np.int64],
-    rewards: NDArray[np.float32],
-    discounts: NDArray[np.float32],
+    places: NDArray[np.int64],
+    returns: NDArray[np.float32],
     terminated: NDArray[np.bool_],
-    serials: NDArray[np.int64],
 ) -> None:
+    last, serials = places
+    rewards, discounts = returns
     count = len(slots)
+    for slot in slots:  # so that the cache misses overlap
+        prefetch(steps.ctypes.data + slot * steps.itemsize)
     for i in range(count):
         slot = slots[i]
         total = 0.0
         discount = 1.0
         serials[i] = slot + (added - 1 - slot) // len(steps) * len(steps)
-        _trace_back(frames, steps[slot]["obs"], shown[i])
+        _trace_back(frames, steps[slot]["obs"], shown, i)
         for _ in range(n_step):
             last[i] = slot
             total += discount * steps[slot]["reward"]
@@ -278,7 +416,7 @@ def _follow(
             slot = steps[slot]["successor"]
             if slot == NONE:
                 break
-        _trace_back(frames, steps[last[i]]["next"], shown[count + i])
+        _trace_back(frames, steps[last[i]]["next"], shown, count + i)
         terminated[i] = steps[last[i]]["terminated"]
         rewards[i] = total
         discounts[i] = 0.0 if terminated[i] else discount

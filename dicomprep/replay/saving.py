@@ -23,7 +23,7 @@ from dicomprep.errors import DicomprepError, cause, check_version
 from dicomprep.recipe import Recipe
 
 FORMAT = "dicomprep-replay"
-VERSION = 2
+VERSION = 3
 _STATE = "state.json"
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, RuntimeError, ValueError, LookupError, TypeError)
 

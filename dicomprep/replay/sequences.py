@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dicomprep.jit import kernel
 from dicomprep.replay.priorities import Priorities, SumTree
-from dicomprep.replay.ring import NONE, Ring
+from dicomprep.replay.ring import NONE, Placed, Ring
 from dicomprep.replay.saving import Reader, Writer
 
 _MOST_LENGTHS = 4  # for which a tree is kept up to date
@@ -26,13 +26,12 @@ class Sequences:
         self._trees: dict[int, SumTree] = {}  # by length: the priority of each step that begins a sequence, or 0
         _link_back(ring.steps, ring.added, self._positions, self._predecessors)
 
-    def note_step(self, slot: int, predecessor: int, orphan: int) -> None:
-        """Follow the ring, which has put a step in `slot`. `orphan` is the successor of the step that was there."""
-        self._predecessors[slot] = predecessor
-        self._positions[slot] = 0 if predecessor == NONE else self._positions[predecessor] + 1
-        if orphan != NONE:
-            self._predecessors[orphan] = NONE
-        self.refresh(np.array([slot] if orphan == NONE else [slot, orphan]))
+    def note_steps(self, placed: Placed) -> None:
+        """Follow the ring, which has taken new steps in."""
+        predecessors, orphans = placed.links
+        _link_new(placed.slots, predecessors, orphans, self._positions, self._predecessors)
+        changed = np.concatenate([placed.slots, orphans])
+        self.refresh(changed[changed != NONE])
 
     def refresh(self, slots: NDArray[np.int64]) -> None:
         """Follow a change in the priorities of some slots."""
@@ -72,6 +71,22 @@ class Sequences:
 
     def restore(self, reader: Reader) -> None:
         self._positions[: len(self._ring)] = reader.get("positions")
+
+
+@kernel()
+def _link_new(
+    slots: NDArray[np.int64],
+    before: NDArray[np.int64],
+    orphans: NDArray[np.int64],
+    positions: NDArray[np.int32],
+    predecessors: NDArray[np.int32],
+) -> None:
+    for i, slot in enumerate(slots):
+        if slot != NONE:
+            predecessors[slot] = before[i]
+            positions[slot] = 0 if before[i] == NONE else positions[before[i]] + 1
+        if orphans[i] != NONE:
+            predecessors[orphans[i]] = NONE
 
 
 @kernel()

@@ -1,6 +1,5 @@
 """Views: observations that cost a few bytes. RL libraries pass them around as vectors of numbers."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,13 +11,13 @@ from torch import Tensor
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
-from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.engine import devices
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.recipe import differences
-from dicomprep.replay.marks import caches_of, marked_rows
+from dicomprep.replay.marks import caches_of
 from dicomprep.space.boxes import as_boxes, as_floats
-from dicomprep.space.views import CENTRE, POSE, ROTATION, SPACING, VolumeView, as_poses, check_poses
+from dicomprep.space.views import POSE, check_poses
 
-_EXACT_ROWS = 1 << 24  # in float32
 #: The settings of a recipe that change only how exact a view is.
 _UNSEEN = ("size", "dtype", "decode", "filter")
 
@@ -54,50 +53,35 @@ class View(NamedTuple):
         )
 
 
-def to_vector(view: View | VolumeView, cache: Cache) -> NDArray[np.float32]:
-    """A view as numbers: its row with the cache's mark, and then its box, or else its centre, spacing and rotation."""
-    numbers: Sequence[float]
-    if isinstance(view, View):
-        numbers = (0, 0, *cache.recipe.shape[::-1]) if view.box is None else view.box
+def split_vectors(vectors: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.float64]]:
+    """Check views that are given as (..., 5 or 16) numbers.
+
+    Returns:
+        Their first numbers, their rows, and their boxes or poses.
+    """
+    values = as_floats(vectors)
+    if values.shape[-1:] not in ((5,), (1 + POSE,)) or not (np.abs(values[..., 0]) < 2**31).all():
+        shown = f"{values.tolist()!r:.200}" if values.size <= 1 + POSE else f"an array of shape {values.shape}"
+        raise SettingError(f"As numbers, a view is a row and 4 or {POSE} more, not {shown}.")
+    firsts = values[..., 0]
+    numbers = values[..., 1:]
+    if numbers.shape[-1] == POSE:
+        check_poses(numbers.reshape(-1, POSE))
     else:
-        (numbers,) = as_poses(view)[1]
-    row = whole("A view's row", view.row, 0)
-    if row > _EXACT_ROWS:
-        raise SettingError(f"As numbers, views can name rows up to {_EXACT_ROWS:,}, not {view.row}.")
-    if not cache.has_row(row):
-        cache.check_rows(row)
-    return np.array([marked_rows(cache)[row], *numbers], np.float32)
-
-
-def from_vector(vector: ArrayLike) -> View | VolumeView:
-    """The view that `to_vector` gave these numbers for."""
-    values = as_floats(vector)
-    if values.shape not in ((5,), (1 + POSE,)) or not np.isfinite(values[0]):
-        raise SettingError(f"As numbers, a view is a row and 4 or {POSE} more, not {values.tolist()!r:.200}.")
-    row = math.floor(values[0])
-    numbers = values[1:]
-    if len(numbers) == 4:
-        return View(row, tuple(numbers.tolist()))
-    return VolumeView(row, numbers[CENTRE], numbers[SPACING], numbers[ROTATION].reshape(3, 3))
+        as_boxes(numbers.reshape(-1, 4), firsts.size)
+    return firsts, np.floor(firsts).astype(np.int64), numbers
 
 
 def render_vectors(
     maker: BatchMaker, cache: Cache, vectors: ArrayLike, size: tuple[int, ...], warp: Warp | None
 ) -> Tensor:
-    """Check and render (B, K, 5 or 16) views as `to_vector` gives them. Without a warp, nothing is augmented.
+    """Check and render (B, K, 5 or 16) views as their spaces encode them. Without a warp, nothing is augmented.
 
     Each is rendered from the cache whose mark it has, and one without a mark from `cache`.
     """
-    values = as_floats(vectors)
-    if values.shape[-1] not in (5, 1 + POSE) or not np.isfinite(values[..., 0]).all():
-        raise SettingError(f"As numbers, a view is a row and 4 or {POSE} more. These have shape {values.shape}.")
-    rows = np.floor(values[..., 0]).astype(np.int64)
-    numbers = values[..., 1:]
-    if numbers.shape[-1] == POSE:
-        check_poses(numbers.reshape(-1, POSE))
-    else:
-        as_boxes(numbers.reshape(-1, 4), rows.size)
-    caches, places = caches_of(values[..., 0], cache)
+    devices.refuse_capture("Rendering views", "Render them outside the graph, and copy them into the graph's input.")
+    firsts, rows, numbers = split_vectors(vectors)
+    caches, places = caches_of(firsts, cache)
     if (places != places[:, :1]).any():
         raise SettingError("The frames of one observation's history are views of different caches.")
     parts = []

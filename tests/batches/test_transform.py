@@ -231,3 +231,40 @@ def test_a_transform_pickles_as_its_settings():
     data = pickle.dumps(transform)
     assert set(re.findall(rb"dicomprep[a-z_.]+", data)) == {b"dicomprep.batches.transform"}
     assert torch.equal(pickle.loads(data)(planes), transform(planes))
+
+
+class Inverting(dp.BatchTransform):
+    def forward(self, batch):
+        return -super().forward(batch)
+
+
+def hooked():
+    transform = dp.BatchTransform()
+    transform.register_forward_hook(lambda module, given, images: -images)
+    return transform
+
+
+@pytest.mark.parametrize("make", [Inverting, hooked])
+def test_a_step_that_only_a_direct_call_would_take_is_refused_elsewhere(samples, make):
+    transform = make()
+    assert torch.equal(transform(samples[:2]), -dp.BatchTransform()(samples[:2]))
+    for use in (
+        lambda: dp.Loader(samples, transform=transform),
+        lambda: dp.CacheDataset(samples, transform),
+        lambda: dp.ReplayBuffer(9, transform),
+        lambda: dp.Observer(samples, transform),
+        lambda: dp.Channel(samples, transform),
+        lambda: dp.Classifier(torch.nn.Identity(), samples, transform, ["a"]),
+        lambda: transform.gather(samples, [0]),
+    ):
+        with pytest.raises(dp.DicomprepError, match="would be skipped.*torch.nn.Sequential"):
+            use()
+
+
+def test_a_change_of_settings_counts_from_the_next_batch(samples):
+    transform = dp.BatchTransform(augment=dp.Augment(hflip=1))
+    flipped = transform(samples[:2])
+    assert torch.equal(transform.eval()(samples[:2]), flipped.flip(-1))
+    transform.size = 4, 6
+    images = transform.half()(samples[:2])
+    assert (images.shape, images.dtype) == ((2, 3, 4, 6), torch.float16)

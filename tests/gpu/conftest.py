@@ -1,10 +1,11 @@
 """These tests need no DICOM library, no RL library and no network, which a rented GPU machine may lack.
 
-Those that take `device` also run on the CPU, through the same Python.
+Those that take `device` also run on the CPU, and on a stand-in for CUDA.
 """
 
 import pytest
 
+from benchmarks.cuda_stand_in import standing_in
 from benchmarks.synthetic import write_cache
 from tests.common import noise
 
@@ -14,9 +15,13 @@ def warm_worker():
     """Nothing here ingests."""
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    return request.param
+    if request.param == "stand-in":
+        with standing_in():
+            yield "cpu"
+    else:
+        yield request.param
 
 
 @pytest.fixture

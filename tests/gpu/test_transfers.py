@@ -2,6 +2,7 @@
 
 import io
 import threading
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,15 +11,17 @@ import torch
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
 from dicomprep import machine
-from dicomprep.engine import prefetch, transfer
-from dicomprep.replay import stores
+from dicomprep.engine import devices, pinned, prefetch
+from dicomprep.replay import view_store
 from tests.common import ROOT, noise, python
 from tests.engine.test_backends import needs_triton
 from tests.stacks import SmoothStack
 
+THREE_TIMES = "+".join(["upload", "launch"] * 3)
+
 
 def count_for_samples(device, folder):
-    """The uploads and the launches of one sample: of planes, of views and of volume views, with all options on."""
+    """The uploads and launches of a sample, a refill and an observation: of planes, views and volume views."""
     from dicomprep.engine.backends import gpu
 
     rng = np.random.default_rng(0)
@@ -29,33 +32,42 @@ def count_for_samples(device, folder):
         ({"cache": cache, "size": 8}, lambda n: dp.View(n, (0, n, 9, 19))),
         ({"cache": cache, "size": (2, 4, 4)}, lambda n: dp.VolumeView(0, stack.middle + n)),
     ]
-    calls, send = [], transfer.send
+    calls, send, start = [], pinned.Layout.send, gpu.Launch.start
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transfer, "send", lambda *arguments: calls.append("upload") or send(*arguments))
-        kind = type(gpu.transform_kernel)
-        launcher = kind.__getitem__
-        patch.setattr(kind, "__getitem__", lambda kernel, grid: calls.append("launch") or launcher(kernel, grid))
+        patch.setattr(pinned.Layout, "send", lambda *arguments: calls.append("upload") or send(*arguments))
+        patch.setattr(gpu.Launch, "start", lambda *arguments: calls.append("launch") or start(*arguments))
         for options, frame in kinds:
             transform = dp.BatchTransform(0.5, 0.2, augment=dp.Augment(hflip=0.5, rotate=5), backend="triton")
-            buffer = dp.ReplayBuffer(9, transform, n_step=2, history=2, prioritized=True, device=device, **options)
-            for n in range(4):
-                buffer.add(frame(n), n, 1.0, frame(n + 1), False, extras={"state": np.zeros(3)})
-            buffer.sample(2)  # the kernel checks itself
-            calls.clear()
+            settings = {"n_step": 2, "history": 2, "prioritized": True, "seed": 0} | options
+            buffer = dp.ReplayBuffer(9, transform, device=device, **settings)
+            twin = dp.ReplayBuffer(9, dp.BatchTransform(0.5, 0.2, augment=transform.augment), **settings)
+            for n, each in product(range(4), (buffer, twin)):
+                each.add(frame(n), n, 1.0, frame(n + 1), False, extras={"state": np.full(3, n)})
+            buffer.observe(frame(4))  # each kernel checks itself
             buffer.sample(2)
+            calls.clear()
+            batch = buffer.sample(2, out=buffer.sample(2))
+            buffer.observe_vector([frame(4)])
             yield "+".join(calls)
+            expected = [twin.sample(2) for _ in range(3)][-1]
+            torch.testing.assert_close(batch, expected, atol=1e-3, rtol=0, check_device=False)
 
 
 @needs_triton
-def test_a_sample_is_an_upload_for_each_dtype_and_one_launch_in_the_interpreter(tmp_path):
-    script = f"from tests.gpu.test_transfers import *; print(*count_for_samples('cpu', {str(tmp_path)!r}))"
+def test_a_sample_is_one_upload_and_one_launch_in_the_interpreter(tmp_path):
+    script = f"""
+from benchmarks.cuda_stand_in import standing_in
+from tests.gpu.test_transfers import count_for_samples
+with standing_in():
+    print(*count_for_samples("cpu", {str(tmp_path)!r}))
+"""
     result = python("-c", script, env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
-    assert result.stdout.split() == ["upload+upload+upload+launch"] * 3, result.stderr
+    assert (result.returncode, result.stdout.split()) == (0, [THREE_TIMES] * 3), result.stderr
 
 
 @pytest.mark.gpu
 def test_on_a_card_too(tmp_path):
-    assert list(count_for_samples("cuda", tmp_path)) == ["upload+upload+upload+launch"] * 3
+    assert list(count_for_samples("cuda", tmp_path)) == [THREE_TIMES] * 3
 
 
 @pytest.mark.gpu
@@ -136,10 +148,10 @@ def test_a_resident_that_cannot_fit_says_so(cache, monkeypatch):
 
 def test_staging_fetches_ahead_and_changes_no_batch(cache, monkeypatch, device):
     plain = dp.ReplayBuffer(12, dp.BatchTransform(), 2, seed=0, cache=cache, device=device)
-    monkeypatch.setattr(stores, "_SHARE_OF_DEVICE", 0)
+    monkeypatch.setattr(view_store, "_SHARE_OF_DEVICE", 0)
     staged = dp.ReplayBuffer(12, dp.BatchTransform(), 2, seed=0, cache=cache, device=device)
     if device == "cpu":
-        staged._store.source = prefetch.RowPrefetcher(cache, transfer.CPU)
+        staged._store.source = prefetch.RowPrefetcher(cache, devices.CPU)
     for step in range(19):
         for buffer in (plain, staged):
             buffer.add(dp.View(step), 0, 0, dp.View(step + 1), False)
@@ -160,7 +172,7 @@ def test_torchs_default_device_does_not_move_host_memory(cache, default):
     buffer = dp.ReplayBuffer(2, transform)
     buffer.add(cache[0], 0, 0, cache[1], False)
     with torch.device(default):
-        assert transfer.host_buffer(4, np.dtype("u1"), torch.device(default))[0].is_cpu
+        assert default == "meta" or devices.pinned_bytes(4, torch.device(default)).is_cpu
         assert torch.equal(torch.cat(buffer.sample(1)[0:4:3]), expected)
         assert torch.equal(next(iter(dp.Loader(cache, 2, transform=transform))).images, expected)
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.engine.test_backends import compare, compare_volumes
 from tests.replay.test_model import compare_deferred_calls, compare_with_a_list
+from tests.replay.test_vectors import KINDS, compare_with_single_steps
 
 pytestmark = pytest.mark.gpu
 
@@ -19,6 +20,13 @@ def test_replay_equals_a_naive_list(seed, kind, tmp_path):
     compare_with_a_list(seed, kind, tmp_path, "cuda")
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", KINDS)
+def test_vectors_equal_single_steps_and_refilled_batches_equal_new_ones(seed, kind, tmp_path):
+    compare_with_single_steps(seed, kind, tmp_path, "cuda")
+
+
+@pytest.mark.parametrize("size", [None, 2])
 @pytest.mark.parametrize("vector", [False, True])
-def test_cuda_tensors_are_stored_later_but_alike(vector):
-    compare_deferred_calls("cuda", vector)
+def test_cuda_tensors_are_stored_later_but_alike(vector, size):
+    compare_deferred_calls("cuda", vector, size)

@@ -3,6 +3,9 @@
 import gc
 import pickle
 import shutil
+from contextlib import suppress
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -133,17 +136,68 @@ def test_views_of_another_cache_are_refused_where_they_cannot_be_shown(tmp_path)
                 call(obs)
     with pytest.raises(dp.DicomprepError, match="no space or environment"):
         marks.caches_of(np.array([1.25]), own)
-    twins = [flat(tmp_path / str(last), [*range(64), last]) for last in (100, 200)]
-    spaces = [ViewSpace(twin) for twin in twins]
-    with pytest.raises(dp.DicomprepError, match="could be of"):
-        marks.caches_of(spaces[1].encode(dp.View(64))[:1], twins[0])
 
 
-def test_a_mark_changes_no_row_and_survives_appending(tmp_path):
-    marked = marks.marked_rows(write_cache(tmp_path, 2, noise(0, (40, 2, 2), 256, "u1")))
-    grown = marks.marked_rows(write_cache(tmp_path, 2, noise(1, (5000, 2, 2), 256, "u1")))
-    assert np.array_equal(grown[:40], marked) and (grown % 1 > 0).all()
-    assert grown.astype(int).tolist() == grown.round().tolist() == list(range(5040))
+@pytest.fixture
+def new_process(monkeypatch):
+    """Call it to forget all that spaces have stated."""
+    return lambda: monkeypatch.setattr(marks, "_stated", {})
+
+
+def grey_of(own, obs):
+    """What an agent of the cache `own` is shown of a view."""
+    batch = TensorDict({"view": torch.tensor(obs)[None]}, [1])
+    return round(RenderViews(own, dp.BatchTransform(0, 1), None, ["view"], ["x"])(batch)["x"].max().item() * 255)
+
+
+def test_caches_that_begin_alike_are_told_apart_also_in_another_process(tmp_path, new_process):
+    twins = [flat(tmp_path / str(last), [*range(70), last]) for last in (100, 200)]
+    first, second = (ViewSpace(twin).encode(dp.View(70)) for twin in twins)
+    assert [grey_of(twin, obs) for twin in twins for obs in (first, second)] == [100, 200] * 2
+    for _ in range(2):
+        assert dp.Observer(twins[0])(first).max() == 100
+        with pytest.raises(dp.DicomprepError, match="of another cache"):
+            dp.Observer(twins[0])(second)
+        new_process()
+    with pytest.raises(dp.DicomprepError, match="no space or environment"):
+        grey_of(twins[0], second)
+
+
+@pytest.mark.parametrize("bits", range(4, 10))
+def test_no_other_image_is_shown_however_few_bits_are_left_for_the_mark(tmp_path, monkeypatch, new_process, bits):
+    """With so few bits in a float, 16 rows are as many as 16 million or half a million would be."""
+    monkeypatch.setattr(marks, "_FLOAT_BITS", bits)
+    new_process()
+    caches = [flat(tmp_path / str(number), range(16 * number, 16 * number + 16)) for number in range(3)]
+    spaces = [ViewSpace(cache) for cache in caches]
+    shown = 0
+    for number, own, row in product(range(3), caches, range(0, 16, 3)):
+        obs = spaces[number].encode(dp.View(row))
+        for show in (partial(grey_of, own), lambda obs, own=own: dp.Observer(own)(obs).max()):
+            with suppress(dp.DicomprepError):
+                assert show(obs) == 16 * number + row
+                shown += 1
+    assert shown >= (48 if bits == 9 else 1)
+
+
+def test_a_mark_changes_no_row_and_views_outlive_appending_and_erasing(tmp_path, new_process):
+    early = ViewSpace(flat(tmp_path, [10, 20, 30])).encode(dp.View(1))
+    grown = write_cache(tmp_path, 8, noise(1, (5000, 8, 8), 256, "u1"))
+    marked = ViewSpace(grown).mark(grown.rows)
+    assert marked.astype(int).tolist() == marked.round().tolist() == list(range(5003)) and (marked % 1 > 0).all()
+    new_process()
+    assert dp.Observer(grown)(early).max() == grey_of(grown, early) == 20
+    ViewSpace(grown)
+    dp.erase(grown, rows=[0, 4000])
+    assert np.array_equal(ViewSpace(dp.Cache(tmp_path)).mark(np.arange(5003)), marked)
+
+
+def test_a_pickled_space_states_the_marks_that_it_gave(tmp_path, monkeypatch, new_process):
+    space = ViewSpace(flat(tmp_path / "other", [30, 40]))
+    obs, pickled = space.encode(dp.View(1)), pickle.dumps(space)
+    flat(tmp_path / "other", [50])
+    new_process()
+    assert obs in pickle.loads(pickled) and grey_of(flat(tmp_path / "own", [10, 20]), obs) == 40
 
 
 @pytest.mark.parametrize("algorithm", [PPO, A2C])

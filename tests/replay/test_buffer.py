@@ -258,8 +258,8 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
             continue
         torch.testing.assert_close(loaded.sample(9), expected)  # the bit was in a date or the like
     with zipfile.ZipFile(tmp_path / "d", "w") as archive:
-        archive.writestr("state.json", '{"format": "dicomprep-replay", "version": 3}')
-    with pytest.raises(dp.DicomprepError, match="format version 3"):
+        archive.writestr("state.json", '{"format": "dicomprep-replay", "version": 4}')
+    with pytest.raises(dp.DicomprepError, match="format version 4"):
         dp.ReplayBuffer.load(tmp_path / "d")
 
 

@@ -1,15 +1,19 @@
+from contextlib import nullcontext
+
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces, vector, wrappers
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3 import DQN, SAC
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 import dicomprep as dp
-from dicomprep.replay.env import ACTIONS, FindLandmarkEnv, FindTargetEnv
+from dicomprep.replay.env import ACTIONS, FindLandmarkEnv, FindTargetEnv, FindTargetVectorEnv
 from dicomprep.replay.sb3 import NetworkExtractor, PlaneBuffer, PrioritizedDQN, ResNetExtractor
 from dicomprep.replay.torchrl import RenderViews
 from examples import torchrl_rows
@@ -227,3 +231,106 @@ def test_torchrl_slices_of_volume_views_share_a_draw(hu):
     buffer.extend(TensorDict({"view": view, "episode": torch.arange(12) // 4}, [12]))
     batch = buffer.sample(60)
     assert batch["pixels"].shape == (60, 1, 2, 4, 4) and len(batch["pixels"].unique(dim=0)) == 3
+
+
+def small_agent(algorithm, env, **options):
+    settings = {"buffer_size": 99, "learning_starts": 99, "gamma": 0.5, "replay_buffer_class": PlaneBuffer}
+    return algorithm("MlpPolicy", env, **settings | options)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("algorithm", [PrioritizedDQN, DQN])
+def test_the_algorithms_own_n_steps_count(samples, algorithm, tmp_path):
+    env = FindTargetEnv(samples, {0: (0, 0, 1, 1)}, observe="views")
+    with pytest.warns(UserWarning, match="n_steps") if algorithm is DQN else nullcontext():  # of its own
+        small_agent(algorithm, env, n_steps=3).save(tmp_path / "agent")
+        agent = algorithm.load(tmp_path / "agent", env).learn(20)
+        with pytest.raises(dp.DicomprepError, match="n_steps is 3, but replay_buffer_kwargs has 2"):
+            small_agent(algorithm, env, n_steps=3, replay_buffer_kwargs={"n_steps": 2})
+    assert set(agent.replay_buffer.sample(400).discounts.ravel().tolist()) == {0.125, 0.25, 0.5}
+
+
+def test_each_reward_is_normalised_and_clipped_as_in_stable_baselines(samples):
+    env = FindTargetEnv(samples, TARGETS, observe="views")
+    normalising = VecNormalize(DummyVecEnv([lambda: env]), norm_obs=False)
+    settings = {"n_steps": 3, "gamma": 1.0, "device": "cpu"}
+    returns = []
+    for kind in (PlaneBuffer, NStepReplayBuffer):
+        buffer = kind(9, env.observation_space, env.action_space, **settings)
+        for step, reward in enumerate((100, -20, -20)):
+            obs, next_obs = np.float32([[[0, 0, 0, 9 + n, 9]] for n in (step, step + 1)])
+            buffer.add(obs, next_obs, np.array([step]), np.array([reward]), np.array([step == 2]), [{}])
+        batch = buffer.sample(99, normalising)
+        returns.append(dict(zip(batch.actions.ravel().tolist(), batch.rewards.ravel().tolist(), strict=True)))
+    assert returns == [{0: -10, 1: -20, 2: -10}] * 2
+
+
+def test_a_buffer_that_is_made_in_a_callback_is_not_the_algorithms(samples):
+    env = FindTargetEnv(samples, TARGETS, observe="views")
+    made = []
+
+    def callback(*_):
+        made.append(PlaneBuffer(9, env.observation_space, env.action_space, n_steps=3, gamma=0.9))
+        with pytest.raises(dp.DicomprepError, match="needs gamma"):
+            PlaneBuffer(9, env.observation_space, env.action_space, n_steps=3)
+        return True
+
+    class Subclass(PlaneBuffer):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options, n_steps=2)
+
+    agent = small_agent(DQN, env, replay_buffer_class=Subclass).learn(1, callback)
+    assert "n_step=3, gamma=0.9" in repr(made[0].buffer) and "n_step=2, gamma=0.5" in repr(agent.replay_buffer.buffer)
+
+
+@pytest.mark.parametrize("mode", list(vector.AutoresetMode))
+@pytest.mark.parametrize("observe", ["views", "pixels"])
+def test_the_vector_environment_equals_gymnasiums_vector_of_single_ones(samples, mode, observe):
+    """Theirs are told to begin on the rows that ours has drawn."""
+    rng = np.random.default_rng(len(observe) + len(mode.name))
+    targets = {0: [(2, 2, 44, 44), (30, 9, 60, 50)], 1: (8, 10, 50, 54), 2: []}
+    settings = {"rows": [3, 0, 1, 2], "max_steps": 4, "aspect": True, "stop": observe == "views", "observe": observe}
+    ours = FindTargetVectorEnv(samples, targets, 8, num_envs=5, autoreset_mode=mode, **settings)
+
+    class OnOurRows(gymnasium.Wrapper):
+        def reset(self, **_):
+            return self.env.reset(options={"row": int(found[-1]["view"][theirs.envs.index(self), 0])})
+
+    make = [lambda: OnOurRows(FindTargetEnv(samples, targets, 8, **settings))] * 5
+    theirs = vector.SyncVectorEnv(make, autoreset_mode=mode)
+    assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+    buffers = [dp.ReplayBuffer(999, cache=samples if observe == "views" else None, n_step=2) for _ in range(2)]
+    found = ours.reset(seed=0)
+    expected = theirs.reset()
+    for _ in range(40):
+        actions, obs = rng.integers(len(ours.actions), size=5), found[0]
+        found = ours.step(actions)
+        expected = theirs.step(actions)
+        for buffer, (next_obs, reward, *rest) in zip(buffers, (found, expected), strict=True):
+            buffer.add_vector(obs, actions, reward, next_obs, *rest, autoreset=ours.metadata["autoreset_mode"])
+        assert all(map(np.array_equal, found[:4], expected[:4])) and found[0] in ours.observation_space
+        assert all(np.array_equal(found[4][name], expected[4][name]) for name in ("iou", "is_success", "has_target"))
+        if mode.name == "DISABLED" and (ended := found[2] | found[3]).any():
+            with pytest.raises(dp.DicomprepError, match="has ended"):
+                ours.step(actions)
+            found = ours.reset(options={"reset_mask": ended})
+            assert np.array_equal(found[0], theirs.reset(options={"reset_mask": ended})[0])
+    torch.testing.assert_close(*(buffer.take(range(len(buffers[0]))) for buffer in buffers), atol=0, rtol=0)
+
+
+def test_the_vector_environment_takes_rows_and_wrappers_and_refuses_wrong_actions(samples):
+    envs = FindTargetVectorEnv(samples, TARGETS, num_envs=3, max_steps=2, observe="views", render_mode="rgb_array")
+    counting = wrappers.vector.DictInfoToList(wrappers.vector.RecordEpisodeStatistics(envs))
+    assert counting.reset(options={"row": [1, 0, 1]})[0][:, 0].astype(int).tolist() == [1, 0, 1]
+    for actions, message in (
+        ([0, 6, 0], "environment 1 must be from 0 to 5"),
+        ([0, 0], "3 numbers"),
+        ([0.5] * 3, "0.5"),
+    ):
+        with pytest.raises(dp.DicomprepError, match=message):
+            envs.step(actions)
+    with pytest.raises(dp.DicomprepError, match="Row 7"):
+        envs.reset(options={"row": [0, 7, 0]})
+    infos = [counting.step(torch.tensor([4, 4, 0]))[4] for _ in range(2)][1]
+    assert infos[0]["view"][1:].tolist() == [14, 14, 50, 50] and infos[2]["episode"]["l"] == 2
+    assert [picture.shape for picture in envs.render()] == [(64, 64, 3)] * 3

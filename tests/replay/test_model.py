@@ -9,9 +9,8 @@ import torch
 from torchvision.transforms.v2 import functional as F
 
 import dicomprep as dp
+from benchmarks.cuda_stand_in import standing_in
 from benchmarks.synthetic import write_cache
-from dicomprep.replay import buffer as buffer_module
-from dicomprep.replay import deferred
 from tests.stacks import SmoothStack, random_rotation
 
 
@@ -222,29 +221,37 @@ def compare_with_a_list(seed, kind, tmp_path, device):
                     step()
 
 
+@pytest.mark.parametrize("size", [None, 2])
 @pytest.mark.parametrize("vector", [False, True])
-def test_tensors_on_a_card_are_stored_later_but_alike(monkeypatch, vector):
-    """Without a GPU, every tensor is treated as if it were on one."""
-    for module in (deferred, buffer_module):
-        monkeypatch.setattr(module, "on_gpu", lambda value: isinstance(value, torch.Tensor))
-    compare_deferred_calls("cpu", vector)
+def test_tensors_on_a_card_are_stored_later_but_alike(vector, size):
+    with standing_in():
+        compare_deferred_calls("cpu", vector, size)
 
 
-def compare_deferred_calls(device, vector):
+def compare_deferred_calls(device, vector, size):
+    """Resized frames may differ by a level between back ends, so with a `size` each is of one grey."""
     rng = np.random.default_rng(0)
-    direct, deferred = (dp.ReplayBuffer(40, n_step=2, history=3, prioritized=True, seed=0) for _ in range(2))
-    obs = rng.integers(256, size=(2, 3, 3), dtype="u1")
+    settings = {"n_step": 2, "history": 3, "prioritized": True, "seed": 0, "size": size}
+    direct, deferred = (dp.ReplayBuffer(40, **settings) for _ in range(2))
+
+    def new_frames():
+        return rng.integers(256, size=(2, 1, 1) if size else (2, 3, 3), dtype="u1") * np.ones((3, 3), "u1")
+
+    obs = new_frames()
     for _ in range(90):
         step = [
             obs,
             rng.integers(4, size=2),
             rng.random(2),
-            rng.integers(256, size=(2, 3, 3), dtype="u1"),
+            new_frames(),
             rng.random(2) < 0.2,
         ]
         tensors = [torch.tensor(values, device=device) for values in step]
         assert torch.equal(deferred.observe_vector(tensors[0]).cpu(), direct.observe_vector(obs))
-        for buffer, columns in ((direct, step), (deferred, tensors)):
+        lacks_next = step[4] & (rng.random() < 0.5)
+        for buffer, columns in ((direct, list(step)), (deferred, list(tensors))):
+            if lacks_next.any():
+                columns[3] = [None if lacks else frame for lacks, frame in zip(lacks_next, columns[3], strict=True)]
             if vector:
                 buffer.add_vector(*columns)
             else:
@@ -254,7 +261,7 @@ def compare_deferred_calls(device, vector):
         obs = np.where(rng.random((2, 1, 1)) < 0.1, 7, step[3])
     index = direct.sample(5).index
     direct.update_priorities(index, np.arange(5.0))
-    assert deferred.sample(5).obs.shape == (5, 3, 3, 3)
+    assert deferred.sample(5).obs.shape == (5, 3, size or 3, size or 3)
     deferred.update_priorities(deferred.take(index).index, torch.arange(5.0, device=device))
     torch.testing.assert_close(deferred.take(index)[:6], direct.take(index)[:6], check_device=False)
     torch.testing.assert_close(deferred.sample(30)[:8], direct.sample(30)[:8], check_device=False)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import dicomprep as dp
+from benchmarks.cuda_stand_in import standing_in
 from dicomprep.engine.backends import cpu
 from dicomprep.replay.env import FindTargetEnv
 from tests.common import python, write
@@ -248,15 +249,11 @@ def test_one_formula_gives_the_targets_of_several_agents():
     assert (batch.reward + batch.discount * torch.full((2, 2), 10)).tolist() == [[1, 2], [8, 9]]
 
 
-class OnCard(torch.Tensor):
-    is_cpu = False
-
-
 def test_an_error_of_a_call_on_the_gpu_names_that_call():
     planes = np.zeros((2, 2, 2), np.uint8)
     buffer = dp.ReplayBuffer(9, agents=2)
-    rewards = [torch.tensor(value).as_subclass(OnCard) for value in (1.0, np.nan)]
-    buffer.add(planes, [0, 0], rewards, planes, True)
+    with standing_in():
+        buffer.add(planes, [0, 0], [torch.tensor(1.0), torch.tensor(np.nan)], planes, True)
     buffer.add(planes, [0, 0], [1.0, 2.0], planes, True)
     with pytest.raises(dp.DicomprepError, match="A previous call.*finite"):
         buffer.sample(1)

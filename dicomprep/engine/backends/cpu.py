@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.engine.autotune import Autotuner
+from dicomprep.engine.devices import CPU
 from dicomprep.engine.plan import EFFECT, GAMMA, HASH, HASH_DEVIATION, HASH_MEAN, NOISE, SEED, Grids, Plan
 from dicomprep.engine.threads import in_parallel
-from dicomprep.engine.transfer import CPU, Upload, move
+from dicomprep.engine.transfer import Upload, move
 from dicomprep.jit import kernel
 from dicomprep.pixels import crops, volumes
 from dicomprep.pixels.intrinsics import (
@@ -78,7 +79,7 @@ def _run(planes: Planes, plan: Plan, out: Tensor, layout: int) -> None:
         stacks = planes.shape, (1, *plan.size)[-3:], plan.geometry.slices, grids
         loop = partial(_sample_stacks, addresses, word, *stacks, plan.tones, effects, target)
     else:
-        places, bends = plan.geometry
+        places, bends, _ = plan.geometry
         geometry = planes.shape, plan.size, places, _NO_BENDS if bends is None else bends
         loop = partial(_crop_planes, addresses, word, *geometry, plan.tones, effects, target)
     in_parallel(loop, images, images * (pixels * channels_each + planes.shape[0] * planes.shape[1]))

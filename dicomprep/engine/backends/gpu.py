@@ -8,9 +8,8 @@ Triton's `/` is approximate on a GPU, and exact in its interpreter. Views are ro
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -22,8 +21,9 @@ from torch import Tensor
 from dicomprep.engine import devices
 from dicomprep.engine import plan as plans
 from dicomprep.engine.integers import as_int16
-from dicomprep.engine.plan import Grids, Plan
-from dicomprep.engine.transfer import Upload, move
+from dicomprep.engine.plan import Crops, Grids, Plan
+from dicomprep.engine.transfer import Upload, move, upload
+from dicomprep.jit import kernel
 from dicomprep.pixels.planes import Planes
 from dicomprep.space import stacks, warps
 
@@ -32,7 +32,11 @@ WARPED_TILE = 256
 INTERLEAVED_TILE = 512, 8  # output values in each of a program's stores, and its stores
 LARGEST_TILE = 4096  # output values of a program that writes all channels of its pixels
 _MOST_KEPT = 256
-_kept: dict[Hashable, tuple[Tensor, Plan]] = {}  # with the plan, so that the ids in a key stay its own
+_kept: dict[Hashable, tuple[tuple[Tensor, int, int], Plan]] = {}  # with the plan, so that its ids stay its own
+_NO_ADDRESSES = np.empty((0, 0), np.int64)
+_NO_PLACES = np.empty((1, 0))
+_NO_BENDS = np.empty((1, 0, warps.MODES, warps.MODES), np.float32)
+_NO_EFFECTS = np.empty((1, 0), np.float32)
 
 _PLACE = tl.constexpr(warps.PLACE)
 _EFFECT = tl.constexpr(plans.EFFECT)
@@ -44,37 +48,64 @@ _HASH_MEAN = tl.constexpr(plans.HASH_MEAN)
 _HASH_SCALE = tl.constexpr(1 / plans.HASH_DEVIATION)
 
 
-class Launch(NamedTuple):
-    """A kernel, with those of its arguments that are the same for every batch of one kind."""
+class Launch:
+    """A kernel, with those of its arguments that are the same for every batch of one kind.
 
-    kernel: triton.JITFunction
-    programs: int  #: for each sample
-    arguments: dict[str, object]
+    Triton's own launch looks at every argument to find the compiled kernel, which takes longer than the GPU does. So
+    that is done once for each thing that it is compiled for besides `arguments`: the GPU, the output's dtype, and
+    whether the pointers are multiples of 16. A table always is one, and its lines and columns are not specialised on.
+    """
+
+    def __init__(self, kernel: triton.JITFunction, programs: int, arguments: dict[str, object]) -> None:
+        self.kernel = kernel
+        self.programs = programs  #: for each sample
+        self.arguments = arguments
+        self._in_order = [arguments[name] for name in kernel.arg_names[-len(arguments) :]]
+        self._runners: dict[Hashable, Callable[..., object]] = {}
+
+    def start(self, pool: Tensor, table: Tensor, out: Tensor, lines: int, columns: int, stream: int) -> None:
+        """Queue the kernel on a stream of the current GPU, which is given by its handle."""
+        arguments = pool, table, out, lines, columns, *self._in_order
+        key = out.device, out.dtype, out.shape[0], out.data_ptr() % 16, pool is table or not pool.data_ptr() % 16
+        if key not in self._runners:
+            grid = out.shape[0] * self.programs, 1, 1
+            compiled = self.kernel.warmup(*arguments, grid=grid)
+            if compiled is None or torch.version.hip:  # the interpreter; and ROCm, which compiles for more
+                self.kernel[grid](*arguments)
+                return
+            self._runners[key] = compiled[grid]
+        self._runners[key](*arguments, stream=stream)
 
 
 def run(planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
     device = out.device
-    planes = move(planes, device)
+    if planes.in_ram or planes.memory[0].device != device:
+        planes = move(planes, device)
+    samples, channels = out.shape[:2]
+    channels_each = plan.tones.shape[1]
     if planes.packed and plan.constant:
-        table = _kept_table(planes, plan, device)
-        lines, columns = table.shape
+        table, lines, columns = _kept_table(planes, plan, device)
+        aligned = False
     else:
-        on_host = _table(planes, plan)
-        lines, columns = on_host.shape
-        if isinstance(plan.geometry, Grids):
-            slices = np.concatenate([_as_float_pairs(planes.addresses), plan.geometry.slices], axis=1, dtype=np.float32)
-            on_host = np.concatenate([on_host.ravel(), slices.ravel()])
-        table = (along or Upload()).send_with(on_host, device)
-    pool = as_int16(cast(Tensor, planes.memory[0])) if planes.packed else table
-    aligned = not planes.packed and not np.bitwise_or.reduce(planes.addresses, axis=None) % 16
+        lines = samples * channels // channels_each
+        on_host, aligned = _table(planes, plan, lines)
+        columns = on_host.size // lines
+        if type(plan.geometry) is Grids:
+            addresses = np.ascontiguousarray(planes.addresses).view(np.float32).reshape(-1, 2)
+            slices = np.concatenate([addresses, plan.geometry.slices], axis=1, dtype=np.float32)
+            on_host = np.concatenate([on_host, slices.ravel()])
+        table = along.send_with(on_host, device) if along else upload([on_host], device)[0]
+    pool = as_int16(planes.memory[0]) if planes.packed else table
     source = planes.shape, planes.itemsize, planes.packed, aligned
-    geometry = plan.geometry and plan.geometry.kind
-    launch = prepare(
-        *source, geometry, plan.effects is not None, plan.channels_each, out.shape[1:], out.is_contiguous()
-    )
-    with devices.using(device):
-        launch.kernel[(len(out) * launch.programs,)](pool, table, out, lines, columns, **launch.arguments)
-    devices.keep_for_current(planes.memory)
+    steps = plan.geometry and plan.geometry.kind, plan.effects is not None, channels_each
+    launch = prepare(*source, *steps, out.shape[1:], out.is_contiguous())
+    stream = devices.current_stream(device)
+    if devices.is_one_of_several(device):
+        with devices.using(device):
+            launch.start(pool, table, out, lines, columns, stream.cuda_stream)
+    else:
+        launch.start(pool, table, out, lines, columns, stream.cuda_stream)
+    devices.keep_for(stream, planes.memory)
 
 
 @lru_cache(maxsize=256)
@@ -113,35 +144,71 @@ def prepare(
     return Launch(transform_kernel, programs, shared | source | steps)
 
 
-def _as_float_pairs(addresses: NDArray[np.int64]) -> NDArray[np.float32]:
-    return np.ascontiguousarray(addresses).view(np.float32).reshape(-1, 2)
+def _table(planes: Planes, plan: Plan, images: int) -> tuple[NDArray[np.float32], bool]:
+    """The flat lines of all images, and whether those have addresses that are all multiples of 16."""
+    addresses = _NO_ADDRESSES if planes.packed else planes.addresses
+    places = _NO_PLACES
+    bends = _NO_BENDS
+    if type(plan.geometry) is Grids:
+        addresses = _NO_ADDRESSES
+        places = plan.geometry.grids.reshape(images, -1)
+    elif type(plan.geometry) is Crops:
+        places = plan.geometry.places
+        bends = _NO_BENDS if plan.geometry.bends is None else plan.geometry.bends
+    effects = _NO_EFFECTS if plan.effects is None else plan.effects
+    return _join_columns(images, addresses, plan.tones, places, bends, effects)
 
 
-def _table(planes: Planes, plan: Plan) -> NDArray[np.float32]:
-    images = math.prod(plan.counts)
-    tones = np.broadcast_to(plan.tones, (images // len(plan.tones), *plan.tones.shape))
-    parts: list[NDArray | None]
-    if isinstance(plan.geometry, Grids):
-        parts = [tones, plan.geometry.grids, plan.effects]
-    else:
-        parts = [
-            None if planes.packed else _as_float_pairs(planes.addresses),
-            tones,
-            *(plan.geometry or ()),
-            plan.effects,
-        ]
-    return np.concatenate([part.reshape(images, -1) for part in parts if part is not None], axis=1, dtype=np.float32)
+@kernel()
+def _join_columns(
+    images: int,
+    addresses: NDArray[np.int64],
+    tones: NDArray[np.float32],
+    places: NDArray[np.float64],
+    bends: NDArray[np.float32],
+    effects: NDArray[np.float32],
+) -> tuple[NDArray[np.float32], bool]:
+    """Put the parts of a table side by side. One with fewer lines repeats, and one without columns is left out."""
+    first = 2 if addresses.size else 0
+    table = np.empty((images, first + tones[0].size + places[0].size + bends[0].size + effects[0].size), np.float32)
+    column = _put_columns(table, first, tones)
+    column = _put_columns(table, column, places)
+    column = _put_columns(table, column, bends)
+    _put_columns(table, column, effects)
+    pairs = table.view(np.int64)  # every part has an even number of columns
+    aligned = addresses.size > 0
+    for image, address in enumerate(addresses.ravel()):
+        pairs[image, 0] = address
+        aligned &= address % 16 == 0
+    return table.ravel(), aligned
 
 
-def _kept_table(planes: Planes, plan: Plan, device: torch.device) -> Tensor:
-    """A constant plan's table stays on the GPU. It is copied at once and never freed, so any stream may read it."""
-    key = device, id(plan.tones), id(plan.geometry)
+@kernel()
+def _put_columns(table: NDArray[np.float32], first: int, part: NDArray) -> int:
+    """Fill the columns from `first` on, and return the next one."""
+    values = part.ravel()
+    width = part[0].size
+    for line in range(len(table)):
+        start = line % len(part) * width
+        for column in range(width):
+            table[line, first + column] = values[start + column]
+    return first + width
+
+
+def _kept_table(planes: Planes, plan: Plan, device: torch.device) -> tuple[Tensor, int, int]:
+    """A constant plan's table, with its lines and columns. All samples are alike, so it has the lines of one.
+
+    It stays on the GPU. It is copied at once and never freed, so any stream may read it.
+    """
+    key = device, id(plan.tones), id(plan.geometry), plan.planes.shape[1]
     if key in _kept:
         return _kept[key][0]
-    table = _table(planes, plan.take([0]))  # all samples are alike
-    if len(_kept) >= _MOST_KEPT:
-        return Upload().send_with(table, device)
-    return _kept.setdefault(key, (torch.from_numpy(table).to(device), plan))[0]
+    lines = plan.planes.shape[1]
+    table = _table(planes, plan.take([0]), lines)[0]
+    if len(_kept) >= _MOST_KEPT or (devices.is_cuda(device) and devices.cuda.is_current_stream_capturing()):
+        return upload([table], device)[0], lines, table.size // lines
+    kept = torch.from_numpy(table).to(device), lines, table.size // lines
+    return _kept.setdefault(key, (kept, plan))[0]
 
 
 @triton.jit

@@ -31,7 +31,8 @@ def run(planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
     if plan.effects is not None:
         (effects,) = upload([plan.effects], device)
         unit = _affect(unit.flatten(0, 1), effects, plan.size).view(unit.shape)
-    out.copy_(unit.mul_(scale).add_(shift).view(out.shape))
+    with torch.inference_mode():  # the only mode in which tensors of either mode may be written
+        out.copy_(unit.mul_(scale).add_(shift).view(out.shape))
 
 
 def _crop(images: Tensor, crops: Crops, size: tuple[int, ...]) -> Tensor:

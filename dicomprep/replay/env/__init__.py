@@ -1,7 +1,8 @@
 """Gymnasium spaces and environments whose observations are views of a cache."""
 
 from dicomprep.replay.env.landmark import FindLandmarkEnv
+from dicomprep.replay.env.search import ACTIONS
 from dicomprep.replay.env.spaces import ViewSpace, VolumeViewSpace
-from dicomprep.replay.env.target import ACTIONS, FindTargetEnv
+from dicomprep.replay.env.target import FindTargetEnv, FindTargetVectorEnv
 
-__all__ = ["ACTIONS", "FindLandmarkEnv", "FindTargetEnv", "ViewSpace", "VolumeViewSpace"]
+__all__ = ["ACTIONS", "FindLandmarkEnv", "FindTargetEnv", "FindTargetVectorEnv", "ViewSpace", "VolumeViewSpace"]

@@ -13,7 +13,7 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError, span, whole, within
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.env.drawing import to_rgb
-from dicomprep.replay.env.spaces import Camera, VolumeViewSpace, random_place
+from dicomprep.replay.env.spaces import Camera, VolumeViewSpace, random_places
 from dicomprep.space.views import VolumeView, as_poses, random_rotations
 
 #: Each action's direction, along the view's own axes.
@@ -118,8 +118,12 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
         row = (options or {}).get("row")
         if row is not None and row not in self._rows:
             raise SettingError(f"Row {row} has no landmark.")
-        is_named = self._rows == row
-        self._begin(random_place(self.cache, self._rows, self.np_random) if row is None else int(is_named.argmax()))
+        places = (
+            random_places(self.cache, self._rows, self.np_random, 1)
+            if row is None
+            else np.flatnonzero(self._rows == row)
+        )
+        self._begin(int(places[0]))
         return self._observe()
 
     def step(self, action: int) -> tuple[NDArray, float, bool, bool, Info]:

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, one_of
-from dicomprep.replay.marks import check_mark, remember
+from dicomprep.errors import DicomprepError, SettingError, one_of, whole
+from dicomprep.replay import marks
 from dicomprep.replay.observer import Observer
-from dicomprep.replay.views import View, from_vector, to_vector
+from dicomprep.replay.views import View, split_vectors
 from dicomprep.space import boxes, views
 from dicomprep.space.views import VolumeView
 
@@ -23,11 +23,18 @@ class _Space(Box):
         self.cache = as_cache(cache)
         bounds = np.array([[0, *low], [len(self.cache), *high]], np.float32)
         super().__init__(bounds[0], bounds[1], dtype=np.float32, seed=seed)
-        remember(self.cache)
+        self._marked_rows = marks.state(self.cache)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_marked_lengths": marks.stated_lengths(self.cache)}
+        del state["_marked_rows"]
+        return state
 
     def __setstate__(self, state: Any) -> None:
+        state = dict(state)
+        lengths = state.pop("_marked_lengths", [marks.FIRST_ROWS_ONLY])
         super().__setstate__(state)
-        remember(self.cache)
+        self._marked_rows = marks.state(self.cache, lengths)
 
     def __eq__(self, other: object) -> bool:
         """An agent takes the views of any cache, so only their kind counts."""
@@ -41,7 +48,29 @@ class _Space(Box):
         """
         if not isinstance(view, self._kind):
             raise SettingError(f"This space holds {self._kind.__name__}s, not {type(view).__name__}.")
-        return to_vector(view, self.cache)
+        row = whole("A view's row", view.row, 0)
+        if not self.cache.has_row(row):
+            self.cache.check_rows(row)
+        if isinstance(view, VolumeView):
+            (numbers,) = views.as_poses(view)[1]
+        else:
+            numbers = (0, 0, *self.cache.recipe.shape[::-1]) if view.box is None else view.box
+        return np.array([self.mark(np.array([row]))[0], *numbers], np.float32)
+
+    def mark(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        """The first numbers of the views of some rows: each row with a fraction that tells this cache from others.
+
+        Args:
+            rows: Rows of the space's cache that have pixels.
+        """
+        if len(self._marked_rows) < min(len(self.cache), marks.EXACT_ROWS + 1):  # the cache has been refreshed
+            self._marked_rows = marks.state(self.cache)
+        try:
+            return self._marked_rows[rows]
+        except IndexError:
+            raise SettingError(
+                f"As numbers, views can name rows up to {marks.EXACT_ROWS:,}, not {rows.max()}."
+            ) from None
 
     def decode(self, obs: ArrayLike) -> View | VolumeView:
         """Turn an observation of this space back into a view.
@@ -49,22 +78,23 @@ class _Space(Box):
         Args:
             obs: What `encode` or an environment gave.
         """
-        view = from_vector(obs)
-        check_mark(self.cache, boxes.as_floats(obs)[0])
-        return view
+        firsts, rows, numbers = split_vectors(obs)
+        if rows.ndim:
+            raise SettingError(f"decode takes one observation, not an array of shape {np.shape(obs)}.")
+        marks.check_own(self.cache, firsts[None])
+        if len(numbers) == 4:
+            return View(int(rows), tuple(numbers.tolist()))
+        rotation = numbers[views.ROTATION].reshape(3, 3)
+        return VolumeView(int(rows), numbers[views.CENTRE], numbers[views.SPACING], rotation)
 
     def contains(self, x: object) -> bool:
         if not isinstance(x, np.ndarray) or not super().contains(x) or not self.cache.has_row(int(x[0])):
             return False
         try:
-            check_mark(self.cache, float(x[0]))
-            self._check(x[None, 1:])
+            self.decode(x)
         except DicomprepError:
             return False
         return True
-
-    def _check(self, numbers: NDArray[np.float32]) -> None:
-        raise NotImplementedError
 
 
 class ViewSpace(_Space):
@@ -92,9 +122,6 @@ class ViewSpace(_Space):
         extent = np.array(self.cache.recipe.shape[::-1])
         corner = self.np_random.uniform(0, extent / 2)
         return self.encode(View(int(self.np_random.choice(self.cache.rows)), (*corner, *corner + extent / 2)))
-
-    def _check(self, numbers: NDArray[np.float32]) -> None:
-        boxes.as_boxes(numbers, 1)
 
 
 class VolumeViewSpace(_Space):
@@ -129,16 +156,16 @@ class VolumeViewSpace(_Space):
             VolumeView(row, self.cache.to_patient(row, self.np_random.uniform(0, self.cache.recipe.shape[::-1])))
         )
 
-    def _check(self, numbers: NDArray[np.float32]) -> None:
-        views.check_poses(numbers)
 
-
-def random_place(cache: Cache, rows: NDArray[np.int64], rng: np.random.Generator) -> int:
-    """A place among an environment's rows, other than those that were erased since it was made."""
-    places = np.flatnonzero(~cache.is_erased(rows))
-    if not places.size:
+def random_places(cache: Cache, rows: NDArray[np.int64], rng: np.random.Generator, count: int) -> NDArray[np.int64]:
+    """Some places among an environment's rows, other than those that were erased since it was made."""
+    places = rng.integers(len(rows), size=count)
+    if not cache.is_erased(rows[places]).any():
+        return places
+    left = np.flatnonzero(~cache.is_erased(rows))
+    if not left.size:
         raise DicomprepError(f"All rows of this environment were erased from {cache.path}.")
-    return int(places[rng.integers(len(places))])
+    return left[rng.integers(len(left), size=count)]
 
 
 def numbers_in_view(space: Space) -> int | None:
@@ -173,6 +200,13 @@ class Camera:
 
     def __call__(self, view: View | VolumeView) -> NDArray:
         return self.pixels(view) if self._views is None else self._views.encode(view)
+
+    def of_boxes(self, vectors: NDArray[np.float32]) -> NDArray:
+        """The observations of (N, 5) views that a `ViewSpace` has encoded."""
+        if self._views is not None:
+            return vectors
+        whole_rows = np.column_stack([np.floor(vectors[:, 0]), vectors[:, 1:]])
+        return self._observer.observe_vector(whole_rows).cpu().numpy()[:, None]
 
     def pixels(self, view: View | VolumeView) -> NDArray[np.unsignedinteger]:
         return self._observer(view).cpu().numpy()

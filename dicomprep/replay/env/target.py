@@ -1,37 +1,24 @@
-"""A Gymnasium environment in which an agent moves and zooms a box to find a target."""
+"""Gymnasium environments in which an agent moves and zooms a box to find a target: a single one, and a vector."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import SettingError, whole, within
-from dicomprep.labels.boxes.store import Boxes
+from dicomprep.errors import SettingError, whole
 from dicomprep.recipe import parse_size
 from dicomprep.replay.env import drawing
-from dicomprep.replay.env.spaces import Camera, ViewSpace, random_place
+from dicomprep.replay.env.search import Searches, Targets
+from dicomprep.replay.env.spaces import Camera, ViewSpace
+from dicomprep.replay.steps import Column, as_array, autoreset_name
 from dicomprep.replay.views import View
-from dicomprep.space.boxes import as_boxes
-
-#: How each action moves the box's centre, as a share of its size, and scales it.
-ACTIONS = {
-    "left": (-0.2, 0, 1),
-    "right": (0.2, 0, 1),
-    "up": (0, -0.2, 1),
-    "down": (0, 0.2, 1),
-    "zoom in": (0, 0, 0.75),
-    "zoom out": (0, 0, 1 / 0.75),
-}
-#: How the actions of `aspect=True` scale its width and height.
-_RESHAPES = {"narrower": (0.75, 1), "flatter": (1, 0.75)}
-_STOP = "stop"
 
 Info = dict[str, Any]
-Targets = Boxes | Mapping[int, ArrayLike]
 
 
 class FindTargetEnv(gymnasium.Env[NDArray, Any]):
@@ -81,94 +68,43 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
     ) -> None:
         self.cache = as_cache(cache)
         self.render_mode = render_mode
-        boxes = _boxes_by_row(targets, self.cache)
-        if rows is None:
-            rows = self.cache.rows if targets is None else [row for row, own in boxes.items() if len(own)]
-        self.rows = self.cache.check_rows(rows)
-        if self.rows.ndim != 1 or not self.rows.size:
-            raise SettingError("There is no image to search: targets needs a box, or rows must be a flat list of rows.")
-        own_boxes = [boxes.get(row, np.empty((0, 4))) for row in self.rows.tolist()]
-        self._boxes = np.concatenate(own_boxes)
-        self._starts = np.cumsum([0, *map(len, own_boxes)])  # of each row's boxes
-        self._annotated = np.isin(self.rows, list(boxes))
-        self._overlap = within("overlap", overlap, 0, 1)
-        self._max_steps = whole("max_steps", max_steps)
+        self._search = Searches(self.cache, targets, rows, overlap, max_steps, aspect, stop, 1)
         self._camera = Camera(self.cache, parse_size(size), observe, ViewSpace(self.cache))
-        self._extent = np.array(self.cache.recipe.shape[::-1], np.float64)
-        self.actions = [*ACTIONS, *(_RESHAPES if aspect else ()), *([_STOP] if stop else ())]
+        self.rows = self._search.rows
+        self.actions = self._search.actions
         self.observation_space = self._camera.space
         self.action_space = gymnasium.spaces.Discrete(len(self.actions))
-        self._begin(0)
-
-    def _begin(self, place: int) -> None:
-        self._place = place
-        self._target = self._boxes[self._starts[place] : self._starts[place + 1]]
-        self._centre = self._extent / 2
-        self._sides = self._extent
-        self._trail = [drawing.Step("start", self.view, self._iou())]
+        self._trail = [drawing.Step("start", self.view, self._search.ious.item())]
 
     @property
     def view(self) -> View:
         """What the agent is looking at."""
-        low = self._centre - self._sides / 2
-        high = self._centre + self._sides / 2
-        return View(int(self.rows[self._place]), (*low.tolist(), *high.tolist()))
+        return _view_of(self._search, 0)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[NDArray, Info]:
         """Begin an episode. `options={"row": row}` chooses the image."""
         super().reset(seed=seed)
-        row = (options or {}).get("row")
-        if row is not None and row not in self.rows:
-            raise SettingError(f"Row {row} has no target, or is not among the environment's rows. Add it to rows=.")
-        self._begin(
-            random_place(self.cache, self.rows, self.np_random) if row is None else int(np.argmax(self.rows == row))
-        )
-        return self._observe()
+        self._search.begin(np.arange(1), self.np_random, (options or {}).get("row"))
+        self._trail = []
+        return self._observe("start")
 
     def step(self, action: int) -> tuple[NDArray, float, bool, bool, Info]:
         """Take one of `actions`, by its number."""
-        if not 0 <= int(action) < len(self.actions):
-            raise SettingError(f"action must be from 0 to {len(self.actions) - 1}, not {action}.")
-        name = self.actions[int(action)]
-        *shift, zoom = ACTIONS.get(name, (0, 0, 1))
-        before = self._distance()
-        self._centre = np.clip(self._centre + self._sides * shift, 0, self._extent)
-        self._sides = np.clip(self._sides * zoom * _RESHAPES.get(name, 1), self._extent / 64, self._extent)
-        self._trail.append(drawing.Step(name, self.view, self._iou()))
-        obs, info = self._observe()
-        found = info["is_success"]
-        terminated = name == _STOP if _STOP in self.actions else found
-        bonus = (1 if found else -1) if terminated and self._annotated[self._place] else 0
-        truncated = not terminated and len(self._trail) > self._max_steps
-        return obs, before - self._distance() + bonus, terminated, truncated, info
+        reward, terminated, truncated = self._search.step(np.array([int(action)]))
+        obs, info = self._observe(self.actions[int(action)])
+        return obs, reward.item(), terminated.item(), truncated.item(), info
 
-    def _distance(self) -> float:
-        """How far off the box is: in its own widths, plus half the logarithm of how much too large it is."""
-        if not len(self._target):
-            return 0.0
-        low = self._target[:, :2]
-        high = self._target[:, 2:]
-        off_centre = np.abs((low + high) / 2 - self._centre) / self._sides
-        return float((off_centre.sum(axis=1) + np.abs(np.log(self._sides / (high - low))).mean(axis=1) / 2).min())
-
-    def _iou(self) -> float:
-        box = np.array(self.view.box)
-        low = self._target[:, :2]
-        high = self._target[:, 2:]
-        shared = (np.minimum(box[2:], high) - np.maximum(box[:2], low)).clip(0).prod(axis=1)
-        return float((shared / (self._sides.prod() + (high - low).prod(axis=1) - shared)).max(initial=0))
-
-    def _observe(self) -> tuple[NDArray, Info]:
-        _, view, iou = self._trail[-1]
-        has_target = len(self._target) > 0
-        info = {"view": view, "iou": iou, "is_success": has_target and iou >= self._overlap, "has_target": has_target}
+    def _observe(self, action: str) -> tuple[NDArray, Info]:
+        view = self.view
+        info = {"view": view} | {name: values.item() for name, values in _scores(self._search).items()}
+        self._trail.append(drawing.Step(action, view, self._search.ious.item()))
         return self._camera(view), info
 
     def render(self) -> Any:
         """Draw the plane, with the targets in green and the box in yellow."""
         if self.render_mode is None:
             return None
-        return drawing.draw_step(self.cache, self._target, self.view)
+        return drawing.draw_step(self.cache, self._search.targets_of(0), self.view)
 
     def render_episode(self) -> NDArray[np.uint8]:
         """Draw the episode so far as one (H, W, 3) picture, in any `render_mode`.
@@ -182,18 +118,134 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
             >>> _ = env.reset(seed=0), env.step(env.actions.index("zoom in"))
             >>> Image.fromarray(env.render_episode()).save("episode.png")
         """
-        return drawing.draw_episode(self.cache, self._target, self._trail)
+        return drawing.draw_episode(self.cache, self._search.targets_of(0), self._trail)
 
 
-def _boxes_by_row(targets: Targets | None, cache: Cache) -> dict[int, NDArray[np.float64]]:
-    """The checked (n, 4) boxes of each annotated row."""
-    if isinstance(targets, Boxes):
-        targets.check_cache(cache)
-        rows = targets.rows[~cache.is_erased(targets.rows)]
-        targets = dict(zip(rows.tolist(), targets.take(rows), strict=True))
-    if not isinstance(targets, Mapping | None):
-        raise SettingError(f"targets must come from dp.join_boxes, or be a dict by row, not {type(targets).__name__}.")
-    return {
-        row: as_boxes(boxes, len(np.atleast_2d(boxes))) if np.size(boxes) else np.empty((0, 4))
-        for row, boxes in (targets or {}).items()
-    }
+class FindTargetVectorEnv(VectorEnv):
+    """Many of `FindTargetEnv` as one Gymnasium vector environment, which takes a step in all of them at once.
+
+    `info` has arrays under the same names. Its `view` is (num_envs, 5), as a `ViewSpace` encodes views. One generator
+    chooses the images of all environments.
+
+    Args:
+        cache: The images.
+        targets: As for `FindTargetEnv`, and so are all that follow but `num_envs` and `autoreset_mode`.
+        size: The size of observations that are pixels.
+        num_envs: How many environments.
+        rows: The images that episodes begin on.
+        overlap: The intersection over union that counts as found.
+        max_steps: After these an episode is truncated.
+        aspect: Add the actions "narrower" and "flatter".
+        stop: Add the action "stop", which alone ends an episode.
+        observe: "pixels", or "views" for observations of a `ViewSpace`.
+        render_mode: "rgb_array", for `render`.
+        autoreset_mode: When an episode that has ended begins anew: "next_step", "same_step" or "disabled", or one of
+            Gymnasium's `AutoresetMode`.
+
+    Examples:
+        >>> envs = FindTargetVectorEnv(cache, {0: (40, 60, 72, 92), 1: (10, 10, 50, 50)}, num_envs=64, observe="views")
+        >>> obs, info = envs.reset(seed=0)
+        >>> obs, reward, terminated, truncated, info = envs.step(envs.action_space.sample())
+        >>> obs.shape, info["iou"].shape
+        ((64, 5), (64,))
+    """
+
+    def __init__(
+        self,
+        cache: Cache | PathLike,
+        targets: Targets | None = None,
+        size: int | tuple[int, int] = 64,
+        *,
+        num_envs: int = 1,
+        rows: ArrayLike | None = None,
+        overlap: float = 0.5,
+        max_steps: int = 30,
+        aspect: bool = False,
+        stop: bool = False,
+        observe: str = "pixels",
+        render_mode: str | None = None,
+        autoreset_mode: str | AutoresetMode = "next_step",
+    ) -> None:
+        self.cache = as_cache(cache)
+        self.num_envs = whole("num_envs", num_envs)
+        self.render_mode = render_mode
+        self._mode = autoreset_name("autoreset_mode", autoreset_mode)
+        self.metadata = FindTargetEnv.metadata | {"autoreset_mode": AutoresetMode[self._mode.upper()]}
+        self._searches = Searches(self.cache, targets, rows, overlap, max_steps, aspect, stop, self.num_envs)
+        self._view_space = ViewSpace(self.cache)
+        self._camera = Camera(self.cache, parse_size(size), observe, self._view_space)
+        self.rows = self._searches.rows
+        self.actions = self._searches.actions
+        self.single_observation_space = self._camera.space
+        self.single_action_space = gymnasium.spaces.Discrete(len(self.actions))
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._has_ended = np.zeros(self.num_envs, bool)  # and is yet to be reset
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[NDArray, Info]:
+        """Begin all episodes anew, or those where `options["reset_mask"]` is True.
+
+        `options["row"]` chooses the image: one for all environments, or one for each.
+        """
+        options = options or {}
+        chosen = np.asarray(options.get("reset_mask", np.ones(self.num_envs, bool)))
+        if chosen.dtype != bool or chosen.shape != (self.num_envs,):
+            raise SettingError(f"reset_mask must be True or False for each of the {self.num_envs} environments.")
+        super().reset(seed=None if seed is None else whole("seed", seed, 0))
+        self._searches.begin(np.flatnonzero(chosen), self.np_random, options.get("row"))
+        self._has_ended &= ~chosen
+        return self._observe(chosen)
+
+    def step(self, actions: Column) -> tuple[NDArray, NDArray, NDArray, NDArray, Info]:
+        """Take one of `actions` in each environment, by its number."""
+        numbers = as_array("action", actions) if np.shape(actions) == (self.num_envs,) else None
+        if numbers is None:
+            raise SettingError(f"actions must be {self.num_envs} numbers, not of shape {tuple(np.shape(actions))}.")
+        resetting = np.flatnonzero(self._has_ended)
+        if resetting.size and self._mode == "disabled":
+            raise SettingError(
+                f"The episode of environment {resetting[0]} has ended. Call reset(options={{'reset_mask': ended}})."
+            )
+        reward, terminated, truncated = self._searches.step(numbers)
+        if resetting.size:  # their actions count for nothing
+            self._searches.begin(resetting, self.np_random)
+            reward[resetting] = terminated[resetting] = truncated[resetting] = 0
+        ended = terminated | truncated
+        finals = {}
+        if self._mode != "same_step":
+            self._has_ended = ended
+        elif ended.any():
+            final_obs, final_info = self._observe(ended)
+            finals = {
+                "final_obs": final_obs,
+                "_final_obs": ended,
+                "final_info": final_info,
+                "_final_info": ended.copy(),
+            }
+            self._searches.begin(np.flatnonzero(ended), self.np_random)
+        obs, info = self._observe(np.ones(self.num_envs, bool))
+        return obs, reward, terminated, truncated, info | finals
+
+    def _observe(self, is_given: NDArray[np.bool_]) -> tuple[NDArray, Info]:
+        """All observations, and an info whose masks say that it is of some environments."""
+        views = np.empty((self.num_envs, 5), np.float32)
+        views[:, 0] = self._view_space.mark(self._searches.shown_rows)
+        views[:, 1:] = self._searches.boxes
+        info = {"view": views.copy()} | _scores(self._searches)
+        return self._camera.of_boxes(views), info | {f"_{name}": is_given.copy() for name in info}
+
+    def render(self) -> Any:
+        """Draw each environment's plane, with the targets in green and the box in yellow."""
+        if self.render_mode is None:
+            return None
+        searches = self._searches
+        envs = range(self.num_envs)
+        return tuple(drawing.draw_step(self.cache, searches.targets_of(env), _view_of(searches, env)) for env in envs)
+
+
+def _view_of(searches: Searches, episode: int) -> View:
+    return View(searches.shown_rows.item(episode), tuple(searches.boxes[episode].tolist()))
+
+
+def _scores(searches: Searches) -> dict[str, NDArray]:
+    return {"iou": searches.ious.copy(), "is_success": searches.are_found, "has_target": searches.have_targets}

@@ -3,6 +3,7 @@
 import inspect
 import traceback
 import warnings
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,10 @@ from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.engine.integers import as_int16, to_float
 from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.replay import marks
 from dicomprep.replay.batch import ReplayBatch
 from dicomprep.replay.buffer import ReplayBuffer
 from dicomprep.replay.env.spaces import numbers_in_view
-from dicomprep.replay.marks import caches_of, remember
 from dicomprep.replay.sb3.packing import Observations, Packing, count_blanks, holds_planes, parts_of
 
 
@@ -41,7 +42,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         n_envs: How many environments add to it.
         optimize_memory_usage: Has no effect, since each frame is stored once anyway.
         handle_timeout_termination: Tell truncation from termination.
-        n_steps: How many steps a transition spans. The algorithm ignores its own `n_steps` for a custom buffer.
+        n_steps: How many steps a transition spans; by default the algorithm's `n_steps`, or else 1.
         gamma: Their discount, for a buffer that no algorithm makes. Otherwise it is the algorithm's.
         history: The number of frames that a frame-stacking wrapper puts along the observations' first axis.
         prioritized: Sample by priority. `PrioritizedDQN` sets this.
@@ -72,17 +73,22 @@ class PlaneBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         history: int = 1,
         prioritized: bool = False,
         alpha: float = 0.6,
         directory: str | None = None,
     ) -> None:
-        algorithm, is_loading = _find_algorithm()
-        gamma = _settle_gamma(whole("n_steps", n_steps), gamma, algorithm, is_loading)
-        if algorithm and (cache := algorithm.policy_kwargs.get("features_extractor_kwargs", {}).get("cache")):
-            self._cache = as_cache(cache)
+        if algorithm := _calling_algorithm(self):
+            n_steps = _settle("n_steps", n_steps, algorithm.n_steps if algorithm.n_steps > 1 else None)
+            if gamma is not None or n_steps not in (None, 1):  # otherwise the algorithm applies its gamma itself
+                gamma = _settle("gamma", gamma, algorithm.gamma)
+            if cache := algorithm.policy_kwargs.get("features_extractor_kwargs", {}).get("cache"):
+                self._cache = as_cache(cache)
+        n_steps = 1 if n_steps is None else whole("n_steps", n_steps)
+        if n_steps > 1 and gamma is None:
+            raise SettingError("n_steps needs gamma beside it, for a buffer that no algorithm makes.")
         shape = observation_space.shape or ()
         if whole("history", history) > 1 or not holds_planes(observation_space) or len(shape) > 3:
             self._packing = Packing(observation_space, history)
@@ -108,8 +114,8 @@ class PlaneBuffer(buffers.ReplayBuffer):
 
     def add(
         self,
-        obs: Observations,
-        next_obs: Observations,
+        obs: Any,
+        next_obs: Any,
         action: NDArray,
         reward: NDArray,
         done: NDArray,
@@ -135,7 +141,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
             next_obs = next_stacks[:, -1]
         action = action.reshape(self.n_envs, self.action_dim)
         flags = ended & ~cut_short, ended & cut_short
-        self.buffer.add_vector(list(obs), action, reward, list(next_obs), *flags, autoreset="disabled", extras=extras)
+        self.buffer.add_vector(obs, action, reward, next_obs, *flags, autoreset="disabled", extras=extras)
         self.full |= self.pos + 1 == self.buffer_size
         self.pos = (self.pos + 1) % self.buffer_size
 
@@ -144,25 +150,27 @@ class PlaneBuffer(buffers.ReplayBuffer):
         for key, part in parts_of(self.observation_space).items():
             if numbers := numbers_in_view(part):
                 firsts = np.array([own if key is None else own[key] for own in observations]).ravel()[::numbers]
-                caches, places = caches_of(firsts, getattr(part, "cache", self._cache))
-                for first, place in zip(firsts.tolist(), places.tolist(), strict=True):
-                    if place >= 0 and first < len(caches[place]):
-                        self._rows_seen.setdefault(caches[place], set()).add(int(first))
+                caches, places = marks.caches_of(firsts, getattr(part, "cache", self._cache))
+                for place, cache in enumerate(caches):
+                    if rows := firsts[(places == place) & (firsts < len(cache))].astype(np.int64).tolist():
+                        self._rows_seen.setdefault(cache, set()).update(rows)
 
     def __getstate__(self) -> dict[str, Any]:
         seen = [
             (cache, RowIdentities.of_planes(cache, np.array(sorted(rows)))) for cache, rows in self._rows_seen.items()
         ]
-        return vars(self) | {"_rows_seen": seen}
+        lengths = [marks.stated_lengths(cache) for cache in self._rows_seen]
+        return vars(self) | {"_rows_seen": seen, "_marked_lengths": lengths}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Refuse a cache that no longer shows the same images. Pickles of version 0.1 don't say which those were."""
         vars(self).update(state)
         self._rows_seen = {}
-        for cache, shown in state.get("_rows_seen", ()):
+        marked_lengths = vars(self).pop("_marked_lengths", repeat([marks.FIRST_ROWS_ONLY]))
+        for (cache, shown), lengths in zip(state.get("_rows_seen", ()), marked_lengths, strict=False):
             if problem := shown.mismatch(cache):
                 raise DicomprepError(f"{cache.path} is not the cache that the buffer's views point into: {problem}.")
-            remember(cache)
+            marks.state(cache, lengths)
             self._rows_seen.setdefault(cache, set()).update(shown.rows.tolist())
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
@@ -188,7 +196,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         for key, part in parts_of(self.observation_space).items():
             if self._packing and (numbers := numbers_in_view(part)):
                 firsts = self._packing.part(frames, key)[:, ::numbers]
-                caches, places = caches_of(firsts, getattr(part, "cache", self._cache))
+                caches, places = marks.caches_of(firsts, getattr(part, "cache", self._cache))
                 for place, cache in enumerate(caches):
                     is_own = (places == place) & (firsts < len(cache))
                     erased[np.nonzero(is_own)[0][cache.is_erased(firsts[is_own].astype(np.int64))]] = True
@@ -205,9 +213,17 @@ class PlaneBuffer(buffers.ReplayBuffer):
             batch.action.to(self.device),
             self._observations(batch.next_obs, batch.last_extras.get("next_blanks")),
             batch.terminated[:, None].float().to(self.device),
-            self.to_torch(self._normalize_reward(batch.reward[:, None].numpy(), env)),
+            self.to_torch(self._rewards(batch, env)),
             batch.discount[:, None].to(self.device) if self._discounts else None,
         )
+
+    def _rewards(self, batch: ReplayBatch, env: VecNormalize | None) -> NDArray[np.float32]:
+        """The returns, as a column. `VecNormalize` scales and clips each step's reward, and not their sum."""
+        if env is None:
+            return batch.reward[:, None].numpy()
+        rewards = self._normalize_reward(self.buffer.step_rewards(batch.index), env)
+        discounts = self._settings["gamma"] ** np.arange(rewards.shape[1])
+        return (rewards @ discounts[:, None]).astype(np.float32)
 
     def _observations(self, frames: Tensor, blanks: Tensor | None) -> Tensor | dict[str, Tensor]:
         if self._packing and blanks is not None:
@@ -216,25 +232,24 @@ class PlaneBuffer(buffers.ReplayBuffer):
         return words if words.dtype == torch.uint8 else to_float(words)
 
 
-def _find_algorithm() -> tuple[OffPolicyAlgorithm | None, bool]:
-    """The algorithm that is making a buffer, and whether it is being loaded. It tells a custom buffer nothing."""
-    callers = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
-    owners = (frame.f_locals.get("self") for frame in callers)
-    algorithm = next((owner for owner in owners if isinstance(owner, OffPolicyAlgorithm)), None)
-    return algorithm, any(frame.f_code is BaseAlgorithm.load.__code__ for frame in callers)
+def _calling_algorithm(buffer: PlaneBuffer) -> OffPolicyAlgorithm | None:
+    """The algorithm that is itself calling a buffer's constructor, if any. It doesn't pass its settings on."""
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame and frame.f_locals.get("self") is buffer:  # the constructors of its class and of subclasses
+        frame = frame.f_back
+    is_setting_up = frame is not None and frame.f_code.co_name == "_setup_model"
+    caller = frame.f_locals.get("self") if frame and is_setting_up else None
+    return caller if isinstance(caller, OffPolicyAlgorithm) else None
 
 
-def _settle_gamma(
-    n_steps: int, gamma: float | None, algorithm: OffPolicyAlgorithm | None, is_loading: bool
-) -> float | None:
-    """The discount that the buffer applies, or None if it leaves that to the algorithm."""
-    if algorithm and gamma not in (None, algorithm.gamma):
-        conflict = f"The algorithm's gamma is {algorithm.gamma}, but replay_buffer_kwargs has {gamma}."
-        if not is_loading:
-            raise SettingError(f"{conflict} Leave it out there, and the algorithm's is used.")
-        warnings.warn(f"{conflict} The agent was trained with the latter, and goes on with it.", stacklevel=3)
-    if algorithm and gamma is None and n_steps > 1:
-        gamma = algorithm.gamma
-    if n_steps > 1 and gamma is None:
-        raise SettingError("n_steps needs gamma beside it, for a buffer that no algorithm makes.")
-    return gamma
+def _settle(name: str, given: Any, own: Any) -> Any:
+    """A setting that both `replay_buffer_kwargs` and the algorithm may give. Each is None where it doesn't."""
+    if given is None or own is None or given == own:
+        return own if given is None else given
+    conflict = f"The algorithm's {name} is {own}, but replay_buffer_kwargs has {given}."
+    callers = traceback.walk_stack(inspect.currentframe())
+    if not any(frame.f_code is BaseAlgorithm.load.__code__ for frame, _ in callers):
+        raise SettingError(f"{conflict} Leave it out there, and the algorithm's is used.")
+    warnings.warn(f"{conflict} The agent was trained with the latter, and goes on with it.", stacklevel=3)
+    return given

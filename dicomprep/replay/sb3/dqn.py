@@ -1,5 +1,6 @@
 """Stable-Baselines3's DQN with prioritised replay, which its own lacks."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,11 @@ class PrioritizedDQN(DQN):
             raise SettingError("PrioritizedDQN needs a PlaneBuffer. Leave replay_buffer_class out.")
         kwargs["replay_buffer_kwargs"] = {**(kwargs.get("replay_buffer_kwargs") or {}), "prioritized": True}
         super().__init__(*args, **kwargs)
+
+    def _setup_model(self) -> None:
+        with warnings.catch_warnings():  # which would say that a custom buffer ignores n_steps. This one doesn't
+            warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")
+            super()._setup_model()
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take some gradient steps, and give their errors back to the buffer."""
