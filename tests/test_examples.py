@@ -13,7 +13,7 @@ from PIL import Image
 import dicomprep as dp
 from examples.phantoms import write_samples
 from tests.builders import SAMPLES, tree
-from tests.common import ROOT, in_this_process, python
+from tests.common import ROOT, in_this_process, python, write
 
 
 def test_the_samples_are_what_their_script_makes(tmp_path):
@@ -53,11 +53,20 @@ def test_lightning_ends_in_a_checkpoint_and_an_onnx_file_that_agree(samples, wei
     )
 
 
-def test_dqn_trains_on_some_patients_and_beats_chance_on_others(tmp_path):
-    result = example("dqn", "--steps", 2500, "--phantoms", 60, cwd=tmp_path)
-    assert share(r"DQN .* IoU (\S+)", result) > 2 * share(r"random .* IoU (\S+)", result)
-    assert share(r"DQN .*?(\d+)%", result) > 30 > 10 > share(r"random .*?(\d+)%", result)
+def test_dqn_trains_on_some_patients_and_beats_policies_that_do_not_look_on_others(tmp_path):
+    result = example("dqn", "--steps", 50_000, "--phantoms", 60, cwd=tmp_path)
+    assert share(r"DQN .* IoU (\S+)", result) > 2 * share(r"blind .* IoU (\S+)", result)
+    assert share(r"blind .* IoU (\S+)", result) > share(r"random .* IoU (\S+)", result)
+    assert share(r"DQN .*?(\d+)% found", result) > 60 > 10 > share(r"random .*?(\d+)% found", result)
+    assert share(r"DQN .*?(\d+)% stopped", result) > 60
     assert Image.open(tmp_path / "episode.png").height == 512
+
+
+def test_dqn_names_the_failure_of_files_that_give_no_image(tmp_path):
+    write(tmp_path / "in/1.dcm", next((SAMPLES / "chest").iterdir()).read_bytes()[:3000])
+    write(tmp_path / "boxes.csv", b"path,x,y,width,height\n1.dcm,1,1,5,5\n")
+    result = example("dqn", "in", "boxes.csv", cwd=tmp_path)
+    assert re.search("cache is empty.*1.dcm: the file is truncated", result.returncode)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -68,6 +77,8 @@ def test_dqn_takes_files_and_a_resnet_through_the_triton_kernel(weights, tmp_pat
         weights,
         "--steps",
         4,
+        "--envs",
+        2,
         "--batch",
         2,
         "--size",

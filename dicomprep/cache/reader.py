@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,7 +26,7 @@ from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Geometry, geometry_of
 from dicomprep.space.patient import is_placed, plane_placement
-from dicomprep.text import count
+from dicomprep.text import count, printable
 from dicomprep.urls import is_url
 
 Pixels = NDArray[np.unsignedinteger]
@@ -245,6 +246,22 @@ class Cache:
     def check_rows(self, rows: ArrayLike) -> NDArray[np.int64]:
         """Return rows as an int64 array, or raise an error that names one without pixels."""
         return self._commit.check_rows(rows)
+
+    def check_not_empty(self) -> None:
+        """Raise if no row has pixels, and say what became of the files."""
+        if self.rows.size:
+            return
+        skipped = self.skipped
+        reasons = Counter(skipped["reason"].to_pylist())
+        why = "."
+        if reasons:
+            commonest = reasons.most_common(1)[0][0]
+            example = skipped.slice(skipped["reason"].index(commonest).as_py(), 1).to_pylist()[0]
+            detail = printable(f"{example['path']}: {example['detail'] or commonest}")
+            why = (
+                f". Its ingest skipped {count(len(skipped), 'file')}, such as {detail}. `dicomprep info` has them all."
+            )
+        raise SettingError(f"{self.path} is empty: it has no row with pixels{why}")
 
     def locate(self, numbers: NDArray[np.int64]) -> Planes:
         """Say where the planes of checked rows lie in memory. This makes a cache a plane source."""

@@ -50,6 +50,7 @@ class Matching:
     def __init__(
         self, cache: Cache, table: Table, on: Columns, key: Columns, prefix: str = "", separator: str | None = None
     ) -> None:
+        cache.check_not_empty()
         self._cache = cache
         self.on, self._key = _key_columns(table, as_list(on), as_list(key))
         self._known = rows_by_key(cache, self.on)

@@ -22,8 +22,7 @@ def select_rows(cache: Cache, rows: ArrayLike | None, annotations: Iterable[Anno
     for annotation in joined:
         annotation.check_cache(cache)
     if rows is None:
-        if not cache.rows.size:
-            raise SettingError(f"{cache.path} has no row with pixels.")
+        cache.check_not_empty()
         rows = reduce(np.intersect1d, (annotation.rows for annotation in joined), cache.rows)
         rows = rows[~cache.is_erased(rows)]  # since the cache was opened
     rows = cache.check_rows(rows)

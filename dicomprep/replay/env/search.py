@@ -49,6 +49,7 @@ class Searches:
         stop: bool,
         count: int,
     ) -> None:
+        cache.check_not_empty()
         self._cache = cache
         boxes = _boxes_by_row(targets, cache)
         if rows is None:
