@@ -324,9 +324,7 @@ def test_a_loaders_state_folds_and_a_key(tmp_path):
 def test_replay_of_version_3():
     """Frames of the greys 1 and 2 were shrunk to 2 x 2. The second step was terminal, and had no next_obs."""
     buffer = dp.ReplayBuffer.load(V4 / "planes.npz")
-    large = np.full((3, 1, 8, 8), np.arange(7, 10)[:, None, None, None], np.uint8)
-    for step in range(2):  # the first is only the reset
-        buffer.add_vector(large[step], [5], [0.0], large[step + 1], [False])
+    buffer.add(np.full((8, 8), 8, np.uint8), 5, 0.0, np.full((8, 8), 9, np.uint8), False)
     batch = buffer.take(range(3))
     assert batch.obs.tolist() == [[[grey] * 2] * 2 for grey in (1, 2, 8)]
     assert (batch.next_obs[:, 0, 0].tolist(), batch.discount.tolist()) == ([2, 2, 9], [0.5, 0, 0.5])

@@ -11,7 +11,7 @@ from torch import Tensor
 from dicomprep.batches.samplers import Choice, Rows, Samples
 from dicomprep.batches.transform import maker_of
 from dicomprep.engine.devices import CPU
-from dicomprep.engine.transfer import upload
+from dicomprep.engine.transfer import upload_by_dtype
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
@@ -64,7 +64,7 @@ class Labelling:
             else:
                 found[name] = self._samples.masks(drawn, part) if isinstance(part, Masks) else part[numbers]
                 arrays.append(found[name])
-        tensors = upload(arrays, device)
+        tensors = upload_by_dtype(arrays, device)
         arrived = iter(tensors)
         labels = {name: _replace(part, arrived) for name, part in found.items()}
         return labels if self._named else labels.get(None), tensors

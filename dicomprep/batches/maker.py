@@ -19,7 +19,7 @@ from dicomprep.batches.statistics import Numbers
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.engine import plan as plans
-from dicomprep.engine.devices import CPU
+from dicomprep.engine.devices import CPU, refuse_capture
 from dicomprep.engine.integers import as_uint16, from_unit, to_float
 from dicomprep.engine.plan import Crops, Grids, Plan
 from dicomprep.engine.renderer import Output, Renderer, check_out, fill
@@ -318,6 +318,7 @@ def _statistics(source: PlaneSource, numbers: Rows) -> Floats:
     """The mean and the deviation of each plane's stack, where the source knows them; or else of its own pixels."""
     if hasattr(source, "statistics"):
         return source.statistics(numbers)
+    refuse_capture("A z-score of a tensor's own pixels", "Call the transform outside the graph, with out=images.")
     planes = source.locate(numbers)
     pixels = to_float(gather(planes, CPU)).reshape(numbers.size, math.prod(planes.shape)).numpy()
     return np.column_stack([pixels.mean(1, np.float64), pixels.std(1, np.float64)]) / (256**planes.itemsize - 1)

@@ -258,9 +258,7 @@ class Cache:
             commonest = reasons.most_common(1)[0][0]
             example = skipped.slice(skipped["reason"].index(commonest).as_py(), 1).to_pylist()[0]
             detail = printable(f"{example['path']}: {example['detail'] or commonest}")
-            why = (
-                f". Its ingest skipped {count(len(skipped), 'file')}, such as {detail}. `dicomprep info` has them all."
-            )
+            why = f". Its ingest skipped {count(len(skipped), 'file')}, such as {detail}."
         raise SettingError(f"{self.path} is empty: it has no row with pixels{why}")
 
     def locate(self, numbers: NDArray[np.int64]) -> Planes:

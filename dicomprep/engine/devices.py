@@ -1,7 +1,7 @@
 """Devices: whether something fits on one, ordering work across its CUDA streams, and CUDA graphs.
 
 The CPU has one stream, whose work is done as soon as it is queued. So callers take the same steps on every device.
-All calls of CUDA's runtime are made here, and `benchmarks/cuda_stand_in.py` stands in for them where there is no GPU.
+The package reaches `torch.cuda` only through this module, so that `benchmarks/cuda_stand_in.py` can stand in for it.
 """
 
 from collections.abc import Iterable
@@ -65,9 +65,14 @@ def pinned_bytes(size: int, device: torch.device) -> Tensor:
 # CUDA graphs
 
 
+def is_capturing() -> bool:
+    """Whether this thread is capturing a CUDA graph."""
+    return cuda.is_initialized() and cuda.is_current_stream_capturing()
+
+
 def refuse_capture(call: str, mend: str) -> None:
     """Raise if this thread is capturing a CUDA graph. A graph repeats only the GPU's part of a call."""
-    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+    if is_capturing():
         raise DicomprepError(
             f"{call} can't be captured in a CUDA graph: it works on the host, and replaying the graph would not repeat "
             f"that work. {mend}"

@@ -21,7 +21,7 @@ Form = tuple[tuple[int, ...], np.dtype]
 
 _ALIGNMENT = 16  # bytes, as Triton's kernels are compiled for
 _MOST_BUFFERS = 64  # that one layout keeps
-_MOST_BYTES = 8 << 20  # in those buffers. Beside a copy of more, making a buffer costs nothing
+_MOST_BYTES = 8 << 20  # in those buffers. Larger copies take so long that a new buffer's cost doesn't show
 _captured: list["PinnedBuffer"] = []  # a CUDA graph reads these again at each replay, so they stay as they are
 
 
@@ -81,6 +81,8 @@ class Layout:
     def take(self) -> PinnedBuffer:
         """A buffer that no copy is using. It is the caller's until `send` or `give_back`."""
         if devices.cuda.is_current_stream_capturing():
+            if torch.__version__ < "2.11":  # it can't make pinned memory during a capture
+                devices.refuse_capture("Before torch 2.11, an upload", "Upgrade torch, or call it outside with out=.")
             buffer = PinnedBuffer(self)
             buffer.is_captured = True
             _captured.append(buffer)
@@ -114,10 +116,11 @@ class Layout:
         "Unsafe" parts don't share a version counter, so changing one in place doesn't upset autograd about another.
         And `torch.save` refuses one storage under several dtypes, so later sections get their own, through DLPack.
         """
-        tensors: list[Any] = [*self.starts]  # each is replaced
+        tensors: list[Any] = [None] * len(self.forms)
         sections = block.unsafe_split_with_sizes(self._section_sizes) if self._sections[1:] else [block]
         for section, (dtype, lengths, places) in zip(sections, self._sections, strict=True):
-            values = (from_dlpack(to_dlpack(section)) if places[0] else section).view(dtype)
+            memory = section if section is sections[0] else from_dlpack(to_dlpack(section))
+            values = memory.view(dtype)
             parts = values.unsafe_split_with_sizes(lengths) if lengths[1:] else [values]
             for place, part in zip(places, parts, strict=False):
                 shape = self.forms[place][0]

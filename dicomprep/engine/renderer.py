@@ -158,7 +158,7 @@ def run_checked(
                 _failures.pop(kind, None)
             return
         except Exception as error:  # the import, the compilers and the driver each have their own
-            if required or isinstance(error, torch.OutOfMemoryError):
+            if required or isinstance(error, torch.OutOfMemoryError) or devices.is_capturing():
                 raise
             _failures[kind] += 1
             if _failures[kind] == 1:

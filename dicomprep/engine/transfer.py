@@ -49,6 +49,15 @@ def upload(arrays: Sequence[NDArray], device: torch.device, into: Sequence[Tenso
     return tensors
 
 
+def upload_by_dtype(arrays: Sequence[NDArray], device: torch.device) -> list[Tensor]:
+    """As `upload`, in one transfer for each dtype. Then `record_stream` works on each tensor by itself."""
+    tensors: dict[int, Tensor] = {}
+    for dtype in dict.fromkeys(array.dtype for array in arrays):
+        places = [place for place, array in enumerate(arrays) if array.dtype == dtype]
+        tensors.update(zip(places, upload([arrays[place] for place in places], device), strict=True))
+    return [tensors[place] for place in range(len(arrays))]
+
+
 class Upload:
     """Arrays, such as rewards, that travel to the device along with the renderer's own table.
 

@@ -1,5 +1,6 @@
 """A batch of transitions, and putting it together in new tensors or in those of an earlier batch."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -160,14 +161,13 @@ def _both_observations(out: ReplayBatch, store: Store, axes: tuple[int, ...]) ->
     """An earlier batch's `obs` and `next_obs`, which lie side by side, as one tensor of samples."""
     obs = store.as_samples(out.obs, *axes)
     next_obs = store.as_samples(out.next_obs, *axes)
+    sample = math.prod(obs.shape[1:])
     are_halves = (
-        (obs.shape, obs.dtype, obs.stride(), obs.requires_grad)
-        == (next_obs.shape, next_obs.dtype, next_obs.stride(), False)
-        and obs.stride(0) * len(obs) == obs.numel()
+        (obs.shape, obs.dtype, obs.stride()) == (next_obs.shape, next_obs.dtype, next_obs.stride())
+        and (len(obs) == 1 or obs.stride(0) == sample)
         and next_obs.data_ptr() == obs.data_ptr() + obs.nbytes
         and next_obs.untyped_storage().data_ptr() == obs.untyped_storage().data_ptr()
-        and not next_obs.requires_grad
     )
-    if not are_halves:
+    if not are_halves or obs.requires_grad or next_obs.requires_grad:
         raise OutError("Its obs and next_obs are not the very tensors that the buffer gave, or they need a gradient.")
-    return obs.as_strided((2 * len(obs), *obs.shape[1:]), obs.stride())
+    return obs.as_strided((2 * len(obs), *obs.shape[1:]), (sample, *obs.stride()[1:]))

@@ -28,7 +28,7 @@ from dicomprep.replay.observer import OBSERVE_OUTSIDE, choose_store
 from dicomprep.replay.plane_pool import ALTERNATIVES
 from dicomprep.replay.priorities import Priorities
 from dicomprep.replay.ring import NONE, Ring
-from dicomprep.replay.steps import Column, Info, Steps, count_environments, parse_autoreset
+from dicomprep.replay.steps import Column, Info, Steps, count_environments, named_extras, parse_autoreset
 from dicomprep.replay.transitions import Transitions
 
 #: How many steps or sequences to draw, the weights' exponent, and the sequences' length and burn-in.
@@ -185,7 +185,7 @@ class ReplayBuffer:
             None if next_obs is None else [next_obs],
             [terminated],
             None if truncated is False else [truncated],
-            extras and {name: [value] for name, value in extras.items()},
+            None if extras is None else {name: [value] for name, value in named_extras(extras)},
             None if priority is None else [priority],
         )
         with self._lock:
@@ -214,7 +214,8 @@ class ReplayBuffer:
             obs: As for `add`. It and all up to `truncated` have one value for each environment.
             action: The actions that were taken.
             reward: Their rewards.
-            next_obs: What the step returned. A list may have None where an episode was terminated.
+            next_obs: What the step returned. Unless `autoreset` is "next_step", a list may have None where an episode
+                was terminated.
             terminated: Where an episode reached its end.
             truncated: Where one was cut off.
             extras: As for `add`, with one value for each environment.
@@ -228,9 +229,10 @@ class ReplayBuffer:
         self._home.check()
         columns = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, "terminated": terminated}
         columns |= {"truncated": truncated, "priority": priority}
-        columns |= {f"the extra {name!r}": column for name, column in (extras or {}).items()}
-        envs = count_environments("add_vector", columns, optional=("next_obs", "truncated", "priority"))
+        columns |= {f"the extra {name!r}": column for name, column in named_extras(extras)}
         mode, finals = parse_autoreset(autoreset, info)
+        optional = {"next_obs", "truncated", "priority", "final_obs"}
+        envs = count_environments("add_vector", columns | {"final_obs": finals and finals["obs"]}, optional)
         steps = Steps(envs, obs, action, reward, next_obs, terminated, truncated, extras, priority, mode, finals)
         with self._lock:
             self._overwrites.check_vector(obs, next_obs)

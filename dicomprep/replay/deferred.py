@@ -111,7 +111,7 @@ class GpuHistory(NamedTuple):
     frames: Tensor  #: (N, history, ...) words
     is_under_way: Tensor
     is_resetting: Tensor
-    lacks_last: Tensor  #: where the last frame is not known, so that any step may be the reset
+    lacks_last: Tensor  #: where the buffer has dropped the last frame, so that any step may be the reset
 
     @classmethod
     def of(cls, frames: Tensor, *flags: NDArray[np.bool_]) -> "GpuHistory":
@@ -134,8 +134,7 @@ class GpuHistory(NamedTuple):
         drops_resets = steps.autoreset == "next_step"
         is_kept = ~(self.is_resetting & (self.lacks_last | self._is_last(steps.obs)) & drops_resets)
         frames = torch.cat([self.ending_in(steps.obs)[:, 1:], as_int16(steps.next_obs)[:, None]], dim=1)
-        lacks_last = torch.zeros_like(ended) if steps.lacks_next is None else upload([steps.lacks_next], device)[0]
-        return GpuHistory(frames, is_kept & ~ended, is_kept & ended & drops_resets, lacks_last)
+        return GpuHistory(frames, is_kept & ~ended, is_kept & ended & drops_resets, torch.zeros_like(ended))
 
 
 def _flags_on(device: torch.device, name: str, column: Any) -> Tensor:

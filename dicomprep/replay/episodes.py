@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.engine.integers import as_int16
-from dicomprep.errors import SettingError
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.replay.deferred import Backlog, GpuHistory
-from dicomprep.replay.misuse import Breaks, Sightings
+from dicomprep.replay.misuse import Breaks, LastObserved
 from dicomprep.replay.ring import NONE
-from dicomprep.replay.steps import Column, Steps, is_array
+from dicomprep.replay.steps import Column, Steps, is_array, named
 from dicomprep.replay.stores import Checked, Store
 from dicomprep.replay.transitions import Outcomes, Transitions
 
@@ -31,7 +31,7 @@ class Episodes:
         self._ring = transitions.ring
         self._backlog = backlog
         self.breaks = Breaks()
-        self._sightings = Sightings()
+        self._last_observed = LastObserved()
         self._histories: dict[range, GpuHistory] = {}  # of the environments whose planes come on a GPU
 
     # Adding
@@ -44,7 +44,7 @@ class Episodes:
             self._add(steps)
             if self._histories:
                 self._drop_histories(steps.envs)
-        self._sightings.forget(steps.envs)
+        self._last_observed.forget(steps.envs)
 
     def _add_later(self, steps: Steps) -> None:
         obs = self._store.accept_early(steps.obs, "obs", steps.envs)
@@ -81,8 +81,6 @@ class Episodes:
         if placed.any_begins:
             store.write(placed.obs_frames, obs)
         store.write(placed.next_frames, next_obs)
-        if steps.lacks_next is not None:
-            ring.forget_last_steps(lanes[steps.lacks_next])
         place, serial, frame = placed.cut_off
         if place != NONE:
             self.breaks.note_break(steps.envs, (serial, frame), self._resumes(obs[place : place + 1]))
@@ -99,8 +97,14 @@ class Episodes:
             raise SettingError("autoreset 'same_step' needs the step's info, with its final_obs.")
         finals: Any = self._store.last_observations(steps.finals)
         chosen = finals[ended] if is_array(finals) else [finals[env] for env in ended]
+        try:
+            last = self._store.accept(chosen, "final_obs", None, next_obs)
+        except DicomprepError:
+            for env in ended.tolist():  # so that the error has the environment's own number
+                self._store.accept([finals[env]], named("final_obs", env, len(next_obs)), None, next_obs)
+            raise
         next_obs = next_obs.copy()
-        next_obs[ended] = self._store.on_host(self._store.accept(chosen, "final_obs", None, next_obs))
+        next_obs[ended] = self._store.on_host(last)
         return next_obs
 
     def _resumes(self, obs: Checked) -> Callable[[tuple[int, int]], bool]:
@@ -126,13 +130,13 @@ class Episodes:
         obs = store.accept(column, "obs", envs)
         if ring.history == 1:
             return store.observe(None, obs, out)
-        self._check_sightings(envs, obs)
+        self._check_observed(envs, obs)
         if store.stays_on_gpu(obs):
             images = store.observe_histories(self._history_on_gpu(envs, obs).ending_in(obs), out)
         else:
             self._backlog.run_all()
             images = store.observe(ring.histories(self._frames_to_go_on_from(envs, obs)), obs, out)
-        self._sightings.note(envs, obs)
+        self._last_observed.note(envs, obs)
         return images
 
     def _frames_to_go_on_from(self, envs: range, obs: Checked) -> NDArray[np.int64]:
@@ -141,14 +145,14 @@ class Episodes:
         frames = self._ring.last_frames(lanes)
         return np.where(self._ring.are_under_way(lanes) & self._store.equals(frames, obs), frames, NONE)
 
-    def _check_sightings(self, envs: range, obs: Checked) -> None:
+    def _check_observed(self, envs: range, obs: Checked) -> None:
         """Raise if an environment has moved on without an `add`, so that its history is not known."""
-        if not self._sightings.are_pending(envs):
+        if not self._last_observed.are_pending(envs):
             return
         store = self._store
         ring = self._ring
         obs = store.on_host(obs)
-        previous = self._sightings.last(envs, obs, store.on_host)
+        previous = self._last_observed.last(envs, obs, store.on_host)
         has_moved = (previous != obs).reshape(len(obs), -1).any(axis=1)
         self._backlog.run_all()
         lanes = ring.lanes(envs)

@@ -4,9 +4,9 @@ RL libraries pass observations around as bare float32 arrays. The first number o
 below one half, the *mark*, which fills the bits that the row leaves free: 13 or more below row 1,024, 3 at a million,
 and none from 4 million on. It is a hash of the identities of all the cache's rows.
 
-So few bits can't prove anything by themselves. Therefore each space states its cache and its marks to the process, when
-it is made or unpickled, and a view is shown only if all the caches that could have given its numbers hold the same
-images. A whole number was written by hand, and is a row of the cache that it is used with.
+So few bits can't prove anything by themselves. Therefore each space registers its cache and its marks when it is made
+or unpickled. A view is shown only if all registered caches that could have given its numbers hold the same images.
+A whole number was written by hand, and is a row of the cache that it is used with.
 """
 
 import weakref
@@ -69,14 +69,14 @@ class _Numbering:
             self._numbers[length] = (rows + fractions).astype(np.float32)
         return self._numbers[length]
 
-    def gave(self, length: int, rows: NDArray[np.int64], firsts: NDArray[np.floating]) -> NDArray[np.bool_]:
+    def matches(self, length: int, rows: NDArray[np.int64], firsts: NDArray[np.floating]) -> NDArray[np.bool_]:
         """Which of some views' first numbers are among those of `numbers`."""
         numbers = self.numbers(length)
         return numbers.take(rows, mode="clip") == firsts if numbers.size else np.zeros(rows.shape, bool)
 
 
-class _Statement(NamedTuple):
-    """A space's word that this process may be given the views of a cache, with the marks of one length."""
+class _Registration(NamedTuple):
+    """A cache whose views this process may be given, with the marks that it has at one length."""
 
     numbering: _Numbering
     length: int
@@ -92,7 +92,7 @@ class _Statement(NamedTuple):
         return cache
 
 
-_stated: dict[tuple[int, int], _Statement] = {}
+_registered: dict[tuple[int, int], _Registration] = {}
 _numberings = weakref.WeakKeyDictionary[object, _Numbering]()  # by commit, so that each is worked out once
 
 
@@ -109,25 +109,25 @@ def _ends_of_ingests(cache: Cache) -> list[int]:
     return sorted(set((len(cache) - from_end[is_last_of_run]).tolist()))[-_MOST_EARLIER_LENGTHS - 1 :]
 
 
-def state(cache: Cache, lengths: Iterable[int] = ()) -> NDArray[np.float32]:
-    """Say that this process may be given views of a cache. Returns each row with its present mark.
+def register(cache: Cache, lengths: Iterable[int] = ()) -> NDArray[np.float32]:
+    """Register a cache whose views this process may be given. Returns each row with its present mark.
 
     Args:
         cache: The cache.
-        lengths: What `stated_lengths` said of it in the process that earlier views come from.
+        lengths: What `registered_lengths` said of it in the process that earlier views come from.
     """
     numbering = _numbering(cache)
     for length in (*lengths, numbering.length):
         if length <= numbering.length:
-            _stated[numbering.key(length)] = _Statement(numbering, length, weakref.ref(cache))
+            _registered[numbering.key(length)] = _Registration(numbering, length, weakref.ref(cache))
     return numbering.numbers(numbering.length)
 
 
-def stated_lengths(cache: Cache) -> list[int]:
+def registered_lengths(cache: Cache) -> list[int]:
     """The lengths of a cache whose marks this process may have been given. A pickle takes them along."""
     numbering = _numbering(cache)
     return sorted(
-        {length for length, _ in [*_stated] if length <= numbering.length and numbering.key(length) in _stated}
+        {length for length, _ in [*_registered] if length <= numbering.length and numbering.key(length) in _registered}
     )
 
 
@@ -142,7 +142,7 @@ def caches_of(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[Cac
             f"A view of row {int(firsts[unknown][0])} is of a cache that this process has no space or environment for, "
             "or that has been rebuilt with other images. Make a ViewSpace of the cache that it came from."
         )
-    caches = [statement.open() for statement in others]
+    caches = [registration.open() for registration in others]
     return (caches, places) if own is None else ([own, *caches], places.clip(0))
 
 
@@ -161,19 +161,19 @@ def check_own(cache: Cache, firsts: NDArray[np.floating]) -> None:
         )
 
 
-def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_Statement], NDArray[np.int64]]:
+def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_Registration], NDArray[np.int64]]:
     """The other caches that some views are of; and each view's place among `own` and those, or -1."""
     rows = firsts.clip(0, EXACT_ROWS).astype(np.int64)
     places = np.full(rows.shape, -1)
     known = [] if own is None else [_numbering(own)]
     for numbering in known:
         is_whole = (firsts == rows) & (rows < numbering.length)
-        marked = numbering.gave(numbering.length, rows, firsts) | numbering.gave(FIRST_ROWS_ONLY, rows, firsts)
+        marked = numbering.matches(numbering.length, rows, firsts) | numbering.matches(FIRST_ROWS_ONLY, rows, firsts)
         places[is_whole | marked] = 0
     others = []
-    for statement in [*_stated.values()]:
-        numbering = statement.numbering
-        fits = numbering.gave(statement.length, rows, firsts)
+    for registration in [*_registered.values()]:
+        numbering = registration.numbering
+        fits = numbering.matches(registration.length, rows, firsts)
         if not fits.any():
             continue
         for place, earlier in enumerate(known):
@@ -188,31 +188,31 @@ def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_State
         if (new := fits & (places < 0)).any():
             places[new] = len(known)
             known.append(numbering)
-            others.append(statement)
+            others.append(registration)
     for length in known[0].earlier_lengths if own is not None and (places < 0).any() else ():
-        places[(places < 0) & known[0].gave(length, rows, firsts)] = 0  # they were stored before the cache grew
+        places[(places < 0) & known[0].matches(length, rows, firsts)] = 0  # they were stored before the cache grew
     return others, places
 
 
-class SureNumbers:
-    """For each row of a cache, the first number of its views that needs no more checks; or NaN if there is none."""
+class UnambiguousNumbers:
+    """A cache's rows with their marks, and NaN where a row has no pixels or another registered cache has its mark."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._statements = -1  # how many there were when `_numbers` was made
+        self._registrations = -1  # how many there were when `_numbers` was made
         self._numbers = np.empty(0, np.float32)
 
     def __call__(self) -> NDArray[np.float32]:
-        if self._statements != len(_stated):
-            statements = [*_stated.values()]
+        if self._registrations != len(_registered):
+            registrations = [*_registered.values()]
             own = _numbering(self._cache)
             numbers = own.numbers(own.length)
             rows = np.arange(own.length)
-            is_sure = np.isin(rows, self._cache.rows)
-            for numbering, length, _ in statements:
+            is_unambiguous = np.isin(rows, self._cache.rows)
+            for numbering, length, _ in registrations:
                 if not own.agrees_with(numbering):
                     shared = slice(numbering.length)
-                    is_sure[shared] &= ~numbering.gave(length, rows[shared], numbers[shared])
-            self._numbers = np.where(is_sure, numbers, np.float32("nan"))
-            self._statements = len(statements)
+                    is_unambiguous[shared] &= ~numbering.matches(length, rows[shared], numbers[shared])
+            self._numbers = np.where(is_unambiguous, numbers, np.float32("nan"))
+            self._registrations = len(registrations)
         return self._numbers

@@ -144,7 +144,7 @@ def _address_of(values: object) -> int | None:
     return values.ctypes.data if isinstance(values, np.ndarray) else None
 
 
-class Sightings:
+class LastObserved:
     """What environments have shown to `observe` since their last step was added."""
 
     def __init__(self) -> None:

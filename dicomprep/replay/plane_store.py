@@ -33,7 +33,7 @@ _CHUNK_BYTES = 16 << 20
 _RAW_BITS = 12  # uint16 planes that stay within these bits look like a scanner's raw values
 
 #: The shape of one agent's observation, and the bytes in a pixel.
-Form = tuple[tuple[int, ...], int]
+FrameForm = tuple[tuple[int, ...], int]
 
 
 class PlaneStore(Store):
@@ -57,7 +57,7 @@ class PlaneStore(Store):
         self._capacity = capacity
         self._directory = directory
         self._shrinker = Shrinker(size) if size else None
-        self._form: Form | None = None
+        self._form: FrameForm | None = None
         self._usual: tuple[tuple[int, ...], np.dtype] | None = None  # of a frame that needs no more checks
         self._may_be_raw = bool(transform and not transform.windows and min(transform.std) > USUAL_STD)
         self.pool: PlanePool
@@ -113,7 +113,7 @@ class PlaneStore(Store):
             raise SettingError(f"The agents' observations in {name} differ in shape or dtype.")
         return _joined(parts)
 
-    def _form_of(self, frames: Integers) -> Form:
+    def _form_of(self, frames: Integers) -> FrameForm:
         return tuple(frames.shape[2:] if self.agents else frames.shape[1:]), frames.itemsize
 
     def _check(self, frames: Integers, name: str, envs: range | None, like: Integers | None) -> Integers:
@@ -218,7 +218,7 @@ class PlaneStore(Store):
         maker: BatchMaker,
         source: PlaneSource,
         frames: Frames,
-        form: Form,
+        form: FrameForm,
         warp: Warp | None,
         along: Upload | None,
         out: Tensor | None,

@@ -37,11 +37,11 @@ class Placed(NamedTuple):
     slots: NDArray[np.int64]
     obs_frames: NDArray[np.int64]  #: NONE where the episode goes on, so that its frame is there already
     next_frames: NDArray[np.int64]
-    #: (2, N): the slot of the step before, if that is held; and the successor of the step that was overwritten
-    links: NDArray[np.int64]
-    any_begins: bool  #: whether any step begins an episode
-    #: If no episode went on, the first that was cut off: its place among these steps, and its last step's serial and
-    #: next frame. Otherwise NONE for each.
+    predecessors: NDArray[np.int64]  #: the slot of the episode's step before, if that is still held
+    orphans: NDArray[np.int64]  #: the slot of a step whose predecessor was overwritten by this one
+    any_begins: bool  #: whether any of the steps begins an episode
+    #: For `Breaks`. If episodes were under way and none went on, this describes the first that was cut off: its place
+    #: among the steps, and the serial and the next frame of its last step. Otherwise it is three times NONE.
     cut_off: tuple[int, ...]
 
 
@@ -100,10 +100,6 @@ class Ring:
     def are_resetting(self, lanes: NDArray[np.int64]) -> NDArray[np.bool_]:
         return self._tails[lanes, _STATE] == _RESETTING
 
-    def forget_last_steps(self, lanes: NDArray[np.int64] | slice) -> None:
-        """Forget where some ended episodes led. Under next-step autoreset, whatever step comes next is their reset."""
-        self._tails[lanes, :_STATE] = NONE
-
     def histories(self, newest: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each of some frames, those that are shown with it, the oldest first. NONE stays NONE throughout."""
         histories = np.full((len(newest), self.history), NONE)
@@ -139,7 +135,7 @@ class Ring:
         ring = self.steps, self.frames, self.counters, self._tails, self.history
         found = _append_each(*ring, lanes, begins_on_last, reward, terminated, truncated, drop_resets, table)
         self.added = found[0]
-        return Placed(table[0], table[1], table[2], table[3:], found[1] > 0, found[2:])
+        return Placed(table[0], table[1], table[2], table[3], table[4], found[1] > 0, found[2:])
 
     def release(self) -> None:
         """Let the frames that were being read be used again."""
@@ -156,7 +152,7 @@ class Ring:
         ends = np.concatenate([self.steps["next"][slots[~is_kept]], self._tails[under_way, _LAST_FRAME]])
         _count_out(self.frames, self.counters, ends, self.history)
         self._tails[under_way, _STATE] = _ENDED
-        self.forget_last_steps(slice(None))
+        self._tails[:, (_SERIAL, _LAST_FRAME)] = NONE  # under next-step autoreset, any step may now be a pending reset
         new_slots = np.full(self.capacity + 1, NONE)  # the last stands for NONE
         new_slots[kept] = np.arange(len(kept))
         steps = self.steps[kept]
@@ -341,7 +337,7 @@ def _append(
     ended: bool,
     placed: NDArray[np.int64],
 ) -> None:
-    """Add one step, and make it the tail. `placed` gets its slot, its two frames and its two links."""
+    """Add one step, and make it the tail. `placed` gets its values of the arrays of `Placed`."""
     serial = counters[_ADDED]
     slot = serial % len(steps)
     step = steps[slot]

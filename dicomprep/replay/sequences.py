@@ -28,9 +28,8 @@ class Sequences:
 
     def note_steps(self, placed: Placed) -> None:
         """Follow the ring, which has taken new steps in."""
-        predecessors, orphans = placed.links
-        _link_new(placed.slots, predecessors, orphans, self._positions, self._predecessors)
-        changed = np.concatenate([placed.slots, orphans])
+        _link_new(placed.slots, placed.predecessors, placed.orphans, self._positions, self._predecessors)
+        changed = np.concatenate([placed.slots, placed.orphans])
         self.refresh(changed[changed != NONE])
 
     def refresh(self, slots: NDArray[np.int64]) -> None:

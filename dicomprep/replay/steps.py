@@ -3,7 +3,7 @@
 `add` gives columns of one value, and `add_vector` those that a Gymnasium vector environment returns.
 """
 
-from collections.abc import Container, Mapping, Sequence, Sized
+from collections.abc import Container, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,14 +39,19 @@ class Steps(NamedTuple):
 
     def with_next_obs(self) -> "Steps":
         """These steps, with `obs` wherever `next_obs` is None."""
-        if self.next_obs is None:
-            return self._replace(next_obs=self.obs, lacks_next=np.ones(len(self.envs), bool))
         if is_array(self.next_obs):
             return self
-        lacking = [obs is None for obs in self.next_obs]
+        given = [None] * len(self.envs) if self.next_obs is None else self.next_obs
+        lacking = [obs is None for obs in given]
         if not any(lacking):
             return self
-        next_obs = [obs if last is None else last for obs, last in zip(self.obs, self.next_obs, strict=True)]
+        if self.autoreset == "next_step":
+            raise SettingError(
+                f"{named('next_obs', lacking.index(True), len(lacking))} is None, but under autoreset='next_step' the "
+                "reset that follows is told by it. Pass what the step returned. Or if you reset the environments "
+                "yourself, pass autoreset='disabled'."
+            )
+        next_obs = [obs if last is None else last for obs, last in zip(self.obs, given, strict=True)]
         return self._replace(next_obs=next_obs, lacks_next=np.array(lacking))
 
 
@@ -71,13 +76,21 @@ def named(name: str, place: int, count: int) -> str:
     return f"{name} of environment {place}" if count > 1 else name
 
 
+def named_extras(extras: object) -> Iterable[tuple[Any, Any]]:
+    """The names and values of a step's extras."""
+    if extras is not None and not isinstance(extras, Mapping):
+        raise SettingError(f"extras must be a dict of numbers or arrays by name, not {extras!r:.100}.")
+    return extras.items() if extras else ()
+
+
 def count_environments(call: str, columns: Mapping[str, Any], optional: Container[str] = ()) -> range:
     """The environments of a vector, given its columns by name. The `optional` ones may be None."""
     counts = {}
     for name, column in columns.items():
         if column is None and name in optional:
             continue
-        if not isinstance(column, Sized) or getattr(column, "ndim", 1) == 0 or not len(column):
+        is_sequence = isinstance(column, Sized) and not isinstance(column, Mapping | str)
+        if not is_sequence or getattr(column, "ndim", None) == 0 or not len(column):
             raise SettingError(f"{call} needs one value for each environment in {name}, not {column!r:.100}.")
         counts[name] = len(column)
     if len(set(counts.values())) != 1:

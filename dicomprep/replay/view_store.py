@@ -59,7 +59,7 @@ class ViewStore(Store):
         """Render from a copy on the device where that fits, and else through staging."""
         self.cache = cache
         self._commit = cache.commit
-        self._sure_numbers = marks.SureNumbers(cache)
+        self._unambiguous_numbers = marks.UnambiguousNumbers(cache)
         self.source: PlaneSource = cache  # frees an earlier copy first
         if self._device != CPU and not (isinstance(cache, Resident) and cache.device == self._device):
             free = free_bytes(self._device)
@@ -70,7 +70,11 @@ class ViewStore(Store):
 
     def __getstate__(self) -> dict[str, Any]:
         """An observer pickles its store, and the cache goes by its path."""
-        return {name: value for name, value in vars(self).items() if name not in ("_commit", "_sure_numbers", "source")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_commit", "_unambiguous_numbers", "source")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -187,7 +191,7 @@ class ViewStore(Store):
         """Check (N, numbers) views, and return them as they are stored."""
         if vectors.shape[1] == 5 and vectors.dtype == np.float32:
             views = np.empty(len(vectors), _BOXES)
-            if _pack_sure_boxes(np.ascontiguousarray(vectors), self._sure_numbers(), views):
+            if _pack_own_boxes(np.ascontiguousarray(vectors), self._unambiguous_numbers(), views):
                 return views
         with np.errstate(over="ignore"):  # what is too large is refused next
             rounded = np.column_stack([vectors[:, :1], vectors[:, 1:].astype(np.float32)])
@@ -217,10 +221,11 @@ class ViewStore(Store):
 
     def make_room(self, frames: int, example: NDArray) -> None:
         old = self._views
-        if frames > len(old):  # untouched pages cost nothing
-            self._views = np.zeros((max(frames, 2 * len(old)), *old.shape[1:]), example.dtype)
+        if frames > len(old):
+            grown = np.zeros((max(frames, 2 * len(old)), *old.shape[1:]), example.dtype)  # untouched pages cost nothing
             if len(old):
-                self._views[: len(old)] = old
+                grown[: len(old)] = old
+            self._views = grown  # only now, since a batch may be rendered meanwhile
 
     def write(self, frames: Frames, obs: NDArray) -> None:
         _put(self._views, frames, obs)
@@ -315,12 +320,12 @@ def _no_view(name: str, found: str) -> SettingError:
 
 
 @kernel()
-def _pack_sure_boxes(vectors: NDArray[np.float32], sure_numbers: NDArray[np.float32], views: NDArray) -> bool:
+def _pack_own_boxes(vectors: NDArray[np.float32], unambiguous_numbers: NDArray[np.float32], views: NDArray) -> bool:
     """Fill `views` with boxes of the cache's own rows. Returns False as soon as one needs a closer look."""
     for i in range(len(vectors)):
         first, x0, y0, x1, y1 = vectors[i]
-        sure = sure_numbers[int(first)] if 0 <= first < len(sure_numbers) else np.nan
-        if first != sure and first != np.floor(sure):
+        marked = unambiguous_numbers[int(first)] if 0 <= first < len(unambiguous_numbers) else np.nan
+        if first != marked and first != np.floor(marked):
             return False
         if not (-FARTHEST <= x0 < x1 <= FARTHEST and -FARTHEST <= y0 < y1 <= FARTHEST):
             return False

@@ -33,6 +33,7 @@ def test_whatever_draws_or_stores_on_the_host_refuses_to_be_captured(capture, ca
     device, capturing = capture
     transform = dp.BatchTransform().to(device)
     augmenting = dp.BatchTransform(augment=dp.Augment(hflip=0.5)).to(device)
+    zscore = dp.BatchTransform(zscore=True).to(device)
     buffer = dp.ReplayBuffer(9, transform, prioritized=True, seed=0, device=device)
     obs, next_obs = cache[:2], cache[2:4]
     on_device = torch.from_numpy(obs).to(device)
@@ -52,6 +53,7 @@ def test_whatever_draws_or_stores_on_the_host_refuses_to_be_captured(capture, ca
         (lambda: buffer.observe_vector(obs), "out=x"),
         (lambda: dp.Observer(None, transform).observe_vector(obs), "out=x"),
         (lambda: augmenting(on_device), "out=images"),
+        (lambda: zscore(on_device), "out=images"),
         (lambda: transform(obs), "dp.Resident"),
         (lambda: transform.gather(cache, [0]), "dp.Resident"),
         (lambda: next(loader), "outside the graph"),
@@ -95,7 +97,7 @@ def test_a_transform_that_draws_nothing_may_be_captured(cache):
 
 
 @pytest.mark.gpu
-def test_a_graph_reads_what_was_refilled_however_far_the_host_is_ahead():
+def test_a_graph_reads_what_was_refilled_while_the_host_runs_ahead():
     buffer = dp.ReplayBuffer(99, dp.BatchTransform(0, 1), prioritized=True, seed=0, device="cuda")
     frames = noise(0, (60, 4, 1, 1), 256, "u1").repeat(8, 2).repeat(8, 3)
 

@@ -140,8 +140,8 @@ def test_views_of_another_cache_are_refused_where_they_cannot_be_shown(tmp_path)
 
 @pytest.fixture
 def new_process(monkeypatch):
-    """Call it to forget all that spaces have stated."""
-    return lambda: monkeypatch.setattr(marks, "_stated", {})
+    """Call it to forget all that spaces have registered."""
+    return lambda: monkeypatch.setattr(marks, "_registered", {})
 
 
 def grey_of(own, obs):
@@ -192,7 +192,7 @@ def test_a_mark_changes_no_row_and_views_outlive_appending_and_erasing(tmp_path,
     assert np.array_equal(ViewSpace(dp.Cache(tmp_path)).mark(np.arange(5003)), marked)
 
 
-def test_a_pickled_space_states_the_marks_that_it_gave(tmp_path, monkeypatch, new_process):
+def test_a_pickled_space_registers_the_marks_that_it_gave(tmp_path, monkeypatch, new_process):
     space = ViewSpace(flat(tmp_path / "other", [30, 40]))
     obs, pickled = space.encode(dp.View(1)), pickle.dumps(space)
     flat(tmp_path / "other", [50])

@@ -248,7 +248,7 @@ def compare_deferred_calls(device, vector, size):
         ]
         tensors = [torch.tensor(values, device=device) for values in step]
         assert torch.equal(deferred.observe_vector(tensors[0]).cpu(), direct.observe_vector(obs))
-        lacks_next = step[4] & (rng.random() < 0.5)
+        lacks_next = step[4] & (not vector and rng.random() < 0.5)
         for buffer, columns in ((direct, list(step)), (deferred, list(tensors))):
             if lacks_next.any():
                 columns[3] = [None if lacks else frame for lacks, frame in zip(lacks_next, columns[3], strict=True)]

@@ -2,6 +2,7 @@
 
 import cProfile
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -84,14 +85,14 @@ class Twins:
             "extras": {"state": rng.random((count, 2))},
             "priority": rng.random(count) if self.prioritized else None,
         }
-        lacks = terminated & (rng.random() < 0.3)
+        lacks = terminated & (self.mode != "next_step" and rng.random() < 0.3)
         for env in np.flatnonzero(~self.has_ended).tolist():
             own = {"extras": {"state": more["extras"]["state"][env]}, "env": env}
             own["priority"] = more["priority"][env] if self.prioritized else None
             following = None if lacks[env] else last[env]
             self.single.add(obs[env], action[env], reward[env], following, terminated[env], truncated[env], **own)
         for env in np.flatnonzero(self.has_ended).tolist():  # no step is added, so it is told by hand
-            self.single._episodes._sightings.forget(range(env, env + 1))
+            self.single._episodes._last_observed.forget(range(env, env + 1))
 
         self.obs = last.copy()
         self.begins = self.has_ended | (ended & (self.mode != "next_step"))
@@ -311,3 +312,40 @@ def test_only_a_terminal_step_can_do_without_its_next_obs():
     batch = buffer.take([0, 1])
     assert (batch.reward.tolist(), batch.discount.tolist()) == ([3, 4], [0, 0])
     assert np.array_equal(batch.next_obs, [second, second])
+
+
+def test_a_vector_that_is_reset_by_hand_loses_no_step_for_want_of_a_next_obs():
+    buffer, frames = dp.ReplayBuffer(9), noise(0, (3, 2, 2, 2), 256, "u1")
+    with pytest.raises(dp.DicomprepError, match="autoreset='disabled'"):
+        buffer.add_vector(frames[0], [0, 0], [0, 0], [frames[1, 0], None], [False, True])
+    for obs in frames:
+        buffer.add_vector(obs, [0, 0], [0, 0], None, [True, True], autoreset="disabled")
+    assert len(buffer) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"info": {"final_obs": [None, np.zeros((2, 2), "u1"), np.zeros((3, 2), "u1")]}}, "final_obs of environment 2"),
+        ({"info": {"final_obs": [None]}}, "'final_obs': 1"),
+        ({"extras": [1, 2, 3]}, "extras must be a dict"),
+        ({"obs": dict.fromkeys("abc", 0)}, "one value for each environment in obs"),
+    ],
+)
+def test_wrong_kinds_of_columns(options, message):
+    obs, next_obs = noise(0, (2, 3, 2, 2), 256, "u1")
+    step = {"obs": obs, "action": [0] * 3, "reward": [0] * 3, "next_obs": next_obs, "terminated": [0, 1, 1]}
+    with pytest.raises(dp.DicomprepError, match=message):
+        dp.ReplayBuffer(9).add_vector(**step | options, autoreset="same_step")
+
+
+@pytest.mark.parametrize("agents", [None, 1])
+def test_batches_of_one_can_be_refilled(agents):
+    buffer = dp.ReplayBuffer(1, dp.BatchTransform(channels_last=True), agents=agents)
+    obs, next_obs = noise(0, (2, 1, 2, 2) if agents else (2, 2, 2), 256, "u1")
+    zero = [0] if agents else 0
+    buffer.add(obs, zero, zero, next_obs, True)
+    for sample in (partial(buffer.sample, 1), partial(buffer.sample_sequences, 1, 1)):
+        batch = sample()
+        batch.obs.zero_(), batch.next_obs.zero_()
+        assert_equal(sample(out=batch), sample())

@@ -51,9 +51,9 @@ _HASH_SCALE = tl.constexpr(1 / plans.HASH_DEVIATION)
 class Launch:
     """A kernel, with those of its arguments that are the same for every batch of one kind.
 
-    Triton's own launch looks at every argument to find the compiled kernel, which takes longer than the GPU does. So
-    that is done once for each thing that it is compiled for besides `arguments`: the GPU, the output's dtype, and
-    whether the pointers are multiples of 16. A table always is one, and its lines and columns are not specialised on.
+    Triton's own launch inspects every argument to find the compiled kernel, which takes longer than a small batch does.
+    So the compiled kernels are kept here, by all else that Triton compiles them for: the GPU, the output's dtype, and
+    whether the pointers are multiples of 16. A table's pointer always is, and Triton ignores `lines` and `columns`.
     """
 
     def __init__(self, kernel: triton.JITFunction, programs: int, arguments: dict[str, object]) -> None:
@@ -205,7 +205,7 @@ def _kept_table(planes: Planes, plan: Plan, device: torch.device) -> tuple[Tenso
         return _kept[key][0]
     lines = plan.planes.shape[1]
     table = _table(planes, plan.take([0]), lines)[0]
-    if len(_kept) >= _MOST_KEPT or (devices.is_cuda(device) and devices.cuda.is_current_stream_capturing()):
+    if len(_kept) >= _MOST_KEPT or devices.is_capturing():
         return upload([table], device)[0], lines, table.size // lines
     kept = torch.from_numpy(table).to(device), lines, table.size // lines
     return _kept.setdefault(key, (kept, plan))[0]

@@ -23,10 +23,10 @@ class _Space(Box):
         self.cache = as_cache(cache)
         bounds = np.array([[0, *low], [len(self.cache), *high]], np.float32)
         super().__init__(bounds[0], bounds[1], dtype=np.float32, seed=seed)
-        self._marked_rows = marks.state(self.cache)
+        self._marked_rows = marks.register(self.cache)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | {"_marked_lengths": marks.stated_lengths(self.cache)}
+        state = vars(self) | {"_marked_lengths": marks.registered_lengths(self.cache)}
         del state["_marked_rows"]
         return state
 
@@ -34,7 +34,7 @@ class _Space(Box):
         state = dict(state)
         lengths = state.pop("_marked_lengths", [marks.FIRST_ROWS_ONLY])
         super().__setstate__(state)
-        self._marked_rows = marks.state(self.cache, lengths)
+        self._marked_rows = marks.register(self.cache, lengths)
 
     def __eq__(self, other: object) -> bool:
         """An agent takes the views of any cache, so only their kind counts."""
@@ -64,7 +64,7 @@ class _Space(Box):
             rows: Rows of the space's cache that have pixels.
         """
         if len(self._marked_rows) < min(len(self.cache), marks.EXACT_ROWS + 1):  # the cache has been refreshed
-            self._marked_rows = marks.state(self.cache)
+            self._marked_rows = marks.register(self.cache)
         try:
             return self._marked_rows[rows]
         except IndexError:

@@ -159,7 +159,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         seen = [
             (cache, RowIdentities.of_planes(cache, np.array(sorted(rows)))) for cache, rows in self._rows_seen.items()
         ]
-        lengths = [marks.stated_lengths(cache) for cache in self._rows_seen]
+        lengths = [marks.registered_lengths(cache) for cache in self._rows_seen]
         return vars(self) | {"_rows_seen": seen, "_marked_lengths": lengths}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -170,7 +170,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         for (cache, shown), lengths in zip(state.get("_rows_seen", ()), marked_lengths, strict=False):
             if problem := shown.mismatch(cache):
                 raise DicomprepError(f"{cache.path} is not the cache that the buffer's views point into: {problem}.")
-            marks.state(cache, lengths)
+            marks.register(cache, lengths)
             self._rows_seen.setdefault(cache, set()).update(shown.rows.tolist())
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
