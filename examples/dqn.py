@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from phantoms import chest, radiograph
 from PIL import Image
 from torch import Tensor, nn
 
@@ -50,11 +49,17 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.images and not args.boxes:
         parser.error("images need a table of boxes")
+    if min(args.phantoms, args.envs) < 1 or args.seed < 0:
+        parser.error("--phantoms and --envs must be at least 1, and --seed at least 0")
+    if not args.picture.endswith(".png") or not Path(args.picture).parent.is_dir():
+        parser.error("--picture must name a .png file in a folder that exists")
     return args
 
 
 def write_phantoms(folder: Path, count: int) -> dict[str, list]:
     """Write chests with a mass as DICOM files, and return the table of their boxes."""
+    from phantoms import chest, radiograph  # beside this file, and not needed for your own images
+
     rng = np.random.default_rng(1)
     folder.mkdir()
     lines = []
@@ -244,6 +249,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cache, boxes = load(args, Path(folder))
         with_a_box = boxes.rows[boxes.present(boxes.rows).any(axis=1)]
+        if len(with_a_box) < 2:
+            raise SystemExit("Error: training and testing need at least two images with a box.")
         training, held_out = dp.split(cache, (0.8, 0.2), rows=with_a_box)
         print(f"{len(training)} images for training, and {len(held_out)} of other patients for the test.")
         rules = {"observe": "views", "aspect": True, "stop": True, "max_steps": args.episode}

@@ -28,7 +28,8 @@ from dicomprep.space.views import VolumeView, as_poses
 _DTYPES = {str(d).removeprefix("torch."): d for d in (torch.float32, torch.float16, torch.bfloat16, torch.float64)}
 _PICTURE_SIDE = 16  # (H, W, 3) with both sides at least this is a colour picture, and not H planes of width 3
 #: The methods that make a batch. Nothing but a direct call would run a subclass's own.
-_FIXED_METHODS = ("__call__", "forward", "gather", "render", "draw")
+_CALLING_METHODS = ("__call__", "forward")
+_FIXED_METHODS = (*_CALLING_METHODS, "gather", "render", "draw")
 _read_state = attrgetter(*SETTINGS, "training", "channels_last", "backend")
 
 Size = int | tuple[int, int]
@@ -182,14 +183,21 @@ class BatchTransform(torch.nn.Module):
             training: Whether to augment; by default the transform's own mode decides.
         """
         kind: type = type(self)
-        if self._forward_hooks or self._forward_pre_hooks or "forward" in self.__dict__ or _is_overridden(kind):
-            raise SettingError(
-                f"This {kind.__name__} has a hook, or a method of its own in place of one of "
-                f"{', '.join(_FIXED_METHODS)}. Batches are made from a transform's settings alone, so it would be "
-                "skipped. Apply your step to the batches that come out, or make it the network's first layer, as in "
-                "torch.nn.Sequential(step, network)."
-            )
+        if self._forward_hooks or self._forward_pre_hooks or "forward" in self.__dict__ or _overridden(kind):
+            self._refuse_own_steps(_FIXED_METHODS)
         return self._present_maker() if training is None else self._new_maker(training)
+
+    def _refuse_own_steps(self, skipped: Sequence[str]) -> None:
+        """Raise if the user has added a step, by a hook or in one of the methods that are about to be `skipped`."""
+        kind: type = type(self)
+        steps = [f"its own {name}" for name in skipped if name in _overridden(kind) or name in self.__dict__]
+        steps += ["a hook"] if self._forward_hooks or self._forward_pre_hooks else []
+        if steps:
+            raise SettingError(
+                f"This {kind.__name__} has {steps[0]}. Batches are made from a transform's settings alone, so that "
+                "would be skipped. Apply your step to the batches that come out, or make it the network's first layer, "
+                "as in torch.nn.Sequential(step, network)."
+            )
 
     def _present_maker(self) -> BatchMaker:
         """The maker of the present mode. It is made again only when something has changed."""
@@ -302,7 +310,8 @@ class BatchTransform(torch.nn.Module):
         """
         cache = as_cache(cache)
         recipe = cache.recipe
-        maker = self.maker()
+        self._refuse_own_steps(_CALLING_METHODS)
+        maker = self._present_maker()
         maker.check_recipe(recipe)
         rows = cache.check_rows(rows)
         if rows.ndim != 1:
@@ -338,7 +347,8 @@ class BatchTransform(torch.nn.Module):
             torch.Size([1, 3, 128, 128])
         """
         cache = as_cache(cache)
-        maker = self.maker()
+        self._refuse_own_steps(_CALLING_METHODS)
+        maker = self._present_maker()
         maker.check_recipe(cache.recipe)
         size = parse_view_size(size)
         rows, poses = as_poses(views)
@@ -410,8 +420,8 @@ def refuse_colour_picture(shape: tuple[int, ...], wanted: str, mended: str) -> N
 
 
 @lru_cache
-def _is_overridden(kind: type) -> bool:
-    return any(getattr(kind, name) is not getattr(BatchTransform, name) for name in _FIXED_METHODS)
+def _overridden(kind: type) -> list[str]:
+    return [name for name in _FIXED_METHODS if getattr(kind, name) is not getattr(BatchTransform, name)]
 
 
 def check_transform(transform: object) -> BatchTransform | None:

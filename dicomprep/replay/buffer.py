@@ -28,7 +28,15 @@ from dicomprep.replay.observer import OBSERVE_OUTSIDE, choose_store
 from dicomprep.replay.plane_pool import ALTERNATIVES
 from dicomprep.replay.priorities import Priorities
 from dicomprep.replay.ring import NONE, Ring
-from dicomprep.replay.steps import Column, Info, Steps, count_environments, named_extras, parse_autoreset
+from dicomprep.replay.steps import (
+    Column,
+    Info,
+    Steps,
+    count_environments,
+    count_observed,
+    named_extras,
+    parse_autoreset,
+)
 from dicomprep.replay.transitions import Transitions
 
 #: How many steps or sequences to draw, the weights' exponent, and the sequences' length and burn-in.
@@ -233,6 +241,8 @@ class ReplayBuffer:
         mode, finals = parse_autoreset(autoreset, info)
         optional = {"next_obs", "truncated", "priority", "final_obs"}
         envs = count_environments("add_vector", columns | {"final_obs": finals and finals["obs"]}, optional)
+        if not envs:
+            return
         steps = Steps(envs, obs, action, reward, next_obs, terminated, truncated, extras, priority, mode, finals)
         with self._lock:
             self._overwrites.check_vector(obs, next_obs)
@@ -263,7 +273,7 @@ class ReplayBuffer:
             out: An earlier result to fill instead of a new tensor, such as one that a CUDA graph reads.
         """
         refuse_capture("observe_vector", OBSERVE_OUTSIDE)
-        envs = count_environments("observe_vector", {"obs": obs})
+        envs = count_observed(obs)
         with self._lock:
             return self._episodes.observe(obs, envs, out)
 

@@ -132,7 +132,7 @@ class GpuHistory(NamedTuple):
         if steps.truncated is not None:
             ended = ended | _flags_on(device, "truncated", steps.truncated)
         drops_resets = steps.autoreset == "next_step"
-        is_kept = ~(self.is_resetting & (self.lacks_last | self._is_last(steps.obs)) & drops_resets)
+        is_kept = ~(self.is_resetting & (self.lacks_last | self._is_last(steps.obs)) & ~ended & drops_resets)
         frames = torch.cat([self.ending_in(steps.obs)[:, 1:], as_int16(steps.next_obs)[:, None]], dim=1)
         return GpuHistory(frames, is_kept & ~ended, is_kept & ended & drops_resets, torch.zeros_like(ended))
 

@@ -1,6 +1,5 @@
 """The actors' side of a buffer: adding the steps of episodes under way, and showing a policy their history."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -70,6 +69,12 @@ class Episodes:
             next_obs = self._with_last_observations(next_obs, steps, outcomes)
         if self.breaks.are_many:
             self.check_links(False)
+        if (
+            self.breaks.keep_resuming
+            and steps.autoreset == "next_step"
+            and ring.are_resetting(ring.lanes(steps.envs)).any()
+        ):
+            self.breaks.check()  # another vector's step would pass for this reset, and its own reset for a step
         room = transitions.room_for(outcomes)
         frames = ring.frames_held + 2 * len(obs)
         ring.make_room(frames)
@@ -81,11 +86,8 @@ class Episodes:
         if placed.any_begins:
             store.write(placed.obs_frames, obs)
         store.write(placed.next_frames, next_obs)
-        place, serial, frame = placed.cut_off
-        if place != NONE:
-            self.breaks.note_break(steps.envs, (serial, frame), self._resumes(obs[place : place + 1]))
-        elif self.breaks.recent:
-            self.breaks.note_step(steps.envs)
+        if placed.any_cut_off or self.breaks.are_recent:
+            self._note_breaks(lanes, placed.cut_off, obs, self._links_matter or steps.autoreset == "next_step")
 
     def _with_last_observations(self, next_obs: Checked, steps: Steps, outcomes: Outcomes) -> Checked:
         """Under same-step autoreset, a step gives the next episode's first observation, and the last in its info."""
@@ -107,10 +109,22 @@ class Episodes:
         next_obs[ended] = self._store.on_host(last)
         return next_obs
 
-    def _resumes(self, obs: Checked) -> Callable[[tuple[int, int]], bool]:
-        """A test of whether the last step of an episode that was cut off is still held, and led to one observation."""
-        oldest = self._ring.added - len(self._ring)
-        return lambda tail: self._links_matter and tail[0] >= oldest and self._store.equals(np.array(tail[1:]), obs)[0]
+    def _note_breaks(self, lanes: NDArray[np.int64], cut_off: NDArray[np.int64], obs: Checked, follow: bool) -> None:
+        """Count the episodes that a call has cut off. With `follow`, see if its first break resumes an earlier one."""
+        ring = self._ring
+        broke = cut_off != NONE
+        self.breaks.note_steps(lanes, broke)
+        if follow and broke.any():
+            first = int(broke.argmax())
+
+            def leads_to_obs(serial: int) -> bool:
+                (slot,) = ring.slots_of(np.array([serial]))
+                return (
+                    slot != NONE
+                    and self._store.equals(np.array([ring.steps["next"][slot]], int), obs[first : first + 1])[0]
+                )
+
+            self.breaks.note_break(cut_off.item(first), leads_to_obs)
 
     @property
     def _links_matter(self) -> bool:

@@ -140,7 +140,8 @@ def caches_of(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[Cac
     if (unknown := (places < 0) & (firsts % 1 != 0)).any():
         raise DicomprepError(
             f"A view of row {int(firsts[unknown][0])} is of a cache that this process has no space or environment for, "
-            "or that has been rebuilt with other images. Make a ViewSpace of the cache that it came from."
+            "or that has been rebuilt with other images. Make a ViewSpace of the cache that it came from. And let no "
+            "wrapper change the numbers of views: give VecNormalize norm_obs=False."
         )
     caches = [registration.open() for registration in others]
     return (caches, places) if own is None else ([own, *caches], places.clip(0))

@@ -15,13 +15,9 @@ from dicomprep.replay.steps import is_array, to_numpy
 from dicomprep.replay.views import View
 from dicomprep.space.views import VolumeView
 
-_RECENT = 0xFFFF  # a bit for each of an environment's last steps
-_TOO_MANY = 8  # breaks among those
+_TOO_MANY = 8  # breaks among an environment's last 16 steps
 _TOO_MANY_RESUMED = 3
 _MOST_CUT_OFF = 32
-
-#: The serial of an episode's last step, and the frame that it led to.
-Tail = tuple[int, int]
 
 
 class HomeProcess:
@@ -51,37 +47,45 @@ class HomeProcess:
 class Breaks:
     """Notices environments that take turns under one `env`.
 
-    A *break* is a call whose step doesn't go on from the one before, though no episode has ended; for a vector, in none
-    of its environments. A reset by hand makes one too, and is allowed. So the signs are that half of all calls are
-    breaks, or that breaks keep resuming episodes that were cut off.
+    A *break* is a step that doesn't go on from the step before, though no episode has ended. A reset by hand makes one
+    too, and is allowed. So the signs are that half of an environment's steps are breaks, or that breaks keep resuming
+    episodes that were cut off.
     """
 
     def __init__(self) -> None:
-        self.recent: dict[range, int] = {}  #: by environments: a bit for each of their last steps that was a break
-        self.are_many = False
-        self._cut_off = deque[Tail](maxlen=_MOST_CUT_OFF)
+        self.are_recent = False
+        self.are_many = False  #: whether there is either sign
+        self.keep_resuming = False
+        self._recent = np.zeros(0, np.uint16)  # by lane: a bit for each of its last steps that was a break
+        self._cut_off = deque[int](maxlen=_MOST_CUT_OFF)  # the serial of the last step of each
         self._resumed = 0  # the last breaks in a row that did so
 
-    def note_step(self, envs: range, broke: bool = False) -> None:
-        if bits := (self.recent.pop(envs, 0) << 1 | broke) & _RECENT:
-            self.recent[envs] = bits
-        most = max(map(int.bit_count, self.recent.values()), default=0)
-        self.are_many = most >= _TOO_MANY or (most > 0 and self._resumed >= _TOO_MANY_RESUMED)
+    def note_steps(self, lanes: NDArray[np.int64], broke: NDArray[np.bool_]) -> None:
+        if (lacking := lanes.max() + 1 - len(self._recent)) > 0:
+            self._recent = np.pad(self._recent, (0, lacking))
+        self._recent[lanes] = self._recent[lanes] << 1 | broke
+        most = int(np.bitwise_count(self._recent).max())
+        self.are_recent = most > 0
+        self.keep_resuming &= self.are_recent
+        self.are_many = most >= _TOO_MANY or self.keep_resuming
 
-    def note_break(self, envs: range, cut_off: Tail, resumes: Callable[[Tail], bool]) -> None:
+    def note_break(self, cut_off: int, resumes: Callable[[int], bool]) -> None:
+        """Note the last step of an episode that was cut off. `resumes` says whether the new one goes on from a step."""
         resumed = next(filter(resumes, self._cut_off), None)
         self._resumed = 0 if resumed is None else self._resumed + 1
         if resumed is not None:
             self._cut_off.remove(resumed)
         self._cut_off.append(cut_off)
-        self.note_step(envs, True)
+        self.keep_resuming = self._resumed >= _TOO_MANY_RESUMED
+        self.are_many |= self.keep_resuming
 
     def check(self) -> None:
         if self.are_many:
             raise SettingError(
                 "Many steps don't begin on the last step's next_obs, so n-step returns, history and sequences would be "
-                "cut short. If several environments take turns, give each its own env=. If the steps are unrelated, "
-                "pass truncated=True. Call clear() to drop those that were added."
+                "cut short. If several environments take turns, give each its own env=, and give each vector a "
+                "buffer of its own. If the steps are unrelated, pass truncated=True. Call clear() to drop those that "
+                "were added."
             )
 
 

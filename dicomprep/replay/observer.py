@@ -16,7 +16,7 @@ from dicomprep.engine.resident import Resident
 from dicomprep.errors import SettingError, one_of, whole
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.plane_store import PlaneStore
-from dicomprep.replay.steps import Column, Lanes, count_environments, to_numpy
+from dicomprep.replay.steps import Column, Lanes, count_observed, to_numpy
 from dicomprep.replay.stores import Store
 from dicomprep.replay.view_store import ViewStore
 
@@ -58,6 +58,7 @@ class Observer:
         self._history = whole("history", history)
         self._store = choose_store(self._history, transform, cache, size, device=device, agents=agents)
         self._lanes = Lanes()  # each has the store's frames from `lane * history` on
+        self._vector: range | None = None  # the environments of the last `observe_vector`
         self._steps = np.zeros(0, np.int64)  # by lane: the observations of its episode so far
 
     def reset(self, env: int | ArrayLike | None = None) -> None:
@@ -68,15 +69,17 @@ class Observer:
         """
         if env is None:
             self._steps[:] = 0
+            self._vector = None
         elif (begins := to_numpy(env)).ndim == 0:
             number = whole("env", begins.item(), 0)
             lanes = self._lanes_of(range(number, number + 1))
             self._steps[lanes] = 0
-        elif begins.ndim == 1 and begins.dtype == bool:
+        elif begins.ndim == 1 and begins.dtype == bool and self._vector in (None, range(len(begins))):
             lanes = self._lanes_of(range(len(begins)))
             self._steps[lanes[begins]] = 0
         else:
-            raise SettingError(f"env must be a number, or True or False for each environment, not {env!r:.100}.")
+            each = f"each of the {len(self._vector)} environments" if self._vector else "each environment"
+            raise SettingError(f"env must be a number, or True or False for {each}, not {env!r:.100}.")
 
     def __call__(self, obs: object, env: int = 0) -> Tensor:
         """Make the policy's input for the next observation: a batch of one.
@@ -95,7 +98,10 @@ class Observer:
             obs: One observation for each environment.
             out: An earlier result to fill instead of a new tensor, such as one that a CUDA graph reads.
         """
-        return self._observe(obs, count_environments("observe_vector", {"obs": obs}), out)
+        envs = count_observed(obs)
+        images = self._observe(obs, envs, out)
+        self._vector = envs
+        return images
 
     def _observe(self, column: Column, envs: range, out: Tensor | None) -> Tensor:
         refuse_capture("An observer", OBSERVE_OUTSIDE)

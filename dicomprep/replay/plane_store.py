@@ -127,6 +127,8 @@ class PlaneStore(Store):
             self._check_form(shape, itemsize, name)
         if self._shrinker:
             refuse_colour_picture(shape, "planes (C, H, W)", "picture.transpose(2, 0, 1)")
+            if len(shape) == 3 and shape[2] == 1 < shape[1]:
+                raise SettingError(f"{name} has shape {shape}, with its channel last. Pass frame[..., 0].")
             frames = self._shrinker(frames, envs)
         if expected not in (None, self._form_of(frames)):
             raise SettingError(
@@ -143,7 +145,7 @@ class PlaneStore(Store):
             if len(shape) == 3 and shape[0] not in (1, len(transform.mean)):
                 raise SettingError(
                     f"{name} has shape {shape}, but the transform takes (C, H, W) with "
-                    f"1 or {len(transform.mean)} channels."
+                    f"{' or '.join(map(str, sorted({1, len(transform.mean)})))} for C."
                 )
 
     def make_room(self, frames: int, example: Integers) -> None:
@@ -290,6 +292,8 @@ class _PoolAndMore:
 
 
 def _as_planes(obs: Any, name: str) -> Integers:
+    if obs is None:
+        raise SettingError(f"{name} is None. After an episode's end, begin the next with a reset.")
     if isinstance(obs, View | VolumeView):
         raise SettingError(f"{name} is a {type(obs).__name__}, which needs ReplayBuffer(..., cache=cache).")
     return as_integers(obs, name)

@@ -39,10 +39,9 @@ class Placed(NamedTuple):
     next_frames: NDArray[np.int64]
     predecessors: NDArray[np.int64]  #: the slot of the episode's step before, if that is still held
     orphans: NDArray[np.int64]  #: the slot of a step whose predecessor was overwritten by this one
+    cut_off: NDArray[np.int64]  #: where an episode was under way and doesn't go on, the serial of its last step
     any_begins: bool  #: whether any of the steps begins an episode
-    #: For `Breaks`. If episodes were under way and none went on, this describes the first that was cut off: its place
-    #: among the steps, and the serial and the next frame of its last step. Otherwise it is three times NONE.
-    cut_off: tuple[int, ...]
+    any_cut_off: bool
 
 
 class Ring:
@@ -125,17 +124,18 @@ class Ring:
             reward: Each step's.
             terminated: Likewise.
             truncated: Likewise.
-            drop_resets: Leave out the step after an episode's end, unless it begins elsewhere, after a reset by hand.
+            drop_resets: Leave out the step after an episode's end. One that begins elsewhere, or that ends an episode
+                itself, follows a reset by hand, and is kept.
         """
         if self.being_read is not None:
             _hold(self.frames, self.counters, self.being_read, 1)
             self._held = self.being_read
             self.being_read = None
-        table = np.empty((5, lanes.size), np.int64)
+        table = np.empty((6, lanes.size), np.int64)
         ring = self.steps, self.frames, self.counters, self._tails, self.history
-        found = _append_each(*ring, lanes, begins_on_last, reward, terminated, truncated, drop_resets, table)
-        self.added = found[0]
-        return Placed(table[0], table[1], table[2], table[3], table[4], found[1] > 0, found[2:])
+        steps = begins_on_last, reward, terminated, truncated
+        self.added, any_begins, any_cut_off = _append_each(*ring, lanes, *steps, drop_resets, table)
+        return Placed(table[0], table[1], table[2], table[3], table[4], table[5], any_begins, any_cut_off)
 
     def release(self) -> None:
         """Let the frames that were being read be used again."""
@@ -293,35 +293,34 @@ def _append_each(
     truncated: NDArray[np.bool_],
     drop_resets: bool,
     placed: NDArray[np.int64],
-) -> tuple[int, ...]:
+) -> tuple[int, bool, bool]:
     """`Ring.append`. Returns the transitions ever added, and the last two fields of `Placed`.
 
     New frames have one more user until the end, so that none is handed out twice.
     """
     placed[:] = NONE
     oldest = max(counters[_ADDED] - len(steps), 0)
-    cut_off = NONE, NONE, NONE
-    any_goes_on = False
-    any_begins = 0
+    any_begins = False
+    any_cut_off = False
     for i, lane in enumerate(lanes):
         tail = tails[lane]
-        if drop_resets and tail[_STATE] == _RESETTING and (begins_on_last[i] or tail[_SERIAL] < oldest):
+        ended = terminated[i] or truncated[i]
+        is_reset = tail[_STATE] == _RESETTING and not ended and (begins_on_last[i] or tail[_SERIAL] < oldest)
+        if drop_resets and is_reset:
             tail[_STATE] = _ENDED
             continue
         goes_on = tail[_STATE] == _UNDER_WAY and begins_on_last[i]
-        any_goes_on |= goes_on
         any_begins |= not goes_on
-        if tail[_STATE] == _UNDER_WAY and cut_off[0] == NONE:
-            cut_off = i, tail[_SERIAL], tail[_LAST_FRAME]
-        ended = terminated[i] or truncated[i]
+        if tail[_STATE] == _UNDER_WAY and not goes_on:
+            placed[5, i] = tail[_SERIAL]
+            any_cut_off = True
         _append(steps, frames, counters, history, tail, goes_on, rewards[i], terminated[i], ended, placed[:, i])
         tail[_STATE] = (_RESETTING if drop_resets else _ENDED) if ended else _UNDER_WAY
     for new_frames in placed[1:3]:
         for frame in new_frames:
             if frame != NONE:
                 _count_user(frames, counters, frame, -1)
-    place, serial, frame = (NONE, NONE, NONE) if any_goes_on else cut_off
-    return counters[_ADDED], any_begins, place, serial, frame
+    return counters[_ADDED], any_begins, any_cut_off
 
 
 @kernel()

@@ -90,7 +90,7 @@ def count_environments(call: str, columns: Mapping[str, Any], optional: Containe
         if column is None and name in optional:
             continue
         is_sequence = isinstance(column, Sized) and not isinstance(column, Mapping | str)
-        if not is_sequence or getattr(column, "ndim", None) == 0 or not len(column):
+        if not is_sequence or getattr(column, "ndim", None) == 0:
             raise SettingError(f"{call} needs one value for each environment in {name}, not {column!r:.100}.")
         counts[name] = len(column)
     if len(set(counts.values())) != 1:
@@ -104,9 +104,18 @@ def autoreset_name(argument: str, mode: object) -> str:
     return one_of(argument, name, ("next_step", "same_step", "disabled"))
 
 
+def count_observed(obs: Column) -> range:
+    """The environments of a vector, given their observations."""
+    if not (envs := count_environments("observe_vector", {"obs": obs})):
+        raise SettingError("observe_vector needs at least one observation.")
+    return envs
+
+
 def parse_autoreset(autoreset: object, info: Info | None) -> tuple[str, Info | None]:
     """The name of a vector environment's autoreset mode, and the part of a step's info that the mode needs."""
     mode = autoreset_name("autoreset", autoreset)
+    if mode == "same_step" and not isinstance(info, Mapping | None):
+        raise SettingError(f"info must be the dict of a vector environment's step, not a {type(info).__name__}.")
     if not info or "final_obs" not in info:
         return mode, None
     if mode != "same_step":

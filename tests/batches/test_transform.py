@@ -268,3 +268,13 @@ def test_a_change_of_settings_counts_from_the_next_batch(samples):
     transform.size = 4, 6
     images = transform.half()(samples[:2])
     assert (images.shape, images.dtype) == ((2, 3, 4, 6), torch.float16)
+
+
+def test_a_gather_of_ones_own_works_where_it_is_called(samples):
+    class Doubling(dp.BatchTransform):
+        def gather(self, cache, rows):
+            return 2 * super().gather(cache, rows)
+
+    assert torch.equal(Doubling().gather(samples, [3]), 2 * dp.BatchTransform()(samples[[3]]))
+    with pytest.raises(dp.DicomprepError, match="its own gather"):
+        dp.Loader(samples, transform=Doubling())

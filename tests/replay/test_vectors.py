@@ -349,3 +349,38 @@ def test_batches_of_one_can_be_refilled(agents):
         batch = sample()
         batch.obs.zero_(), batch.next_obs.zero_()
         assert_equal(sample(out=batch), sample())
+
+
+def test_a_step_that_ends_an_episode_is_never_taken_for_a_reset():
+    buffer = dp.ReplayBuffer(9)
+    obs = noise(0, (2, 2, 2), 256, "u1")
+    for _ in range(4):  # the agent stops at once, and is put back by hand
+        buffer.add_vector(obs, [0, 0], [-1, -1], obs.copy(), [True, False], [False, True])
+    buffer.add_vector([], [], [], [], [])
+    assert len(buffer) == 8
+
+
+def test_one_environment_whose_steps_never_go_on_is_refused_among_many():
+    buffer, frames = dp.ReplayBuffer(999, n_step=3), noise(0, (12, 8, 2, 2), 256, "u1")
+    with pytest.raises(dp.DicomprepError, match="cut short"):
+        for step in range(11):
+            next_obs = frames[step + 1].copy()
+            next_obs[5] += 1
+            buffer.add_vector(frames[step], [0] * 8, [0] * 8, next_obs, [False] * 8)
+
+
+def test_two_vectors_that_take_turns_store_no_reset_as_a_step():
+    buffer, frames = dp.ReplayBuffer(999), noise(0, (9, 2, 4, 2, 2), 256, "u1")
+    with pytest.raises(dp.DicomprepError, match="buffer of its own"):
+        for step, vector in np.ndindex(8, 2):
+            flags = [(step, vector) == (4, 0)] * 4
+            buffer.add_vector(frames[step, vector], [step] * 4, [0] * 4, frames[step + 1, vector], flags)
+    assert buffer.take(range(len(buffer))).action.max() == 4
+
+
+def test_an_observers_reset_needs_a_flag_for_each_environment():
+    observer = dp.Observer(history=2)
+    observer.observe_vector(noise(0, (4, 2, 2), 256, "u1"))
+    for wrong in ([True], [0, 2, 1, 3]):
+        with pytest.raises(dp.DicomprepError, match="each of the 4 environments"):
+            observer.reset(wrong)
