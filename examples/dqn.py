@@ -24,6 +24,7 @@ from dicomprep.replay.env import FindTargetEnv, FindTargetVectorEnv
 #: From each environment's view to its action.
 Policy = Callable[[np.ndarray], np.ndarray]
 GAMMA = 0.3  # each move is rewarded at once, and with a longer horizon the agent puts off stopping
+MOVE_COST = 0.2  # so that it doesn't dither where no move helps
 FEATURES = 128
 
 
@@ -177,7 +178,7 @@ def train(agent: Agent, envs: FindTargetVectorEnv, args: argparse.Namespace, rng
         at_random = rng.integers(len(envs.actions), size=envs.num_envs)
         action = np.where(rng.random(envs.num_envs) < exploring, at_random, greedy)
         next_obs, reward, terminated, truncated, _ = envs.step(action)
-        buffer.add_vector(obs, action, reward, next_obs, terminated, truncated)
+        buffer.add_vector(obs, action, reward - MOVE_COST * ~terminated, next_obs, terminated, truncated)
         return next_obs
 
     obs = step(envs.reset(seed=args.seed)[0], np.zeros(envs.num_envs, int), exploring=1)

@@ -68,13 +68,7 @@ class Episodes:
         if steps.autoreset == "same_step":
             next_obs = self._with_last_observations(next_obs, steps, outcomes)
         if self.breaks.are_many:
-            self.check_links(False)
-        if (
-            self.breaks.keep_resuming
-            and steps.autoreset == "next_step"
-            and ring.are_resetting(ring.lanes(steps.envs)).any()
-        ):
-            self.breaks.check()  # another vector's step would pass for this reset, and its own reset for a step
+            self.check_links(self._needs_own_reset(steps))
         room = transitions.room_for(outcomes)
         frames = ring.frames_held + 2 * len(obs)
         ring.make_room(frames)
@@ -88,6 +82,11 @@ class Episodes:
         store.write(placed.next_frames, next_obs)
         if placed.any_cut_off or self.breaks.are_recent:
             self._note_breaks(lanes, placed.cut_off, obs, self._links_matter or steps.autoreset == "next_step")
+
+    def _needs_own_reset(self, steps: Steps) -> bool:
+        """Whether two vectors seem to take turns while a reset is due, which would then be stored as a step."""
+        is_due = steps.autoreset == "next_step" and self._ring.are_resetting(self._ring.lanes(steps.envs)).any()
+        return bool(is_due) and self.breaks.keep_resuming
 
     def _with_last_observations(self, next_obs: Checked, steps: Steps, outcomes: Outcomes) -> Checked:
         """Under same-step autoreset, a step gives the next episode's first observation, and the last in its info."""
@@ -119,10 +118,8 @@ class Episodes:
 
             def leads_to_obs(serial: int) -> bool:
                 (slot,) = ring.slots_of(np.array([serial]))
-                return (
-                    slot != NONE
-                    and self._store.equals(np.array([ring.steps["next"][slot]], int), obs[first : first + 1])[0]
-                )
+                frames = np.array([NONE if slot == NONE else ring.steps["next"][slot]], np.int64)
+                return self._store.equals(frames, obs[first : first + 1])[0]
 
             self.breaks.note_break(cut_off.item(first), leads_to_obs)
 
@@ -130,9 +127,9 @@ class Episodes:
     def _links_matter(self) -> bool:
         return self._transitions.n_step > 1 or self._ring.history > 1 or self._transitions.sequences is not None
 
-    def check_links(self, for_sequences: bool) -> None:
-        """Raise if episodes are cut into pieces, where that changes what is sampled."""
-        if for_sequences or self._links_matter:
+    def check_links(self, matter_now: bool) -> None:
+        """Raise if episodes are cut into pieces, where links always matter to the buffer or `matter_now`."""
+        if matter_now or self._links_matter:
             self.breaks.check()
 
     # Observing

@@ -41,6 +41,7 @@ class Store(ABC):
         self._integers = maker_of(None, self._device)
 
     def maker(self) -> BatchMaker:
+        """The maker of its batches, by the transform's present settings."""
         return self._integers if self.transform is None else self.transform.maker()
 
     @property
