@@ -7,7 +7,6 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from dicomprep.engine import devices
+from dicomprep.engine.integers import as_int16
 
 #: The shape and the dtype of an array.
 Form = tuple[tuple[int, ...], np.dtype]
@@ -23,14 +23,6 @@ _ALIGNMENT = 16  # bytes, as Triton's kernels are compiled for
 _MOST_BUFFERS = 64  # that one layout keeps
 _MOST_BYTES = 8 << 20  # in those buffers. Larger copies take so long that a new buffer's cost doesn't show
 _captured: list["PinnedBuffer"] = []  # a CUDA graph reads these again at each replay, so they stay as they are
-
-
-class _Section(NamedTuple):
-    """The arrays of one dtype, which lie side by side."""
-
-    dtype: torch.dtype
-    lengths: list[int]  #: of the arrays, and then of the padding if there is any
-    places: list[int]  #: of the arrays, among all of the layout
 
 
 class PinnedBuffer:
@@ -45,7 +37,7 @@ class PinnedBuffer:
         ]
         self.copied = devices.cuda.Event()  #: the end of its last copy
         self.is_captured = False
-        self.target: Tensor | None = None  #: for downloads, the first array as a tensor
+        self.first: Tensor | None = None  #: the first array as a tensor, once `Layout.first_tensor` has made it
 
 
 class Layout:
@@ -59,22 +51,28 @@ class Layout:
         self.forms = forms
         self.starts = [0] * len(forms)  #: of each array, in bytes
         self.size = 0
-        self._sections: list[_Section] = []
+        # The arrays of one dtype lie side by side, as a *section* of parts. Its last part may be padding.
+        self._sections: list[tuple[torch.dtype, list[int]]] = []  # the dtype of each, and the lengths of its parts
         self._section_sizes: list[int] = []
+        self._part_of = [0] * len(forms)  # for each array, its number among all parts
+        self._not_flat = [(place, shape) for place, (shape, _) in enumerate(forms) if len(shape) != 1]
         for dtype in dict.fromkeys(dtype for _, dtype in forms):
             self._add_section(dtype)
         self._idle = deque[PinnedBuffer](maxlen=min(_MOST_BUFFERS, _MOST_BYTES // self.size))
 
     def _add_section(self, dtype: np.dtype) -> None:
-        places = [place for place, form in enumerate(self.forms) if form[1] == dtype]
-        lengths = [math.prod(self.forms[place][0]) for place in places]
+        parts_before = sum(len(lengths) for _, lengths in self._sections)
+        lengths: list[int] = []
         filled = 0
-        for place, length in zip(places, lengths, strict=True):
-            self.starts[place] = self.size + filled
-            filled += length * dtype.itemsize
+        for place, (shape, kind) in enumerate(self.forms):
+            if kind == dtype:
+                self.starts[place] = self.size + filled
+                self._part_of[place] = parts_before + len(lengths)
+                lengths.append(math.prod(shape))
+                filled += lengths[-1] * dtype.itemsize
         size = max(math.ceil(filled / _ALIGNMENT), 1) * _ALIGNMENT
         padding = [(size - filled) // dtype.itemsize] if size > filled else []
-        self._sections.append(_Section(getattr(torch, dtype.name), lengths + padding, places))
+        self._sections.append((getattr(torch, dtype.name), lengths + padding))
         self._section_sizes.append(size)
         self.size += size
 
@@ -100,15 +98,25 @@ class Layout:
         """Keep a buffer to use again, once its event `copied` has passed."""
         self._idle.append(buffer)
 
-    def send(self, buffer: PinnedBuffer, block: Tensor | None = None) -> Tensor:
-        """Start copying a filled buffer to a block of bytes on the GPU, by default a new one. Returns that block."""
-        if block is None:
-            block = torch.empty(self.size, dtype=torch.uint8, device=self.device)
-        block.copy_(buffer.bytes, non_blocking=True)
+    def send(self, buffer: PinnedBuffer, target: Tensor, source: Tensor) -> None:
+        """Start copying `source`, which is a filled buffer's bytes or its first tensor, to a tensor on the GPU."""
+        target.copy_(source, non_blocking=True)
         if not buffer.is_captured:
             buffer.copied.record(devices.current_stream(self.device))
             self._idle.append(buffer)
-        return block
+
+    def send_as_new(self, buffer: PinnedBuffer) -> list[Tensor]:
+        """Start copying a filled buffer to new tensors on the GPU."""
+        block = torch.empty(self.size, dtype=torch.uint8, device=self.device)
+        self.send(buffer, block, buffer.bytes)
+        return self.split(block)
+
+    def first_tensor(self, buffer: PinnedBuffer) -> Tensor:
+        """The first array of a buffer as a tensor, with uint16 as int16."""
+        if buffer.first is None:
+            with torch.inference_mode(False):
+                buffer.first = as_int16(self.split(buffer.bytes)[0])
+        return buffer.first
 
     def split(self, block: Tensor) -> list[Tensor]:
         """The arrays in a block, as tensors that behave as if each had been made by itself.
@@ -116,35 +124,27 @@ class Layout:
         "Unsafe" parts don't share a version counter, so changing one in place doesn't upset autograd about another.
         And `torch.save` refuses one storage under several dtypes, so later sections get their own, through DLPack.
         """
-        tensors: list[Any] = [None] * len(self.forms)
         sections = block.unsafe_split_with_sizes(self._section_sizes) if self._sections[1:] else [block]
-        for section, (dtype, lengths, places) in zip(sections, self._sections, strict=True):
-            memory = section if section is sections[0] else from_dlpack(to_dlpack(section))
-            values = memory.view(dtype)
-            parts = values.unsafe_split_with_sizes(lengths) if lengths[1:] else [values]
-            for place, part in zip(places, parts, strict=False):
-                shape = self.forms[place][0]
-                tensors[place] = part if part.shape == shape else part.view(shape)
+        parts: list[Tensor] = []
+        for section, (dtype, lengths) in zip(sections, self._sections, strict=True):
+            values = (from_dlpack(to_dlpack(section)) if parts else section).view(dtype)
+            parts += values.unsafe_split_with_sizes(lengths) if lengths[1:] else [values]
+        tensors = [*map(parts.__getitem__, self._part_of)]
+        for place, shape in self._not_flat:
+            tensors[place] = tensors[place].view(shape)
         return tensors
-
-    def first_arrays(self, block: Tensor, count: int) -> list[Tensor]:
-        """The first arrays in a block, such as a kernel's table, as flat tensors."""
-        return [
-            block[start : start + math.prod(shape) * dtype.itemsize].view(getattr(torch, dtype.name))
-            for (shape, dtype), start in zip(self.forms[:count], self.starts, strict=False)
-        ]
 
     def block_of(self, tensors: Sequence[Tensor]) -> Tensor | None:
         """The block of which some tensors are the last arrays, just as `split` gave them; or None if there is none."""
-        skipped = len(self.forms) - len(tensors)
-        if self._sections[0].places[-1] < skipped:  # only the first section's tensors know the whole block
-            return None
-        storage = tensors[self._sections[0].places[-1] - skipped].untyped_storage()
-        first = storage.data_ptr()
-        starts = [tensor.data_ptr() - first for tensor in tensors]
-        if storage.nbytes() != self.size or starts != self.starts[skipped:]:
-            return None
-        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+        starts = self.starts[len(self.forms) - len(tensors) :]
+        for tensor, start in zip(tensors, starts, strict=True):
+            storage = tensor.untyped_storage()  # only those of the first section have the whole block as theirs
+            first = storage.data_ptr()
+            is_block = start < self._section_sizes[0] and storage.nbytes() == self.size
+            if is_block and [other.data_ptr() - first for other in tensors] == starts:
+                with torch.inference_mode(False):  # it is written to later, in any mode
+                    return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+        return None
 
 
 @lru_cache(maxsize=32)

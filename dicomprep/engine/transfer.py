@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -20,33 +21,64 @@ from dicomprep.pixels.intrinsics import pointer
 from dicomprep.pixels.planes import Planes
 
 _PIXEL_TYPES: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.int16)}
+#: The shape and the dtype of an array.
+form_of = attrgetter("shape", "dtype")
 
 
-def upload(arrays: Sequence[NDArray], device: torch.device, into: Sequence[Tensor] = ()) -> list[Tensor]:
+class Destination:
+    """Contiguous tensors that uploads fill again and again. If one upload has made them, one copy refills them all."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self._layout: Layout | None = None
+        self._found: tuple[Tensor, list[Tensor]] | None = None
+
+    def block_in(self, layout: Layout) -> tuple[Tensor, list[Tensor]] | None:
+        """Their block and all its tensors, if they are the last arrays of one of this layout."""
+        if layout is not self._layout:
+            block = layout.block_of(self.tensors)
+            self._found = None if block is None else (block, layout.split(block)[: -len(self.tensors)] + self.tensors)
+            self._layout = layout
+        return self._found
+
+
+def upload(arrays: Sequence[NDArray], device: torch.device, into: Destination | None = None) -> list[Tensor]:
     """Copy arrays to a device: to a GPU in one transfer. On the CPU, the tensors share the arrays' memory.
 
     Args:
         arrays: Of any shapes and dtypes.
         device: Where they go.
-        into: Contiguous tensors that the last arrays fill, in place of new ones. Their shapes and dtypes must fit.
+        into: Tensors for the last arrays to fill, in place of new ones. Their shapes and dtypes must fit.
     """
     if arrays and devices.is_cuda(device):
-        layout = layout_of(device, tuple([(array.shape, array.dtype) for array in arrays]))
+        layout = layout_of(device, tuple(map(form_of, arrays)))
         buffer = layout.take()
         for room, array in zip(buffer.arrays, arrays, strict=True):
             room[...] = array
-        if into and (block := layout.block_of(into)) is not None:
-            return [*layout.first_arrays(layout.send(buffer, block), len(arrays) - len(into)), *into]
-        tensors = layout.split(layout.send(buffer))
+        if into and (found := into.block_in(layout)):
+            layout.send(buffer, found[0], buffer.bytes)
+            return found[1]
+        tensors = layout.send_as_new(buffer)
     elif device == CPU:
         tensors = [*map(torch.from_numpy, arrays)]
     else:
         tensors = [torch.from_numpy(array).to(device) for array in arrays]
     if into:
         with torch.inference_mode():  # the only mode in which tensors of either mode may be written
-            for place, tensor in enumerate(into, len(arrays) - len(into)):
+            for place, tensor in enumerate(into.tensors, len(arrays) - len(into.tensors)):
                 tensors[place] = tensor.copy_(tensors[place])
     return tensors
+
+
+def overwrite(target: Tensor, array: NDArray) -> None:
+    """Copy an array straight into a tensor of its shape and dtype, which may be part of a larger one."""
+    if not devices.is_cuda(target.device):
+        target.copy_(torch.from_numpy(array))
+        return
+    layout = layout_of(target.device, (form_of(array),))
+    buffer = layout.take()
+    buffer.arrays[0][...] = array
+    layout.send(buffer, target, layout.first_tensor(buffer))
 
 
 def upload_by_dtype(arrays: Sequence[NDArray], device: torch.device) -> list[Tensor]:
@@ -63,10 +95,10 @@ class Upload:
 
     Args:
         arrays: They must be nobody else's, since on the CPU the tensors share their memory.
-        into: A tensor for each array to fill, as for `upload`.
+        into: A tensor for each of them to fill.
     """
 
-    def __init__(self, arrays: Sequence[NDArray], into: Sequence[Tensor] = ()) -> None:
+    def __init__(self, arrays: Sequence[NDArray], into: Destination | None = None) -> None:
         self._arrays = arrays
         self._into = into
         self.tensors: list[Tensor] | None = None  #: the arrays on the device, once they are sent
@@ -94,10 +126,7 @@ class Download:
             return
         self._layout = layout = layout_of(tensor.device, ((tuple(tensor.shape), _in_numpy(tensor.dtype)),))
         self._buffer = buffer = layout.take()
-        if buffer.target is None:
-            with torch.inference_mode(False):
-                buffer.target = as_int16(layout.split(buffer.bytes)[0])
-        buffer.target.copy_(as_int16(tensor), non_blocking=True)
+        layout.first_tensor(buffer).copy_(as_int16(tensor), non_blocking=True)
         buffer.copied.record(devices.current_stream(tensor.device))
 
     def wait(self) -> NDArray:
@@ -145,7 +174,7 @@ def gather(planes: Planes, device: torch.device) -> Tensor:
     layout = layout_of(device, ((shape, dtype),))
     buffer = layout.take()
     _collect(planes, buffer.arrays[0])
-    return layout.split(layout.send(buffer))[0]
+    return layout.send_as_new(buffer)[0]
 
 
 def _collect(planes: Planes, pixels: NDArray) -> None:

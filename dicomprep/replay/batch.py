@@ -1,8 +1,10 @@
 """A batch of transitions, and putting it together in new tensors or in those of an earlier batch."""
 
 import math
+import weakref
 from functools import cache
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +15,14 @@ from torch.autograd.graph import increment_version
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.engine.integers import as_int16
-from dicomprep.engine.renderer import OutError, check_out, fill
-from dicomprep.engine.transfer import Upload, upload
+from dicomprep.engine.renderer import OutError, check_out
+from dicomprep.engine.transfer import Destination, Upload, form_of, upload
 from dicomprep.errors import SettingError
 from dicomprep.replay.stores import Store
 from dicomprep.replay.transitions import Drawn
 
 _SMALL_FIELDS = ("action", "reward", "discount", "terminated", "weight", "mask")
+_traits = attrgetter("shape", "dtype", "requires_grad")
 _ONE_TRUE = np.ones(1, bool)  # repeating these takes a third of the time of `np.ones`
 _ONE_WEIGHT = np.ones(1, np.float32)
 
@@ -103,14 +106,14 @@ def make_batch(
     arrays = [*steps, _ONE_WEIGHT.repeat(count) if weights is None else weights, present]
     if extras:
         arrays += [*extras.values(), *last_extras.values()]
-    index = torch.from_numpy(serials)
     device = maker.output.device
     if out is None:
         along = Upload(arrays)
         both = None
     else:
-        along = Upload(arrays, _small_tensors(out, drawn, arrays, index, device))
-        both = _both_observations(out, store, present.shape)
+        refill = _refill_of(out, store, drawn, arrays, device)
+        along = Upload(arrays, refill.small)
+        both = refill.images
     if warp is not None:
         warp = warp.take(np.tile(np.arange(len(warp)), 2))
     images = store.render(maker, frames, warp, along, both)
@@ -123,33 +126,58 @@ def make_batch(
             as_int16(images).index_fill_(0, absent, 0)
         images = images.unflatten(0, (-1, present.shape[1]))
     if out is not None:
-        fill(out.index, index)
-        increment_version([out.obs, out.next_obs, action, reward, discount, terminated, weight, mask, *rest])
+        refill.index[...] = serials
+        increment_version([out.obs, out.next_obs, out.index, action, reward, discount, terminated, weight, mask, *rest])
         return out
     obs, next_obs = images.unsafe_split_with_sizes([count, count])  # these don't share a version counter
+    index = torch.from_numpy(serials)
     first = dict(zip(extras, rest, strict=False)) if rest else {}
     last = dict(zip(last_extras, rest[len(first) :], strict=True)) if rest else {}
     return ReplayBatch(obs, action, reward, next_obs, discount, terminated, weight, index, mask, first, last)
 
 
-def _small_tensors(
-    out: ReplayBatch, drawn: Drawn, arrays: list[NDArray], index: Tensor, device: torch.device
-) -> list[Tensor]:
-    """The tensors of an earlier batch that are to take `arrays`. Raises unless each fits."""
+class _Refill(NamedTuple):
+    """An earlier batch that was found to fit, as it is written to."""
+
+    state: tuple[object, ...]  #: all that was checked
+    images: Tensor  #: its `obs` and `next_obs` as one tensor of samples
+    small: Destination  #: the tensors that take the arrays
+    index: NDArray[np.int64]  # type: ignore[assignment]
+
+
+_refills: dict[int, _Refill] = {}  # by the id of a batch's `obs`, for as long as that lives
+
+
+def _refill_of(out: ReplayBatch, store: Store, drawn: Drawn, arrays: list[NDArray], device: torch.device) -> _Refill:
+    """How to write `arrays` and their images into an earlier batch. It is checked once, and whenever it has changed."""
     if not isinstance(out, ReplayBatch):
         raise OutError(f"It is a {type(out).__name__}.")
     if (out.extras.keys(), out.last_extras.keys()) != (drawn.extras.keys(), drawn.last_extras.keys()):
         raise OutError(f"Its extras are {sorted(out.extras)}, and this batch's are {sorted(drawn.extras)}.")
-    tensors = [out.action, out.reward, out.discount, out.terminated, out.weight, out.mask]
-    tensors += [*map(out.extras.get, drawn.extras), *map(out.last_extras.get, drawn.last_extras)]  # type: ignore[list-item]
+    small: list[Any] = [out.action, out.reward, out.discount, out.terminated, out.weight, out.mask]
+    small += [*map(out.extras.get, drawn.extras), *map(out.last_extras.get, drawn.last_extras)]
+    tensors = out.obs, out.next_obs, out.index, *small
+    try:
+        addresses = [*map(Tensor.data_ptr, tensors)]
+    except TypeError:
+        raise OutError("One of its fields is no tensor.") from None
+    state = addresses, [*map(_traits, tensors)], [*map(form_of, arrays)], device, store.agents
+    refill = _refills.get(id(out.obs))
+    if refill and refill.state == state:
+        return refill
     names = [*_SMALL_FIELDS, *drawn.extras, *drawn.last_extras]
-    for name, tensor, array in zip(names, tensors, arrays, strict=True):
+    for name, tensor, array in zip(names, small, arrays, strict=True):
         check_out(tensor, array.shape, _in_torch(array.dtype), device, f"Its {name}", channels_last=False)
+    index = torch.from_numpy(drawn.serials)
     check_out(out.index, index.shape, index.dtype, index.device, "Its index")
-    filled = [tensor.data_ptr() for tensor, array in zip(tensors, arrays, strict=True) if array.size]
-    if len({*filled, out.index.data_ptr()}) <= len(filled):
+    filled = [tensor.data_ptr() for tensor in (out.index, *small) if tensor.numel()]
+    if len(set(filled)) < len(filled):
         raise OutError("Two of its fields are one tensor.")
-    return tensors
+    images = _both_observations(out, store, tuple(out.mask.shape)).detach()  # a view would keep `obs` alive
+    if refill is None:
+        weakref.finalize(out.obs, _refills.pop, id(out.obs), None)
+    _refills[id(out.obs)] = _Refill(state, images, Destination(small), out.index.numpy())
+    return _refills[id(out.obs)]
 
 
 @cache

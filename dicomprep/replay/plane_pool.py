@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from bisect import bisect_right
 from pathlib import Path
 from typing import cast
 
@@ -18,7 +19,7 @@ from torch import Tensor
 from dicomprep.cache.shards import checksum
 from dicomprep.engine.devices import CPU, Turns, check_room, keep_for
 from dicomprep.engine.integers import storage_dtype
-from dicomprep.engine.transfer import upload
+from dicomprep.engine.transfer import overwrite, upload
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import pointer
@@ -51,6 +52,7 @@ class PlanePool:
         self._capacity = capacity
         self._in_ram = device == CPU
         self._blocks: list[Pixels | Tensor] = []
+        self._firsts: list[int] = []  # each block's first frame
         self._table = np.empty((0, 2), np.int64)  # each block's first plane and its address
         self._hashes = np.empty(0, np.uint64)  # of the frames on a device
 
@@ -63,6 +65,7 @@ class PlanePool:
             block = self._new_block(count, f"Room for {count:,}{more} planes of {self.shape[1]} x {self.shape[2]}")
             address = block.data_ptr() if isinstance(block, Tensor) else block.ctypes.data
             self._blocks.append(block)
+            self._firsts.append(self.room)
             self._table = np.vstack([self._table, [self.room * self.shape[0], address]])
             if not self._in_ram:
                 self._hashes = np.concatenate([self._hashes, np.zeros(count, np.uint64)])
@@ -80,21 +83,28 @@ class PlanePool:
         if self._in_ram:
             _put(self._table, self.shape[0], frames, pixels.reshape(-1, self.frame_bytes // self.itemsize))
             return
-        firsts = self._table[:, 0] // self.shape[0]
-        numbers = firsts.searchsorted(frames, "right") - 1  # of each frame's block; NONE lies before the first
+        words = pixels.reshape(-1, *self.shape).view(np.uint8 if self.itemsize == 1 else np.int16)
+        stream = self.turns.wait(to_write=True)
+        if len(frames) > 1:
+            self._scatter(frames, words)
+        elif (frame := frames.item()) != NONE:  # it goes straight to its place, without a launch
+            number = bisect_right(self._firsts, frame) - 1
+            overwrite(cast(Tensor, self._blocks[number][frame - self._firsts[number]]), words[0])
+            self._hashes[frame] = checksum(words.data)
+        keep_for(stream, self._blocks)
+        self.turns.done(stream, wrote=True)
+
+    def _scatter(self, frames: NDArray[np.int64], words: NDArray) -> None:
+        """Upload some frames together, and put each in its place: one copy and one launch for each block."""
+        numbers = (
+            np.searchsorted(self._firsts, frames, "right") - 1
+        )  # of each frame's block; NONE lies before the first
         for number in {*numbers.tolist()} - {NONE}:
             inside = numbers == number
-            chosen = pixels if inside.all() else pixels[inside]
-            self._send(cast(Tensor, self._blocks[number]), frames[inside] - firsts[number], chosen)
+            chosen = words if inside.all() else words[inside]
+            sent, places = upload([chosen, frames[inside] - self._firsts[number]], self.device)
+            cast(Tensor, self._blocks[number]).index_copy_(0, places, sent)
             self._hashes[frames[inside]] = hashes_of(chosen)
-
-    def _send(self, block: Tensor, places: NDArray[np.int64], pixels: Pixels) -> None:
-        words = pixels.reshape(-1, *self.shape).view(np.uint8 if self.itemsize == 1 else np.int16)
-        sent, targets = upload([words, places], self.device)
-        stream = self.turns.wait(to_write=True)
-        block.index_copy_(0, targets, sent)
-        keep_for(stream, [block])
-        self.turns.done(stream, wrote=True)
 
     def equals(self, frames: NDArray[np.int64], pixels: Pixels) -> NDArray[np.bool_]:
         """For each of some contiguous observations, whether its frame holds it."""

@@ -10,6 +10,7 @@ import dicomprep as dp
 from benchmarks.cuda_stand_in import Stream, standing_in, triton_driver
 from dicomprep.engine import pinned, transfer
 from dicomprep.engine.backends import cpu
+from dicomprep.replay import plane_pool
 from tests.common import noise
 from tests.engine.test_backends import needs_triton
 
@@ -29,7 +30,12 @@ def test_no_write_of_a_frame_can_overtake_a_read_or_a_write_of_it(monkeypatch, s
             use("write", [block[place].data_ptr() for place in places])
         return torch._C.TensorBase.index_copy_(block, axis, places, values)
 
+    def overwrite(frame, words):
+        use("write", [frame.data_ptr()])
+        transfer.overwrite(frame, words)
+
     run = cpu.run
+    monkeypatch.setattr(plane_pool, "overwrite", overwrite)
     monkeypatch.setattr(cpu, "run", lambda planes, *rest: use("read", planes.addresses.flat) or run(planes, *rest))
     monkeypatch.setattr(torch.Tensor, "index_copy_", write)
     with standing_in() as gpu:
@@ -41,6 +47,8 @@ def test_no_write_of_a_frame_can_overtake_a_read_or_a_write_of_it(monkeypatch, s
             obs = np.full((2, 2, 2), step, "u1")
             if step == 0 or rng.random() < 0.6:
                 buffer.add_vector(obs, [step] * 2, [0, 0], obs + 1, [False, True], autoreset="disabled")
+                if step % 2:
+                    buffer.add(obs[0], step, 0, obs[0] + 1, True, env=2)
                 assert (buffer.observe_vector(obs + 1)[..., 0, 0] * 255).round().tolist()[1] == [step + 1] * 2
                 step += 1
             else:
@@ -87,7 +95,7 @@ def test_arrays_of_any_forms_arrive_in_one_upload_and_can_be_refilled_and_saved(
     with standing_in() as gpu:
         tensors = transfer.upload(first, GPU)
         torch.save(tensors, tmp_path / "saved")
-        refilled = transfer.upload(second, GPU, into=tensors)
+        refilled = transfer.upload(second, GPU, into=transfer.Destination(tensors))
         assert gpu.uploads == 2 and all(one is other for one, other in zip(refilled, tensors, strict=True))
     for found, expected in zip([*torch.load(tmp_path / "saved"), *tensors], first + second, strict=True):
         assert found.numpy().dtype == expected.dtype and np.array_equal(found, expected)

@@ -1,6 +1,7 @@
 """Steps as arrays against single steps, and refilled batches against new ones, with random options."""
 
 import cProfile
+import weakref
 from contextlib import nullcontext
 from functools import partial
 
@@ -198,14 +199,15 @@ def saved(buffer, path):
         (lambda batch: batch._replace(obs=batch.obs.requires_grad_()), "gradient"),
         (lambda batch: batch._replace(reward=batch.reward.double()), "Its reward must be a contiguous torch.float32"),
         (lambda batch: batch._replace(weight=batch.reward), "one tensor"),
-        (lambda batch: batch._replace(index=None), "Its index"),
+        (lambda batch: batch._replace(index=None), "is no tensor"),
+        (lambda batch: batch._replace(index=batch.reward.clone()), "Its index"),
     ],
 )
 def test_a_wrong_out_changes_neither_itself_nor_the_buffer(wrong, message, on_gpu, tmp_path):
     with standing_in() if on_gpu else nullcontext():
         buffer = filled()
         batch = buffer.sample(2)
-        out = wrong(batch)
+        out = wrong(buffer.sample(2, out=batch))  # which has been found to fit
         tensors = [part for part in [*out, *batch] if torch.is_tensor(part)]
         before = saved(buffer, tmp_path / "b"), [part.detach().clone() for part in tensors]
         with pytest.raises(dp.DicomprepError, match=f"out must be a batch that this call gave.*{message}"):
@@ -384,3 +386,16 @@ def test_an_observers_reset_needs_a_flag_for_each_environment():
     for wrong in ([True], [0, 2, 1, 3]):
         with pytest.raises(dp.DicomprepError, match="each of the 4 environments"):
             observer.reset(wrong)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_refilled_batch_goes_when_it_is_dropped_and_may_be_given_other_tensors(on_gpu):
+    with standing_in() if on_gpu else nullcontext():
+        buffer, twin = filled(), filled()
+        batch = buffer.sample(2, out=buffer.sample(2))
+        batch.extras["state"] = torch.ones(2, 2)
+        batch = buffer.sample(2, out=batch._replace(weight=torch.zeros(2)))
+        assert_equal(batch, [twin.sample(2) for _ in range(3)][-1])
+        parts = [weakref.ref(part) for part in batch[:9]]
+        del batch
+        assert [part() for part in parts] == [None] * 9
