@@ -42,7 +42,7 @@ class PlanePool:
     A frame may then be overwritten as soon as its reader is queued.
     """
 
-    def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int, device: torch.device = CPU) -> None:
+    def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int, device: torch.device) -> None:
         self.shape = shape
         self.itemsize = itemsize
         self.frame_bytes = math.prod(shape) * itemsize
@@ -173,7 +173,7 @@ class FilePool(PlanePool):
     """A pool in a file without a name, which ends with the process. It is read through maps, and written plainly."""
 
     def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int, directory: Path) -> None:
-        super().__init__(capacity, shape, itemsize)
+        super().__init__(capacity, shape, itemsize, CPU)
         self._directory = directory
         try:
             directory.mkdir(parents=True, exist_ok=True)

@@ -192,6 +192,19 @@ def test_a_mark_changes_no_row_and_views_outlive_appending_and_erasing(tmp_path,
     assert np.array_equal(ViewSpace(dp.Cache(tmp_path)).mark(np.arange(5003)), marked)
 
 
+def test_views_fit_a_copy_of_their_cache_and_a_space_follows_a_cache_that_is_rebuilt(tmp_path, new_process):
+    cache = flat(tmp_path / "cache", [10, 20, 30])
+    space = ViewSpace(cache)
+    obs = space.encode(dp.View(1))
+    dp.copy_cache(cache, tmp_path / "copy", [1])
+    new_process()
+    assert dp.Observer(tmp_path / "copy")(obs).max() == 20
+    shutil.rmtree(cache.path)
+    flat(cache.path, [40, 50])
+    cache.refresh()
+    assert dp.Observer(cache)(space.encode(dp.View(1))).max() == 50 and obs not in space
+
+
 def test_a_pickled_space_registers_the_marks_that_it_gave(tmp_path, monkeypatch, new_process):
     space = ViewSpace(flat(tmp_path / "other", [30, 40]))
     obs, pickled = space.encode(dp.View(1)), pickle.dumps(space)

@@ -202,6 +202,12 @@ def test_it_equals_a_naive_list(seed, kind, tmp_path):
     compare_with_a_list(seed, kind, tmp_path, "cpu")
 
 
+@pytest.mark.parametrize("kind", ["planes", "views", "volumes"])
+def test_so_it_does_on_the_stand_in_for_cuda(kind, tmp_path):
+    with standing_in():
+        compare_with_a_list(6, kind, tmp_path, "cpu")
+
+
 def compare_with_a_list(seed, kind, tmp_path, device):
     rng = np.random.default_rng([seed, len(kind)])
     stack = SmoothStack(rng)

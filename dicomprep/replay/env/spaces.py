@@ -1,5 +1,6 @@
 """Gymnasium spaces for views. They are boxes of float32, so every vector environment and library can carry them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -23,18 +24,21 @@ class _Space(Box):
         self.cache = as_cache(cache)
         bounds = np.array([[0, *low], [len(self.cache), *high]], np.float32)
         super().__init__(bounds[0], bounds[1], dtype=np.float32, seed=seed)
-        self._marked_rows = marks.register(self.cache)
+        self._register()
+
+    def _register(self, earlier_lengths: Iterable[int] = ()) -> None:
+        self._marked = self.cache.commit, marks.register(self.cache, earlier_lengths)
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_marked_lengths": marks.registered_lengths(self.cache)}
-        del state["_marked_rows"]
+        del state["_marked"]
         return state
 
     def __setstate__(self, state: Any) -> None:
         state = dict(state)
         lengths = state.pop("_marked_lengths", [marks.FIRST_ROWS_ONLY])
         super().__setstate__(state)
-        self._marked_rows = marks.register(self.cache, lengths)
+        self._register(lengths)
 
     def __eq__(self, other: object) -> bool:
         """An agent takes the views of any cache, so only their kind counts."""
@@ -63,10 +67,10 @@ class _Space(Box):
         Args:
             rows: Rows of the space's cache that have pixels.
         """
-        if len(self._marked_rows) < min(len(self.cache), marks.EXACT_ROWS + 1):  # the cache has been refreshed
-            self._marked_rows = marks.register(self.cache)
+        if self._marked[0] is not self.cache.commit:  # the cache has been refreshed
+            self._register()
         try:
-            return self._marked_rows[rows]
+            return self._marked[1][rows]
         except IndexError:
             raise SettingError(
                 f"As numbers, views can name rows up to {marks.EXACT_ROWS:,}, not {rows.max()}."
