@@ -12,7 +12,7 @@ from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.replay.deferred import Backlog, GpuHistory
 from dicomprep.replay.misuse import Breaks, LastObserved
 from dicomprep.replay.ring import NONE
-from dicomprep.replay.steps import Column, Steps, is_array, named
+from dicomprep.replay.steps import Column, Steps, in_both, is_array, named
 from dicomprep.replay.stores import Checked, Store
 from dicomprep.replay.transitions import Outcomes, Transitions
 
@@ -167,7 +167,7 @@ class Episodes:
         has_moved = (previous != obs).reshape(len(obs), -1).any(axis=1)
         self._backlog.run_all()
         lanes = ring.lanes(envs)
-        has_ended = ~ring.are_under_way(lanes) & (ring.last_serials(lanes) >= ring.added - len(ring))
+        has_ended = ~ring.are_under_way(lanes) & ring.holds_last_steps(lanes)
         was_the_last = has_ended & store.equals(ring.last_frames(lanes), previous)
         if (has_moved & ~was_the_last & (self._frames_to_go_on_from(envs, obs) == NONE)).any():
             raise SettingError(
@@ -182,7 +182,7 @@ class Episodes:
             self._drop_histories(envs)
             ring = self._ring
             lanes = ring.lanes(envs)
-            is_known = ring.last_serials(lanes) >= ring.added - len(ring)
+            is_known = ring.holds_last_steps(lanes)
             is_under_way = ring.are_under_way(lanes)
             last_frames = ring.last_frames(lanes)
             shown = ring.histories(np.where(is_under_way, last_frames, NONE))
@@ -197,5 +197,5 @@ class Episodes:
     def _drop_histories(self, envs: range) -> None:
         """Drop the histories on a GPU that have any of some environments."""
         if self._histories.pop(envs, None) is None:
-            for held in [held for held in self._histories if held.start < envs.stop and envs.start < held.stop]:
+            for held in [held for held in self._histories if in_both(held, envs)]:
                 del self._histories[held]

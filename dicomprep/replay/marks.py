@@ -42,7 +42,13 @@ class _Numbering:
         self._first_identities = identities[:_FIRST_ROWS].astype("<u8")
         self._numbers: dict[int, NDArray[np.float32]] = {}
         self.length = len(rows)
-        self.earlier_lengths = [length for length in _ends_of_ingests(cache) if length < self.length]
+        self._earlier_lengths: list[int] | None = None
+
+    def earlier_lengths(self, cache: Cache) -> list[int]:
+        """The lengths that its cache had before. They are looked for only once a stored view needs them."""
+        if self._earlier_lengths is None:
+            self._earlier_lengths = [length for length in _ends_of_ingests(cache) if length < self.length]
+        return self._earlier_lengths
 
     def key(self, length: int) -> tuple[int, int]:
         """Equal for caches that give the same numbers to the same images."""
@@ -190,8 +196,9 @@ def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_Regis
             places[new] = len(known)
             known.append(numbering)
             others.append(registration)
-    for length in known[0].earlier_lengths if own is not None and (places < 0).any() else ():
-        places[(places < 0) & known[0].matches(length, rows, firsts)] = 0  # they were stored before the cache grew
+    if own is not None and (places < 0).any():  # they may have been stored before the cache grew
+        for length in known[0].earlier_lengths(own):
+            places[(places < 0) & known[0].matches(length, rows, firsts)] = 0
     return others, places
 
 

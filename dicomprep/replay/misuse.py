@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.replay.steps import is_array, to_numpy
+from dicomprep.replay.steps import in_both, is_array, to_numpy
 from dicomprep.replay.views import View
 from dicomprep.space.views import VolumeView
 
@@ -182,9 +182,8 @@ class LastObserved:
         """The held ranges that share environments with `envs`, and where those lie in each of the two."""
         overlaps = []
         for held in self._seen:
-            start = max(held.start, envs.start)
-            stop = min(held.stop, envs.stop)
-            if start < stop:
-                theirs = slice(start - held.start, stop - held.start)
-                overlaps.append((held, theirs, slice(start - envs.start, stop - envs.start)))
+            if shared := in_both(held, envs):
+                theirs = slice(shared.start - held.start, shared.stop - held.start)
+                ours = slice(shared.start - envs.start, shared.stop - envs.start)
+                overlaps.append((held, theirs, ours))
         return overlaps

@@ -90,8 +90,9 @@ class Ring:
         """The frame that each environment's last step led to, or NONE. That of an ended episode may be used again."""
         return self._tails[:, _LAST_FRAME][lanes]
 
-    def last_serials(self, lanes: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._tails[lanes, _SERIAL]
+    def holds_last_steps(self, lanes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Whether each environment's last step is still in the ring."""
+        return self.slots_of(self._tails[lanes, _SERIAL]) != NONE
 
     def are_under_way(self, lanes: NDArray[np.int64]) -> NDArray[np.bool_]:
         return self._tails[lanes, _STATE] == _UNDER_WAY

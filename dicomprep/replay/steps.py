@@ -66,6 +66,11 @@ class Lanes(dict[range, NDArray[np.int64]]):
         return self[envs]
 
 
+def in_both(envs: range, others: range) -> range:
+    """The environments that two ranges share."""
+    return range(max(envs.start, others.start), min(envs.stop, others.stop))
+
+
 def is_array(column: object) -> bool:
     """Whether a column is one array of numbers, and not a list of each environment's value."""
     return column.dtype.kind != "O" if isinstance(column, np.ndarray) else isinstance(column, Tensor)

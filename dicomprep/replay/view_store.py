@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import njit
 from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import NDArray
 from torch import Tensor
@@ -27,7 +28,7 @@ from dicomprep.replay.saving import Reader, Writer, save_cache
 from dicomprep.replay.steps import Column, Info, is_array, named, to_numpy
 from dicomprep.replay.stores import Frames, Store
 from dicomprep.replay.views import View, split_vectors
-from dicomprep.space.boxes import FARTHEST, as_boxes, bad_box, is_box
+from dicomprep.space.boxes import as_boxes, bad_box, is_box
 from dicomprep.space.views import POSE, VolumeView, as_poses, check_poses
 
 #: How the two kinds are stored, by how many numbers follow the row.
@@ -91,11 +92,7 @@ class ViewStore(Store):
         if self.cache.commit is not self._commit:  # the user has refreshed it
             self._use(self.cache)
         try:
-            views = (
-                self._accept_list(column, name)
-                if type(column) is list or not is_array(column)
-                else self._accept_vectors(column, name)
-            )
+            views = self._accept_vectors(column, name) if is_array(column) else self._accept_list(column, name)
         except DicomprepError:
             self._blame(column, name)
             raise
@@ -319,6 +316,9 @@ def _no_view(name: str, found: str) -> SettingError:
     )
 
 
+_is_box = njit(inline="always")(is_box)
+
+
 @kernel()
 def _pack_own_boxes(vectors: NDArray[np.float32], unambiguous_numbers: NDArray[np.float32], views: NDArray) -> bool:
     """Fill `views` with boxes of the cache's own rows. Returns False as soon as one needs a closer look."""
@@ -327,7 +327,7 @@ def _pack_own_boxes(vectors: NDArray[np.float32], unambiguous_numbers: NDArray[n
         marked = unambiguous_numbers[int(first)] if 0 <= first < len(unambiguous_numbers) else np.nan
         if first != marked and first != np.floor(marked):
             return False
-        if not (-FARTHEST <= x0 < x1 <= FARTHEST and -FARTHEST <= y0 < y1 <= FARTHEST):
+        if not _is_box(x0, y0, x1, y1):
             return False
         views[i]["row"] = int(first)
         views[i]["box"][:] = vectors[i, 1:]
