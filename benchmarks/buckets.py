@@ -82,7 +82,7 @@ def measure(folder: Path) -> None:
     local = loader(plain)
     epoch(local)
     assert np.array_equal(dp.Cache(folder / "packed", budget=1)[:], plain[:])
-    assert len(set(chunks := dp.Cache(folder / "packed").commit.contents.chunks)) == len(chunks)
+    assert len(set(chunks := dp.Cache(folder / "packed").store.layout().contents.chunks)) == len(chunks)
     with serving(folder / "packed", **LINK) as web:
         started = time.perf_counter()
         streamed = loader(dp.Cache(web.url, mirror=folder / "mirror"))

@@ -69,6 +69,10 @@ def erase(folder: Path, patient: str) -> float:
     return timed(partial(dp.erase, folder, patient))
 
 
+def opt_out(folder: Path, listed: Path) -> float:
+    return timed(partial(dp.erase, folder, opt_out=listed))
+
+
 def copy(folder: Path, output: Path, key: Path | None) -> tuple[float, float]:
     """Seconds, and the peak of memory in MB."""
     seconds = timed(partial(dp.copy_cache, folder, output, key=key))
@@ -116,6 +120,27 @@ def million(folder: Path) -> None:
     shutil.rmtree(cache)
 
 
+def two_percent(folder: Path) -> None:
+    """Every fiftieth patient opts out, beside as many who were never cached."""
+    times = {}
+    for rows in (20_000, 200_000):
+        apart(build, folder / "original", 64, rows)
+        listed = folder / "opt-out.txt"
+        listed.write_text("".join(f"MRN{patient:07d}\nNEW{patient:07d}\n" for patient in range(0, rows // 4, 50)))
+        rounds = []
+        for _ in range(ROUNDS):
+            clear(folder / "cache")
+            shutil.copytree(folder / "original", folder / "cache")
+            subprocess.run(["sync"], check=True)
+            rounds.append(apart(opt_out, folder / "cache", listed))
+        assert len(dp.Cache(folder / "cache").rows) == rows * 98 // 100
+        times[rows] = statistics.median(rounds)
+        clear(folder / "original")
+    growth = times[200_000] / times[20_000]
+    measured = f"{times[20_000]:.2f} s and {times[200_000]:.2f} s: {growth:.1f} times"
+    line("erasing 2% of the patients of 20,000 and of 200,000 rows", measured, verdict("10 times", growth <= 10))
+
+
 def larger_planes(folder: Path) -> None:
     for side in (56, 224):
         cache = folder / str(side)
@@ -126,5 +151,6 @@ def larger_planes(folder: Path) -> None:
 if __name__ == "__main__":
     heading("Cohorts, erasing and copies", "Work", "Measured", "Target")
     with tempfile.TemporaryDirectory() as scratch:
+        two_percent(Path(scratch))
         million(Path(scratch))
         larger_planes(Path(scratch))

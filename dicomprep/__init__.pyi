@@ -43,7 +43,8 @@ from .privacy.copy import copy_cache as copy_cache
 from .privacy.erase import Erasure as Erasure
 from .privacy.erase import erase as erase
 from .privacy.erase import readmit as readmit
-from .privacy.pseudonyms import reveal as reveal
+from .privacy.reveal import reveal as reveal
+from .privacy.reveal import reveal_rows as reveal_rows
 from .quality.findings import audit as audit
 from .quality.subgroups import subgroups as subgroups
 from .recipe import Recipe as Recipe

@@ -1,19 +1,20 @@
 """The whole way on the sample data: ingest, replay, and a pretrained ResNet."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 
 import dicomprep as dp
+from dicomprep import temporary
 from dicomprep.disk import bundled
 from dicomprep.text import printable
 
 
 def run_demo() -> None:
     """Print each step's result and time."""
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary.Folder() as folder:
         started = time.perf_counter()
         for number, line in enumerate(_steps(folder), 1):
             print(printable(f"{number}. {line} [{time.perf_counter() - started:.2f} s]"), flush=True)
@@ -21,7 +22,7 @@ def run_demo() -> None:
     print("Next, on your own files: dicomprep ingest FOLDER -o cache && dicomprep preview cache")
 
 
-def _steps(folder: str) -> Iterator[str]:
+def _steps(folder: Path) -> Iterator[str]:
     report = dp.ingest(bundled("sample_data"), folder, progress=False)
     cache = dp.Cache(folder)
     yield f"Ingested {report.images} phantoms from sample_data/ into planes of {cache[0].shape} {cache.recipe.dtype}."

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.temporary import removing
 
 if TYPE_CHECKING:
     import numpy as np
@@ -105,16 +106,12 @@ def _claimed(folder: Path, name: str) -> Iterator[Path]:
     The lock is on a file beside it. On an SMB share, a lock on the file itself would keep its writer out.
     """
     temporary = folder / f".tmp-{uuid.uuid4().hex[:12]}-{name}"
-    try:
-        with _lock_of(temporary).open("xb") as lock:
-            if fcntl is not None:
-                with suppress(OSError):  # not every file system has locks
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-            temporary.touch(exist_ok=False)
-            yield temporary
-    finally:
-        temporary.unlink(missing_ok=True)
-        _lock_of(temporary).unlink(missing_ok=True)
+    with removing(_lock_of(temporary)), removing(temporary), _lock_of(temporary).open("xb") as lock:
+        if fcntl is not None:
+            with suppress(OSError):  # not every file system has locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        temporary.touch(exist_ok=False)
+        yield temporary
 
 
 def _lock_of(temporary: Path) -> Path:

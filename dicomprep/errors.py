@@ -35,6 +35,10 @@ class RowError(DicomprepError, IndexError):
     """A row is not in the cache."""
 
 
+class ErasedError(DicomprepError):
+    """A row may no longer be shown."""
+
+
 class Skip(DicomprepError):
     """One file yields no planes. `reason` is a key of `dicomprep.glossary.REASONS`."""
 

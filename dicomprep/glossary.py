@@ -1,4 +1,16 @@
-"""The flags of rows and the reasons for skips, each with the advice that reports give."""
+"""The words of a cache's tables: the flags of rows and the reasons for skips, with the advice that reports give.
+
+Workers make records of these without loading a table library.
+"""
+
+from typing import Any
+
+#: A record of the index or of the file table, by column.
+Record = dict[str, Any]
+
+ARCHIVE = "archive"  # the `reason` of an archive whose members all have their own records
+ERASED = "erased"  # the flag of an erased row, and the `reason` of a file that would bring one back
+LEFT_OUT = "left-out"  # the flag of a row that a copy doesn't have
 
 FLAGS = {
     "blank": "the plane is one flat value; check that the window suits these images",
@@ -13,6 +25,7 @@ FLAGS = {
     "segmentation": "a DICOM SEG, not an image; dp.join_masks reads it, and --where Modality!=SEG drops it",
     "lossy": "the source was compressed with loss; prefer originals where they exist",
     "burned-in": "text is burned into the pixels; it may identify the patient or leak the label",
+    "recognizable": "the header says that the patient can be recognised from the pixels, as by their face",
     "localizer": "a scout image; leave these out with --no-localizers",
     "mosaic": "many slices tiled in one image; convert to NIfTI first to get a volume",
     "gap": "several slices are missing from its stack, which 3D samples leave out; ingest the rest",

@@ -13,3 +13,7 @@ def both_bright():
     nn.init.constant_(layer.weight, 20)
     nn.init.constant_(layer.bias, -30)
     return layer
+
+
+def pixel_by_pixel():
+    return nn.Conv2d(3, 1, 1)

@@ -1,6 +1,7 @@
 """The layout of docs/architecture.md."""
 
 import ast
+import re
 
 import pytest
 
@@ -9,14 +10,14 @@ from tests.common import ROOT
 PACKAGE = ROOT / "dicomprep"
 #: From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"errors", "glossary", "jit", "machine", "limits", "disk", "urls", "text", "recipe", "attributes"},
+    {"errors", "glossary", "jit", "machine", "limits", "disk", "urls", "text", "recipe", "attributes", "temporary"},
     {"pixels", "space"},
     {"cache"},
     {"readers"},
     {"sources"},
-    {"pipeline", "privacy"},
+    {"pipeline"},
     {"labels"},
-    {"quality"},
+    {"privacy", "quality"},
     {"engine"},
     {"batches"},
     {"models"},
@@ -55,3 +56,23 @@ def test_nothing_below_the_engine_imports_torch(found):
 def test_no_private_name_is_imported(found):
     private = [(path, name) for path, _, name in found if name[0] == "dicomprep" and name[-1].startswith("_")]
     assert [(path, name) for path, name in private if name[-1] != "__version__"] == []
+
+
+def test_only_the_cache_knows_its_versions_and_its_stores(found):
+    """Those who write to a cache have its tables as the writer gives them. A loader has the layout of a store."""
+    insides = {"version", "snapshot_of", "PackedStore", "MappedShards", "Mirror", "Contents", "Upload"}
+    outside = [
+        (path, name) for path, package, name in found if name[:2] == ["dicomprep", "cache"] and package != "cache"
+    ]
+    assert len(outside) > 100
+    assert [(path, name) for path, name in outside if insides.intersection(name)] == []
+
+
+def test_one_module_makes_temporary_folders():
+    """Files without a name, as `TemporaryFile` makes them, need no owner."""
+    users = [
+        path.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search("TemporaryDirectory|mk[ds]temp|gettempdir", path.read_text())
+    ]
+    assert users == ["temporary.py"]

@@ -257,13 +257,23 @@ def test_a_cache_with_an_erasure_its_pseudonymised_copy_and_their_annotations(tm
     key = write(tmp_path / "secret.key", b"dicomprep-key-1:" + b"ab" * 32)
     key.chmod(0o600)
     dp.copy_cache(cache, tmp_path / "again", [0, 3], key=key)
-    assert dp.Cache(tmp_path / "again").index == copy.index
+    numbering = ["row", "path", "shard", "slot"]
+    again = dp.Cache(tmp_path / "again").index.drop_columns(numbering).sort_by("age")
+    assert again.to_pylist() == copy.records().drop_columns(numbering).to_pylist()
+    assert dp.reveal_rows(cache, key, copy).tolist() == [0, -1, -1, 3]
+    with pytest.raises(dp.DicomprepError, match=r"copy of dicomprep 0\.2\.0.*Delete it"):
+        dp.copy_cache(cache, shutil.copytree(copy.path, tmp_path / "old"), [0, 3], key=key)
+    assert dp.erase(tmp_path / "old", "MRN3", key=key).rows == [3]
+    assert dp.Labels.load(V3 / "labels.npz", copy).rows.tolist() == [0, 3]
 
     assert dp.Labels.load(V3 / "labels.npz", cache).values.tolist() == [0, 1, 0]
     assert dp.Boxes.load(V3 / "boxes.npz", copy).take([3])[0].tolist() == [[3, 1, 8, 4]]
     file = shutil.copy(V3 / "split.csv", tmp_path)
     assert [rows.tolist() for rows in dp.split(cache, file=file)] == [[0, 2], [3]]
-    assert Path(file).read_bytes() == (V3 / "split.csv").read_bytes()
+    dp.erase(cache, "MRN1")  # again, since that release kept nothing by which a split knows the patient's own line
+    dp.split(cache, file=file)
+    lines = [set(Path(path).read_text().split()) for path in (V3 / "split.csv", file)]
+    assert sorted(line[:5] for line in lines[0] - lines[1]) == ["image", "keys,", "owner"]
 
 
 def test_replay_of_planes_of_version_2():
@@ -328,3 +338,19 @@ def test_replay_of_version_3():
     batch = buffer.take(range(3))
     assert batch.obs.tolist() == [[[grey] * 2] * 2 for grey in (1, 2, 8)]
     assert (batch.next_obs[:, 0, 0].tolist(), batch.discount.tolist()) == ([2, 2, 9], [0.5, 0, 0.5])
+
+
+def test_a_release_of_version_3_is_read_and_brought_up_to_date(tmp_path):
+    """It has rows 0 and 3 of the cache with an erasure, with their labels, boxes and split, under the sample key."""
+    release = dp.Cache(shutil.copytree(V4 / "release", tmp_path / "release"))
+    key = write(tmp_path / "sample.key", (V3 / "sample.key").read_bytes())
+    key.chmod(0o600)
+    true_rows = dp.reveal_rows(V3 / "erased", key, release)
+    planes = np.arange(64).reshape(8, 8) * np.arange(1, 5)[:, None, None]
+    assert sorted(true_rows) == [0, 3] and np.array_equal(release[:], planes[true_rows]) and dp.verify(release.path).ok
+    last = true_rows.argmax()
+    assert dp.Boxes.load(release.path / "boxes.npz", release).take([last])[0].tolist() == [[3, 1, 8, 4]]
+    assert dp.Labels.load(release.path / "labels.npz", release).values.tolist() == [0, 0]
+    assert [true_rows[rows].tolist() for rows in dp.split(release, file=release.path / "split.csv")] == [[0], [3]]
+    assert dp.copy_cache(V3 / "erased", release.path, key=key).added == 1
+    assert dp.reveal_rows(V3 / "erased", key, release.path).tolist() == [*true_rows, 2]

@@ -11,11 +11,11 @@ from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.transform import BatchTransform, maker_of
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.cache.records import Record
 from dicomprep.disk import PathLike
 from dicomprep.engine.integers import as_int16
 from dicomprep.engine.sources import ArraySource
 from dicomprep.errors import SettingError
+from dicomprep.glossary import Record
 from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
 from dicomprep.space.patient import plane_placement
@@ -144,7 +144,7 @@ class Overlaid:
 def plane_affines(cache: Cache, rows: Rows) -> NDArray[np.float64]:
     """The (N, 3, 4) matrices from the indices (x, y, 0, 1) of some planes' pixels to patient coordinates."""
     affines = np.zeros((len(rows), 3, 4))
-    for affine, record in zip(affines, cache.commit.geometries.take(rows).to_pylist(), strict=True):
+    for affine, record in zip(affines, cache.placings(rows), strict=True):
         corner, steps = plane_placement(record)
         affine[:, :2] = steps.T
         affine[:, 3] = corner + steps.sum(axis=0) / 2

@@ -1,24 +1,38 @@
 """A cache as a dataset for torch's own DataLoader."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+from torch.utils.data._utils.collate import default_collate_fn_map  # as the docs of `default_collate` name it
 
 from dicomprep.batches.transform import BatchTransform, check_transform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import RowError, SettingError
+from dicomprep.errors import ErasedError, RowError, SettingError
 from dicomprep.labels.selection import Annotation, select
 
 Item = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
+@dataclass
+class AllErased:
+    """Stands in a batch all of whose items were erased. torch's own `collate_fn` makes empty tensors of it."""
+
+    empty: torch.Tensor | list[torch.Tensor]
+
+
+default_collate_fn_map[AllErased] = lambda batch, **_: batch[0].empty
+
+
 class CacheDataset(torch.utils.data.Dataset):
     """A cache as a dataset for torch's `DataLoader`. Its items are planes as tensors, or (plane, label) pairs.
 
-    Workers map the same shards, so they share one copy.
+    Workers map the same shards, so they share one copy. Items keep their numbers when rows are erased, since samplers
+    and subsets hold those. A `DataLoader`'s batches then come without the erased items, and one may be empty.
 
     Args:
         cache: A `Cache`, or its folder.
@@ -53,9 +67,37 @@ class CacheDataset(torch.utils.data.Dataset):
         return self._length
 
     def __getitem__(self, index: int) -> Item:
-        return self.__getitems__([index])[0]
+        places, rows = self._find([index])
+        if self.cache.is_erased(rows, self._shows_neighbours, lately=True).any():
+            raise ErasedError(f"Item {index} shows a row that was erased. Make the dataset again.")
+        return self._items(places, rows)[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+    def __iter__(self) -> Iterator[Item]:
+        places, rows = self._find(range(self._length))
+        return map(self.__getitem__, places[~self.cache.is_erased(rows, self._shows_neighbours)].tolist())
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Item] | list[AllErased]:
+        places, rows = self._find(indices)
+        is_erased = self.cache.is_erased(rows, self._shows_neighbours, lately=True)
+        if not is_erased.any():
+            return self._items(places, rows)
+        warnings.warn(
+            f"Rows were erased from {self.cache.path}, so some batches are short, or empty. Make the dataset again.",
+            stacklevel=2,
+        )
+        places = places[~is_erased]
+        rows = rows[~is_erased]
+        if places.size:
+            return self._items(places, rows)
+        images = self._images(rows)
+        return [AllErased(images if self._labels is None else [images, torch.from_numpy(self._labels[places])])]
+
+    @property
+    def _shows_neighbours(self) -> bool:
+        return bool(self.transform and self.transform.slices)
+
+    def _find(self, indices: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The checked numbers of some items, and their rows."""
         places = np.asarray(indices)
         if places.ndim != 1 or places.dtype.kind not in "iu":
             raise SettingError(
@@ -64,8 +106,13 @@ class CacheDataset(torch.utils.data.Dataset):
         if (outside := (places >= self._length) | (places < -self._length)).any():
             raise RowError(f"Item {places[outside][0]} is outside the dataset, which has {self._length:,}.")
         places = places % self._length
-        rows = places if self._rows is None else self._rows[places]
-        images = self.transform.gather(self.cache, rows) if self.transform else torch.from_numpy(self.cache.take(rows))
+        return places, places if self._rows is None else self._rows[places]
+
+    def _images(self, rows: NDArray[np.int64]) -> torch.Tensor:
+        return self.transform.gather(self.cache, rows) if self.transform else torch.from_numpy(self.cache.take(rows))
+
+    def _items(self, places: NDArray[np.int64], rows: NDArray[np.int64]) -> list[Item]:
+        images = self._images(rows)
         if self._labels is None:
             return list(images)
         return list(zip(images, torch.from_numpy(self._labels[places]), strict=True))

@@ -2,34 +2,40 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from dicomprep.batches.channels import NONE, SEVERAL, Channel, Partner, check_channels, find_partners, maker_beside
 from dicomprep.batches.labelling import BatchLabels, Labelling, by_name, per_sample
 from dicomprep.batches.maker import BatchMaker
-from dicomprep.batches.order import Order
+from dicomprep.batches.order import Numbers, Order
 from dicomprep.batches.patches import PatchWarp
+from dicomprep.batches.ranks import Answer, first_answer, is_distributed
 from dicomprep.batches.samplers import RowSamples, Sample, Samples, with_channels
 from dicomprep.batches.streaming import Stream
 from dicomprep.batches.transform import BatchTransform, check_transform, maker_of
 from dicomprep.batches.warp import Warp
-from dicomprep.cache.commit import PackedCommit
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.engine.devices import CPU, as_device
 from dicomprep.engine.prefetch import prefetched
 from dicomprep.engine.resident import Resident
-from dicomprep.errors import DicomprepError, SettingError, one_of, whole
+from dicomprep.errors import DicomprepError, ErasedError, SettingError, one_of, whole
+from dicomprep.labels.join import Labels
 from dicomprep.labels.masks.store import Masks
+from dicomprep.labels.rows import Annotated
 from dicomprep.labels.selection import Annotations, select_rows
 from dicomprep.text import count
+
+if TYPE_CHECKING:
+    from dicomprep.cache.packed.chunks import Layout
 
 
 class Batch(NamedTuple):
@@ -49,6 +55,8 @@ class Batch(NamedTuple):
 
 class Loader:
     """Iterate over a cache in batches, prefetched on threads. Each pass is the next epoch.
+
+    A pass shows one version of the cache, without the rows that were erased before it began.
 
     Args:
         cache: A `Cache`, its folder or URL, or a `Resident`.
@@ -117,7 +125,12 @@ class Loader:
         self._partners: list[Partner] = []
         if self._channels and transform is None:
             raise SettingError("With beside, the loader needs a transform of its own too.")
-        self._bind(self._paired(select_rows(self.cache, rows, by_name(labels).values())))
+        self._keep = one_of("keep", keep, ("disk", "ram", "device"))
+        self._take_version()
+        self._first_rows = self._paired(select_rows(self.cache, rows, by_name(labels).values()))
+        self._lineage = self.cache.lineage[self._first_rows]  # by which a refreshed cache is known to be the same
+        self._lost = np.zeros(len(self._first_rows), bool)  # which of those are left out
+        self._bind(self._first_rows)
         if block is not None and not shuffle and self._balance is None:
             raise SettingError("block is a way to shuffle, so it needs shuffle=True.")
         self._train = train
@@ -129,12 +142,10 @@ class Loader:
         self._order()
         maker = maker_of(transform, self.device)
         maker.check_recipe(self.cache.recipe)
-        self._needed = self._samples.needed(maker)
-        self._source = self.cache
-        if (keep := one_of("keep", keep, ("disk", "ram", "device"))) != "disk" and not isinstance(self.cache, Resident):
-            self._source = Resident(self.cache, self.device if keep == "device" else CPU, self._needed)
-        if keep != "disk":
-            self._partners = [self._kept(own, self.device if keep == "device" else CPU) for own in self._partners]
+        self._keep_planes(maker)
+        if self._keep != "disk":
+            self._partners = [self._kept(own) for own in self._partners]
+        self._layout: Layout | None = self._source.store.layout()  # whose chunks give an epoch its order
         self._last_stream: tuple[tuple, Stream] | None = None
         self._windows: dict[int, int] = {}  # by epoch
         self._epoch = 0
@@ -166,30 +177,100 @@ class Loader:
                 other.stack_index.volume_of(row)  # raises now, and not in the middle of an epoch
         return rows[has_all]
 
-    def _kept(self, partner: Partner, device: torch.device) -> Partner:
+    def _take_version(self) -> None:
+        """Keep to the version that the cache shows now, so that a `refresh` changes no pass that is running."""
+        self._version_tag = self.cache.version_tag
+        # A `Resident` frees its planes when it is refreshed, so there is no version to keep.
+        self._version = self.cache if isinstance(self.cache, Resident) else Cache(self.cache)
+        self._source = self._version  # of the planes
+
+    def _keep_planes(self, maker: BatchMaker) -> None:
+        needed = self._samples.needed(maker)  # raises now if slices don't line up, and not in the middle of an epoch
+        if self._keep != "disk" and not isinstance(self._source, Resident):
+            self._source = Resident(self._version, self._keeping_device, needed)
+
+    @property
+    def _keeping_device(self) -> torch.device:
+        return self.device if self._keep == "device" else CPU
+
+    def _kept(self, partner: Partner) -> Partner:
         if isinstance(partner.cache, Resident):
             return partner
         rows = partner.cache.stack_index.whole_stacks(partner.rows[self.rows])
-        return partner._replace(cache=Resident(partner.cache, device, rows))
+        return partner._replace(cache=Resident(partner.cache, self._keeping_device, rows))
 
     def _bind(self, rows: NDArray[np.int64]) -> None:
         """Make the samples of some checked rows."""
         labels, sample, balance = self._given
         masks = [part for part in by_name(labels).values() if isinstance(part, Masks)]
         self.rows = rows
-        self._samples: Samples = sample.bind(self.cache, rows, masks) if sample else RowSamples(self.cache, rows)
+        self._samples: Samples = sample.bind(self._version, rows, masks) if sample else RowSamples(self._version, rows)
         self._labelling = Labelling(labels, self._samples)
         self._balance = self._parse_balance(balance)
 
-    def _leave_out_erased_rows(self, maker: BatchMaker) -> None:
-        """Follow erasures since the last pass. Where samples show neighbours, the rest of those stacks goes too."""
-        for stacks in (False, True):
-            lost = [other.is_erased(partners[self.rows], stacks=True) for other, partners in self._partners]
-            if self.cache.is_erased(self._needed).any() or np.any(lost):
-                rows = self.rows[~np.any([self.cache.is_erased(self.rows, stacks), *lost], axis=0)]
-                self._bind(select_rows(self.cache, rows, ()))
-                self._needed = self._samples.needed(maker)
-                self._whole_order = replace(self._whole_order, count=len(self._samples))
+    def _are_lost(self, cache: Cache, rows: NDArray[np.int64], maker: BatchMaker) -> NDArray[np.bool_]:
+        """Which of some rows may no longer be shown, or are shown beside one that may not."""
+        lost = cache.is_erased(rows, self._samples.shows_neighbours(maker))
+        for other, partners in self._partners:
+            lost |= other.is_erased(partners[rows], stacks=True)
+        return lost
+
+    def _begin_pass(self, maker: BatchMaker, epoch: int) -> bool:
+        """Follow erasures and a refresh, as all ranks do. Returns whether this rank knows of more erasures."""
+        rows = self._first_rows
+        is_refreshed = self.cache.version_tag is not self._version_tag
+        if is_refreshed and not np.array_equal(self._lineage, self.cache.lineage[rows[rows < len(self.cache)]]):
+            raise DicomprepError(f"{self.cache.path} was overwritten, and has other rows now. Make the loader again.")
+        lacks_pixels = ~self.cache.has_pixels(rows)
+        is_lost = self._are_lost(self.cache, rows, maker) | lacks_pixels
+        layout = self.cache.store.layout() if self._keep == "disk" else None
+        agreed = Answer(is_lost, layout.name if layout else "")
+        if self._order().world_size > 1:
+            agreed = first_answer(self._name_of_pass(epoch), agreed)
+        if agreed.lost.all():
+            raise ErasedError(f"All rows of this loader were erased from {self.cache.path}.")
+        if not layout or agreed.layout == layout.name:
+            self._layout = layout
+        elif not self._layout or agreed.layout != self._layout.name:  # the first rank has seen a later upload
+            is_lost |= self._are_lost(self.cache, rows, maker)
+            self._layout = self.cache.store.layout()
+        is_refreshed &= not (lacks_pixels & ~agreed.lost).any()  # or else the old version serves one more pass
+        if is_refreshed:
+            self._follow_refresh()
+        if is_refreshed or not np.array_equal(agreed.lost, self._lost):
+            self._bind(self._version.check_rows(rows[~agreed.lost]))
+            self._keep_planes(maker)
+            self._lost = agreed.lost
+            self._whole_order = replace(self._whole_order, count=len(self._samples))
+        return bool((is_lost & ~agreed.lost).any())
+
+    def _follow_refresh(self) -> None:
+        """Go on with the cache's new version. Raises if the labels don't fit it, as masks don't fit a revised plane."""
+        labels, sample, balance = self._given
+        select_rows(self.cache, None, by_name(labels).values())
+        grown = {name: _for_more_rows(part, len(self.cache)) for name, part in by_name(labels).items()}
+        labels = grown if isinstance(labels, Mapping) else grown.get(None)  # type: ignore[assignment]
+        self._given = labels, sample, _for_more_rows(balance, len(self.cache))
+        self._take_version()
+        self._partners = [
+            partner._replace(rows=_for_more_rows(partner.rows, len(self.cache))) for partner in self._partners
+        ]
+
+    def _name_of_pass(self, epoch: int) -> str:
+        """The same on all ranks, and another for a loader of other images."""
+        images = xxhash.xxh3_64_hexdigest(self._first_rows.tobytes() + self._lineage.tobytes())
+        return f"{images}/{self._whole_order.batch_size}/{epoch}"
+
+    def _without_lost(self, samples: Samples, batches: list[Numbers], number: int, maker: BatchMaker) -> Numbers:
+        """A batch without the samples that were lost after its pass was planned.
+
+        All ranks must have as many batches, so one that would be empty repeats a sample of this rank.
+        """
+        is_lost = np.isin(samples.units, samples.owners[self._are_lost(samples.cache, samples.rows, maker)])
+        for batch in (*batches[number:], *batches[:number]):
+            if (left := batch[~is_lost[batch]]).size:
+                return left if batch is batches[number] else left[:1]
+        raise ErasedError(f"All rows of this pass were erased from {self.cache.path}.")
 
     def _parse_balance(self, balance: bool | ArrayLike) -> NDArray | None:
         if balance is None or np.ndim(balance) == 0:
@@ -212,7 +293,7 @@ class Loader:
     def _order(self) -> Order:
         """The order for this process. Trainers start their process group long after a loader is made."""
         rank, world_size = self._ranks
-        running = torch.distributed.is_available() and torch.distributed.is_initialized()
+        running = is_distributed()
         if world_size is None:
             world_size = torch.distributed.get_world_size() if running else 1
         if rank is None:
@@ -226,12 +307,12 @@ class Loader:
 
     def _stream(self) -> Stream | None:
         """How the samples lie in chunks, if their planes come from a packed cache."""
-        commit = self._source.commit
-        if not isinstance(commit, PackedCommit) or isinstance(self._source, Resident):
+        layout = self._layout or self._source.store.layout()  # a pickle has none
+        if layout is None:
             return None
-        key = commit.store, self._samples, self._order().world_size
+        key = layout, self._samples, self._order().world_size
         if self._last_stream is None or self._last_stream[0] != key:
-            self._last_stream = key, Stream(commit, *key[1:])
+            self._last_stream = key, Stream(*key)
         return self._last_stream[1]
 
     def _window(self, stream: Stream) -> int:
@@ -239,7 +320,7 @@ class Loader:
         return self._windows.setdefault(self._epoch, stream.window)
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_last_stream": None}
+        return vars(self) | {"_last_stream": None, "_layout": None}
 
     def __len__(self) -> int:
         return len(self._order())
@@ -293,7 +374,7 @@ class Loader:
         # A generator, so nothing is settled before the first batch is asked for. Lightning sets the epoch in between.
         training = self._is_training()
         maker = maker_of(self.transform, self.device, training)
-        self._leave_out_erased_rows(maker)
+        knows_of_more = self._begin_pass(maker, self._epoch + self._begun)
         makers = [maker_beside(own.transform, maker, training) for own in self._channels]
         beside = list(zip(makers, self._partners, strict=True))
         if self._begun:
@@ -304,17 +385,25 @@ class Loader:
         samples = self._samples
         labelling = self._labelling
         order = self._order()
-        stream = self._stream()
+        source = self._source
+        if stream := self._stream():
+            stream.measure_room()
         batches = order.batches(epoch, self._balance, stream.chunks(epoch, self._window(stream)) if stream else None)
         # A seed of 0 adds nothing, so that it gives the batches that it gave when only the loader's seed counted.
         own_seed = [self.transform.seed] if self.transform and self.transform.seeded and self.transform.seed else []
 
-        def make(number: int) -> tuple[Batch, list[Tensor]]:
+        def make_of(chosen: Numbers, number: int) -> tuple[Batch, list[Tensor]]:
             rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *own_seed])
-            drawn = samples.draw(batches[number], maker, rng, training)
-            images = with_channels(samples.images(drawn, maker, self._source), samples, drawn, beside, rng)
-            labels, tensors = labelling.batch(batches[number], drawn, self.device)
+            drawn = samples.draw(chosen, maker, rng, training)
+            images = with_channels(samples.images(drawn, maker, source), samples, drawn, beside, rng)
+            labels, tensors = labelling.batch(chosen, drawn, self.device)
             return Batch(images, labels, torch.from_numpy(drawn.rows), drawn.warp), [images, *tensors]
+
+        def make(number: int) -> tuple[Batch, list[Tensor]]:
+            if not knows_of_more:
+                with suppress(ErasedError):  # an upload has taken planes from under the pass
+                    return make_of(batches[number], number)
+            return make_of(self._without_lost(samples, batches, number, maker), number)
 
         numbers = range(self._batch, len(batches))
         with closing(prefetched(make, numbers, self._prefetch, self.device)) as made:
@@ -334,3 +423,10 @@ class Loader:
                 "train=False if it is, or train=True to augment."
             )
         return training
+
+
+def _for_more_rows(values: Any, rows: int) -> Any:
+    """An array with an entry for each row of a cache, for the cache once it has grown. All else stays as it is."""
+    if isinstance(values, Labels | Annotated) or np.ndim(values) == 0 or len(values) == rows:
+        return values
+    return np.resize(np.asarray(values), (rows, *np.shape(values)[1:]))

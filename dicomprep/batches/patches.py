@@ -194,6 +194,9 @@ class _PatchSamples(Samples[PatchWarp]):
     def needed(self, maker: BatchMaker) -> Rows:
         return self._all_rows()
 
+    def shows_neighbours(self, maker: BatchMaker) -> bool:
+        return True
+
     def _tile(self, stack: StackGeometry) -> Floats:
         """The centres of patches that cover the grid of `Cache.resample`, each on its voxels."""
         shape, affine = covering_grid(stack, self._spacing)

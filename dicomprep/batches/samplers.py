@@ -56,6 +56,10 @@ class Samples(ABC, Generic[W]):
         """All rows that may be read."""
         return maker.rows_shown(self.cache, self.rows)
 
+    def shows_neighbours(self, maker: BatchMaker) -> bool:
+        """Whether a sample may show other rows of its stack than those that it was made of."""
+        return bool(maker.slices)
+
     @abstractmethod
     def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[W]:
         """Choose the rows and the warp of some samples, by their numbers."""
@@ -229,6 +233,9 @@ class _SliceSamples(Samples[Warp | None]):
     def needed(self, maker: BatchMaker) -> Rows:
         return self._slabs(super().needed(maker))
 
+    def shows_neighbours(self, maker: BatchMaker) -> bool:
+        return self._settings.slab > 1 or super().shows_neighbours(maker)
+
     def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[Warp | None]:
         n = self._settings.n
         warp = draw_warp(maker, len(samples), self.cache.recipe.shape, rng)
@@ -307,7 +314,7 @@ class Groups(Sample):
             table = cache.columns("row", *self.order).take(rows)
             rows = table.sort_by([(name, "ascending") for name in (*self.order, "row")])["row"].to_numpy()
         values = cache.columns(self.by)[0].take(rows).to_pylist()
-        people = np.array(patients(cache), object)[rows]
+        people = map(patients(cache).__getitem__, rows.tolist())
         if None in values:
             raise DicomprepError(
                 f"Row {rows[values.index(None)]} has no {self.by} to group it by. Leave it out with rows=."

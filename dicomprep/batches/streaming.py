@@ -1,12 +1,15 @@
 """An epoch on a packed cache: which chunks its samples need, how many it may mix, and when each is fetched."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dicomprep.batches.order import Chunks, Numbers
 from dicomprep.batches.samplers import Samples
-from dicomprep.cache.commit import PackedCommit
+
+if TYPE_CHECKING:
+    from dicomprep.cache.packed.chunks import Layout
 
 _FIRST_WINDOW = 256  # chunks, at most, in the first epoch; a wider window would be slow to start
 
@@ -18,18 +21,23 @@ class Stream:
         window: How many chunks the mirror lets a rank mix at a time; 0 if it has room for all that the rank needs.
     """
 
-    def __init__(self, commit: PackedCommit, samples: Samples, world_size: int) -> None:
-        self._store = store = commit.store
+    def __init__(self, layout: "Layout", samples: Samples, world_size: int) -> None:
+        self._layout = layout
         self._samples = samples
-        self._count = count = len(store.contents.chunks)
-        self._chunks = commit.chunks_of(samples.rows)
+        self._world_size = world_size
+        self._count = count = max(layout.count, 1)
+        self._chunks = layout.chunk_of_row[samples.rows].clip(0)  # a row that has just been lost is never read
         self._homes = np.full(samples.owners.max() + 1, count)  # of each unit
         np.minimum.at(self._homes, samples.owners, self._chunks)
         pairs = np.unique(self._homes[samples.owners] * count + self._chunks)
         self._widths = np.bincount(pairs // count, minlength=count)
         self._needed = -(-len(np.unique(self._chunks)) // world_size)
-        self._room = store.share(world_size)
-        self.window = 0 if store.fits or self._needed + 2 <= self._room else max(self._room // 2, 1)
+        self.measure_room()
+
+    def measure_room(self) -> None:
+        """Set the window by the room that the mirror has now."""
+        fits, self._room = self._layout.room(self._world_size)
+        self.window = 0 if fits or self._needed + 2 <= self._room else max(self._room // 2, 1)
 
     def chunks(self, epoch: int, window: int) -> Chunks:
         """The first epoch has a window even if all fits, so that its first batch needs few chunks."""
@@ -49,4 +57,4 @@ class Stream:
             extreme.at(of_units, units, steps)
             extreme.at(of_chunks, self._chunks, of_units[self._samples.owners])
             spans.append(of_chunks)
-        return self._store.fetching(numbers, spans[0], spans[1], max(self._room // 3, 1))
+        return self._layout.fetching(numbers, spans[0], spans[1], max(self._room // 3, 1))

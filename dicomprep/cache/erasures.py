@@ -5,24 +5,39 @@ It keeps *tokens*, which are salted hashes. Workers check files against them, so
 
 import hashlib
 import re
-from itertools import product
+import unicodedata
+from collections.abc import Container
 from typing import NamedTuple
 
 import xxhash
 
-from dicomprep.cache.records import Record
+from dicomprep.glossary import Record
 
 SHORTEST_NAME = 5  # an ID of fewer characters is in many paths by chance
 _LONGEST_ID = 64  # by PS3.5 6.2
+#: The columns by whose values the file of a split is known to name owners.
+SPLIT_COLUMNS = ("patient_id", "study_uid", "series_uid", "path")
+ISSUED_BY = "^^^"  #: stands between an ID and its issuer
 _ANY_ISSUER = None
+_WORD = re.compile(r"[^\W_]+")
+_NUMBER = re.compile(r"\d{1,3}([,.']\d{3})+|\d[\d ]*")
 _NO_ISSUER = ""
 
 
 class Patient(NamedTuple):
-    """Whom a header names."""
+    """Whom a header names. As text, a patient is written as in HL7: "ID", or "ID^^^issuer"."""
 
     id: str
     issuer: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Patient":
+        """The patient that a text names."""
+        patient_id, _, issuer = text.partition(ISSUED_BY)
+        return cls(patient_id.strip(), issuer.strip() or None)
+
+    def __str__(self) -> str:
+        return f"{self.id}{ISSUED_BY}{self.issuer}" if self.issuer else self.id
 
 
 class Erasures(NamedTuple):
@@ -32,8 +47,8 @@ class Erasures(NamedTuple):
     tokens: frozenset[int] = frozenset()
 
     def has_patient(self, patient: Patient) -> bool:
-        """Whether a patient was erased."""
-        return bool(self.matching(patient))
+        """Whether a patient was erased, or has opted out."""
+        return bool(self.matching(patient)) or self.of_any_spelling(patient.id) in self.tokens
 
     def matching(self, patient: Patient) -> frozenset[int]:
         """The tokens that keep a patient out. A file that names no issuer is of any erased patient with its ID."""
@@ -41,8 +56,13 @@ class Erasures(NamedTuple):
         return self.tokens & {self._token("patient", patient.id, issuer) for issuer in issuers}
 
     def is_named_in(self, path: str) -> bool:
-        """Whether the ID of an erased patient stands in a path, as whole words."""
-        return any(self.has_patient(Patient(name)) for name in names_in(path))
+        """Whether the ID of an erased patient stands in a path, as whole words and in any case."""
+        names = names_in(path, range(SHORTEST_NAME, _LONGEST_ID + 1))
+        return any(self.of_name(name) in self.tokens or self.matching(Patient(name)) for name in names)
+
+    def has_split_key(self, key: str) -> bool:
+        """Whether a key in the file of a split stands for what was erased."""
+        return self.of_split_key(key) in self.tokens
 
     def has_image(self, record: Record) -> bool:
         """Whether an index record is of an erased image."""
@@ -60,7 +80,20 @@ class Erasures(NamedTuple):
     def of_patient(self, patient: Patient) -> list[int]:
         """The tokens to store for a patient. The first stands for the patient in the table of erasures."""
         issuers = [patient.issuer, _NO_ISSUER] if patient.issuer else [_ANY_ISSUER]
-        return [self._token("patient", patient.id, issuer) for issuer in issuers]
+        tokens = [self._token("patient", patient.id, issuer) for issuer in issuers]
+        return [*tokens, self.of_name(patient.id), self.of_split_key(split_key("patient_id", patient.id))]
+
+    def of_name(self, patient_id: str) -> int:
+        """The token by which a path names a patient, in upper or lower case."""
+        return self._token("name", name_in_paths(patient_id))
+
+    def of_any_spelling(self, patient_id: str) -> int:
+        """The token of a listed ID that no file has confirmed, and which a spreadsheet may therefore have changed."""
+        return self._token("spelling", plain_spelling(patient_id))
+
+    def of_split_key(self, key: str) -> int:
+        """The token by which the file of a split drops a key."""
+        return self._token("split", key)
 
     def of_image(self, record: Record) -> list[int]:
         """The tokens that keep an image out: under any recipe by its UID, and under any name by its pixels."""
@@ -84,11 +117,30 @@ def patient_hash(patient_id: str) -> int:
     return xxhash.xxh3_64_intdigest(ascii(patient_id).encode())
 
 
-def names_in(path: str) -> set[str]:
-    """Each run of whole words in the names of a path that is long enough to be taken for a Patient ID."""
-    found: set[str] = set()
-    for name in path.split("/"):
-        words = [word.span() for word in re.finditer(r"[^\W_]+", name)]
-        spans = ((start, end) for (start, _), (_, end) in product(words, words))
-        found.update(name[start:end] for start, end in spans if SHORTEST_NAME <= end - start <= _LONGEST_ID)
-    return found
+def split_key(by: str, name: object) -> str:
+    """How the file of a split names a patient or another group. Stored splits depend on this, so it never changes."""
+    return "owner-" + hashlib.blake2b(f"{by}={name}".encode(), digest_size=8).hexdigest()
+
+
+def plain_spelling(patient_id: str) -> str:
+    """An ID without what typing and spreadsheets change: its case, and a number's leading zeros and separators."""
+    text = unicodedata.normalize("NFKC", patient_id).casefold()
+    return re.sub(r"\D", "", text).lstrip("0") if _NUMBER.fullmatch(text) else text
+
+
+def name_in_paths(patient_id: str) -> str:
+    """An ID as it is compared with what `names_in` finds: in lower case, from its first word to its last."""
+    return re.sub(r"^[\W_]+|[\W_]+$", "", patient_id).lower()
+
+
+def names_in(path: str, lengths: Container[int]) -> set[str]:
+    """Each run of whole words in a path that has one of some lengths, and so could be a Patient ID."""
+    words = [word.span() for word in _WORD.finditer(path)]
+    names = set()
+    for first, (start, _) in enumerate(words):
+        for _, end in words[first:]:
+            if end - start > _LONGEST_ID:
+                break
+            if end - start in lengths:
+                names.add(path[start:end])
+    return names

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dicomprep.cache.records import Record
 from dicomprep.cache.stacks import SAME_PLACE, Stack
+from dicomprep.glossary import Record
 
 #: The index columns that `group_rows` reads.
 COLUMNS = (

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.erasures import Patient
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.shards import checksum
 from dicomprep.cache.tables import integers
@@ -17,6 +18,7 @@ from dicomprep.recipe import Recipe, differences
 from dicomprep.space import geometry
 
 Hashes = NDArray[np.uint64]
+_RENUMBERED = " (a copy with a key has numbers of its own, and takes annotations along with include=)"
 
 
 class RowIdentities(NamedTuple):
@@ -51,27 +53,40 @@ class RowIdentities(NamedTuple):
     def mismatch(self, cache: Cache) -> str | None:
         """A clause that says why a cache doesn't show these images in these rows, or None if it does."""
         rows = self.rows
+        renumbered = _RENUMBERED if cache.release else ""
         if self.frames is None and self.recipe and cache.recipe != self.recipe:
             return f"its recipe differs ({differences(cache.recipe, self.recipe)})"
         if rows.size and rows.max() >= len(cache):
-            return f"it has no row {rows.max()}"
-        drawn = self.revisions is not None
-        wrong = cache.identities(rows) != self.identities
-        if drawn:
-            wrong |= _revisions(cache, rows) != self.revisions
-        is_absent = cache.commit.is_absent[rows]
+            return f"it has no row {rows.max()}{renumbered}"
+        wrong = self._differ(cache, np.ones(len(rows), bool))
+        is_absent = cache.is_absent(rows)
         if rows.size and is_absent.all() and (wrong.any() or self.frames is not None):
             return f"it lacks all of their rows, such as row {rows[0]}"
         wrong &= ~is_absent  # the other rows tell whether it is the same cache
-        if self.frames is not None and wrong.any():
-            doubted = rows[wrong]
-            is_same = _frame_hashes(cache, doubted, drawn) == self.frames[wrong]
-            if cache.recipe == self.recipe:  # then other pixels under the same name are no match without a UID
-                is_same &= np.array(cache.columns("sop_uid")[0].take(doubted).is_valid().to_pylist())
-            wrong[wrong] = ~is_same
         if not wrong.any():
             return None
-        return f"its row {rows[wrong][0]} holds another image{', or has another size or crop' * drawn}"
+        shown = "another image" if self.revisions is None else "another image, or has another size or crop"
+        return f"its row {rows[wrong][0]} holds {shown}{renumbered}"
+
+    def are_shown_by(self, cache: Cache) -> NDArray[np.bool_]:
+        """For each row, whether a cache has it, with the same image."""
+        is_there = self.rows < len(cache)
+        is_there[is_there] = ~cache.is_absent(self.rows[is_there])
+        is_there[is_there] = ~self._differ(cache, is_there)
+        return is_there
+
+    def _differ(self, cache: Cache, among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """For some of the rows, whether the cache has another image there."""
+        rows = self.rows[among]
+        wrong = cache.identities(rows) != self.identities[among]
+        if self.revisions is not None:
+            wrong |= _revisions(cache, rows) != self.revisions[among]
+        if self.frames is not None and (doubted := wrong & ~cache.is_absent(rows)).any():
+            is_same = _frame_hashes(cache, rows[doubted], self.revisions is not None) == self.frames[among][doubted]
+            if cache.recipe == self.recipe:  # then other pixels under the same name are no match without a UID
+                is_same &= np.array(cache.columns("sop_uid")[0].take(rows[doubted]).is_valid().to_pylist())
+            wrong[doubted] = ~is_same
+        return wrong
 
 
 def _revisions(cache: Cache, rows: NDArray[np.integer]) -> NDArray[np.integer]:
@@ -89,17 +104,21 @@ def _frame_hashes(cache: Cache, rows: NDArray[np.integer], drawn: bool) -> Hashe
     return np.array([checksum(ascii(own).encode()) for own in traits], np.uint64)
 
 
-def patients(cache: Cache) -> list[str | None]:
-    """For each row, a name of its patient: the Patient ID, or as in HL7 "ID^^^issuer" where issuers share an ID.
+def patients(cache: Cache) -> list[Patient | None]:
+    """For each row, its patient. That has an issuer only where several issuers share the ID.
 
     It is None where the file has no ID, or doesn't say which of those issuers gave it.
     """
     pairs = list(zip(*(column.to_pylist() for column in cache.columns("patient_id", "issuer").columns), strict=True))
-    issuers = Counter(patient_id for patient_id, issuer in set(pairs) if issuer)
-    return [
-        patient_id if not patient_id or issuers[patient_id] < 2 else issuer and f"{patient_id}^^^{issuer}"
-        for patient_id, issuer in pairs
-    ]
+    distinct = set(pairs)
+    issuers = Counter(patient_id for patient_id, issuer in distinct if issuer)
+    found: dict[tuple[str, str], Patient] = {}
+    for patient_id, issuer in distinct:
+        if patient_id and issuers[patient_id] < 2:
+            found[patient_id, issuer] = Patient(patient_id)
+        elif patient_id and issuer:
+            found[patient_id, issuer] = Patient(patient_id, issuer)
+    return list(map(found.get, pairs))
 
 
 def identity_text(identity: int) -> str:

@@ -15,10 +15,16 @@ NAME = "manifest.json"
 SURVEY = ".survey"  # the notes of an unfinished run
 FORMAT = "dicomprep-cache"
 PACKED = "dicomprep-cache-packed"
-VERSION = 2
-PART_NAME = re.compile(r"planes-\d{5,}\.npy|(index|files|erasures)-[0-9a-f]{16}\.parquet")
+VERSION = 3
+_WORKING_VERSION = 2  # of a cache that is no release and includes no file
+PART_NAME = re.compile(r"planes-\d{5,}\.npy|(index|files|erasures|origins)-[0-9a-f]{16}\.parquet")
 WITHHELD = "(withheld)"  # in place of a source whose name the cache may not hold
-_LISTS = ("shards", "index", "files", "erasures")
+_LISTS = ("shards", "index", "files", "erasures", "origins")
+#: What the keys that each version brought stand for in earlier ones.
+_ADDED: dict[int, dict[str, object]] = {
+    2: {"erasures": [], "salt": None, "withheld": None},
+    3: {"origins": [], "release": None, "included": []},
+}
 
 
 class Part(NamedTuple):
@@ -27,6 +33,13 @@ class Part(NamedTuple):
     file: str
     length: int  # in planes or records
     checksum: str
+
+
+class Release(NamedTuple):
+    """What the manifest of a copy with a key says about it."""
+
+    key_check: str  #: follows from the key, and so tells another one
+    left_out: dict[str, int]  #: how many of the chosen rows were not copied, by the reason
 
 
 def shard_name(number: int) -> str:
@@ -44,6 +57,12 @@ def is_cache(folder: Path, form: str = FORMAT) -> bool:
             return form.encode() in file.read(100)
     except OSError:
         return False
+
+
+def can_be_included(name: str) -> bool:
+    """Whether a file of a name can lie among a cache's own, in a folder and behind a URL."""
+    is_plain = re.fullmatch(r"[^./\\:?#%\x00-\x1f][^/\\:?#%\x00-\x1f]*", name) is not None
+    return is_plain and name.lower() != NAME and not PART_NAME.fullmatch(name) and not name.startswith("chunk-")
 
 
 def packed_error(place: object) -> DicomprepError:
@@ -66,8 +85,11 @@ class Manifest:
     files: list[Part] = field(default_factory=list)
     erasures: list[Part] = field(default_factory=list)
     salt: str | None = None  # of the tokens in `erasures`, once anything has been erased
-    version: int = field(default=VERSION, compare=False)  # that it was read as; it is written as the newest
+    version: int = field(default=_WORKING_VERSION, compare=False)  # that it was read as
     withheld: list[str] | None = None  # in a pseudonymised copy, the columns that were dropped
+    origins: list[Part] = field(default_factory=list)  # in a release, a keyed name of each row's original
+    release: Release | None = None  # None in a pseudonymised copy of version 2, too
+    included: list[str] = field(default_factory=list)  # the files of labels, masks, boxes and splits in a copy
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -92,8 +114,9 @@ class Manifest:
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise DicomprepError(f"{place} is not a dicomprep cache: its {NAME} is another program's.")
         check_version(place, content["version"], VERSION)
-        if content["version"] == 1:
-            content |= {"erasures": [], "salt": None, "withheld": None}
+        for version, added in _ADDED.items():
+            if content["version"] < version:
+                content |= added
         parts: dict[str, Any] = {key: [Part(**part) for part in content[key]] for key in _LISTS}
         for part in (part for group in parts.values() for part in group):
             whole("length", part.length, 0)
@@ -101,13 +124,20 @@ class Manifest:
                 raise ValueError(f"{part.file!r} is no name of a cache's file")
         rows, next_shard = (whole(key, content[key], 0) for key in ("rows", "next_shard"))
         plain = {key: content[key] for key in ("compact", "tags", "sources", "salt", "withheld", "version")}
-        return cls(Recipe(**content["recipe"]), rows, next_shard, **plain, **parts)
+        included = list(content["included"])
+        if not all(map(can_be_included, included)):
+            raise ValueError("it includes a file whose name is not allowed")
+        release = content["release"] and Release(**content["release"])
+        return cls(Recipe(**content["recipe"]), rows, next_shard, **plain, **parts, release=release, included=included)
 
     def to_dict(self) -> dict[str, Any]:
-        content = (
-            {"format": FORMAT, "version": VERSION} | vars(self) | {"version": VERSION, "recipe": self.recipe.to_dict()}
-        )
-        return content | {key: [part._asdict() for part in getattr(self, key)] for key in _LISTS}
+        """The manifest as JSON holds it, in version 2 unless it needs more."""
+        version = VERSION if self.release or self.included else _WORKING_VERSION
+        content = {"format": FORMAT, "version": version} | vars(self)
+        content |= {"version": version, "recipe": self.recipe.to_dict()}
+        content |= {key: [part._asdict() for part in getattr(self, key)] for key in _LISTS}
+        content["release"] = self.release and self.release._asdict()
+        return {key: value for key, value in content.items() if version == VERSION or key not in _ADDED[VERSION]}
 
     def write(self, folder: Path) -> None:
         with replacing(folder / NAME) as temporary:
@@ -115,7 +145,7 @@ class Manifest:
 
     @property
     def tables(self) -> list[Part]:
-        return self.index + self.files + self.erasures
+        return self.index + self.files + self.erasures + self.origins
 
     @property
     def parts(self) -> list[Part]:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,16 +12,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache import resampling
-from dicomprep.cache.commit import Commit, Opening, PackedCommit
-from dicomprep.cache.conditions import Where, parse_conditions
-from dicomprep.cache.manifest import is_cache
+from dicomprep.cache import resampling, tables
+from dicomprep.cache.conditions import Condition, Where, parse_conditions
+from dicomprep.cache.erasures import Erasures
+from dicomprep.cache.grouping import COLUMNS, group_rows
+from dicomprep.cache.manifest import Release, is_cache
+from dicomprep.cache.packed.pack import is_packed
 from dicomprep.cache.resampling import Volume
+from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stack_index import StackIndex
 from dicomprep.cache.stacks import Stack
-from dicomprep.cache.tables import NO_SHARD
+from dicomprep.cache.store import ShardStore
+from dicomprep.cache.version import Address, Version, VersionTag
 from dicomprep.disk import PathLike, output_path
 from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.glossary import Record
 from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Geometry, geometry_of
@@ -35,8 +40,10 @@ Pixels = NDArray[np.unsignedinteger]
 class Cache:
     """The planes and the index that `ingest` wrote, as they stood when opened or last refreshed.
 
+    It is one version of both. Loaders, buffers and the other readers leave out what was erased since: see `is_erased`.
+
     Args:
-        path: The cache's folder, or the URL of a packed one.
+        path: The cache's folder, or the URL of a packed one. An open cache gives its own version and settings.
         bridge: Fill the holes of stacks, where several slices are missing, from the slices beside them. Otherwise such
             stacks are left out of 3D samples, and can't be resampled.
         mirror: For a packed cache, a folder that keeps what was fetched, for other processes and later runs too. By
@@ -52,46 +59,61 @@ class Cache:
 
     def __init__(
         self,
-        path: PathLike,
+        path: "PathLike | Cache",
         bridge: bool = False,
         *,
         mirror: PathLike | None = None,
         budget: int | None = None,
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
-        path = path if is_url(os.fspath(path)) else Path(path).expanduser().absolute()
-        mirror = mirror and output_path(mirror).absolute()
-        self.opening = Opening(path, bridge, mirror, budget, storage_options)
-        self.bridge = bridge
-        self.refresh()
-        self.path = self._commit.path
+        if isinstance(path, Cache):
+            self.address: Address = path.address
+            self._version: Version = path._version
+            self._cohort: NDArray[np.int64] | None = path._cohort
+        else:
+            path = path if is_url(os.fspath(path)) else Path(path).expanduser().absolute()
+            self.address = Address(path, bridge, mirror and output_path(mirror).absolute(), budget, storage_options)
+            self._version = self._open()
+            self._cohort = None
+        self.bridge = self.address.bridge
+        self.path = self._snapshot.path
+
+    def _open(self) -> Version:
+        return self.address.newest()
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        return self._version.snapshot
 
     def refresh(self) -> None:
         """See what has been committed since the cache was opened."""
-        self._commit = self.opening.commit()
-
-    def share_commit(self, other: "Cache") -> None:
-        """Show the very commit that another cache shows. This is for subclasses, in place of `__init__`."""
-        self.path = other.path
-        self.bridge = other.bridge
-        self.opening = other.opening
-        self._commit = other.commit
+        self._version = self._open()
 
     def reopened(self) -> "Cache":
-        """Open the same cache again, with the same settings. This one stays as it is."""
-        return Cache(**vars(self.opening))
+        """Open the newest version of the same cache, with the same settings and cohort. This one stays as it is."""
+        cache = Cache(**vars(self.address))
+        return cache if self._cohort is None else cache.limited_to(self._cohort)
+
+    def limited_to(self, rows: NDArray[np.int64]) -> "Cache":
+        """The same cache, listing only some rows. They keep their numbers, and their neighbours can still be read.
+
+        This is how a command keeps to its `--where` and `--rows`.
+        """
+        cohort = Cache(self)
+        cohort._cohort = np.unique(self.check_range(rows))
+        return cohort
 
     def __reduce__(self) -> tuple[Callable, tuple]:
         """Without any credentials, since a pickle may be saved."""
-        if not isinstance(self._commit, PackedCommit):
+        if not is_packed(self.path):
             return reopen, (Cache, self.path, self.bridge)
-        return partial(Cache, mirror=self.opening.mirror, budget=self.opening.budget), (self.path, self.bridge)
+        return partial(Cache, mirror=self.address.mirror, budget=self.address.budget), (self.path, self.bridge)
 
     def __repr__(self) -> str:
         return f"Cache({str(self.path)!r}, {count(len(self), 'row')}, {self.recipe})"
 
     def __len__(self) -> int:
-        return self._commit.manifest.rows
+        return self._snapshot.manifest.rows
 
     def __getitem__(self, rows: ArrayLike | slice) -> Pixels:
         """A copy of one plane, or of several. Negative rows count from the end."""
@@ -101,52 +123,52 @@ class Cache:
         return self.take(numbers)
 
     def __iter__(self) -> Iterator[Pixels]:
-        return map(self.take, self._commit.described_rows)
+        return map(self.take, np.flatnonzero(~self._version.lost(stacks=False, lately=False)))
 
     @property
     def recipe(self) -> Recipe:
         """The settings that made the planes."""
-        return self._commit.manifest.recipe
+        return self._snapshot.manifest.recipe
 
     @property
     def sources(self) -> list[str]:
         """The folders and URLs that the index column `source` counts, and that `path` is relative to."""
-        return list(self._commit.manifest.sources)
+        return list(self._snapshot.manifest.sources)
 
     @property
     def index(self) -> pa.Table:
         """A table with one record for each row, in order."""
-        return self._commit.index
+        return self._snapshot.index
 
     @property
     def skipped(self) -> pa.Table:
         """A table of the input files without rows: `source`, `path`, `reason`, `detail` and `duplicate_of`, a row."""
-        return self._commit.skipped
+        skipped = self._snapshot.skipped
+        if self._cohort is None:
+            return skipped
+        return skipped.filter(
+            np.isin(tables.integers(skipped["duplicate_of"], missing=-1), self.rows)
+        )  # a cohort's copies
 
     @property
     def rows(self) -> NDArray[np.int64]:
         """The rows that have pixels: all but those that are stale, were erased, or were left out of a copy."""
-        return self._commit.live_rows
+        return self._snapshot.live_rows if self._cohort is None else self._cohort[self.has_pixels(self._cohort)]
 
     @property
     def files(self) -> pa.Table:
         """A table with one record for each input file, cached or not. docs/cache-format.md has its columns."""
-        return self._commit.files
+        return self._snapshot.files
 
     @property
     def tags(self) -> list[str]:
         """The DICOM keywords that were added to the index as columns."""
-        return list(self._commit.manifest.tags)
+        return list(self._snapshot.manifest.tags)
 
     @property
     def stack_index(self) -> StackIndex:
         """Each row's place among the stacks, and their geometry."""
-        return self._commit.stacks
-
-    @property
-    def commit(self) -> Commit:
-        """A token for the commit that the cache shows. Each `refresh` gives another."""
-        return self._commit
+        return self._version.stacks()
 
     def select(self, *tests: Where, rows: ArrayLike | None = None) -> NDArray[np.int64]:
         """Find a cohort: the rows that pass all of some tests.
@@ -159,11 +181,9 @@ class Cache:
             >>> cache.select("PatientAge>=65", "PatientSex=F", "StudyDate>=2021-01-01").tolist()
             [13]
         """
-        from dicomprep.cache.selecting import passing  # only now, since Arrow's functions take long to load
-
         conditions = [condition for test in tests for condition in parse_conditions(test)]
         given = self.rows if rows is None else self.check_rows(rows).ravel()
-        return given[passing(self._commit, conditions, given)]
+        return given[self.passes(conditions, given)]
 
     def records(self, *names: str) -> pa.Table:
         """The index, or some of its columns, without the rows that were erased or left out of a copy.
@@ -172,22 +192,24 @@ class Cache:
             *names: Such as "path" and "modality"; by default all.
         """
         index = self.columns(*names) if names else self.index
-        is_absent = self._commit.is_absent
+        if self._cohort is not None:
+            return index.take(self.rows)
+        is_absent = self._snapshot.is_absent
         return index.filter(~is_absent) if is_absent.any() else index
 
-    def is_erased(self, rows: ArrayLike, stacks: bool = False) -> NDArray[np.bool_]:
-        """Say which of some rows were erased or left out of a copy. This also sees erasures since the last `refresh`.
+    def is_erased(self, rows: ArrayLike, stacks: bool = False, *, lately: bool = False) -> NDArray[np.bool_]:
+        """Say which of some rows may no longer be shown. Every reader asks this at the start of each pass.
+
+        Those are the rows that were erased or left out of a copy, also since the last `refresh`. On a packed cache,
+        so is a row whose plane a later upload has replaced; and it is an error if the pack is gone or holds another
+        cache.
 
         Args:
             rows: Row numbers, in any shape.
             stacks: Also count a row whose stack still shows an erased slice, since the cache was opened before.
+            lately: For those who ask at each step: behind a URL, an answer of the last second will do.
         """
-        return self._commit.erased(stacks)[np.asarray(rows)]
-
-    def extends(self, earlier: "Cache") -> bool:
-        """Whether this is a later state of another cache, to which planes were only added."""
-        own, others = ({part.file for part in cache.commit.manifest.shards} for cache in (self, earlier))
-        return self.path == earlier.path and others < own
+        return self._version.lost(stacks, lately)[np.asarray(rows)]
 
     def identities(self, rows: ArrayLike) -> NDArray[np.uint64]:
         """For each of some rows, a number that says which image it shows.
@@ -198,7 +220,7 @@ class Cache:
         Args:
             rows: Row numbers, in any shape. A stale row keeps the number that it had.
         """
-        return self._commit.identities[np.asarray(rows)]
+        return self._snapshot.identities[np.asarray(rows)]
 
     def is_placed(self, row: int) -> bool:
         """Whether a row's file says where it lies in the patient.
@@ -206,7 +228,7 @@ class Cache:
         Args:
             row: A row's number.
         """
-        return is_placed(self._commit.placing(row))
+        return is_placed(self._snapshot.placing(row))
 
     def columns(self, *names: str) -> pa.Table:
         """Read some columns of the index, without the others.
@@ -215,7 +237,7 @@ class Cache:
             *names: Such as "path" and "modality".
         """
         try:
-            return self._commit.columns(*names)
+            return self._snapshot.columns(*names)
         except KeyError as error:
             raise SettingError(f"The index has only these columns: {', '.join(self.index.column_names)}.") from error
 
@@ -232,7 +254,7 @@ class Cache:
             out = np.empty(shape, self.recipe.dtype)
         elif out.shape != shape or out.dtype != self.recipe.dtype or not out.flags.carray:
             raise SettingError(f"out must be contiguous {self.recipe.dtype} {shape}, not {out.dtype} {out.shape}.")
-        planes = self._commit.locate(rows.ravel())
+        planes = self._version.locate(rows.ravel())
         size = planes.plane_bytes
         start = out.ctypes.data
         for place, address in enumerate(planes.addresses.tolist()):
@@ -241,11 +263,11 @@ class Cache:
 
     def has_row(self, row: int) -> bool:
         """Whether a row is in the cache and has pixels."""
-        return 0 <= row < len(self) and self._commit.places[0].item(row) != NO_SHARD
+        return 0 <= row < len(self) and self._version.snapshot.has_pixels.item(row)
 
     def check_rows(self, rows: ArrayLike) -> NDArray[np.int64]:
         """Return rows as an int64 array, or raise an error that names one without pixels."""
-        return self._commit.check_rows(rows)
+        return self._snapshot.check_rows(rows)
 
     def check_not_empty(self) -> None:
         """Raise if no row has pixels, and say what became of the files."""
@@ -263,11 +285,14 @@ class Cache:
 
     def locate(self, numbers: NDArray[np.int64]) -> Planes:
         """Say where the planes of checked rows lie in memory. This makes a cache a plane source."""
-        return self._commit.locate(numbers)
+        return self._version.locate(numbers)
 
     def stacks(self) -> list[Stack]:
         """Group the rows by series, orientation, echo and time point, each group in spatial order."""
-        return [replace(stack, rows=list(stack.rows)) for stack in self._commit.stacks.stacks]
+        if self._cohort is not None:
+            return group_rows(self.records(*COLUMNS).to_pylist()).stacks
+        stacks = self.stack_index.stacks
+        return [replace(stack, rows=list(stack.rows)) for stack in stacks]
 
     def volume(self, stack: Stack) -> Pixels:
         """Copy a stack's planes into a (D, H, W) array, as they are.
@@ -287,7 +312,7 @@ class Cache:
         steps = np.asarray(offsets)
         if steps.dtype.kind not in "iu":
             raise SettingError(f"Steps through a stack must be whole numbers, not {steps.tolist()}.")
-        return self._commit.stacks.neighbours(self.check_rows(rows), steps.astype(np.int64))
+        return self.stack_index.neighbours(self.check_rows(rows), steps.astype(np.int64))
 
     def geometry(self, row: int) -> Geometry:
         """The crop, scale, pad and flip that made a row's plane.
@@ -295,7 +320,7 @@ class Cache:
         Args:
             row: A row's number.
         """
-        return geometry_of(self._commit.placing(row))
+        return geometry_of(self._snapshot.placing(row))
 
     def to_plane(self, row: int, coordinates: ArrayLike) -> NDArray[np.float64]:
         """Convert source pixels to plane pixels.
@@ -322,7 +347,7 @@ class Cache:
             row: The row whose plane they lie in.
             xy: (..., 2), along pixel edges, so that the first pixel's centre is (0.5, 0.5).
         """
-        return plane_placement(self._commit.placing(row)).to_patient(xy)
+        return plane_placement(self._snapshot.placing(row)).to_patient(xy)
 
     def from_patient(self, row: int, xyz: ArrayLike) -> NDArray[np.float64]:
         """Project points in the patient on to a plane.
@@ -331,7 +356,7 @@ class Cache:
             row: The plane's row.
             xyz: (..., 3): LPS, in millimetres.
         """
-        return plane_placement(self._commit.placing(row)).from_patient(xyz)
+        return plane_placement(self._snapshot.placing(row)).from_patient(xyz)
 
     def plane_spacing(self, row: int) -> tuple[float, float] | None:
         """The millimetres between the rows and between the columns of a plane, or None if its file doesn't say.
@@ -341,7 +366,7 @@ class Cache:
         Args:
             row: A row's number.
         """
-        record = self._commit.placing(row)
+        record = self._snapshot.placing(row)
         if record["spacing_y"] is None:
             return None
         spacing = record["spacing_y"] / record["scale_y"], record["spacing_x"] / record["scale_x"]
@@ -364,7 +389,7 @@ class Cache:
             raise SettingError(f"stack must be one of cache.stacks(), not {stack!r:.100}.")
         self.stack_index.check_whole(stack)
         geometry = self.stack_index.geometry(stack)
-        planes = self._commit.locate(geometry.rows)
+        planes = self._version.locate(geometry.rows)
         return resampling.resample(geometry, planes, resampling.parse_spacing(spacing), antialias)
 
     def statistics(self, rows: ArrayLike) -> NDArray[np.float64]:
@@ -373,7 +398,7 @@ class Cache:
         Args:
             rows: Row numbers, in any shape.
         """
-        return self.stack_index.statistics[self._commit.check_rows(rows)]
+        return self.stack_index.statistics[self._snapshot.check_rows(rows)]
 
     def mean_std(self, rows: ArrayLike | None = None) -> tuple[float, float]:
         """The mean and standard deviation of the pixels, on the scale 0..1, from the index alone.
@@ -386,6 +411,107 @@ class Cache:
             raise DicomprepError(f"There are no planes to take a mean of in {self.path}.")
         mean, std = (column.to_numpy()[rows].astype(np.float64) for column in self.columns("mean", "std").columns)
         return float(mean.mean()), float(np.sqrt((std**2).mean() + mean.var()))
+
+    # What follows serves the other layers, and not users.
+
+    @property
+    def version_tag(self) -> VersionTag:
+        """Stands for the version that the cache shows. Each `refresh` gives another."""
+        return self._version.tag
+
+    @property
+    def store(self) -> ShardStore:
+        """Where the planes come from."""
+        return self._version.store
+
+    @property
+    def is_pseudonymised(self) -> bool:
+        """Whether it is a copy that was made with a key."""
+        return self._snapshot.manifest.withheld is not None
+
+    @property
+    def release(self) -> Release | None:
+        """What a pseudonymised copy with numbers of its own says about itself."""
+        return self._snapshot.manifest.release
+
+    @property
+    def included(self) -> list[str]:
+        """The names of the labels, masks, boxes and splits that lie in a copy."""
+        return list(self._snapshot.manifest.included)
+
+    @property
+    def lineage(self) -> NDArray[np.uint64]:
+        """For each row, a number that it has in every version of the cache, also once it is erased."""
+        return self._snapshot.lineage
+
+    def is_continued_by(self, later: "Cache") -> bool:
+        """Whether another cache is this version of it or a later one, and not another cache in its place."""
+        return self._snapshot.manifest == later._snapshot.manifest or self._snapshot.is_continued_by(later._snapshot)
+
+    def extends(self, earlier: "Cache") -> bool:
+        """Whether this is a later version of another cache, to which planes were only added."""
+        own, others = ({part.file for part in cache._snapshot.manifest.shards} for cache in (self, earlier))
+        return self.path == earlier.path and others < own
+
+    def has_pixels(self, rows: ArrayLike | slice = slice(None)) -> NDArray[np.bool_]:
+        """Which of some rows, or of all, have a plane in this version, whatever the cohort."""
+        return self._snapshot.has_pixels[rows]  # type: ignore[index]
+
+    def is_absent(self, rows: ArrayLike | slice = slice(None)) -> NDArray[np.bool_]:
+        """Which of some rows, or of all, have no record in this version, since they were erased or left out."""
+        return self._snapshot.is_absent[rows]  # type: ignore[index]
+
+    def has_flag(self, flag: str) -> NDArray[np.bool_]:
+        """For each row, whether it has a flag."""
+        return tables.has_flag(self.columns("flags")[0], flag)
+
+    def check_range(self, rows: ArrayLike) -> NDArray[np.int64]:
+        """Return rows as an int64 array, or raise an error that names one outside the cache."""
+        return self._snapshot.check_range(rows)
+
+    def passes(self, conditions: Iterable[Condition], rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of some rows meet all the conditions. They need no pixels."""
+        from dicomprep.cache.selecting import passing  # only now, since Arrow's functions take long to load
+
+        return passing(self._snapshot, conditions, rows)
+
+    def read_before(self, rules: int) -> NDArray[np.bool_]:
+        """For each row, whether its file was last read under earlier rules than some."""
+        from dicomprep.cache.selecting import read_before
+
+        return read_before(self._snapshot, rules)
+
+    def placings(self, rows: NDArray[np.int64]) -> list[Record]:
+        """The index columns that place each of some rows in its frame and in the patient."""
+        return self._snapshot.geometries.take(rows).to_pylist()
+
+    def erased_identities(self) -> NDArray[np.uint64]:
+        """The identities of the images that were erased, also of those whose rows went with an `overwrite`."""
+        remembered = tables.integers(self._snapshot.erasures["identity"].drop_null()).astype(np.uint64)
+        return np.union1d(remembered, self._snapshot.identities[self._snapshot.is_erased])
+
+    def erasure_tokens(self) -> Erasures:
+        """What the cache remembers of the patients and images that were erased."""
+        return self._snapshot.tokens()
+
+
+class CacheTables(Cache):
+    """A cache that is opened for its tables alone. Its planes can't be read, and so they may be damaged."""
+
+    def _open(self) -> Version:
+        return self.address.newest_tables()
+
+
+def snapshot_of(cache: Cache) -> Snapshot:
+    """The tables of an open cache, for the modules of this package."""
+    return cache._snapshot
+
+
+def up_to_date(cache: Cache | PathLike) -> Cache:
+    """A cache for a single pass over its rows and their records: a newer version, if rows were erased since."""
+    cache = as_cache(cache)
+    rows = np.flatnonzero(~cache.is_absent())
+    return cache.reopened() if cache.is_erased(rows).any() else cache
 
 
 def as_cache(cache: Cache | PathLike) -> Cache:

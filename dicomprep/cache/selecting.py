@@ -50,7 +50,7 @@ def _column_of(snapshot: Snapshot, keyword: str) -> str:
     if manifest.withheld is not None and (column is None or column in manifest.withheld):
         raise SettingError(
             f"{snapshot.name} is pseudonymised, and has no {keyword}. Choose the rows in the cache that it was "
-            f"copied from, which has the same numbers, or copy that again with --keep {column or keyword}."
+            f"copied from and copy those, or copy that again with --keep {column or keyword}."
         )
     if column is None:
         raise SettingError(
@@ -62,15 +62,22 @@ def _column_of(snapshot: Snapshot, keyword: str) -> str:
 def unread(snapshot: Snapshot, column: str) -> Booleans:
     """For each row, whether its file was last read before the index had a column, so that a null says nothing."""
     tags = snapshot.manifest.tags
-    if column in tags:
-        earlier = np.array([tags_hash(tags[:length]) for length in range(tags.index(column) + 1)], np.uint64)
-        is_unread = np.isin(integers(snapshot.file_columns("settings")[0]), earlier)
-    else:
-        since = ADDED_BY_RULES.get(column)
-        is_unread = integers(snapshot.file_columns("rules")[0], missing=1) < since if since else np.zeros(0, bool)
+    if column not in tags:
+        return read_before(snapshot, ADDED_BY_RULES.get(column, 0))
+    earlier = np.array([tags_hash(tags[:length]) for length in range(tags.index(column) + 1)], np.uint64)
+    return _rows_of_files(snapshot, np.isin(integers(snapshot.file_columns("settings")[0]), earlier))
+
+
+def read_before(snapshot: Snapshot, rules: int) -> Booleans:
+    """For each row, whether its file was last read under earlier rules than some."""
+    is_earlier = integers(snapshot.file_columns("rules")[0], missing=1) < rules if rules else np.zeros(0, bool)
+    return _rows_of_files(snapshot, is_earlier)
+
+
+def _rows_of_files(snapshot: Snapshot, files: Booleans) -> Booleans:
     found = np.zeros(snapshot.manifest.rows, bool)
-    if is_unread.any():
-        found[integers(pc.list_flatten(snapshot.file_columns("rows")[0].filter(is_unread)))] = True
+    if files.any():
+        found[integers(pc.list_flatten(snapshot.file_columns("rows")[0].filter(files)))] = True
     return found
 
 

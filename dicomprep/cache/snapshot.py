@@ -1,6 +1,6 @@
-"""One committed state of a cache, which later commits can't disturb."""
+"""The tables of one version of a cache, which later commits can't disturb."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -9,35 +9,52 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import tables
-from dicomprep.cache.erasures import Erasures
+from dicomprep.cache.erasures import Erasures, Patient
 from dicomprep.cache.manifest import Manifest, Part, shard_number
-from dicomprep.cache.records import ARCHIVE, ERASED, Record
-from dicomprep.cache.tables import ERASURES, FILES, NO_SHARD, index_schema
+from dicomprep.cache.shards import HEADER_BYTES, plane_bytes
+from dicomprep.cache.tables import ERASURES, FILES, NO_SHARD, ORIGINS, index_schema
 from dicomprep.disk import map_file
-from dicomprep.errors import DicomprepError, RowError, SettingError, cause
-from dicomprep.space import patient
+from dicomprep.errors import DicomprepError, ErasedError, RowError, SettingError, cause
+from dicomprep.glossary import ARCHIVE, ERASED, Record
+from dicomprep.space.patient import COLUMNS as PLACING
 from dicomprep.text import count
 
 
 class Snapshot:
-    """The tables of a cache as they stood at one commit. They are mapped at once, since a writer may remove them."""
+    """The tables of a cache as they stood at one commit.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.name = str(folder)  #: for messages
-        self.manifest = Manifest.read(folder)
+    Args:
+        path: The cache's folder or URL.
+        manifest: That of the commit.
+        data: The bytes of each of its tables, by the file's name.
+    """
+
+    def __init__(self, path: Path | str, manifest: Manifest, data: Mapping[str, NDArray[np.uint8]]) -> None:
+        self.path = path
+        self.name = str(path)  #: for messages
+        self.manifest = manifest
+        self._data = data
+
+    @classmethod
+    def read(cls, folder: Path) -> "Snapshot":
+        """The newest tables in a folder. They are mapped at once, since a writer may remove them."""
+        manifest = Manifest.read(folder)
         while True:
             try:
-                self._data = {part.file: map_file(folder / part.file) for part in self.manifest.tables}
-                break
+                return cls(folder, manifest, {part.file: map_file(folder / part.file) for part in manifest.tables})
             except OSError as error:
-                failed = self.manifest
-                self.manifest = Manifest.read(folder)
-                if failed == self.manifest:  # else a commit came in between
+                failed = manifest
+                manifest = Manifest.read(folder)
+                if failed == manifest:  # else a commit came in between
                     raise DicomprepError(
                         f"Can't read the table {error.filename}: {cause(error)}. "
                         "Restore it, or ingest with --overwrite."
                     ) from error
+
+    def size(self) -> int:
+        """The bytes that the cache takes in a folder, unpacked."""
+        planes = sum(part.length for part in self.manifest.shards) * plane_bytes(self.manifest.recipe)
+        return planes + HEADER_BYTES * len(self.manifest.shards) + sum(map(len, self._data.values()))
 
     def columns(self, *names: str) -> pa.Table:
         """Some columns of the index, or else all of them."""
@@ -81,7 +98,7 @@ class Snapshot:
         return Erasures(self.manifest.salt or "", frozenset(table["token"].to_pylist()))
 
     def _read(self, parts: Sequence[Part], schema: pa.Schema) -> pa.Table:
-        pieces = (tables.read_part(self.folder / p.file, p, self._data[p.file], schema.names) for p in parts)
+        pieces = (tables.read_part(f"{self.name}/{p.file}", p, self._data[p.file], schema.names) for p in parts)
         return tables.join(pieces, schema)
 
     @cached_property
@@ -106,16 +123,68 @@ class Snapshot:
         first, present = self.columns("first_checksum", "checksum").columns
         return tables.integers(first.fill_null(present)).astype(np.uint64)
 
+    @cached_property
+    def lineage(self) -> NDArray[np.uint64]:
+        """For each row, a number that it has in every version of the cache, also once it is erased.
+
+        That is its identity. A release keeps nothing of an erased row's pixels, so there it is the row's origin.
+        """
+        if self.manifest.release is None:
+            return self.identities
+        return tables.integers(self._read(self.manifest.origins, ORIGINS)[0]).astype(np.uint64)
+
+    @cached_property
+    def checksums(self) -> NDArray[np.uint64]:
+        """The checksum of each row's present plane."""
+        return tables.integers(self.columns("checksum")[0]).astype(np.uint64)
+
+    @cached_property
+    def has_pixels(self) -> NDArray[np.bool_]:
+        """For each row, whether it has a plane."""
+        return self.places[0] != NO_SHARD
+
+    @cached_property
+    def lacks_pixels(self) -> bool:
+        """Whether any row has no plane."""
+        return not self.has_pixels.all()
+
     @property
     def live_rows(self) -> NDArray[np.int64]:
         """The rows that have pixels."""
-        return np.flatnonzero(self.places[0] != NO_SHARD)
+        return np.flatnonzero(self.has_pixels)
 
     @cached_property
     def is_absent(self) -> NDArray[np.bool_]:
         """For each row, whether it was erased or left out of this copy, and so has neither pixels nor a record."""
-        has_no_pixels = self.places[0] == NO_SHARD
-        return tables.booleans(self.columns("source")[0].is_null()) if has_no_pixels.any() else has_no_pixels
+        return tables.booleans(self.columns("source")[0].is_null()) if self.lacks_pixels else ~self.has_pixels
+
+    @cached_property
+    def is_erased(self) -> NDArray[np.bool_]:
+        """For each row, whether it was erased."""
+        return tables.has_flag(self.columns("flags")[0], ERASED) if self.is_absent.any() else self.is_absent
+
+    def is_continued_by(self, later: "Snapshot") -> bool:
+        """Whether other tables are of a later version of this cache, and not of another one in its place."""
+        rows = self.manifest.rows
+        is_alike = later.manifest.recipe == self.manifest.recipe and later.manifest.rows >= rows
+        return is_alike and bool(((later.lineage[:rows] == self.lineage) | self.is_absent).all())
+
+    def erased_in(self, later: "Snapshot") -> NDArray[np.bool_]:
+        """For each row, whether later tables show that it was erased.
+
+        A cache that was overwritten has other rows, but still remembers who and what was erased.
+        """
+        shared = slice(min(self.manifest.rows, later.manifest.rows))
+        erased = np.zeros(self.manifest.rows, bool)
+        erased[shared] = later.is_absent[shared] & (later.lineage[shared] == self.lineage[shared])
+        if later.manifest.erasures != self.manifest.erasures and not self.is_continued_by(later):
+            tokens = later.tokens(patients_only=True)
+            names = zip(*(column.to_pylist() for column in self.columns("patient_id", "issuer").columns), strict=True)
+            patients = [Patient(*name) for name in names]
+            gone = {patient for patient in set(patients) if patient.id and tokens.has_patient(patient)}
+            erased |= np.array([patient in gone for patient in patients], bool)
+            erased |= np.isin(self.identities, tables.integers(later.erasures["identity"].drop_null()))
+        return erased
 
     @property
     def described_rows(self) -> NDArray[np.int64]:
@@ -125,8 +194,8 @@ class Snapshot:
     def check_rows(self, given: ArrayLike) -> NDArray[np.int64]:
         """The given rows as an int64 array. Raises unless each is in the cache and has pixels."""
         rows = self.check_range(given)
-        if (lacking := self.places[0][rows] == NO_SHARD).any():
-            raise self._why_no_pixels(int(rows[lacking][0]))
+        if not (has_pixels := self.has_pixels[rows]).all():
+            raise self._why_no_pixels(int(rows[~has_pixels][0]))
         return rows
 
     def check_range(self, given: ArrayLike) -> NDArray[np.int64]:
@@ -145,12 +214,12 @@ class Snapshot:
                 f"Row {row} of {self.name} is stale: its source no longer gives that frame. "
                 "Mend the file and ingest again, or keep to `cache.rows`."
             )
-        fate = "erased" if ERASED in self.columns("flags")[0][row].as_py() else "left out of this copy"
-        return DicomprepError(f"Row {row} of {self.name} was {fate}. Keep to `cache.rows`.")
+        fate = "erased" if self.is_erased[row] else "left out of this copy"
+        return ErasedError(f"Row {row} of {self.name} was {fate}. Keep to `cache.rows`.")
 
     @cached_property
     def geometries(self) -> pa.Table:
-        return self.columns(*patient.COLUMNS)
+        return self.columns(*PLACING)
 
     def placing(self, row: ArrayLike) -> Record:
         """The index columns that place one row in its frame and in the patient."""

@@ -1,5 +1,6 @@
 """The stacks of a cache: where each row stands among them, which of them can be sampled, and their geometry."""
 
+import math
 import warnings
 from functools import cached_property
 
@@ -7,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
-from dicomprep.cache.intensities import mean_and_std
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stacks import Stack
 from dicomprep.cache.tables import booleans
@@ -20,10 +20,10 @@ Rows = NDArray[np.int64]
 
 
 class StackIndex:
-    """All stacks of one commit of a cache. A copy of a row has the place of its original.
+    """All stacks of one version of a cache. A copy of a row has the place of its original.
 
     Args:
-        snapshot: The commit.
+        snapshot: Its tables.
         bridge: Take the slices on either side of a hole for neighbours.
 
     Attributes:
@@ -146,3 +146,21 @@ class StackIndex:
             self.check_whole(self.stacks[number])
             self._geometries[number] = self.geometry(self.stacks[number])
         return self._geometries[number]
+
+
+def mean_and_std(snapshot: Snapshot, rows: NDArray[np.int64], groups: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The mean and the deviation of groups of rows without their padding, from the index alone.
+
+    Returns:
+        (N, 2) on the scale 0..1: for each row, those of all rows that have its number in `groups`.
+    """
+    table = snapshot.columns("mean", "std", *geometry.COLUMNS).take(rows)
+    mean, std, *placing = (column.to_numpy().astype(np.float64) for column in table.columns)
+    _, firsts, kinds = np.unique(np.column_stack(placing), axis=0, return_index=True, return_inverse=True)
+    shown = np.array([math.prod(geometry.geometry_of(record).inner) for record in table.take(firsts).to_pylist()])
+    groups = np.unique(groups, return_inverse=True)[1]
+    # Padding is 0, so it adds to neither sum, but only to the number of pixels.
+    shares = np.bincount(groups, shown[kinds.ravel()] / math.prod(snapshot.manifest.recipe.shape))
+    means = np.bincount(groups, mean) / shares
+    variances = np.bincount(groups, std**2 + mean**2) / shares - means**2
+    return np.column_stack([means, np.sqrt(variances.clip(0))])[groups]

@@ -1,33 +1,76 @@
-"""The shard store: where the planes of a cache's rows come from. Every read of a plane goes through it."""
+"""The shard store: where the planes of one version of a cache come from, and which of them may still be shown.
 
+There are three: `MappedShards` for a folder, `PackedStore` for a packed cache, and that of a `Resident`.
+"""
+
+import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache import shards
-from dicomprep.cache.manifest import Manifest, shard_number
+from dicomprep.cache.manifest import NAME, shard_number
+from dicomprep.cache.snapshot import Snapshot
+from dicomprep.errors import DicomprepError
 from dicomprep.pixels.planes import Planes
+
+if TYPE_CHECKING:
+    from dicomprep.cache.packed.chunks import Layout
 
 _MOST_AT_ONCE = 8192  # shards; Linux allows a process 65,530 maps
 
 
 class ShardStore(Protocol):
-    """The shards of one commit of a cache."""
+    """The planes of one version of a cache. Any thread may use it."""
 
-    def locate(self, shard: NDArray[np.integer], slot: NDArray[np.integer]) -> Planes:
-        """Have some planes in RAM, and say where. The answer keeps them there for as long as it lives.
+    def locate(self, rows: NDArray[np.int64]) -> Planes:
+        """Have the planes of some rows in memory, and say where. The answer keeps them there for as long as it lives.
 
-        `shard` and `slot` are the index columns of rows that have pixels, in any shape. Any thread may call this.
+        The rows have pixels, and may come in any shape. A row that is lost may raise an `ErasedError`.
         """
+
+    def lost(self, lately: bool) -> NDArray[np.bool_]:
+        """For each row, whether it may no longer be shown. It is the same array for as long as nothing changes.
+
+        With `lately`, a store for which asking is slow may repeat a recent answer.
+        """
+
+    def layout(self) -> "Layout | None":
+        """The chunks that an epoch should keep to, or None if any order is as good as another."""
+
+
+class NoShards:
+    """The store of a cache that was opened for its tables alone."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def locate(self, rows: NDArray[np.int64]) -> Planes:
+        raise DicomprepError(f"{self._snapshot.name} was opened without its planes.")
+
+    def lost(self, lately: bool) -> NDArray[np.bool_]:
+        return self._snapshot.is_absent
+
+    def layout(self) -> None:
+        return None
 
 
 class MappedShards:
-    """The .npy files in a cache's folder. They are mapped at once, since an erasure may remove them."""
+    """The .npy files in a cache's folder. They are mapped at once, since an erasure may remove them.
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder = folder
+    It raises if one is missing or cut short.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        manifest = snapshot.manifest
+        self._snapshot = snapshot
+        self._folder = folder = Path(snapshot.path)
+        self._manifest_path = os.path.join(folder, NAME)
+        self._stamp: tuple[int, int] | None = None  # of the manifest, when erasures were last looked for
+        self._lost: NDArray[np.bool_] | None = None
         self._recipe = recipe = manifest.recipe
         self._plane = recipe.shape, recipe.itemsize
         self._plane_bytes = np.int64(shards.plane_bytes(recipe))
@@ -45,7 +88,9 @@ class MappedShards:
         mapped = shards.map_planes(self._folder, self._parts[number], self._recipe)
         self._starts[number] = self._maps.setdefault(number, mapped).ctypes.data  # of two threads', the first
 
-    def locate(self, shard: NDArray[np.integer], slot: NDArray[np.integer]) -> Planes:
+    def locate(self, rows: NDArray[np.int64]) -> Planes:
+        all_shards, all_slots = self._snapshot.places
+        shard = all_shards[rows]
         if self._unused:
             for number in self._unused & set(shard.ravel().tolist()):
                 if number not in self._maps:
@@ -53,9 +98,19 @@ class MappedShards:
                 elif (self._folder / self._parts[number].file).exists():  # it may have been cut short since
                     shards.check_size(self._folder, self._parts[number], self._recipe)
                 self._unused.discard(number)
-        return Planes(self._starts[shard] + slot * self._plane_bytes, *self._plane, (self,))
+        return Planes(self._starts[shard] + all_slots[rows] * self._plane_bytes, *self._plane, (self,))
 
+    def lost(self, lately: bool) -> NDArray[np.bool_]:
+        if self._lost is None:
+            self._lost = self._snapshot.is_absent
+        with suppress(OSError, DicomprepError):  # an open cache may have been moved or deleted
+            status = os.stat(self._manifest_path)
+            if (stamp := (status.st_ino, status.st_ctime_ns)) != self._stamp:
+                later = Snapshot.read(self._folder)
+                if later.manifest != self._snapshot.manifest:
+                    self._lost = self._lost | self._snapshot.erased_in(later)
+                self._stamp = stamp
+        return self._lost
 
-def open_store(folder: Path, manifest: Manifest) -> ShardStore:
-    """The store of a cache's shards. Raises if one is missing or cut short."""
-    return MappedShards(folder, manifest)
+    def layout(self) -> None:
+        return None

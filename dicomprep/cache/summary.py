@@ -9,12 +9,11 @@ import pyarrow.compute as pc
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.identity import patients
-from dicomprep.cache.intensities import mean_and_std
-from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import ERASED, LEFT_OUT
+from dicomprep.cache.reader import Cache, snapshot_of
+from dicomprep.cache.stack_index import mean_and_std
 from dicomprep.cache.stacks import Stack
 from dicomprep.cache.tables import booleans, has_flag
-from dicomprep.glossary import FLAGS, REASONS
+from dicomprep.glossary import ERASED, FLAGS, LEFT_OUT, REASONS
 from dicomprep.pixels.units import SCALES
 from dicomprep.recipe import UNITS, Recipe
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
@@ -44,6 +43,9 @@ class Summary:
     erased: int
     left_out: int  #: of this copy
     pseudonymised: bool
+    included: list[str]  #: the files of labels, masks, boxes and splits in a copy
+    withheld_columns: list[str]  #: that a pseudonymised copy lacks
+    withheld_rows: dict[str, int]  #: how many of the chosen rows a pseudonymised copy has left out, by the reason
     format_version: int
     #: For each modality with volumes, the least, the median and the most of its stacks, by the names of `_volumes`.
     volumes: dict[str, dict[str, list[float]]]
@@ -62,7 +64,7 @@ class Summary:
         return cls(
             str(cache.path),
             len(index),
-            cache.commit.size(),
+            snapshot_of(cache).size(),
             cache.recipe,
             cache.sources,
             len({people[row] for row in index["row"].to_pylist()} - {None}),
@@ -79,8 +81,11 @@ class Summary:
             manufacturers=tally(index["manufacturer"]),
             erased=int(has_flag(flags, ERASED).sum()),
             left_out=int(has_flag(flags, LEFT_OUT).sum()),
-            pseudonymised=cache.commit.manifest.withheld is not None,
-            format_version=cache.commit.manifest.version,
+            pseudonymised=cache.is_pseudonymised,
+            included=cache.included,
+            withheld_columns=snapshot_of(cache).manifest.withheld or [],
+            withheld_rows=cache.release.left_out if cache.release else {},
+            format_version=snapshot_of(cache).manifest.version,
             volumes=_volumes(cache, [stack for stack in stacks if stack.spacing and stack.pixel_spacing]),
         )
 
@@ -97,6 +102,11 @@ class Summary:
             f"{count(self.left_out, 'row')} left out of this copy": self.left_out,
         }
         state = "".join(f"; {remark}" for remark, applies in remarks.items() if applies)
+        of_a_copy = {
+            "Includes:": ", ".join(self.included),
+            "Dropped:": ", ".join(self.withheld_columns),
+            "Not copied:": commonest(self.withheld_rows) if self.withheld_rows else "",
+        }
         lines = [
             f"{self.path}: {count(self.rows, 'row')} of {planes}, {byte_size(self.bytes)}{state}",
             f"Recipe:       {repr(self.recipe).removeprefix('Recipe(')[:-1]}",
@@ -109,6 +119,7 @@ class Summary:
             f"Modalities:   {commonest(self.modalities)}",
             f"Source sizes: {commonest(self.source_sizes, 4)}",
             f"Windows:      {commonest(self.window_rules)}",
+            *(f"{title:<14}{text}" for title, text in of_a_copy.items() if text),
             *(line for modality in self.volumes for line in self._volume_lines(modality)),
             *tally_lines("Skipped files", self.skipped, REASONS),
             *tally_lines("Flagged images", self.flags, FLAGS),
@@ -131,7 +142,7 @@ def _volumes(cache: Cache, stacks: list[Stack]) -> dict[str, dict[str, list[floa
         return {}
     lengths = np.array(list(map(len, stacks)))
     rows = np.concatenate([stack.rows for stack in stacks])
-    statistics = mean_and_std(cache.commit, rows, np.arange(len(stacks)).repeat(lengths))[lengths.cumsum() - 1]
+    statistics = mean_and_std(snapshot_of(cache), rows, np.arange(len(stacks)).repeat(lengths))[lengths.cumsum() - 1]
     if cache.recipe.window in UNITS:
         scale = SCALES[str(cache.recipe.window)]
         statistics = statistics * 65535 / scale.steps + (scale.low, 0)

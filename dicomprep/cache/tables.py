@@ -3,6 +3,7 @@
 In a table of several parts, a later record replaces an earlier one.
 """
 
+import io
 import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,9 +14,9 @@ import pyarrow.parquet as pq
 import xxhash
 
 from dicomprep.cache.manifest import Part
-from dicomprep.cache.records import Record
 from dicomprep.disk import sync
 from dicomprep.errors import DicomprepError
+from dicomprep.glossary import Record
 
 _TEXT = pa.string()
 _INT = pa.int32()
@@ -118,15 +119,20 @@ FILES = pa.schema(
 #: One record for each token by which an erased patient or image is known again.
 ERASURES = pa.schema({"token": pa.uint64(), "patient": pa.uint64(), "identity": pa.uint64()})
 
+#: In a release, one record for each row: a hash of its original's number and identity, made with the key.
+ORIGINS = pa.schema({"origin": pa.uint64()})
+
 #: Rises with each release that reads some files differently. A file's record holds it; an empty one stands for 1.
-RULES = 4
+RULES = 5
+#: Files that were read under earlier rules than these never have the flag "recognizable".
+RECOGNIZABLE_SINCE = 5
 #: The columns that are null for files which were read under earlier rules than these.
 ADDED_BY_RULES = dict.fromkeys(
     ("issuer", "age", "sex", "study_date", "manufacturer", "model", "series_description", "sop_class", "patient"), 4
 )
 NO_SHARD = -1  # the `shard` of a row without pixels
 _GROUP = 16384  # records in a row group
-_UNIQUE = {"row", "rows", "slot", "checksum", "mean", "std", "path", "sop_uid", "stamp", "digest", "identity"}
+_UNIQUE = {"row", "rows", "slot", "checksum", "mean", "std", "path", "sop_uid", "stamp", "digest", "identity", "origin"}
 
 
 def index_schema(tags: Iterable[str]) -> pa.Schema:
@@ -139,13 +145,13 @@ def tags_hash(tags: Iterable[str]) -> int:
     return xxhash.xxh3_64_intdigest(ascii(tuple(tags)).encode())
 
 
-def write_part(folder: Path, kind: str, table: pa.Table) -> Part:
-    """Write a table under the name of its checksum. Equal tables give equal bytes, however they are chunked."""
-    temporary = folder / f".tmp-{uuid.uuid4().hex[:12]}-{kind}.parquet"
+def encode_part(kind: str, table: pa.Table) -> tuple[Part, bytes]:
+    """A table as Parquet, named after its checksum. Equal tables give equal bytes, however they are chunked."""
+    file = io.BytesIO()
     leaves = [f.name + ".list.element" * pa.types.is_list(f.type) for f in table.schema]
     counters = [leaf for leaf in leaves if leaf in ("row", "slot", "rows.list.element")]
     with pq.ParquetWriter(
-        temporary,
+        file,
         table.schema,
         compression="zstd",
         use_dictionary=[leaf for leaf in leaves if leaf.split(".")[0] not in _UNIQUE],
@@ -155,17 +161,22 @@ def write_part(folder: Path, kind: str, table: pa.Table) -> Part:
     ) as writer:
         for start in range(0, len(table), _GROUP):
             writer.write_table(table.slice(start, _GROUP).combine_chunks())
-    state = xxhash.xxh3_64()
-    with temporary.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            state.update(chunk)
+    data = file.getvalue()
+    checksum = xxhash.xxh3_64_hexdigest(data)
+    return Part(f"{kind}-{checksum}.parquet", len(table), checksum), data
+
+
+def write_part(folder: Path, kind: str, table: pa.Table) -> Part:
+    """Write a table into a cache's folder, whole or not at all."""
+    part, data = encode_part(kind, table)
+    temporary = folder / f".tmp-{uuid.uuid4().hex[:12]}-{kind}.parquet"
+    temporary.write_bytes(data)
     sync(temporary)
-    part = Part(f"{kind}-{state.hexdigest()}.parquet", len(table), state.hexdigest())
     temporary.replace(folder / part.file)
     return part
 
 
-def read_part(path: Path, part: Part, data: np.ndarray, columns: Sequence[str] | None = None) -> pa.Table:
+def read_part(path: Path | str, part: Part, data: np.ndarray, columns: Sequence[str] | None = None) -> pa.Table:
     """A table from its file's bytes, which must match the checksum."""
     if xxhash.xxh3_64_hexdigest(data.data) != part.checksum:
         raise DicomprepError(
@@ -211,8 +222,8 @@ def with_columns(table: pa.Table, **columns: object) -> pa.Table:
     return table
 
 
-def without_rows(index: pa.Table, chosen: np.ndarray, flag: str) -> pa.Table:
-    """An index in which the chosen rows have nothing left but their number, their identity and a flag."""
+def without_rows(index: pa.Table, chosen: np.ndarray, flag: str, lineage: np.ndarray) -> pa.Table:
+    """An index in which the chosen rows have nothing left but their number, a flag, and their `Snapshot.lineage`."""
     import pyarrow.compute as pc
 
     if not chosen.any():
@@ -220,8 +231,7 @@ def without_rows(index: pa.Table, chosen: np.ndarray, flag: str) -> pa.Table:
     mask = pa.array(chosen)
     left = dict.fromkeys(index.schema.names) | absent_record(0, 0, flag)
     columns = {f.name: pc.if_else(mask, pa.scalar(left[f.name], f.type), index[f.name]) for f in index.schema}
-    identities = pc.coalesce(index["first_checksum"], index["checksum"])
-    columns |= {"row": index["row"], "checksum": pc.if_else(mask, identities, index["checksum"])}
+    columns |= {"row": index["row"], "checksum": pc.if_else(mask, pa.array(lineage), index["checksum"])}
     return pa.table(columns, index.schema)
 
 
@@ -246,6 +256,15 @@ def files_with_rows(files: pa.Table, chosen: np.ndarray) -> np.ndarray:
     found = np.zeros(len(files), bool)
     found[integers(pc.list_parent_indices(files["rows"]))[chosen[integers(pc.list_flatten(files["rows"]))]]] = True
     return found
+
+
+def file_of_each_row(files: pa.Table, rows: int) -> np.ndarray:
+    """For each of so many rows, the place of the file that lists it; or 0."""
+    import pyarrow.compute as pc
+
+    places = np.zeros(rows, np.int64)
+    places[integers(pc.list_flatten(files["rows"]))] = integers(pc.list_parent_indices(files["rows"]))
+    return places
 
 
 def copies_of(files: pa.Table, chosen: np.ndarray) -> np.ndarray:

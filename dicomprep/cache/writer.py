@@ -1,4 +1,4 @@
-"""Writing a cache: one writer at a time, and never among other people's files.
+"""Writing a cache: one writer at a time, never among other people's files, and no other output over its own.
 
 Nothing counts until a commit replaces the manifest.
 """
@@ -8,7 +8,7 @@ import re
 import shutil
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -18,12 +18,13 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from dicomprep.cache import shards, tables
-from dicomprep.cache.manifest import NAME, PART_NAME, Manifest, Part, shard_name
-from dicomprep.cache.records import Record
+from dicomprep.cache.manifest import NAME, PART_NAME, Manifest, Part, is_cache, shard_name
+from dicomprep.cache.reader import Cache
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.tables import FILES, NO_SHARD, index_schema
-from dicomprep.disk import map_file, sync
-from dicomprep.errors import DicomprepError, cause
+from dicomprep.disk import PathLike, map_file, output_path, sync
+from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.glossary import Record
 from dicomprep.recipe import Recipe, differences
 
 _SMALL_PART = 4096  # a commit absorbs a last part of fewer records, so that slow runs leave few parts
@@ -31,9 +32,10 @@ _PENDING = 2048  # records held as Python objects before they become an Arrow ta
 LOCK = ".lock"
 STAGING = ".staging"
 _TEMPORARY = re.compile(
-    r"\.tmp-[0-9a-f]{12}-(manifest\.json|index\.parquet|(files|erasures)\.parquet|planes-\d+\.npy)(\.lock)?"
+    r"\.tmp-[0-9a-f]{12}-(manifest\.json|(index|files|erasures|origins)[-\w]*\.parquet|planes-\d+\.npy)(\.lock)?"
 )
 _HARMLESS = {LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+_NO_SOURCES = ("not-dicom", "other-format", "litter")  # reasons for skips
 
 
 @contextmanager
@@ -131,7 +133,7 @@ class CacheWriter:
         self._tidy(manifest)
         self.staging = folder / STAGING
         self.staging.mkdir(exist_ok=True)
-        self.before = before = Snapshot(folder)  #: the cache as the writer found it
+        self.before = before = Snapshot.read(folder)  #: the cache as the writer found it
         self.files = Log(FILES, len(before.files), lambda: before.files)  #: a file's last record counts
         self._index = Log(index_schema(manifest.tags), manifest.rows, lambda: before.index)
         self._places = array("q", range(manifest.rows))  # of each row's last record
@@ -338,3 +340,26 @@ def sweep(folder: Path, manifest: Manifest) -> None:
     for name in leftovers(folder, manifest):
         (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / STAGING, ignore_errors=True)
+
+
+def safe_output(given: PathLike, cache: Cache | None = None, inputs: Iterable[PathLike] = ()) -> Path:
+    """The path of a file to write. Raises if it is a part of any cache, a source of `cache` or one of `inputs`."""
+    path = output_path(given)
+    if is_cache(path.parent) and (path.name == NAME or PART_NAME.fullmatch(path.name)):
+        raise SettingError(f"{path} is part of a cache. Choose another name.")
+    if path.is_file():
+        others = [*inputs, *(_sources_like(path, cache) if cache is not None else ())]
+        if any(os.path.isfile(other) and path.samefile(other) for other in others):
+            raise SettingError(f"{path} is one of the source files. Choose another name.")
+    return path
+
+
+def _sources_like(path: Path, cache: Cache) -> list[str]:
+    """The source files that have the name or the size of a file."""
+    roots = cache.sources
+    size = path.stat().st_size
+    return [
+        os.path.join(roots[file["source"]], file["path"])
+        for file in cache.files.select(["source", "path", "size", "reason"]).to_pylist()
+        if file["reason"] not in _NO_SOURCES and (file["size"] == size or os.path.basename(file["path"]) == path.name)
+    ]

@@ -34,7 +34,7 @@ def command(
     window: common.Window = None,
 ) -> None:
     """Find copies, and inverted, turned and outlying images. It changes nothing."""
-    from dicomprep.cache.outputs import safe_output
+    from dicomprep.cache.writer import safe_output
     from dicomprep.preview.overlay import Joiner, Overlay
     from dicomprep.preview.page import cache_page
     from dicomprep.preview.pictures import Display

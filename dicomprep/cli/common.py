@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol
 from typer import Argument, Option
 
 from dicomprep.errors import DicomprepError, SettingError, cause, one_of
+from dicomprep.glossary import ERASED
 from dicomprep.limits import Limits
-from dicomprep.text import printable
+from dicomprep.text import count, printable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from dicomprep.cache.reader import Cache
-    from dicomprep.cache.snapshot import Snapshot
 
 #: The context's object when the program is the command, and not one that calls it.
 OWN_PROCESS = "own process"
@@ -78,29 +78,39 @@ def show(result: Result, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
 
-def chosen_rows(snapshot: "Snapshot", where: list[str] | None, listed: Path | None) -> "NDArray[np.int64] | None":
-    """The rows that both --where and --rows allow, or None if neither is given. Raises if there is none."""
-    if not where and listed is None:
-        return None
+def listed_rows(cache: "Cache", where: list[str] | None, listed: Path | None) -> "NDArray[np.int64]":
+    """The rows that both --where and --rows allow. Of a list, the erased rows stay among them."""
+    import numpy as np
+
     from dicomprep.cache.conditions import parse_conditions
-    from dicomprep.cache.selecting import passing
     from dicomprep.labels.row_lists import read_rows
 
-    rows = snapshot.live_rows if listed is None else snapshot.check_rows(read_rows(listed, snapshot))
-    rows = rows[passing(snapshot, parse_conditions(where or ()), rows)]
+    rows = cache.rows if listed is None else read_rows(listed, cache)
+    described = rows[~cache.is_absent(rows)]
+    failing = described[~cache.passes(parse_conditions(where or ()), described)]
+    return np.setdiff1d(rows, failing, assume_unique=True)
+
+
+def chosen_rows(cache: "Cache", where: list[str] | None, listed: Path | None) -> "NDArray[np.int64] | None":
+    """The same without the erased rows, or None if neither option is given. Raises if no row is left."""
+    if not where and listed is None:
+        return None
+    rows = listed_rows(cache, where, listed)
+    if listed is not None and (is_erased := cache.has_flag(ERASED)[rows]).any():
+        note(f"Passed over {count(int(is_erased.sum()), 'row')} of {listed} that had been erased.")
+        rows = rows[~is_erased]
     if not rows.size:
-        raise DicomprepError(f"No row of {snapshot.name} passes --where." if where else f"{listed} lists no row.")
-    return rows
+        raise DicomprepError(f"No row of {cache.path} passes --where." if where else f"{listed} lists no row.")
+    return cache.check_rows(rows)
 
 
 def open_cache(path: Path | str, where: list[str] | None, listed: Path | None, bridge: bool = False) -> "Cache":
     """A cache, or the cohort in it that --where and --rows choose."""
-    from dicomprep.cache.cohort import Cohort
     from dicomprep.cache.reader import Cache
 
     cache = Cache(path, bridge)
-    rows = chosen_rows(cache.commit, where, listed)
-    return cache if rows is None else Cohort(cache, rows)
+    rows = chosen_rows(cache, where, listed)
+    return cache if rows is None else cache.limited_to(rows)
 
 
 def own_model(name: str | None) -> "nn.Module | None":

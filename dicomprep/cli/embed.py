@@ -27,7 +27,7 @@ def command(
     device: common.Device = "auto",
 ) -> None:
     """Write a pretrained network's features for every row."""
-    from dicomprep.cache.outputs import safe_output
+    from dicomprep.cache.writer import safe_output
 
     opened = common.open_cache(cache, where, rows)  # before torch, which takes seconds to load
     output = safe_output(output, opened, [weights])

@@ -1,3 +1,5 @@
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option, confirm
@@ -7,6 +9,7 @@ from dicomprep.errors import SettingError
 
 EXAMPLES = """\
   dicomprep erase cache --patient MRN123
+  dicomprep erase cache --opt-out opt-out.txt --yes
   dicomprep erase cache --where "StudyDate<2015-01-01" --yes
   dicomprep erase cache --rows bad.txt --dry-run"""
 
@@ -14,29 +17,35 @@ EXAMPLES = """\
 def command(
     cache: common.CachePath,
     patients: common.Patients = None,
+    opt_out: Annotated[
+        Path | None, Option(metavar="FILE", help="A list of Patient IDs. Those who aren't cached are kept out.")
+    ] = None,
     where: common.Where = None,
     rows: common.Rows = None,
     key: common.Key = None,
+    encoding: common.Encoding = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Don't ask.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     as_json: common.Json = False,
 ) -> None:
     """Remove patients or rows for good. It shows what would go, and asks."""
+    import numpy as np
+
     from dicomprep.cache.conditions import parse_conditions
-    from dicomprep.cache.selecting import passing
-    from dicomprep.cache.snapshot import Snapshot
+    from dicomprep.cache.reader import CacheTables
     from dicomprep.labels.row_lists import read_rows
     from dicomprep.privacy.erase import erase, plain_folder
 
-    if bool(patients) == bool(where or rows):
-        raise SettingError("Name patients with --patient, or else choose rows with --where and --rows.")
+    if bool(patients or opt_out) == bool(where or rows):
+        raise SettingError("Name patients with --patient or --opt-out, or else choose rows with --where and --rows.")
     chosen = None
-    if not patients:
-        snapshot = Snapshot(plain_folder(cache))
-        chosen = snapshot.described_rows if rows is None else read_rows(rows, snapshot)
-        chosen = chosen[passing(snapshot, parse_conditions(where or ()), chosen)]
+    if where or rows:
+        tables = CacheTables(plain_folder(cache))
+        chosen = np.flatnonzero(~tables.is_absent()) if rows is None else read_rows(rows, tables)
+        chosen = chosen[tables.passes(parse_conditions(where or ()), chosen)]
+    run = partial(erase, cache, patients, chosen, opt_out=opt_out, encoding=encoding, key=key)
     if not yes and not dry_run:
-        for line in str(erase(cache, patients, chosen, key=key, dry_run=True)).splitlines():
+        for line in str(run(dry_run=True)).splitlines():
             common.note(line)
         confirm("This can't be undone. Erase?", abort=True, err=True)
-    common.show(erase(cache, patients, chosen, key=key, dry_run=dry_run), as_json)
+    common.show(run(dry_run=dry_run), as_json)

@@ -25,7 +25,7 @@ def command(
     rows: common.Rows = None,
 ) -> None:
     """Write planes as PNG, stacks as NIfTI, or the index as CSV."""
-    from dicomprep.cache.outputs import safe_output
+    from dicomprep.cache.writer import safe_output
     from dicomprep.export.files import write_index, write_pngs
 
     kind = one_of("--format", format or ("csv" if output.suffix.lower() == ".csv" else "png"), ("png", "nifti", "csv"))

@@ -43,7 +43,7 @@ def command(
     as_json: common.Json = False,
 ) -> None:
     """Score or segment images with a checkpoint, preprocessed just as in training."""
-    from dicomprep.cache.outputs import safe_output
+    from dicomprep.cache.writer import safe_output
     from dicomprep.engine.devices import as_device
     from dicomprep.models.checkpoints import is_segmenter
     from dicomprep.models.classifier import Classifier

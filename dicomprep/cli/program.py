@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from dicomprep import __version__
+from dicomprep import __version__, temporary
 from dicomprep.cli import (
     audit,
     copy,
@@ -72,6 +72,7 @@ def run() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    temporary.sweep()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")

@@ -17,10 +17,10 @@ def command(
     all_rows: Annotated[bool, Option("--all-rows", help="All images that were erased without their patient.")] = False,
 ) -> None:
     """Let erased patients or rows in again, with the next ingest."""
-    from dicomprep.cache.snapshot import Snapshot
+    from dicomprep.cache.reader import CacheTables
     from dicomprep.labels.row_lists import read_rows
     from dicomprep.privacy.erase import plain_folder, readmit
 
-    listed = read_rows(rows, Snapshot(plain_folder(cache))) if rows else None
+    listed = read_rows(rows, CacheTables(plain_folder(cache))) if rows else None
     readmit(cache, patients, "all" if all_rows else listed)
     print(printable(f"Readmitted. The next ingest into {cache} adds the files that it finds of them."))

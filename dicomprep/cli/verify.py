@@ -19,20 +19,18 @@ def command(
     as_json: common.Json = False,
 ) -> None:
     """Check a cache against its checksums, and name the damaged rows."""
-    from dicomprep.cache.commit import Opening
     from dicomprep.cache.packed.pack import is_packed
-    from dicomprep.cache.snapshot import Snapshot
-    from dicomprep.pipeline.ingest import cache_folder
+    from dicomprep.cache.reader import CacheTables
     from dicomprep.pipeline.verify import verify
 
-    packed = is_packed(cache)
-    opening = Opening(cache, storage_options=common.pairs(storage))
-    chosen = common.chosen_rows(opening.commit() if packed else Snapshot(cache_folder(cache)), where, rows)
+    chosen = None
+    if where or rows:
+        chosen = common.chosen_rows(CacheTables(cache, storage_options=common.pairs(storage)), where, rows)
     verdict = verify(
         cache, repair=repair, rows=chosen, limits=common.limits(limit), storage_options=common.pairs(storage)
     )
     common.show(verdict, as_json)
     if not verdict.ok:
-        if not repair and not packed:
+        if not repair and not is_packed(cache):
             common.note("Run this again with --repair to rebuild them from their sources.")
         raise Exit(1)

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from dicomprep.cache.outputs import safe_output
-from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.cache.records import Record
+from dicomprep.cache.reader import Cache, up_to_date
+from dicomprep.cache.writer import safe_output
 from dicomprep.disk import PathLike, filling, is_pacs, replacing
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.export.colours import PALETTE
 from dicomprep.export.nifti import GRIDS, NoVolume, grid_of, write_volume
+from dicomprep.glossary import Record
 from dicomprep.labels.keys import without_suffix
 from dicomprep.labels.masks.catalogue import source_shape
 from dicomprep.labels.masks.store import Masks, as_masks
@@ -57,7 +57,7 @@ def export_masks(
         >>> dp.join_masks(ct, "skull.dcm").names
         ['Skull']
     """
-    cache = as_cache(cache)
+    cache = up_to_date(cache)
     pacs = str(path) if is_pacs(path) else None
     path = Path("a SEG.dcm") if pacs else safe_output(path, cache)
     grid = one_of("grid", grid, GRIDS)

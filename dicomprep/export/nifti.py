@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.cache.resampling import covering_grid
 from dicomprep.cache.stacks import Stack
 from dicomprep.disk import filling, replacing
 from dicomprep.errors import DicomprepError, cause
+from dicomprep.glossary import Record
 from dicomprep.labels.masks.catalogue import source_shape
 from dicomprep.pixels.units import SCALES, to_units
 from dicomprep.space import geometry, patient

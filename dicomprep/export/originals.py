@@ -1,17 +1,16 @@
 """The headers of a cache's source files, from which a SEG or a report takes its patient and its study."""
 
-import tempfile
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import pydicom
 
+from dicomprep import temporary
 from dicomprep.attributes import standard_vr
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError, Skip
+from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.sources.base import Access, Key
@@ -28,12 +27,12 @@ _CHECKED_VRS = ("AS", "DS", "IS", *_CLOCKS)
 
 def read_headers(cache: Cache, records: Iterable[Record], access: Access, what: str) -> dict[Key, pydicom.Dataset]:
     """The header of each file, in the order of some index records. Errors say that `what` needs them."""
-    if cache.commit.manifest.withheld is not None:
+    if cache.is_pseudonymised:
         raise DicomprepError(f"{what} needs its source images. Use the cache that this copy was made from.")
     wanted = {(record["source"], record["path"]): record for record in records}
     found = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for file in find_files(wanted, cache.sources, replace(access, scratch=Path(scratch)), Limits()):
+    with temporary.Folder() as scratch:
+        for file in find_files(wanted, cache.sources, replace(access, scratch=scratch), Limits()):
             try:
                 with blaming_the_file(), file.open() as stream:
                     found[file.key] = pydicom.dcmread(stream, stop_before_pixels=True, force=True)

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from dicomprep import __version__
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.cache.tables import integers
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.export.delivery import Delivery, steady_uid
 from dicomprep.export.originals import read_headers
+from dicomprep.glossary import Record
 from dicomprep.models.classifier import Classifier
 from dicomprep.models.predictions import Scored
 from dicomprep.sources.base import Access

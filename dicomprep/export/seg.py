@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from dicomprep import __version__
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.export.delivery import steady_uid
 from dicomprep.export.originals import read_headers
+from dicomprep.glossary import Record
 from dicomprep.sources.base import Access, Key
 
 _LONGEST_LABEL = 64

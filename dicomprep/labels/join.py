@@ -94,10 +94,22 @@ class Labels:
             return labels
         cache = as_cache(cache)
         labels.check_cache(cache)
-        is_kept = ~cache.is_erased(rows)
-        rows = rows[is_kept]
+        return labels.moved_to(cache, np.where(cache.is_erased(rows), -1, rows))
+
+    def moved_to(self, cache: Cache, rows: NDArray[np.int64]) -> "Labels":
+        """The same labels on other rows of a cache: one for each of `self.rows`, or -1 to drop it."""
+        order = np.argsort(rows)
+        order = order[rows[order] >= 0]
+        rows = rows[order]
         images = RowIdentities.of_frames(cache, rows, drawn=False)
-        return cls(rows, labels.values[is_kept], labels.kind, labels.names, np.setdiff1d(cache.rows, rows), [], images)
+        return Labels(rows, self.values[order], self.kind, list(self.names), np.setdiff1d(cache.rows, rows), [], images)
+
+    def classes_in_use(self) -> NDArray[np.bool_]:
+        """For each name, whether any row has that class or finding, or a number for that target."""
+        if self.kind == "classes":
+            return np.isin(np.arange(len(self.names)), self.values)
+        is_stated = ~np.isnan(self.values)
+        return (is_stated if self.kind == "numbers" else is_stated & (self.values != 0)).any(axis=0)
 
     def __repr__(self) -> str:
         examples = f", such as {self.unmatched_keys[0]!r}" if self.unmatched_keys else ""

@@ -34,7 +34,7 @@ class Owners:
 
     def __init__(self, cache: Cache, rows: Rows, ids: Sequence[object], by: str, pairs: Iterable[Rows] = ()) -> None:
         self.by = by
-        live = cache.commit.live_rows
+        live = np.flatnonzero(cache.has_pixels())
         self.ids = [
             name for name in dict.fromkeys(ids[row] for row in [*rows.tolist(), *live.tolist()]) if name is not None
         ]
@@ -86,7 +86,9 @@ class Owners:
         """Raise unless some rows fall into as many groups as there are parts."""
         owners = np.unique(self.of_row[rows])
         if len(owners) < parts:
-            problem = f"is {self.ids[0]!r} for all rows alike" if len(owners) == 1 else f"has only {len(owners)} values"
+            problem = (
+                f"is {str(self.ids[0])!r} for all rows alike" if len(owners) == 1 else f"has only {len(owners)} values"
+            )
             raise DicomprepError(
                 f"Can't split into {parts} parts: {self.by} {problem}. If an anonymiser did that, group by another "
                 "column, such as by='study_uid'."

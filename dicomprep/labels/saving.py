@@ -4,7 +4,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.identity import RowIdentities
-from dicomprep.cache.outputs import safe_output
+from dicomprep.cache.writer import safe_output
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, cause, check_version
 from dicomprep.recipe import Recipe
 
 VERSIONS = {"labels": 1, "boxes": 1, "masks": 2}
+_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError)
 
 
 class Saved(NamedTuple):
@@ -48,8 +49,16 @@ def loading(path: PathLike, kind: str) -> Iterator[Saved]:
                 raise ValueError(f"it is of the format {about['format']!r}")
             check_version(path, about["version"], VERSIONS[kind])
             yield Saved(about, _images(about, file), file)
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError) as error:
+    except _DAMAGE as error:
         raise DicomprepError(f"Can't load {path} as {kind}: {cause(error)}.") from error
+
+
+def kind_of(path: Path) -> str | None:
+    """Which of `VERSIONS` a file says that it is, if any."""
+    with suppress(*_DAMAGE), zipfile.ZipFile(path) as file, file.open("about.npy") as about:
+        kind = json.loads(np.load(about, allow_pickle=False).item())["format"].removeprefix("dicomprep-")
+        return kind if kind in VERSIONS else None
+    return None
 
 
 def _images(about: Mapping[str, Any], file: Mapping[str, NDArray]) -> RowIdentities:

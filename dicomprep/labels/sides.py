@@ -1,15 +1,17 @@
 """A stored split: the file that says the side of each patient and of each image, and what follows for a cache.
 
 It knows patients by a hash of their IDs, and images by their identities. So it also holds for a pseudonymised copy, and
-for a cache of the same patients under another recipe. Its lines don't say which image is whose.
+for a cache of the same patients under another recipe. Its lines don't say which image is whose, but a guessed ID can be
+tested against them. So a copy includes a file of its own.
 """
 
-import hashlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.erasures import SPLIT_COLUMNS, split_key
 from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError, check_version
@@ -37,8 +39,9 @@ class StoredSplit:
         self._path = path
         self._parts = parts
         self._owners = owners
-        self._stored = _read(path, parts) if path.exists() else {}
-        self._owner_keys = [_owner_key(owners.by, name) for name in owners.ids]
+        self._cache = cache
+        self._stored = _read(path, parts)[1] if path.exists() else {}
+        self._owner_keys = [split_key(owners.by, name) for name in owners.ids]
         self._telling = np.flatnonzero(owners.is_telling)
         self._image_keys = list(map(identity_text, cache.identities(self._telling).tolist()))
         of_images = np.full(len(cache), OPEN)
@@ -67,13 +70,73 @@ class StoredSplit:
         return is_torn
 
     def save(self) -> None:
-        """Add the owners that have got a side, with their images. The file is left alone if there are none."""
+        """Add the owners that have got a side, with their images, and drop the erased, if there are any."""
         of_rows = np.where(self.is_torn, OPEN, self.sides[self._owners.of_row])[self._telling]
         pairs = zip([*self._owner_keys, *self._image_keys], [*self.sides.tolist(), *of_rows.tolist()], strict=True)
         sides = {key: side for key, side in pairs if side >= 0} | self._stored
-        if len(sides) > len(self._stored):
-            head = [(FORMAT, VERSION), ("parts", self._parts), ("keys", len(sides))]
-            write_table(self._path, _COLUMNS, [*head, *sorted(sides.items())])
+        for key in self._erased_keys(sides):
+            del sides[key]
+        if sides != self._stored:
+            _write(self._path, self._parts, sides)
+
+    def _erased_keys(self, keys: Iterable[str]) -> set[str]:
+        """Those of some keys that stand for erased patients and images, and for nobody who is still in the cache."""
+        cache = self._cache
+        erasures = cache.erasure_tokens()
+        if not erasures.tokens and not cache.is_absent().any():
+            return set()
+        images = set(map(identity_text, cache.erased_identities().tolist()))
+        erased = {key for key in keys if key in images or erasures.has_split_key(key)}
+        present = map(identity_text, cache.identities(np.flatnonzero(cache.has_pixels())).tolist())
+        return erased.difference(present, self._owner_keys)
+
+
+def copy_split(path: Path, source: Cache, copy: Cache, numbers: Rows, output: Path) -> int:
+    """Write the sides of a copy's patients and images, and of no others, under the names that they have there.
+
+    Args:
+        path: A stored split of the source.
+        source: The cache that was copied.
+        copy: The copy.
+        numbers: For each row of the source, its row in the copy, or -1.
+        output: The file to write.
+
+    Returns:
+        How many rows of the copy have a side.
+    """
+    parts, stored = _read(path, None)
+    rows = np.flatnonzero(numbers >= 0)
+    sides = {}
+    with_side = set()
+    for old_keys, new_keys in zip(_keys_of(source, rows), _keys_of(copy, numbers[rows]), strict=True):
+        for row, old, new in zip(rows.tolist(), old_keys, new_keys, strict=True):
+            if new and old in stored:
+                sides[new] = stored[old]
+                with_side.add(row)
+    _write(output, parts, sides)
+    return len(with_side)
+
+
+def _keys_of(cache: Cache, rows: Rows) -> Iterator[list[str | None]]:
+    """The keys that some rows may have in a file: those of their images, and those of their owners by each column."""
+    yield list(map(identity_text, cache.identities(rows).tolist()))
+    for by, column in zip(SPLIT_COLUMNS, cache.columns(*SPLIT_COLUMNS).take(rows).columns, strict=True):
+        keys = {name: split_key(by, name) for name in column.unique().drop_null().to_pylist()}
+        yield list(map(keys.get, column.to_pylist()))
+
+
+def is_split(path: Path) -> bool:
+    """Whether a file is a stored split, whole or not."""
+    try:
+        table = read_table(path, _COLUMNS)
+    except DicomprepError:
+        return False
+    return all(map(table.has, _COLUMNS)) and FORMAT in table.column("key")
+
+
+def _write(path: Path, parts: int | None, sides: dict[str, int]) -> None:
+    head = [(FORMAT, VERSION), ("parts", parts), ("keys", len(sides))]
+    write_table(path, _COLUMNS, [*head, *sorted(sides.items())])
 
 
 def _common_sides(groups: Rows, sides: Rows, count: int) -> Rows:
@@ -86,13 +149,8 @@ def _common_sides(groups: Rows, sides: Rows, count: int) -> Rows:
     return np.select([lowest == highest, lowest < highest], [lowest, TORN], OPEN)
 
 
-def _owner_key(by: str, name: object) -> str:
-    """Stored splits depend on this, so it never changes."""
-    return "owner-" + hashlib.blake2b(f"{by}={name}".encode(), digest_size=8).hexdigest()
-
-
-def _read(path: Path, parts: int | None) -> dict[str, int]:
-    """The part of each key. Raises unless the file is a whole split into so many parts."""
+def _read(path: Path, parts: int | None) -> tuple[int, dict[str, int]]:
+    """The number of parts, and the part of each key. Raises unless the file is a whole split into so many parts."""
     table = read_table(path, _COLUMNS)
     if not all(map(table.has, _COLUMNS)) or FORMAT not in table.column("key"):
         raise SettingError(f"{path} is not a split that dicomprep stored. Name such a file, or a new one.")
@@ -108,4 +166,4 @@ def _read(path: Path, parts: int | None) -> dict[str, int]:
         raise DicomprepError(f"{path} has lost lines, or was changed. Restore it.")
     if parts not in (None, stored):
         raise SettingError(f"{path} has a split into {stored} parts, not {parts}. For another, name a new file.")
-    return sides
+    return stored, sides

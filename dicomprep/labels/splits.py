@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.cache.erasures import Patient
 from dicomprep.cache.identity import patients
-from dicomprep.cache.outputs import safe_output
-from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.reader import Cache, up_to_date
+from dicomprep.cache.writer import safe_output
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, whole, within
 from dicomprep.labels.owners import Owners, Rows
@@ -62,14 +63,14 @@ def split(
     shares = np.array([within("A fraction", fraction, 1e-6, 1) for fraction in fractions])
     if abs(shares.sum() - 1) > 0.011:
         raise SettingError(f"fractions must add up to 1, not {shares.sum():g}.")
-    cache = as_cache(cache)
+    cache = up_to_date(cache)
     annotations = list(labels.values()) if isinstance(labels, Mapping) else [] if labels is None else [labels]
     rows = select_rows(cache, rows, annotations)
     strata = _strata([_values(cache, rows, annotation) for annotation in annotations], len(rows))
     rng = np.random.default_rng(whole("seed", seed, 0))
     ids = _ids(cache, rows, by) if groups is None else _own_ids(cache, rows, groups)
-    if file is not None and groups is None and by == "patient_id":
-        ids = [name and str(name).partition("^^^")[0] for name in ids]  # an ID may get a second issuer only later
+    if file is not None:  # an ID may get a second issuer only later
+        ids = [name.id if isinstance(name, Patient) else name for name in ids]
     owners = Owners(cache, rows, ids, by if groups is None else "groups", read_pairs(together, cache))
     stored = None if file is None else StoredSplit(safe_output(file, cache), len(shares), cache, owners)
     sides = stored.sides if stored else np.full(len(owners.ids), OPEN)
@@ -133,7 +134,7 @@ def stored_parts(cache: Cache, file: PathLike) -> Rows:
     path = Path(file).expanduser()
     if not path.is_file():
         raise SettingError(f"There is no split {path}. Store one with dp.split(..., file=).")
-    ids = [name and name.partition("^^^")[0] for name in patients(cache)]
+    ids = [patient and patient.id for patient in patients(cache)]
     owners = Owners(cache, cache.rows, [name or (row,) for row, name in enumerate(ids)], "patient_id")
     stored = StoredSplit(path, None, cache, owners)
     parts = np.where(stored.sides[owners.of_row] >= 0, stored.sides[owners.of_row], stored.of_images)

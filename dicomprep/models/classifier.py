@@ -258,6 +258,8 @@ class Classifier(nn.Module):
 
     def _scores(self, cache: Cache, rows: NDArray[np.int64], batch_size: int) -> Scores:
         logits = torch.cat([out for _, out in outputs(self.model, self.transform, cache, rows, batch_size)])
+        if len(logits) != len(rows):
+            raise DicomprepError(f"Rows were erased from {cache.path} while it was being scored. Predict again.")
         logits = logits.reshape(len(logits), -1)
         return {"classes": logits.softmax(1), "multilabel": logits.sigmoid(), "numbers": logits}[self.kind].numpy()
 

@@ -1,10 +1,8 @@
 """The image models of Hugging Face's transformers, as networks that take a batch of images and give a tensor."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from dicomprep import temporary
 from dicomprep.errors import DicomprepError
 from dicomprep.models.weights import Config, State
 
@@ -113,7 +112,7 @@ def config_of(model: Any) -> Config:
 
 def published_state(model: Any) -> dict[str, Tensor]:
     """A model's weights under the names that they have on the hub. Those in memory change between library versions."""
-    with _quiet_transformers(), tempfile.TemporaryDirectory() as folder:
+    with _quiet_transformers(), temporary.Folder() as folder:
         model.save_pretrained(folder)
-        parts = [load_file(path) for path in Path(folder).glob("*.safetensors")]
+        parts = [load_file(path) for path in folder.glob("*.safetensors")]
         return {name: torch.clone(tensor) for part in parts for name, tensor in part.items()}

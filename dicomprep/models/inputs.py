@@ -1,23 +1,21 @@
 """What a classifier scores: the rows of a cache or of files, and their pooling by series, study or patient."""
 
 import os
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep import temporary
 from dicomprep.cache.identity import patients
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.selecting import passing
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, one_of
-from dicomprep.glossary import FAILURES
+from dicomprep.glossary import ERASED, FAILURES
 from dicomprep.pipeline.selection import Selection
 from dicomprep.recipe import Recipe
 from dicomprep.text import commonest, count, printable
@@ -59,14 +57,14 @@ def opened(images: Images, recipe: Recipe, **options: Any) -> Iterator[Opened]:
         return
     from dicomprep.pipeline.ingest import ingest  # only now, since scoring a cache needs no decoder
 
-    with tempfile.TemporaryDirectory() as name:
+    with temporary.Folder() as folder:
         sources = []
         for number, one in enumerate(given):
             if isinstance(one, bytes):
-                Path(name, f"bytes-{number}").write_bytes(one)
-            sources.append(one if isinstance(one, str) else os.path.join(name, f"bytes-{number}"))
-        ingest(sources, Path(name, "cache"), recipe, **options)
-        yield Opened(Cache(Path(name, "cache")), sources)
+                (folder / f"bytes-{number}").write_bytes(one)
+            sources.append(one if isinstance(one, str) else os.path.join(folder, f"bytes-{number}"))
+        ingest(sources, folder / "cache", recipe, **options)
+        yield Opened(Cache(folder / "cache"), sources)
 
 
 def _as_list(images: object) -> list[str | bytes]:
@@ -118,12 +116,15 @@ def modalities_of(cache: Cache, rows: NDArray[np.int64]) -> list[str]:
 def choose(
     cache: Cache, rows: NDArray[np.int64], modalities: Collection[str] | None, selection: Selection
 ) -> tuple[NDArray[np.bool_], Counter[str]]:
-    """Which of some rows are to be scored; and how many are left out, by modality or as `FILTERED`.
+    """Which of some rows are to be scored; and how many are left out, by modality, as erased or as `FILTERED`.
 
     `modalities` are those that the model is for, or None if that isn't known.
     """
-    chosen = passing(cache.commit, selection.conditions, rows)
+    chosen = cache.passes(selection.conditions, rows)
     left_out = Counter({FILTERED: int((~chosen).sum())})
+    is_erased = chosen & cache.is_erased(rows)
+    left_out[ERASED] = int(is_erased.sum())
+    chosen &= ~is_erased
     for place, modality in enumerate(modalities_of(cache, rows)):
         if chosen[place] and (modality == SEGMENTATION or (modalities is not None and modality not in modalities)):
             chosen[place] = False
@@ -151,7 +152,8 @@ def groups_of(cache: Cache, rows: NDArray[np.int64], level: str) -> dict[tuple[s
     owners: dict[str, str | None] = {}
     people = patients(cache)
     for place, record in enumerate(cache.columns(*{column, "row", "path", "modality"}).take(rows).to_pylist()):
-        record["patient_id"] = people[record["row"]]
+        patient = people[record["row"]]
+        record["patient_id"] = patient and str(patient)
         if (name := record[column]) is None:
             raise DicomprepError(f"Can't pool by {level}: {record['path']!r} has no {column}.")
         if owners.setdefault(name, record["patient_id"]) != record["patient_id"]:

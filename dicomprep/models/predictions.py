@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from dicomprep.cache.conditions import Texts, Where
 from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError
+from dicomprep.glossary import Record
 from dicomprep.models import inputs
 from dicomprep.models.classifier import Classifier, Scores
 from dicomprep.pipeline.selection import Selection

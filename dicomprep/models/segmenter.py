@@ -2,12 +2,10 @@
 
 import itertools
 import os
-import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
+from dicomprep import temporary
 from dicomprep.batches.channels import SEVERAL, Channel, Partner, check_channels, find_partners, maker_beside
 from dicomprep.batches.loader import Batch
 from dicomprep.batches.maker import BatchMaker
@@ -30,7 +29,7 @@ from dicomprep.cache.resampling import parse_spacing
 from dicomprep.cache.stacks import Stack
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, check_version, whole
-from dicomprep.glossary import FAILURES
+from dicomprep.glossary import ERASED, FAILURES
 from dicomprep.models import checkpoints
 from dicomprep.models.series import Input, Rows, learn_inputs
 from dicomprep.recipe import differences
@@ -191,7 +190,8 @@ class Segmenter(nn.Module):
             partners = [find_partners(cache, chosen, other, own.rows_in(other)) for other, own in pairs]
             for number in np.unique(cache.stack_index.number[chosen]).tolist():
                 stack = cache.stack_index.stacks[number]
-                if obstacle := self._obstacle(stack, cache, partners):
+                is_erased = cache.is_erased(stack.rows, lately=True).any()
+                if obstacle := ERASED if is_erased else self._obstacle(stack, cache, partners):
                     left_out[obstacle] += 1
                     continue
                 with checkpoints.evaluating(self.model), torch.no_grad():
@@ -220,14 +220,14 @@ class Segmenter(nn.Module):
             raise SettingError("Give either caches, or DICOM sources. rows are those of a cache.")
         from dicomprep.pipeline.ingest import ingest  # only now, since segmenting a cache needs no decoder
 
-        with tempfile.TemporaryDirectory() as scratch:
+        with temporary.Folder() as scratch:
             made = {}
             for number, recipe in enumerate(dict.fromkeys(own.recipe for own in self.inputs)):
                 modalities = [name for own in self.inputs if own.recipe == recipe for name in own.values["modality"]]
                 tags = [keyword for own in self.inputs if own.where for keyword in _keywords(own.where)]
                 settings = {"progress": False, "modality": modalities if all(modalities) else (), "tags": tags}
-                ingest(given, Path(scratch, str(number)), recipe, **settings | options)  # type: ignore[arg-type]
-                made[recipe] = Cache(Path(scratch, str(number)))
+                ingest(given, scratch / str(number), recipe, **settings | options)  # type: ignore[arg-type]
+                made[recipe] = Cache(scratch / str(number))
             failed = {
                 skip["path"] for own in made.values() for skip in own.skipped.to_pylist() if skip["reason"] in FAILURES
             }

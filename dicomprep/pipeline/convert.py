@@ -7,9 +7,9 @@ from types import TracebackType
 import numpy as np
 
 from dicomprep.cache.erasures import Patient, patient_hash
-from dicomprep.cache.records import ERASED, Record
 from dicomprep.cache.shards import checksum
 from dicomprep.errors import Skip
+from dicomprep.glossary import ERASED, Record
 from dicomprep.pipeline.tasks import Convert, History, Job, Measure, Result, Survey, Unpack
 from dicomprep.pixels import ranges
 from dicomprep.pixels.frame import Frame

@@ -9,12 +9,11 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from dicomprep.cache import tables
-from dicomprep.cache.records import ARCHIVE, ERASED, Record
 from dicomprep.cache.shards import checksum
 from dicomprep.cache.tables import NO_SHARD, RULES, absent_record, tags_hash
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import Skip
-from dicomprep.glossary import FAILURES, PASSING
+from dicomprep.glossary import ARCHIVE, ERASED, FAILURES, PASSING, Record
 from dicomprep.pipeline.report import MOST_FAILURES, Failure, Report
 from dicomprep.pipeline.staging import StagingReader
 from dicomprep.pipeline.tasks import Convert, History, Job, Result

@@ -1,6 +1,5 @@
 """`dp.ingest`: from sources to a cache."""
 
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -8,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dicomprep import temporary
 from dicomprep.cache.conditions import Texts, Where
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import inspect, writing
@@ -124,7 +124,7 @@ def ingest(
 
 def _forecast(locations: Sequence[Location], job: Job, pool: Pool, progress: Progress, report: Report) -> None:
     """Fill in a report from headers alone. Copies and damaged pixels only show in decoding, so these are bounds."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with temporary.Folder() as scratch:
         job = job.with_scratch(scratch)
         listed = list_files(locations, job.access, number_roots(locations))
         files = {f"{file.source.root.rstrip('/')}/{file.path}": file for file in listed}.values()

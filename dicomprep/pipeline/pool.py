@@ -17,8 +17,8 @@ from functools import partial
 from io import BufferedRWPair
 from typing import NamedTuple, Protocol, TypeVar
 
-from dicomprep.cache.records import ARCHIVE
 from dicomprep.errors import DicomprepError, Skip
+from dicomprep.glossary import ARCHIVE
 from dicomprep.machine import usable_cpus
 from dicomprep.pipeline import forkserver
 from dicomprep.pipeline.forkserver import ForkServer

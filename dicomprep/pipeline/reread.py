@@ -1,6 +1,5 @@
 """Reading the sources of cached rows again: to rebuild damaged rows, and to find those that would now differ."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -8,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from dicomprep import temporary
 from dicomprep.cache import shards
 from dicomprep.cache.grouping import group_rows
 from dicomprep.cache.manifest import Part, shard_number
-from dicomprep.cache.records import Record
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.tables import INDEX, RULES
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.disk import read_at, replacing
-from dicomprep.glossary import PASSING
+from dicomprep.glossary import PASSING, Record
 from dicomprep.pipeline.pool import LocalPool
 from dicomprep.pipeline.staging import StagingReader
 from dicomprep.pipeline.tasks import Convert, History, Job, Result
@@ -27,7 +26,7 @@ from dicomprep.sources.listing import find_files
 #: Index records by their file, and then by their frame.
 ByFile = dict[Key, dict[int, Record]]
 _PLACING = ("spacing_x", "spacing_y", "position", "orientation")
-_TELLING_FLAGS = {"suspect", "mosaic", "segmentation"}
+_TELLING_FLAGS = {"suspect", "mosaic", "segmentation", "recognizable"}
 
 
 def _by_file(records: Iterable[Record]) -> ByFile:
@@ -109,7 +108,7 @@ def compare_with_sources(snapshot: Snapshot, job: Job, rows: np.ndarray | None) 
     """Of the rows that an earlier release read: those that would now differ, and those whose sources can't be read."""
     files = snapshot.files.select(["reason", "rules", "rows"]).to_pylist()
     earlier = [row for file in files if file["reason"] is None and file["rules"] != RULES for row in file["rows"]]
-    if not earlier:
+    if not earlier or snapshot.manifest.withheld is not None:  # a pseudonymised copy has no sources
         return [], []
     live = snapshot.live_rows if rows is None else np.intersect1d(rows, snapshot.live_rows)
     records = snapshot.index.take(np.intersect1d(earlier, live)).to_pylist()
@@ -124,7 +123,7 @@ def compare_with_sources(snapshot: Snapshot, job: Job, rows: np.ndarray | None) 
 
 def _present_records(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterator[tuple[int, Record | None]]:
     """Each row with the record that it would get now, or None if it would get none."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with temporary.Folder() as scratch:
         job = job.with_scratch(scratch)
         for key, result in _convert_again(by_file, roots, job):
             if result.staged:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from dicomprep.cache import tables
-from dicomprep.cache.records import Record
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.tables import NO_SHARD
 from dicomprep.cache.writer import CacheWriter
+from dicomprep.glossary import Record
 from dicomprep.pipeline import moves
 from dicomprep.pipeline.file_table import FileTable
 from dicomprep.pipeline.pool import Pool

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.manifest import SURVEY
-from dicomprep.cache.records import Record
 from dicomprep.cache.shards import checksum
+from dicomprep.glossary import Record
 from dicomprep.pipeline.tasks import Convert, Measure, Result
 from dicomprep.pixels.curves import Ramp
 from dicomprep.recipe import Recipe

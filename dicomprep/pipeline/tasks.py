@@ -8,8 +8,8 @@ import numpy as np
 
 from dicomprep.cache.erasures import Erasures
 from dicomprep.cache.manifest import Part
-from dicomprep.cache.records import Record
 from dicomprep.errors import Skip
+from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.pipeline.selection import Selection
 from dicomprep.pixels.curves import Ramp

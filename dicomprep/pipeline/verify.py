@@ -1,7 +1,6 @@
 """`dp.verify`: checking a cache against its checksums."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,13 +9,12 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import shards
-from dicomprep.cache.commit import Opening, PackedCommit
 from dicomprep.cache.manifest import Part, packed_error, shard_number
-from dicomprep.cache.packed.pack import DOWNLOADS, is_packed
+from dicomprep.cache.packed.checking import check_chunks
+from dicomprep.cache.packed.pack import Pack, is_packed
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.writer import writing
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError
 from dicomprep.limits import Limits
 from dicomprep.pipeline.ingest import cache_folder
 from dicomprep.pipeline.reread import compare_with_sources, repair_shards
@@ -107,13 +105,15 @@ def verify(
     if is_packed(cache):
         if repair:
             raise packed_error(cache)
-        return _check_chunks(PackedCommit(Opening(cache, storage_options=storage_options)), rows)
+        return Verdict(*check_chunks(Pack(cache, storage_options), rows))
     folder = cache_folder(cache)
-    snapshot = Snapshot(folder)
+    snapshot = Snapshot.read(folder)
     job = Job(snapshot.manifest.recipe, limits or Limits(), access=Access(dict(storage_options or {})))
     chosen = None if rows is None else snapshot.check_rows(rows).ravel()
     verdict = _check_and_repair(folder, job, chosen) if repair else _check(snapshot, chosen)[0]
-    verdict.outdated, verdict.unchecked = compare_with_sources(Snapshot(folder) if repair else snapshot, job, chosen)
+    verdict.outdated, verdict.unchecked = compare_with_sources(
+        Snapshot.read(folder) if repair else snapshot, job, chosen
+    )
     return verdict
 
 
@@ -137,6 +137,7 @@ def _check(snapshot: Snapshot, chosen: NDArray[np.int64] | None) -> tuple[Verdic
     shard, slot = snapshot.places
     _ = snapshot.files
     _ = snapshot.erasures
+    _ = snapshot.lineage
     by_shard = shards.rows_by_shard(shard, slot)
     parts = snapshot.manifest.shards
     verdict = Verdict(int((~snapshot.is_absent).sum()))
@@ -145,21 +146,22 @@ def _check(snapshot: Snapshot, chosen: NDArray[np.int64] | None) -> tuple[Verdic
         parts = [part for part in parts if shard_number(part) in numbers]
         verdict.rows = sum(len(by_shard.get(number, ())) for number in numbers)
     for part in parts:
+        path = Path(snapshot.path, part.file)
         whole = xxhash.xxh3_64()
         found = []
-        for plane in shards.read_planes(snapshot.folder / part.file, part.length, shards.plane_bytes(recipe)):
+        for plane in shards.read_planes(path, part.length, shards.plane_bytes(recipe)):
             whole.update(plane)
             found.append(shards.checksum(plane))
         rows = by_shard.get(shard_number(part), np.empty(0, np.int64))
         checksums = np.array(found + [0] * (part.length - len(found)), np.uint64)
         damaged = rows[(slot[rows] >= len(found)) | (checksums[slot[rows]] != expected[rows])].tolist()
-        if not (snapshot.folder / part.file).exists():
+        if not path.exists():
             problem = "is missing"
         elif len(found) < part.length:
             problem = f"is truncated or unreadable after {len(found):,} of {part.length:,} planes"
         elif damaged or whole.hexdigest() != part.checksum:
             problem = "doesn't match its checksum"
-        elif not _has_header(snapshot.folder / part.file, part, snapshot):
+        elif not _has_header(path, part, snapshot):
             problem = "has a damaged header"
         else:
             continue
@@ -168,31 +170,6 @@ def _check(snapshot: Snapshot, chosen: NDArray[np.int64] | None) -> tuple[Verdic
         broken.append(part)
     verdict.damaged.sort()
     return verdict, broken
-
-
-def _check_chunks(commit: PackedCommit, chosen: ArrayLike | None) -> Verdict:
-    rows = commit.live_rows
-    numbers = commit.chunks_of(rows)
-    slots = commit.places[1][rows] % commit.contents.chunk_planes
-    expected = commit.columns("checksum")[0].to_numpy()[rows]
-    members = shards.rows_by_shard(numbers, slots)
-    if chosen is not None:
-        members = {number: members[number] for number in commit.chunks_of(commit.check_rows(chosen).ravel()).tolist()}
-
-    def check(number: int) -> tuple[str, list[int]]:
-        own = members[number]
-        try:
-            planes = commit.pack.chunk(commit.contents, number)
-        except DicomprepError as error:
-            return str(error), rows[own].tolist()
-        found = np.array([shards.checksum(planes[slot].data) for slot in slots[own]], np.uint64)
-        problem = f"The chunk {commit.contents.chunks[number]} was packed from damaged planes."
-        return problem, rows[own[found != expected[own]]].tolist()
-
-    with ThreadPoolExecutor(DOWNLOADS) as threads:
-        failed = [(problem, damaged) for problem, damaged in threads.map(check, members) if damaged]
-    damaged = sorted(row for _, own in failed for row in own)
-    return Verdict(sum(map(len, members.values())), [problem for problem, _ in failed], damaged)
 
 
 def _has_header(path: Path, part: Part, snapshot: Snapshot) -> bool:

@@ -5,6 +5,7 @@ import pickle
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -89,6 +90,8 @@ def serve(channel: socket.socket) -> None:
             job, tasks, seconds = pickle.load(driver)
         except EOFError:
             return
+        # A worker may be killed at any moment, so its temporary files lie where the driver removes them.
+        tempfile.tempdir = job.access.scratch and str(job.access.scratch)
         try:
             answer = run_batch(Converter(job, signal.alarm), tasks, seconds)
         except OSError as error:

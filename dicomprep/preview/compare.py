@@ -1,7 +1,6 @@
 """Several recipes tried on a few files, before a long ingest."""
 
 import random
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +9,7 @@ from itertools import islice
 import numpy as np
 from PIL import Image
 
+from dicomprep import temporary
 from dicomprep.cache.shards import map_planes
 from dicomprep.errors import DicomprepError
 from dicomprep.pipeline.pool import LocalPool, Pool
@@ -25,7 +25,7 @@ _CANDIDATES = 5000  # files listed at most, so that a huge archive is not walked
 def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, job: Job) -> dict[str, list[Tile]]:
     """For some files picked at random, the middle frame under each recipe, or why that recipe refuses it."""
     tiles: dict[str, list[Tile]] = {}
-    with tempfile.TemporaryDirectory() as scratch, closing(LocalPool(1)) as pool:
+    with temporary.Folder() as scratch, closing(LocalPool(1)) as pool:
         job = job.with_scratch(scratch)
         locations = resolve(sources, job.access)
         listed = list(islice(list_files(locations, job.access, number_roots(locations)), _CANDIDATES))

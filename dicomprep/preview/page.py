@@ -14,11 +14,10 @@ import pyarrow.compute as pc
 from markupsafe import Markup
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.cache.stacks import Stack
 from dicomprep.cache.summary import Summary
 from dicomprep.export.colours import PALETTE
-from dicomprep.glossary import FAILURES, FLAGS, REASONS
+from dicomprep.glossary import FAILURES, FLAGS, REASONS, Record
 from dicomprep.pixels.units import to_units
 from dicomprep.preview.choose import ROUTINE, choose_rows, choose_stacks
 from dicomprep.preview.gallery import Pictures, listing

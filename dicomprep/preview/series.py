@@ -5,9 +5,9 @@ from contextlib import suppress
 import numpy as np
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.cache.stacks import Stack
 from dicomprep.errors import DicomprepError
+from dicomprep.glossary import Record
 from dicomprep.preview.overlay import Overlay
 from dicomprep.preview.pictures import deflated, fitted, packed_values, shortened
 from dicomprep.text import count

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from dicomprep.cache.conditions import Texts
-from dicomprep.cache.outputs import safe_output
 from dicomprep.cache.packed.pack import names_a_cache
-from dicomprep.cache.reader import Cache
+from dicomprep.cache.reader import Cache, up_to_date
+from dicomprep.cache.writer import safe_output
 from dicomprep.disk import PathLike, output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError, whole
 from dicomprep.labels.selection import Annotations
@@ -74,7 +74,7 @@ def write_preview(
     if isinstance(sources, Cache) or any(names_a_cache(name, storage_options) for name in names):
         if len(names) > 1 or recipes:
             raise SettingError("A cache is previewed alone, with its own recipe. To try recipes, name its sources.")
-        cache = sources if isinstance(sources, Cache) else Cache(names[0], storage_options=storage_options)
+        cache = up_to_date(sources) if isinstance(sources, Cache) else Cache(names[0], storage_options=storage_options)
         safe_output(path, cache)
         looks = Display(cache.recipe, window), Overlay(cache, labels), review(cache, labels, scores, split, _AUDITED)
         result = _sheet(cache, most or 48, *looks) if as_sheet else cache_page(cache, most, *looks)

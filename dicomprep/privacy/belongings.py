@@ -4,8 +4,8 @@ A row is theirs only on evidence. The record of a file without rows goes unless 
 it holds nothing that the next ingest can't find out again.
 """
 
-import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache.erasures import SHORTEST_NAME, Patient, names_in, patient_hash
+from dicomprep.cache.erasures import SHORTEST_NAME, Patient, name_in_paths, names_in, patient_hash
+from dicomprep.cache.reader import Cache
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.tables import ADDED_BY_RULES, booleans, copies_of, files_with_rows, integers, with_columns
 from dicomprep.errors import SettingError
@@ -24,81 +25,115 @@ Booleans = NDArray[np.bool_]
 _NO_HEADER = ["archive", "not-dicom", "other-format", "litter", "link", "empty"]  # reasons for skips
 
 
-class UnknownPatient(LookupError):
-    """A cache has never had a patient. The argument is their place among those that were named."""
-
-
 class Belongings(NamedTuple):
     """What an erasure removes."""
 
     patients: list[Patient]  #: who are yet to be remembered, each with the issuer that the cache knows
+    strangers: list[Patient]  #: those of the named whom the cache has never had
     rows: Booleans  #: for each row
     owners: dict[int, Patient]  #: of those rows that go with their patient
     files: Booleans  #: for each record of the file table
 
 
-def parse_patients(given: Iterable[object]) -> list[Patient]:
-    """Patients from their IDs, which may be written as in HL7: "ID^^^issuer"."""
-    pairs = [str(name).strip().partition("^^^")[::2] for name in given]
-    if not all(patient_id for patient_id, _ in pairs):
-        raise SettingError("A Patient ID can't be empty. Erase images without one by their rows.")
-    return [Patient(patient_id, issuer or None) for patient_id, issuer in dict.fromkeys(pairs)]
-
-
 def find_belongings(snapshot: Snapshot, named: list[Patient], rows: ArrayLike | None) -> Belongings:
-    """The belongings of some patients and rows. Raises for a patient whom the cache has never had."""
+    """The belongings of some patients and rows. It takes one pass over the tables, however many those are."""
     owners: dict[int, Patient] = {}
     patients = []
+    strangers = []
     if named:
-        index = snapshot.columns("patient_id", "issuer", "study_uid", "source", "path")
         erased = snapshot.tokens()
-        hashes = snapshot.file_columns("patient")[0]
-        for given in named:
-            patient, own = _rows_of(snapshot, index, given)
-            has_records = pc.any(pc.equal(hashes, pa.scalar(patient_hash(given.id), pa.uint64()))).as_py()
-            is_known = has_records or erased.of_acquaintance(given.id) in erased.tokens
-            if own.size or (is_known and not erased.has_patient(patient)):
+        with_records = set(snapshot.file_columns("patient")[0].unique().to_pylist())
+        for given, (patient, theirs) in zip(named, _rows_of(snapshot, named), strict=True):
+            is_known = patient_hash(given.id) in with_records or erased.of_acquaintance(given.id) in erased.tokens
+            was_erased = erased.has_patient(patient)
+            if not theirs and not is_known and not was_erased:
+                strangers.append(given)
+            if theirs or not was_erased or erased.of_name(patient.id) not in erased.tokens:  # 0.2.0 kept no name
                 patients.append(patient)
-                owners |= dict.fromkeys(own.tolist(), patient)
-            elif not erased.has_patient(patient):
-                raise UnknownPatient(named.index(given))
+                owners |= dict.fromkeys(theirs, patient)
     chosen = np.zeros(snapshot.manifest.rows, bool)
     chosen[list(owners)] = True
     chosen[snapshot.check_range([] if rows is None else rows)] = True
     chosen &= ~snapshot.is_absent
-    return Belongings(patients, chosen, owners, _files_of(snapshot, patients, chosen))
+    return Belongings(list(dict.fromkeys(patients)), strangers, chosen, owners, _files_of(snapshot, patients, chosen))
 
 
-def _rows_of(snapshot: Snapshot, index: pa.Table, patient: Patient) -> tuple[Patient, NDArray[np.int64]]:
-    """A patient with the issuer that their files name, and their rows."""
-    has_id = pc.equal(index["patient_id"], patient.id)
-    issuers = set(index["issuer"].filter(has_id).drop_null().unique().to_pylist())
-    if len(issuers) > 1 and not patient.issuer:
-        choices = " or ".join(repr(f"{patient.id}^^^{issuer}") for issuer in sorted(issuers))
-        raise SettingError(printable(f"Several issuers have given the Patient ID {patient.id!r}. Name {choices}."))
-    issuer = patient.issuer or next(iter(issuers), None)
-    is_theirs = booleans(has_id)
-    if issuers - {issuer}:
-        is_theirs &= booleans(pc.equal(index["issuer"], issuer))
-    is_nameless = booleans(index["patient_id"].is_null()) | (booleans(has_id) & booleans(index["issuer"].is_null()))
-    if is_nameless.any():
-        studies = index["study_uid"].filter(is_theirs).drop_null().unique()
-        shared = index["study_uid"].filter(~is_theirs & ~is_nameless).unique()  # as careless anonymisers leave them
-        in_study = booleans(pc.is_in(index["study_uid"], studies)) & ~booleans(pc.is_in(index["study_uid"], shared))
-        is_theirs |= is_nameless & in_study
-        is_theirs |= _are_named(snapshot, index, booleans(index["patient_id"].is_null()), patient)
-    return Patient(patient.id, issuer), np.flatnonzero(is_theirs)
+def _rows_of(snapshot: Snapshot, named: list[Patient]) -> Iterator[tuple[Patient, list[int]]]:
+    """Each of some patients with the issuer that their files name, and with their rows."""
+    index = snapshot.columns("row", "patient_id", "issuer", "study_uid")
+    has_id = booleans(pc.is_in(index["patient_id"], pa.array([patient.id for patient in named], pa.string())))
+    by_id = defaultdict(list)
+    for record in index.filter(has_id).to_pylist():
+        by_id[record["patient_id"]].append(record)
+    is_nameless = booleans(index["patient_id"].is_null()) & ~snapshot.is_absent
+    studies = _studies(index, has_id, is_nameless)
+    by_path = defaultdict(list)
+    for row, ids in _named_by_paths(snapshot, snapshot.columns, is_nameless, named):
+        for patient_id in ids:
+            by_path[patient_id].append(row)
+    for given in named:
+        records = by_id.get(given.id, [])
+        issuers = {record["issuer"] for record in records} - {None}
+        if len(issuers) > 1 and not given.issuer:
+            choices = " or ".join(repr(str(Patient(given.id, issuer))) for issuer in sorted(issuers))
+            raise SettingError(printable(f"Several issuers have given the Patient ID {given.id!r}. Name {choices}."))
+        patient = Patient(given.id, given.issuer or next(iter(issuers), None))
+        if issuers - {patient.issuer}:
+            records = [record for record in records if record["issuer"] == patient.issuer]
+        rows = [record["row"] for record in records] + by_path[given.id]
+        for uid in {record["study_uid"] for record in records} & studies.keys():
+            # Careless anonymisers give many patients one study UID.
+            if all(not name.id or name in (patient, Patient(given.id)) for name in studies[uid]):
+                rows += [row for theirs in studies[uid].values() for row in theirs]
+        yield patient, rows
 
 
-def _are_named(snapshot: Snapshot, table: pa.Table, among: Booleans, patient: Patient) -> Booleans:
-    """Which of some records have a patient's ID in their paths, as whole words."""
-    found = np.zeros(len(table), bool)
-    if len(patient.id) >= SHORTEST_NAME and snapshot.manifest.withheld is None:
-        roots = pa.array(snapshot.manifest.sources, pa.string())
-        own = table.select(["source", "path"]).filter(among)
-        paths = pc.binary_join_element_wise(pc.take(roots, own["source"]), own["path"], "/")
-        found[among] = booleans(pc.match_substring_regex(paths, rf"(^|[^\pL\pN]){re.escape(patient.id)}($|[^\pL\pN])"))
-    return found
+def _studies(index: pa.Table, has_id: Booleans, is_nameless: Booleans) -> dict[str, dict[Patient, list[int]]]:
+    """Some patients' studies in which a row lacks the ID or the issuer, each with its rows by whom they name."""
+    is_vague = is_nameless | (has_id & booleans(index["issuer"].is_null()))
+    theirs, vague = (index["study_uid"].filter(chosen).drop_null().unique() for chosen in (has_id, is_vague))
+    studies: dict[str, dict[Patient, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for record in index.filter(pc.is_in(index["study_uid"], theirs.filter(pc.is_in(theirs, vague)))).to_pylist():
+        studies[record["study_uid"]][Patient(record["patient_id"], record["issuer"])].append(record["row"])
+    return studies
+
+
+def _named_by_paths(
+    snapshot: Snapshot, columns: Callable[..., pa.Table], among: Booleans, named: list[Patient]
+) -> Iterator[tuple[int, set[str]]]:
+    """Those records of the index or the file table whose paths name some of the patients, each with those IDs."""
+    if snapshot.manifest.withheld is not None or not among.any():
+        return
+    cached = set(snapshot.columns("patient_id")[0].unique().drop_null().to_pylist())
+    finder = _IdFinder({patient.id for patient in named}, cached)
+    records = columns("source", "path").filter(among).to_pylist()
+    for place, record in zip(np.flatnonzero(among).tolist(), records, strict=True):
+        if found := finder.ids_in(f"{snapshot.manifest.sources[record['source']]}/{record['path']}"):
+            yield place, found
+
+
+class _IdFinder:
+    """Finds Patient IDs in paths, as whole words and in any case.
+
+    Args:
+        wanted: The IDs to look for.
+        cached: All IDs of the cache. A path that spells one of these exactly doesn't name another.
+    """
+
+    def __init__(self, wanted: Iterable[str], cached: Collection[str]) -> None:
+        self._cached = cached
+        self._by_name = defaultdict(set)
+        for patient_id in wanted:
+            if len(name := name_in_paths(patient_id)) >= SHORTEST_NAME:
+                self._by_name[name].add(patient_id)
+        self._lengths = set(map(len, self._by_name))
+
+    def ids_in(self, path: str) -> set[str]:
+        found = set()
+        for text in names_in(path, self._lengths) if self._lengths else ():
+            ids = self._by_name.get(text.lower(), set())
+            found |= ids & {text} if text in self._cached else ids
+        return found
 
 
 def _files_of(snapshot: Snapshot, patients: list[Patient], rows: Booleans) -> Booleans:
@@ -115,8 +150,7 @@ def _files_of(snapshot: Snapshot, patients: list[Patient], rows: Booleans) -> Bo
     # An earlier release didn't note whose a skipped DICOM file is, though its folder may be another patient's.
     is_dicom = ~booleans(pc.is_in(files["reason"], pa.array(_NO_HEADER)))
     goes |= ~is_known & is_dicom & (integers(files["rules"], missing=1) < ADDED_BY_RULES["patient"])
-    for patient in patients:
-        goes |= _are_named(snapshot, files, ~stays, patient)
+    goes[[place for place, _ in _named_by_paths(snapshot, snapshot.file_columns, ~stays & ~goes, patients)]] = True
     if (unknown := np.flatnonzero(~is_known & ~goes)).size:
         theirs = _folders(files.filter(goes))
         others = _folders(files.filter(is_known & ~goes))
@@ -142,17 +176,20 @@ def _lies_among_others(source: int, path: str, theirs: set[tuple[int, str]], oth
     return nearest is not None and nearest not in theirs
 
 
-def with_named_patients(snapshot: Snapshot, index: pa.Table) -> pa.Table:
-    """An index in which each row without a Patient ID has the one that its path names, as `erase` would take it.
+def with_named_patients(cache: Cache) -> pa.Table:
+    """A cache's index, in which each row without a Patient ID has the one that its path names, as `erase` takes it.
 
     A pseudonymised copy has no paths, so this is how an erasure in it finds those rows.
     """
-    nameless = np.flatnonzero(booleans(index["patient_id"].is_null()) & booleans(index["source"].is_valid()))
-    if not nameless.size:
+    index = cache.index
+    nameless = np.flatnonzero(booleans(index["patient_id"].is_null()) & ~cache.is_absent())
+    known = set(index["patient_id"].unique().drop_null().to_pylist()) if nameless.size else set()
+    if not known:
         return index
-    known = set(snapshot.columns("patient_id")[0].unique().to_pylist())
+    finder = _IdFinder(known, known)
+    sources = cache.sources
     ids = index["patient_id"].to_pylist()
-    for record in index.select(["row", "source", "path"]).take(nameless).to_pylist() if known - {None} else ():
-        if len(found := names_in(f"{snapshot.manifest.sources[record['source']]}/{record['path']}") & known) == 1:
+    for record in index.select(["row", "source", "path"]).take(nameless).to_pylist():
+        if len(found := finder.ids_in(f"{sources[record['source']]}/{record['path']}")) == 1:
             ids[record["row"]] = found.pop()
     return with_columns(index, patient_id=ids)

@@ -1,37 +1,29 @@
-"""`dp.copy_cache`: a new cache of some rows, which with a key is pseudonymised.
-
-The manifest is written last, so an interrupted copy is no cache. A mark in its folder lets the next one start over.
-"""
+"""`dp.copy_cache`: a new cache of some rows, with their labels. With a key it is a release, which names nobody."""
 
 import os
-import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep import temporary
 from dicomprep.cache import shards, tables
-from dicomprep.cache.commit import Opening, PackedCommit
 from dicomprep.cache.conditions import Texts, split_commas
-from dicomprep.cache.manifest import NAME, WITHHELD, Manifest, Part, shard_number
-from dicomprep.cache.packed.upload import Upload
-from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.cache.records import LEFT_OUT
-from dicomprep.cache.selecting import unread
-from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.writer import LOCK, lock, sweep
-from dicomprep.disk import PathLike, output_path, sync
-from dicomprep.errors import DicomprepError, SettingError, cause, one_of
-from dicomprep.privacy.belongings import with_named_patients
+from dicomprep.cache.copying import Target, draft_subset, open_target, write_copy
+from dicomprep.cache.reader import Cache, CacheTables, as_cache
+from dicomprep.disk import PathLike, output_path
+from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.glossary import ERASED
+from dicomprep.privacy.included import Included, files_in, given_files
 from dicomprep.privacy.keys import Key
-from dicomprep.privacy.pseudonyms import columns_to_keep, pseudonymise
+from dicomprep.privacy.pseudonyms import columns_to_keep
+from dicomprep.privacy.release import NO_ROW, Planned, plan_release
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
 from dicomprep.urls import is_url
 
@@ -43,10 +35,11 @@ TEXT_KINDS = {
     "secondary-capture": "scanned or converted, perhaps with all that the film or the screen showed",
     "unknown": "an earlier release read it; ingest with --renew to learn its kind",
 }
+#: Rows that show who the patient is, whatever else they are.
+RECOGNIZABLE = "recognizable"
+KINDS = TEXT_KINDS | {RECOGNIZABLE: "the header says that the patient can be recognised, as by their face"}
 _SCREENS = r"screen.?(save|shot|cap)|dose.?(report|record|info)|patient.?protocol"
-_UNFINISHED = ".unfinished-copy"
-_UNPACKED_AT_ONCE = 32 << 20
-_THREADS = 2  # so that one shard is copied while the last goes to the disk
+_STORAGE = r"^1\.2\.840\.10008\.5\.1\.4\.1\.1\."  # the SOP classes of PS3.4 B.5
 
 Booleans = NDArray[np.bool_]
 
@@ -60,7 +53,12 @@ class Copy:
         rows: How many rows it has pixels for.
         bytes: The size of their planes.
         pseudonymised: Whether it was made with a key, or of a copy that was.
-        left_out: By their kind, the rows that were left out since their pixels may show text.
+        left_out: By their kind, the rows that were left out since their pixels may show text, or who the patient is.
+        erased: How many of the chosen rows were left out since they have been erased.
+        added: How many of its rows are new, if there was a copy already; and else all.
+        removed: How many rows of that earlier copy are gone, since they were erased or have no pixels any more.
+        dropped_columns: The columns of the index that a pseudonymised copy lacks.
+        included: For each file of labels, masks, boxes or a split in it, how many rows that has something for.
 
     Examples:
         >>> dp.copy_cache(cache, "few/", rows=[3, 5]).rows
@@ -72,6 +70,11 @@ class Copy:
     bytes: int
     pseudonymised: bool
     left_out: Counter[str] = field(default_factory=Counter)
+    erased: int = 0
+    added: int = 0
+    removed: int = 0
+    dropped_columns: list[str] = field(default_factory=list)
+    included: dict[str, int] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, object]:
         """The result as JSON can hold it."""
@@ -80,7 +83,14 @@ class Copy:
     def __str__(self) -> str:
         state = "pseudonymised" if self.pseudonymised else "not pseudonymised"
         lines = [f"Copied {count(self.rows, 'row')} to {self.cache}: {byte_size(self.bytes)}, {state}."]
-        lines += tally_lines("Left out, unless named in --allow", self.left_out, TEXT_KINDS)
+        if self.added < self.rows or self.removed:
+            lines.append(f"Since the copy that was there: {self.added:,} added, {self.removed:,} removed.")
+        if self.erased:
+            lines.append(f"Passed over {count(self.erased, 'row')} that had been erased.")
+        lines += [f"Includes {name}, for {count(rows, 'row')}." for name, rows in self.included.items()]
+        if self.dropped_columns:
+            lines.append(f"Dropped the columns {', '.join(self.dropped_columns)}.")
+        lines += tally_lines("Left out, unless named in --allow", self.left_out, KINDS)
         return "\n".join(map(printable, lines))
 
 
@@ -90,80 +100,110 @@ def copy_cache(
     rows: ArrayLike | None = None,
     *,
     key: PathLike | None = None,
+    include: PathLike | Iterable[PathLike] = (),
     keep: Texts = (),
     allow: Texts = (),
     pack: bool = False,
     storage_options: Mapping[str, object] | None = None,
 ) -> Copy:
-    """Write a new cache of some rows, under their old numbers. Labels, masks and splits work on it as they are.
+    """Write a new cache of some rows. With a key it is pseudonymised, and its rows get new numbers.
+
+    Without a key they keep their numbers, so labels, masks and splits work on the copy as they are.
 
     Args:
         cache: A `Cache`, or its folder or URL.
-        output: A new or empty folder, or a URL. A packed copy may also replace an earlier one of the same cache.
-        rows: The rows to copy; by default all that have pixels.
+        output: A new or empty folder, or a URL. A copy that has a key or is packed may also bring an earlier one up to
+            date: rows keep their numbers there, new ones are added, and erased ones go.
+        rows: The rows to copy; by default all that have pixels. Erased ones are passed over.
         key: A key file, with which the copy is pseudonymised. If it is missing, it is made.
+        include: Files of saved labels, masks, boxes and splits. The copy gets each under its name, for its own rows.
         keep: With a key: columns that pass just as they are, such as "series_description".
-        allow: With a key: kinds of row to copy though their pixels may show text. They are "burned-in",
-            "screen-save", "ultrasound", "secondary-capture" and "unknown".
+        allow: With a key: kinds of row to copy though their pixels may tell who the patient is. They are "burned-in",
+            "screen-save", "ultrasound", "secondary-capture", "unknown" and "recognizable".
         pack: Write the packed form, which can be streamed. A URL always gets that.
         storage_options: Options for fsspec, where `output` is a URL.
 
     Examples:
-        >>> _ = dp.copy_cache(cache, "adults/", rows=cache.select("PatientAge>=18"), key="secret.key")
-        >>> dp.Cache("adults/").index["path"][7].as_py()
-        'file-7'
+        >>> dp.join_labels(cache, "archive/labels.csv", "finding").save("labels.npz")
+        >>> adults = cache.select("PatientAge>=18")
+        >>> _ = dp.copy_cache(cache, "adults/", rows=adults, key="secret.key", include=["labels.npz"])
+        >>> len(dp.Cache("adults/")), len(dp.Labels.load("adults/labels.npz", "adults/"))
+        (14, 14)
     """
     cache = as_cache(cache)
-    now = cache.reopened()  # for an erasure may have come since it was opened
-    source = now.commit
-    folder = None if is_url(os.fspath(output)) else output_path(output).absolute()
-    is_whole = rows is None and key is None and len(cache.rows) == len(cache.commit.live_rows)
-    chosen = np.zeros(source.manifest.rows, bool)
-    chosen[np.intersect1d(cache.rows, source.live_rows, True) if rows is None else source.check_rows(rows)] = True
-    kept_columns = columns_to_keep(keep, tables.index_schema(source.manifest.tags))
-    allowed = {one_of("A kind to allow", kind, TEXT_KINDS) for kind in split_commas(allow)}
-    left_out: Counter[str] = Counter()
+    source = _newest(cache)
+    chosen, erased = _choose(cache, source, rows)
+    kept_columns = columns_to_keep(keep, tables.index_schema(source.tags))
+    allowed = {one_of("A kind to allow", kind, KINDS) for kind in split_commas(allow)}
     if key is None and (kept_columns or allowed):
         raise SettingError("keep and allow are for a pseudonymised copy. Give a key too.")
-    if key is not None:
-        if source.manifest.withheld is not None:
-            raise SettingError(
-                f"{cache.path} is pseudonymised already, and under two keys no patient could be erased from the copy. "
-                "Copy it without a key, or copy the cache that it came from."
-            )
-        if folder and Path(key).expanduser().resolve().is_relative_to(folder.resolve()):
-            raise SettingError(f"The key {key} would lie in the copy. Keep it somewhere else.")
-        left_out = _leave_out_text(source, chosen, allowed)
-    if not chosen.any():
-        why = f" All may have text in their pixels: {commonest(left_out)}. Look at them, and name their kind in allow."
+    if key is not None and source.is_pseudonymised:
+        raise SettingError(
+            f"{cache.path} is pseudonymised already, and under two keys no patient could be erased from the copy. "
+            "Copy it without a key, or copy the cache that it came from."
+        )
+    left_out = Counter[str]() if key is None else _leave_out_revealing(source, chosen, allowed)
+    given = given_files(include, source)
+    _check_apart(output, source, key)
+    target = open_target(output, pack, source.recipe, storage_options)
+    if not chosen.any() and target.before is None:
+        why = f" All may tell who the patient is: {commonest(left_out)}. Look at them, and name their kind in allow."
         raise SettingError("There is no row to copy." + why * bool(left_out))
-    if folder and folder.resolve().is_relative_to(Path(cache.path).resolve()):
-        raise SettingError(f"{folder} is within the cache itself. Name a new folder somewhere else.")
-    is_pseudonymised = key is not None or source.manifest.withheld is not None
-    if folder and not pack:
-        _check_empty(folder)
-        secret = None if key is None else Key.read_or_make(key)
-        with _filling(folder, source.manifest):
-            _write(now, folder, chosen, is_whole, secret, kept_columns).write(folder)
-        place: Path | str = folder
-    else:
-        upload = Upload(Opening(folder or output, storage_options=storage_options), cache.recipe)
-        upload.check_follows(source, chosen, is_pseudonymised)
-        secret = None if key is None else Key.read_or_make(key)
-        with tempfile.TemporaryDirectory() as scratch:
-            upload.commit(_write(now, Path(scratch), chosen, is_whole, secret, kept_columns, upload), Path(scratch))
-        place = upload.pack.path
+
+    with _included_files(given, source, target) as files:
+        if key is None:
+            is_whole = rows is None and np.array_equal(cache.rows, np.flatnonzero(cache.has_pixels()))
+            numbers = np.where(chosen, np.arange(len(source)), NO_ROW)
+            planned = Planned(draft_subset(source, chosen, is_whole, target), numbers)
+        else:
+            with _key_for(target, output_path(key)) as secret:
+                planned = plan_release(source, chosen, secret, kept_columns, left_out, target)
+        with target.writing():
+            write_copy(planned.draft, source, target, files)
+            copy = CacheTables(output, storage_options=storage_options)
+            included = {name: _include(name, file, planned, copy, target) for name, file in files.items()}
+
     if left_out:
         warnings.warn(
-            f"Left out {count(left_out.total(), 'row')} whose pixels may show text: {commonest(left_out)}.",
+            f"Left out {count(left_out.total(), 'row')} whose pixels may tell who the patient is: "
+            f"{commonest(left_out)}.",
             stacklevel=2,
         )
-    copied = int(chosen.sum())
-    return Copy(str(place), copied, copied * shards.plane_bytes(cache.recipe), is_pseudonymised, left_out)
+    earlier = np.empty(0, np.int64) if target.before is None else target.before.rows
+    return Copy(
+        cache=str(target.path),
+        rows=len(copy.rows),
+        bytes=len(copy.rows) * shards.plane_bytes(copy.recipe),
+        pseudonymised=copy.is_pseudonymised,
+        left_out=left_out,
+        erased=erased + int((planned.numbers[chosen] == NO_ROW).sum()),
+        added=len(np.setdiff1d(copy.rows, earlier, assume_unique=True)),
+        removed=len(np.setdiff1d(earlier, copy.rows, assume_unique=True)),
+        dropped_columns=planned.draft.manifest.withheld or [],
+        included=included,
+    )
 
 
-def _leave_out_text(source: Snapshot, chosen: Booleans, allowed: set[str]) -> Counter[str]:
-    """Take the rows out of `chosen` whose pixels may show text, and count them by kind."""
+def _newest(cache: Cache) -> Cache:
+    """The newest version of a cache, since an erasure may have come after it was opened."""
+    source = Cache(**vars(cache.address))
+    if not cache.is_continued_by(source):
+        raise DicomprepError(f"{cache.path} was overwritten since it was opened. Open it again, and choose its rows.")
+    return source
+
+
+def _choose(cache: Cache, source: Cache, rows: ArrayLike | None) -> tuple[Booleans, int]:
+    """Which rows of a cache's newest version are to be copied, and how many that were asked for have been erased."""
+    chosen = np.zeros(len(source), bool)
+    chosen[cache.rows if rows is None else source.check_range(rows)] = True
+    is_erased = chosen & source.has_flag(ERASED)
+    chosen &= source.has_pixels() if rows is None else ~is_erased
+    source.check_rows(np.flatnonzero(chosen))
+    return chosen, int(is_erased.sum())
+
+
+def _leave_out_revealing(source: Cache, chosen: Booleans, allowed: set[str]) -> Counter[str]:
+    """Take the rows out of `chosen` whose pixels may tell who the patient is, and count them by kind."""
     index = source.columns("flags", "frame_type", "series_description", "modality", "sop_class")
 
     def has(column: str, pattern: str) -> Booleans:
@@ -171,106 +211,73 @@ def _leave_out_text(source: Snapshot, chosen: Booleans, allowed: set[str]) -> Co
         fitting = values.filter(pc.match_substring_regex(values, pattern, ignore_case=True))
         return tables.booleans(pc.is_in(index[column], fitting))
 
-    storage = r"^1\.2\.840\.10008\.5\.1\.4\.1\.1\."  # the SOP classes of PS3.4 B.5
-    kinds = {
+    is_photograph = has("modality", "^XC$") | has("sop_class", rf"{_STORAGE}77\.1\.4(\.|$)")
+    text_kinds = {
         "burned-in": tables.has_flag(index["flags"], "burned-in"),
         "screen-save": has("frame_type", _SCREENS) | has("series_description", _SCREENS),
-        "ultrasound": has("modality", "^(US|IVUS|BDUS)$") | has("sop_class", rf"{storage}[36](\.|$)"),
-        "secondary-capture": has("modality", "^SC$") | has("sop_class", rf"{storage}7(\.|$)"),
-        "unknown": unread(source, "sop_class"),
+        "ultrasound": has("modality", "^(US|IVUS|BDUS)$") | has("sop_class", rf"{_STORAGE}[36](\.|$)"),
+        "secondary-capture": has("modality", "^SC$") | has("sop_class", rf"{_STORAGE}7(\.|$)"),
+        "unknown": source.read_before(tables.ADDED_BY_RULES["sop_class"])
+        | (is_photograph & source.read_before(tables.RECOGNIZABLE_SINCE)),
     }
+    kinds = {RECOGNIZABLE: tables.has_flag(index["flags"], RECOGNIZABLE)}
+    unsorted = np.ones(len(chosen), bool)
+    for kind, fits in text_kinds.items():
+        kinds[kind] = unsorted & fits
+        unsorted &= ~fits
     left_out: Counter[str] = Counter()
-    unsorted = chosen.copy()
     for kind, fits in kinds.items():
         if kind not in allowed:
-            left_out[kind] = int((unsorted & fits).sum())
-            chosen &= ~(unsorted & fits)
-        unsorted &= ~fits
+            left_out[kind] = int((chosen & fits).sum())
+            chosen &= ~fits
     return +left_out
 
 
-def _check_empty(folder: Path) -> None:
-    if folder.exists():
-        names = {path.name for path in folder.iterdir()} - {LOCK} if folder.is_dir() else {folder.name}
-        if NAME in names or (names and _UNFINISHED not in names):
-            raise SettingError(f"{folder} exists and is not empty. Name a new folder, so that nothing is overwritten.")
+def _check_apart(output: PathLike, source: Cache, key: PathLike | None) -> None:
+    """Raise if a copy would lie in its source, or hold its key."""
+    if is_url(os.fspath(output)):
+        return
+    folder = output_path(output).resolve()
+    if key is not None and Path(key).expanduser().resolve().is_relative_to(folder):
+        raise SettingError(f"The key {key} would lie in the copy. Keep it somewhere else.")
+    if folder.is_relative_to(Path(source.path).resolve()):
+        raise SettingError(f"{output} is within the cache itself. Name a new folder somewhere else.")
 
 
 @contextmanager
-def _filling(folder: Path, like: Manifest) -> Iterator[None]:
-    """A block that writes a cache into a checked folder. If it fails, none of the cache's files stay."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with lock(folder):
-            if (folder / NAME).exists():
-                raise DicomprepError(f"Another program has just written a cache to {folder}. Name a new folder.")
-            (folder / _UNFINISHED).touch()
-            sync(folder)
-            try:
-                sweep(folder, Manifest(like.recipe))
-                yield
-            finally:
-                if not (folder / NAME).exists():
-                    sweep(folder, Manifest(like.recipe))
-                (folder / _UNFINISHED).unlink()
-    except OSError as error:
-        raise DicomprepError(f"Can't copy to {folder}: {cause(error)}.") from error
+def _key_for(target: Target, path: Path) -> Iterator[Key]:
+    """The key in a file. One that is missing is made, but is written only once the block has accepted the copy."""
+    if path.exists():
+        yield Key.read(path)
+        return
+    if target.before is not None and target.before.release:
+        raise SettingError(f"There is no key {path}, and {target.path} was made with one. Name the key of that copy.")
+    key = Key.new()
+    yield key
+    key.write(path)
 
 
-def _write(
-    cache: Cache,
-    folder: Path,
-    chosen: Booleans,
-    is_whole: bool,
-    key: Key | None,
-    keep: set[str],
-    upload: Upload | None = None,
-) -> Manifest:
-    """Write the shards and, meanwhile, the tables. Returns the manifest that makes a cache of them."""
-    source = cache.commit
-    manifest = replace(source.manifest, compact=True)
-    shard, slot = (column.copy() for column in source.places)
-    by_shard = shards.rows_by_shard(np.where(chosen, shard, tables.NO_SHARD), slot)
-    threads = ThreadPoolExecutor(_THREADS)
-    try:
-        parts: list[Future[Part]] = []
-        for part in manifest.shards:
-            if (rows := by_shard.get(shard_number(part))) is not None:
-                parts.append(threads.submit(_copy_shard, cache, part, rows, folder, upload))
-                slot[rows] = np.arange(len(rows))
-        index = tables.with_columns(source.index, slot=slot)
-        files = source.files
-        if not is_whole:
-            index = tables.without_rows(index, ~chosen & ~source.is_absent, LEFT_OUT)
-            gave_rows = tables.files_with_rows(files, chosen)
-            files = files.filter(gave_rows if key else gave_rows | tables.copies_of(files, gave_rows))
-            manifest = manifest.naming_only(set(files["source"].unique().to_pylist()))
-        if key:
-            index, files, dropped = pseudonymise(with_named_patients(source, index), files, key, keep)
-            manifest.withheld = dropped
-            manifest.tags = [tag for tag in manifest.tags if tag in keep]
-            manifest.sources = [WITHHELD] * len(manifest.sources)
-            manifest.salt = None  # tokens would let a guessed ID be tested
-        manifest.index = [tables.write_part(folder, "index", index)]
-        manifest.files = [tables.write_part(folder, "files", files)]
-        manifest.erasures = [tables.write_part(folder, "erasures", source.erasures)] if manifest.salt else []
-        manifest.shards = [part.result() for part in parts]
-    finally:
-        threads.shutdown(cancel_futures=True)
-    sync(folder)
-    return manifest
+@contextmanager
+def _included_files(given: dict[str, Included], source: Cache, target: Target) -> Iterator[dict[str, Included]]:
+    """All files that a copy is to include: those that are given, and those that its source or the target has."""
+    earlier = [] if target.before is None else target.before.included
+    for name in {*given, *source.included}.difference(earlier):
+        if target.has(name):
+            raise SettingError(printable(f"{target.path} has a file {name} that no copy has written. Move it away."))
+    with ExitStack() as stack:
+        files = dict(given)
+        for cache in (source, target.before):
+            if cache is not None and (names := [name for name in cache.included if name not in files]):
+                files |= files_in(cache, names, stack.enter_context(temporary.Folder()))
+        yield files
 
 
-def _copy_shard(cache: Cache, part: Part, rows: NDArray[np.int64], folder: Path, upload: Upload | None) -> Part:
-    """Write some rows of one shard, in the order of their slots, as a shard of the same name."""
-    source = cache.commit
-    if not upload and not isinstance(source, PackedCommit):
-        return shards.copy_planes(source.folder, part, source.places[1][rows], folder / part.file, cache.recipe)
-    step = upload.chunk_planes if upload else -(-_UNPACKED_AT_ONCE // shards.plane_bytes(cache.recipe))
-    pieces = (cache.take(rows[start : start + step]) for start in range(0, len(rows), step))
-    if upload:
-        return upload.add_shard(part.file, pieces)
-    with closing(shards.ShardWriter(folder / part.file, cache.recipe)) as writer:
-        for planes in pieces:
-            writer.append(planes.data, len(planes))
-        return writer.flush()
+def _include(name: str, file: Included, planned: Planned, copy: Cache, target: Target) -> int:
+    """Put one file into a copy, and return how many rows it has something for."""
+    with temporary.Folder() as scratch:
+        if file.cache is target.before:
+            rows = file.write_for_the_same_rows(copy, scratch / name)
+        else:
+            rows = file.write(copy, planned.numbers, scratch / name)
+        target.put(name, (scratch / name).read_bytes())
+    return rows

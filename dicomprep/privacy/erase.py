@@ -5,32 +5,49 @@ An erasure is one commit. New shards and tables are written beside the old ones,
 
 import secrets
 import warnings
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep import temporary
 from dicomprep.cache import shards, tables
-from dicomprep.cache.erasures import Erasures, Patient
+from dicomprep.cache.erasures import SPLIT_COLUMNS, Erasures, Patient, split_key
 from dicomprep.cache.manifest import SURVEY, Part, packed_error, shard_number
 from dicomprep.cache.packed.pack import is_packed
-from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import ARCHIVE, ERASED, Record
+from dicomprep.cache.reader import Cache, CacheTables
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.summary import tally
 from dicomprep.cache.writer import CacheWriter, leftovers, writing
 from dicomprep.disk import PathLike, read_at, sync
 from dicomprep.errors import SettingError
-from dicomprep.privacy.belongings import Belongings, UnknownPatient, find_belongings, parse_patients
-from dicomprep.privacy.keys import Key
+from dicomprep.glossary import ARCHIVE, ERASED, Record
+from dicomprep.privacy.belongings import Belongings, find_belongings
+from dicomprep.privacy.included import files_in
+from dicomprep.privacy.keys import Key, is_pseudonym
+from dicomprep.privacy.opt_out import Listed, check_spellings, read_opt_out
+from dicomprep.privacy.release import another_key
 from dicomprep.text import commonest, count, printable, spans
 
 Patients = str | int | Iterable[str | int]
-_NAMING = ("row", "path", "frame", "patient_id", "study_uid", "sop_uid", "flags", "checksum", "first_checksum")
+_NAMING = (
+    "row",
+    "path",
+    "frame",
+    "patient_id",
+    "study_uid",
+    "series_uid",
+    "sop_uid",
+    "flags",
+    "checksum",
+    "first_checksum",
+)
 
 
 @dataclass
@@ -41,10 +58,12 @@ class Erasure:
         cache: The cache's folder.
         dry_run: Whether nothing was changed.
         patients: The Patient IDs whose later files are kept out too.
+        not_cached: Those of them whom an opt-out list names, and whom the cache has never had.
         rows: The rows that were erased.
         images: How many of those each Patient ID has.
         files: The paths whose records went, also those of skipped files and copies.
         twins: Other rows that have the very same pixels as an erased one. They stay.
+        included: In a copy, the files of labels, masks, boxes and splits that lose those rows too.
 
     Examples:
         >>> erasure = dp.erase("cache/", patients=["003"], dry_run=True)
@@ -59,6 +78,8 @@ class Erasure:
     images: dict[str, int] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     twins: list[int] = field(default_factory=list)
+    not_cached: list[str] = field(default_factory=list)
+    included: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, object]:
         """The erasure as JSON can hold it."""
@@ -66,7 +87,7 @@ class Erasure:
 
     def __str__(self) -> str:
         if not self.rows and not self.files and not self.patients:
-            return printable(f"Nothing of that is left in {self.cache}: it was erased before.")
+            return printable(f"Nothing of that is left in {self.cache}: it was erased before, or kept out.")
         lines = [
             f"{'Would erase' if self.dry_run else 'Erased'} {count(len(self.rows), 'row')} and the records of "
             f"{count(len(self.files), 'file')} from {self.cache}.",
@@ -78,6 +99,10 @@ class Erasure:
                 ", and all new files of these patients." if self.patients else ". To keep a patient out, use --patient."
             ),
         ]
+        if self.not_cached:
+            lines.insert(2, f"Kept out: {count(len(self.not_cached), 'ID')} not in the cache: {_some(self.not_cached)}")
+        if self.included:
+            lines.insert(-1, f"Cut down: {_some(self.included)}")
         if self.twins:
             lines.append(_about_twins(self.twins))
         return "\n".join(map(printable, lines))
@@ -99,6 +124,8 @@ def erase(
     patients: Patients | None = None,
     rows: ArrayLike | None = None,
     *,
+    opt_out: PathLike | None = None,
+    encoding: str | None = None,
     key: PathLike | None = None,
     dry_run: bool = False,
 ) -> Erasure:
@@ -108,9 +135,13 @@ def erase(
 
     Args:
         cache: A `Cache`, which is refreshed, or its folder.
-        patients: Patient IDs. Where several issuers have given one, write it as "ID^^^issuer".
+        patients: Patient IDs, each of which the cache must know. Where several issuers have given one, write it as
+            "ID^^^issuer".
         rows: Single rows. Other images of their patients stay, and can still be added.
-        key: For a pseudonymised copy: its key file, so that `patients` can be the true IDs.
+        opt_out: A file with a Patient ID on each line, or a table with a column `PatientID`. Those who are cached are
+            erased, and the others are kept out.
+        encoding: That file's, if it is not UTF-8, UTF-16 or Windows-1252.
+        key: For a pseudonymised copy: its key file, so that the IDs can be the true ones.
         dry_run: Only say what would go.
 
     Examples:
@@ -120,39 +151,78 @@ def erase(
         [0, 1, 3, 4]
     """
     folder = plain_folder(cache)
-    snapshot = Snapshot(folder)
-    named = _named(patients, rows)
-    typed = ["^^^".join(filter(None, patient)) for patient in named]
-    if key is not None:
-        if snapshot.manifest.withheld is None:
-            raise SettingError(f"{folder} is not pseudonymised, so it takes no key.")
-        named = list(map(Key.read(key).patient, named))
-    try:
-        theirs = find_belongings(snapshot, named, rows)
-    except UnknownPatient as error:
-        hint = " Is that the key of this copy?" if key else " For a true ID, give its key too."
-        hint *= snapshot.manifest.withheld is not None
-        raise SettingError(
-            printable(f"{folder} has no patient {typed[error.args[0]]!r}.{hint} Nothing was erased.")
-        ) from None
+    if patients is None and rows is None and opt_out is None:
+        raise SettingError("Name some patients or rows, or an opt-out list.")
+    request = _Request(_parse(patients), [] if opt_out is None else read_opt_out(opt_out, encoding), rows, key)
+    snapshot = Snapshot.read(folder)
+    theirs, erasure = _find(snapshot, request, dry_run)
     is_unfinished = snapshot.manifest.salt and leftovers(folder, snapshot.manifest)
-    if not named and not np.size([] if rows is None else rows) and not is_unfinished:
+    if not request.named and opt_out is None and not np.size([] if rows is None else rows) and not is_unfinished:
         raise SettingError("There is nothing to erase: no patient is named, and no row is chosen.")
     if dry_run:
-        return _describe(snapshot, theirs, dry_run)
+        return erasure
     with writing(folder, None) as writer:  # which removes what an interrupted erasure has left
         if writer.before.manifest != snapshot.manifest:
-            theirs = find_belongings(writer.before, named, rows)
-        erasure = _describe(writer.before, theirs, dry_run)
+            theirs, erasure = _find(writer.before, request, dry_run)
         (folder / SURVEY).unlink(missing_ok=True)
+        if erasure.included:  # before the commit, so that a second run finishes what was interrupted
+            _cut_down_included(CacheTables(folder), theirs.rows)
         if erasure.rows or erasure.files or erasure.patients:
-            _remove(writer, theirs, erasure.twins)
+            _remove(writer, theirs, erasure.twins, {entry.patient for entry in request.listed if not entry.is_exact})
     sync(folder)
     if erasure.twins:
         warnings.warn(_about_twins(erasure.twins), stacklevel=2)
     if type(cache) is Cache:
         cache.refresh()
     return erasure
+
+
+class _Request(NamedTuple):
+    """What `erase` was asked for."""
+
+    named: list[Patient]
+    listed: list[Listed]
+    rows: ArrayLike | None
+    key: PathLike | None
+
+
+def _find(snapshot: Snapshot, request: _Request, dry_run: bool) -> tuple[Belongings, Erasure]:
+    """What a request removes, and its account. Raises for a patient who is named, but whom the cache has never had."""
+    given = list(dict.fromkeys([*request.named, *(entry.patient for entry in request.listed)]))
+    is_copy = snapshot.manifest.withheld is not None
+    ids = snapshot.columns("patient_id")[0].unique().drop_null().to_pylist() if request.listed or is_copy else []
+    has_pseudonyms = is_copy and all(map(is_pseudonym, ids))  # and not the true IDs, by `keep`
+    key = None if request.key is None else _key_of(snapshot, request.key)
+    if has_pseudonyms and key is None and not all(is_pseudonym(entry.patient.id) for entry in request.listed):
+        raise SettingError(f"{snapshot.name} is pseudonymised. For a list of true IDs, give its key too.")
+    erased = snapshot.tokens(patients_only=True)
+    check_spellings(request.listed, set(ids), erased)
+    as_cached = {patient: key.patient(patient) if key and has_pseudonyms else patient for patient in given}
+    theirs = find_belongings(snapshot, list(as_cached.values()), request.rows)
+    strangers = set(theirs.strangers)
+    must_be_known = request.named
+    if (
+        key and snapshot.manifest.release is None and len(strangers) == len(given)
+    ):  # nothing shows that the key is right
+        must_be_known = given
+    for patient in must_be_known:
+        if as_cached[patient] in strangers:
+            hint = " For a true ID, give its key too." if has_pseudonyms and key is None else ""
+            hint += " Is that the key of this copy?" if key and snapshot.manifest.release is None else ""
+            hint += " To keep somebody out who is not cached, use an opt-out list." * (not is_copy)
+            raise SettingError(printable(f"{snapshot.name} has no patient {str(patient)!r}.{hint} Nothing was erased."))
+    erasure = _describe(snapshot, theirs, dry_run)
+    erasure.not_cached = [patient.id for patient in given if as_cached[patient] in strangers]
+    return theirs, erasure
+
+
+def _key_of(snapshot: Snapshot, path: PathLike) -> Key:
+    if snapshot.manifest.withheld is None:
+        raise SettingError(f"{snapshot.name} is not pseudonymised, so it takes no key.")
+    key = Key.read(path)
+    if snapshot.manifest.release and snapshot.manifest.release.key_check != key.check():
+        raise another_key(snapshot.path)
+    return key
 
 
 def plain_folder(cache: Cache | PathLike) -> Path:
@@ -163,11 +233,13 @@ def plain_folder(cache: Cache | PathLike) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def _named(patients: Patients | None, rows: ArrayLike | None) -> list[Patient]:
-    if patients is None and rows is None:
-        raise SettingError("Name some patients or rows.")
+def _parse(patients: Patients | None) -> list[Patient]:
     is_list = isinstance(patients, Iterable) and not isinstance(patients, str)
-    return parse_patients(() if patients is None else patients if is_list else [patients])  # type: ignore[arg-type]
+    texts: Iterable[object] = () if patients is None else patients if is_list else [patients]  # type: ignore[assignment]
+    parsed = list(dict.fromkeys(Patient.parse(str(text)) for text in texts))
+    if not all(patient.id for patient in parsed):
+        raise SettingError("A Patient ID can't be empty. Erase images without one by their rows.")
+    return parsed
 
 
 def _describe(snapshot: Snapshot, theirs: Belongings, dry_run: bool) -> Erasure:
@@ -176,32 +248,47 @@ def _describe(snapshot: Snapshot, theirs: Belongings, dry_run: bool) -> Erasure:
     planes = [record["checksum"] for record in own.to_pylist() if "blank" not in record["flags"]]
     is_twin = np.isin(tables.integers(index["checksum"]), np.array(planes, np.uint64)) & ~theirs.rows
     return Erasure(
-        str(snapshot.folder),
+        snapshot.name,
         dry_run,
         list(dict.fromkeys(patient.id for patient in theirs.patients)),
         np.flatnonzero(theirs.rows).tolist(),
         tally(own["patient_id"]),
         snapshot.file_columns("path")[0].filter(theirs.files).to_pylist(),
-        np.flatnonzero(is_twin & (snapshot.places[0] != tables.NO_SHARD)).tolist(),
+        np.flatnonzero(is_twin & snapshot.has_pixels).tolist(),
+        included=list(snapshot.manifest.included) if theirs.rows.any() else [],
     )
 
 
-def _remove(writer: CacheWriter, theirs: Belongings, twins: list[int]) -> None:
+def _cut_down_included(copy: Cache, is_erased: NDArray[np.bool_]) -> None:
+    """Write the labels, masks, boxes and splits in a copy's folder anew, without some rows."""
+    staying = copy.limited_to(np.flatnonzero(~is_erased))
+    with temporary.Folder() as scratch:
+        for name, file in files_in(copy, copy.included, scratch).items():
+            file.write_for_the_same_rows(staying, Path(copy.path, name))
+
+
+def _remove(writer: CacheWriter, theirs: Belongings, twins: list[int], as_typed: Collection[Patient]) -> None:
+    """Commit an erasure. Those strangers who are among `as_typed` are kept out under other spellings too."""
     before = writer.before
     writer.manifest.salt = writer.manifest.salt or secrets.token_hex(16)
-    tokens = _tokens(Erasures(writer.manifest.salt), before, theirs, twins)
+    tokens = _tokens(Erasures(writer.manifest.salt), before, theirs, twins, as_typed)
     shard, slot = _drop_planes(writer, theirs.rows)
-    index = tables.without_rows(tables.with_columns(before.index, shard=shard, slot=slot), theirs.rows, ERASED)
+    index = tables.without_rows(
+        tables.with_columns(before.index, shard=shard, slot=slot), theirs.rows, ERASED, before.lineage
+    )
     erasures = pa.concat_tables([before.erasures, pa.Table.from_pylist(tokens, tables.ERASURES)])
     writer.finish_with(index, before.files.filter(~theirs.files), erasures)
 
 
-def _tokens(hashing: Erasures, before: Snapshot, theirs: Belongings, twins: list[int]) -> list[Record]:
+def _tokens(
+    hashing: Erasures, before: Snapshot, theirs: Belongings, twins: list[int], as_typed: Collection[Patient]
+) -> list[Record]:
     """Records for the table of erasures. Those of an image say whose it was, so that `readmit` finds them."""
     records: list[Record] = []
     owners = {}
+    unconfirmed = set(theirs.strangers).intersection(as_typed)
     for patient in theirs.patients:
-        tokens = hashing.of_patient(patient)
+        tokens = hashing.of_patient(patient) + [hashing.of_any_spelling(patient.id)] * (patient in unconfirmed)
         owners[patient] = tokens[0]
         records += [{"token": token, "patient": tokens[0]} for token in tokens]
     studies = before.index["study_uid"]
@@ -212,12 +299,17 @@ def _tokens(hashing: Erasures, before: Snapshot, theirs: Belongings, twins: list
         owner = theirs.owners.get(record["row"])
         by_name, *by_pixels = hashing.of_image(record)
         tokens = [by_name] if record["checksum"] in staying else [by_name, *by_pixels]
+        if before.manifest.release:  # nothing is ingested into it, and it keeps nothing of an erased plane
+            tokens = []
+        keys = {split_key(by, record[by]) for by in SPLIT_COLUMNS if by != "patient_id" and record[by]} - done
+        tokens += map(hashing.of_split_key, sorted(keys))
+        done |= keys
         if owner and record["study_uid"] and record["study_uid"] not in done:
             tokens.append(hashing.of_study(record["study_uid"]))
             done.add(record["study_uid"])
         elif not owner and record["patient_id"]:
             tokens.append(hashing.of_acquaintance(record["patient_id"]))
-        about = {"patient": owner and owners[owner], "identity": int(before.identities[record["row"]])}
+        about = {"patient": owner and owners[owner], "identity": int(before.lineage[record["row"]])}
         records += [about | {"token": token} for token in tokens]
     return records
 
@@ -266,18 +358,18 @@ def readmit(cache: Cache | PathLike, patients: Patients | None = None, rows: Arr
         >>> dp.ingest("archive/", "cache/", modality="CR").images
         1
     """
-    named = _named(patients, rows)
+    if patients is None and rows is None:
+        raise SettingError("Name some patients or rows.")
+    named = _parse(patients)
     with writing(plain_folder(cache), None) as writer:
         before = writer.before
         erasures = before.erasures
-        is_lifted = np.zeros(len(erasures), bool)
-        for patient in named:
-            is_lifted |= _of_patient(before, patient)
+        is_lifted = _of_patients(before, named)
         if isinstance(rows, str) and rows == "all":
             is_lifted |= tables.booleans(erasures["patient"].is_null())
             rows = None
         for row in before.check_range([] if rows is None else rows).ravel().tolist():
-            is_own = pc.equal(erasures["identity"], pa.scalar(int(before.identities[row]), pa.uint64()))
+            is_own = pc.equal(erasures["identity"], pa.scalar(int(before.lineage[row]), pa.uint64()))
             found = tables.booleans(pc.and_(is_own, erasures["patient"].is_null()))
             if not before.is_absent[row] or not found.any():
                 raise SettingError(f"Row {row} of {writer.folder} is not erased, or was erased with its patient.")
@@ -291,13 +383,20 @@ def readmit(cache: Cache | PathLike, patients: Patients | None = None, rows: Arr
         writer.finish_with(before.index, tables.with_columns(files, **unread), erasures.filter(~is_lifted))
 
 
-def _of_patient(snapshot: Snapshot, patient: Patient) -> NDArray[np.bool_]:
-    """Which records of the table of erasures belong to a patient. Raises if none does."""
+def _of_patients(snapshot: Snapshot, patients: list[Patient]) -> NDArray[np.bool_]:
+    """Which records of the table of erasures belong to some patients. Raises for one who has none."""
     erasures = snapshot.erasures
-    matching = pa.array(list(snapshot.tokens(patients_only=True).matching(patient)), pa.uint64())
-    owners = erasures["patient"].filter(pc.is_in(erasures["token"], matching)).unique()
-    if not len(owners):
-        raise SettingError(printable(f"No patient {patient.id!r} is erased from {snapshot.folder}."))
-    if len(owners) > 1 and not patient.issuer:
-        raise SettingError(printable(f"Several issuers' patients {patient.id!r} are erased. Write ID^^^issuer."))
-    return tables.booleans(pc.is_in(erasures["patient"], owners))
+    hashing = snapshot.tokens(patients_only=True)
+    owners_of = defaultdict(set)
+    for record in erasures.filter(erasures["identity"].is_null()).to_pylist():
+        owners_of[record["token"]].add(record["patient"])
+    found: set[int] = set()
+    for patient in patients:
+        tokens = hashing.matching(patient) or [hashing.of_any_spelling(patient.id)]
+        owners = {owner for token in tokens for owner in owners_of[token]}
+        if not owners:
+            raise SettingError(printable(f"No patient {patient.id!r} is erased from {snapshot.name}."))
+        if len(owners) > 1 and not patient.issuer:
+            raise SettingError(printable(f"Several issuers' patients {patient.id!r} are erased. Write ID^^^issuer."))
+        found |= owners
+    return tables.booleans(pc.is_in(erasures["patient"], pa.array(list(found), pa.uint64())))

@@ -9,6 +9,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dicomprep.cache.erasures import Patient
 from dicomprep.disk import PathLike, output_path, sync
 from dicomprep.errors import DicomprepError, cause
@@ -25,6 +28,7 @@ class Key:
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
+        self._started: dict[bytes, hashlib.blake2b] = {}  # by purpose; a copy of one is quicker than a new one
 
     @classmethod
     def read(cls, path: PathLike) -> "Key":
@@ -46,22 +50,24 @@ class Key:
         return cls(bytes.fromhex(found[1]))
 
     @classmethod
-    def read_or_make(cls, path: PathLike) -> "Key":
-        """The key in a file, which is made if it is missing. It appears whole, and never replaces another."""
+    def new(cls) -> "Key":
+        """A random key."""
+        return cls(secrets.token_bytes(32))
+
+    def write(self, path: PathLike) -> None:
+        """Write a new key file, which only its owner can read. It appears whole, and never replaces another."""
         path = output_path(path)
         try:
-            if not path.exists():
-                with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".tmp-") as file:  # for its owner alone
-                    file.write(f"{_PREFIX}{secrets.token_hex(32)}\n")
-                    file.flush()
-                    os.fsync(file.fileno())
-                    os.link(file.name, path)
-                sync(path.parent)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".tmp-") as file:
+                file.write(f"{_PREFIX}{self._secret.hex()}\n")
+                file.flush()
+                os.fsync(file.fileno())
+                os.link(file.name, path)
+            sync(path.parent)
         except FileExistsError:
-            pass  # another copy was first
+            raise DicomprepError(f"Another program has just made the key {path}. Copy again, with that.") from None
         except OSError as error:
             raise DicomprepError(f"Can't write the key {path}: {cause(error)}.") from error
-        return cls.read(path)
 
     def name(self, value: str) -> str:
         """The pseudonym of an ID or a term, such as PN4JX7QWZ2K5TBVRD."""
@@ -82,5 +88,27 @@ class Key:
         """What is added to a patient's times of day."""
         return int.from_bytes(self._hash(b"seconds", patient_id or "")) % _DAY
 
+    def check(self) -> str:
+        """What a release stores to know its key again. It tells nothing else."""
+        return self._hash(b"check", "").hex()
+
+    def origins(
+        self, rows: NDArray[np.int64], identities: NDArray[np.uint64]
+    ) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+        """For each of some rows, the origin that a release stores, and a secret rank that it is sorted by."""
+        pairs = zip(rows.tolist(), identities.tolist(), strict=True)
+        digests = b"".join(self._hash(b"origin", f"{row}:{identity}") for row, identity in pairs)
+        origins, ranks = np.frombuffer(digests, "<u8").reshape(-1, 2).T
+        return origins.copy(), ranks.copy()
+
     def _hash(self, purpose: bytes, value: str) -> bytes:
-        return hashlib.blake2b(value.encode(), digest_size=16, key=self._secret, person=purpose).digest()
+        if purpose not in self._started:
+            self._started[purpose] = hashlib.blake2b(digest_size=16, key=self._secret, person=purpose)
+        state = self._started[purpose].copy()
+        state.update(value.encode())
+        return state.digest()
+
+
+def is_pseudonym(patient_id: str) -> bool:
+    """Whether a Patient ID has the form that `Key.name` gives."""
+    return re.fullmatch("P[A-Z2-7]{16}", patient_id) is not None

@@ -1,20 +1,18 @@
-"""The tables of a pseudonymised copy, after DICOM PS3.15 Annex E, and `dp.reveal`, which maps its pseudonyms back.
+"""The tables of a pseudonymised copy, after DICOM PS3.15 Annex E.
 
 A column is dropped unless it is listed here, so one that a later release adds stays out until it is listed.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dicomprep.cache import tables
 from dicomprep.cache.conditions import INDEXED, Texts, split_commas
-from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.disk import PathLike
+from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError, suggest
 from dicomprep.privacy import terms
 from dicomprep.privacy.keys import Key
@@ -23,8 +21,8 @@ from dicomprep.text import printable
 
 #: Numbers that describe the image, and words of dicomprep's own.
 _AS_THEY_ARE = (
-    *("row", "source", "frame", "instance_number", "source_height", "source_width", "spacing_y", "spacing_x"),
-    *("slice_thickness", "position", "orientation", "echo", "echo_time", "time_point", "acquisition", "diffusion"),
+    *("row", "frame", "instance_number", "source_height", "source_width", "spacing_y", "spacing_x"),
+    *("slice_thickness", "position", "orientation", "echo", "echo_time", "time_point", "acquisition"),
     *("trigger_time", "reference_time", "window_rule", "window_low", "window_high", "inverted", *geometry.COLUMNS),
     *("frame_time", "mean", "std", "flags", "shard", "slot", "checksum", "revision", "first_checksum"),
 )
@@ -49,13 +47,21 @@ def pseudonymise(
 ) -> tuple[pa.Table, pa.Table, list[str]]:
     """The index and the file table of a pseudonymised copy, and the columns that were dropped.
 
-    `files` are those that gave the rows of `index`.
+    `files` are those that gave the rows of `index`, and list no others.
     """
     tags = [name for name in index.schema.names if name not in tables.INDEX.names]
     kept_tags = [tag for tag in tags if tag in keep]
     paths = files["path"] if "path" in keep else _numbered(files)
+    # Sources may be a folder for each day. They are told apart only where paths are kept, which may then be equal.
+    sources = (
+        files["source"]
+        if "path" in keep or "source" in keep
+        else pc.multiply(files["source"], pa.scalar(0, pa.int32()))
+    )
     makers: dict[str, Callable[[], pa.Array | pa.ChunkedArray]] = {
         "path": partial(_for_each_row, paths, files, index),
+        "source": partial(_for_each_row, sources, files, index),
+        "diffusion": partial(_mapped, index["diffusion"], partial(_diffusion, key)),
         "age": lambda: pc.min_element_wise(index["age"], _OLDEST, skip_nulls=False),
         "study_date": partial(_shifted_dates, index, key),
         "acquired": lambda: pc.add(index["acquired"], _by_patient(index, "acquired", key.seconds)),
@@ -69,7 +75,7 @@ def pseudonymise(
     # A file that lacked any tag counts as lacking all that are kept.
     has_tags = pc.equal(files["settings"], pa.scalar(tables.tags_hash(tags), pa.uint64()))
     hashes = [pa.scalar(tables.tags_hash(own), pa.uint64()) for own in (kept_tags, ())]
-    own = files.select(["source", "rows", "rules"]).append_column("path", paths)
+    own = files.select(["rows", "rules"]).append_column("source", sources).append_column("path", paths)
     own = own.append_column("settings", pc.if_else(has_tags, *hashes))
     dropped = [name for name in index.schema.names if name not in makers]
     return pa.table(columns, schema=schema), tables.join([own], tables.FILES), dropped
@@ -85,6 +91,11 @@ def _term(key: Key, column: str, value: str) -> str:
     """A coded value, with a pseudonym in place of what is no known term. So equal values stay equal."""
     parts = value.split("\\") if column == "frame_type" else [value]
     return "\\".join(part if terms.is_allowed(column, part) else key.name(part) for part in parts)
+
+
+def _diffusion(key: Key, value: str) -> str:
+    """A b-value and a direction as they are. Where those are private, the index has a hash, which gets a pseudonym."""
+    return value if value.startswith("b=") else key.name(value)
 
 
 def _by_patient(index: pa.Table, column: str, shift: Callable[[str], int]) -> pa.Array:
@@ -103,55 +114,23 @@ def _numbered(files: pa.Table) -> pa.ChunkedArray:
     return pc.binary_join_element_wise("file", pc.list_element(files["rows"], 0).cast(pa.string()), "-")
 
 
-def _for_each_row(paths: pa.ChunkedArray, files: pa.Table, index: pa.Table) -> pa.ChunkedArray:
-    places = np.zeros(len(index), np.int64)
-    places[tables.integers(pc.list_flatten(files["rows"]))] = tables.integers(pc.list_parent_indices(files["rows"]))
-    return paths.take(pa.array(places, mask=tables.booleans(index["source"].is_null())))
+def _for_each_row(values: pa.ChunkedArray, files: pa.Table, index: pa.Table) -> pa.ChunkedArray:
+    """From a value for each file, that of each row's file. A row without a record gets null."""
+    places = tables.file_of_each_row(files, len(index))
+    return values.take(pa.array(places, mask=tables.booleans(index["source"].is_null())))
 
 
-def reveal(cache: Cache | PathLike, key: PathLike, pseudonyms: str | Iterable[str] | None = None) -> pa.Table:
-    """Map the pseudonyms of a copy back to the IDs and UIDs of the cache that it was copied from.
-
-    Args:
-        cache: The cache that has the true IDs, or its folder.
-        key: The key file of the copy.
-        pseudonyms: Those to look up; by default the table has all.
-
-    Returns:
-        A table with the `column`, the `pseudonym` and the `original`; and for patients, by how many `days` their dates
-        went back.
-
-    Examples:
-        >>> _ = dp.copy_cache(cache, "copy/", key="secret.key")
-        >>> pseudonym = dp.Cache("copy/").index["patient_id"][2].as_py()
-        >>> dp.reveal(cache, "secret.key", pseudonym)["original"].to_pylist()
-        ['003']
-    """
-    cache = as_cache(cache)
-    if cache.commit.manifest.withheld is not None:
-        raise SettingError(f"{cache.path} is pseudonymised itself. Name the cache that it was copied from.")
-    secret = Key.read(key)
+def pseudonym_table(cache: Cache, key: Key) -> pa.Table:
+    """Each ID and UID of a cache with its pseudonym, as `reveal` gives them."""
     parts = []
     for column in (*_NAMES, *_UIDS):
         originals = pa.chunked_array([cache.records(column)[0].unique().drop_null()])
-        days = _mapped(originals, secret.days, pa.int32()) if column == "patient_id" else None
+        days = _mapped(originals, key.days, pa.int32()) if column == "patient_id" else None
         part = {
             "column": pa.repeat(column, len(originals)),
-            "pseudonym": _mapped(originals, secret.name if column in _NAMES else secret.uid),
+            "pseudonym": _mapped(originals, key.name if column in _NAMES else key.uid),
             "original": originals,
             "days": pa.nulls(len(originals), pa.int32()) if days is None else days,
         }
         parts.append(pa.table(part))
-    table = pa.concat_tables(parts)
-    if pseudonyms is None:
-        return table
-    wanted = pa.array(split_commas(pseudonyms), pa.string())
-    places = pc.index_in(wanted, table["pseudonym"])
-    if places.null_count:
-        raise SettingError(
-            printable(
-                f"Nothing in {cache.path} has the pseudonym {wanted.filter(places.is_null())[0]} under this key. "
-            )
-            + "Name the key of that copy, and the cache that it was made from."
-        )
-    return table.take(places)
+    return pa.concat_tables(parts)

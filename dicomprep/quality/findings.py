@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from dicomprep.cache.identity import identity_text, patients
-from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.cache.tables import has_flag, integers
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
@@ -123,7 +123,7 @@ def audit(
         >>> findings.column_names, set(findings["finding"].to_pylist())  # the sample chests are all one drawing
         (['row', 'finding', 'other', 'score'], {'near-copy'})
     """
-    result = examine(as_cache(cache), rows, split, progress)
+    result = examine(up_to_date(cache), rows, split, progress)
     if result.unjudged:
         warnings.warn(result.caveat, stacklevel=2)
     return result.table()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
 from dicomprep.errors import SettingError
+from dicomprep.glossary import Record
 from dicomprep.labels.join import Labels
 from dicomprep.labels.selection import Annotations
 from dicomprep.labels.tables import TableSource

@@ -70,10 +70,10 @@ def _table(source: TableSource) -> Table:
 def _rows(table: Table, cache: Cache) -> Rows:
     """The row of each line. Scores of files, and not of a cache, are matched by their identities."""
     if table.has("row") and all(table.column("row")):
-        return rows_of(table, cache.commit)
+        return rows_of(table, cache)
     if not table.has("identity"):
         raise SettingError(f"{table.origin} doesn't say which rows it is of. Predict on the cache, without --pool.")
-    live = cache.commit.live_rows[::-1]  # so that the first of equal planes counts
+    live = np.flatnonzero(cache.has_pixels())[::-1]  # so that the first of equal planes counts
     known = dict(zip(map(identity_text, cache.identities(live).tolist()), live.tolist(), strict=True))
     rows = [known.get(identity, -1) for identity in table.column("identity")]
     if -1 in rows:

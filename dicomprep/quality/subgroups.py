@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dicomprep.cache.reader import Cache, as_cache
-from dicomprep.cache.records import Record
+from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
+from dicomprep.glossary import Record
 from dicomprep.labels.join import Labels
 from dicomprep.labels.row_lists import Rows
 from dicomprep.labels.tables import TableSource
@@ -45,7 +45,7 @@ def subgroups(cache: Cache | PathLike, labels: Labels, scores: TableSource | Non
         >>> dp.subgroups(cache, labels).select(["target", "attribute", "images", "mean"]).to_pylist()[0]
         {'target': 'normal', 'attribute': 'all', 'images': 16, 'mean': 0.5}
     """
-    cache = as_cache(cache)
+    cache = up_to_date(cache)
     if not isinstance(labels, Labels):
         raise SettingError(f"labels must come from dp.join_labels, not be {type(labels).__name__}.")
     labels.check_cache(cache)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Set
 
-from dicomprep.cache.records import Record
+from dicomprep.glossary import Record
 from dicomprep.pixels.frame import Frame
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Turn

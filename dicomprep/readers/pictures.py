@@ -7,8 +7,8 @@ import imagecodecs
 import numpy as np
 from PIL import ImageFile, ImageOps, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
-from dicomprep.cache.records import Record
 from dicomprep.errors import Skip
+from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame, luma_frame
 from dicomprep.readers.blob import Blob

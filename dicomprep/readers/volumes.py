@@ -4,7 +4,6 @@ import math
 import os
 import re
 import shutil
-import tempfile
 from abc import abstractmethod
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.cache.records import Record
+from dicomprep import temporary
 from dicomprep.errors import Skip
+from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame, luma_frame
 from dicomprep.readers.blob import Blob
@@ -164,8 +164,8 @@ class _ItkImage(VolumeImage):
         if blob.size is None:
             raise Skip("unsupported", f"a gzipped {kind} file is not supported; unpack it")
         self._blob = blob
-        self._folder = tempfile.TemporaryDirectory()
-        self._path = Path(self._folder.name, "volume" + _ITK_READERS[kind][1])
+        self._folder = temporary.Folder()
+        self._path = self._folder.path / f"volume{_ITK_READERS[kind][1]}"
         head = blob.peek(0, 1 << 20)
         self._path.write_bytes(head)
         self._link_data_file(head)
@@ -191,7 +191,7 @@ class _ItkImage(VolumeImage):
         name = os.fsdecode(match[1]).removeprefix("./")
         if self._blob.path is None or re.search(r"[/\\%]|^LIST|^\.\.$", name):
             raise Skip("unsupported", f"the data file {name!r} must be one file beside a header on a local disk")
-        Path(self._folder.name, name).symlink_to(Path(self._blob.path).absolute().with_name(name))
+        (self._folder.path / name).symlink_to(Path(self._blob.path).absolute().with_name(name))
 
     def _read(self) -> NDArray:
         import SimpleITK as sitk
@@ -200,5 +200,5 @@ class _ItkImage(VolumeImage):
             self._blob.stream.seek(0)
             shutil.copyfileobj(self._blob.stream, copy)
         voxels = sitk.GetArrayFromImage(self._reader.Execute())
-        self._folder.cleanup()
+        self._folder.remove()
         return voxels

@@ -34,9 +34,9 @@ class _Numbering:
     """The first numbers that the views of one state of a cache have, or had when it was shorter."""
 
     def __init__(self, cache: Cache) -> None:
-        self.opening = cache.opening
+        self.address = cache.address
         rows = np.arange(min(len(cache), EXACT_ROWS + 1))
-        identities = cache.identities(rows)
+        identities = cache.lineage[rows]
         #: For each row, a hash of the images up to it. Stored views depend on this formula.
         self.fingerprints = np.cumsum(identities * (2 * rows.astype(np.uint64) + 1))
         self._first_identities = identities[:_FIRST_ROWS].astype("<u8")
@@ -92,20 +92,20 @@ class _Registration(NamedTuple):
         cache = self.cache()
         if cache is None or not _numbering(cache).agrees_with(self.numbering):
             with suppress(DicomprepError):
-                cache = Cache(**vars(self.numbering.opening))
+                cache = Cache(**vars(self.numbering.address))
         if cache is None or not _numbering(cache).agrees_with(self.numbering):
             raise DicomprepError("A view is of a cache that is gone, or that has been rebuilt with other images.")
         return cache
 
 
 _registered: dict[tuple[int, int], _Registration] = {}
-_numberings = weakref.WeakKeyDictionary[object, _Numbering]()  # by commit, so that each is worked out once
+_numberings = weakref.WeakKeyDictionary[object, _Numbering]()  # by version, so that each is worked out once
 
 
 def _numbering(cache: Cache) -> _Numbering:
-    if cache.commit not in _numberings:
-        _numberings[cache.commit] = _Numbering(cache)
-    return _numberings[cache.commit]
+    if cache.version_tag not in _numberings:
+        _numberings[cache.version_tag] = _Numbering(cache)
+    return _numberings[cache.version_tag]
 
 
 def _ends_of_ingests(cache: Cache) -> list[int]:
@@ -188,8 +188,8 @@ def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_Regis
                 places[fits & (places < 0) & (rows < earlier.length)] = place
             elif (doubted := fits & (places == place)).any():
                 raise DicomprepError(
-                    f"A view of row {rows[doubted][0]} could be of {earlier.opening.path} or of "
-                    f"{numbering.opening.path}, whose marks are the same there. Split one cache with rows=, or use "
+                    f"A view of row {rows[doubted][0]} could be of {earlier.address.path} or of "
+                    f"{numbering.address.path}, whose marks are the same there. Split one cache with rows=, or use "
                     "each in a process of its own. Or give a buffer dp.View tuples, which are rows of its own cache."
                 )
         if (new := fits & (places < 0)).any():

@@ -10,16 +10,18 @@ from torchrl.envs.transforms import Transform
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import SettingError
+from dicomprep.errors import ErasedError, SettingError
 from dicomprep.recipe import parse_view_size
-from dicomprep.replay.views import render_vectors
+from dicomprep.replay.views import are_erased, render_vectors
 from dicomprep.space.boxes import as_floats
+from dicomprep.space.views import POSE
 
 
 class RenderViews(Transform):
     """Adds model input to each sampled batch of a TorchRL buffer, whose storage then holds no pixel.
 
-    One draw of augmentation serves all keys of a sample, and all its steps if the batch has a second axis.
+    One draw of augmentation serves all keys of a sample, and all its steps if the batch has a second axis. A sample
+    that shows an erased row gives way to another of its batch, with all its entries, since TorchRL's storage keeps it.
 
     Args:
         cache: The `Cache` or `Resident` that the views point into.
@@ -70,8 +72,11 @@ class RenderViews(Transform):
         """Render a sampled batch."""
         batch = tuple(tensordict.batch_size)
         vectors = np.concatenate([self._vectors(tensordict, key) for key in self.in_keys])
-        warp = None
         maker = self.batch_transform.maker()
+        is_erased = are_erased(vectors[..., 0], self.cache, stacks=vectors.shape[-1] > POSE or bool(maker.slices))
+        if is_erased.any():
+            return self.forward(self._with_stand_ins(tensordict, is_erased))
+        warp = None
         if maker.augment:
             draws = np.indices(batch or (1,))[0].ravel()
             if self.same_for is not None:
@@ -81,6 +86,18 @@ class RenderViews(Transform):
         for key, part in zip(self.out_keys, images.unsafe_chunk(len(self.in_keys)), strict=True):
             tensordict.set(key, part.view(*batch, *part.shape[1:]))
         return tensordict
+
+    def _with_stand_ins(self, tensordict: TensorDictBase, is_erased: np.ndarray) -> TensorDictBase:
+        """A batch in which others take the places of the erased samples. They do so in turn, so slices stay whole."""
+        samples = (*tensordict.batch_size, 1)[0]
+        is_gone = np.asarray(is_erased.reshape(len(self.in_keys), samples, -1).any(axis=(0, 2)))
+        if is_gone.all():
+            raise ErasedError(
+                f"All samples of this batch show rows that were erased from {self.cache.path}. Sample again."
+            )
+        places = np.arange(samples)
+        places[is_gone] = np.resize(places[~is_gone], is_gone.sum())
+        return tensordict[places.tolist()]
 
     def _vectors(self, tensordict: TensorDictBase, key: NestedKey) -> np.ndarray:
         """The views under a key, as (samples, history, numbers)."""

@@ -27,7 +27,7 @@ from dicomprep.replay.ring import NONE
 from dicomprep.replay.saving import Reader, Writer, save_cache
 from dicomprep.replay.steps import Column, Info, is_array, named, to_numpy
 from dicomprep.replay.stores import Frames, Store
-from dicomprep.replay.views import View, split_vectors
+from dicomprep.replay.views import BlankIfErased, View, split_vectors
 from dicomprep.space.boxes import as_boxes, bad_box, is_box
 from dicomprep.space.views import POSE, VolumeView, as_poses, check_poses
 
@@ -59,7 +59,7 @@ class ViewStore(Store):
     def _use(self, cache: Cache) -> None:
         """Render from a copy on the device where that fits, and else through staging."""
         self.cache = cache
-        self._commit = cache.commit
+        self._version_tag = cache.version_tag
         self._unambiguous_numbers = marks.UnambiguousNumbers(cache)
         self.source: PlaneSource = cache  # frees an earlier copy first
         if self._device != CPU and not (isinstance(cache, Resident) and cache.device == self._device):
@@ -74,7 +74,7 @@ class ViewStore(Store):
         return {
             name: value
             for name, value in vars(self).items()
-            if name not in ("_commit", "_unambiguous_numbers", "source")
+            if name not in ("_version_tag", "_unambiguous_numbers", "source")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -89,7 +89,7 @@ class ViewStore(Store):
         return self.size[-2:]
 
     def accept(self, column: Any, name: str, envs: range | None = None, like: NDArray | None = None) -> NDArray:
-        if self.cache.commit is not self._commit:  # the user has refreshed it
+        if self.cache.version_tag is not self._version_tag:  # the user has refreshed it
             self._use(self.cache)
         try:
             views = self._accept_vectors(column, name) if is_array(column) else self._accept_list(column, name)
@@ -236,7 +236,7 @@ class ViewStore(Store):
     def render(
         self, maker: BatchMaker, frames: Frames, warp: Warp | None, along: Upload | None, out: Tensor | None
     ) -> Tensor:
-        return self._render(maker, self._views.take(frames, axis=0), warp, along, out)
+        return self._render(maker, self.source, self._views.take(frames, axis=0), warp, along, out)
 
     def _render_with(self, maker: BatchMaker, frames: Frames | None, obs: NDArray, out: Tensor | None) -> Tensor:
         views = obs[:, None]
@@ -245,17 +245,23 @@ class ViewStore(Store):
             goes_on = np.flatnonzero(frames[:, 0] != NONE)
             if goes_on.size:
                 views[goes_on] = self._views.take(frames[goes_on], axis=0)
-        return self._render(maker, views, None, None, out)
+        return self._render(maker, BlankIfErased(self.cache, self.source), views, None, None, out)
 
     def _render(
-        self, maker: BatchMaker, views: NDArray, warp: Warp | None, along: Upload | None, out: Tensor | None
+        self,
+        maker: BatchMaker,
+        source: PlaneSource,
+        views: NDArray,
+        warp: Warp | None,
+        along: Upload | None,
+        out: Tensor | None,
     ) -> Tensor:
         if warp is not None:
             warp = self._for_each_agent(warp)
         lacks_channel = maker.integers and views.shape[1] == 1
         if lacks_channel and out is not None:
             out = out.unsqueeze(1)
-        images = maker.views(self.cache, *self._split(views), self.size, warp, source=self.source, out=out, along=along)
+        images = maker.views(self.cache, *self._split(views), self.size, warp, source=source, out=out, along=along)
         return images.squeeze(1) if lacks_channel else images
 
     def _split(self, views: NDArray) -> tuple[NDArray[np.int64], NDArray]:
@@ -282,7 +288,7 @@ class ViewStore(Store):
 
     def are_erased(self, views: NDArray) -> NDArray[np.bool_]:
         """Which of the views of (N,) frames show an erased row, for any agent."""
-        erased = self.cache.is_erased(views["row"], self._shows_neighbours)
+        erased = self.cache.is_erased(views["row"], self._shows_neighbours, lately=True)
         return np.logical_or.reduce(erased, axis=1) if self.agents else erased
 
     @property

@@ -12,7 +12,10 @@ from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.engine import devices
+from dicomprep.engine.integers import storage_dtype
+from dicomprep.engine.sources import PlaneSource
 from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import differences
 from dicomprep.replay.marks import caches_of
 from dicomprep.space.boxes import as_boxes, as_floats
@@ -72,12 +75,45 @@ def split_vectors(vectors: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.i
     return firsts, np.floor(firsts).astype(np.int64), numbers
 
 
+class BlankIfErased:
+    """A plane source in which the planes of erased rows are black.
+
+    It is for a policy, which has to be given something for the rest of its episode, or for a step that another
+    library's buffer has kept.
+    """
+
+    def __init__(self, cache: Cache, source: PlaneSource) -> None:
+        self._cache = cache
+        self._source = source
+
+    def locate(self, numbers: NDArray[np.int64]) -> Planes:
+        is_erased = self._cache.is_erased(numbers, lately=True)
+        if not is_erased.any():
+            return self._source.locate(numbers)
+        planes = self._source.locate(numbers[~is_erased])
+        device = devices.CPU if planes.in_ram else planes.memory[0].device
+        black = torch.zeros((1, *planes.shape), dtype=storage_dtype(planes.itemsize), device=device)
+        addresses = np.full(numbers.shape, black.data_ptr())
+        addresses[~is_erased] = planes.addresses
+        return planes._replace(addresses=addresses, memory=(*planes.memory, black))
+
+
+def are_erased(firsts: NDArray[np.floating], own: Cache | None, stacks: bool = False) -> NDArray[np.bool_]:
+    """Which of some views show an erased row, given their first numbers. One without a mark is of `own`."""
+    caches, places = caches_of(firsts, own)
+    erased = np.zeros(firsts.shape, bool)
+    for place, cache in enumerate(caches):
+        is_its = (places == place) & (firsts >= 0) & (firsts < len(cache))
+        erased[is_its] = cache.is_erased(firsts[is_its].astype(np.int64), stacks, lately=True)
+    return erased
+
+
 def render_vectors(
     maker: BatchMaker, cache: Cache, vectors: ArrayLike, size: tuple[int, ...], warp: Warp | None
 ) -> Tensor:
     """Check and render (B, K, 5 or 16) views as their spaces encode them. Without a warp, nothing is augmented.
 
-    Each is rendered from the cache whose mark it has, and one without a mark from `cache`.
+    Each is rendered from the cache whose mark it has, and one without a mark from `cache`. An erased row is black.
     """
     devices.refuse_capture("Rendering views", "Render them outside the graph, and copy them into the graph's input.")
     firsts, rows, numbers = split_vectors(vectors)
@@ -91,7 +127,8 @@ def render_vectors(
         _check_alike(source, cache)
         maker.check_recipe(source.recipe)
         own_warp = warp and warp.take(samples)
-        parts.append(maker.views(source, source.check_rows(rows[samples]), numbers[samples], size, own_warp))
+        shown = source.check_rows(rows[samples])
+        parts.append(maker.views(source, shown, numbers[samples], size, own_warp, source=BlankIfErased(source, source)))
     if len(parts) == 1:
         return parts[0]
     order = np.argsort(places[:, 0], kind="stable")

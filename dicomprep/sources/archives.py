@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from dicomprep.cache.records import ARCHIVE
 from dicomprep.errors import Skip, cause
+from dicomprep.glossary import ARCHIVE
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import IN_MEMORY, span

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from dicomprep import temporary
 from dicomprep.cache.conditions import Condition
 from dicomprep.disk import read_at
 from dicomprep.errors import DicomprepError, Skip, cause
@@ -49,7 +50,7 @@ class Access(Logins):
     """What sources need from a run, besides its logins.
 
     Attributes:
-        scratch: A folder for temporary copies; by default the system's.
+        scratch: A folder for temporary copies; by default one that goes with the program.
         avoid: A folder that is never listed, since the cache is written there.
         conditions: The run's filters. A source may leave out what fails them, but need not.
     """
@@ -200,7 +201,9 @@ class SourceFile(NamedTuple):
 
     def spooled(self, head: bytes, rest: IO[bytes] | None = None) -> "SourceFile":
         """The file with its bytes in the scratch folder, for one too large or too long-lived to hold in memory."""
-        path = os.path.join(self.source.access.scratch or tempfile.gettempdir(), uuid.uuid4().hex)
+        path = os.path.join(
+            self.source.access.scratch or temporary.lasting_folder(f"spool-{os.getpid()}"), uuid.uuid4().hex
+        )
         with open(path, "wb") as copy:
             copy.write(head)
             if rest:

@@ -75,7 +75,7 @@ def test_a_short_or_missing_shard_is_an_error_and_not_a_signal(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "format version 3.*Upgrade"),
+        ({"version": 4}, "format version 4.*Upgrade"),
         ({"format": "other"}, "not a dicomprep cache"),
         ({"rows": "many"}, "damaged"),
         ({"shards": [{"file": "../x.npy", "length": 1, "checksum": ""}]}, "no name of a cache's file"),

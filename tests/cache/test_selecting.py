@@ -111,7 +111,7 @@ def test_rows_of_an_earlier_release_have_no_age_until_they_are_renewed(cache, tm
     ],
 )
 def test_a_list_of_rows_as_people_save_it(cache, tmp_path, data):
-    assert np.array_equal(read_rows(write(tmp_path / "rows.txt", data), cache.commit), [3, 5])
+    assert np.array_equal(read_rows(write(tmp_path / "rows.txt", data), cache), [3, 5])
 
 
 @pytest.mark.parametrize(
@@ -119,4 +119,4 @@ def test_a_list_of_rows_as_people_save_it(cache, tmp_path, data):
 )
 def test_a_wrong_list_of_rows_names_its_line(cache, tmp_path, data, message):
     with pytest.raises(dp.DicomprepError, match=message):
-        read_rows(write(tmp_path / "rows.txt", data), cache.commit)
+        read_rows(write(tmp_path / "rows.txt", data), cache)

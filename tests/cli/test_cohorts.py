@@ -49,10 +49,14 @@ def test_every_command_keeps_to_the_cohort(samples, weights, tmp_path):
     ]
     assert json.loads(run("verify", "cache", "--json", *COHORT))["ok"]
     run("copy", "cache", "-o", "copy", "--key", "secret.key", *COHORT)
-    assert dp.Cache("copy").rows.tolist() == [12, 13]
+    mapped = list(csv.DictReader(run("reveal", "cache", "--key", "secret.key", "--copy", "copy").splitlines()))
+    true_rows = [int(line["row"]) for line in mapped]
+    assert sorted(true_rows) == [12, 13] and np.array_equal(dp.Cache("copy")[:], samples[true_rows])
     lines = list(csv.DictReader(run("reveal", "cache", "--key", "secret.key", *COHORT).splitlines()))
     patients = {line["pseudonym"]: line["original"] for line in lines if line["column"] == "patient_id"}
-    assert patients == dict(zip(dp.Cache("copy").records("patient_id")[0].to_pylist(), ["013", "014"], strict=True))
+    assert patients == dict(
+        zip(dp.Cache("copy").records("patient_id")[0].to_pylist(), [f"0{row + 1}" for row in true_rows], strict=True)
+    )
     run("erase", "cache", "--yes", *COHORT)
     assert sorted(set(range(28)) - set(dp.Cache("cache").rows)) == [12, 13]
     assert "2 rows erased" in run("info", "cache")
@@ -83,7 +87,7 @@ def test_erase_shows_what_would_go_and_asks(tmp_path):
         (["erase", "cache", "--yes"], "Name patients"),
         (["erase", "cache", "--yes", "--patient", "001", "--where", "Modality=CT"], "or else choose rows"),
         (["erase", "cache", "--yes", "--where", "Modality=MR"], "nothing to erase"),
-        (["copy", "cache", "-o", "copy", "--where", "Modality=MR"], "No row of"),
+        (["copy", "cache", "-o", "copy", "--where", "Modality=MR"], "no row to copy"),
         (["info", "cache", "--rows", "missing.txt"], "Can't read"),
     ],
 )

@@ -23,7 +23,7 @@ def cache(tmp_path_factory):
     cache = write_cache(
         tmp_path_factory.mktemp("shapes"), 2, np.zeros((3, 2, 2), "u1"), lambda row: {"path": PATHS[row]}
     )
-    cache.commit.manifest.sources.append("/archive")
+    cache._snapshot.manifest.sources.append("/archive")
     return cache
 
 

@@ -76,7 +76,9 @@ def test_a_stored_split_holds_on_a_pseudonymised_copy_and_on_a_cache_of_other_im
     file = tmp_path / "split.csv"
     parts = dp.split(cache, file=file)
     dp.copy_cache(cache, tmp_path / "copy", key=tmp_path / "secret.key", allow="secondary-capture")
-    assert all(map(np.array_equal, parts, dp.split(tmp_path / "copy", seed=1, file=file)))
+    true_rows = dp.reveal_rows(cache, tmp_path / "secret.key", tmp_path / "copy")
+    on_the_copy = dp.split(tmp_path / "copy", seed=1, file=file)
+    assert all(map(np.array_equal, parts, (np.sort(true_rows[rows]) for rows in on_the_copy)))
     for number in range(1, 50):
         write(tmp_path / f"later/{50 - number}.dcm", dicom(noise(200 + number), PatientID=f"{number:03d}"))
     later = cached(tmp_path / "later", tmp_path / "another", dp.Recipe(8))

@@ -1,7 +1,9 @@
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
+import s3fs
 
 import dicomprep as dp
 from dicomprep.cache.packed import codec
@@ -118,3 +120,55 @@ def test_a_stored_pack_of_version_1():
     cache = dp.Cache(stored / "v3/packed")
     units = np.arange(64).reshape(8, 8) + 100 * np.arange(3)[:, None, None]
     assert np.array_equal(dp.to_hu(cache[:]), units) and len(cache.stacks()) == 1
+
+
+def test_a_list_of_rows_outlives_an_erasure(plain, tmp_path):
+    rows = write(tmp_path / "rows.txt", b"0\n1\n2\n")
+    command = ["copy", plain.path, "-o", tmp_path / "out", "--pack", "--rows", rows]
+    cli(*command)
+    dp.erase(plain, rows=[1])
+    assert "0 added, 1 removed" in cli(*command).stdout
+    assert dp.Cache(tmp_path / "out").rows.tolist() == [0, 2]
+    assert "Passed over 1 row" in cli("info", plain.path, "--rows", rows).stderr
+
+
+def test_a_bucket_with_versioning_loses_what_was_erased_or_says_what_is_left(s3, plain, tmp_path, monkeypatch):  # noqa: F811
+    s3.client.create_bucket(Bucket="versioned")
+    s3.client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
+    for text in (b"first", b"second"):
+        s3.client.put_object(Bucket="versioned", Key="cache-notes.txt", Body=text)
+    dp.join_labels(plain, {"row": range(120), "finding": ["a", "b"] * 60}, "finding", on="row").save(
+        tmp_path / "labels.npz"
+    )
+    dp.copy_cache(plain, "s3://versioned/cache", include=tmp_path / "labels.npz")
+    dp.erase(plain, rows=[5])
+    call = s3fs.S3FileSystem.call_s3
+    rights = set()
+
+    def in_short_pages(store, method, **query):
+        if method == "delete_object" and "delete" not in rights:
+            raise PermissionError("Access Denied")
+        return call(store, method, **query | ({"MaxKeys": 7} if method == "list_object_versions" else {}))
+
+    def versions():
+        listing = s3.client.list_object_versions(Bucket="versioned")
+        return Counter(version["Key"] for version in listing["Versions"] + listing.get("DeleteMarkers", []))
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", in_short_pages)
+    with pytest.raises(dp.DicomprepError, match="old versions .* still hold what was erased.*Access Denied"):
+        dp.copy_cache(plain, "s3://versioned/cache")
+    rights.add("delete")
+    assert versions()["cache/labels.npz"] == 2
+    dp.copy_cache(plain, "s3://versioned/cache")
+    left = versions()
+    assert left.pop("cache-notes.txt") == 2 and set(left.values()) == {1} and len(left) == 30 + 3 + 2
+    dp.copy_cache("s3://versioned/cache", tmp_path / "back")
+    assert dp.Labels.load(tmp_path / "back/labels.npz").rows.tolist() == plain.rows.tolist()
+
+
+def test_packing_needs_no_temporary_folder(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(write(tmp_path / "no folder", b"")))
+    for _ in range(2):
+        assert dp.copy_cache(plain, tmp_path / "out", pack=True).rows == 120
+    with pytest.raises(dp.DicomprepError, match="Can't make a temporary folder in .*no folder.*TMPDIR"):
+        dp.Cache(tmp_path / "out")

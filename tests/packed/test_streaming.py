@@ -65,10 +65,25 @@ def test_every_row_comes_once_within_the_budget(plain, web, tmp_path, room):
             assert budget is None or size(tmp_path / "mirror") <= budget
             orders[-1] += batch.rows.tolist()
         assert sorted(orders[-1]) == list(range(120))
-        if room != 0:
-            assert len(web.chunks) <= (36 if room else 0 if epoch else 30)
+        assert len(web.chunks) == len(set(web.chunks)) <= (0 if epoch and room is None else 30)
     assert orders[0] != orders[1]
     assert len({row // 4 for row in orders[0][:8]}) <= 7  # so the first batches wait for few chunks
+
+
+@pytest.mark.parametrize("free", [500 * 10**6, 40 * CHUNK, 0])
+@pytest.mark.parametrize("budget", [None, 10**9])
+def test_on_a_disk_with_little_room_each_chunk_comes_once_in_an_epoch(web, tmp_path, monkeypatch, free, budget):
+    cache = dp.Cache(web.url, mirror=tmp_path / "mirror", budget=budget)
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: usage._replace(free=max(free - size(tmp_path / "mirror"), 0))
+    )
+    for opened in (cache, dp.Cache(web.url, mirror=tmp_path / "mirror", budget=budget)):
+        loader = dp.Loader(opened, 2, shuffle=True, prefetch=0)
+        for _ in range(2):
+            web.sent.clear()
+            assert sorted(rows_of(loader)) == list(range(120))
+            assert len(web.chunks) == len(set(web.chunks))
 
 
 def test_what_is_in_use_is_not_evicted(plain, web, tmp_path):
@@ -134,12 +149,12 @@ def test_a_chunk_that_comes_damaged_is_fetched_again_and_then_named(plain, web, 
     cache = dp.Cache(web.url)
     assert np.array_equal(cache[:8], plain[:8]) and len(web.chunks) == 4
     web.fault = lambda name, data: fault(data) if name.startswith("chunk") else data
-    with pytest.raises(dp.DicomprepError, match=cache.commit.contents.chunks[2]):
+    with pytest.raises(dp.DicomprepError, match=cache.store.layout().contents.chunks[2]):
         cache[8]
 
 
 def test_a_missing_chunk_is_named_and_a_second_copy_mends_it(plain, web):
-    name = dp.Cache(web.url).commit.contents.chunks[3]
+    name = dp.Cache(web.url).store.layout().contents.chunks[3]
     (web.folder / name).unlink()
     with pytest.raises(dp.DicomprepError, match=f"{name}: it is missing"):
         list(dp.Loader(web.url, 4))
@@ -180,9 +195,7 @@ def test_a_full_disk_leaves_a_usable_mirror(plain, web, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("fetched", [True, False])
-def test_an_open_cache_follows_an_erasure_and_its_mirror_drops_the_planes(plain, web, tmp_path, monkeypatch, fetched):
-    monkeypatch.setattr("dicomprep.cache.commit.LOOK_AFTER", 0 if fetched else 1000)
-    monkeypatch.setattr("dicomprep.cache.commit._IDLE_PER_LOOK", 0)
+def test_an_open_cache_follows_an_erasure_and_its_mirror_drops_the_planes(plain, web, tmp_path, fetched):
     gone = plain[5].tobytes()
     cache = dp.Cache(web.url, mirror=tmp_path / "mirror")
     loader = dp.Loader(cache, 8, shuffle=True)

@@ -65,7 +65,7 @@ def test_with_the_mouse(audited, faulty, width, tmp_path):
             page.click("text=Save 2 rows")
         download.value.save_as(tmp_path / "rows.csv")
         assert not overflows(page)
-    assert read_rows(tmp_path / "rows.csv", faulty.commit).tolist() == [21, 29]
+    assert read_rows(tmp_path / "rows.csv", faulty).tolist() == [21, 29]
 
 
 @WIDTHS

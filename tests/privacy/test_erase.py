@@ -1,9 +1,11 @@
 """Erasing patients and rows, and keeping them out."""
 
+import hashlib
 import shutil
 
 import numpy as np
 import pytest
+import xxhash
 from PIL import Image
 
 import dicomprep as dp
@@ -213,11 +215,47 @@ def test_what_has_no_id_stays_out_by_its_study_and_goes_from_a_copy_by_its_name(
     dp.copy_cache(tmp_path / "cache", tmp_path / "copy", key=tmp_path / "a.key")
     with pytest.raises(dp.DicomprepError, match="no patient 'other-0'. For a true ID, give its key"):
         dp.erase(tmp_path / "copy", "other-0")
-    assert dp.erase(tmp_path / "copy", "other-0", key=tmp_path / "a.key").rows == [0, 1]
+    true_rows = dp.reveal_rows(tmp_path / "cache", tmp_path / "a.key", tmp_path / "copy")
+    assert sorted(true_rows[dp.erase(tmp_path / "copy", "other-0", key=tmp_path / "a.key").rows]) == [0, 1]
     assert dp.erase(tmp_path / "cache", "other-0").rows == [0, 1]
     assert "other-0" not in (tmp_path / "cache/manifest.json").read_text()
     write(tmp_path / "in/3.dcm", other(3, PatientID=..., StudyInstanceUID="1.9.0"))
     assert ingest(tmp_path).skipped == {"erased": 1}
+
+
+def test_a_path_names_a_patient_in_any_case_unless_it_spells_another(tmp_path):
+    files = {"0": "AB12345", "ab12345_lat": ..., "1": "CD67890", "2": "cd67890", "cd67890_lat": ..., "Cd67890": ...}
+    for number, (name, patient) in enumerate(files.items()):
+        write(tmp_path / f"in/{name}.dcm", other(number, PatientID=patient))
+    ingest(tmp_path)
+    assert dp.erase(tmp_path / "cache", ["AB12345", "CD67890"]).files == [
+        "0.dcm",
+        "1.dcm",
+        "Cd67890.dcm",
+        "ab12345_lat.dcm",
+    ]
+    write(tmp_path / "in/Ab12345 again.dcm", other(9, PatientID=...))
+    ingest(tmp_path)
+    assert dp.Cache(tmp_path / "cache").records("path")[0].to_pylist() == ["2.dcm", "cd67890_lat.dcm"]
+
+
+@pytest.mark.parametrize("by", ["patient_id", "study_uid", "path"])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_stored_split_drops_the_erased_and_nobody_else(tmp_path, by, overwrite):
+    for number in range(8):
+        write(tmp_path / f"{'in' if number < 6 else 'elsewhere'}/{number}.dcm", other(number))
+    ingest(tmp_path)
+    file = tmp_path / "split.csv"
+    dp.split(tmp_path / "cache", by=by, file=file)
+    dp.split(cached(tmp_path / "elsewhere", tmp_path / "another", dp.Recipe(SHAPE)), by=by, file=file)
+    before = set(file.read_text().split())
+    dp.erase(tmp_path / "cache", "other-2")
+    ingest(tmp_path, overwrite=overwrite)
+    dp.split(tmp_path / "cache", by=by, file=file)
+    name = {"patient_id": "other-2", "study_uid": "1.9.2", "path": "2.dcm"}[by]
+    owner = "owner-" + hashlib.blake2b(f"{by}={name}".encode(), digest_size=8).hexdigest()
+    image = "image-" + xxhash.xxh3_64_hexdigest(pixels(2).tobytes())
+    assert {line.split(",")[0] for line in before - set(file.read_text().split())} == {owner, image, "keys"}
 
 
 def test_a_skipped_file_of_theirs_among_others_leaves_no_record(tmp_path):

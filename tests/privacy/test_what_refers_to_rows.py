@@ -34,7 +34,7 @@ def values(annotation, rows):
 
 def test_annotations_load_on_a_copy_and_after_an_erasure_and_on_no_other_cache(cache, tmp_path):
     joined = annotations(cache)
-    dp.copy_cache(cache, tmp_path / "copy", [1, 2, 3, 7, 20], key=tmp_path / "secret.key")
+    dp.copy_cache(cache, tmp_path / "copy", [1, 2, 3, 7, 20])
     dp.copy_cache(cache, tmp_path / "apart", [20])
     unrelated = cached(write_images(tmp_path / "in", 28), tmp_path / "unrelated", cache.recipe)
     dp.erase(cache, ["002", "005"])

@@ -1,22 +1,25 @@
-"""The shard store of a packed cache: its chunks, mapped from the mirror, and fetched ahead of a loader."""
+"""The chunks of one upload of a packed cache: mapped from the mirror, and fetched ahead of a loader."""
 
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from dicomprep.cache.packed.mirror import Bytes, Mirror
 from dicomprep.cache.packed.pack import DOWNLOADS, Contents, Pack, chunk_name
-from dicomprep.cache.shards import plane_bytes
+from dicomprep.cache.shards import HEADER_BYTES, plane_bytes
+from dicomprep.cache.snapshot import Snapshot
 from dicomprep.pixels.planes import Planes
 
+NO_CHUNK = -1  #: the chunk of a row whose plane an upload doesn't have
 _MOST_MAPS = 32768  # Linux allows a process 65,530
 _MOST_AHEAD = 16
 _MOST_IN_MEMORY = 64
@@ -32,28 +35,65 @@ class _Chunk:
     is_mapped: bool
 
 
-class ChunkStore:
-    """The chunks of one commit of a packed cache.
+class Layout:
+    """The chunks of one upload, and where the planes of an open cache's rows lie in them.
+
+    Args:
+        pack: The place.
+        contents: The upload's manifest.
+        mirror: Keeps what was fetched.
+        snapshot: The upload's tables.
+        lost: For each row of an open cache that is older than the upload, whether that lacks its plane.
 
     Attributes:
-        capacity: How many of the largest chunks the mirror has room for.
-        fits: Whether it has room for all of them.
+        name: Tells this upload from others.
+        count: The number of its chunks.
     """
 
-    def __init__(self, pack: Pack, contents: Contents, mirror: Mirror, room: int) -> None:
+    def __init__(
+        self, pack: Pack, contents: Contents, mirror: Mirror, snapshot: Snapshot, lost: NDArray[np.bool_] | None = None
+    ) -> None:
         self.contents = contents
+        self.name = xxhash.xxh3_64_hexdigest("".join(contents.chunks).encode())
+        self.count = len(contents.chunks)
         self._pack = pack
         self._mirror = mirror
+        self._snapshot = snapshot
+        self._lost = lost
         recipe = contents.manifest.recipe
         self._plane = recipe.shape, recipe.itemsize
         self._plane_bytes = np.int64(plane_bytes(recipe))
-        self.capacity = min(max(room, 0) // (max(contents.lengths, default=1) * plane_bytes(recipe)), _MOST_MAPS)
-        self.fits = sum(contents.lengths) * plane_bytes(recipe) <= room and len(contents.chunks) <= _MOST_MAPS
+        self._bytes = sum(contents.lengths) * plane_bytes(recipe)
+        self._table_bytes = snapshot.size() - self._bytes - HEADER_BYTES * len(contents.manifest.shards)
+        self._fits = self._all_fit(mirror.room())
         self._open: WeakValueDictionary[int, _Chunk] = WeakValueDictionary()
         self._in_memory: WeakSet[_Chunk] = WeakSet()
         self._recent: deque[_Chunk] = deque(maxlen=1)  # for those who read row by row
         self._kept: list[_Chunk] = []  # if all fit, they stay mapped, and `_starts` has their addresses
         self._starts = np.zeros(len(contents.chunks), np.int64)
+
+    @cached_property
+    def chunk_of_row(self) -> Numbers:
+        """The number of the chunk that holds each row's plane, or `NO_CHUNK`."""
+        rows = self._snapshot.live_rows
+        shard, slot = self._snapshot.places
+        chunks = np.full(len(shard), NO_CHUNK)
+        chunks[rows] = self.contents.chunks_of(shard[rows], slot[rows])
+        return chunks if self._lost is None else np.where(self._lost, NO_CHUNK, chunks[: len(self._lost)])
+
+    def _all_fit(self, room: int) -> bool:
+        return self._bytes + self._table_bytes <= room and self.count <= _MOST_MAPS
+
+    def room(self, world_size: int) -> tuple[bool, int]:
+        """Whether the mirror now has room for all chunks, and how many of the largest one rank may hold.
+
+        A machine's ranks share the room. torchrun says how many those are.
+        """
+        room = self._mirror.budget if self._starts.all() else self._mirror.room()
+        self._fits = self._all_fit(room)
+        largest = max(self.contents.lengths, default=1) * int(self._plane_bytes)
+        capacity = min(max(room - self._table_bytes, 0) // largest, _MOST_MAPS)
+        return self._fits, capacity // min(int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), world_size)
 
     def _chunk(self, number: int) -> _Chunk:
         if (chunk := self._open.get(number)) is None:
@@ -63,7 +103,7 @@ class ChunkStore:
             chunk = self._open.setdefault(number, fetched)
             if not fetched.is_mapped:
                 self._in_memory.add(fetched)
-            elif self.fits:
+            elif self._fits:
                 self._kept.append(fetched)
                 self._starts[number] = fetched.data.ctypes.data
         self._recent.append(chunk)
@@ -85,9 +125,10 @@ class ChunkStore:
             for start in range(0, len(numbers), 2 * DOWNLOADS):
                 yield from threads.map(self._chunk, numbers[start : start + 2 * DOWNLOADS])
 
-    def locate(self, shard: NDArray[np.integer], slot: NDArray[np.integer]) -> Planes:
-        numbers = self.contents.chunks_of(shard, slot)
-        places = (slot % self.contents.chunk_planes).astype(np.int64)
+    def locate(self, rows: Numbers) -> Planes:
+        """Say where the planes of some rows lie, fetching the chunks that the mirror lacks."""
+        numbers = self.chunk_of_row[rows]
+        places = (self._snapshot.places[1][rows] % self.contents.chunk_planes).astype(np.int64)
         addresses = np.asarray(self._starts[numbers], np.int64)
         memory: list[object] = [self]
         if not addresses.all():
@@ -102,10 +143,6 @@ class ChunkStore:
                     addresses[own] = planes.ctypes.data + (np.arange(len(planes)) - places[own]) * self._plane_bytes
         return Planes(addresses + places * self._plane_bytes, *self._plane, memory)
 
-    def share(self, world_size: int) -> int:
-        """How many chunks one of a machine's ranks may hold. torchrun says how many ranks a machine has."""
-        return self.capacity // min(int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), world_size)
-
     def fetching(self, steps: Iterable[int], first: Numbers, last: Numbers, ahead: int) -> Iterator[int]:
         """Yield some rising steps. Meanwhile chunks are fetched, and held from their first step to their last.
 
@@ -119,15 +156,21 @@ class ChunkStore:
         wanted = wanted[np.argsort(first[wanted], kind="stable")]
         due = first[wanted]
         held: dict[int, list[Future]] = {}  # by their last step
+        under_way = deque[Future]()  # of the chunks that no step has needed yet
         begun = 0
         threads = ThreadPoolExecutor(DOWNLOADS, "dicomprep-chunks")
         try:
             for step in steps:
-                end = int(np.searchsorted(due, step, "right")) + min(ahead, _MOST_AHEAD)
+                needed = int(np.searchsorted(due, step, "right"))
+                end = needed + min(ahead, _MOST_AHEAD)
                 for number in wanted[begun:end].tolist():
                     with suppress(RuntimeError):  # no thread takes work once the main one has ended
-                        held.setdefault(last[number], []).append(threads.submit(self._held, number))
+                        under_way.append(threads.submit(self._held, number))
+                        held.setdefault(last[number], []).append(under_way[-1])
                 begun = end
+                # Or the step would fetch a chunk itself, and might drop it before it is held.
+                while len(under_way) > min(end, len(wanted)) - needed:
+                    wait([under_way.popleft()])
                 yield step
                 held.pop(step, None)  # a failure shows when the step itself asks for the chunk
         finally:

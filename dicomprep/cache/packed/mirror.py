@@ -7,60 +7,80 @@ others are evicted. Files are checked when a process first opens them, so none n
 import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from dicomprep import temporary
 from dicomprep.disk import PathLike, map_open_file, output_path
 from dicomprep.errors import DicomprepError, cause, whole
 
 Bytes = NDArray[np.uint8]
 _LEDGER = "ledger"  # holds a number that the mirror's bytes don't exceed, so that few writes need a scan
 _SPARED = 0.01  # of the budget, which one scan frees beyond its need
-_ROOM = 1 << 30  # that is left on the disk without a budget
-
-
-@cache
-def _temporary_folder() -> tempfile.TemporaryDirectory:
-    return tempfile.TemporaryDirectory(prefix="dicomprep-mirror-", ignore_cleanup_errors=True)
+_RESERVE = 1 << 30  # bytes that are left free on the disk without a budget, unless that is over half of its room
 
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def _is_in_use(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 class Mirror:
     """One cache's part of a mirror. The budget is for all parts together.
 
     Args:
-        folder: By default a temporary one, which goes when the process ends.
+        folder: By default a temporary one for this cache alone, which goes when the program ends.
         budget: In bytes; by default a quarter to a half of the room on the disk.
         cache: The path of the packed cache.
     """
 
     def __init__(self, folder: PathLike | None, budget: int | None, cache: str) -> None:
-        self._root = output_path(folder or _temporary_folder().name).absolute() / f"dicomprep-{os.getuid()}"
-        self.folder = self._root / f"cache-{xxhash.xxh3_128_hexdigest(os.fsencode(cache))}"
+        name = f"cache-{xxhash.xxh3_128_hexdigest(os.fsencode(cache))}"
+        if folder is None:
+            self._root = temporary.lasting_folder(f"mirror-of-{name}")
+        else:
+            self._root = output_path(folder).absolute() / f"dicomprep-{os.getuid()}"
+        self.folder = self._root / name
         self._checked: set[tuple[str, int]] = set()  # names and inodes
-        self._room = _ROOM if budget is None else 0
+        self._in_memory: WeakValueDictionary[str, Bytes] = WeakValueDictionary()
+        self._reserve = 0
         try:
             self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._root.mkdir(0o700, exist_ok=True)
-            if (status := self._root.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:
-                raise PermissionError("others own it or can read it")
+            temporary.check_private(self._root)
             self.folder.mkdir(0o700, exist_ok=True)
             if budget is None:  # a power of two, so that it seldom differs between runs
                 room = shutil.disk_usage(self._root).free + sum(size for _, size, _ in self._files())
                 budget = 1 << max(room.bit_length() - 2, 0)
+                self._reserve = min(_RESERVE, room // 2)
             self.budget = whole("budget, in bytes,", budget)
         except OSError as error:
             raise DicomprepError(f"Can't keep a mirror in {self._root}: {cause(error)}.") from error
+
+    def room(self) -> int:
+        """The bytes that this cache can have now: within the budget and the disk, beside what other caches use."""
+        try:
+            free = shutil.disk_usage(self._root).free
+        except OSError:
+            return 0
+        files = list(self._files())
+        held = sum(size for _, size, _ in files)
+        taken = sum(size for _, size, path in files if path.parent != self.folder and _is_in_use(path))
+        return min(self.budget, held + free - self._reserve) - taken
 
     def get(self, name: str, fetch: Callable[[], NDArray], is_right: Callable[[Bytes], bool]) -> tuple[Bytes, bool]:
         """A file's bytes, which are fetched if no process has yet; and whether they are mapped from the mirror.
@@ -72,9 +92,13 @@ class Mirror:
         with self._locked(f"lock-{xxhash.xxh3_64_hexdigest(name.encode())[:3]}"):
             if (data := self._mapped(name, is_right)) is not None:
                 return data, True
+            if (data := self._in_memory.get(name)) is not None:  # another thread has just fetched it
+                return data, False
             data = fetch().reshape(-1).view(np.uint8)
-            mapped = self._store(name, data)
-        return (data, False) if mapped is None else (mapped, True)
+            if (mapped := self._store(name, data)) is not None:
+                return mapped, True
+            self._in_memory[name] = data
+            return data, False
 
     def keep_only(self, names: Collection[str]) -> None:
         """Drop the cache's other files, in use or not, and get within the budget."""
@@ -98,31 +122,31 @@ class Mirror:
         return None
 
     def _store(self, name: str, data: Bytes) -> Bytes | None:
-        temporary = self.folder / f"{name}.tmp"
+        unfinished = self.folder / f"{name}.tmp"
         try:
             with self._locked(_LEDGER) as ledger:
                 if ledger is None or not self._make_room(ledger, len(data)):
                     return None
-                file = open(temporary, "w+b", opener=_private)  # noqa: SIM115
+                file = open(unfinished, "w+b", opener=_private)  # noqa: SIM115
                 fcntl.flock(file, fcntl.LOCK_SH)
                 file.truncate(len(data))  # from now on a scan counts it
             with file:
                 file.write(data.data)
                 file.flush()
                 with self._locked(_LEDGER):  # or a scan could miss it under both names
-                    temporary.replace(self.folder / name)
+                    unfinished.replace(self.folder / name)
                 self._checked.add((name, os.fstat(file.fileno()).st_ino))
                 return map_open_file(file.fileno())
         except OSError:  # such as a full disk
-            temporary.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
             return None
 
     def _make_room(self, ledger: int, size: int) -> bool:
         held = int.from_bytes(os.pread(ledger, 8, 0))
-        lacking = size + self._room - shutil.disk_usage(self._root).free
+        lacking = size + self._reserve - shutil.disk_usage(self._root).free
         if held + size > self.budget or lacking > 0:
             held = self._evict(min(int(self.budget * (1 - _SPARED)) - size, held - lacking))
-        fits = held + size <= self.budget and size + self._room <= shutil.disk_usage(self._root).free
+        fits = held + size <= self.budget and size + self._reserve <= shutil.disk_usage(self._root).free
         os.pwrite(ledger, (held + size * fits).to_bytes(8), 0)
         return fits
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from dicomprep.cache.manifest import NAME, PACKED, Manifest, Part, is_cache, shard_number
+from dicomprep.cache.snapshot import Snapshot
 from dicomprep.disk import PathLike, is_pacs, replacing
 from dicomprep.errors import DicomprepError, SettingError, cause, check_version, whole
 from dicomprep.urls import Logins, ask, failure_behind, filesystem, is_url, retrying
@@ -23,9 +24,20 @@ T = TypeVar("T")
 VERSION = 1
 CHUNK_BYTES = 8 << 20  # unpacked
 #: A chunk or a table. Each is named after its checksum, so a name never stands for other bytes.
-FILE_NAME = re.compile(r"chunk-[0-9a-f]{32}\.zst|(index|files|erasures)-[0-9a-f]{16}\.parquet")
+FILE_NAME = re.compile(r"chunk-[0-9a-f]{32}\.zst|(index|files|erasures|origins)-[0-9a-f]{16}\.parquet")
 DOWNLOADS = 4  # or uploads, at once
+#: For so many seconds a reader that asks at each step relies on its last look at a URL's manifest. An upload that takes
+#: rows away waits as long before it ends, so that no reader shows them afterwards.
+LOOK_AFTER = 1.0
 _TRIES = 3  # of a file that comes damaged or not at all
+
+
+#: Changes with each upload: the manifest's bytes behind a URL, and its inode and time in a folder.
+Stamp = bytes | tuple[int, int]
+
+
+class NoPackError(DicomprepError):
+    """A place has no manifest."""
 
 
 def chunk_name(planes: NDArray) -> str:
@@ -89,11 +101,39 @@ class Pack:
             return PACKED.encode() in self._get(NAME)[:100]
         return False
 
-    def contents(self) -> Contents:
-        """Fetch the manifest."""
+    def read(self, name: str) -> bytes | None:
+        """Fetch one file, or return None if it is missing."""
+
+        def fetch(*_: object) -> bytes | None:
+            try:
+                return self._get(name)
+            except (FileNotFoundError, NotADirectoryError) as error:
+                if failure_behind(error) is not error:
+                    raise
+                return None
+
         try:
-            url = self.path if isinstance(self.path, str) else None
-            content = json.loads(ask(url, self._logins, lambda *_: self._get(NAME)) if url else self._get(NAME))
+            return ask(self.path, self._logins, fetch) if isinstance(self.path, str) else fetch()
+        except OSError as error:
+            raise DicomprepError(f"Can't read {self.path}/{name}: {cause(error)}.") from error
+
+    def stamp(self) -> Stamp:
+        """Look at the manifest, as cheaply as the place allows."""
+        if isinstance(self.path, Path):
+            with suppress(OSError):
+                status = os.stat(os.path.join(self.path, NAME))
+                return status.st_ino, status.st_ctime_ns
+        return self._manifest()
+
+    def _manifest(self) -> bytes:
+        if (data := self.read(NAME)) is None:
+            raise NoPackError(f"There is no packed cache at {self.path}: its {NAME} does not exist. Check the path.")
+        return data
+
+    def contents(self, stamp: Stamp | None = None) -> Contents:
+        """The manifest. It is fetched, unless a stamp has it."""
+        try:
+            content = json.loads(stamp if isinstance(stamp, bytes) else self._manifest())
             if not isinstance(content, dict) or content.get("format") != PACKED:
                 raise DicomprepError(f"{self.path} is not a packed cache. Make one with `dicomprep copy`.")
             check_version(self.path, content["version"], VERSION)
@@ -101,9 +141,13 @@ class Pack:
             contents = Contents(manifest, whole("chunk_planes", content["chunk_planes"]), content["chunks"])
             if len(contents.chunks) != len(contents.lengths) or not all(map(FILE_NAME.fullmatch, contents.files)):
                 raise ValueError("its chunks don't fit its shards")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DicomprepError(f"{self.path}/{NAME} is damaged or unreadable: {cause(error)}.") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise DicomprepError(f"{self.path}/{NAME} is damaged: {cause(error)}.") from error
         return contents
+
+    def snapshot(self, contents: Contents, table: Callable[[Part], NDArray[np.uint8]]) -> Snapshot:
+        """The tables of an upload, which `table` fetches."""
+        return Snapshot(self.path, contents.manifest, {part.file: table(part) for part in contents.manifest.tables})
 
     def chunk(self, contents: Contents, number: int) -> NDArray[np.unsignedinteger]:
         """Fetch, unpack and check the planes of one chunk."""
@@ -171,21 +215,42 @@ class Pack:
             store.mv(f"{folder}/.tmp-{name}", path)
 
     def commit(self, contents: Contents) -> None:
-        """Write the manifest, and then delete the chunks and the tables that it doesn't name."""
+        """Write the manifest."""
         head = {"format": PACKED, "version": VERSION, "chunk_planes": contents.chunk_planes}
         self.put(NAME, json.dumps(head | {"cache": contents.manifest.to_dict(), "chunks": contents.chunks}).encode())
-        for name in filter(is_own_file, self.names() - contents.files - {NAME}):
-            if isinstance(self.path, Path):
-                (self.path / name).unlink(missing_ok=True)
-            else:
-                store, path = filesystem(f"{self.path}/{name}", self._logins)
-                store.rm_file(path)
+
+    def delete(self, name: str) -> None:
+        """Delete one file."""
+        if isinstance(self.path, Path):
+            (self.path / name).unlink(missing_ok=True)
+        else:
+            store, path = filesystem(f"{self.path}/{name}", self._logins)
+            store.rm_file(path)
+
+    def delete_old_versions(self) -> None:
+        """In an S3 bucket with versioning, delete what it keeps of the files here that were replaced or deleted."""
+        if not str(self.path).startswith(("s3://", "s3a://")):
+            return
+        store, path = filesystem(f"{self.path}/{NAME}", self._logins)
+        bucket, _, key = path.partition("/")
+        if "VersionId" not in store.call_s3("head_object", Bucket=bucket, Key=key):  # it has never had versioning
+            return
+        query = {"Bucket": bucket, "Prefix": key.removesuffix(NAME), "Delimiter": "/"}
+        pages = [store.call_s3("list_object_versions", **query)]
+        while pages[-1]["IsTruncated"]:
+            markers = {name: pages[-1].get(f"Next{name}") for name in ("KeyMarker", "VersionIdMarker")}
+            pages.append(store.call_s3("list_object_versions", **query, **markers))
+        old = [version for page in pages for version in page.get("Versions", ()) if not version["IsLatest"]]
+        # The marks of deletion go last, since without its mark a file's newest version would be back.
+        old += [mark for page in pages for mark in page.get("DeleteMarkers", ())]
+        for version in old:
+            store.call_s3("delete_object", Bucket=bucket, Key=version["Key"], VersionId=version["VersionId"])
 
 
-def is_own_file(name: str) -> bool:
+def is_own_file(name: str, included: Collection[str] = ()) -> bool:
     """Whether a pack's writer makes files of a name, for good or for the moment."""
     final = re.sub(r"^\.tmp-([0-9a-f]{12}-)?|\.lock$", "", name)
-    return final == NAME or bool(FILE_NAME.fullmatch(final))
+    return final == NAME or final in included or bool(FILE_NAME.fullmatch(final))
 
 
 def is_packed(path: PathLike) -> bool:

@@ -1,43 +1,53 @@
 """Writing a packed cache. What is there already is not sent again, so an upload resumes, and an update is small."""
 
 import math
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from dicomprep.cache import tables
-from dicomprep.cache.commit import Opening, PackedCommit
 from dicomprep.cache.manifest import NAME, Manifest, Part
 from dicomprep.cache.packed import pack
-from dicomprep.cache.packed.pack import DOWNLOADS, Contents, Pack, chunk_name, is_own_file
+from dicomprep.cache.packed.pack import DOWNLOADS, FILE_NAME, Contents, Pack, chunk_name, is_own_file
+from dicomprep.cache.reader import Cache, CacheTables
 from dicomprep.cache.shards import plane_bytes
-from dicomprep.cache.snapshot import Snapshot
+from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.recipe import Recipe
 from dicomprep.urls import failure_behind, is_http
 
 
 class Upload:
-    """A packed cache that is being written, to a place that is empty or has an earlier state of the same cache."""
+    """The place of a packed copy, which is empty or holds an earlier one. It is a `Target` of `cache/copying.py`."""
 
-    def __init__(self, target: Opening, recipe: Recipe) -> None:
-        self.pack = Pack(target.path, target.storage_options)
-        if is_http(str(self.pack.path)):
-            raise SettingError(f"Can't write to {self.pack.path}. Pack into a folder, and let the web server serve it.")
+    def __init__(self, path: PathLike, recipe: Recipe, storage_options: Mapping[str, object] | None) -> None:
+        self._pack = Pack(path, storage_options)
+        self._open_tables = partial(CacheTables, path, storage_options=storage_options)
+        self.path = self._pack.path
+        if is_http(str(self.path)):
+            raise SettingError(f"Can't write to {self.path}. Pack into a folder, and let the web server serve it.")
         with self._explaining():
-            self._there = self.pack.names()
-        if not all(map(is_own_file, self._there)):
-            raise SettingError(f"{self.pack.path} is not empty. Name a new place, so that nothing is overwritten.")
-        self._before = PackedCommit(target) if NAME in self._there else None
+            self._there = self._pack.names()
+        self._was_empty = not self._there
+        self._earlier = self._pack.contents() if NAME in self._there and self._pack.has_manifest() else None
+        included = self._earlier.manifest.included if self._earlier else []
+        is_foreign = NAME in self._there and self._earlier is None
+        if is_foreign or not all(is_own_file(name, included) for name in self._there):
+            raise SettingError(f"{self.path} is not empty. Name a new place, so that nothing is overwritten.")
+        self.before: Cache | None = self._open_tables() if self._earlier else None
         usual = math.ceil(pack.CHUNK_BYTES / plane_bytes(recipe))
-        self.chunk_planes = self._before.contents.chunk_planes if self._before else usual
+        self._chunk_planes = self._earlier.chunk_planes if self._earlier else usual
         self._chunks: dict[str, list[str]] = {}  # by shard
+        self._committed: Contents | None = None
+
+    def has(self, name: str) -> bool:
+        return name in self._there
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -47,41 +57,48 @@ class Upload:
             raise
         except Exception as error:  # each store has errors of its own, which may show a secret
             raise DicomprepError(
-                f"Can't copy to {self.pack.path}: {cause(failure_behind(error))}. Once that is mended, the same "
+                f"Can't copy to {self.path}: {cause(failure_behind(error))}. Once that is mended, the same "
                 "command goes on from there."
             ) from None
 
-    def check_follows(self, source: Snapshot, chosen: NDArray[np.bool_], is_pseudonymised: bool) -> None:
-        """Raise unless a copy of some rows may replace what is there."""
-        if (before := self._before) is None:
-            return
-        rows = before.manifest.rows
-        if (
-            before.manifest.recipe != source.manifest.recipe
-            or rows > source.manifest.rows
-            or (before.identities != source.identities[:rows]).any()
-        ):
-            problem = "holds another cache, or a later state of this one"
-        elif is_pseudonymised != (before.manifest.withheld is not None):
-            problem = "is not pseudonymised, unlike this copy" if is_pseudonymised else "is pseudonymised"
-        elif (tables.has_flag(before.columns("flags")[0], "erased") & chosen[:rows]).any():
-            problem = "has had rows erased that this copy would bring back"
-        elif not chosen[np.intersect1d(before.live_rows, source.live_rows)].all():
-            problem = "has rows that this copy leaves out"
-        else:
-            return
-        raise SettingError(f"{self.pack.path} {problem}. Name a new place, so that nothing is overwritten.")
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """After the block, all that the new manifest doesn't name is deleted."""
+        yield
+        contents = self._committed
+        assert contents is not None
+        if self._earlier and not set(self._earlier.chunks) <= set(contents.chunks):
+            time.sleep(pack.LOOK_AFTER)  # until no reader relies on the old manifest
+        with self._explaining():
+            for name in self._pack.names() - contents.files - {NAME, *contents.manifest.included}:
+                if is_own_file(name, contents.manifest.included):
+                    self._pack.delete(name)
+        if not self._was_empty and self._has_erasures():
+            self._delete_old_versions()
 
-    def add_shard(self, name: str, chunks: Iterable[NDArray]) -> Part:
-        """Send the planes of a shard, which come in arrays of `chunk_planes`."""
+    def _has_erasures(self) -> bool:
+        now = self._open_tables()
+        return bool(now.is_absent().any() or now.erasure_tokens().tokens)
+
+    def _delete_old_versions(self) -> None:
+        try:
+            self._pack.delete_old_versions()
+        except Exception as error:  # each store has errors of its own
+            raise DicomprepError(
+                f"The copy at {self.path} is up to date, but its bucket keeps old versions of the chunks, tables and "
+                f"labels, which still hold what was erased. They can't be deleted: {cause(error)}. Allow "
+                "s3:ListBucketVersions and s3:DeleteObjectVersion, lift any Object Lock, and copy again."
+            ) from None
+
+    def add_shard(self, name: str, source: Cache, rows: NDArray[np.int64], existing: Part | None) -> Part:
+        """An existing shard is read again too, since some of its chunks may be missing."""
         checksum = xxhash.xxh3_64()
-        length = 0
         names = self._chunks[name] = []
         under_way = deque[Future]()
         with ThreadPoolExecutor(DOWNLOADS // 2) as threads:
-            for planes in chunks:
+            for start in range(0, len(rows), self._chunk_planes):
+                planes = source.take(rows[start : start + self._chunk_planes])
                 checksum.update(planes.data)
-                length += len(planes)
                 names.append(chunk_name(planes))
                 if names[-1] not in self._there:
                     self._there.add(names[-1])
@@ -90,19 +107,21 @@ class Upload:
                     under_way.popleft().result()
             for sent in under_way:
                 sent.result()
-        return Part(name, length, checksum.hexdigest())
+        return Part(name, len(rows), checksum.hexdigest())
 
     def _send(self, name: str, planes: NDArray) -> None:
         from dicomprep.cache.packed import codec  # only now, since numba takes long to load
 
         with self._explaining():
-            self.pack.put(name, codec.pack(planes))
+            self._pack.put(name, codec.pack(planes))
 
-    def commit(self, manifest: Manifest, folder: Path) -> None:
-        """Send the tables, which lie in a folder, and then the manifest."""
+    def put(self, name: str, data: bytes) -> None:
+        if name not in self._there or not FILE_NAME.fullmatch(name):  # a table's name stands for its bytes
+            with self._explaining():
+                self._pack.put(name, data)
+
+    def commit(self, manifest: Manifest) -> None:
+        chunks = [name for part in manifest.shards for name in self._chunks[part.file]]
+        self._committed = Contents(manifest, self._chunk_planes, chunks)
         with self._explaining():
-            for part in manifest.tables:
-                if part.file not in self._there:
-                    self.pack.put(part.file, (folder / part.file).read_bytes())
-            chunks = [name for part in manifest.shards for name in self._chunks[part.file]]
-            self.pack.commit(Contents(manifest, self.chunk_planes, chunks))
+            self._pack.commit(self._committed)

@@ -68,7 +68,7 @@ class Boxes(Annotated):
             path: Such as "boxes.npz".
         """
         arrays: dict[str, NDArray] = {"owners": self._owners, "boxes": self._boxes, "classes": self._classes}
-        saving.save(path, "boxes", self._images, {"names": self.names}, **arrays)
+        saving.save(path, "boxes", self.images, {"names": self.names}, **arrays)
 
     @classmethod
     def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Boxes":
@@ -82,10 +82,13 @@ class Boxes(Annotated):
             boxes = cls(about["names"], images, arrays["owners"], arrays["boxes"], arrays["classes"])
         return boxes if cache is None else boxes._on(as_cache(cache))
 
-    def _on(self, cache: Cache) -> "Boxes":
-        images = self._images_on(cache)
-        is_kept = np.isin(self._owners, images.rows)
-        return Boxes(self.names, images, self._owners[is_kept], self._boxes[is_kept], self._classes[is_kept])
+    def moved_to(self, cache: Cache, rows: NDArray[np.int64]) -> "Boxes":
+        order, owners = self._order_on(rows, self._owners)
+        images = RowIdentities.of_frames(cache, np.sort(rows[rows >= 0]), drawn=True)
+        return Boxes(list(self.names), images, owners, self._boxes[order], self._classes[order])
+
+    def classes_in_use(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(len(self.names)), self._classes)
 
     def _spans(self, rows: ArrayLike) -> list[slice]:
         return [slice(self._starts[place], self._starts[place + 1]) for place in self._places(rows).ravel()]

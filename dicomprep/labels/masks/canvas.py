@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from dicomprep.cache.records import Record
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError
+from dicomprep.glossary import Record
 from dicomprep.labels.classes import Classes
 from dicomprep.labels.masks.annotation import Structure
 from dicomprep.labels.masks.catalogue import Catalogue, source_shape

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.records import Record
+from dicomprep.glossary import Record
 from dicomprep.labels.masks.annotation import Grid, Reference
 from dicomprep.readers.sniff import VOLUMES
 from dicomprep.space import patient, raster

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dicomprep.cache.outputs import safe_output
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.stacks import Stack
+from dicomprep.cache.writer import safe_output
 from dicomprep.disk import PathLike, is_pacs
 from dicomprep.errors import DicomprepError, SettingError, one_of
 from dicomprep.labels.classes import Choice, Classes, is_empty, several

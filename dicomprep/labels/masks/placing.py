@@ -8,7 +8,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from dicomprep.cache.records import Record
+from dicomprep.glossary import Record
 from dicomprep.labels.masks.annotation import Annotation, Choose, Section, Structure, Voxels
 from dicomprep.labels.masks.catalogue import Catalogue, StackPhase, source_shape
 from dicomprep.labels.masks.owners import TIE, Owner

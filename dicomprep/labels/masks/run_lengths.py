@@ -9,8 +9,8 @@ from collections.abc import Iterator, Set
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.cache.records import Record
 from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.glossary import Record
 from dicomprep.labels import targets
 from dicomprep.labels.classes import Classes
 from dicomprep.labels.keys import rows_by_key, spell

@@ -172,7 +172,7 @@ class Masks(Annotated):
                 for box in island_boxes(self.take(row, [kind])[0])
             ]
             pieces = np.array(found, np.int64).reshape(-1, 6)
-        return Boxes(list(self.names), self._images, pieces[:, _ROW], pieces[:, _BOX], pieces[:, _CLASS])
+        return Boxes(list(self.names), self.images, pieces[:, _ROW], pieces[:, _BOX], pieces[:, _CLASS])
 
     def save(self, path: PathLike) -> None:
         """Write one file that `np.load` can open too.
@@ -181,7 +181,7 @@ class Masks(Annotated):
             path: Such as "masks.npz".
         """
         about = {"names": self.names, "shape": self.shape}
-        saving.save(path, "masks", self._images, about, pieces=self._pieces, bits=self._bits)
+        saving.save(path, "masks", self.images, about, pieces=self._pieces, bits=self._bits)
 
     @classmethod
     def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Masks":
@@ -196,11 +196,19 @@ class Masks(Annotated):
             masks = cls(about["names"], images, (height, width), arrays["pieces"], arrays["bits"])
         return masks if cache is None else masks._on(as_cache(cache))
 
-    def _on(self, cache: Cache) -> "Masks":
-        images = self._images_on(cache)
-        is_kept = np.isin(self._pieces[:, _ROW], images.rows)
-        bits = self._bits if is_kept.all() else self._bits[is_kept.repeat(np.diff(self._offsets))]
-        return Masks(self.names, images, self.shape, self._pieces[is_kept], bits)
+    def moved_to(self, cache: Cache, rows: NDArray[np.int64]) -> "Masks":
+        order, owners = self._order_on(rows, self._pieces[:, _ROW])
+        pieces = self._pieces[order]
+        pieces[:, _ROW] = owners
+        bits = self._bits
+        if not np.array_equal(order, np.arange(len(self._pieces))):
+            spans = zip(self._offsets[order].tolist(), self._offsets[order + 1].tolist(), strict=True)
+            bits = np.concatenate([bits[:0], *(bits[start:end] for start, end in spans)])
+        images = RowIdentities.of_frames(cache, np.sort(rows[rows >= 0]), drawn=True)
+        return Masks(list(self.names), images, self.shape, pieces, bits)
+
+    def classes_in_use(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(len(self.names)), self._pieces[:, _CLASS])
 
 
 def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Sequence[object] | None) -> Masks:

@@ -8,7 +8,7 @@ import xxhash
 
 from dicomprep.attributes import tag_for
 from dicomprep.cache.conditions import age_in_years
-from dicomprep.cache.records import Record
+from dicomprep.glossary import Record
 from dicomprep.readers.dicom import clock
 from dicomprep.readers.dicom.header import FrameHeader, Header
 from dicomprep.readers.dicom.place import cosines, position, spacing
@@ -145,6 +145,7 @@ def steady_columns(header: Header, index: int) -> Record:
         "localizer": not _LOCALIZERS.isdisjoint(terms),
         "mosaic": not _MOSAICS.isdisjoint(terms) and _has_room_for_tiles(groups),
         "burned-in": (header.text("BurnedInAnnotation") or "").upper() == "YES",
+        "recognizable": (header.text("RecognizableVisualFeatures") or "").upper() == "YES",
         "segmentation": record["modality"] == "SEG",
         "lossy": says_lossy(header),
     }

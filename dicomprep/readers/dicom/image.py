@@ -4,8 +4,8 @@ from functools import partial
 from typing import NamedTuple
 
 from dicomprep.attributes import tag_for
-from dicomprep.cache.records import Record
 from dicomprep.errors import Skip
+from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame
 from dicomprep.readers.blob import Blob

@@ -13,7 +13,7 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError, span, whole, within
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.env.drawing import to_rgb
-from dicomprep.replay.env.spaces import Camera, VolumeViewSpace, random_places
+from dicomprep.replay.env.spaces import Camera, VolumeViewSpace, check_not_erased, random_places
 from dicomprep.space.views import VolumeView, as_poses, random_rotations
 
 #: Each action's direction, along the view's own axes.
@@ -118,11 +118,11 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
         row = (options or {}).get("row")
         if row is not None and row not in self._rows:
             raise SettingError(f"Row {row} has no landmark.")
-        places = (
-            random_places(self.cache, self._rows, self.np_random, 1)
-            if row is None
-            else np.flatnonzero(self._rows == row)
-        )
+        if row is None:
+            places = random_places(self.cache, self._rows, self.np_random, 1, stacks=True)
+        else:
+            places = np.flatnonzero(self._rows == row)
+            check_not_erased(self.cache, self._rows[places], stacks=True)
         self._begin(int(places[0]))
         return self._observe()
 

@@ -12,7 +12,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError, whole, within
 from dicomprep.jit import kernel
 from dicomprep.labels.boxes.store import Boxes
-from dicomprep.replay.env.spaces import random_places
+from dicomprep.replay.env.spaces import check_not_erased, random_places
 from dicomprep.space.boxes import as_boxes
 
 #: How each action moves the box's centre, as a share of its size, and scales it.
@@ -111,6 +111,7 @@ class Searches:
             raise SettingError(
                 f"Row {lacking[0]} has no target, or is not among the environment's rows. Add it to rows=."
             )
+        check_not_erased(self._cache, self.rows[places])
         self._begin(episodes, places)
 
     def _begin(self, episodes: NDArray[np.int64], places: NDArray[np.int64]) -> None:

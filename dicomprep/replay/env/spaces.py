@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, one_of, whole
+from dicomprep.errors import DicomprepError, ErasedError, SettingError, one_of, whole
 from dicomprep.replay import marks
 from dicomprep.replay.observer import Observer
 from dicomprep.replay.views import View, split_vectors
@@ -27,7 +27,7 @@ class _Space(Box):
         self._register()
 
     def _register(self, earlier_lengths: Iterable[int] = ()) -> None:
-        self._marked = self.cache.commit, marks.register(self.cache, earlier_lengths)
+        self._marked = self.cache.version_tag, marks.register(self.cache, earlier_lengths)
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_marked_lengths": marks.registered_lengths(self.cache)}
@@ -67,7 +67,7 @@ class _Space(Box):
         Args:
             rows: Rows of the space's cache that have pixels.
         """
-        if self._marked[0] is not self.cache.commit:  # the cache has been refreshed
+        if self._marked[0] is not self.cache.version_tag:  # the cache has been refreshed
             self._register()
         try:
             return self._marked[1][rows]
@@ -161,15 +161,23 @@ class VolumeViewSpace(_Space):
         )
 
 
-def random_places(cache: Cache, rows: NDArray[np.int64], rng: np.random.Generator, count: int) -> NDArray[np.int64]:
+def random_places(
+    cache: Cache, rows: NDArray[np.int64], rng: np.random.Generator, count: int, stacks: bool = False
+) -> NDArray[np.int64]:
     """Some places among an environment's rows, other than those that were erased since it was made."""
     places = rng.integers(len(rows), size=count)
-    if not cache.is_erased(rows[places]).any():
+    if not cache.is_erased(rows[places], stacks, lately=True).any():
         return places
-    left = np.flatnonzero(~cache.is_erased(rows))
+    left = np.flatnonzero(~cache.is_erased(rows, stacks, lately=True))
     if not left.size:
         raise DicomprepError(f"All rows of this environment were erased from {cache.path}.")
     return left[rng.integers(len(left), size=count)]
+
+
+def check_not_erased(cache: Cache, rows: NDArray[np.int64], stacks: bool = False) -> None:
+    """Raise if an episode is to begin on a row that was erased since its environment was made."""
+    if (is_erased := cache.is_erased(rows, stacks, lately=True)).any():
+        raise ErasedError(f"No episode can begin on row {rows[is_erased][0]}: it was erased from {cache.path}.")
 
 
 def numbers_in_view(space: Space) -> int | None:

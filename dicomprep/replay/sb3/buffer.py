@@ -26,6 +26,8 @@ from dicomprep.replay.batch import ReplayBatch
 from dicomprep.replay.buffer import ReplayBuffer
 from dicomprep.replay.env.spaces import numbers_in_view
 from dicomprep.replay.sb3.packing import Observations, Packing, count_blanks, holds_planes, parts_of
+from dicomprep.replay.views import are_erased
+from dicomprep.space.views import POSE
 
 
 class PlaneBuffer(buffers.ReplayBuffer):
@@ -196,10 +198,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         for key, part in parts_of(self.observation_space).items():
             if self._packing and (numbers := numbers_in_view(part)):
                 firsts = self._packing.part(frames, key)[:, ::numbers]
-                caches, places = marks.caches_of(firsts, getattr(part, "cache", self._cache))
-                for place, cache in enumerate(caches):
-                    is_own = (places == place) & (firsts < len(cache))
-                    erased[np.nonzero(is_own)[0][cache.is_erased(firsts[is_own].astype(np.int64))]] = True
+                erased |= are_erased(firsts, getattr(part, "cache", self._cache), stacks=numbers > POSE).any(axis=1)
         return erased
 
     def convert(self, batch: ReplayBatch, env: VecNormalize | None = None) -> ReplayBufferSamples:

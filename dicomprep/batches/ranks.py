@@ -1,0 +1,44 @@
+"""How the ranks of a distributed job agree on what an epoch may show.
+
+Each rank asks its cache by itself, and an erasure may fall between their questions. So the first rank to begin a pass
+leaves its answer in the process group's store, and the others take that. Nobody waits, so a rank can iterate alone.
+"""
+
+import json
+import zlib
+from collections import Counter
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_passes = Counter[str]()  # how many this process has begun, by their name
+
+
+class Answer(NamedTuple):
+    """What a pass goes by."""
+
+    lost: NDArray[np.bool_]  #: for each of the loader's rows, whether it is left out
+    layout: str  #: the name of the upload whose chunks give the order, or "" for a cache that isn't packed
+
+
+def is_distributed() -> bool:
+    """Whether this process belongs to a process group."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def first_answer(name: str, own: Answer) -> Answer:
+    """The answer of the rank that was first to begin a pass, whose name is the same on all ranks."""
+    group = torch.distributed.group.WORLD if is_distributed() else None
+    if group is None:
+        return own
+    _passes[name] += 1
+    offered = json.dumps([own.layout, zlib.compress(np.packbits(own.lost).data).hex()])
+    with suppress(torch.distributed.DistError):  # the rank that had the store has ended, and agrees with nobody
+        taken = group.get_group_store().compare_set(f"dicomprep/{name}/{_passes[name]}", "", offered)
+        layout, packed = json.loads(taken)
+        bits = np.frombuffer(zlib.decompress(bytes.fromhex(packed)), np.uint8)
+        return Answer(np.unpackbits(bits, count=len(own.lost)).view(bool), layout)
+    return own
