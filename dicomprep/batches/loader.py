@@ -407,7 +407,8 @@ class Loader:
 
         numbers = range(self._batch, len(batches))
         with closing(prefetched(make, numbers, self._prefetch, self.device)) as made:
-            for number, batch in zip(stream.fetching(batches, numbers) if stream else numbers, made, strict=True):
+            steps = stream.fetching(batches, numbers, self._prefetch) if stream else numbers
+            for number, batch in zip(steps, made, strict=True):
                 if epoch == self._epoch:
                     self._batch = number + 1
                 yield batch

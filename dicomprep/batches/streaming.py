@@ -45,8 +45,8 @@ class Stream:
             window = min(-(-self._needed // 4), _FIRST_WINDOW)
         return Chunks(self._homes[self._samples.units], self._widths, window or None)
 
-    def fetching(self, batches: list[Numbers], numbers: range) -> Iterator[int]:
-        """The numbers of some batches, while their chunks are fetched."""
+    def fetching(self, batches: list[Numbers], numbers: range, prefetch: int) -> Iterator[int]:
+        """The numbers of some batches, while their chunks are fetched. `prefetch` batches are made ahead."""
         if not numbers:
             return iter(())
         steps = np.repeat(numbers, [len(batches[number]) for number in numbers])
@@ -57,4 +57,4 @@ class Stream:
             extreme.at(of_units, units, steps)
             extreme.at(of_chunks, self._chunks, of_units[self._samples.owners])
             spans.append(of_chunks)
-        return self._layout.fetching(numbers, spans[0], spans[1], max(self._room // 3, 1))
+        return self._layout.fetching(numbers, spans[0], spans[1], max(self._room // 3, 1), prefetch)

@@ -26,7 +26,7 @@ from dicomprep.recipe import Recipe
 from dicomprep.urls import is_url
 
 _UNFINISHED = ".unfinished-copy"  # marks a folder whose first copy may start over
-_GATHERED_AT_ONCE = 4 << 20
+_UNPACKED_AT_ONCE = 32 << 20
 _THREADS = 2  # so that one shard is copied while the last goes to the disk
 
 Rows = NDArray[np.int64]
@@ -257,11 +257,11 @@ class _Folder:
         if existing and self.has(name):
             return existing
         snapshot = snapshot_of(source)
-        shard, slot = (column[rows] for column in snapshot.places)
-        if not is_packed(source.path) and (shard == shard[0]).all() and (np.diff(slot) > 0).all():
-            (part,) = (part for part in snapshot.manifest.shards if shard_number(part) == shard[0])
-            return shards.copy_planes(Path(source.path), part, slot, self.path / name, self._recipe)
-        step = -(-_GATHERED_AT_ONCE // shards.plane_bytes(self._recipe))
+        if not is_packed(source.path):
+            shard, slot = (column[rows] for column in snapshot.places)
+            parts = snapshot.manifest.shards
+            return shards.copy_planes(Path(source.path), parts, shard, slot, self.path / name, self._recipe)
+        step = -(-_UNPACKED_AT_ONCE // shards.plane_bytes(self._recipe))
         planes = np.empty((step, *self._recipe.shape), self._recipe.dtype)
         with closing(shards.ShardWriter(self.path / name, self._recipe)) as writer:
             for start in range(0, len(rows), step):

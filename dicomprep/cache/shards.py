@@ -5,15 +5,18 @@ import math
 import os
 import shutil
 import struct
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from dicomprep.cache.manifest import Part
-from dicomprep.disk import map_file, read_at, sync
+from dicomprep.cache.manifest import Part, shard_number
+from dicomprep.disk import map_file, sync
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.recipe import Recipe
 
@@ -21,6 +24,7 @@ HEADER_BYTES = 128
 SHARD_BYTES = 256 << 20
 _BUFFER_BYTES = 512 << 10  # a file grows much faster by a few large writes than by many small ones
 _STRETCH_BYTES = 1 << 20
+_MOST_OPEN = 32  # files, while planes are copied
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -77,24 +81,57 @@ class ShardWriter:
             self._file.raw.close()
 
 
-def copy_planes(folder: Path, part: Part, slots: np.ndarray, target: Path, recipe: Recipe) -> Part:
-    """Write a new shard of some of a shard's planes, whose slots must rise. Memory holds a few of them at a time."""
-    check_size(folder, part, recipe)
-    if len(slots) == part.length:
+def copy_planes(
+    folder: Path, parts: Iterable[Part], shard: np.ndarray, slot: np.ndarray, target: Path, recipe: Recipe
+) -> Part:
+    """Write a new shard of planes from some others. Memory holds a few of them at a time.
+
+    Args:
+        folder: The cache's.
+        parts: Its shards.
+        shard: For each plane in turn, the number of its shard.
+        slot: And its slot there.
+        target: The file to write.
+        recipe: The cache's.
+    """
+    numbers = set(np.unique(shard).tolist())
+    sources = {shard_number(part): part for part in parts if shard_number(part) in numbers}
+    for part in sources.values():
+        check_size(folder, part, recipe)
+    if len(sources) == 1 and np.array_equal(slot, np.arange(part.length)):
         copy = part._replace(file=target.name)
         shutil.copyfile(folder / part.file, target)
         trim(target.parent, copy, recipe)  # it may still be growing
         sync(target)
         return copy
     size = plane_bytes(recipe)
-    stretches = np.split(slots, np.flatnonzero(np.diff(slots // max(_STRETCH_BYTES // size, 1))) + 1)
-    with open(folder / part.file, "rb") as file, closing(ShardWriter(target, recipe)) as writer:
-        for own in stretches:
-            first, last = own[[0, -1]].tolist()
-            data = read_at(file, HEADER_BYTES + first * size, (last + 1 - first) * size)
-            planes = np.frombuffer(data, np.uint8).reshape(-1, size)
-            writer.append((planes if len(planes) == len(own) else planes[own - first]).data, len(own))
+    step = max(_STRETCH_BYTES // size, 1)
+    buffer = memoryview(bytearray(step * size))
+    open_shard = lru_cache(_MOST_OPEN)(lambda number: _OpenShard(folder / sources[number].file))
+    with closing(ShardWriter(target, recipe)) as writer:
+        for first in range(0, len(slot), step):
+            numbers_now, slots = shard[first : first + step], slot[first : first + step].astype(np.int64)
+            starts = np.flatnonzero(np.diff(numbers_now, prepend=-1) | (np.diff(slots, prepend=-2) - 1))  # of each run
+            spans = pairwise([*(starts * size).tolist(), len(slots) * size])
+            for number, at, (start, end) in zip(
+                numbers_now[starts].tolist(), slots[starts].tolist(), spans, strict=True
+            ):
+                open_shard(number).read_into(buffer[start:end], HEADER_BYTES + at * size)
+            writer.append(buffer[: len(slots) * size], len(slots))
         return writer.flush()
+
+
+class _OpenShard:
+    """A shard's file, which is closed once this is dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = io.FileIO(path)
+        weakref.finalize(self, self._file.close)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._file.seek(offset)
+        if self._file.readinto(buffer) != len(buffer):
+            raise DicomprepError(f"The shard {self._file.name} was cut short while it was being read.")
 
 
 def rows_by_shard(shard: np.ndarray, slot: np.ndarray) -> dict[int, np.ndarray]:

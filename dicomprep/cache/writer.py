@@ -18,7 +18,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from dicomprep.cache import shards, tables
-from dicomprep.cache.manifest import NAME, PART_NAME, Manifest, Part, is_cache, shard_name
+from dicomprep.cache.manifest import NAME, PART_NAME, Manifest, Part, is_cache, shard_name, shard_number
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.tables import FILES, NO_SHARD, index_schema
@@ -196,7 +196,8 @@ class CacheWriter:
         self.manifest.shards.remove(part)
         if slots.size:
             target = self.folder / shard_name(number)
-            self.manifest.shards.append(shards.copy_planes(self.folder, part, slots, target, self.recipe))
+            same = np.full(len(slots), shard_number(part))
+            self.manifest.shards.append(shards.copy_planes(self.folder, [part], same, slots, target, self.recipe))
         return number
 
     def _next_shard(self) -> int:

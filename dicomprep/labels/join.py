@@ -71,7 +71,7 @@ class Labels:
             )
 
     def save(self, path: PathLike) -> None:
-        """Write one file that `np.load` can open too. It holds none of the table's keys.
+        """Write one file that `np.load` can open too. To give it out, include it in a copy with a key.
 
         Args:
             path: Such as "labels.npz".
@@ -85,7 +85,7 @@ class Labels:
 
         Args:
             path: What `save` wrote.
-            cache: Their cache or a copy of it; any other is refused. The labels of rows that it lacks are dropped.
+            cache: Their cache, or a copy without a key; any other is refused. Rows that it lacks are dropped.
         """
         with saving.loading(path, "labels") as (about, images, arrays):
             rows = images.rows.astype(np.int64)

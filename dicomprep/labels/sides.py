@@ -1,7 +1,7 @@
 """A stored split: the file that says the side of each patient and of each image, and what follows for a cache.
 
-It knows patients by a hash of their IDs, and images by their identities. So it also holds for a pseudonymised copy, and
-for a cache of the same patients under another recipe. Its lines don't say which image is whose, but a guessed ID can be
+It knows patients by a hash of their IDs, and images by their identities. So it also holds for a
+cache of the same patients under another recipe. Its lines don't say which image is whose, but a guessed ID can be
 tested against them. So a copy includes a file of its own.
 """
 

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -33,6 +33,13 @@ class _Chunk:
 
     data: Bytes
     is_mapped: bool
+
+
+@dataclass(eq=False)
+class _Hold:
+    """Keeps a chunk open for an epoch that will need it, from the moment that any thread has fetched it."""
+
+    chunk: _Chunk | None = None
 
 
 class Layout:
@@ -68,6 +75,7 @@ class Layout:
         self._fits = self._all_fit(mirror.room())
         self._open: WeakValueDictionary[int, _Chunk] = WeakValueDictionary()
         self._in_memory: WeakSet[_Chunk] = WeakSet()
+        self._holds: WeakValueDictionary[int, _Hold] = WeakValueDictionary()
         self._recent: deque[_Chunk] = deque(maxlen=1)  # for those who read row by row
         self._kept: list[_Chunk] = []  # if all fit, they stay mapped, and `_starts` has their addresses
         self._starts = np.zeros(len(contents.chunks), np.int64)
@@ -106,15 +114,15 @@ class Layout:
             elif self._fits:
                 self._kept.append(fetched)
                 self._starts[number] = fetched.data.ctypes.data
+        if (hold := self._holds.get(number)) and (chunk.is_mapped or len(self._in_memory) <= _MOST_IN_MEMORY):
+            hold.chunk = chunk
         self._recent.append(chunk)
         return chunk
 
-    def _held(self, number: int) -> _Chunk | None:
-        """A chunk to hold for later; or None if it is one too many of those that the mirror has no room for."""
-        chunk = self._chunk(number)
-        if chunk.is_mapped or len(self._in_memory) <= _MOST_IN_MEMORY:
-            return chunk
-        return None
+    def _fetch_ahead(self, number: int, hold: _Hold) -> None:
+        """The hold lasts for this call too, which may end after the chunk's last step."""
+        if hold.chunk is None:
+            self._chunk(number)
 
     def _in_turn(self, numbers: list[int]) -> Iterator[_Chunk]:
         """Some chunks, of which a few are fetched at once."""
@@ -143,7 +151,7 @@ class Layout:
                     addresses[own] = planes.ctypes.data + (np.arange(len(planes)) - places[own]) * self._plane_bytes
         return Planes(addresses + places * self._plane_bytes, *self._plane, memory)
 
-    def fetching(self, steps: Iterable[int], first: Numbers, last: Numbers, ahead: int) -> Iterator[int]:
+    def fetching(self, steps: Iterable[int], first: Numbers, last: Numbers, ahead: int, lead: int) -> Iterator[int]:
         """Yield some rising steps. Meanwhile chunks are fetched, and held from their first step to their last.
 
         Args:
@@ -151,26 +159,24 @@ class Layout:
             first: For each chunk, the first step that needs it.
             last: The last such step, or -1.
             ahead: How many chunks are fetched before any step needs them.
+            lead: How many further steps may be under way once one is yielded.
         """
         wanted = np.flatnonzero((last >= 0) & (self._starts == 0))
         wanted = wanted[np.argsort(first[wanted], kind="stable")]
         due = first[wanted]
-        held: dict[int, list[Future]] = {}  # by their last step
-        under_way = deque[Future]()  # of the chunks that no step has needed yet
+        held: dict[int, list[_Hold]] = {}  # by their last step
         begun = 0
         threads = ThreadPoolExecutor(DOWNLOADS, "dicomprep-chunks")
         try:
             for step in steps:
-                needed = int(np.searchsorted(due, step, "right"))
-                end = needed + min(ahead, _MOST_AHEAD)
+                needed, under_way = np.searchsorted(due, [step, step + lead], "right").tolist()
+                end = max(needed + min(ahead, _MOST_AHEAD), under_way)
                 for number in wanted[begun:end].tolist():
+                    hold = self._holds.setdefault(number, _Hold())
+                    held.setdefault(last[number], []).append(hold)
                     with suppress(RuntimeError):  # no thread takes work once the main one has ended
-                        under_way.append(threads.submit(self._held, number))
-                        held.setdefault(last[number], []).append(under_way[-1])
+                        threads.submit(self._fetch_ahead, number, hold)
                 begun = end
-                # Or the step would fetch a chunk itself, and might drop it before it is held.
-                while len(under_way) > min(end, len(wanted)) - needed:
-                    wait([under_way.popleft()])
                 yield step
                 held.pop(step, None)  # a failure shows when the step itself asks for the chunk
         finally:

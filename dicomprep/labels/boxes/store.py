@@ -76,7 +76,7 @@ class Boxes(Annotated):
 
         Args:
             path: What `save` wrote.
-            cache: Their cache or a copy of it; any other is refused. The boxes of rows that it lacks are dropped.
+            cache: Their cache, or a copy without a key; any other is refused. Rows that it lacks are dropped.
         """
         with saving.loading(path, "boxes") as (about, images, arrays):
             boxes = cls(about["names"], images, arrays["owners"], arrays["boxes"], arrays["classes"])

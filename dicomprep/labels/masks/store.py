@@ -189,7 +189,7 @@ class Masks(Annotated):
 
         Args:
             path: What `save` wrote.
-            cache: Their cache or a copy of it; any other is refused. The masks of rows that it lacks are dropped.
+            cache: Their cache, or a copy without a key; any other is refused. Rows that it lacks are dropped.
         """
         with saving.loading(path, "masks") as (about, images, arrays):
             height, width = about["shape"]
