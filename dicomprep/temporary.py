@@ -34,11 +34,16 @@ except ImportError:  # Windows, where a killed program's folders stay
 
 _LOCK = ".in-use"
 _KEEPERS_PAUSE = 0.02  # seconds between two looks at the program
+_HANDLERS_TIME = 0.5  # seconds in which the main thread may answer SIGTERM itself
+_TERMINATED = 128 + signal.SIGTERM  # the exit status, as a shell gives it
 
 #: By path: what removes each folder or file that this process has to clear away.
 _removers: dict[Path, Callable[[], None]] = {}
 #: The descriptors of the locks that this process holds.
 _locks: set[int] = set()
+#: The descriptor to which Python writes the signals that arrive, once a thread watches those.
+_wakeups: list[int] = []
+_ending = threading.RLock()
 
 
 class Folder:
@@ -89,6 +94,7 @@ def lasting_folder(name: str) -> Path:
         locks = [in_use] if claim is None else [in_use, claim]
         if process.name == "MainProcess":
             _remove_at_the_end(folder, *locks)
+            _watch_for_sigterm()
             return folder
         if claim is not None:
             parent = multiprocessing.parent_process()  # None while a spawned worker loads its arguments
@@ -150,10 +156,12 @@ def _hold(folder: Path) -> int:
     if not _locks:
         sweep()
     while True:
-        folder.parent.mkdir(0o700, exist_ok=True)
+        with suppress(FileExistsError):
+            folder.parent.mkdir(0o700)
         with suppress(FileNotFoundError):  # another program has just removed it
             check_private(folder.parent)
-            folder.mkdir(0o700, exist_ok=True)
+            with suppress(FileExistsError):
+                folder.mkdir(0o700)
             if (lock := _lock(folder / _LOCK, exclusive=False)) is not None:
                 return lock
 
@@ -214,9 +222,10 @@ def _remove_now(path: Path) -> None:
 
 @atexit.register
 def _remove_all() -> None:
-    for path in list(_removers):
-        with suppress(OSError):
-            _remove_now(path)
+    with _ending:  # so that the thread that watches ends no program in the middle of this
+        for path in list(_removers):
+            with suppress(OSError):
+                _remove_now(path)
 
 
 def _set_sigterm_handler() -> None:
@@ -232,10 +241,37 @@ def _on_sigterm(*_: object) -> None:
         _remove_all()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
+        os._exit(_TERMINATED)  # the first process of a container survives that signal
 
 
-def _forget_the_parents() -> None:
-    """A forked child neither removes its parent's folders nor keeps them in use."""
+def _watch_for_sigterm() -> None:
+    """Have a thread end the program on SIGTERM, should the main one be stuck outside Python, where no handler runs.
+
+    The ranks of a job that has lost one are stuck so, and that is just when they get SIGTERM.
+    """
+    if _wakeups or fcntl is None or threading.current_thread() is not threading.main_thread():
+        return
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    if (earlier := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) != -1:  # an event loop has it
+        signal.set_wakeup_fd(earlier)
+    _wakeups.append(writer)
+
+    def watch() -> None:
+        while signal.SIGTERM not in os.read(reader, 64) or signal.getsignal(signal.SIGTERM) is not _on_sigterm:
+            pass
+        time.sleep(_HANDLERS_TIME)
+        _remove_all()
+        os._exit(_TERMINATED)
+
+    threading.Thread(target=watch, name="dicomprep-sigterm", daemon=True).start()
+
+
+def _reset_after_fork() -> None:
+    """A forked child neither removes its parent's folders, nor keeps them in use, nor passes its signals on."""
+    if _wakeups and threading.current_thread() is threading.main_thread():
+        signal.set_wakeup_fd(-1)
+    _wakeups.clear()
     _removers.clear()
     for lock in list(_locks):
         _close(lock)
@@ -243,7 +279,7 @@ def _forget_the_parents() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents)
+    os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 # The keeper

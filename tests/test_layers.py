@@ -66,6 +66,8 @@ def test_only_the_cache_knows_its_versions_and_its_stores(found):
     ]
     assert len(outside) > 100
     assert [(path, name) for path, name in outside if insides.intersection(name)] == []
+    writers = {"erase.py", "belongings.py", "verify.py", "reread.py"}
+    assert {path.name for path, name in outside if "snapshot" in name} == writers
 
 
 def test_one_module_makes_temporary_folders():

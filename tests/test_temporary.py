@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import dicomprep as dp
@@ -173,6 +174,30 @@ def test_workers_share_one_mirror_which_goes_with_the_program(tmp_path, monkeypa
                 assert program.wait() == -end
             program.communicate()  # a keeper has the program's output, so this waits for that too
     assert list(place.glob("dicomprep*")) == []
+
+
+def test_sigterm_ends_a_program_that_is_stuck_outside_python(tmp_path):
+    """As a rank is that waits for another. Here it waits for a mutex that it has itself."""
+    script = """if True:
+        import ctypes
+        from dicomprep import temporary
+        (temporary.lasting_folder("mirror") / "chunk").touch()
+        mutex = ctypes.create_string_buffer(64)
+        lock = ctypes.CDLL(None).pthread_mutex_lock
+        lock(mutex)
+        print("stuck", flush=True)
+        lock(mutex)
+    """
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as program:
+        try:
+            program.stdout.readline()
+            while psutil.Process(program.pid).status() != psutil.STATUS_SLEEPING:
+                pass
+            program.terminate()
+            assert program.wait(30) == 143 and list(tmp_path.iterdir()) == []
+        finally:
+            program.kill()
 
 
 def test_a_programs_own_handler_stays_in_charge():

@@ -3,16 +3,18 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import ArrayLike, NDArray
 from torch.utils.data._utils.collate import default_collate_fn_map  # as the docs of `default_collate` name it
 
 from dicomprep.batches.transform import BatchTransform, check_transform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import ErasedError, RowError, SettingError
+from dicomprep.errors import DicomprepError, ErasedError, RowError, SettingError
 from dicomprep.labels.selection import Annotation, select
 
 Item = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -23,6 +25,9 @@ class AllErased:
     """Stands in a batch all of whose items were erased. torch's own `collate_fn` makes empty tensors of it."""
 
     empty: torch.Tensor | list[torch.Tensor]
+
+    def __getitem__(self, part: int) -> NoReturn:
+        raise ErasedError("All items of this batch were erased, and only torch's own collate_fn can do without any.")
 
 
 default_collate_fn_map[AllErased] = lambda batch, **_: batch[0].empty
@@ -62,23 +67,25 @@ class CacheDataset(torch.utils.data.Dataset):
         selected, self._labels = select(self.cache, rows, labels)
         self._length = len(selected)
         self._rows = None if np.array_equal(selected, np.arange(self._length)) else selected  # keeps pickles small
+        self._images_hash = self._hash_of_images()
+        self._checked = self.cache.version_tag  # a refresh, or a pickle that a worker opens, gives another
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: int) -> Item:
         places, rows = self._find([index])
-        if self.cache.is_erased(rows, self._shows_neighbours, lately=True).any():
+        if self._are_lost(rows, lately=True).any():
             raise ErasedError(f"Item {index} shows a row that was erased. Make the dataset again.")
         return self._items(places, rows)[0]
 
     def __iter__(self) -> Iterator[Item]:
         places, rows = self._find(range(self._length))
-        return map(self.__getitem__, places[~self.cache.is_erased(rows, self._shows_neighbours)].tolist())
+        return map(self.__getitem__, places[~self._are_lost(rows, lately=False)].tolist())
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item] | list[AllErased]:
         places, rows = self._find(indices)
-        is_erased = self.cache.is_erased(rows, self._shows_neighbours, lately=True)
+        is_erased = self._are_lost(rows, lately=True)
         if not is_erased.any():
             return self._items(places, rows)
         warnings.warn(
@@ -92,9 +99,19 @@ class CacheDataset(torch.utils.data.Dataset):
         images = self._images(rows)
         return [AllErased(images if self._labels is None else [images, torch.from_numpy(self._labels[places])])]
 
-    @property
-    def _shows_neighbours(self) -> bool:
-        return bool(self.transform and self.transform.slices)
+    def _hash_of_images(self) -> int | None:
+        rows = np.arange(self._length) if self._rows is None else self._rows
+        return xxhash.xxh3_64_intdigest(self.cache.lineage[rows].tobytes()) if rows.max() < len(self.cache) else None
+
+    def _are_lost(self, rows: NDArray[np.int64], lately: bool) -> NDArray[np.bool_]:
+        """Which of some rows may no longer be shown. Raises if the cache is another than the labels were made for."""
+        cache = self.cache
+        if self._checked is not cache.version_tag:
+            if self._hash_of_images() != self._images_hash:
+                raise DicomprepError(f"{cache.path} was replaced: it holds other images now. Make the dataset again.")
+            self._checked = cache.version_tag
+        shows_neighbours = bool(self.transform and self.transform.slices)
+        return cache.is_erased(rows, shows_neighbours, lately=lately) | ~cache.has_pixels(rows)
 
     def _find(self, indices: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The checked numbers of some items, and their rows."""

@@ -31,7 +31,7 @@ from dicomprep.errors import DicomprepError, ErasedError, SettingError, one_of, 
 from dicomprep.labels.join import Labels
 from dicomprep.labels.masks.store import Masks
 from dicomprep.labels.rows import Annotated
-from dicomprep.labels.selection import Annotations, select_rows
+from dicomprep.labels.selection import Annotations, rows_of_version
 from dicomprep.text import count
 
 if TYPE_CHECKING:
@@ -127,10 +127,9 @@ class Loader:
             raise SettingError("With beside, the loader needs a transform of its own too.")
         self._keep = one_of("keep", keep, ("disk", "ram", "device"))
         self._take_version()
-        self._first_rows = self._paired(select_rows(self.cache, rows, by_name(labels).values()))
+        self._first_rows = self._paired(rows_of_version(self.cache, rows, by_name(labels).values()))
         self._lineage = self.cache.lineage[self._first_rows]  # by which a refreshed cache is known to be the same
-        self._lost = np.zeros(len(self._first_rows), bool)  # which of those are left out
-        self._bind(self._first_rows)
+        self._bind(self.cache.is_erased(self._first_rows) & (rows is None))
         if block is not None and not shuffle and self._balance is None:
             raise SettingError("block is a way to shuffle, so it needs shuffle=True.")
         self._train = train
@@ -199,8 +198,12 @@ class Loader:
         rows = partner.cache.stack_index.whole_stacks(partner.rows[self.rows])
         return partner._replace(cache=Resident(partner.cache, self._keeping_device, rows))
 
-    def _bind(self, rows: NDArray[np.int64]) -> None:
-        """Make the samples of some checked rows."""
+    def _bind(self, lost: NDArray[np.bool_]) -> None:
+        """Make the samples of the loader's first rows, without those that are lost."""
+        if lost.all():
+            raise ErasedError(f"All rows of this loader were erased from {self.cache.path}.")
+        self._lost = lost
+        rows = self._first_rows[~lost]
         labels, sample, balance = self._given
         masks = [part for part in by_name(labels).values() if isinstance(part, Masks)]
         self.rows = rows
@@ -215,62 +218,74 @@ class Loader:
             lost |= other.is_erased(partners[rows], stacks=True)
         return lost
 
-    def _begin_pass(self, maker: BatchMaker, epoch: int) -> bool:
-        """Follow erasures and a refresh, as all ranks do. Returns whether this rank knows of more erasures."""
-        rows = self._first_rows
+    def _begin_pass(self, maker: BatchMaker, epoch: int) -> None:
+        """Ask which rows may still be shown, agree on that with the other ranks, and make the samples of those."""
+        own = self._ask(maker)
+        agreed = first_answer(self._name_of_epoch(epoch), own) if self._order().world_size > 1 else own
         is_refreshed = self.cache.version_tag is not self._version_tag
-        if is_refreshed and not np.array_equal(self._lineage, self.cache.lineage[rows[rows < len(self.cache)]]):
-            raise DicomprepError(f"{self.cache.path} was overwritten, and has other rows now. Make the loader again.")
-        lacks_pixels = ~self.cache.has_pixels(rows)
-        is_lost = self._are_lost(self.cache, rows, maker) | lacks_pixels
-        layout = self.cache.store.layout() if self._keep == "disk" else None
-        agreed = Answer(is_lost, layout.name if layout else "")
-        if self._order().world_size > 1:
-            agreed = first_answer(self._name_of_pass(epoch), agreed)
-        if agreed.lost.all():
-            raise ErasedError(f"All rows of this loader were erased from {self.cache.path}.")
-        if not layout or agreed.layout == layout.name:
-            self._layout = layout
-        elif not self._layout or agreed.layout != self._layout.name:  # the first rank has seen a later upload
-            is_lost |= self._are_lost(self.cache, rows, maker)
-            self._layout = self.cache.store.layout()
-        is_refreshed &= not (lacks_pixels & ~agreed.lost).any()  # or else the old version serves one more pass
-        if is_refreshed:
+        # A refresh waits for a pass whose rows all have pixels in the new version.
+        if follows := is_refreshed and self.cache.has_pixels(self._first_rows[~agreed.lost]).all():
             self._follow_refresh()
-        if is_refreshed or not np.array_equal(agreed.lost, self._lost):
-            self._bind(self._version.check_rows(rows[~agreed.lost]))
-            self._keep_planes(maker)
-            self._lost = agreed.lost
-            self._whole_order = replace(self._whole_order, count=len(self._samples))
-        return bool((is_lost & ~agreed.lost).any())
+        lost = agreed.lost | ~self._version.has_pixels(self._first_rows)
+        if follows or not np.array_equal(lost, self._lost):
+            self._rebind(lost, maker)
+        if self._layout is None or self._layout.name != agreed.layout:
+            if own.layout != agreed.layout:  # the first rank has seen a later upload
+                self._ask(maker)
+            self._layout = self._source.store.layout()
+
+    def _ask(self, maker: BatchMaker) -> Answer:
+        """What this rank's cache says of the loader's rows now."""
+        cache = self.cache
+        rows = self._first_rows
+        if rows.max() >= len(cache) or not np.array_equal(self._lineage, cache.lineage[rows]):
+            raise DicomprepError(f"{cache.path} was replaced: it holds other images now. Make the loader again.")
+        lost = self._are_lost(cache, rows, maker) | ~cache.has_pixels(rows)
+        layout = cache.store.layout()
+        return Answer(lost, layout.name if layout else "")
+
+    def _name_of_epoch(self, epoch: int) -> str:
+        """The same on all ranks, and another for a loader of other images."""
+        images = xxhash.xxh3_64_hexdigest(self._first_rows.tobytes() + self._lineage.tobytes())
+        return f"{images}/{epoch}"
 
     def _follow_refresh(self) -> None:
         """Go on with the cache's new version. Raises if the labels don't fit it, as masks don't fit a revised plane."""
         labels, sample, balance = self._given
-        select_rows(self.cache, None, by_name(labels).values())
-        grown = {name: _for_more_rows(part, len(self.cache)) for name, part in by_name(labels).items()}
+        rows_of_version(self.cache, None, by_name(labels).values())
+        grown = {name: _padded(part, len(self.cache)) for name, part in by_name(labels).items()}
         labels = grown if isinstance(labels, Mapping) else grown.get(None)  # type: ignore[assignment]
-        self._given = labels, sample, _for_more_rows(balance, len(self.cache))
+        self._given = labels, sample, _padded(balance, len(self.cache))
+        self._partners = [partner._replace(rows=_padded(partner.rows, len(self.cache))) for partner in self._partners]
         self._take_version()
-        self._partners = [
-            partner._replace(rows=_for_more_rows(partner.rows, len(self.cache))) for partner in self._partners
-        ]
+        self._layout = None
 
-    def _name_of_pass(self, epoch: int) -> str:
-        """The same on all ranks, and another for a loader of other images."""
-        images = xxhash.xxh3_64_hexdigest(self._first_rows.tobytes() + self._lineage.tobytes())
-        return f"{images}/{self._whole_order.batch_size}/{epoch}"
+    def _rebind(self, lost: NDArray[np.bool_], maker: BatchMaker) -> None:
+        batches = len(self)
+        self._bind(lost)
+        self._keep_planes(maker)
+        self._whole_order = replace(self._whole_order, count=len(self._samples))
+        if len(self) != batches:
+            warnings.warn(
+                f"Rows of {self.cache.path} are gone, so an epoch now has {len(self):,} batches and not {batches:,}. "
+                "Lightning then skips validation, unless it has reload_dataloaders_every_n_epochs=1.",
+                stacklevel=4,
+            )
 
-    def _without_lost(self, samples: Samples, batches: list[Numbers], number: int, maker: BatchMaker) -> Numbers:
-        """A batch without the samples that were lost after its pass was planned.
+    def _without_lost(self, samples: Samples, batches: list[Numbers], maker: BatchMaker) -> list[Numbers]:
+        """The batches of a pass, without the samples that were lost after it was planned.
 
         All ranks must have as many batches, so one that would be empty repeats a sample of this rank.
         """
-        is_lost = np.isin(samples.units, samples.owners[self._are_lost(samples.cache, samples.rows, maker)])
-        for batch in (*batches[number:], *batches[:number]):
-            if (left := batch[~is_lost[batch]]).size:
-                return left if batch is batches[number] else left[:1]
-        raise ErasedError(f"All rows of this pass were erased from {self.cache.path}.")
+        lost_rows = self._are_lost(samples.cache, samples.rows, maker)
+        if not lost_rows.any():
+            return batches
+        is_lost = np.isin(samples.units, samples.owners[lost_rows])
+        left = [batch[~is_lost[batch]] for batch in batches]
+        stand_ins = np.concatenate(left)
+        if not stand_ins.size:
+            raise ErasedError(f"All rows of this pass were erased from {self.cache.path}.")
+        return [batch if batch.size else stand_ins[[number % stand_ins.size]] for number, batch in enumerate(left)]
 
     def _parse_balance(self, balance: bool | ArrayLike) -> NDArray | None:
         if balance is None or np.ndim(balance) == 0:
@@ -362,7 +377,8 @@ class Loader:
         own = self.state_dict()
         if ("window" in own) != ("window" in state) and state.get("batch"):
             raise SettingError("An epoch has another order on a packed cache than on a plain one, so it can't go on.")
-        for name in (name for name in own if name != "window"):
+        # Between epochs the number of samples may differ, as it does after an erasure.
+        for name in (name for name in own if name != "window" and (name != "count" or state.get("batch"))):
             if name not in state or (name not in ("epoch", "batch") and state[name] != own[name]):
                 raise SettingError(f"The state's {name} is {state.get(name)}, but this loader's is {own[name]}.")
         self._epoch = state["epoch"]
@@ -374,7 +390,7 @@ class Loader:
         # A generator, so nothing is settled before the first batch is asked for. Lightning sets the epoch in between.
         training = self._is_training()
         maker = maker_of(self.transform, self.device, training)
-        knows_of_more = self._begin_pass(maker, self._epoch + self._begun)
+        self._begin_pass(maker, self._epoch + self._begun)
         makers = [maker_beside(own.transform, maker, training) for own in self._channels]
         beside = list(zip(makers, self._partners, strict=True))
         if self._begun:
@@ -389,6 +405,8 @@ class Loader:
         if stream := self._stream():
             stream.measure_room()
         batches = order.batches(epoch, self._balance, stream.chunks(epoch, self._window(stream)) if stream else None)
+        # The first rank may have planned before an erasure that this one has seen.
+        shown = list(self._without_lost(samples, batches, maker) if order.world_size > 1 else batches)
         # A seed of 0 adds nothing, so that it gives the batches that it gave when only the loader's seed counted.
         own_seed = [self.transform.seed] if self.transform and self.transform.seeded and self.transform.seed else []
 
@@ -400,10 +418,10 @@ class Loader:
             return Batch(images, labels, torch.from_numpy(drawn.rows), drawn.warp), [images, *tensors]
 
         def make(number: int) -> tuple[Batch, list[Tensor]]:
-            if not knows_of_more:
-                with suppress(ErasedError):  # an upload has taken planes from under the pass
-                    return make_of(batches[number], number)
-            return make_of(self._without_lost(samples, batches, number, maker), number)
+            with suppress(ErasedError):
+                return make_of(shown[number], number)
+            shown[:] = self._without_lost(samples, batches, maker)  # an upload has taken planes from under the pass
+            return make_of(shown[number], number)
 
         numbers = range(self._batch, len(batches))
         with closing(prefetched(make, numbers, self._prefetch, self.device)) as made:
@@ -426,8 +444,8 @@ class Loader:
         return training
 
 
-def _for_more_rows(values: Any, rows: int) -> Any:
-    """An array with an entry for each row of a cache, for the cache once it has grown. All else stays as it is."""
+def _padded(values: Any, rows: int) -> Any:
+    """An array with an entry for each row of a cache, padded for rows that were added since and are never read."""
     if isinstance(values, Labels | Annotated) or np.ndim(values) == 0 or len(values) == rows:
         return values
     return np.resize(np.asarray(values), (rows, *np.shape(values)[1:]))

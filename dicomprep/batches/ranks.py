@@ -1,20 +1,17 @@
 """How the ranks of a distributed job agree on what an epoch may show.
 
-Each rank asks its cache by itself, and an erasure may fall between their questions. So the first rank to begin a pass
-leaves its answer in the process group's store, and the others take that. Nobody waits, so a rank can iterate alone.
+Each rank asks its cache by itself, and an erasure may fall between their questions. So the first rank to begin an epoch
+leaves its answer in the process group's store, and all plan that epoch by it. Nobody waits for another rank.
 """
 
 import json
 import zlib
-from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-
-_passes = Counter[str]()  # how many this process has begun, by their name
 
 
 class Answer(NamedTuple):
@@ -30,14 +27,13 @@ def is_distributed() -> bool:
 
 
 def first_answer(name: str, own: Answer) -> Answer:
-    """The answer of the rank that was first to begin a pass, whose name is the same on all ranks."""
+    """The answer of the rank that was first to begin an epoch, whose name is the same on all ranks."""
     group = torch.distributed.group.WORLD if is_distributed() else None
     if group is None:
         return own
-    _passes[name] += 1
     offered = json.dumps([own.layout, zlib.compress(np.packbits(own.lost).data).hex()])
     with suppress(torch.distributed.DistError):  # the rank that had the store has ended, and agrees with nobody
-        taken = group.get_group_store().compare_set(f"dicomprep/{name}/{_passes[name]}", "", offered)
+        taken = group.get_group_store().compare_set(f"dicomprep/{name}", "", offered)
         layout, packed = json.loads(taken)
         bits = np.frombuffer(zlib.decompress(bytes.fromhex(packed)), np.uint8)
         return Answer(np.unpackbits(bits, count=len(own.lost)).view(bool), layout)

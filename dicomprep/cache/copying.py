@@ -49,8 +49,8 @@ class Target(Protocol):
     def has(self, name: str) -> bool:
         """Whether a file lies there."""
 
-    def writing(self) -> AbstractContextManager[None]:
-        """The block in which the calls below are made."""
+    def writing(self, has_erasures: bool) -> AbstractContextManager[None]:
+        """The block in which the calls below are made. `has_erasures` says that old files may hold what was erased."""
 
     def add_shard(self, name: str, source: Cache, rows: Rows, existing: Part | None) -> Part:
         """Write the planes of some rows as a shard. `existing` is the one of `before` that has the very same."""
@@ -116,7 +116,7 @@ def _check_follows(source: Snapshot, chosen: Booleans, target: Target) -> None:
         problem = "is not pseudonymised, unlike this copy" if before.manifest.withheld is None else "is pseudonymised"
     elif not before.is_continued_by(source):
         problem = "holds another cache, or a later state of this one"
-    elif (before.is_erased & chosen[rows]).any():
+    elif (before.flagged_erased & chosen[rows]).any():
         problem = "has had rows erased that this copy would bring back"
     elif (before.has_pixels & source.has_pixels[rows] & ~chosen[rows]).any():
         problem = "has rows that this copy leaves out"
@@ -235,7 +235,7 @@ class _Folder:
         return Manifest.read(self.path) if self.has(NAME) else None
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, has_erasures: bool) -> Iterator[None]:
         """If the block fails, none of the files that it has not committed stay."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)

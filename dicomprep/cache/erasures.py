@@ -20,7 +20,7 @@ SPLIT_COLUMNS = ("patient_id", "study_uid", "series_uid", "path")
 ISSUED_BY = "^^^"  #: stands between an ID and its issuer
 _ANY_ISSUER = None
 _WORD = re.compile(r"[^\W_]+")
-_NUMBER = re.compile(r"\d{1,3}([,.']\d{3})+|\d[\d ]*")
+_NUMBER = re.compile(r"\d{1,3}([,.']\d{3})+|\d[\d -]*")
 _NO_ISSUER = ""
 
 
@@ -123,8 +123,8 @@ def split_key(by: str, name: object) -> str:
 
 
 def plain_spelling(patient_id: str) -> str:
-    """An ID without what typing and spreadsheets change: its case, and a number's leading zeros and separators."""
-    text = unicodedata.normalize("NFKC", patient_id).casefold()
+    """An ID without what typing and spreadsheets change: case, marks around it, a number's zeros and separators."""
+    text = name_in_paths(unicodedata.normalize("NFKC", patient_id))
     return re.sub(r"\D", "", text).lstrip("0") if _NUMBER.fullmatch(text) else text
 
 

@@ -430,6 +430,11 @@ class Cache:
         return self._snapshot.manifest.withheld is not None
 
     @property
+    def has_erasures(self) -> bool:
+        """Whether anything was ever erased from it, or anybody kept out."""
+        return bool(self._snapshot.manifest.salt or self._snapshot.flagged_erased.any())
+
+    @property
     def release(self) -> Release | None:
         """What a pseudonymised copy with numbers of its own says about itself."""
         return self._snapshot.manifest.release
@@ -465,6 +470,12 @@ class Cache:
         """For each row, whether it has a flag."""
         return tables.has_flag(self.columns("flags")[0], flag)
 
+    def check_rows_of_views(self, rows: ArrayLike) -> NDArray[np.int64]:
+        """Like `check_rows`, but erased rows pass, since an episode that was running on one may still end."""
+        rows = self.check_range(rows)
+        self.check_rows(rows[~self._snapshot.flagged_erased[rows]])
+        return rows
+
     def check_range(self, rows: ArrayLike) -> NDArray[np.int64]:
         """Return rows as an int64 array, or raise an error that names one outside the cache."""
         return self._snapshot.check_range(rows)
@@ -488,7 +499,7 @@ class Cache:
     def erased_identities(self) -> NDArray[np.uint64]:
         """The identities of the images that were erased, also of those whose rows went with an `overwrite`."""
         remembered = tables.integers(self._snapshot.erasures["identity"].drop_null()).astype(np.uint64)
-        return np.union1d(remembered, self._snapshot.identities[self._snapshot.is_erased])
+        return np.union1d(remembered, self._snapshot.identities[self._snapshot.flagged_erased])
 
     def erasure_tokens(self) -> Erasures:
         """What the cache remembers of the patients and images that were erased."""

@@ -9,10 +9,10 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import tables
-from dicomprep.cache.erasures import Erasures, Patient
+from dicomprep.cache.erasures import Erasures
 from dicomprep.cache.manifest import Manifest, Part, shard_number
 from dicomprep.cache.shards import HEADER_BYTES, plane_bytes
-from dicomprep.cache.tables import ERASURES, FILES, NO_SHARD, ORIGINS, index_schema
+from dicomprep.cache.tables import ERASURES, FILES, NO_SHARD, ORIGINS, index_schema, rows_of_patients
 from dicomprep.disk import map_file
 from dicomprep.errors import DicomprepError, ErasedError, RowError, SettingError, cause
 from dicomprep.glossary import ARCHIVE, ERASED, Record
@@ -159,8 +159,8 @@ class Snapshot:
         return tables.booleans(self.columns("source")[0].is_null()) if self.lacks_pixels else ~self.has_pixels
 
     @cached_property
-    def is_erased(self) -> NDArray[np.bool_]:
-        """For each row, whether it was erased."""
+    def flagged_erased(self) -> NDArray[np.bool_]:
+        """For each row, whether it is absent since it was erased, and not just left out."""
         return tables.has_flag(self.columns("flags")[0], ERASED) if self.is_absent.any() else self.is_absent
 
     def is_continued_by(self, later: "Snapshot") -> bool:
@@ -178,11 +178,9 @@ class Snapshot:
         erased = np.zeros(self.manifest.rows, bool)
         erased[shared] = later.is_absent[shared] & (later.lineage[shared] == self.lineage[shared])
         if later.manifest.erasures != self.manifest.erasures and not self.is_continued_by(later):
-            tokens = later.tokens(patients_only=True)
-            names = zip(*(column.to_pylist() for column in self.columns("patient_id", "issuer").columns), strict=True)
-            patients = [Patient(*name) for name in names]
-            gone = {patient for patient in set(patients) if patient.id and tokens.has_patient(patient)}
-            erased |= np.array([patient in gone for patient in patients], bool)
+            erased |= rows_of_patients(
+                self.columns("patient_id", "issuer"), later.tokens(patients_only=True).has_patient
+            )
             erased |= np.isin(self.identities, tables.integers(later.erasures["identity"].drop_null()))
         return erased
 
@@ -214,7 +212,7 @@ class Snapshot:
                 f"Row {row} of {self.name} is stale: its source no longer gives that frame. "
                 "Mend the file and ingest again, or keep to `cache.rows`."
             )
-        fate = "erased" if self.is_erased[row] else "left out of this copy"
+        fate = "erased" if self.flagged_erased[row] else "left out of this copy"
         return ErasedError(f"Row {row} of {self.name} was {fate}. Keep to `cache.rows`.")
 
     @cached_property

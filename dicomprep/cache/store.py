@@ -4,7 +4,6 @@ There are three: `MappedShards` for a folder, `PackedStore` for a packed cache, 
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -103,14 +102,25 @@ class MappedShards:
     def lost(self, lately: bool) -> NDArray[np.bool_]:
         if self._lost is None:
             self._lost = self._snapshot.is_absent
-        with suppress(OSError, DicomprepError):  # an open cache may have been moved or deleted
+        try:
             status = os.stat(self._manifest_path)
             if (stamp := (status.st_ino, status.st_ctime_ns)) != self._stamp:
-                later = Snapshot.read(self._folder)
-                if later.manifest != self._snapshot.manifest:
-                    self._lost = self._lost | self._snapshot.erased_in(later)
+                self._lost = self._lost | self._erased_since()
                 self._stamp = stamp
+        except (OSError, DicomprepError):
+            # A working cache may be moved or overwritten under its readers. A release that is withdrawn must end them.
+            if self._snapshot.manifest.release:
+                raise DicomprepError(f"The release {self._folder} is gone or was replaced. Open it again.") from None
         return self._lost
+
+    def _erased_since(self) -> NDArray[np.bool_]:
+        own = self._snapshot
+        later = Snapshot.read(self._folder)
+        if later.manifest == own.manifest:
+            return own.is_absent
+        if own.manifest.release and not own.is_continued_by(later):
+            raise DicomprepError("It holds another cache.")
+        return own.erased_in(later)
 
     def layout(self) -> None:
         return None

@@ -5,7 +5,7 @@ In a table of several parts, a later record replaces an earlier one.
 
 import io
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from dicomprep.cache.erasures import Patient
 from dicomprep.cache.manifest import Part
 from dicomprep.disk import sync
 from dicomprep.errors import DicomprepError
@@ -247,6 +248,13 @@ def has_flag(flags: pa.ChunkedArray, flag: str) -> np.ndarray:
     found = np.zeros(len(flags), bool)
     found[integers(pc.list_parent_indices(flags))[booleans(pc.equal(pc.list_flatten(flags), flag))]] = True
     return found
+
+
+def rows_of_patients(index: pa.Table, is_wanted: Callable[[Patient], bool]) -> np.ndarray:
+    """Which rows are of the patients that pass a test, which is put once to each."""
+    patients = list(map(Patient, index["patient_id"].to_pylist(), index["issuer"].to_pylist()))
+    wanted = {patient for patient in set(patients) if patient.id and is_wanted(patient)}
+    return np.array([patient in wanted for patient in patients], bool)
 
 
 def files_with_rows(files: pa.Table, chosen: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The files of labels, boxes and masks: compressed zips of arrays, with the images that their rows showed."""
 
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from dicomprep.cache.writer import safe_output
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, cause, check_version
 from dicomprep.recipe import Recipe
+from dicomprep.urls import is_url
 
 VERSIONS = {"labels": 1, "boxes": 1, "masks": 2}
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError)
@@ -42,6 +44,8 @@ def save(path: PathLike, kind: str, images: RowIdentities, about: dict[str, Any]
 @contextmanager
 def loading(path: PathLike, kind: str) -> Iterator[Saved]:
     """A block that reads a file of one kind. Whatever shows that it is damaged becomes one error."""
+    if is_url(os.fspath(path)):
+        raise DicomprepError(f"Can't load {path}: download it first, or copy its cache to a folder.")
     try:
         with np.load(Path(path).expanduser(), allow_pickle=False) as file:
             about = json.loads(file["about"].item())

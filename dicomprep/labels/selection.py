@@ -17,14 +17,21 @@ Annotations = Annotation | Mapping[str, Annotation]
 
 
 def select_rows(cache: Cache, rows: ArrayLike | None, annotations: Iterable[Annotation | None]) -> NDArray[np.int64]:
-    """The given rows, checked; by default, those that have all the annotations."""
+    """The given rows, checked; by default, those that have all the annotations, and were not erased meanwhile."""
+    selected = rows_of_version(cache, rows, annotations)
+    return selected if rows is not None else rows_of_version(cache, selected[~cache.is_erased(selected)], ())
+
+
+def rows_of_version(
+    cache: Cache, rows: ArrayLike | None, annotations: Iterable[Annotation | None]
+) -> NDArray[np.int64]:
+    """Like `select_rows`, but by the open version alone, so that all processes which have it find the same."""
     joined = [annotation for annotation in annotations if isinstance(annotation, Labels | Annotated)]
     for annotation in joined:
         annotation.check_cache(cache)
     if rows is None:
         cache.check_not_empty()
         rows = reduce(np.intersect1d, (annotation.rows for annotation in joined), cache.rows)
-        rows = rows[~cache.is_erased(rows)]  # since the cache was opened
     rows = cache.check_rows(rows)
     if rows.ndim != 1 or not rows.size:
         raise SettingError(f"There must be a flat list of at least one row to load, not one of shape {rows.shape}.")

@@ -9,11 +9,11 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache import shards
-from dicomprep.cache.manifest import Part, packed_error, shard_number
+from dicomprep.cache.manifest import PART_NAME, Manifest, Part, packed_error, shard_number
 from dicomprep.cache.packed.checking import check_chunks
 from dicomprep.cache.packed.pack import Pack, is_packed
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.writer import writing
+from dicomprep.cache.writer import leftovers, writing
 from dicomprep.disk import PathLike
 from dicomprep.limits import Limits
 from dicomprep.pipeline.ingest import cache_folder
@@ -169,7 +169,16 @@ def _check(snapshot: Snapshot, chosen: NDArray[np.int64] | None) -> tuple[Verdic
         verdict.damaged += damaged
         broken.append(part)
     verdict.damaged.sort()
+    verdict.problems += _problems_of_a_copy(Path(snapshot.path), snapshot.manifest)
     return verdict, broken
+
+
+def _problems_of_a_copy(folder: Path, manifest: Manifest) -> list[str]:
+    """Included files that are missing, and what is left where a release was copied over an earlier one by hand."""
+    problems = [f"The included file {name} is missing." for name in manifest.included if not (folder / name).exists()]
+    for name in sorted(filter(PART_NAME.fullmatch, leftovers(folder, manifest))) if manifest.release else ():
+        problems.append(f"{name} is of an earlier copy, and may hold patients who were erased. --repair removes it.")
+    return problems
 
 
 def _has_header(path: Path, part: Part, snapshot: Snapshot) -> bool:

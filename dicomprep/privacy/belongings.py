@@ -105,19 +105,19 @@ def _named_by_paths(
     if snapshot.manifest.withheld is not None or not among.any():
         return
     cached = set(snapshot.columns("patient_id")[0].unique().drop_null().to_pylist())
-    finder = _IdFinder({patient.id for patient in named}, cached)
+    finder = IdFinder({patient.id for patient in named}, cached)
     records = columns("source", "path").filter(among).to_pylist()
     for place, record in zip(np.flatnonzero(among).tolist(), records, strict=True):
         if found := finder.ids_in(f"{snapshot.manifest.sources[record['source']]}/{record['path']}"):
             yield place, found
 
 
-class _IdFinder:
-    """Finds Patient IDs in paths, as whole words and in any case.
+class IdFinder:
+    """Finds Patient IDs in paths and other texts, as whole words and in any case.
 
     Args:
         wanted: The IDs to look for.
-        cached: All IDs of the cache. A path that spells one of these exactly doesn't name another.
+        cached: All IDs of the cache. A text that spells one of these exactly doesn't name another.
     """
 
     def __init__(self, wanted: Iterable[str], cached: Collection[str]) -> None:
@@ -128,11 +128,12 @@ class _IdFinder:
                 self._by_name[name].add(patient_id)
         self._lengths = set(map(len, self._by_name))
 
-    def ids_in(self, path: str) -> set[str]:
+    def ids_in(self, text: str) -> set[str]:
+        """Those of the wanted IDs that a text names."""
         found = set()
-        for text in names_in(path, self._lengths) if self._lengths else ():
-            ids = self._by_name.get(text.lower(), set())
-            found |= ids & {text} if text in self._cached else ids
+        for name in names_in(text, self._lengths) if self._lengths else ():
+            ids = self._by_name.get(name.lower(), set())
+            found |= ids & {name} if name in self._cached else ids
         return found
 
 
@@ -186,7 +187,7 @@ def with_named_patients(cache: Cache) -> pa.Table:
     known = set(index["patient_id"].unique().drop_null().to_pylist()) if nameless.size else set()
     if not known:
         return index
-    finder = _IdFinder(known, known)
+    finder = IdFinder(known, known)
     sources = cache.sources
     ids = index["patient_id"].to_pylist()
     for record in index.select(["row", "source", "path"]).take(nameless).to_pylist():

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep import temporary
@@ -24,22 +23,9 @@ from dicomprep.privacy.included import Included, files_in, given_files
 from dicomprep.privacy.keys import Key
 from dicomprep.privacy.pseudonyms import columns_to_keep
 from dicomprep.privacy.release import NO_ROW, Planned, plan_release
+from dicomprep.privacy.revealing_pixels import KINDS, leave_out_revealing
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
 from dicomprep.urls import is_url
-
-#: The kinds of row that may have text in their pixels. A row is of the first kind that fits it.
-TEXT_KINDS = {
-    "burned-in": "the header says that text is burned into the pixels",
-    "screen-save": "a picture of a screen, a dose report or a protocol",
-    "ultrasound": "scanners draw the patient's name above the image",
-    "secondary-capture": "scanned or converted, perhaps with all that the film or the screen showed",
-    "unknown": "an earlier release read it; ingest with --renew to learn its kind",
-}
-#: Rows that show who the patient is, whatever else they are.
-RECOGNIZABLE = "recognizable"
-KINDS = TEXT_KINDS | {RECOGNIZABLE: "the header says that the patient can be recognised, as by their face"}
-_SCREENS = r"screen.?(save|shot|cap)|dose.?(report|record|info)|patient.?protocol"
-_STORAGE = r"^1\.2\.840\.10008\.5\.1\.4\.1\.1\."  # the SOP classes of PS3.4 B.5
 
 Booleans = NDArray[np.bool_]
 
@@ -142,7 +128,7 @@ def copy_cache(
             f"{cache.path} is pseudonymised already, and under two keys no patient could be erased from the copy. "
             "Copy it without a key, or copy the cache that it came from."
         )
-    left_out = Counter[str]() if key is None else _leave_out_revealing(source, chosen, allowed)
+    left_out = Counter[str]() if key is None else leave_out_revealing(source, chosen, allowed)
     given = given_files(include, source)
     _check_apart(output, source, key)
     target = open_target(output, pack, source.recipe, storage_options)
@@ -152,13 +138,14 @@ def copy_cache(
 
     with _included_files(given, source, target) as files:
         if key is None:
-            is_whole = rows is None and np.array_equal(cache.rows, np.flatnonzero(cache.has_pixels()))
+            is_whole = rows is None and np.array_equal(chosen, source.has_pixels())
             numbers = np.where(chosen, np.arange(len(source)), NO_ROW)
             planned = Planned(draft_subset(source, chosen, is_whole, target), numbers)
         else:
             with _key_for(target, output_path(key)) as secret:
                 planned = plan_release(source, chosen, secret, kept_columns, left_out, target)
-        with target.writing():
+        has_erasures = source.has_erasures
+        with target.writing(has_erasures):
             write_copy(planned.draft, source, target, files)
             copy = CacheTables(output, storage_options=storage_options)
             included = {name: _include(name, file, planned, copy, target) for name, file in files.items()}
@@ -186,7 +173,7 @@ def copy_cache(
 
 def _newest(cache: Cache) -> Cache:
     """The newest version of a cache, since an erasure may have come after it was opened."""
-    source = Cache(**vars(cache.address))
+    source = Cache(**vars(cache.address))  # without its cohort
     if not cache.is_continued_by(source):
         raise DicomprepError(f"{cache.path} was overwritten since it was opened. Open it again, and choose its rows.")
     return source
@@ -200,37 +187,6 @@ def _choose(cache: Cache, source: Cache, rows: ArrayLike | None) -> tuple[Boolea
     chosen &= source.has_pixels() if rows is None else ~is_erased
     source.check_rows(np.flatnonzero(chosen))
     return chosen, int(is_erased.sum())
-
-
-def _leave_out_revealing(source: Cache, chosen: Booleans, allowed: set[str]) -> Counter[str]:
-    """Take the rows out of `chosen` whose pixels may tell who the patient is, and count them by kind."""
-    index = source.columns("flags", "frame_type", "series_description", "modality", "sop_class")
-
-    def has(column: str, pattern: str) -> Booleans:
-        values = index[column].unique()
-        fitting = values.filter(pc.match_substring_regex(values, pattern, ignore_case=True))
-        return tables.booleans(pc.is_in(index[column], fitting))
-
-    is_photograph = has("modality", "^XC$") | has("sop_class", rf"{_STORAGE}77\.1\.4(\.|$)")
-    text_kinds = {
-        "burned-in": tables.has_flag(index["flags"], "burned-in"),
-        "screen-save": has("frame_type", _SCREENS) | has("series_description", _SCREENS),
-        "ultrasound": has("modality", "^(US|IVUS|BDUS)$") | has("sop_class", rf"{_STORAGE}[36](\.|$)"),
-        "secondary-capture": has("modality", "^SC$") | has("sop_class", rf"{_STORAGE}7(\.|$)"),
-        "unknown": source.read_before(tables.ADDED_BY_RULES["sop_class"])
-        | (is_photograph & source.read_before(tables.RECOGNIZABLE_SINCE)),
-    }
-    kinds = {RECOGNIZABLE: tables.has_flag(index["flags"], RECOGNIZABLE)}
-    unsorted = np.ones(len(chosen), bool)
-    for kind, fits in text_kinds.items():
-        kinds[kind] = unsorted & fits
-        unsorted &= ~fits
-    left_out: Counter[str] = Counter()
-    for kind, fits in kinds.items():
-        if kind not in allowed:
-            left_out[kind] = int((chosen & fits).sum())
-            chosen &= ~fits
-    return +left_out
 
 
 def _check_apart(output: PathLike, source: Cache, key: PathLike | None) -> None:

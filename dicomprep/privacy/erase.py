@@ -31,7 +31,7 @@ from dicomprep.glossary import ARCHIVE, ERASED, Record
 from dicomprep.privacy.belongings import Belongings, find_belongings
 from dicomprep.privacy.included import files_in
 from dicomprep.privacy.keys import Key, is_pseudonym
-from dicomprep.privacy.opt_out import Listed, check_spellings, read_opt_out
+from dicomprep.privacy.opt_out import OptOutList, check_against_cache, check_paths, read_opt_out
 from dicomprep.privacy.release import another_key
 from dicomprep.text import commonest, count, printable, spans
 
@@ -87,7 +87,9 @@ class Erasure:
 
     def __str__(self) -> str:
         if not self.rows and not self.files and not self.patients:
-            return printable(f"Nothing of that is left in {self.cache}: it was erased before, or kept out.")
+            return printable(
+                f"Nothing of that is left in {self.cache}: whatever was named was erased before, or kept out."
+            )
         lines = [
             f"{'Would erase' if self.dry_run else 'Erased'} {count(len(self.rows), 'row')} and the records of "
             f"{count(len(self.files), 'file')} from {self.cache}.",
@@ -153,12 +155,14 @@ def erase(
     folder = plain_folder(cache)
     if patients is None and rows is None and opt_out is None:
         raise SettingError("Name some patients or rows, or an opt-out list.")
-    request = _Request(_parse(patients), [] if opt_out is None else read_opt_out(opt_out, encoding), rows, key)
+    listed = OptOutList([], {}) if opt_out is None else read_opt_out(opt_out, encoding)
+    request = _Request(_parse(patients), listed, rows, key)
     snapshot = Snapshot.read(folder)
     theirs, erasure = _find(snapshot, request, dry_run)
     is_unfinished = snapshot.manifest.salt and leftovers(folder, snapshot.manifest)
     if not request.named and opt_out is None and not np.size([] if rows is None else rows) and not is_unfinished:
-        raise SettingError("There is nothing to erase: no patient is named, and no row is chosen.")
+        hint = " A key applies to the patients that you name, and not to a test of rows." * (key is not None)
+        raise SettingError(f"There is nothing to erase: no patient is named, and no row is chosen.{hint}")
     if dry_run:
         return erasure
     with writing(folder, None) as writer:  # which removes what an interrupted erasure has left
@@ -168,7 +172,7 @@ def erase(
         if erasure.included:  # before the commit, so that a second run finishes what was interrupted
             _cut_down_included(CacheTables(folder), theirs.rows)
         if erasure.rows or erasure.files or erasure.patients:
-            _remove(writer, theirs, erasure.twins, {entry.patient for entry in request.listed if not entry.is_exact})
+            _remove(writer, theirs, erasure.twins, {entry.patient for entry in listed.entries if not entry.is_exact})
     sync(folder)
     if erasure.twins:
         warnings.warn(_about_twins(erasure.twins), stacklevel=2)
@@ -181,24 +185,26 @@ class _Request(NamedTuple):
     """What `erase` was asked for."""
 
     named: list[Patient]
-    listed: list[Listed]
+    listed: OptOutList
     rows: ArrayLike | None
     key: PathLike | None
 
 
 def _find(snapshot: Snapshot, request: _Request, dry_run: bool) -> tuple[Belongings, Erasure]:
     """What a request removes, and its account. Raises for a patient who is named, but whom the cache has never had."""
-    given = list(dict.fromkeys([*request.named, *(entry.patient for entry in request.listed)]))
+    entries = request.listed.entries
+    given = list(dict.fromkeys([*request.named, *(entry.patient for entry in entries)]))
     is_copy = snapshot.manifest.withheld is not None
-    ids = snapshot.columns("patient_id")[0].unique().drop_null().to_pylist() if request.listed or is_copy else []
+    ids = _issuers_by_id(snapshot) if request.listed.lines or is_copy else {}
     has_pseudonyms = is_copy and all(map(is_pseudonym, ids))  # and not the true IDs, by `keep`
     key = None if request.key is None else _key_of(snapshot, request.key)
-    if has_pseudonyms and key is None and not all(is_pseudonym(entry.patient.id) for entry in request.listed):
+    if has_pseudonyms and key is None and not all(is_pseudonym(entry.patient.id) for entry in entries):
         raise SettingError(f"{snapshot.name} is pseudonymised. For a list of true IDs, give its key too.")
-    erased = snapshot.tokens(patients_only=True)
-    check_spellings(request.listed, set(ids), erased)
+    if request.listed.lines:
+        check_against_cache(request.listed, ids, snapshot.tokens(patients_only=True))
     as_cached = {patient: key.patient(patient) if key and has_pseudonyms else patient for patient in given}
     theirs = find_belongings(snapshot, list(as_cached.values()), request.rows)
+    check_paths(request.listed, {owner.id for owner in theirs.owners.values()} - ids.keys())
     strangers = set(theirs.strangers)
     must_be_known = request.named
     if (
@@ -214,6 +220,16 @@ def _find(snapshot: Snapshot, request: _Request, dry_run: bool) -> tuple[Belongi
     erasure = _describe(snapshot, theirs, dry_run)
     erasure.not_cached = [patient.id for patient in given if as_cached[patient] in strangers]
     return theirs, erasure
+
+
+def _issuers_by_id(snapshot: Snapshot) -> dict[str, set[str]]:
+    """Each Patient ID of a cache, with the issuers that its files name."""
+    pairs = snapshot.columns("patient_id", "issuer").group_by(["patient_id", "issuer"], use_threads=False).aggregate([])
+    issuers: dict[str, set[str]] = {}
+    for patient_id, issuer in zip(pairs["patient_id"].to_pylist(), pairs["issuer"].to_pylist(), strict=True):
+        if patient_id:
+            issuers.setdefault(patient_id, set()).update([issuer] if issuer else [])
+    return issuers
 
 
 def _key_of(snapshot: Snapshot, path: PathLike) -> Key:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.copying import read_included
+from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.manifest import can_be_included
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
@@ -93,7 +94,20 @@ def files_in(copy: Cache, names: Iterable[str], scratch: Path) -> dict[str, Incl
             with replacing(scratch / name) as fetched:
                 fetched.write_bytes(data)
             files[name] = _open(scratch / name, copy, f"{copy.path}/{name}")
+            annotations = files[name].annotations
+            if annotations is not None and _is_of_another_cache(annotations.images, copy):
+                raise SettingError(
+                    printable(f"{copy.path}/{name} was replaced by a file of another cache. Move it away.")
+                )
     return files
+
+
+def _is_of_another_cache(images: RowIdentities, copy: Cache) -> bool:
+    """After an interrupted copy, some of a file's rows may be erased or revised, but each is still the same image."""
+    rows = images.rows
+    if (rows >= len(copy)).any():
+        return True
+    return bool(((copy.identities(rows) != images.identities) & ~copy.is_absent(rows)).any())
 
 
 def _open(path: Path, cache: Cache, origin: str | None = None) -> Included:

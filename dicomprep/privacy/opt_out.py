@@ -7,20 +7,23 @@ looks like that is therefore an error.
 import csv
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from dicomprep.cache.erasures import ISSUED_BY, Erasures, Patient, plain_spelling
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.labels.tables import plain_name, read_table
+from dicomprep.privacy.belongings import IdFinder
 from dicomprep.text import printable, read_text
 
 _ID_COLUMNS = ("patientid", "mrn")  # as `plain_name` spells them, the likeliest first
 _ISSUER_COLUMNS = ("issuerofpatientid", "issuer")
 _SOLE_HEADINGS = {*_ID_COLUMNS, "patientids", "patient", "patients", "id", "ids"}
-_COMMENT = re.compile(r"(^|\s)#(\s.*|#.*)?$")
+_COMMENT = re.compile(r"(^|\s)#(\s.*|#.*)?$|^```.*|^sep=.$")  # also a fence of Markdown, and Excel's first line
+_DATE = re.compile(r"(19|20)\d\d-?(0\d|1[0-2])(-?[0-3]\d)?")
 _ROUNDED = re.compile(r"\d[.,]\d+E\+?\d+|\dE\+\d+", re.IGNORECASE)  # as a spreadsheet shows a long number
 
 
@@ -33,27 +36,56 @@ class Listed(NamedTuple):
     has_heading: bool  #: a heading says that it is an ID
 
 
-def read_opt_out(path: PathLike, encoding: str | None = None) -> list[Listed]:
-    """The entries of a list."""
+class OptOutList(NamedTuple):
+    """A list, as it was read."""
+
+    entries: list[Listed]
+    lines: dict[str, str]  #: all its text but comments, by the place
+
+
+def read_opt_out(path: PathLike, encoding: str | None = None) -> OptOutList:
+    """Read a list."""
     path = Path(path).expanduser()
-    texts = (_COMMENT.sub("", line) for line in read_text(path, encoding).split("\n"))
-    lines = [(number, cells) for number, text in enumerate(texts, 1) if (cells := _cells(text))]
-    if any(len(cells) > 1 and set(map(plain_name, cells)) & set(_ID_COLUMNS) for _, cells in lines):
-        return list(_of_table(path, encoding))
-    headings = [number for number, cells in lines if len(cells) == 1 and plain_name(cells[0]) in _SOLE_HEADINGS]
-    listed = []
-    for number, cells in lines:
-        # Above the heading there may be a title, which has several words. A single one may be another list's ID.
-        is_title = bool(headings) and number < headings[0] and len(" ".join(cells).split()) > 1
-        if number in headings or is_title:
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise SettingError(f"{path} is a workbook. Save its sheet as CSV, with the IDs as text.")
+    texts = enumerate((_COMMENT.sub("", line) for line in read_text(path, encoding).split("\n")), 1)
+    lines = {f"{path}, line {number}": text for number, text in texts if _cells(text)}
+    if not lines:
+        raise SettingError(f"{path} is empty, as after a failed export. A list of nobody needs the line PatientID.")
+    entries = []
+    for place, text in lines.items():
+        cells = _cells(text)
+        if len(cells) > 1 and set(map(plain_name, cells)) & set(_ID_COLUMNS):
+            above = dict(islice(lines.items(), list(lines).index(place)))
+            entries = [*_of_lines(above, has_heading=True), *_of_table(path, encoding)]
+            break
+    else:
+        entries = list(_of_lines(lines, has_heading=any(map(_is_heading, lines.values()))))
+    return OptOutList(entries, lines)
+
+
+def _is_heading(line: str) -> bool:
+    return len(cells := _cells(line)) == 1 and plain_name(cells[0]) in _SOLE_HEADINGS
+
+
+def _of_lines(lines: dict[str, str], has_heading: bool) -> Iterator[Listed]:
+    """The entries of lines with one ID each. Above a heading there may be a title: several words, or no digit."""
+    is_above_heading = has_heading
+    for place, text in lines.items():
+        cells = _cells(text)
+        words = " ".join(cells).split()
+        is_title = not re.search(r"\d", text) or (len(words) > 1 and not "".join(words).isdecimal())
+        if _is_heading(text):
+            is_above_heading = False
+        elif is_above_heading and is_title:
             continue
-        if len(cells) > 1:
+        elif len(cells) > 1:
             raise SettingError(
-                f"{path}, line {number}: there are {len(cells)} values. Put one ID on each line, or give the table a "
-                "header in which the column of IDs is called PatientID."
+                f"{place}: there are {len(cells)} values. Put one ID on each line, or give the table a header in which "
+                "the column of IDs is called PatientID."
             )
-        listed.append(_entry(cells[0], "", f"{path}, line {number}", bool(headings)))
-    return listed
+        else:
+            yield _entry(cells[0], "", place, has_heading)
 
 
 def _cells(line: str) -> list[str]:
@@ -70,11 +102,16 @@ def _visible(cell: str) -> str:
 
 def _of_table(path: Path, encoding: str | None) -> Iterator[Listed]:
     table = read_table(path, [*_ID_COLUMNS, *_ISSUER_COLUMNS], encoding, alone=True)
+    if all(map(table.has, _ID_COLUMNS)):
+        raise SettingError(f"{path} has both a column PatientID and one MRN. Delete the one that isn't in the images.")
     ids = table.column(next(filter(table.has, _ID_COLUMNS), "PatientID"))
     issuer_column = next(filter(table.has, _ISSUER_COLUMNS), None)
     issuers = table.column(issuer_column) if issuer_column else [""] * len(ids)
     for record, (text, issuer) in enumerate(zip(ids, issuers, strict=True)):
-        if not _COMMENT.fullmatch(table.records[record][1][0]):
+        cells = table.records[record][1]
+        if set(map(plain_name, cells)) & set(_ID_COLUMNS):
+            raise SettingError(f"{table.at(record)}: another table begins, with other columns. Apply it by itself.")
+        if not _COMMENT.fullmatch(cells[0]):
             yield _entry(_visible(text), _visible(issuer), table.at(record), has_heading=True)
 
 
@@ -91,31 +128,65 @@ def _entry(text: str, issuer: str, place: str, has_heading: bool) -> Listed:
     return Listed(Patient(patient.id, patient.issuer or issuer or None), place, is_exact, has_heading)
 
 
-def check_spellings(listed: list[Listed], cached: Collection[str], erased: Erasures) -> None:
-    """Raise if an entry is no cached patient's ID, but may be meant for one, or seems to be more than an ID.
+def check_against_cache(listed: OptOutList, cached: Mapping[str, set[str]], erased: Erasures) -> None:
+    """Raise if a list may mean a cached patient whom it wouldn't erase, or has an entry that seems to be no ID.
 
     Args:
-        listed: The entries.
-        cached: The IDs that the cache has.
+        listed: The list.
+        cached: The IDs that the cache has, each with the issuers that its files name.
         erased: Those whom it has erased or kept out before, under just this spelling, raise no doubt.
     """
-    unknown = [entry for entry in listed if entry.patient.id not in cached and not entry.is_exact]
-    unknown = [entry for entry in unknown if not erased.matching(entry.patient)]
-    staying = set(cached) - {entry.patient.id for entry in listed} if unknown else set()
+    staying = cached.keys() - {entry.patient.id for entry in listed.entries}
     by_spelling = {plain_spelling(patient_id): patient_id for patient_id in staying}
-    for (patient_id, _), place, _, has_heading in unknown:
+    confirmed = set()
+    for entry in listed.entries:
+        patient_id, issuer = entry.patient
+        if (
+            issuer
+            and cached.get(patient_id)
+            and issuer not in cached[patient_id]
+            and not erased.matching(entry.patient)
+        ):
+            _refuse(
+                entry.place,
+                f"the cache has the ID {patient_id!r} from {min(cached[patient_id])!r}, not from {issuer!r}. If that "
+                "is meant, write it so. If it is somebody else, take the line out.",
+            )
+        if patient_id in cached or entry.is_exact or erased.matching(entry.patient):
+            confirmed.add(patient_id)
+            continue
         words = patient_id.split()
-        near = [by_spelling[text] for text in map(plain_spelling, [patient_id, *words]) if text in by_spelling]
-        if near:
-            raise SettingError(
-                printable(
-                    f"{place}: the cache has no patient {patient_id!r}, but it has {near[0]!r}. If that is meant, "
-                    "write it so; a spreadsheet drops leading zeros. If it is somebody else, write "
-                    f"{patient_id}{ISSUED_BY} instead. Nothing was erased."
-                )
+        if near := [by_spelling[text] for text in map(plain_spelling, [patient_id, *words]) if text in by_spelling]:
+            _refuse(
+                entry.place,
+                f"the cache has no patient {patient_id!r}, but it has {near[0]!r}. If that is meant, write it so; a "
+                f"spreadsheet drops leading zeros. If it is somebody else, write {patient_id}{ISSUED_BY} instead.",
             )
-        if len(words) > 1 and not has_heading and not "".join(words).isdecimal():
-            raise SettingError(
-                printable(f"{place}: {patient_id[:64]!r} has several words. ")
-                + "Put one ID on each line, under a line that says PatientID. Nothing was erased."
+        if len(words) > 1 and not entry.has_heading and not "".join(words).isdecimal():
+            _refuse(
+                entry.place, f"{patient_id[:64]!r} has several words. Put one ID on each line, under a line PatientID."
             )
+    finder = IdFinder(staying, cached)
+    for place, text in listed.lines.items():
+        others = [cell for cell in _cells(text) if Patient.parse(cell).id not in confirmed]
+        if found := finder.ids_in("\n".join(others)):
+            _refuse(
+                place,
+                f"this line names the cached patient {min(found)!r}, but not as its ID. If they are meant, give them a "
+                f"line of their own. If not, take that out, or end the line's ID with {ISSUED_BY}.",
+            )
+
+
+def check_paths(listed: OptOutList, by_path_alone: set[str]) -> None:
+    """Raise if an entry could be a date, and only paths have it: those may be a folder for each day."""
+    for (patient_id, _), place, is_exact, _ in listed.entries:
+        if patient_id in by_path_alone and _DATE.fullmatch(patient_id) and not is_exact:
+            _refuse(
+                place,
+                f"no header has the ID {patient_id}, but the paths of images without an ID do, perhaps as a date. To "
+                f"erase those images, write {patient_id}{ISSUED_BY}. To spare them, take the line out.",
+            )
+
+
+def _refuse(place: str, problem: str) -> NoReturn:
+    raise SettingError(printable(f"{place}: {problem} Nothing was erased."))

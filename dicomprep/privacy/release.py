@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from dicomprep.cache import tables
 from dicomprep.cache.copying import Draft, Target, draft_release
-from dicomprep.cache.erasures import Patient
 from dicomprep.cache.manifest import Release
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike
@@ -70,7 +69,7 @@ def plan_release(
     origins = origins[order] if before is None else np.concatenate([before.lineage, origins[order]])
     is_shown = chosen[originals]
 
-    index = _with_own_history(index.take(originals), before)
+    index = _renumbered(index.take(originals), before)
     index = tables.without_rows(index, is_erased[originals], ERASED, origins)
     index = tables.without_rows(index, ~is_shown & ~is_erased[originals], LEFT_OUT, origins)
     files = _files_of(source, originals, is_shown)
@@ -94,16 +93,22 @@ def original_rows(source: Cache, key: Key, copy: Cache) -> Rows:
 def _earlier_rows(source: Cache, key: Key, before: Cache) -> Rows:
     """The originals of the rows that a place has already. Raises unless it holds a release that this one may follow."""
     if not before.is_pseudonymised:
-        problem = "is not empty: it holds a cache that is not pseudonymised, unlike this copy"
+        problem = "is not empty: it holds a cache that is not pseudonymised, unlike this copy. Name a new place."
     elif before.release is None:
-        problem = "holds a copy of dicomprep 0.2.0, whose row numbers tell too much. Delete it, and copy again"
+        problem = (
+            "holds a copy of dicomprep 0.2.0, whose row numbers tell too much. Delete it, with any old versions that a "
+            "bucket keeps of it, and copy again."
+        )
     elif before.release.key_check != key.check():
         raise another_key(before.path)
     elif before.recipe != source.recipe or ((earlier := original_rows(source, key, before)) == NO_ROW).any():
-        problem = "holds a copy of another cache, or of a later state of this one"
+        problem = (
+            f"holds a copy of another cache, or of {source.path} before it was overwritten. Name a new place. To take "
+            "a patient out of that copy, erase them in it with its key; or if it is packed, delete it."
+        )
     else:
         return earlier
-    raise SettingError(f"{before.path} {problem}. Or name a new place, so that nothing is overwritten.")
+    raise SettingError(f"{before.path} {problem}")
 
 
 def another_key(copy: PathLike) -> SettingError:
@@ -116,12 +121,10 @@ def _of_erased_patients(index: pa.Table, key: Key, release: Cache) -> Booleans:
     erasures = release.erasure_tokens()
     if not erasures.tokens:
         return np.zeros(len(index), bool)
-    patients = [
-        Patient(*name) for name in zip(index["patient_id"].to_pylist(), index["issuer"].to_pylist(), strict=True)
-    ]
-    known = {patient for patient in set(patients) if patient.id}
-    gone = {patient for patient in known if erasures.has_patient(key.patient(patient)) or erasures.has_patient(patient)}
-    return np.array([patient in gone for patient in patients], bool)
+    # Where the release has kept the true IDs, it remembers those.
+    return tables.rows_of_patients(
+        index, lambda patient: any(map(erasures.has_patient, (key.patient(patient), patient)))
+    )
 
 
 def _check_none_is_dropped(before: Cache, is_passed_over: Booleans) -> None:
@@ -139,13 +142,13 @@ def _order(index: pa.Table, ranks: NDArray[np.uint64]) -> Rows:
     """
     has_series = index["series_uid"].is_valid()
     file = [pc.if_else(has_series, None, index[name]) for name in ("source", "path")]
-    series = _first_alike(*index.drop_columns(["source", "path"]).columns, *file)
-    patient = np.where(tables.booleans(index["patient_id"].is_valid()), _first_alike(index["patient_id"]), series)
+    series = _first_of_group(*index.drop_columns(["source", "path"]).columns, *file)
+    patient = np.where(tables.booleans(index["patient_id"].is_valid()), _first_of_group(index["patient_id"]), series)
     return np.lexsort((ranks[series], ranks[patient]))
 
 
-def _first_alike(*columns: pa.ChunkedArray) -> Rows:
-    """For each record, the first that has the same values in some columns."""
+def _first_of_group(*columns: pa.ChunkedArray) -> Rows:
+    """Group records by some columns, and give for each record the place of its group's first."""
     groups = np.zeros(len(columns[0]), np.int64)
     for column in columns:
         codes = tables.integers(pc.index_in(column, column.unique()))
@@ -154,7 +157,7 @@ def _first_alike(*columns: pa.ChunkedArray) -> Rows:
     return groups
 
 
-def _with_own_history(index: pa.Table, before: Cache | None) -> pa.Table:
+def _renumbered(index: pa.Table, before: Cache | None) -> pa.Table:
     """An index whose rows are numbered from 0, and whose revisions count from when they were first released."""
     checksums = tables.integers(index["checksum"]).astype(np.uint64)
     first = checksums.copy()

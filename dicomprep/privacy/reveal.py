@@ -92,6 +92,11 @@ def revealed_lines(table: Table, cache: Cache, key: PathLike, copy: Cache) -> It
 
     Lines about erased rows, and about rows outside the cache's cohort, are left out. Other cells stay as they are.
     """
+    if not table.has("row") or not all(table.column("row")):
+        raise SettingError(
+            f"{table.origin} must be a CSV table with a row of the copy on each line, in a column `row`. For pooled "
+            "scores, look their IDs or UIDs up in the table that `reveal` prints without --copy."
+        )
     rows = reveal_rows(cache, key, copy)[rows_of(table, copy)]
     is_kept = np.isin(rows, cache.records("row")[0])
     rows = rows[is_kept]

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
+import torch
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs.transforms import Transform
 
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
-from dicomprep.errors import ErasedError, SettingError
+from dicomprep.errors import SettingError
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.views import are_erased, render_vectors
 from dicomprep.space.boxes import as_floats
@@ -20,8 +21,8 @@ from dicomprep.space.views import POSE
 class RenderViews(Transform):
     """Adds model input to each sampled batch of a TorchRL buffer, whose storage then holds no pixel.
 
-    One draw of augmentation serves all keys of a sample, and all its steps if the batch has a second axis. A sample
-    that shows an erased row gives way to another of its batch, with all its entries, since TorchRL's storage keeps it.
+    One draw of augmentation serves all keys of a sample, and all its steps if the batch has a second axis. TorchRL's
+    storage keeps the steps of a patient who is erased. Their pixels are all zeros, and the key "erased" marks them.
 
     Args:
         cache: The `Cache` or `Resident` that the views point into.
@@ -74,8 +75,8 @@ class RenderViews(Transform):
         vectors = np.concatenate([self._vectors(tensordict, key) for key in self.in_keys])
         maker = self.batch_transform.maker()
         is_erased = are_erased(vectors[..., 0], self.cache, stacks=vectors.shape[-1] > POSE or bool(maker.slices))
-        if is_erased.any():
-            return self.forward(self._with_stand_ins(tensordict, is_erased))
+        of_samples = np.asarray(is_erased.reshape(len(self.in_keys), *batch, -1).any(axis=(0, -1)))
+        tensordict.set("erased", torch.from_numpy(of_samples))
         warp = None
         if maker.augment:
             draws = np.indices(batch or (1,))[0].ravel()
@@ -86,18 +87,6 @@ class RenderViews(Transform):
         for key, part in zip(self.out_keys, images.unsafe_chunk(len(self.in_keys)), strict=True):
             tensordict.set(key, part.view(*batch, *part.shape[1:]))
         return tensordict
-
-    def _with_stand_ins(self, tensordict: TensorDictBase, is_erased: np.ndarray) -> TensorDictBase:
-        """A batch in which others take the places of the erased samples. They do so in turn, so slices stay whole."""
-        samples = (*tensordict.batch_size, 1)[0]
-        is_gone = np.asarray(is_erased.reshape(len(self.in_keys), samples, -1).any(axis=(0, 2)))
-        if is_gone.all():
-            raise ErasedError(
-                f"All samples of this batch show rows that were erased from {self.cache.path}. Sample again."
-            )
-        places = np.arange(samples)
-        places[is_gone] = np.resize(places[~is_gone], is_gone.sum())
-        return tensordict[places.tolist()]
 
     def _vectors(self, tensordict: TensorDictBase, key: NestedKey) -> np.ndarray:
         """The views under a key, as (samples, history, numbers)."""

@@ -1,6 +1,7 @@
 """A buffer's store of observations that are views of a cache, which cost a few bytes each."""
 
 import struct
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from dicomprep.replay.ring import NONE
 from dicomprep.replay.saving import Reader, Writer, save_cache
 from dicomprep.replay.steps import Column, Info, is_array, named, to_numpy
 from dicomprep.replay.stores import Frames, Store
-from dicomprep.replay.views import BlankIfErased, View, split_vectors
+from dicomprep.replay.views import View, render_or_blank, split_vectors
 from dicomprep.space.boxes import as_boxes, bad_box, is_box
 from dicomprep.space.views import POSE, VolumeView, as_poses, check_poses
 
@@ -102,15 +103,19 @@ class ViewStore(Store):
             raise SettingError(f"{name} is a {kind}, but the buffer holds the other kind of view.")
         if views.itemsize == _POSES.itemsize:
             maker = self.maker()
-            for row in self._one_row_of_each_stack(views["row"].ravel()):
+            for row in self._one_row_of_each_stack(self._with_pixels(views)):
                 maker.check_volume(self.cache, row)
         elif len(self.size) == 3:
             raise SettingError(f"A size of {self.size} needs dp.VolumeView observations, not a dp.View.")
         elif self.transform and self.transform.slices:
-            self.maker().rows_shown(self.cache, views["row"].astype(np.int64))  # which must line up
+            self.maker().rows_shown(self.cache, self._with_pixels(views))  # which must line up
         return views
 
-    def _one_row_of_each_stack(self, rows: NDArray[np.int32]) -> list[int]:
+    def _with_pixels(self, views: NDArray) -> NDArray[np.int64]:
+        rows = views["row"].ravel().astype(np.int64)
+        return rows[self.cache.has_pixels(rows)]
+
+    def _one_row_of_each_stack(self, rows: NDArray[np.int64]) -> list[int]:
         return list(dict(zip(self.cache.stack_index.number[rows].tolist(), rows.tolist(), strict=True)).values())
 
     def _blame(self, column: Any, name: str) -> None:
@@ -159,7 +164,7 @@ class ViewStore(Store):
             return row
         if isinstance(row, int | np.integer) and row >= len(self.cache):
             self._follow_cache()
-        rows = self.cache.check_rows(row)
+        rows = self.cache.check_rows_of_views(row)
         if rows.ndim:
             raise SettingError(f"{name} must name one row, not {row!r}.")
         return int(rows)
@@ -197,7 +202,7 @@ class ViewStore(Store):
             self._follow_cache()
             marks.check_own(self.cache, firsts)
         views = np.empty(len(vectors), LAYOUTS[numbers.shape[1]])
-        views["row"] = self.cache.check_rows(rows)
+        views["row"] = self.cache.check_rows_of_views(rows)
         views["box" if views.dtype == _BOXES else "pose"] = numbers
         return views
 
@@ -236,7 +241,7 @@ class ViewStore(Store):
     def render(
         self, maker: BatchMaker, frames: Frames, warp: Warp | None, along: Upload | None, out: Tensor | None
     ) -> Tensor:
-        return self._render(maker, self.source, self._views.take(frames, axis=0), warp, along, out)
+        return self._render(maker, *self._split(self._views.take(frames, axis=0)), warp, along, out)
 
     def _render_with(self, maker: BatchMaker, frames: Frames | None, obs: NDArray, out: Tensor | None) -> Tensor:
         views = obs[:, None]
@@ -245,23 +250,25 @@ class ViewStore(Store):
             goes_on = np.flatnonzero(frames[:, 0] != NONE)
             if goes_on.size:
                 views[goes_on] = self._views.take(frames[goes_on], axis=0)
-        return self._render(maker, BlankIfErased(self.cache, self.source), views, None, None, out)
+        rows, numbers = self._split(views)
+        render = partial(self._render, maker, numbers=numbers, warp=None, along=None, out=out)
+        return render_or_blank(self.cache, rows, views.dtype == _POSES or bool(maker.slices), render)
 
     def _render(
         self,
         maker: BatchMaker,
-        source: PlaneSource,
-        views: NDArray,
+        rows: NDArray[np.int64],
+        numbers: NDArray,
         warp: Warp | None,
         along: Upload | None,
         out: Tensor | None,
     ) -> Tensor:
         if warp is not None:
             warp = self._for_each_agent(warp)
-        lacks_channel = maker.integers and views.shape[1] == 1
+        lacks_channel = maker.integers and rows.shape[1] == 1
         if lacks_channel and out is not None:
             out = out.unsqueeze(1)
-        images = maker.views(self.cache, *self._split(views), self.size, warp, source=source, out=out, along=along)
+        images = maker.views(self.cache, rows, numbers, self.size, warp, source=self.source, out=out, along=along)
         return images.squeeze(1) if lacks_channel else images
 
     def _split(self, views: NDArray) -> tuple[NDArray[np.int64], NDArray]:

@@ -1,6 +1,7 @@
 """Views: observations that cost a few bytes. RL libraries pass them around as vectors of numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,8 @@ from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.engine import devices
-from dicomprep.engine.integers import storage_dtype
-from dicomprep.engine.sources import PlaneSource
-from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.pixels.planes import Planes
+from dicomprep.engine.integers import as_int16
+from dicomprep.errors import DicomprepError, ErasedError, SettingError
 from dicomprep.recipe import differences
 from dicomprep.replay.marks import caches_of
 from dicomprep.space.boxes import as_boxes, as_floats
@@ -75,27 +74,39 @@ def split_vectors(vectors: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.i
     return firsts, np.floor(firsts).astype(np.int64), numbers
 
 
-class BlankIfErased:
-    """A plane source in which the planes of erased rows are black.
+def render_or_blank(
+    cache: Cache, rows: NDArray[np.int64], stacks: bool, render: Callable[[NDArray[np.int64]], Tensor]
+) -> Tensor:
+    """Render the views of some samples. One that would show an erased row is all zeros.
 
-    It is for a policy, which has to be given something for the rest of its episode, or for a step that another
-    library's buffer has kept.
+    A policy has to be given something for the rest of its episode, and for steps that another library's buffer keeps.
+
+    Args:
+        cache: That the views point into.
+        rows: (B, K): the rows of each sample's history.
+        stacks: Whether a view shows other rows of its stack too.
+        render: Makes the batch, given such rows.
     """
+    is_erased = cache.is_erased(rows, stacks, lately=True)
+    if not is_erased.any():
+        return render(rows)
+    is_blank = np.logical_or.reduce(is_erased, axis=1)
+    stand_in = rows[~is_blank].flat[0] if not is_blank.all() else _any_row_left(cache, stacks)
+    images = render(np.where(is_blank[:, None], stand_in, rows))
+    as_int16(images)[np.flatnonzero(is_blank).tolist()] = 0
+    return images
 
-    def __init__(self, cache: Cache, source: PlaneSource) -> None:
-        self._cache = cache
-        self._source = source
 
-    def locate(self, numbers: NDArray[np.int64]) -> Planes:
-        is_erased = self._cache.is_erased(numbers, lately=True)
-        if not is_erased.any():
-            return self._source.locate(numbers)
-        planes = self._source.locate(numbers[~is_erased])
-        device = devices.CPU if planes.in_ram else planes.memory[0].device
-        black = torch.zeros((1, *planes.shape), dtype=storage_dtype(planes.itemsize), device=device)
-        addresses = np.full(numbers.shape, black.data_ptr())
-        addresses[~is_erased] = planes.addresses
-        return planes._replace(addresses=addresses, memory=(*planes.memory, black))
+def _any_row_left(cache: Cache, stacks: bool) -> int:
+    """A row that can be rendered in place of erased ones: with `stacks`, one of the longest stack without holes."""
+    left = cache.rows[~cache.is_erased(cache.rows, stacks, lately=True)]
+    if not left.size:
+        raise ErasedError(f"All rows were erased from {cache.path}.")
+    if not stacks:
+        return int(left[0])
+    index = cache.stack_index
+    lengths = np.array([len(stack.gaps) * (not stack.holes) for stack in index.stacks])
+    return int(left[lengths[index.number[left]].argmax()])
 
 
 def are_erased(firsts: NDArray[np.floating], own: Cache | None, stacks: bool = False) -> NDArray[np.bool_]:
@@ -113,7 +124,7 @@ def render_vectors(
 ) -> Tensor:
     """Check and render (B, K, 5 or 16) views as their spaces encode them. Without a warp, nothing is augmented.
 
-    Each is rendered from the cache whose mark it has, and one without a mark from `cache`. An erased row is black.
+    Each is rendered from the cache whose mark it has, and one without a mark from `cache`. An erased row is blank.
     """
     devices.refuse_capture("Rendering views", "Render them outside the graph, and copy them into the graph's input.")
     firsts, rows, numbers = split_vectors(vectors)
@@ -121,14 +132,15 @@ def render_vectors(
     if (places != places[:, :1]).any():
         raise SettingError("The frames of one observation's history are views of different caches.")
     parts = []
+    shows_stacks = numbers.shape[-1] == POSE or bool(maker.slices)
     for place in np.unique(places).tolist():
         source = caches[place]
         samples = np.flatnonzero(places[:, 0] == place)
         _check_alike(source, cache)
         maker.check_recipe(source.recipe)
         own_warp = warp and warp.take(samples)
-        shown = source.check_rows(rows[samples])
-        parts.append(maker.views(source, shown, numbers[samples], size, own_warp, source=BlankIfErased(source, source)))
+        render = partial(maker.views, source, numbers=numbers[samples], size=size, warp=own_warp)
+        parts.append(render_or_blank(source, source.check_rows_of_views(rows[samples]), shows_stacks, render))
     if len(parts) == 1:
         return parts[0]
     order = np.argsort(places[:, 0], kind="stable")

@@ -136,7 +136,8 @@ def test_a_bucket_with_versioning_loses_what_was_erased_or_says_what_is_left(s3,
     s3.client.create_bucket(Bucket="versioned")
     s3.client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
     for text in (b"first", b"second"):
-        s3.client.put_object(Bucket="versioned", Key="cache-notes.txt", Body=text)
+        s3.client.put_object(Bucket="versioned", Key="cache/notes.txt", Body=text)
+    s3.client.delete_object(Bucket="versioned", Key="cache/notes.txt")  # which its owner may still want back
     dp.join_labels(plain, {"row": range(120), "finding": ["a", "b"] * 60}, "finding", on="row").save(
         tmp_path / "labels.npz"
     )
@@ -155,14 +156,18 @@ def test_a_bucket_with_versioning_loses_what_was_erased_or_says_what_is_left(s3,
         return Counter(version["Key"] for version in listing["Versions"] + listing.get("DeleteMarkers", []))
 
     monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", in_short_pages)
-    with pytest.raises(dp.DicomprepError, match="old versions .* still hold what was erased.*Access Denied"):
+    with pytest.raises(dp.DicomprepError, match="old versions .* may still hold what was erased.*Access Denied"):
         dp.copy_cache(plain, "s3://versioned/cache")
     rights.add("delete")
     assert versions()["cache/labels.npz"] == 2
     dp.copy_cache(plain, "s3://versioned/cache")
     left = versions()
-    assert left.pop("cache-notes.txt") == 2 and set(left.values()) == {1} and len(left) == 30 + 3 + 2
+    assert left.pop("cache/notes.txt") == 3 and set(left.values()) == {1} and len(left) == 30 + 3 + 2
     dp.copy_cache("s3://versioned/cache", tmp_path / "back")
+    for key in left:  # a place that was emptied by hand has all its old versions too
+        s3.client.delete_object(Bucket="versioned", Key=key)
+    dp.copy_cache(plain, "s3://versioned/cache", include=tmp_path / "labels.npz")
+    assert versions() == left + Counter({"cache/notes.txt": 3})
     assert dp.Labels.load(tmp_path / "back/labels.npz").rows.tolist() == plain.rows.tolist()
 
 

@@ -105,7 +105,8 @@ torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=int(
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64 * 64, 1))
 loader = dp.Loader(dp.Cache(url, mirror=f"{folder}/mirror{rank}", budget=80_000), 4, shuffle=True, prefetch=0)
 for line in sys.stdin:
-    if line == "begin\\n":
+    if line.startswith("begin"):
+        loader.set_epoch(int(line.split()[1]))
         running = iter(loader)
         first = next(running)
         print("null", flush=True)
@@ -140,21 +141,27 @@ def test_two_ranks_go_through_erasures_and_uploads_in_step(plain, web, tmp_path)
     settings["env"] = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [subprocess.Popen([sys.executable, "-c", RANK, web.url, tmp_path, rank], **settings) for rank in "01"]
     try:
-        tell("begin", *ranks)
+        tell("begin 0", *ranks)
         assert finish_the_epoch()[0] == 15
 
         left = erase(range(0, 120, 5))  # between two epochs
-        tell("begin", *ranks)
+        tell("begin 1", *ranks)
         steps, first, second = finish_the_epoch()
         assert (steps, first | second, first & second) == (12, left, set())
 
-        tell("begin", ranks[0])
+        tell("begin 2", ranks[0])
         left = erase(range(1, 120, 5))  # after one rank has asked, and before the other does
-        tell("begin", ranks[1])
+        tell("begin 2", ranks[1])
         steps, first, second = finish_the_epoch()
         assert steps == 12 and first | second >= left >= second and not first & second
 
-        tell("begin", *ranks)
+        tell("begin 3", *ranks)
+        steps, first, second = finish_the_epoch()
+        assert (steps, first | second, first & second) == (9, left, set())
+
+        tell("begin 4", ranks[0])  # one rank takes a look by itself, and both begin that epoch later
+        left = erase(range(2, 120, 5))
+        tell("begin 4", *ranks)
         steps, first, second = finish_the_epoch()
         assert (steps, first | second, first & second) == (9, left, set())
     finally:

@@ -235,3 +235,12 @@ def test_a_killed_copy_is_no_cache_names_nobody_and_is_finished_by_the_next(mark
         copy = dp.Cache(folder / "copy")
         assert np.array_equal(copy[in_true_order(marked, folder)], marked[marked.rows]) and dp.verify(copy.path).ok
         assert len(dp.reveal(marked, folder / "secret.key", copy.records("patient_id")[0].to_pylist())) == 9
+
+
+def test_a_cache_that_has_grown_since_it_was_opened_is_copied_as_it_was(tmp_path):
+    cache = cached(write(tmp_path / "in/0.dcm", other(0)).parent, tmp_path / "cache", dp.Recipe(SHAPE))
+    cached(write(tmp_path / "in/1.dcm", other(1)).parent, cache.path, cache.recipe)
+    assert copied(cache, tmp_path).rows.tolist() == [0] and dp.verify(tmp_path / "copy").ok
+    cached(write(tmp_path / "else/2.dcm", other(2)).parent, cache.path, cache.recipe, overwrite=True)
+    with pytest.raises(dp.DicomprepError, match="overwritten since it was opened"):
+        dp.copy_cache(cache, tmp_path / "later", [0])

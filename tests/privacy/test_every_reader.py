@@ -1,5 +1,7 @@
 """A patient is erased while each kind of reader is open. A plane's grey is 10 times its row, plus 10."""
 
+import pickle
+import shutil
 from contextlib import ExitStack
 
 import numpy as np
@@ -21,7 +23,7 @@ from tests.packed.web import serving
 ROWS = range(12)
 THEIRS = {4, 5, 6, 7}
 BOXES = dict.fromkeys(ROWS, (1, 1, 5, 5))
-pytestmark = pytest.mark.filterwarnings("ignore:Rows were erased", "ignore:Left out")
+pytestmark = pytest.mark.filterwarnings("ignore:Rows were erased", "ignore:Left out", "ignore:Rows of .* are gone")
 
 
 def three_patients(row):
@@ -36,10 +38,10 @@ def unit():
 
 
 def rows_in(images):
-    """The rows whose greys are the brightest of some images. Black is nobody's."""
+    """The rows whose greys are anywhere in some images. Black is nobody's, and so is a mix of two greys."""
     images = torch.as_tensor(np.asarray(images))
-    greys = (images * 255 if images.is_floating_point() else images).flatten(1).amax(1) if len(images) else images
-    return {round(grey / 10) - 1 for grey in greys.flatten().tolist()} - {-1}
+    greys = (images * 255 if images.is_floating_point() else images).float().round().unique().tolist()
+    return {int(grey) // 10 - 1 for grey in greys if grey % 10 == 0} - {-1}
 
 
 def of_batches(loader, part=lambda batch: batch.images):
@@ -64,13 +66,14 @@ def observer(cache):
 
 def environment(env, resets=150):
     env.reset(seed=0)
-    return lambda: {row for _ in range(resets) for row in rows_in(env.reset()[0].reshape(-1, 64))}
+    return lambda: {row for _ in range(resets) for row in rows_in(env.reset()[0])}
 
 
 def landmarks(cache):
-    env = FindLandmarkEnv(cache, dict.fromkeys((0, 4, 8), (4, 4, 1)), size=(3, 4, 4), observe="pixels")
+    """Its voxels mix greys, so the stack that an episode is in counts."""
+    env = FindLandmarkEnv(cache, dict.fromkeys((0, 4, 8), (4, 4, 1)), size=(3, 2, 2), observe="pixels")
     env.reset(seed=0)
-    return lambda: {row // 4 * 4 + offset for _ in range(40) for row in rows_in(env.reset()[0]) for offset in range(4)}
+    return lambda: {row for _ in range(40) for first in [env.reset()[1]["view"].row] for row in range(first, first + 4)}
 
 
 def agent(cache, buffer_class):
@@ -85,11 +88,12 @@ def agent(cache, buffer_class):
 def torchrl(cache):
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(99), transform=RenderViews(cache, unit()))
     views = torch.tensor(np.array([ViewSpace(cache).encode(dp.View(row)) for row in ROWS]))
-    buffer.extend(TensorDict({"view": views, "next": {"view": views}, "reward": torch.arange(12)}, [12]))
+    buffer.extend(TensorDict({"view": views, "next": {"view": views}}, [12]))
 
     def sample():
         batch = buffer.sample(400)
-        assert torch.equal((batch["pixels"].amax((1, 2, 3)) * 25.5).round() - 1, batch["reward"].float())
+        shown = (batch["pixels"].amax((1, 2, 3)) * 25.5).round() - 1
+        assert torch.equal(shown, batch["index"].where(~batch["erased"], -1).float())
         return rows_in(batch["pixels"])
 
     return sample
@@ -109,10 +113,6 @@ def preview(cache, path):
     return write
 
 
-def whole_stacks(loader):
-    return lambda: {row // 4 * 4 + offset for row in of_batches(loader)() for offset in range(4)}
-
-
 def readers(open_cache, folder):
     """By its name, for each reader a function that makes a pass and returns the rows that it has shown."""
     twice = open_cache()
@@ -121,9 +121,9 @@ def readers(open_cache, folder):
         "loader": of_batches(dp.Loader(open_cache(), 5, shuffle=True)),
         "loader in RAM": of_batches(dp.Loader(open_cache(), 5, keep="ram")),
         "loader of a resident": of_batches(dp.Loader(dp.Resident(open_cache(), "cpu"), 5)),
-        "slices": whole_stacks(dp.Loader(open_cache(), 2, sample=dp.Slices(2, slab=2))),
-        "patches": whole_stacks(dp.Loader(open_cache(), 2, sample=dp.Patches(4, 1.0), train=False)),
-        "groups": whole_stacks(dp.Loader(open_cache(), 2, sample=dp.Groups("patient_id"))),
+        "slices": of_batches(dp.Loader(open_cache(), 2, sample=dp.Slices(4, slab=2))),
+        "patches": of_batches(dp.Loader(open_cache(), 2, sample=dp.Patches(4, 1.0), train=False)),
+        "groups": of_batches(dp.Loader(open_cache(), 2, sample=dp.Groups("patient_id"))),
         "channels": of_batches(
             dp.Loader(open_cache(), 5, transform=unit(), beside=[dp.Channel(folder / "partner", unit())])
         ),
@@ -153,17 +153,22 @@ def plain(tmp_path):
     )
 
 
-@pytest.mark.parametrize("form", ["plain", "packed", "served"])
-def test_no_later_pass_shows_an_erased_patient(plain, tmp_path, monkeypatch, form):
+@pytest.mark.parametrize(
+    ("form", "refresh"), [("plain", False), ("plain", True), ("packed", False), ("packed", True), ("served", False)]
+)
+def test_no_later_pass_shows_an_erased_patient(plain, tmp_path, monkeypatch, form, refresh):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("dicomprep.cache.packed.pack.CHUNK_BYTES", 3 * 64)
     dp.copy_cache(plain, tmp_path / "packed", pack=True)
     with ExitStack() as stack:
         place = stack.enter_context(serving(tmp_path / "packed")).url if form == "served" else tmp_path / form
-        passes = readers(lambda: dp.Cache(place), tmp_path)
+        opened = []
+        passes = readers(lambda: opened.append(dp.Cache(place)) or opened[-1], tmp_path)
         assert {name: make_a_pass() for name, make_a_pass in passes.items()} == dict.fromkeys(passes, set(ROWS))
         dp.erase(plain.path, "P1")
         dp.copy_cache(plain, tmp_path / "packed", pack=True)
+        for cache in opened if refresh else ():
+            cache.refresh()
         for _ in range(2):
             shown = {name: make_a_pass() for name, make_a_pass in passes.items()}
             assert shown == dict.fromkeys(passes, set(ROWS) - THEIRS)
@@ -180,15 +185,49 @@ def test_a_dataset_keeps_its_numbers_so_that_subsets_stay_apart(plain):
         items[4]
 
 
-def test_an_episode_that_is_running_goes_on_in_the_dark_and_none_begins(plain, tmp_path):
+@pytest.mark.parametrize("refresh", [False, True])
+@pytest.mark.parametrize("kind", ["planes", "volumes"])
+def test_an_episode_that_is_running_goes_on_in_the_dark_and_none_begins(plain, tmp_path, refresh, kind):
     dp.copy_cache(plain, tmp_path / "packed", pack=True)
-    env = FindTargetEnv(tmp_path / "packed", BOXES, 8)
-    assert rows_in(env.reset(options={"row": 5})[0]) == {5}
+    cache = dp.Cache(tmp_path / "packed")
+    if kind == "planes":
+        env = FindTargetEnv(cache, BOXES, 8, render_mode="rgb_array")
+    else:
+        env = FindLandmarkEnv(cache, {5: (4, 4, 1)}, size=(3, 2, 2), observe="pixels", render_mode="rgb_array")
+    buffer = dp.ReplayBuffer(9, dp.BatchTransform(zscore=True), cache=cache, size=env.observation_space.shape[1:])
+    obs, before = env.reset(seed=0, options={"row": 5})
+    assert rows_in(obs) <= THEIRS and obs.any()
     dp.erase(plain, "P1")
     dp.copy_cache(plain, tmp_path / "packed", pack=True)
-    assert not env.step(0)[0].any()
+    if refresh:
+        cache.refresh()
+    obs, *_, after = env.step(0)
+    assert not obs.any() and not buffer.observe(after["view"]).any() and 60 not in env.render()
+    buffer.add(before["view"], 0, 0.0, after["view"], False)
+    with pytest.raises(dp.DicomprepError):
+        buffer.sample(1)
     with pytest.raises(dp.DicomprepError, match="No episode can begin on row 5"):
         env.reset(options={"row": 5})
+
+
+def test_a_dataset_in_a_worker_refuses_another_cache_in_its_place(plain, tmp_path):
+    pickled = pickle.dumps(dp.CacheDataset(plain, labels=np.arange(12)))
+    shutil.rmtree(plain.path)
+    shutil.copytree(tmp_path / "partner", plain.path)
+    with pytest.raises(dp.DicomprepError, match="holds other images now"):
+        pickle.loads(pickled)[0]
+
+
+def test_a_loader_says_that_its_epochs_are_shorter_and_takes_an_earlier_state(plain):
+    loader = dp.Loader(plain, 4)
+    list(loader)
+    state = loader.state_dict()
+    dp.erase(plain.path, "P1")
+    with pytest.warns(UserWarning, match="2 batches and not 3"):
+        assert len(list(loader)) == len(loader) == 2
+    dp.Loader(plain.path, 4).load_state_dict(state)
+    with pytest.raises(dp.DicomprepError, match="count is 12"):
+        dp.Loader(plain.path, 4).load_state_dict(state | {"batch": 1})
 
 
 def test_an_erasure_is_followed_through_an_overwrite(samples, tmp_path):

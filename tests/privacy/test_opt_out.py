@@ -16,7 +16,8 @@ IDS = ["007", "AB12345", "9434765919", "stays"]
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("opt-out")
     for number, patient in enumerate(IDS):
-        write(folder / f"in/{number}.dcm", other(number, PatientID=patient))
+        write(folder / f"in/{number}.dcm", other(number, PatientID=patient, IssuerOfPatientID="NORTH"))
+    write(folder / "in/z/20190412/4.dcm", other(4, PatientID=...))
     return cached(folder / "in", folder / "cache", dp.Recipe(SHAPE))
 
 
@@ -57,7 +58,9 @@ def test_the_cached_are_erased_and_the_others_kept_out(cache, tmp_path):
         b"# from the registry\n007  # by letter\nAB12345,\nnew\n",
         "007\u200b\n\u00a0AB12345\nnew\n".encode(),
         'Opt-outs\nName;Patient_ID;Date\n"Müller; Ann";007;1.2.2026\nBob;AB12345;\n;new;\n'.encode("cp1252"),
-        b",id,MRN\n0,3,007\n1,stays,AB12345\n2,5,new\n",
+        b"sep=;\nPatientID\n007\nAB12345\nnew\n",
+        b"007\nPatientID,Name\nAB12345,Ann\nnew,Bob\n",
+        b",id,MRN\n0,3,007\n1,4,AB12345\n2,5,new\n",
     ],
 )
 def test_a_list_as_people_save_it(cache, tmp_path, data):
@@ -75,6 +78,17 @@ def test_a_list_as_people_save_it(cache, tmp_path, data):
         (b"9.43477E+09", "has rounded the ID"),
         (b"PatientID\nAB12345 Ann Smith", "it has 'AB12345'"),
         (b"CD67890 Ann Smith", "has several words"),
+        (b"\r\n", "is empty"),
+        (b"943-476-5919", "it has '9434765919'"),
+        (b"(007)", "it has '007'"),
+        (b"new/AB12345", "names the cached patient 'AB12345'"),
+        (b"AB12345,Smith\nPatientID\n007", "line 1: this line names the cached patient"),
+        (b"PatientID,Name\n1,AB12345", "line 2: this line names the cached patient"),
+        (b"PatientID,MRN\n1,new", "both a column PatientID and one MRN"),
+        (b"PatientID,Name\n007,Ann\nName,PatientID\nBob,new", "line 3: another table begins"),
+        (b"MRN,Issuer\nstays,North", "from 'NORTH', not from 'North'"),
+        (b"stays^^^NORTH^MR", "from 'NORTH', not from"),
+        (b"20190412", "perhaps as a date"),
         (b"007,AB12345", "there are 2 values"),
         (b"Name,PatientID\nAnn,007\nBob,\n", "line 3: the Patient ID is missing"),
         (b"PK\x03\x04\0\0", "is not text"),

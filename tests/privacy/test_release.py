@@ -240,6 +240,24 @@ def test_what_is_not_a_later_copy_is_refused_and_changes_nothing(cache, samples,
         dp.Labels.load("labels.npz", "out")
 
 
+def test_an_update_that_was_delivered_by_hand_is_noticed(cache):
+    release(cache, include=FILES)
+    loader = dp.Loader(shutil.copytree("out", "theirs"))
+    dp.erase(cache, "MRN4100003")
+    release(cache)
+    shutil.copytree("out", "theirs", dirs_exist_ok=True)
+    assert "may hold patients who were erased" in str(dp.verify("theirs"))
+    dp.verify("theirs", repair=True)
+    assert dp.verify("theirs").ok and traces(loader.cache.path, [3]) == []
+    shutil.copy("findings.npz", "out/labels.npz")
+    with pytest.raises(dp.DicomprepError, match="replaced by a file of another cache"):
+        release(cache)
+    shutil.rmtree("theirs")
+    release(cache, output="theirs")
+    with pytest.raises(dp.DicomprepError, match="is gone or was replaced"):
+        next(iter(loader))
+
+
 def test_a_manifest_names_no_file_outside_its_folder(cache, tmp_path):
     release(cache, include=FILES)
     manifest = tmp_path / "hospital/out/manifest.json"

@@ -120,7 +120,7 @@ class Layout:
         return chunk
 
     def _fetch_ahead(self, number: int, hold: _Hold) -> None:
-        """The hold lasts for this call too, which may end after the chunk's last step."""
+        """Fetch a chunk. Taking its hold keeps a chunk that a step has fetched meanwhile from being fetched again."""
         if hold.chunk is None:
             self._chunk(number)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -227,24 +227,29 @@ class Pack:
             store, path = filesystem(f"{self.path}/{name}", self._logins)
             store.rm_file(path)
 
-    def delete_old_versions(self) -> None:
-        """In an S3 bucket with versioning, delete what it keeps of the files here that were replaced or deleted."""
+    def delete_old_versions(self, included: Collection[str]) -> None:
+        """In an S3 bucket with versioning, delete what it keeps of a pack's files that were replaced or deleted."""
         if not str(self.path).startswith(("s3://", "s3a://")):
             return
         store, path = filesystem(f"{self.path}/{NAME}", self._logins)
         bucket, _, key = path.partition("/")
-        if "VersionId" not in store.call_s3("head_object", Bucket=bucket, Key=key):  # it has never had versioning
-            return
-        query = {"Bucket": bucket, "Prefix": key.removesuffix(NAME), "Delimiter": "/"}
-        pages = [store.call_s3("list_object_versions", **query)]
+        prefix = key.removesuffix(NAME)
+        list_versions = partial(store.call_s3, "list_object_versions", Bucket=bucket, Prefix=prefix, Delimiter="/")
+        try:
+            pages = [list_versions()]
+        except OSError:
+            if "VersionId" in store.call_s3("head_object", Bucket=bucket, Key=key):
+                raise
+            return  # the bucket has never had versioning, so nobody has needed the right to list versions
         while pages[-1]["IsTruncated"]:
             markers = {name: pages[-1].get(f"Next{name}") for name in ("KeyMarker", "VersionIdMarker")}
-            pages.append(store.call_s3("list_object_versions", **query, **markers))
+            pages.append(list_versions(**{name: marker for name, marker in markers.items() if marker}))
         old = [version for page in pages for version in page.get("Versions", ()) if not version["IsLatest"]]
         # The marks of deletion go last, since without its mark a file's newest version would be back.
         old += [mark for page in pages for mark in page.get("DeleteMarkers", ())]
         for version in old:
-            store.call_s3("delete_object", Bucket=bucket, Key=version["Key"], VersionId=version["VersionId"])
+            if is_own_file(version["Key"].removeprefix(prefix), included):
+                store.call_s3("delete_object", Bucket=bucket, Key=version["Key"], VersionId=version["VersionId"])
 
 
 def is_own_file(name: str, included: Collection[str] = ()) -> bool:

@@ -19,8 +19,6 @@ from dicomprep.errors import DicomprepError, ErasedError
 from dicomprep.pixels.planes import Planes
 from dicomprep.text import count
 
-_IDLE_PER_LOOK = 4  # times as long as a slow look at the manifest took, before the next is needed
-
 
 class PackedStore:
     """The planes of the version that a packed cache has when it is opened.
@@ -87,7 +85,9 @@ class PackedStore:
             self._stamp = stamp
         if isinstance(self._pack.path, str):  # a look at a folder costs next to nothing
             ended = time.monotonic()
-            self._next_look = max(started + packs.LOOK_AFTER, ended + _IDLE_PER_LOOK * (ended - started))
+            self._next_look = max(
+                started + packs.LOOK_AFTER, ended + (ended - started)
+            )  # a slow one leaves time to work
 
     def _take_over(self, contents: Contents) -> None:
         if contents == self._layout.contents:

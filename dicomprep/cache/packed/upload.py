@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 import xxhash
@@ -28,19 +27,17 @@ class Upload:
 
     def __init__(self, path: PathLike, recipe: Recipe, storage_options: Mapping[str, object] | None) -> None:
         self._pack = Pack(path, storage_options)
-        self._open_tables = partial(CacheTables, path, storage_options=storage_options)
         self.path = self._pack.path
         if is_http(str(self.path)):
             raise SettingError(f"Can't write to {self.path}. Pack into a folder, and let the web server serve it.")
         with self._explaining():
             self._there = self._pack.names()
-        self._was_empty = not self._there
         self._earlier = self._pack.contents() if NAME in self._there and self._pack.has_manifest() else None
         included = self._earlier.manifest.included if self._earlier else []
         is_foreign = NAME in self._there and self._earlier is None
         if is_foreign or not all(is_own_file(name, included) for name in self._there):
             raise SettingError(f"{self.path} is not empty. Name a new place, so that nothing is overwritten.")
-        self.before: Cache | None = self._open_tables() if self._earlier else None
+        self.before: Cache | None = CacheTables(path, storage_options=storage_options) if self._earlier else None
         usual = math.ceil(pack.CHUNK_BYTES / plane_bytes(recipe))
         self._chunk_planes = self._earlier.chunk_planes if self._earlier else usual
         self._chunks: dict[str, list[str]] = {}  # by shard
@@ -62,7 +59,7 @@ class Upload:
             ) from None
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, has_erasures: bool) -> Iterator[None]:
         """After the block, all that the new manifest doesn't name is deleted."""
         yield
         contents = self._committed
@@ -73,20 +70,16 @@ class Upload:
             for name in self._pack.names() - contents.files - {NAME, *contents.manifest.included}:
                 if is_own_file(name, contents.manifest.included):
                     self._pack.delete(name)
-        if not self._was_empty and self._has_erasures():
-            self._delete_old_versions()
+        if has_erasures:
+            self._delete_old_versions(contents.manifest.included)
 
-    def _has_erasures(self) -> bool:
-        now = self._open_tables()
-        return bool(now.is_absent().any() or now.erasure_tokens().tokens)
-
-    def _delete_old_versions(self) -> None:
+    def _delete_old_versions(self, included: list[str]) -> None:
         try:
-            self._pack.delete_old_versions()
+            self._pack.delete_old_versions(included)
         except Exception as error:  # each store has errors of its own
             raise DicomprepError(
                 f"The copy at {self.path} is up to date, but its bucket keeps old versions of the chunks, tables and "
-                f"labels, which still hold what was erased. They can't be deleted: {cause(error)}. Allow "
+                f"labels, which may still hold what was erased. They can't be deleted: {cause(error)}. Allow "
                 "s3:ListBucketVersions and s3:DeleteObjectVersion, lift any Object Lock, and copy again."
             ) from None
 

@@ -31,9 +31,14 @@ def to_rgb(plane: NDArray[np.unsignedinteger]) -> NDArray[np.uint8]:
     return (plane >> 8 * (plane.itemsize - 1)).astype(np.uint8)[..., None].repeat(3, axis=-1)
 
 
+def _plane(cache: Cache, row: int) -> NDArray[np.unsignedinteger]:
+    """A row's plane, or a black one if it was erased during its episode."""
+    return np.zeros(cache.recipe.shape, cache.recipe.dtype) if cache.is_erased(row, lately=True) else cache[row]
+
+
 def draw_step(cache: Cache, targets: NDArray[np.float64], view: View) -> NDArray[np.uint8]:
     """The plane at its own size, with the targets in green and the view in yellow."""
-    picture = Image.fromarray(to_rgb(cache[view.row]))
+    picture = Image.fromarray(to_rgb(_plane(cache, view.row)))
     for box, colour in (*((target, "lime") for target in targets), (view.box, "yellow")):
         ImageDraw.Draw(picture).rectangle(np.asarray(box).tolist(), outline=colour)
     return np.array(picture)
@@ -42,7 +47,7 @@ def draw_step(cache: Cache, targets: NDArray[np.float64], view: View) -> NDArray
 def draw_episode(cache: Cache, targets: NDArray[np.float64], steps: Sequence[Step]) -> NDArray[np.uint8]:
     """The plane with the targets and every view's box, and to its right a thumbnail of each view."""
     colours = [tuple(own) for own in np.linspace(_LAST_COLOUR, _FIRST_COLOUR, len(steps))[::-1].astype(int).tolist()]
-    plane = cache[steps[0].view.row]
+    plane = _plane(cache, steps[0].view.row)
     darkest, brightest = int(plane.min()), int(plane.max())
 
     def shown(view: View, side: int) -> Image.Image:

@@ -54,7 +54,7 @@ class _Space(Box):
             raise SettingError(f"This space holds {self._kind.__name__}s, not {type(view).__name__}.")
         row = whole("A view's row", view.row, 0)
         if not self.cache.has_row(row):
-            self.cache.check_rows(row)
+            self.cache.check_rows_of_views(row)
         if isinstance(view, VolumeView):
             (numbers,) = views.as_poses(view)[1]
         else:
