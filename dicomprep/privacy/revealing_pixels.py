@@ -15,7 +15,7 @@ TEXT_KINDS = {
     "screen-save": "a picture of a screen, a dose report or a protocol",
     "ultrasound": "scanners draw the patient's name above the image",
     "secondary-capture": "scanned or converted, perhaps with all that the film or the screen showed",
-    "unknown": "an earlier release read it; ingest with --renew to learn its kind",
+    "unknown": "an earlier dicomprep read it; ingest with --renew to learn its kind",
 }
 #: Rows that show who the patient is, whatever else they are.
 RECOGNIZABLE = "recognizable"
