@@ -466,9 +466,10 @@ class Cache:
         """Which of some rows, or of all, have no record in this version, since they were erased or left out."""
         return self._snapshot.is_absent[rows]  # type: ignore[index]
 
-    def has_flag(self, flag: str) -> NDArray[np.bool_]:
-        """For each row, whether it has a flag."""
-        return tables.has_flag(self.columns("flags")[0], flag)
+    @property
+    def flagged_erased(self) -> NDArray[np.bool_]:
+        """For each row, whether this version has it as erased, and not just as left out."""
+        return self._snapshot.flagged_erased
 
     def check_rows_of_views(self, rows: ArrayLike) -> NDArray[np.int64]:
         """Like `check_rows`, but erased rows pass, since an episode that was running on one may still end."""

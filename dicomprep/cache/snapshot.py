@@ -54,7 +54,11 @@ class Snapshot:
     def size(self) -> int:
         """The bytes that the cache takes in a folder, unpacked."""
         planes = sum(part.length for part in self.manifest.shards) * plane_bytes(self.manifest.recipe)
-        return planes + HEADER_BYTES * len(self.manifest.shards) + sum(map(len, self._data.values()))
+        return planes + HEADER_BYTES * len(self.manifest.shards) + self.table_bytes
+
+    @property
+    def table_bytes(self) -> int:
+        return sum(map(len, self._data.values()))
 
     def columns(self, *names: str) -> pa.Table:
         """Some columns of the index, or else all of them."""
@@ -183,11 +187,6 @@ class Snapshot:
             )
             erased |= np.isin(self.identities, tables.integers(later.erasures["identity"].drop_null()))
         return erased
-
-    @property
-    def described_rows(self) -> NDArray[np.int64]:
-        """The rows that have a record: those with pixels, and stale ones."""
-        return np.flatnonzero(~self.is_absent)
 
     def check_rows(self, given: ArrayLike) -> NDArray[np.int64]:
         """The given rows as an int64 array. Raises unless each is in the cache and has pixels."""

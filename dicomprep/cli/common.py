@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol
 from typer import Argument, Option
 
 from dicomprep.errors import DicomprepError, SettingError, cause, one_of
-from dicomprep.glossary import ERASED
 from dicomprep.limits import Limits
 from dicomprep.text import count, printable
 
@@ -96,7 +95,7 @@ def chosen_rows(cache: "Cache", where: list[str] | None, listed: Path | None) ->
     if not where and listed is None:
         return None
     rows = listed_rows(cache, where, listed)
-    if listed is not None and (is_erased := cache.has_flag(ERASED)[rows]).any():
+    if listed is not None and (is_erased := cache.flagged_erased[rows]).any():
         note(f"Passed over {count(int(is_erased.sum()), 'row')} of {listed} that had been erased.")
         rows = rows[~is_erased]
     if not rows.size:

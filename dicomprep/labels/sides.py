@@ -16,7 +16,7 @@ from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError, check_version
 from dicomprep.labels.owners import NOBODY, Owners, Rows
-from dicomprep.labels.tables import read_table
+from dicomprep.labels.tables import Table, read_table
 from dicomprep.text import printable, write_table
 
 FORMAT = "dicomprep-split"
@@ -44,12 +44,10 @@ class StoredSplit:
         self._owner_keys = [split_key(owners.by, name) for name in owners.ids]
         self._telling = np.flatnonzero(owners.is_telling)
         self._image_keys = list(map(identity_text, cache.identities(self._telling).tolist()))
-        of_images = np.full(len(cache), OPEN)
-        of_images[self._telling] = self._look_up(self._image_keys)
-        self.sides = self._sides_of_owners(of_images)
-        self.is_torn = self._torn_rows(of_images)
-
-        self.of_images = of_images
+        self.of_images = np.full(len(cache), OPEN)
+        self.of_images[self._telling] = self._look_up(self._image_keys)
+        self.sides = self._sides_of_owners(self.of_images)
+        self.is_torn = self._torn_rows(self.of_images)
 
     def _look_up(self, keys: list[str]) -> Rows:
         return np.array([self._stored.get(key, OPEN) for key in keys], np.int64)
@@ -128,9 +126,12 @@ def _keys_of(cache: Cache, rows: Rows) -> Iterator[list[str | None]]:
 def is_split(path: Path) -> bool:
     """Whether a file is a stored split, whole or not."""
     try:
-        table = read_table(path, _COLUMNS)
+        return _names_the_format(read_table(path, _COLUMNS))
     except DicomprepError:
         return False
+
+
+def _names_the_format(table: Table) -> bool:
     return all(map(table.has, _COLUMNS)) and FORMAT in table.column("key")
 
 
@@ -152,7 +153,7 @@ def _common_sides(groups: Rows, sides: Rows, count: int) -> Rows:
 def _read(path: Path, parts: int | None) -> tuple[int, dict[str, int]]:
     """The number of parts, and the part of each key. Raises unless the file is a whole split into so many parts."""
     table = read_table(path, _COLUMNS)
-    if not all(map(table.has, _COLUMNS)) or FORMAT not in table.column("key"):
+    if not _names_the_format(table):
         raise SettingError(f"{path} is not a split that dicomprep stored. Name such a file, or a new one.")
     sides: dict[str, int] = {}
     for record, (key, value) in enumerate(zip(*map(table.column, _COLUMNS), strict=True)):

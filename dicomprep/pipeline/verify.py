@@ -133,7 +133,7 @@ def _check(snapshot: Snapshot, chosen: NDArray[np.int64] | None) -> tuple[Verdic
     """The verdict, and the damaged shards. Reading the tables checks them too."""
     recipe = snapshot.manifest.recipe
     broken = []
-    expected = snapshot.columns("checksum")[0].to_numpy()
+    expected = snapshot.checksums
     shard, slot = snapshot.places
     _ = snapshot.files
     _ = snapshot.erasures

@@ -18,7 +18,6 @@ from dicomprep.cache.copying import Target, draft_subset, open_target, write_cop
 from dicomprep.cache.reader import Cache, CacheTables, as_cache
 from dicomprep.disk import PathLike, output_path
 from dicomprep.errors import DicomprepError, SettingError, one_of
-from dicomprep.glossary import ERASED
 from dicomprep.privacy.included import Included, files_in, given_files
 from dicomprep.privacy.keys import Key
 from dicomprep.privacy.pseudonyms import columns_to_keep
@@ -183,7 +182,7 @@ def _choose(cache: Cache, source: Cache, rows: ArrayLike | None) -> tuple[Boolea
     """Which rows of a cache's newest version are to be copied, and how many that were asked for have been erased."""
     chosen = np.zeros(len(source), bool)
     chosen[cache.rows if rows is None else source.check_range(rows)] = True
-    is_erased = chosen & source.has_flag(ERASED)
+    is_erased = chosen & source.flagged_erased
     chosen &= source.has_pixels() if rows is None else ~is_erased
     source.check_rows(np.flatnonzero(chosen))
     return chosen, int(is_erased.sum())

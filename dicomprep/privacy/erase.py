@@ -32,7 +32,7 @@ from dicomprep.privacy.belongings import Belongings, find_belongings
 from dicomprep.privacy.included import files_in
 from dicomprep.privacy.keys import Key, is_pseudonym
 from dicomprep.privacy.opt_out import OptOutList, check_against_cache, check_paths, read_opt_out
-from dicomprep.privacy.release import another_key
+from dicomprep.privacy.release import check_key
 from dicomprep.text import commonest, count, printable, spans
 
 Patients = str | int | Iterable[str | int]
@@ -206,15 +206,13 @@ def _find(snapshot: Snapshot, request: _Request, dry_run: bool) -> tuple[Belongi
     theirs = find_belongings(snapshot, list(as_cached.values()), request.rows)
     check_paths(request.listed, {owner.id for owner in theirs.owners.values()} - ids.keys())
     strangers = set(theirs.strangers)
-    must_be_known = request.named
-    if (
-        key and snapshot.manifest.release is None and len(strangers) == len(given)
-    ):  # nothing shows that the key is right
-        must_be_known = given
+    key_is_unchecked = key is not None and snapshot.manifest.release is None
+    # Where a copy can't check its key, only a patient who is found shows that it is the right one.
+    must_be_known = given if key_is_unchecked and len(strangers) == len(given) else request.named
     for patient in must_be_known:
         if as_cached[patient] in strangers:
             hint = " For a true ID, give its key too." if has_pseudonyms and key is None else ""
-            hint += " Is that the key of this copy?" if key and snapshot.manifest.release is None else ""
+            hint += " Is that the key of this copy?" * key_is_unchecked
             hint += " To keep somebody out who is not cached, use an opt-out list." * (not is_copy)
             raise SettingError(printable(f"{snapshot.name} has no patient {str(patient)!r}.{hint} Nothing was erased."))
     erasure = _describe(snapshot, theirs, dry_run)
@@ -236,8 +234,7 @@ def _key_of(snapshot: Snapshot, path: PathLike) -> Key:
     if snapshot.manifest.withheld is None:
         raise SettingError(f"{snapshot.name} is not pseudonymised, so it takes no key.")
     key = Key.read(path)
-    if snapshot.manifest.release and snapshot.manifest.release.key_check != key.check():
-        raise another_key(snapshot.path)
+    check_key(key, snapshot.manifest.release, snapshot.path)
     return key
 
 

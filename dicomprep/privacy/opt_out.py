@@ -19,7 +19,7 @@ from dicomprep.labels.tables import plain_name, read_table
 from dicomprep.privacy.belongings import IdFinder
 from dicomprep.text import printable, read_text
 
-_ID_COLUMNS = ("patientid", "mrn")  # as `plain_name` spells them, the likeliest first
+_ID_COLUMNS = ("patientid", "mrn")  # as `plain_name` spells them
 _ISSUER_COLUMNS = ("issuerofpatientid", "issuer")
 _SOLE_HEADINGS = {*_ID_COLUMNS, "patientids", "patient", "patients", "id", "ids"}
 _COMMENT = re.compile(r"(^|\s)#(\s.*|#.*)?$|^```.*|^sep=.$")  # also a fence of Markdown, and Excel's first line
@@ -40,7 +40,7 @@ class OptOutList(NamedTuple):
     """A list, as it was read."""
 
     entries: list[Listed]
-    lines: dict[str, str]  #: all its text but comments, by the place
+    lines: dict[str, list[str]]  #: the values on each line, without comments, by the place
 
 
 def read_opt_out(path: PathLike, encoding: str | None = None) -> OptOutList:
@@ -49,12 +49,11 @@ def read_opt_out(path: PathLike, encoding: str | None = None) -> OptOutList:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise SettingError(f"{path} is a workbook. Save its sheet as CSV, with the IDs as text.")
     texts = enumerate((_COMMENT.sub("", line) for line in read_text(path, encoding).split("\n")), 1)
-    lines = {f"{path}, line {number}": text for number, text in texts if _cells(text)}
+    lines = {f"{path}, line {number}": cells for number, text in texts if (cells := _cells(text))}
     if not lines:
         raise SettingError(f"{path} is empty, as after a failed export. A list of nobody needs the line PatientID.")
     entries = []
-    for place, text in lines.items():
-        cells = _cells(text)
+    for place, cells in lines.items():
         if len(cells) > 1 and set(map(plain_name, cells)) & set(_ID_COLUMNS):
             above = dict(islice(lines.items(), list(lines).index(place)))
             entries = [*_of_lines(above, has_heading=True), *_of_table(path, encoding)]
@@ -64,18 +63,18 @@ def read_opt_out(path: PathLike, encoding: str | None = None) -> OptOutList:
     return OptOutList(entries, lines)
 
 
-def _is_heading(line: str) -> bool:
-    return len(cells := _cells(line)) == 1 and plain_name(cells[0]) in _SOLE_HEADINGS
+def _is_heading(cells: list[str]) -> bool:
+    return len(cells) == 1 and plain_name(cells[0]) in _SOLE_HEADINGS
 
 
-def _of_lines(lines: dict[str, str], has_heading: bool) -> Iterator[Listed]:
+def _of_lines(lines: dict[str, list[str]], has_heading: bool) -> Iterator[Listed]:
     """The entries of lines with one ID each. Above a heading there may be a title: several words, or no digit."""
     is_above_heading = has_heading
-    for place, text in lines.items():
-        cells = _cells(text)
-        words = " ".join(cells).split()
+    for place, cells in lines.items():
+        text = " ".join(cells)
+        words = text.split()
         is_title = not re.search(r"\d", text) or (len(words) > 1 and not "".join(words).isdecimal())
-        if _is_heading(text):
+        if _is_heading(cells):
             is_above_heading = False
         elif is_above_heading and is_title:
             continue
@@ -167,8 +166,8 @@ def check_against_cache(listed: OptOutList, cached: Mapping[str, set[str]], eras
                 entry.place, f"{patient_id[:64]!r} has several words. Put one ID on each line, under a line PatientID."
             )
     finder = IdFinder(staying, cached)
-    for place, text in listed.lines.items():
-        others = [cell for cell in _cells(text) if Patient.parse(cell).id not in confirmed]
+    for place, cells in listed.lines.items():
+        others = [cell for cell in cells if Patient.parse(cell).id not in confirmed]
         if found := finder.ids_in("\n".join(others)):
             _refuse(
                 place,

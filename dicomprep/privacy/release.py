@@ -55,10 +55,10 @@ def plan_release(
     before = target.before
     index = with_named_patients(source)
     earlier = np.empty(0, np.int64)
-    is_erased = source.has_flag(ERASED)
+    is_erased = source.flagged_erased.copy()
     if before is not None:
         earlier = _earlier_rows(source, key, before)
-        is_erased[earlier[before.has_flag(ERASED)]] = True
+        is_erased[earlier[before.flagged_erased]] = True
         is_erased |= _of_erased_patients(index, key, before)
         _check_none_is_dropped(before, source.has_pixels(earlier) & ~is_erased[earlier] & ~chosen[earlier])
     chosen = chosen & ~is_erased
@@ -92,6 +92,7 @@ def original_rows(source: Cache, key: Key, copy: Cache) -> Rows:
 
 def _earlier_rows(source: Cache, key: Key, before: Cache) -> Rows:
     """The originals of the rows that a place has already. Raises unless it holds a release that this one may follow."""
+    check_key(key, before.release, before.path)
     if not before.is_pseudonymised:
         problem = "is not empty: it holds a cache that is not pseudonymised, unlike this copy. Name a new place."
     elif before.release is None:
@@ -99,8 +100,6 @@ def _earlier_rows(source: Cache, key: Key, before: Cache) -> Rows:
             "holds a copy of dicomprep 0.2.0, whose row numbers tell too much. Delete it, with any old versions that a "
             "bucket keeps of it, and copy again."
         )
-    elif before.release.key_check != key.check():
-        raise another_key(before.path)
     elif before.recipe != source.recipe or ((earlier := original_rows(source, key, before)) == NO_ROW).any():
         problem = (
             f"holds a copy of another cache, or of {source.path} before it was overwritten. Name a new place. To take "
@@ -111,9 +110,10 @@ def _earlier_rows(source: Cache, key: Key, before: Cache) -> Rows:
     raise SettingError(f"{before.path} {problem}")
 
 
-def another_key(copy: PathLike) -> SettingError:
-    """The error for a key that is not that of a copy."""
-    return SettingError(f"{copy} was made with another key. Name the key file of that copy.")
+def check_key(key: Key, release: Release | None, copy: PathLike) -> None:
+    """Raise if a release was made with another key. Other caches don't say."""
+    if release and release.key_check != key.check():
+        raise SettingError(f"{copy} was made with another key. Name the key file of that copy.")
 
 
 def _of_erased_patients(index: pa.Table, key: Key, release: Cache) -> Booleans:

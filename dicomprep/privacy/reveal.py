@@ -16,7 +16,7 @@ from dicomprep.labels.row_lists import rows_of
 from dicomprep.labels.tables import Table, plain_name
 from dicomprep.privacy.keys import Key
 from dicomprep.privacy.pseudonyms import pseudonym_table
-from dicomprep.privacy.release import NO_ROW, another_key, original_rows
+from dicomprep.privacy.release import NO_ROW, check_key, original_rows
 from dicomprep.text import printable
 
 #: The columns of a table in which a copy's values are replaced by the true ones, besides `source` and `identity`.
@@ -79,8 +79,7 @@ def reveal_rows(cache: Cache | PathLike, key: PathLike, copy: Cache | PathLike) 
     secret = Key.read(key)
     if not copy.is_pseudonymised:
         raise SettingError(f"{copy.path} is not pseudonymised. Its rows have their true numbers.")
-    if copy.release and copy.release.key_check != secret.check():
-        raise another_key(copy.path)
+    check_key(secret, copy.release, copy.path)
     rows = original_rows(cache, secret, copy)
     if (rows == NO_ROW).any():
         raise SettingError(f"{copy.path} is not a copy of {cache.path}. Name the cache that it was copied from.")

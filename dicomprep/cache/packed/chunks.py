@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from dicomprep.cache.packed.mirror import Bytes, Mirror
 from dicomprep.cache.packed.pack import DOWNLOADS, Contents, Pack, chunk_name
-from dicomprep.cache.shards import HEADER_BYTES, plane_bytes
+from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.pixels.planes import Planes
 
@@ -71,7 +71,6 @@ class Layout:
         self._plane = recipe.shape, recipe.itemsize
         self._plane_bytes = np.int64(plane_bytes(recipe))
         self._bytes = sum(contents.lengths) * plane_bytes(recipe)
-        self._table_bytes = snapshot.size() - self._bytes - HEADER_BYTES * len(contents.manifest.shards)
         self._fits = self._all_fit(mirror.room())
         self._open: WeakValueDictionary[int, _Chunk] = WeakValueDictionary()
         self._in_memory: WeakSet[_Chunk] = WeakSet()
@@ -90,7 +89,7 @@ class Layout:
         return chunks if self._lost is None else np.where(self._lost, NO_CHUNK, chunks[: len(self._lost)])
 
     def _all_fit(self, room: int) -> bool:
-        return self._bytes + self._table_bytes <= room and self.count <= _MOST_MAPS
+        return self._bytes + self._snapshot.table_bytes <= room and self.count <= _MOST_MAPS
 
     def room(self, world_size: int) -> tuple[bool, int]:
         """Whether the mirror now has room for all chunks, and how many of the largest one rank may hold.
@@ -100,7 +99,7 @@ class Layout:
         room = self._mirror.budget if self._starts.all() else self._mirror.room()
         self._fits = self._all_fit(room)
         largest = max(self.contents.lengths, default=1) * int(self._plane_bytes)
-        capacity = min(max(room - self._table_bytes, 0) // largest, _MOST_MAPS)
+        capacity = min(max(room - self._snapshot.table_bytes, 0) // largest, _MOST_MAPS)
         return self._fits, capacity // min(int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), world_size)
 
     def _chunk(self, number: int) -> _Chunk:
