@@ -95,9 +95,9 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder = Path(name, "phantoms")  # a digit in the random name could pass for a Patient ID in the masks' paths
         for part in ("seen", "unseen", "masks"):
-            (folder / part).mkdir()
+            (folder / part).mkdir(parents=True)
         for patient in range(args.patients):
             write_patient(folder / ("seen" if patient % 4 else "unseen"), folder / "masks", str(patient))
         both = [folder / "seen", folder / "unseen"]
