@@ -32,5 +32,5 @@ def command(
     common.show(verdict, as_json)
     if not verdict.ok:
         if not repair and not is_packed(cache):
-            common.note("Run this again with --repair to rebuild them from their sources.")
+            common.note("Run this again with --repair to rebuild damaged shards from their sources.")
         raise Exit(1)

@@ -29,7 +29,7 @@ class Verdict:
 
     Attributes:
         rows: How many rows were checked.
-        problems: A sentence for each damaged shard.
+        problems: A sentence for each file that is damaged, missing, or left from an earlier copy.
         damaged: Rows whose pixels are still wrong or missing.
         repaired: Rows that were rebuilt.
         outdated: Rows that an earlier release read, and whose pixels, geometry, flags or stack would now differ.
@@ -105,12 +105,17 @@ def verify(
     if is_packed(cache):
         if repair:
             raise packed_error(cache)
-        return Verdict(*check_chunks(Pack(cache, storage_options), rows))
+        pack = Pack(cache, storage_options)
+        contents = pack.contents()
+        verdict = Verdict(*check_chunks(pack, contents, rows))
+        verdict.problems += _missing_included_files(pack, contents.manifest)
+        return verdict
     folder = cache_folder(cache)
     snapshot = Snapshot.read(folder)
     job = Job(snapshot.manifest.recipe, limits or Limits(), access=Access(dict(storage_options or {})))
     chosen = None if rows is None else snapshot.check_rows(rows).ravel()
     verdict = _check_and_repair(folder, job, chosen) if repair else _check(snapshot, chosen)[0]
+    verdict.problems += _missing_included_files(Pack(folder), snapshot.manifest)
     verdict.outdated, verdict.unchecked = compare_with_sources(
         Snapshot.read(folder) if repair else snapshot, job, chosen
     )
@@ -169,16 +174,22 @@ def _check(snapshot: Snapshot, chosen: NDArray[np.int64] | None) -> tuple[Verdic
         verdict.damaged += damaged
         broken.append(part)
     verdict.damaged.sort()
-    verdict.problems += _problems_of_a_copy(Path(snapshot.path), snapshot.manifest)
+    verdict.problems += _files_of_earlier_copies(Path(snapshot.path), snapshot.manifest)
     return verdict, broken
 
 
-def _problems_of_a_copy(folder: Path, manifest: Manifest) -> list[str]:
-    """Included files that are missing, and what is left where a release was copied over an earlier one by hand."""
-    problems = [f"The included file {name} is missing." for name in manifest.included if not (folder / name).exists()]
-    for name in sorted(filter(PART_NAME.fullmatch, leftovers(folder, manifest))) if manifest.release else ():
-        problems.append(f"{name} is of an earlier copy, and may hold patients who were erased. --repair removes it.")
-    return problems
+def _missing_included_files(place: Pack, manifest: Manifest) -> list[str]:
+    """A sentence for each file of labels, masks, boxes or a split that a copy should have, and lacks."""
+    missing = [name for name in manifest.included if place.read(name) is None]
+    return [f"The included file {name} is missing. Make the same copy again." for name in missing]
+
+
+def _files_of_earlier_copies(folder: Path, manifest: Manifest) -> list[str]:
+    """A sentence for each file that is left where a release was copied over an earlier one by hand."""
+    left = sorted(filter(PART_NAME.fullmatch, leftovers(folder, manifest))) if manifest.release else []
+    return [
+        f"{name} is of an earlier copy, and may hold patients who were erased. --repair removes it." for name in left
+    ]
 
 
 def _has_header(path: Path, part: Part, snapshot: Snapshot) -> bool:

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from datetime import date, timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -304,3 +305,23 @@ def test_random_copies_and_erasures_follow_a_model(cache, seed):
         assert [labels.names[value] for value in labels.values] == [diagnosis(row) for row in now if row is not None]
         shown = now
         gone |= set(dp.erase(cache, rows=rng.choice(sorted(chosen - gone), 2)).rows)
+
+
+@pytest.mark.parametrize("pack", [False, True], ids=["plain", "packed"])
+def test_a_copy_that_lacks_an_included_file_is_not_whole(cache, pack):
+    release(cache, include=FILES, pack=pack)
+    Path("out/masks.npz").unlink()
+    (problem,) = dp.verify("out").problems
+    assert "masks.npz is missing" in problem
+    release(cache, include=FILES, pack=pack)
+    assert dp.verify("out").ok
+
+
+def test_a_repair_of_other_damage_still_names_a_missing_included_file(cache):
+    dp.copy_cache(cache, "out", include="labels.npz")
+    Path("out/labels.npz").unlink()
+    for shard in Path("out").glob("planes-*.npy"):
+        shard.unlink()
+    verdict = dp.verify("out", repair=True)
+    assert verdict.repaired == list(range(ROWS))
+    assert ["labels.npz is missing" in problem for problem in verdict.problems] == [True]

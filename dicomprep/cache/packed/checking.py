@@ -6,17 +6,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dicomprep.cache import shards
-from dicomprep.cache.packed.pack import DOWNLOADS, Pack
+from dicomprep.cache.packed.pack import DOWNLOADS, Contents, Pack
 from dicomprep.errors import DicomprepError
 
 
-def check_chunks(pack: Pack, chosen: ArrayLike | None) -> tuple[int, list[str], list[int]]:
+def check_chunks(pack: Pack, contents: Contents, chosen: ArrayLike | None) -> tuple[int, list[str], list[int]]:
     """Check the chunks of some rows, or of all.
 
     Returns:
         How many rows were checked, a sentence for each damaged chunk, and the damaged rows.
     """
-    contents = pack.contents()
     snapshot = pack.snapshot(contents, pack.table)
     rows = snapshot.live_rows
     shard, slot = (column[rows] for column in snapshot.places)
