@@ -15,7 +15,7 @@ from benchmarks.harness import heading, line, verdict
 from benchmarks.synthetic import write_cache
 from dicomprep.replay.env import FindTargetEnv
 from dicomprep.replay.sb3 import NetworkExtractor, PlaneBuffer
-from dicomprep.space.views import random_rotations
+from dicomprep.space.volume_views import random_rotations
 
 EPISODE = 50
 

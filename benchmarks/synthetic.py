@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import dicomprep as dp
+from dicomprep.cache.parquet import RULES, tags_hash
 from dicomprep.cache.shards import checksum
-from dicomprep.cache.tables import RULES, tags_hash
 from dicomprep.cache.writer import writing
 from dicomprep.space.geometry import fit_box
 

@@ -52,6 +52,6 @@ from .replay.batch import ReplayBatch as ReplayBatch
 from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .replay.observer import Observer as Observer
 from .replay.views import View as View
-from .space.views import VolumeView as VolumeView
+from .space.volume_views import VolumeView as VolumeView
 
 __version__: str

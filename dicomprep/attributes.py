@@ -4,7 +4,8 @@ from functools import cache
 
 from pydicom import datadict
 
-from dicomprep.errors import SettingError, suggest
+from dicomprep.checks import suggest
+from dicomprep.errors import SettingError
 
 _CODE_SEQUENCES = ("AnatomicRegionSequence", "PrimaryAnatomicStructureSequence", "ContrastBolusAgentSequence")
 

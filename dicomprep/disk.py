@@ -28,17 +28,14 @@ except ImportError:  # Windows
     fcntl = None  # type: ignore[assignment]
 
 PathLike = str | os.PathLike[str]
+#: A file, given by its path or by its content.
+File = PathLike | bytes
 
 
 def bundled(name: str) -> Path:
     """A data folder of the project: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     return package / name if (package / name).is_dir() else package.parent / name
-
-
-def is_pacs(place: object) -> bool:
-    """Whether a source or an output is the URL of a DICOMweb server."""
-    return isinstance(place, str) and place.startswith(("dicomweb+http://", "dicomweb+https://"))
 
 
 def output_path(path: PathLike) -> Path:

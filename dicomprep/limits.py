@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, fields
 
-from dicomprep.errors import Skip, whole
+from dicomprep.checks import whole
+from dicomprep.errors import Skip
 
 
 @dataclass(frozen=True)

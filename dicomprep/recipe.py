@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from dicomprep.checks import one_of, suggest, whole, within
 from dicomprep.disk import PathLike, bundled
-from dicomprep.errors import SettingError, one_of, suggest, whole, within
+from dicomprep.errors import SettingError
 from dicomprep.text import read_text
 
 #: Centre and width in Hounsfield units. Recipes store the names, so these values never change.

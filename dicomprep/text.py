@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, SettingError, cause, redact
+from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.redaction import redact
 
 _USUAL = ["utf-8", "windows-1252"]
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote
 
-from dicomprep.errors import PASSWORD, SIGNATURE, DicomprepError, cause
+from dicomprep.errors import DicomprepError, cause
+from dicomprep.redaction import PASSWORD, SIGNATURE
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -45,6 +46,11 @@ class Logins:
             url = url if "?" in url else url.replace("&", "?", 1)
             self.signed[url] = signed
         return url
+
+
+def is_pacs(place: object) -> bool:
+    """Whether a source or an output is the URL of a DICOMweb server."""
+    return isinstance(place, str) and place.startswith(("dicomweb+http://", "dicomweb+https://"))
 
 
 def is_url(url: str) -> bool:

@@ -16,7 +16,7 @@ from pydicom.encaps import encapsulate
 
 import dicomprep as dp
 from dicomprep.sources.base import Access, SourceFile
-from dicomprep.sources.local import Folder
+from dicomprep.sources.local import LocalFolder
 from tests.common import ROOT, noise, write
 
 config.settings.writing_validation_mode = config.IGNORE  # many tests write broken values
@@ -182,8 +182,8 @@ def expected_planes():
 
 
 def in_memory(data):
-    return SourceFile(Folder("", 0, Access()), "a", size=len(data), data=data)
+    return SourceFile(LocalFolder("", 0, Access()), "a", size=len(data), data=data)
 
 
 def on_disk(path, size=None):
-    return SourceFile(Folder("", 0, Access()), path.name, str(path), size or path.stat().st_size)
+    return SourceFile(LocalFolder("", 0, Access()), path.name, str(path), size or path.stat().st_size)

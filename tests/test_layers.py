@@ -10,7 +10,8 @@ from tests.common import ROOT
 PACKAGE = ROOT / "dicomprep"
 #: From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"errors", "glossary", "jit", "machine", "limits", "disk", "urls", "text", "recipe", "attributes", "temporary"},
+    {"arrays", "checks", "errors", "redaction"},
+    {"glossary", "jit", "machine", "limits", "disk", "urls", "text", "recipe", "attributes", "temporary"},
     {"pixels", "space"},
     {"cache"},
     {"readers"},
@@ -60,13 +61,13 @@ def test_no_private_name_is_imported(found):
 
 def test_only_the_cache_knows_its_versions_and_its_stores(found):
     """Those who write to a cache have its tables as the writer gives them. A loader has the layout of a store."""
-    insides = {"version", "snapshot_of", "PackedStore", "MappedShards", "Mirror", "Contents", "Upload"}
+    insides = {"version", "snapshot_of", "PackedStore", "MappedShards", "Mirror", "Contents", "PackUpload"}
     outside = [
         (path, name) for path, package, name in found if name[:2] == ["dicomprep", "cache"] and package != "cache"
     ]
     assert len(outside) > 100
     assert [(path, name) for path, name in outside if insides.intersection(name)] == []
-    writers = {"erase.py", "belongings.py", "verify.py", "reread.py"}
+    writers = {"erase.py", "patient_data.py", "verify.py", "reread.py"}
     assert {path.name for path, name in outside if "snapshot" in name} == writers
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.batches.warp import Warp
-from dicomprep.errors import span, within
+from dicomprep.checks import span, within
 from dicomprep.space.warps import MODES
 
 _HIGHEST = {

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.arrays import Rows
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.transform import BatchTransform, maker_of
 from dicomprep.batches.warp import Warp
@@ -20,7 +21,6 @@ from dicomprep.pixels.planes import Planes
 from dicomprep.recipe import Recipe
 from dicomprep.space.patient import plane_placement
 
-Rows = NDArray[np.int64]
 NONE, SEVERAL = -1, -2  #: in place of a partner's row
 _NAMING = ("row", "patient_id", "issuer", "study_uid", "frame_of_reference_uid", "position")
 
@@ -121,7 +121,7 @@ def own_tones(
     )
 
 
-class Overlaid:
+class PartnerPlanes:
     """A plane source that answers for the rows of one cache with their partners' pixels, sampled on their planes."""
 
     def __init__(self, cache: Cache, partner: Partner, maker: BatchMaker) -> None:

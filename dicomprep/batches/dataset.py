@@ -17,7 +17,7 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, ErasedError, RowError, SettingError
 from dicomprep.labels.selection import Annotation, select
 
-Item = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+DatasetItem = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass
@@ -73,17 +73,17 @@ class CacheDataset(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Item:
+    def __getitem__(self, index: int) -> DatasetItem:
         places, rows = self._find([index])
         if self._are_lost(rows, lately=True).any():
             raise ErasedError(f"Item {index} shows a row that was erased. Make the dataset again.")
         return self._items(places, rows)[0]
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[DatasetItem]:
         places, rows = self._find(range(self._length))
         return map(self.__getitem__, places[~self._are_lost(rows, lately=False)].tolist())
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Item] | list[AllErased]:
+    def __getitems__(self, indices: Sequence[int]) -> list[DatasetItem] | list[AllErased]:
         places, rows = self._find(indices)
         is_erased = self._are_lost(rows, lately=True)
         if not is_erased.any():
@@ -128,7 +128,7 @@ class CacheDataset(torch.utils.data.Dataset):
     def _images(self, rows: NDArray[np.int64]) -> torch.Tensor:
         return self.transform.gather(self.cache, rows) if self.transform else torch.from_numpy(self.cache.take(rows))
 
-    def _items(self, places: NDArray[np.int64], rows: NDArray[np.int64]) -> list[Item]:
+    def _items(self, places: NDArray[np.int64], rows: NDArray[np.int64]) -> list[DatasetItem]:
         images = self._images(rows)
         if self._labels is None:
             return list(images)

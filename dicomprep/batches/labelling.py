@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.batches.samplers import Choice, Rows, Samples
+from dicomprep.arrays import Rows
+from dicomprep.batches.samplers import Sampled, Samples
 from dicomprep.batches.transform import maker_of
 from dicomprep.engine.devices import CPU
 from dicomprep.engine.transfer import upload_by_dtype
@@ -53,7 +54,7 @@ class Labelling:
         """Of each part that is neither masks nor boxes, the value of each sample."""
         return [part for part in self._parts.values() if isinstance(part, np.ndarray)]
 
-    def batch(self, numbers: Rows, drawn: Choice, device: torch.device) -> tuple[BatchLabels, list[Tensor]]:
+    def batch(self, numbers: Rows, drawn: Sampled, device: torch.device) -> tuple[BatchLabels, list[Tensor]]:
         """The labels of some samples, and all the tensors in them. They go to the device together."""
         found: dict[str | None, Any] = {}
         arrays = []

@@ -12,22 +12,24 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from dicomprep.arrays import Int64s
 from dicomprep.batches.channels import NONE, SEVERAL, Channel, Partner, check_channels, find_partners, maker_beside
 from dicomprep.batches.labelling import BatchLabels, Labelling, by_name, per_sample
 from dicomprep.batches.maker import BatchMaker
-from dicomprep.batches.order import Numbers, Order
+from dicomprep.batches.order import Order
 from dicomprep.batches.patches import PatchWarp
-from dicomprep.batches.ranks import Answer, first_answer, is_distributed
+from dicomprep.batches.ranks import PassState, first_answer, is_distributed
 from dicomprep.batches.samplers import RowSamples, Sample, Samples, with_channels
-from dicomprep.batches.streaming import Stream
+from dicomprep.batches.streaming import ChunkStream
 from dicomprep.batches.transform import BatchTransform, check_transform, maker_of
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import one_of, whole
 from dicomprep.disk import PathLike
 from dicomprep.engine.devices import CPU, as_device
 from dicomprep.engine.prefetch import prefetched
 from dicomprep.engine.resident import Resident
-from dicomprep.errors import DicomprepError, ErasedError, SettingError, one_of, whole
+from dicomprep.errors import DicomprepError, ErasedError, SettingError
 from dicomprep.labels.join import Labels
 from dicomprep.labels.masks.store import Masks
 from dicomprep.labels.rows import Annotated
@@ -35,7 +37,7 @@ from dicomprep.labels.selection import Annotations, rows_of_version
 from dicomprep.text import count
 
 if TYPE_CHECKING:
-    from dicomprep.cache.packed.chunks import Layout
+    from dicomprep.cache.packed.chunks import ChunkLayout
 
 
 class Batch(NamedTuple):
@@ -144,8 +146,8 @@ class Loader:
         self._keep_planes(maker)
         if self._keep != "disk":
             self._partners = [self._kept(own) for own in self._partners]
-        self._layout: Layout | None = self._source.store.layout()  # whose chunks give an epoch its order
-        self._last_stream: tuple[tuple, Stream] | None = None
+        self._layout: ChunkLayout | None = self._source.store.layout()  # whose chunks give an epoch its order
+        self._last_stream: tuple[tuple, ChunkStream] | None = None
         self._windows: dict[int, int] = {}  # by epoch
         self._epoch = 0
         self._batch = 0
@@ -234,7 +236,7 @@ class Loader:
                 self._ask(maker)
             self._layout = self._source.store.layout()
 
-    def _ask(self, maker: BatchMaker) -> Answer:
+    def _ask(self, maker: BatchMaker) -> PassState:
         """What this rank's cache says of the loader's rows now."""
         cache = self.cache
         rows = self._first_rows
@@ -242,7 +244,7 @@ class Loader:
             raise DicomprepError(f"{cache.path} was replaced: it holds other images now. Make the loader again.")
         lost = self._are_lost(cache, rows, maker) | ~cache.has_pixels(rows)
         layout = cache.store.layout()
-        return Answer(lost, layout.name if layout else "")
+        return PassState(lost, layout.name if layout else "")
 
     def _name_of_epoch(self, epoch: int) -> str:
         """The same on all ranks, and another for a loader of other images."""
@@ -272,7 +274,7 @@ class Loader:
                 stacklevel=4,
             )
 
-    def _without_lost(self, samples: Samples, batches: list[Numbers], maker: BatchMaker) -> list[Numbers]:
+    def _without_lost(self, samples: Samples, batches: list[Int64s], maker: BatchMaker) -> list[Int64s]:
         """The batches of a pass, without the samples that were lost after it was planned.
 
         All ranks must have as many batches, so one that would be empty repeats a sample of this rank.
@@ -320,17 +322,17 @@ class Loader:
             raise SettingError(f"With drop_last, {order.share} samples make no batch of {order.batch_size}.")
         return order
 
-    def _stream(self) -> Stream | None:
+    def _stream(self) -> ChunkStream | None:
         """How the samples lie in chunks, if their planes come from a packed cache."""
         layout = self._layout or self._source.store.layout()  # a pickle has none
         if layout is None:
             return None
         key = layout, self._samples, self._order().world_size
         if self._last_stream is None or self._last_stream[0] != key:
-            self._last_stream = key, Stream(*key)
+            self._last_stream = key, ChunkStream(*key)
         return self._last_stream[1]
 
-    def _window(self, stream: Stream) -> int:
+    def _window(self, stream: ChunkStream) -> int:
         """An epoch that is resumed keeps its window, though the mirror may now have another size."""
         return self._windows.setdefault(self._epoch, stream.window)
 
@@ -410,7 +412,7 @@ class Loader:
         # A seed of 0 adds nothing, so that it gives the batches that it gave when only the loader's seed counted.
         own_seed = [self.transform.seed] if self.transform and self.transform.seeded and self.transform.seed else []
 
-        def make_of(chosen: Numbers, number: int) -> tuple[Batch, list[Tensor]]:
+        def make_of(chosen: Int64s, number: int) -> tuple[Batch, list[Tensor]]:
             rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *own_seed])
             drawn = samples.draw(chosen, maker, rng, training)
             images = with_channels(samples.images(drawn, maker, source), samples, drawn, beside, rng)

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from dicomprep.arrays import Floats, Rows
 from dicomprep.batches.augment import Augment
-from dicomprep.batches.statistics import Numbers
+from dicomprep.batches.statistics import PerChannel
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.engine import plan as plans
@@ -24,19 +25,17 @@ from dicomprep.engine.integers import as_uint16, from_unit, to_float
 from dicomprep.engine.plan import Crops, Grids, Plan
 from dicomprep.engine.renderer import Output, Renderer, check_out, fill
 from dicomprep.engine.sources import PlaneSource
-from dicomprep.engine.transfer import Upload, gather
+from dicomprep.engine.transfer import DeviceUpload, gather
 from dicomprep.errors import SettingError
 from dicomprep.pixels.curves import Ramp, window
 from dicomprep.pixels.units import SCALES
 from dicomprep.recipe import CT_WINDOWS, UNITS, Recipe
 from dicomprep.space import warps
 from dicomprep.space.boxes import as_boxes
-from dicomprep.space.stacks import GRID, view_affines
-from dicomprep.space.views import POSE
+from dicomprep.space.stack_geometry import GRID, view_affines
+from dicomprep.space.volume_views import POSE
 
 Size = tuple[int, int]
-Rows = NDArray[np.int64]
-Floats = NDArray[np.float64]
 #: A name, or a centre and a width, for each channel.
 Windows = tuple[str | tuple[float, float], ...] | None
 USUAL_STD = 0.1  #: a transform with a smaller one is taken to allow for values that fill little of their range
@@ -54,8 +53,8 @@ class BatchMaker(NamedTuple):
     output: Output
     integers: bool = True
     # From here on, the settings that a transform has under the same names:
-    mean: Numbers = (0.0,)
-    std: Numbers = (1.0,)
+    mean: PerChannel = (0.0,)
+    std: PerChannel = (1.0,)
     size: Size | None = None
     crop: Size | None = None
     windows: Windows = None
@@ -74,7 +73,7 @@ class BatchMaker(NamedTuple):
         history: int = 1,
         statistics: Floats | None = None,
         out: Tensor | None = None,
-        along: Upload | None = None,
+        along: DeviceUpload | None = None,
     ) -> Tensor:
         """A batch of whole planes, as (B, C, H, W).
 
@@ -106,7 +105,7 @@ class BatchMaker(NamedTuple):
         *,
         source: PlaneSource | None = None,
         out: Tensor | None = None,
-        along: Upload | None = None,
+        along: DeviceUpload | None = None,
     ) -> Tensor:
         """A batch of views or volume views, as (B, C, *size). The crop, size and warp act on each view as on a plane.
 
@@ -139,7 +138,12 @@ class BatchMaker(NamedTuple):
         return self._render(cache, _standardised(plan, cache.statistics(rows), tones) if self.zscore else plan, cache)
 
     def _render(
-        self, source: PlaneSource, plan: Plan, cache: Cache, out: Tensor | None = None, along: Upload | None = None
+        self,
+        source: PlaneSource,
+        plan: Plan,
+        cache: Cache,
+        out: Tensor | None = None,
+        along: DeviceUpload | None = None,
     ) -> Tensor:
         if not self.integers:
             return self.renderer.render(source, plan, self.output, out, along)
@@ -294,7 +298,7 @@ SETTINGS = BatchMaker._fields[BatchMaker._fields.index("mean") :]
 
 
 @lru_cache(maxsize=64)
-def _channels_each(mean: Numbers, windows: Windows, per_frame: int, history: int) -> int:
+def _channels_each(mean: PerChannel, windows: Windows, per_frame: int, history: int) -> int:
     channels = len(mean)
     has_one_window = not windows or len(windows) == 1
     return 1 if per_frame == channels or (per_frame * history == channels and has_one_window) else channels
@@ -353,7 +357,7 @@ def _effects(warp: Warp, each: int) -> NDArray[np.float32] | None:
     return effects.repeat(each, axis=0)
 
 
-def channel_tones(mean: Numbers, std: Numbers, windows: Windows, units: str, itemsize: int) -> list[Numbers]:
+def channel_tones(mean: PerChannel, std: PerChannel, windows: Windows, units: str, itemsize: int) -> list[PerChannel]:
     """Each channel's gain, offset, scale and shift."""
     ramps = [(1 / (256**itemsize - 1), 0.0)]
     if windows:
@@ -365,13 +369,13 @@ def channel_tones(mean: Numbers, std: Numbers, windows: Windows, units: str, ite
 
 @lru_cache(maxsize=64)
 def _tone_table(
-    mean: Numbers, std: Numbers, windows: Windows, units: str, itemsize: int, channels_each: int
+    mean: PerChannel, std: PerChannel, windows: Windows, units: str, itemsize: int, channels_each: int
 ) -> NDArray[np.float32]:
     """The channels' tones as a plan holds them. The array is shared: don't change it."""
     return np.array(channel_tones(mean, std, windows, units, itemsize), np.float32).reshape(-1, channels_each, 4)
 
 
-def _jitter(tones: list[Numbers], warp: Warp, windows: Windows, units: str) -> NDArray[np.float64]:
+def _jitter(tones: list[PerChannel], warp: Warp, windows: Windows, units: str) -> NDArray[np.float64]:
     """The tones of each sample of a warp, as (B, channels, 4)."""
     table = np.tile(tones, (len(warp), 1, 1))
     gain = table[..., 0]

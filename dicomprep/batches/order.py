@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_MIXED_BLOCKS = 8
+from dicomprep.arrays import Int64s
 
-Numbers = NDArray[np.int64]
+_MIXED_BLOCKS = 8
 
 
 class Chunks(NamedTuple):
     """Where the samples of a packed cache lie."""
 
-    homes: Numbers  #: each sample's first chunk
-    widths: Numbers  #: for each chunk, how many chunks the samples need that are at home in it
+    homes: Int64s  #: each sample's first chunk
+    widths: Int64s  #: for each chunk, how many chunks the samples need that are at home in it
     window: int | None  #: how many chunks are mixed at a time; None for all
 
 
@@ -40,7 +40,7 @@ class Order:
     def __len__(self) -> int:
         return self.share // self.batch_size if self.drop_last else -(-self.share // self.batch_size)
 
-    def batches(self, epoch: int, balance: NDArray | None = None, chunks: Chunks | None = None) -> list[Numbers]:
+    def batches(self, epoch: int, balance: NDArray | None = None, chunks: Chunks | None = None) -> list[Int64s]:
         """The samples of each batch. `balance` has each sample's class, its multilabel targets, or its float weight."""
         rng = np.random.default_rng([self.seed, epoch])
         samples = np.arange(self.count) if balance is None else _balanced(balance, rng)
@@ -55,7 +55,7 @@ class Order:
             mine = np.resize(samples, self.share * self.world_size)[self.rank :: self.world_size]
         return [mine[i * self.batch_size :][: self.batch_size] for i in range(len(self))]
 
-    def _by_chunks(self, samples: Numbers, chunks: Chunks, rng: np.random.Generator | None) -> Numbers:
+    def _by_chunks(self, samples: Int64s, chunks: Chunks, rng: np.random.Generator | None) -> Int64s:
         """A rank has the same chunks in every epoch. They enter a window one by one, and their samples mix in it."""
         if rng:
             dealt = np.random.default_rng(self.seed).permutation(len(chunks.widths))

@@ -10,22 +10,23 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.arrays import Floats, Rows
 from dicomprep.batches.channels import Partner, own_tones
 from dicomprep.batches.maker import BatchMaker
-from dicomprep.batches.samplers import Choice, Rows, Sample, Samples, Target, clipped, draw_warp
+from dicomprep.batches.samplers import DetectionTarget, Sample, Sampled, Samples, clipped, draw_warp
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.resampling import covering_grid, parse_spacing
+from dicomprep.checks import span, whole, within
 from dicomprep.engine.integers import as_int16, from_unit, to_float
-from dicomprep.errors import SettingError, span, whole, within
+from dicomprep.errors import SettingError
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
 from dicomprep.pixels.volumes import sample_mask
 from dicomprep.recipe import parse_view_size
-from dicomprep.space.stacks import StackGeometry, view_affines
-from dicomprep.space.views import random_rotations
+from dicomprep.space.stack_geometry import StackGeometry, view_affines
+from dicomprep.space.volume_views import random_rotations
 
-Floats = NDArray[np.float64]
 _MODES = 3  # sine waves along each axis of a bend
 
 
@@ -209,7 +210,7 @@ class _PatchSamples(Samples[PatchWarp]):
             )
         return np.array(list(itertools.product(*middles)))[:, ::-1] * self._spacing + affine[:3, 3]
 
-    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[PatchWarp]:
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Sampled[PatchWarp]:
         settings = self._settings
         count = len(samples)
         size = settings.shape
@@ -233,7 +234,7 @@ class _PatchSamples(Samples[PatchWarp]):
         affines = np.concatenate([affines, np.tile((0, 0, 0, 1), (count, 1, 1))], axis=1)
         is_bent = training and settings.elastic
         bends = _draw_bends(count, size, settings.elastic / self._spacing, rng) if is_bent else None
-        return Choice(rows, PatchWarp(size, affines, warp, bends))
+        return Sampled(rows, PatchWarp(size, affines, warp, bends))
 
     def _centre(self, unit: int, rng: np.random.Generator) -> Floats:
         reach = self._spacing * self._settings.shape[::-1] / 2
@@ -246,21 +247,21 @@ class _PatchSamples(Samples[PatchWarp]):
         low, high = self._bounds[unit]
         return (low + high) / 2 + rng.uniform(-1, 1, 3) * np.maximum((high - low) / 2 - reach, 0)
 
-    def images(self, drawn: Choice[PatchWarp], maker: BatchMaker, cache: Cache) -> Tensor:
+    def images(self, drawn: Sampled[PatchWarp], maker: BatchMaker, cache: Cache) -> Tensor:
         wide = drawn.warp.widened()
         images = drawn.warp.bent(maker.volumes(cache, drawn.rows, wide.affines[:, :3], wide.size, wide.tones))
         return images[:, 0] if maker.integers else images
 
     def images_beside(
-        self, drawn: Choice, maker: BatchMaker, partner: Partner, rng: np.random.Generator | None
+        self, drawn: Sampled, maker: BatchMaker, partner: Partner, rng: np.random.Generator | None
     ) -> Tensor:
         warp = drawn.warp
         if warp.tones or maker.augment:
             warp = replace(warp, tones=own_tones(warp.tones, maker, len(drawn.rows), warp.size[1:], rng))
         augment = maker.augment and replace(maker.augment, elastic=0)
-        return self.images(Choice(partner.rows[drawn.rows], warp), maker._replace(augment=augment), partner.cache)
+        return self.images(Sampled(partner.rows[drawn.rows], warp), maker._replace(augment=augment), partner.cache)
 
-    def masks(self, drawn: Choice[PatchWarp], masks: Masks) -> NDArray[np.bool_]:
+    def masks(self, drawn: Sampled[PatchWarp], masks: Masks) -> NDArray[np.bool_]:
         rows, warp = drawn.rows, drawn.warp.widened()
         moved = np.zeros((len(rows), len(masks.names), *warp.size), bool)
         for row, affine, out in zip(rows.tolist(), warp.affines, moved, strict=True):
@@ -272,7 +273,7 @@ class _PatchSamples(Samples[PatchWarp]):
                 out[kind] = sample_mask(planes, reach[0], stack.slices, grids[0], warp.size)
         return moved if drawn.warp.bends is None else (drawn.warp.bent(torch.from_numpy(moved).float()) >= 0.5).numpy()
 
-    def boxes(self, drawn: Choice[PatchWarp], boxes: Boxes) -> list[Target]:
+    def boxes(self, drawn: Sampled[PatchWarp], boxes: Boxes) -> list[DetectionTarget]:
         """Each box is one slice thick, and becomes (x0, y0, z0, x1, y1, z1) along the patch's voxel edges."""
         rows, warp = drawn
         if warp.bends is not None:

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 
-class Answer(NamedTuple):
+class PassState(NamedTuple):
     """What a pass goes by."""
 
     lost: NDArray[np.bool_]  #: for each of the loader's rows, whether it is left out
@@ -26,7 +26,7 @@ def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def first_answer(name: str, own: Answer) -> Answer:
+def first_answer(name: str, own: PassState) -> PassState:
     """The answer of the rank that was first to begin an epoch, whose name is the same on all ranks."""
     group = torch.distributed.group.WORLD if is_distributed() else None
     if group is None:
@@ -36,5 +36,5 @@ def first_answer(name: str, own: Answer) -> Answer:
         taken = group.get_group_store().compare_set(f"dicomprep/{name}", "", offered)
         layout, packed = json.loads(taken)
         bits = np.frombuffer(zlib.decompress(bytes.fromhex(packed)), np.uint8)
-        return Answer(np.unpackbits(bits, count=len(own.lost)).view(bool), layout)
+        return PassState(np.unpackbits(bits, count=len(own.lost)).view(bool), layout)
     return own

@@ -9,27 +9,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.batches.channels import Overlaid, Partner, own_tones
+from dicomprep.arrays import Rows
+from dicomprep.batches.channels import Partner, PartnerPlanes, own_tones
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
+from dicomprep.checks import whole
 from dicomprep.engine.integers import as_int16, as_uint16
 from dicomprep.engine.sources import ArraySource, PlaneSource, in_order
 from dicomprep.engine.transfer import gather, upload
-from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.masks.store import Masks
 from dicomprep.recipe import Recipe
 
-Rows = NDArray[np.int64]
 #: One sample's "boxes" and "labels", as torchvision's detection models take them.
-Target = dict[str, NDArray]
+DetectionTarget = dict[str, NDArray]
 W = TypeVar("W")
 _SLIVER = 0.01  # pixels; a box that is no wider or taller has left the image
 
 
-class Choice(NamedTuple, Generic[W]):
+class Sampled(NamedTuple, Generic[W]):
     """What was chosen for a batch. It becomes the batch's `rows` and `warp`."""
 
     rows: Rows
@@ -61,26 +62,26 @@ class Samples(ABC, Generic[W]):
         return bool(maker.slices)
 
     @abstractmethod
-    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[W]:
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Sampled[W]:
         """Choose the rows and the warp of some samples, by their numbers."""
 
     @abstractmethod
-    def images(self, drawn: Choice[W], maker: BatchMaker, cache: Cache) -> Tensor:
+    def images(self, drawn: Sampled[W], maker: BatchMaker, cache: Cache) -> Tensor:
         """Make their images. `cache` may be a `Resident` copy of the samples' own."""
 
     def images_beside(
-        self, drawn: Choice, maker: BatchMaker, partner: Partner, rng: np.random.Generator | None
+        self, drawn: Sampled, maker: BatchMaker, partner: Partner, rng: np.random.Generator | None
     ) -> Tensor:
         """The same samples in another series, by its own maker. Its planes are first laid on the samples' own."""
         warp = own_tones(drawn.warp, maker, len(drawn.rows), self.cache.recipe.shape, rng)
-        return self.images(drawn._replace(warp=warp), maker, cast(Cache, Overlaid(self.cache, partner, maker)))
+        return self.images(drawn._replace(warp=warp), maker, cast(Cache, PartnerPlanes(self.cache, partner, maker)))
 
     @abstractmethod
-    def masks(self, drawn: Choice[W], masks: Masks) -> NDArray[np.bool_]:
+    def masks(self, drawn: Sampled[W], masks: Masks) -> NDArray[np.bool_]:
         """Their masks, moved as the images are."""
 
     @abstractmethod
-    def boxes(self, drawn: Choice[W], boxes: Boxes) -> list[Target]:
+    def boxes(self, drawn: Sampled[W], boxes: Boxes) -> list[DetectionTarget]:
         """Their boxes, moved as the images are."""
 
 
@@ -98,16 +99,16 @@ class RowSamples(Samples[Warp | None]):
     def __init__(self, cache: Cache, rows: Rows) -> None:
         super().__init__(cache, rows, np.arange(len(rows)))
 
-    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[Warp | None]:
-        return Choice(self.rows[samples], draw_warp(maker, len(samples), self.cache.recipe.shape, rng))
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Sampled[Warp | None]:
+        return Sampled(self.rows[samples], draw_warp(maker, len(samples), self.cache.recipe.shape, rng))
 
-    def images(self, drawn: Choice[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
+    def images(self, drawn: Sampled[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
         return plane_images(maker, cache, maker.rows_shown(cache, drawn.rows), cache.recipe, drawn.warp)
 
-    def masks(self, drawn: Choice[Warp | None], masks: Masks) -> NDArray[np.bool_]:
+    def masks(self, drawn: Sampled[Warp | None], masks: Masks) -> NDArray[np.bool_]:
         return move_masks(masks.take(drawn.rows), drawn.warp)
 
-    def boxes(self, drawn: Choice[Warp | None], boxes: Boxes) -> list[Target]:
+    def boxes(self, drawn: Sampled[Warp | None], boxes: Boxes) -> list[DetectionTarget]:
         return move_boxes(boxes.take(drawn.rows), boxes.classes(drawn.rows), drawn.warp, self.cache.recipe.shape)
 
 
@@ -135,7 +136,7 @@ def move_masks(masks: NDArray[np.bool_], warp: Warp | None) -> NDArray[np.bool_]
 
 def move_boxes(
     boxes: list[NDArray], classes: list[Rows], warp: Warp | None, shape: tuple[int, ...], **more: list[Rows]
-) -> list[Target]:
+) -> list[DetectionTarget]:
     """Each sample's target. `more` has further numbers for each box, by name."""
     if warp is not None:  # first to what the crop shows, since a rotation brings no more than that into view
         boxes = [
@@ -159,7 +160,7 @@ def move_boxes(
 
 def clipped(
     boxes: NDArray, classes: Rows, size: tuple[int, ...], shown: NDArray[np.bool_] | bool = True, **more: Rows
-) -> Target:
+) -> DetectionTarget:
     """A target of boxes in 2D or 3D, clipped to an image of `size`, without those that have left it."""
     boxes = boxes.clip(0, np.tile(size[::-1], 2)).astype(np.float32)
     kept = shown & (boxes[:, len(size) :] - boxes[:, : len(size)] > _SLIVER).all(axis=1)
@@ -173,7 +174,9 @@ def members_of(owners: Rows, rows: Rows) -> list[Rows]:
     return np.split(rows[order], np.flatnonzero(np.diff(owners[order])) + 1)
 
 
-def boxes_of_several(rows: list[Rows], boxes: Boxes, warp: Warp | None, shape: tuple[int, ...]) -> list[Target]:
+def boxes_of_several(
+    rows: list[Rows], boxes: Boxes, warp: Warp | None, shape: tuple[int, ...]
+) -> list[DetectionTarget]:
     """For samples of several images, each of which shows a line of rows. A box's "image" counts those lines."""
     found: list[NDArray] = []
     classes = []
@@ -236,7 +239,7 @@ class _SliceSamples(Samples[Warp | None]):
     def shows_neighbours(self, maker: BatchMaker) -> bool:
         return self._settings.slab > 1 or super().shows_neighbours(maker)
 
-    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[Warp | None]:
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Sampled[Warp | None]:
         n = self._settings.n
         warp = draw_warp(maker, len(samples), self.cache.recipe.shape, rng)
         within = (
@@ -247,9 +250,9 @@ class _SliceSamples(Samples[Warp | None]):
             stack[((np.arange(n) + own) * len(stack) / n).astype(int)]
             for stack, own in zip(stacks, within, strict=True)
         ]
-        return Choice(np.array(rows), warp)
+        return Sampled(np.array(rows), warp)
 
-    def images(self, drawn: Choice[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
+    def images(self, drawn: Sampled[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
         samples, n = drawn.rows.shape
         shown = maker.rows_shown(self.cache, drawn.rows.ravel())
         warp = drawn.warp and drawn.warp.take(np.arange(samples).repeat(n))
@@ -275,11 +278,11 @@ class _SliceSamples(Samples[Warp | None]):
         assert brightest is not None
         return brightest
 
-    def masks(self, drawn: Choice[Warp | None], masks: Masks) -> NDArray[np.bool_]:
+    def masks(self, drawn: Sampled[Warp | None], masks: Masks) -> NDArray[np.bool_]:
         slabs = masks.take(self._slabs(drawn.rows)).max(axis=2)
         return move_masks(np.ascontiguousarray(slabs.swapaxes(1, 2)), drawn.warp)
 
-    def boxes(self, drawn: Choice[Warp | None], boxes: Boxes) -> list[Target]:
+    def boxes(self, drawn: Sampled[Warp | None], boxes: Boxes) -> list[DetectionTarget]:
         return boxes_of_several(list(self._slabs(drawn.rows)), boxes, drawn.warp, self.cache.recipe.shape)
 
 
@@ -331,14 +334,14 @@ class _GroupSamples(Samples[Warp | None]):
         super().__init__(cache, rows, owners)
         self._groups = members_of(owners, rows)
 
-    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Choice[Warp | None]:
+    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Sampled[Warp | None]:
         groups = [self._groups[sample] for sample in samples]
         rows = np.full((len(groups), max(map(len, groups))), -1)
         for line, group in zip(rows, groups, strict=True):
             line[: len(group)] = group
-        return Choice(rows, draw_warp(maker, len(groups), self.cache.recipe.shape, rng))
+        return Sampled(rows, draw_warp(maker, len(groups), self.cache.recipe.shape, rng))
 
-    def images(self, drawn: Choice[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
+    def images(self, drawn: Sampled[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
         present = drawn.rows >= 0
         warp = drawn.warp and drawn.warp.take(present.nonzero()[0])
         images = as_int16(plane_images(maker, cache, maker.rows_shown(cache, drawn.rows[present]), cache.recipe, warp))
@@ -347,13 +350,13 @@ class _GroupSamples(Samples[Warp | None]):
             images = images.new_zeros(present.size, *images.shape[1:]).index_copy_(0, places, images)
         return as_uint16(images).unflatten(0, present.shape)
 
-    def masks(self, drawn: Choice[Warp | None], masks: Masks) -> NDArray[np.bool_]:
+    def masks(self, drawn: Sampled[Warp | None], masks: Masks) -> NDArray[np.bool_]:
         present = drawn.rows >= 0
         padded = np.zeros((*present.shape, len(masks.names), *masks.shape), bool)
         padded[present] = masks.take(drawn.rows[present])
         return move_masks(padded, drawn.warp)
 
-    def boxes(self, drawn: Choice[Warp | None], boxes: Boxes) -> list[Target]:
+    def boxes(self, drawn: Sampled[Warp | None], boxes: Boxes) -> list[DetectionTarget]:
         rows = [line[line >= 0, None] for line in drawn.rows]
         return boxes_of_several(rows, boxes, drawn.warp, self.cache.recipe.shape)
 
@@ -361,7 +364,7 @@ class _GroupSamples(Samples[Warp | None]):
 def with_channels(
     images: Tensor,
     samples: Samples,
-    drawn: Choice,
+    drawn: Sampled,
     beside: list[tuple[BatchMaker, Partner]],
     rng: np.random.Generator | None,
 ) -> Tensor:

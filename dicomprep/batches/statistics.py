@@ -10,11 +10,11 @@ from dicomprep.errors import SettingError
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
-Numbers = tuple[float, ...]
+PerChannel = tuple[float, ...]
 Statistic = float | Sequence[float]
 
 
-def parse_statistics(mean: Statistic, std: Statistic) -> tuple[Numbers, Numbers]:
+def parse_statistics(mean: Statistic, std: Statistic) -> tuple[PerChannel, PerChannel]:
     """A mean and a standard deviation for each channel."""
     try:
         means = np.asarray(mean, np.float64).ravel()
@@ -45,7 +45,7 @@ def find_statistics(source: object) -> tuple[Statistic, Statistic]:
     )
 
 
-def processor_statistics(config: Mapping[str, Any]) -> tuple[Numbers, Numbers] | None:
+def processor_statistics(config: Mapping[str, Any]) -> tuple[PerChannel, PerChannel] | None:
     """The mean and std, on the scale 0..1, that all steps of a Hugging Face image processor come to, if it says."""
     normalises = config.get("do_normalize") is not False
     if normalises and (config.get("image_mean") is None or config.get("image_std") is None):

@@ -18,7 +18,7 @@ from dicomprep.disk import PathLike
 from dicomprep.engine.devices import CPU, check_room
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels import volumes
-from dicomprep.space import stacks
+from dicomprep.space import stack_geometry
 
 _ON_THE_GRID = 1e-3  # of a voxel
 
@@ -124,15 +124,20 @@ class Stitcher:
         if 1 in words.shape[1:]:  # the kernel needs two voxels along each axis
             words = np.pad(words, [(0, 0), *((0, int(side == 1)) for side in words.shape[1:])], "edge")
         depth, height, width = words.shape[1:]
-        slices = np.zeros((depth, stacks.SLICE))
-        slices[:, stacks.DEPTH] = np.arange(depth)
-        slices[:, [stacks.SCALE_X, stacks.SCALE_Y, stacks.RIGHT, stacks.BOTTOM]] = 1, 1, width - 1, height - 1
+        slices = np.zeros((depth, stack_geometry.SLICE))
+        slices[:, stack_geometry.DEPTH] = np.arange(depth)
+        slices[:, [stack_geometry.SCALE_X, stack_geometry.SCALE_Y, stack_geometry.RIGHT, stack_geometry.BOTTOM]] = (
+            1,
+            1,
+            width - 1,
+            height - 1,
+        )
         addresses = words.ctypes.data + np.arange(len(words) * depth).reshape(-1, depth) * words[0, 0].nbytes
-        grid = np.zeros(stacks.GRID)
-        grid[[stacks.COUNT, stacks.FORM]] = depth, stacks.EVEN
+        grid = np.zeros(stack_geometry.GRID)
+        grid[[stack_geometry.COUNT, stack_geometry.FORM]] = depth, stack_geometry.EVEN
         for to_patient in plane_affines(self._cache, np.array(stack.rows)):
             to_patient[:, 3] -= affine[:3, 3]
-            grid[: stacks.FIRST] = (to_patient / affine.diagonal()[:3, None]).ravel()
+            grid[: stack_geometry.FIRST] = (to_patient / affine.diagonal()[:3, None]).ravel()
             plane = np.empty((len(words), 1, *self._cache.recipe.shape), np.float32)
             for own, out in zip(addresses, plane, strict=True):
                 volumes.sample(own, np.uint16(0), (height, width), slices, grid, out, 0)

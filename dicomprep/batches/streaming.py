@@ -5,23 +5,24 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dicomprep.batches.order import Chunks, Numbers
+from dicomprep.arrays import Int64s
+from dicomprep.batches.order import Chunks
 from dicomprep.batches.samplers import Samples
 
 if TYPE_CHECKING:
-    from dicomprep.cache.packed.chunks import Layout
+    from dicomprep.cache.packed.chunks import ChunkLayout
 
 _FIRST_WINDOW = 256  # chunks, at most, in the first epoch; a wider window would be slow to start
 
 
-class Stream:
+class ChunkStream:
     """The chunks of a loader's samples, for one of `world_size` ranks.
 
     Attributes:
         window: How many chunks the mirror lets a rank mix at a time; 0 if it has room for all that the rank needs.
     """
 
-    def __init__(self, layout: "Layout", samples: Samples, world_size: int) -> None:
+    def __init__(self, layout: "ChunkLayout", samples: Samples, world_size: int) -> None:
         self._layout = layout
         self._samples = samples
         self._world_size = world_size
@@ -45,7 +46,7 @@ class Stream:
             window = min(-(-self._needed // 4), _FIRST_WINDOW)
         return Chunks(self._homes[self._samples.units], self._widths, window or None)
 
-    def fetching(self, batches: list[Numbers], numbers: range, prefetch: int) -> Iterator[int]:
+    def fetching(self, batches: list[Int64s], numbers: range, prefetch: int) -> Iterator[int]:
         """The numbers of some batches, while their chunks are fetched. `prefetch` batches are made ahead."""
         if not numbers:
             return iter(())

@@ -17,13 +17,14 @@ from dicomprep.batches.maker import SETTINGS, BatchMaker
 from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD, Statistic, find_statistics, parse_statistics
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import one_of, whole
 from dicomprep.engine import backends, devices
 from dicomprep.engine.recycling import Recycler
 from dicomprep.engine.renderer import Output, Renderer
 from dicomprep.engine.sources import ArraySource, PlaneSource, as_integers, in_order
-from dicomprep.errors import SettingError, one_of, whole
+from dicomprep.errors import SettingError
 from dicomprep.recipe import UNITS, parse_size, parse_view_size, parse_window
-from dicomprep.space.views import VolumeView, as_poses
+from dicomprep.space.volume_views import VolumeView, as_poses
 
 _DTYPES = {str(d).removeprefix("torch."): d for d in (torch.float32, torch.float16, torch.bfloat16, torch.float64)}
 _PICTURE_SIDE = 16  # (H, W, 3) with both sides at least this is a colour picture, and not H planes of width 3
@@ -32,7 +33,7 @@ _CALLING_METHODS = ("__call__", "forward")
 _FIXED_METHODS = (*_CALLING_METHODS, "gather", "render", "draw")
 _read_state = attrgetter(*SETTINGS, "training", "channels_last", "backend")
 
-Size = int | tuple[int, int]
+SizeSetting = int | tuple[int, int]
 
 
 class BatchTransform(torch.nn.Module):
@@ -71,8 +72,8 @@ class BatchTransform(torch.nn.Module):
         mean: Statistic = IMAGENET_MEAN,
         std: Statistic = IMAGENET_STD,
         *,
-        size: Size | None = None,
-        crop: Size | None = None,
+        size: SizeSetting | None = None,
+        crop: SizeSetting | None = None,
         windows: Sequence[str | tuple[float, float]] | None = None,
         units: str = "hu",
         slices: Sequence[int] | None = None,

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from dicomprep.arrays import Floats
 from dicomprep.errors import SettingError
 from dicomprep.pixels.crops import pick_nearest
 from dicomprep.space import warps
 from dicomprep.space.boxes import as_boxes, as_floats
 
-Floats = NDArray[np.float64]
 _CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]
 _STEPS = np.linspace(0, 1, 8, endpoint=False)[:, None]  # along each side of a box that is bent
 

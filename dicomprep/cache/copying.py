@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dicomprep.cache import shards, tables
+from dicomprep.arrays import Booleans, Rows
+from dicomprep.cache import parquet, shards
 from dicomprep.cache.manifest import NAME, PACKED, WITHHELD, Manifest, Part, Release, is_cache, shard_name, shard_number
 from dicomprep.cache.packed.pack import Pack, is_packed
-from dicomprep.cache.packed.upload import Upload
+from dicomprep.cache.packed.upload import PackUpload
 from dicomprep.cache.reader import Cache, CacheTables, snapshot_of
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.writer import LOCK, lock, sweep
@@ -29,11 +30,8 @@ _UNFINISHED = ".unfinished-copy"  # marks a folder whose first copy may start ov
 _UNPACKED_AT_ONCE = 32 << 20
 _THREADS = 2  # so that one shard is copied while the last goes to the disk
 
-Rows = NDArray[np.int64]
-Booleans = NDArray[np.bool_]
 
-
-class Target(Protocol):
+class CopyTarget(Protocol):
     """The place of a copy. Opening it changes nothing.
 
     Attributes:
@@ -71,41 +69,43 @@ class Draft(NamedTuple):
     existing: dict[int, Part]  #: those shards that the target has already
 
 
-def open_target(output: PathLike, pack: bool, recipe: Recipe, storage_options: Mapping[str, object] | None) -> Target:
+def open_target(
+    output: PathLike, pack: bool, recipe: Recipe, storage_options: Mapping[str, object] | None
+) -> CopyTarget:
     """The place for a copy. Raises if it holds anything but a cache."""
     if is_url(os.fspath(output)):
-        return Upload(output, recipe, storage_options)
+        return PackUpload(output, recipe, storage_options)
     folder = output_path(output).absolute()
-    return Upload(folder, recipe, storage_options) if pack else _Folder(folder, recipe)
+    return PackUpload(folder, recipe, storage_options) if pack else _Folder(folder, recipe)
 
 
-def draft_subset(source: Cache, chosen: Booleans, is_whole: bool, target: Target) -> Draft:
+def draft_subset(source: Cache, chosen: Booleans, is_whole: bool, target: CopyTarget) -> Draft:
     """A copy of some rows under their own numbers. With `is_whole`, it keeps the records of all files too."""
     snapshot = snapshot_of(source)
     if target.before is not None:
         _check_follows(snapshot, chosen, target)
     manifest = replace(snapshot.manifest, compact=True)
     shard, slot = (column.copy() for column in snapshot.places)
-    by_shard = shards.rows_by_shard(np.where(chosen, shard, tables.NO_SHARD), slot)
+    by_shard = shards.rows_by_shard(np.where(chosen, shard, parquet.NO_SHARD), slot)
     for rows in by_shard.values():
         slot[rows] = np.arange(len(rows))
-    index = tables.with_columns(snapshot.index, slot=slot)
+    index = parquet.with_columns(snapshot.index, slot=slot)
     files = snapshot.files
     if not is_whole:
-        index = tables.without_rows(index, ~chosen & ~snapshot.is_absent, LEFT_OUT, snapshot.lineage)
-        gave_rows = tables.files_with_rows(files, chosen)
-        files = files.filter(gave_rows | tables.copies_of(files, gave_rows))
+        index = parquet.without_rows(index, ~chosen & ~snapshot.is_absent, LEFT_OUT, snapshot.lineage)
+        gave_rows = parquet.files_with_rows(files, chosen)
+        files = files.filter(gave_rows | parquet.copies_of(files, gave_rows))
         manifest = manifest.naming_only(set(files["source"].unique().to_pylist()))
     found = {"index": index, "files": files}
     if manifest.salt:
         found["erasures"] = snapshot.erasures
     if manifest.release:
-        found["origins"] = pa.table([snapshot.lineage], schema=tables.ORIGINS)
+        found["origins"] = pa.table([snapshot.lineage], schema=parquet.ORIGINS)
     in_order = {number: by_shard[number] for number in map(shard_number, manifest.shards) if number in by_shard}
     return Draft(manifest, found, in_order, {})
 
 
-def _check_follows(source: Snapshot, chosen: Booleans, target: Target) -> None:
+def _check_follows(source: Snapshot, chosen: Booleans, target: CopyTarget) -> None:
     """Raise unless a copy of some rows under their own numbers may replace what is there."""
     assert target.before is not None
     before = snapshot_of(target.before)
@@ -133,7 +133,7 @@ def draft_release(
     origins: NDArray[np.uint64],
     release: Release,
     withheld: list[str],
-    target: Target,
+    target: CopyTarget,
 ) -> Draft:
     """A copy with numbers of its own.
 
@@ -150,21 +150,21 @@ def draft_release(
         target: Its place.
     """
     before = None if target.before is None else snapshot_of(target.before)
-    sources = [WITHHELD] * (tables.integers(files["source"]).max(initial=0) + 1)
-    tags = [name for name in index.column_names if name not in tables.INDEX.names]
+    sources = [WITHHELD] * (parquet.integers(files["source"]).max(initial=0) + 1)
+    tags = [name for name in index.column_names if name not in parquet.INDEX.names]
     manifest = Manifest(source.recipe, len(index), compact=True, tags=tags, sources=sources, withheld=withheld)
     manifest.release = release
-    found = {"index": index, "files": files, "origins": pa.table([origins], schema=tables.ORIGINS)}
+    found = {"index": index, "files": files, "origins": pa.table([origins], schema=parquet.ORIGINS)}
     if before is not None:
         manifest.next_shard = before.manifest.next_shard
         manifest.salt = before.manifest.salt  # whoever was erased from the copy itself stays out
         found |= {"erasures": before.erasures} if manifest.salt else {}
-    shard, slot = (tables.integers(index[name]).copy() for name in ("shard", "slot"))
+    shard, slot = (parquet.integers(index[name]).copy() for name in ("shard", "slot"))
     ranges = np.arange(len(index)) // max(shards.SHARD_BYTES // shards.plane_bytes(source.recipe), 1)
-    checksums = tables.integers(index["checksum"])
+    checksums = parquet.integers(index["checksum"])
     by_shard = {}
     existing = {}
-    for rows in shards.rows_by_shard(np.where(shard == tables.NO_SHARD, shard, ranges), ranges).values():
+    for rows in shards.rows_by_shard(np.where(shard == parquet.NO_SHARD, shard, ranges), ranges).values():
         if part := before and _same_shard(before, rows, checksums[rows]):
             number = shard_number(part)
             existing[number] = part
@@ -174,7 +174,7 @@ def draft_release(
         by_shard[number] = originals[rows]
         shard[rows] = number
         slot[rows] = np.arange(len(rows))
-    found["index"] = tables.with_columns(index, shard=shard, slot=slot)
+    found["index"] = parquet.with_columns(index, shard=shard, slot=slot)
     return Draft(manifest, found, by_shard, existing)
 
 
@@ -188,7 +188,7 @@ def _same_shard(before: Snapshot, rows: Rows, checksums: NDArray[np.uint64]) -> 
     return next((p for p in before.manifest.shards if (shard_number(p), p.length) == (shard[0], len(rows))), None)
 
 
-def write_copy(draft: Draft, source: Cache, target: Target, included: Collection[str]) -> None:
+def write_copy(draft: Draft, source: Cache, target: CopyTarget, included: Collection[str]) -> None:
     """Write the shards, meanwhile the tables, and then the manifest. The files that it includes are still to follow."""
     manifest = replace(draft.manifest, index=[], files=[], erasures=[], origins=[], included=list(included))
     threads = ThreadPoolExecutor(_THREADS)
@@ -197,7 +197,7 @@ def write_copy(draft: Draft, source: Cache, target: Target, included: Collection
             threads.submit(target.add_shard, shard_name(number), source, rows, draft.existing.get(number))
             for number, rows in draft.shards.items()
         ]
-        encoded = {kind: tables.encode_part(kind, table) for kind, table in draft.tables.items()}
+        encoded = {kind: parquet.encode_part(kind, table) for kind, table in draft.tables.items()}
         manifest.shards = [part.result() for part in written]
     finally:
         threads.shutdown(cancel_futures=True)

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.erasures import Patient
+from dicomprep.cache.parquet import integers
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.shards import checksum
-from dicomprep.cache.tables import integers
 from dicomprep.recipe import Recipe, differences
 from dicomprep.space import geometry
 

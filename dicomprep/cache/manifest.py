@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dicomprep.checks import check_version, whole
 from dicomprep.disk import replacing
-from dicomprep.errors import DicomprepError, cause, check_version, redact, whole
+from dicomprep.errors import DicomprepError, cause
 from dicomprep.recipe import Recipe
+from dicomprep.redaction import redact
 
 NAME = "manifest.json"
 SURVEY = ".survey"  # the notes of an unfinished run

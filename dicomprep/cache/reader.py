@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache import resampling, tables
+from dicomprep.arrays import Pixels
+from dicomprep.cache import parquet, resampling
 from dicomprep.cache.conditions import Condition, Where, parse_conditions
 from dicomprep.cache.erasures import Erasures
 from dicomprep.cache.grouping import COLUMNS, group_rows
@@ -33,8 +34,6 @@ from dicomprep.space.geometry import Geometry, geometry_of
 from dicomprep.space.patient import is_placed, plane_placement
 from dicomprep.text import count, printable
 from dicomprep.urls import is_url
-
-Pixels = NDArray[np.unsignedinteger]
 
 
 class Cache:
@@ -147,7 +146,7 @@ class Cache:
         if self._cohort is None:
             return skipped
         return skipped.filter(
-            np.isin(tables.integers(skipped["duplicate_of"], missing=-1), self.rows)
+            np.isin(parquet.integers(skipped["duplicate_of"], missing=-1), self.rows)
         )  # a cohort's copies
 
     @property
@@ -499,7 +498,7 @@ class Cache:
 
     def erased_identities(self) -> NDArray[np.uint64]:
         """The identities of the images that were erased, also of those whose rows went with an `overwrite`."""
-        remembered = tables.integers(self._snapshot.erasures["identity"].drop_null()).astype(np.uint64)
+        remembered = parquet.integers(self._snapshot.erasures["identity"].drop_null()).astype(np.uint64)
         return np.union1d(remembered, self._snapshot.identities[self._snapshot.flagged_erased])
 
     def erasure_tokens(self) -> Erasures:

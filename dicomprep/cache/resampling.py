@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from dicomprep import machine
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels.planes import Planes
-from dicomprep.space.stacks import StackGeometry
+from dicomprep.space.stack_geometry import StackGeometry
 from dicomprep.text import byte_size
 
 _SLACK = 1e-3  # of a voxel, by which the grid may fall short of the stack: headers round their numbers

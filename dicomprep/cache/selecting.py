@@ -7,16 +7,13 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
+from dicomprep.arrays import Booleans, Rows
 from dicomprep.cache.conditions import INDEXED, Condition, age_as_text
+from dicomprep.cache.parquet import ADDED_BY_RULES, as_mask, booleans, integers, tags_hash
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.tables import ADDED_BY_RULES, as_mask, booleans, integers, tags_hash
 from dicomprep.errors import SettingError
 from dicomprep.text import count
-
-Rows = NDArray[np.int64]
-Booleans = NDArray[np.bool_]
 
 
 def passing(snapshot: Snapshot, conditions: Iterable[Condition], rows: Rows) -> Booleans:

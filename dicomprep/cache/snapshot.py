@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.cache import tables
+from dicomprep.cache import parquet
 from dicomprep.cache.erasures import Erasures
 from dicomprep.cache.manifest import Manifest, Part, shard_number
+from dicomprep.cache.parquet import ERASURES, FILES, NO_SHARD, ORIGINS, index_schema, rows_of_patients
 from dicomprep.cache.shards import HEADER_BYTES, plane_bytes
-from dicomprep.cache.tables import ERASURES, FILES, NO_SHARD, ORIGINS, index_schema, rows_of_patients
 from dicomprep.disk import map_file
 from dicomprep.errors import DicomprepError, ErasedError, RowError, SettingError, cause
 from dicomprep.glossary import ARCHIVE, ERASED, Record
@@ -65,7 +65,7 @@ class Snapshot:
         schema = index_schema(self.manifest.tags)
         if names:
             schema = pa.schema([schema.field(name) for name in dict.fromkeys(("row", *names))])
-        table = tables.latest_rows(self._read(self.manifest.index, schema), self.manifest.rows)
+        table = parquet.latest_rows(self._read(self.manifest.index, schema), self.manifest.rows)
         return table.select(names) if names else table
 
     @cached_property
@@ -82,7 +82,7 @@ class Snapshot:
     @cached_property
     def files(self) -> pa.Table:
         table = self._read(self.manifest.files, FILES)
-        return tables.latest_files(table) if len(self.manifest.files) > 1 else table
+        return parquet.latest_files(table) if len(self.manifest.files) > 1 else table
 
     def file_columns(self, *names: str) -> pa.Table:
         """Some columns of the file table."""
@@ -102,14 +102,14 @@ class Snapshot:
         return Erasures(self.manifest.salt or "", frozenset(table["token"].to_pylist()))
 
     def _read(self, parts: Sequence[Part], schema: pa.Schema) -> pa.Table:
-        pieces = (tables.read_part(f"{self.name}/{p.file}", p, self._data[p.file], schema.names) for p in parts)
-        return tables.join(pieces, schema)
+        pieces = (parquet.read_part(f"{self.name}/{p.file}", p, self._data[p.file], schema.names) for p in parts)
+        return parquet.join(pieces, schema)
 
     @cached_property
     def places(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's shard and slot."""
         table = self.columns("shard", "slot")
-        shard, slot = (tables.integers(table[name]) for name in ("shard", "slot"))
+        shard, slot = (parquet.integers(table[name]) for name in ("shard", "slot"))
         numbers = list(map(shard_number, self.manifest.shards))
         lengths = np.zeros(max(numbers, default=0) + 2, np.int64)  # the last stands for all unknown shards
         lengths[numbers] = [part.length for part in self.manifest.shards]
@@ -125,7 +125,7 @@ class Snapshot:
     def identities(self) -> NDArray[np.uint64]:
         """Each row's identity, as `Cache.identities` explains it."""
         first, present = self.columns("first_checksum", "checksum").columns
-        return tables.integers(first.fill_null(present)).astype(np.uint64)
+        return parquet.integers(first.fill_null(present)).astype(np.uint64)
 
     @cached_property
     def lineage(self) -> NDArray[np.uint64]:
@@ -135,12 +135,12 @@ class Snapshot:
         """
         if self.manifest.release is None:
             return self.identities
-        return tables.integers(self._read(self.manifest.origins, ORIGINS)[0]).astype(np.uint64)
+        return parquet.integers(self._read(self.manifest.origins, ORIGINS)[0]).astype(np.uint64)
 
     @cached_property
     def checksums(self) -> NDArray[np.uint64]:
         """The checksum of each row's present plane."""
-        return tables.integers(self.columns("checksum")[0]).astype(np.uint64)
+        return parquet.integers(self.columns("checksum")[0]).astype(np.uint64)
 
     @cached_property
     def has_pixels(self) -> NDArray[np.bool_]:
@@ -160,12 +160,12 @@ class Snapshot:
     @cached_property
     def is_absent(self) -> NDArray[np.bool_]:
         """For each row, whether it was erased or left out of this copy, and so has neither pixels nor a record."""
-        return tables.booleans(self.columns("source")[0].is_null()) if self.lacks_pixels else ~self.has_pixels
+        return parquet.booleans(self.columns("source")[0].is_null()) if self.lacks_pixels else ~self.has_pixels
 
     @cached_property
     def flagged_erased(self) -> NDArray[np.bool_]:
         """For each row, whether it is absent since it was erased, and not just left out."""
-        return tables.has_flag(self.columns("flags")[0], ERASED) if self.is_absent.any() else self.is_absent
+        return parquet.has_flag(self.columns("flags")[0], ERASED) if self.is_absent.any() else self.is_absent
 
     def is_continued_by(self, later: "Snapshot") -> bool:
         """Whether other tables are of a later version of this cache, and not of another one in its place."""
@@ -185,7 +185,7 @@ class Snapshot:
             erased |= rows_of_patients(
                 self.columns("patient_id", "issuer"), later.tokens(patients_only=True).has_patient
             )
-            erased |= np.isin(self.identities, tables.integers(later.erasures["identity"].drop_null()))
+            erased |= np.isin(self.identities, parquet.integers(later.erasures["identity"].drop_null()))
         return erased
 
     def check_rows(self, given: ArrayLike) -> NDArray[np.int64]:

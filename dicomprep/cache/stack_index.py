@@ -7,16 +7,15 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Rows
 from dicomprep.cache.grouping import COLUMNS, group_rows
+from dicomprep.cache.parquet import booleans
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stacks import Stack
-from dicomprep.cache.tables import booleans
 from dicomprep.errors import DicomprepError
 from dicomprep.space import geometry
-from dicomprep.space.stacks import StackGeometry
+from dicomprep.space.stack_geometry import StackGeometry
 from dicomprep.text import count
-
-Rows = NDArray[np.int64]
 
 
 class StackIndex:

@@ -17,7 +17,7 @@ from dicomprep.errors import DicomprepError
 from dicomprep.pixels.planes import Planes
 
 if TYPE_CHECKING:
-    from dicomprep.cache.packed.chunks import Layout
+    from dicomprep.cache.packed.chunks import ChunkLayout
 
 _MOST_AT_ONCE = 8192  # shards; Linux allows a process 65,530 maps
 
@@ -37,7 +37,7 @@ class ShardStore(Protocol):
         With `lately`, a store for which asking is slow may repeat a recent answer.
         """
 
-    def layout(self) -> "Layout | None":
+    def layout(self) -> "ChunkLayout | None":
         """The chunks that an epoch should keep to, or None if any order is as good as another."""
 
 

@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from dicomprep.cache.grouping import COLUMNS, group_rows
 from dicomprep.cache.identity import patients
+from dicomprep.cache.parquet import booleans, has_flag
 from dicomprep.cache.reader import Cache, snapshot_of
 from dicomprep.cache.stack_index import mean_and_std
 from dicomprep.cache.stacks import Stack
-from dicomprep.cache.tables import booleans, has_flag
 from dicomprep.glossary import ERASED, FLAGS, LEFT_OUT, REASONS
 from dicomprep.pixels.units import SCALES
 from dicomprep.recipe import UNITS, Recipe

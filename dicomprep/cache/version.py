@@ -65,7 +65,7 @@ class Address:
     def newest(self) -> Version:
         """Open the newest version there."""
         if is_packed(self.path):
-            from dicomprep.cache.packed.store import PackedStore  # only now, since it needs POSIX
+            from dicomprep.cache.packed.packed_store import PackedStore  # only now, since it needs POSIX
 
             store = PackedStore(Pack(self.path, self.storage_options), self.mirror, self.budget)
             return Version(store.snapshot, store, self.bridge)

@@ -17,11 +17,11 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from dicomprep.cache import shards, tables
+from dicomprep.cache import parquet, shards
 from dicomprep.cache.manifest import NAME, PART_NAME, Manifest, Part, is_cache, shard_name, shard_number
+from dicomprep.cache.parquet import FILES, NO_SHARD, index_schema
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.tables import FILES, NO_SHARD, index_schema
 from dicomprep.disk import PathLike, map_file, output_path, sync
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.glossary import Record
@@ -105,7 +105,7 @@ class Log:
     def table(self) -> pa.Table:
         """All records, also those that a later one has replaced."""
         self._pack()
-        return tables.join([self._read(), *self._chunks], self.schema)
+        return parquet.join([self._read(), *self._chunks], self.schema)
 
     def take_changes(self) -> list[pa.Table]:
         """The records that were added since the last call."""
@@ -154,7 +154,7 @@ class CacheWriter:
 
     def index(self) -> pa.Table:
         """The present index."""
-        return tables.latest_rows(self._index.table(), self.manifest.rows)
+        return parquet.latest_rows(self._index.table(), self.manifest.rows)
 
     def new_row(self) -> int:
         """Take the next row's number. Its record must follow."""
@@ -219,9 +219,11 @@ class CacheWriter:
             parts: list[Part] = getattr(self.manifest, kind)
             if parts and parts[-1].length < _SMALL_PART:
                 absorbed.append(last := parts.pop())
-                changes.insert(0, tables.read_part(self.folder / last.file, last, map_file(self.folder / last.file)))
-            table = tables.join(changes, log.schema)
-            parts.append(tables.write_part(self.folder, kind, tables.latest_files(table) if kind == "files" else table))
+                changes.insert(0, parquet.read_part(self.folder / last.file, last, map_file(self.folder / last.file)))
+            table = parquet.join(changes, log.schema)
+            parts.append(
+                parquet.write_part(self.folder, kind, parquet.latest_files(table) if kind == "files" else table)
+            )
             self.manifest.compact = False
         self._publish(absorbed)
 
@@ -234,7 +236,7 @@ class CacheWriter:
             if self.manifest != self.before.manifest:
                 self._publish([])
             return 0
-        files = tables.latest_files(self.files.table())
+        files = parquet.latest_files(self.files.table())
         if forget:
             keys = zip(files["source"].to_pylist(), files["path"].to_pylist(), strict=True)
             files = files.filter([key not in forget for key in keys])
@@ -245,10 +247,10 @@ class CacheWriter:
         self._flush_shard()
         old = self.manifest.index + self.manifest.files + self.manifest.erasures
         index, conflicts = _flag_uid_conflicts(index)
-        self.manifest.index = [tables.write_part(self.folder, "index", index)]
-        self.manifest.files = [tables.write_part(self.folder, "files", files)]
+        self.manifest.index = [parquet.write_part(self.folder, "index", index)]
+        self.manifest.files = [parquet.write_part(self.folder, "files", files)]
         if erasures is not None:
-            self.manifest.erasures = [tables.write_part(self.folder, "erasures", erasures)]
+            self.manifest.erasures = [parquet.write_part(self.folder, "erasures", erasures)]
         self.manifest.compact = True
         self._publish(old, files)
         return conflicts
@@ -289,7 +291,7 @@ def _flag_uid_conflicts(index: pa.Table) -> tuple[pa.Table, int]:
         [flag for flag in old if flag != "uid-conflict"] + ["uid-conflict"] * conflict
         for old, conflict in zip(index["flags"].to_pylist(), conflicts, strict=True)
     ]
-    return tables.with_columns(index, flags=flags), sum(conflicts)
+    return parquet.with_columns(index, flags=flags), sum(conflicts)
 
 
 def inspect(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Manifest | None:

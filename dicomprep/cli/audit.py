@@ -19,11 +19,11 @@ def command(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="A .html page, or a .csv table that --rows takes.")
     ] = None,
-    where: common.Where = None,
-    rows: common.Rows = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
     split: common.SplitFile = None,
     labels: common.LabelTable = None,
-    target: common.Target = None,
+    target: common.TargetColumns = None,
     on: common.On = None,
     key: common.KeyColumn = None,
     scores: common.ScoreTable = None,
@@ -31,13 +31,13 @@ def command(
     count: Annotated[
         int | None, Option(metavar="N", min=1, help="Images to show.  [default: what fits a page]")
     ] = None,
-    window: common.Window = None,
+    window: common.WindowOption = None,
 ) -> None:
     """Find copies, and inverted, turned and outlying images. It changes nothing."""
     from dicomprep.cache.writer import safe_output
     from dicomprep.preview.overlay import Joiner, Overlay
     from dicomprep.preview.page import cache_page
-    from dicomprep.preview.pictures import Display
+    from dicomprep.preview.tiles import Display
     from dicomprep.quality.review import review
 
     opened = common.open_cache(cache, where, rows)

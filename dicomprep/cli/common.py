@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from typer import Argument, Option
 
-from dicomprep.errors import DicomprepError, SettingError, cause, one_of
+from dicomprep.checks import one_of
+from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.limits import Limits
 from dicomprep.text import count, printable
 
@@ -25,23 +26,25 @@ if TYPE_CHECKING:
 OWN_PROCESS = "own process"
 
 CachePath = Annotated[str, Argument(metavar="CACHE", help="The cache's folder or URL.", show_default=False)]
-Where = Annotated[
+WhereTests = Annotated[
     list[str] | None, Option(metavar="TEST", help='Only the rows that pass, such as "PatientAge>=18". Repeatable.')
 ]
-Rows = Annotated[
+RowList = Annotated[
     Path | None, Option(metavar="FILE", help="Only these rows: a number on each line, or a table with a column row.")
 ]
 LabelTable = Annotated[Path | None, Option("--labels", metavar="FILE", help="A table of labels, or saved ones.")]
-Target = Annotated[list[str] | None, Option("--target", metavar="COLUMN", help="Its column of labels. Repeatable.")]
+TargetColumns = Annotated[
+    list[str] | None, Option("--target", metavar="COLUMN", help="Its column of labels. Repeatable.")
+]
 On = Annotated[str | None, Option("--on", metavar="NAME", help="For tables: path, stem, folder or an index column.")]
 KeyColumn = Annotated[str | None, Option("--key", metavar="COLUMN", help="The tables' column that holds those values.")]
 ScoreTable = Annotated[
     Path | None, Option("--scores", metavar="FILE", help="What predict wrote. With --labels, its errors are shown.")
 ]
 SplitFile = Annotated[Path | None, Option("--split", metavar="FILE", help="A stored split: mark the pairs across it.")]
-Window = Annotated[str | None, Option(metavar="NAME|C,W", help="For a cache of Hounsfield units or SUV.")]
-Key = Annotated[Path | None, Option(metavar="FILE", help="The key of a pseudonymised copy.")]
-Patients = Annotated[list[str] | None, Option("--patient", metavar="ID", help="A Patient ID. Repeatable.")]
+WindowOption = Annotated[str | None, Option(metavar="NAME|C,W", help="For a cache of Hounsfield units or SUV.")]
+KeyFile = Annotated[Path | None, Option(metavar="FILE", help="The key of a pseudonymised copy.")]
+PatientIds = Annotated[list[str] | None, Option("--patient", metavar="ID", help="A Patient ID. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: one per CPU]")]
 Formats = Annotated[
@@ -69,11 +72,11 @@ def note(text: object) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
 
-class Result(Protocol):
+class Reportable(Protocol):
     def to_dict(self) -> dict[str, object]: ...
 
 
-def show(result: Result, as_json: bool) -> None:
+def show(result: Reportable, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
 

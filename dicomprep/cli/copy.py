@@ -18,8 +18,8 @@ def command(
     output: Annotated[
         str, Option("--output", "-o", metavar="FOLDER|URL", help="A new folder, a URL, or an earlier copy.")
     ],
-    where: common.Where = None,
-    rows: common.Rows = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
     key: Annotated[
         str | None, Option(metavar="FILE", help="Pseudonymise with this key, which is made if missing.")
     ] = None,

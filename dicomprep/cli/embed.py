@@ -20,8 +20,8 @@ def command(
     weights: Annotated[
         str, Option(metavar="NAME|FILE", help="A torchvision or Hugging Face name, a file or a checkpoint.")
     ] = "timm/resnet18.a1_in1k",
-    where: common.Where = None,
-    rows: common.Rows = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
     model: common.Model = None,
     batch_size: common.BatchSize = 32,
     device: common.Device = "auto",

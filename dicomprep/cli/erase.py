@@ -16,13 +16,13 @@ EXAMPLES = """\
 
 def command(
     cache: common.CachePath,
-    patients: common.Patients = None,
+    patients: common.PatientIds = None,
     opt_out: Annotated[
         Path | None, Option(metavar="FILE", help="A list of Patient IDs. Those who aren't cached are kept out.")
     ] = None,
-    where: common.Where = None,
-    rows: common.Rows = None,
-    key: common.Key = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
+    key: common.KeyFile = None,
     encoding: common.Encoding = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Don't ask.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,

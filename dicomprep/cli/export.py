@@ -3,8 +3,9 @@ from typing import Annotated
 
 from typer import Option
 
+from dicomprep.checks import one_of
 from dicomprep.cli import common
-from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.text import count, printable
 
 EXAMPLES = """\
@@ -21,8 +22,8 @@ def command(
     ] = None,
     grid: Annotated[str, Option(metavar="NAME", help="The grid of NIfTI files: source or planes.")] = "source",
     bridge: Annotated[bool, Option("--bridge", help="Fill wide gaps in stacks from the slices beside them.")] = False,
-    where: common.Where = None,
-    rows: common.Rows = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
 ) -> None:
     """Write planes as PNG, stacks as NIfTI, or the index as CSV."""
     from dicomprep.cache.writer import safe_output

@@ -15,8 +15,8 @@ EXAMPLES = """\
 def command(
     cache: common.CachePath,
     skipped: Annotated[bool, Option("--skipped", help="List every skipped file with its reason.")] = False,
-    where: common.Where = None,
-    rows: common.Rows = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
     as_json: common.Json = False,
 ) -> None:
     """Say what a cache holds, and who is in it."""

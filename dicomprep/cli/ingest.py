@@ -23,9 +23,9 @@ def _spare_the_cpus() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin
     gc.set_threshold(20_000)  # records hold no cycles, so looking for those is in vain
     with quickly(without=["pandas"]):
-        from dicomprep.cache import tables
+        from dicomprep.cache import parquet
 
-        tables.warm_up()
+        parquet.warm_up()
 
 
 def command(

@@ -4,10 +4,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from dicomprep.checks import one_of
 from dicomprep.cli import common
-from dicomprep.disk import is_pacs, output_path, replacing
-from dicomprep.errors import SettingError, one_of
+from dicomprep.disk import output_path, replacing
+from dicomprep.errors import SettingError
 from dicomprep.text import commonest
+from dicomprep.urls import is_pacs
 
 EXAMPLES = """\
   dicomprep predict model.safetensors new-scans/ -o scores.csv
@@ -31,7 +33,7 @@ def command(
     reduce: Annotated[str, Option(metavar="HOW", help="For --pool: mean or max.")] = "mean",
     modality: Annotated[list[str] | None, Option(metavar="LIST", help="Score only these, such as CR,DX.")] = None,
     where: Annotated[list[str] | None, Option(metavar="TEST", help="Score only such as ViewPosition=PA,AP.")] = None,
-    rows: common.Rows = None,
+    rows: common.RowList = None,
     model: common.Model = None,
     formats: common.Formats = None,
     batch_size: Annotated[int | None, Option(metavar="N", min=1, help="32 images, or 4 for a segmenter.")] = None,

@@ -27,9 +27,9 @@ def command(
         int | None,
         Option(metavar="N", help="Images to show.  [default: what fits a page, 48 on a sheet, 6 files]"),
     ] = None,
-    where: common.Where = None,
-    rows: common.Rows = None,
-    window: common.Window = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
+    window: common.WindowOption = None,
     masks: Annotated[
         Path | None, Option(metavar="PATH", help="Draw masks: a file, a folder, a table of run lengths or saved ones.")
     ] = None,
@@ -39,7 +39,7 @@ def command(
     box_format: Annotated[str | None, Option(metavar="NAME", help="xywh or xyxy, if their names don't tell.")] = None,
     box_label: Annotated[str | None, Option(metavar="COLUMN", help="The column of each box's class.")] = None,
     labels: common.LabelTable = None,
-    target: common.Target = None,
+    target: common.TargetColumns = None,
     on: common.On = None,
     key: common.KeyColumn = None,
     scores: common.ScoreTable = None,

@@ -12,8 +12,8 @@ EXAMPLES = """\
 
 def command(
     cache: common.CachePath,
-    patients: common.Patients = None,
-    rows: common.Rows = None,
+    patients: common.PatientIds = None,
+    rows: common.RowList = None,
     all_rows: Annotated[bool, Option("--all-rows", help="All images that were erased without their patient.")] = False,
 ) -> None:
     """Let erased patients or rows in again, with the next ingest."""

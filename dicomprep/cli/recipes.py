@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from dicomprep.errors import one_of
+from dicomprep.checks import one_of
 from dicomprep.recipe import presets
 
 EXAMPLES = """\

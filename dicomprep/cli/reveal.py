@@ -22,8 +22,8 @@ def command(
     table: Annotated[
         Path | None, Option(metavar="FILE", help="With --copy: a table with a column row, to print with the true rows.")
     ] = None,
-    where: common.Where = None,
-    rows: common.Rows = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
 ) -> None:
     """Map pseudonyms back to IDs and UIDs, or a copy's rows to the true ones, as CSV."""
     import numpy as np

@@ -12,8 +12,8 @@ EXAMPLES = """\
 def command(
     cache: common.CachePath,
     repair: Annotated[bool, Option("--repair", help="Rebuild the damaged rows from their sources.")] = False,
-    where: common.Where = None,
-    rows: common.Rows = None,
+    where: common.WhereTests = None,
+    rows: common.RowList = None,
     limit: common.Limit = None,
     storage: common.Storage = None,
     as_json: common.Json = False,

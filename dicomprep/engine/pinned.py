@@ -28,7 +28,7 @@ _captured: list["PinnedBuffer"] = []  # a CUDA graph reads these again at each r
 class PinnedBuffer:
     """Pinned RAM with room for the arrays of a layout."""
 
-    def __init__(self, layout: "Layout") -> None:
+    def __init__(self, layout: "PinnedLayout") -> None:
         with torch.inference_mode(False):  # it is used again later, in any mode
             self.bytes = devices.pinned_bytes(layout.size, layout.device)
         memory = self.bytes.numpy()
@@ -40,7 +40,7 @@ class PinnedBuffer:
         self.first: Tensor | None = None  #: the first array as a tensor, once `Layout.first_tensor` has made it
 
 
-class Layout:
+class PinnedLayout:
     """Where arrays of some shapes and dtypes lie in one block of bytes, and the pinned buffers for such blocks.
 
     Threads may share it: a buffer is either taken or idle, and a deque's single operations are atomic.
@@ -148,6 +148,6 @@ class Layout:
 
 
 @lru_cache(maxsize=32)
-def layout_of(device: torch.device, forms: tuple[Form, ...]) -> Layout:
+def layout_of(device: torch.device, forms: tuple[Form, ...]) -> PinnedLayout:
     """The layout of such arrays. Those that were used last are kept, with their buffers."""
-    return Layout(device, forms)
+    return PinnedLayout(device, forms)

@@ -49,7 +49,7 @@ class Crops(NamedTuple):
 
 
 class Grids(NamedTuple):
-    """The geometry of images that are each sampled from a stack. `space/stacks.py` explains both tables."""
+    """The geometry of images that are each sampled from a stack. `space/stack_geometry.py` explains both tables."""
 
     grids: NDArray[np.float64]  #: (B, S, GRID)
     slices: NDArray[np.float64]  #: (planes, SLICE)

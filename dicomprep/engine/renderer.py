@@ -20,7 +20,7 @@ from dicomprep.engine.integers import as_int16
 from dicomprep.engine.plan import Plan
 from dicomprep.engine.recycling import Recycler
 from dicomprep.engine.sources import PlaneSource
-from dicomprep.engine.transfer import Upload
+from dicomprep.engine.transfer import DeviceUpload
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.pixels.planes import Planes
 
@@ -53,7 +53,12 @@ class Renderer:
         self._recycler = Recycler()
 
     def render(
-        self, source: PlaneSource, plan: Plan, output: Output, out: Tensor | None = None, along: Upload | None = None
+        self,
+        source: PlaneSource,
+        plan: Plan,
+        output: Output,
+        out: Tensor | None = None,
+        along: DeviceUpload | None = None,
     ) -> Tensor:
         """Make a batch.
 
@@ -134,7 +139,7 @@ def fill(out: Tensor, result: Tensor) -> Tensor:
 
 
 def run_checked(
-    name: str, source: PlaneSource, planes: Planes, plan: Plan, out: Tensor, along: Upload | None, required: bool
+    name: str, source: PlaneSource, planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None, required: bool
 ) -> None:
     """Fill `out` with the back end `name`. If that fails, raise if it is `required`, or else warn and use torch."""
     # All that can make a back end compile another kernel:

@@ -13,7 +13,7 @@ from torch import Tensor
 from dicomprep.engine import devices
 from dicomprep.engine.devices import CPU
 from dicomprep.engine.integers import as_int16
-from dicomprep.engine.pinned import Layout, layout_of
+from dicomprep.engine.pinned import PinnedLayout, layout_of
 from dicomprep.engine.sources import ArraySource, in_order
 from dicomprep.engine.threads import in_parallel
 from dicomprep.jit import kernel
@@ -30,10 +30,10 @@ class Destination:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
-        self._layout: Layout | None = None
+        self._layout: PinnedLayout | None = None
         self._found: tuple[Tensor, list[Tensor]] | None = None
 
-    def block_in(self, layout: Layout) -> tuple[Tensor, list[Tensor]] | None:
+    def block_in(self, layout: PinnedLayout) -> tuple[Tensor, list[Tensor]] | None:
         """Their block and all its tensors, if they are the last arrays of one of this layout."""
         if layout is not self._layout:
             block = layout.block_of(self.tensors)
@@ -90,7 +90,7 @@ def upload_by_dtype(arrays: Sequence[NDArray], device: torch.device) -> list[Ten
     return [tensors[place] for place in range(len(arrays))]
 
 
-class Upload:
+class DeviceUpload:
     """Arrays, such as rewards, that travel to the device along with the renderer's own table.
 
     Args:
@@ -120,7 +120,7 @@ class Download:
         tensor = tensor.detach()
         if tensor.dtype == torch.bfloat16:  # which NumPy lacks
             tensor = tensor.float()
-        self._layout: Layout | None = None
+        self._layout: PinnedLayout | None = None
         if not devices.is_cuda(tensor.device):
             self._values = as_int16(tensor).cpu().view(tensor.dtype).numpy().copy()
             return

@@ -7,12 +7,13 @@ from contextlib import suppress
 
 import pydicom
 
-from dicomprep.disk import is_pacs, output_path, replacing
+from dicomprep.disk import output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.sources.base import Access
-from dicomprep.sources.dicomweb.client import Answer, Refused, text_of
+from dicomprep.sources.dicomweb.client import JsonDataset, Refused, text_of
 from dicomprep.sources.dicomweb.pacs import Pacs
 from dicomprep.text import count, printable
+from dicomprep.urls import is_pacs
 
 _FAILED, _STORED, _OTHER_FAILURES = "00081198", "00081199", "0008119A"
 _WARNING, _FAILURE = "00081196", "00081197"
@@ -98,12 +99,12 @@ class Delivery:
             )
 
 
-def _items(answer: Answer, tag: str) -> list[Answer]:
+def _items(answer: JsonDataset, tag: str) -> list[JsonDataset]:
     element = answer.get(tag)
     return [item for item in element.get("Value") or () if isinstance(item, dict)] if isinstance(element, dict) else []
 
 
-def _reason(item: Answer, tag: str) -> str:
+def _reason(item: JsonDataset, tag: str) -> str:
     if not (number := text_of(item, tag)).isdecimal():
         return "it gives no reason"
     code = f"{int(number):04X}"

@@ -11,8 +11,9 @@ from PIL import Image
 
 from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.cache.writer import safe_output
-from dicomprep.disk import PathLike, filling, is_pacs, replacing
-from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.checks import one_of
+from dicomprep.disk import PathLike, filling, replacing
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.export.colours import PALETTE
 from dicomprep.export.nifti import GRIDS, NoVolume, grid_of, write_volume
 from dicomprep.glossary import Record
@@ -21,6 +22,7 @@ from dicomprep.labels.masks.catalogue import source_shape
 from dicomprep.labels.masks.store import Masks, as_masks
 from dicomprep.space import geometry, raster
 from dicomprep.space.raster import Mask
+from dicomprep.urls import is_pacs
 
 _VOLUMES = (".nii", ".nii.gz", ".nrrd")
 
@@ -74,7 +76,7 @@ def export_masks(
         _write_volume(cache, records, masks, path, grid)
     elif name.endswith(".dcm"):
         from dicomprep.export.delivery import Delivery
-        from dicomprep.export.seg import make_seg, write_seg
+        from dicomprep.export.dicom_seg import make_seg, write_seg
         from dicomprep.sources.base import Access
 
         overlap = _overlap(masks, records)

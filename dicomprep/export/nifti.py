@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from dicomprep.arrays import Floats
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.resampling import covering_grid
 from dicomprep.cache.stacks import Stack
@@ -18,7 +19,6 @@ from dicomprep.glossary import Record
 from dicomprep.labels.masks.catalogue import source_shape
 from dicomprep.pixels.units import SCALES, to_units
 from dicomprep.space import geometry, patient
-from dicomprep.space.patient import Floats
 from dicomprep.text import write_table
 
 GRIDS = ("source", "planes")

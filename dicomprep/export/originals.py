@@ -13,7 +13,7 @@ from dicomprep.errors import DicomprepError, Skip
 from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
-from dicomprep.sources.base import Access, Key
+from dicomprep.sources.base import Access, FileKey
 from dicomprep.sources.listing import find_files
 
 #: The standard wants these, even if empty, and anonymisers remove them.
@@ -25,7 +25,7 @@ _CLOCKS = {"DA": pydicom.valuerep.DA, "TM": pydicom.valuerep.TM, "DT": pydicom.v
 _CHECKED_VRS = ("AS", "DS", "IS", *_CLOCKS)
 
 
-def read_headers(cache: Cache, records: Iterable[Record], access: Access, what: str) -> dict[Key, pydicom.Dataset]:
+def read_headers(cache: Cache, records: Iterable[Record], access: Access, what: str) -> dict[FileKey, pydicom.Dataset]:
     """The header of each file, in the order of some index records. Errors say that `what` needs them."""
     if cache.is_pseudonymised:
         raise DicomprepError(f"{what} needs its source images. Use the cache that this copy was made from.")

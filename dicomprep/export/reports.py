@@ -11,8 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from dicomprep import __version__
+from dicomprep.cache.parquet import integers
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.tables import integers
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.export.delivery import Delivery, steady_uid
 from dicomprep.export.originals import read_headers

@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from dicomprep.errors import DicomprepError, SettingError, one_of, suggest
+from dicomprep.checks import one_of, suggest
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.text import printable
 
 Name = str | int

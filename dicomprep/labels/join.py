@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import one_of, within
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, one_of, within
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels import saving, targets
 from dicomprep.labels.matching import Columns, Matching, as_list, likely_keys
 from dicomprep.labels.tables import TableSource, read_table

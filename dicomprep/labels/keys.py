@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from dicomprep.cache.reader import Cache
-from dicomprep.errors import SettingError, suggest
+from dicomprep.checks import suggest
+from dicomprep.errors import SettingError
 
 Key = tuple[str, ...]
 #: The keys that are made of a row's path.

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dicomprep.arrays import Rows
+from dicomprep.cache.parquet import has_flag, integers
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.tables import has_flag, integers
 from dicomprep.errors import DicomprepError
 
-Rows = NDArray[np.int64]
 NOBODY = -1
 _MOST_SHARERS = 10  # a plane that more have, and that is not among the rows to split, is a logo or a form
 

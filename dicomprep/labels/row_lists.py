@@ -7,8 +7,9 @@ import os
 import re
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from dicomprep.arrays import Rows
 from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike
@@ -16,7 +17,6 @@ from dicomprep.errors import SettingError
 from dicomprep.labels.tables import DataFrame, Table, read_table
 from dicomprep.text import printable, read_text
 
-Rows = NDArray[np.int64]
 Pairs = DataFrame | PathLike | ArrayLike
 _NUMBER = re.compile(r"\"?([0-9]{1,18})(?:\.0+)?\"?[,;\s]*")  # also as a spreadsheet or pandas saves it
 

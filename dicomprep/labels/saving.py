@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.writer import safe_output
+from dicomprep.checks import check_version
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, cause, check_version
+from dicomprep.errors import DicomprepError, cause
 from dicomprep.recipe import Recipe
 from dicomprep.urls import is_url
 

@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Rows
 from dicomprep.cache.erasures import SPLIT_COLUMNS, split_key
 from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
-from dicomprep.errors import DicomprepError, SettingError, check_version
-from dicomprep.labels.owners import NOBODY, Owners, Rows
+from dicomprep.checks import check_version
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.labels.owners import NOBODY, Owners
 from dicomprep.labels.tables import Table, read_table
 from dicomprep.text import printable, write_table
 

@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.arrays import Rows
 from dicomprep.cache.erasures import Patient
 from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.cache.writer import safe_output
+from dicomprep.checks import whole, within
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, whole, within
-from dicomprep.labels.owners import Owners, Rows
+from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.labels.owners import Owners
 from dicomprep.labels.row_lists import Pairs, read_pairs
 from dicomprep.labels.rows import Annotated
 from dicomprep.labels.selection import Annotation, Annotations, select_rows, values_of

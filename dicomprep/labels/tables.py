@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dicomprep.checks import suggest
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, cause, suggest
+from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.text import decode_text, printable
 
 _TITLE_LINES = 30  # how far down the header may be

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Floats
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.keys import Key
 from dicomprep.labels.tables import Table, encoding_hint
@@ -24,7 +25,6 @@ _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 MERGES = ("any", "majority", "mean")
-Floats = NDArray[np.float64]
 
 
 class Targets(NamedTuple):

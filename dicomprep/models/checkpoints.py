@@ -14,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from dicomprep.checks import check_version
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, SettingError, cause, check_version
+from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.models import architectures, hugging_face
 from dicomprep.models.architectures import LIBRARIES, Architecture, candidates, on_cpu, unwrapped
 from dicomprep.models.weights import State

@@ -18,8 +18,9 @@ from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.conditions import Texts, split_commas
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
+from dicomprep.checks import one_of
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.targets import KINDS
 from dicomprep.models import checkpoints, inputs
 from dicomprep.models.architectures import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
@@ -27,7 +28,7 @@ from dicomprep.models.hugging_face import TransformersNetwork, as_tensor
 from dicomprep.pipeline.selection import Selection
 from dicomprep.recipe import Recipe, as_recipe, differences
 
-Scores = NDArray[np.float32]
+ScoreArray = NDArray[np.float32]
 
 
 class Classifier(nn.Module):
@@ -188,7 +189,7 @@ class Classifier(nn.Module):
         *,
         modality: Texts = (),
         formats: Texts = (),
-    ) -> Scores: ...
+    ) -> ScoreArray: ...
 
     @overload
     def predict(
@@ -201,7 +202,7 @@ class Classifier(nn.Module):
         reduce: str = "mean",
         modality: Texts = (),
         formats: Texts = (),
-    ) -> dict[str, Scores]: ...
+    ) -> dict[str, ScoreArray]: ...
 
     def predict(
         self,
@@ -213,7 +214,7 @@ class Classifier(nn.Module):
         reduce: str = "mean",
         modality: Texts = (),
         formats: Texts = (),
-    ) -> Scores | dict[str, Scores]:
+    ) -> ScoreArray | dict[str, ScoreArray]:
         """Score images, without augmentation.
 
         Segmentations, and images of other modalities than the model's, are left out, and a warning counts them.
@@ -256,7 +257,7 @@ class Classifier(nn.Module):
             scores[chosen] = self._scores(images, rows[chosen], batch_size)
             return scores
 
-    def _scores(self, cache: Cache, rows: NDArray[np.int64], batch_size: int) -> Scores:
+    def _scores(self, cache: Cache, rows: NDArray[np.int64], batch_size: int) -> ScoreArray:
         logits = torch.cat([out for _, out in outputs(self.model, self.transform, cache, rows, batch_size)])
         if len(logits) != len(rows):
             raise DicomprepError(f"Rows were erased from {cache.path} while it was being scored. Predict again.")

@@ -13,14 +13,14 @@ from dicomprep import temporary
 from dicomprep.cache.identity import patients
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
-from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.checks import one_of
+from dicomprep.disk import File
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.glossary import ERASED, FAILURES
 from dicomprep.pipeline.selection import Selection
 from dicomprep.recipe import Recipe
 from dicomprep.text import commonest, count, printable
 
-File = PathLike | bytes
 #: A cache or its folder; or one or several of what `ingest` takes, and of files' bytes.
 Images = Cache | File | Iterable[File]
 

@@ -9,8 +9,9 @@ from torch import nn
 from torchvision.models import ResNet
 
 from dicomprep.batches.statistics import processor_statistics
+from dicomprep.checks import whole
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, cause, whole
+from dicomprep.errors import DicomprepError, cause
 from dicomprep.models import architectures, hugging_face
 from dicomprep.models.architectures import Architecture, set_channels, unwrapped
 from dicomprep.models.weights import DEFAULT_WEIGHTS, Config, State, fetch

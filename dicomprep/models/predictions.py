@@ -16,7 +16,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError
 from dicomprep.glossary import Record
 from dicomprep.models import inputs
-from dicomprep.models.classifier import Classifier, Scores
+from dicomprep.models.classifier import Classifier, ScoreArray
 from dicomprep.pipeline.selection import Selection
 from dicomprep.text import write_csv
 
@@ -27,7 +27,7 @@ class Scored(NamedTuple):
     """The scores of one frame, or of several that were pooled."""
 
     rows: NDArray[np.int64]
-    values: Scores
+    values: ScoreArray
 
 
 def name_model(checkpoint: Path) -> Record:
@@ -91,12 +91,12 @@ def _pooled(classifier: Classifier, cache: Cache, results: list[Scored], pool: s
     return records
 
 
-def _scored(classifier: Classifier, values: Scores) -> Record:
+def _scored(classifier: Classifier, values: ScoreArray) -> Record:
     record: Record = {"prediction": classifier.names[values.argmax()]} if classifier.kind == "classes" else {}
     return record | {"scores": {name: float(str(value)) for name, value in zip(classifier.names, values, strict=True)}}
 
 
-def _records(classifier: Classifier, cache: Cache, rows: NDArray[np.int64], scores: Scores) -> list[Record]:
+def _records(classifier: Classifier, cache: Cache, rows: NDArray[np.int64], scores: ScoreArray) -> list[Record]:
     """A record for each frame. A dropped copy gets the row and the scores of the image that was kept."""
     index = cache.columns("source", *_COLUMNS).to_pylist()
     copies = defaultdict(list)

@@ -15,11 +15,12 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from dicomprep import temporary
+from dicomprep.arrays import Rows
 from dicomprep.batches.channels import SEVERAL, Channel, Partner, check_channels, find_partners, maker_beside
 from dicomprep.batches.loader import Batch
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.patches import Patches
-from dicomprep.batches.samplers import Choice, RowSamples, Samples, with_channels
+from dicomprep.batches.samplers import RowSamples, Sampled, Samples, with_channels
 from dicomprep.batches.stitcher import Stitcher
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.conditions import Where, parse_conditions
@@ -27,20 +28,21 @@ from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.resampling import parse_spacing
 from dicomprep.cache.stacks import Stack
+from dicomprep.checks import check_version, whole
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, check_version, whole
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.glossary import ERASED, FAILURES
 from dicomprep.models import checkpoints
-from dicomprep.models.series import Input, Rows, learn_inputs
+from dicomprep.models.channel_filters import Input, learn_inputs
 from dicomprep.recipe import differences
 from dicomprep.text import commonest, count, printable
 
 VERSION = 1
 _OVERLAP = 0.25  # of the crops of a 2D network
 
-Sources = Cache | PathLike | Sequence[Cache | PathLike]
+SegmenterSources = Cache | PathLike | Sequence[Cache | PathLike]
 #: Runs the network on some samples, and gives the probabilities of the classes.
-_Run = Callable[[Samples, Choice], Tensor]
+_Run = Callable[[Samples, Sampled], Tensor]
 
 
 class Segmentation(NamedTuple):
@@ -163,7 +165,7 @@ class Segmenter(nn.Module):
 
     def predict(
         self,
-        sources: Sources,
+        sources: SegmenterSources,
         rows: ArrayLike | None = None,
         batch_size: int = 4,
         *,
@@ -208,7 +210,7 @@ class Segmenter(nn.Module):
             note(account)
 
     @contextmanager
-    def _caches(self, sources: Sources, has_rows: bool, options: dict[str, Any]) -> Iterator[list[Cache]]:
+    def _caches(self, sources: SegmenterSources, has_rows: bool, options: dict[str, Any]) -> Iterator[list[Cache]]:
         """A cache for each input. Files take the very way of a training cache, once for each recipe."""
         given = [sources] if isinstance(sources, Cache | str | os.PathLike) else list(sources)
         storage = options.get("storage_options")
@@ -265,7 +267,7 @@ class Segmenter(nn.Module):
         makers = [maker_beside(own.transform, maker, False) for own in self.inputs[1:]]
         beside = list(zip(makers, partners, strict=True))
 
-        def run(samples: Samples, drawn: Choice) -> Tensor:
+        def run(samples: Samples, drawn: Sampled) -> Tensor:
             logits = self(with_channels(samples.images(drawn, maker, cache), samples, drawn, beside, None)).float()
             return logits.softmax(1) if self._has_background else logits.sigmoid()
 
@@ -307,7 +309,7 @@ class Segmenter(nn.Module):
             weights = np.zeros(shape, np.float32)
             for corner in corners:
                 boxes = np.tile([*corner[::-1], *(corner + crop)[::-1]], (len(rows), 1))
-                scores = run(samples, Choice(rows, maker.draw(len(rows), shape, boxes)))
+                scores = run(samples, Sampled(rows, maker.draw(len(rows), shape, boxes)))
                 values = F.interpolate(scores, crop.tolist(), mode="bilinear", antialias=True).cpu().numpy()
                 (top, left), (bottom, right) = np.maximum(corner, 0), np.minimum(corner + crop, shape)
                 down, across = slice(top - corner[0], bottom - corner[0]), slice(left - corner[1], right - corner[1])

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 from torchvision import models
 
-from dicomprep.errors import DicomprepError, SettingError, cause, suggest
+from dicomprep.checks import suggest
+from dicomprep.errors import DicomprepError, SettingError, cause
 
 DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
 _FILE = "model.safetensors"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from dicomprep.errors import DicomprepError, cause
-from dicomprep.pipeline.pool import Answer, LocalPool, Pending, Pool
+from dicomprep.pipeline.pool import BatchOutcome, LocalPool, Pending, Pool
 from dicomprep.pipeline.tasks import Job, Task
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class DaskPool(Pool):
             batch.run, key=f"dicomprep-{self._name}-{self._submitted}", priority=-self._submitted
         )
 
-    def _wait(self, future: Pending, idle: Callable[[], None]) -> Answer:
+    def _wait(self, future: Pending, idle: Callable[[], None]) -> BatchOutcome:
         while not future.done():  # a timeout on `result` can cancel an answer that is on its way, and Dask then fails
             time.sleep(0.02)
             idle()
@@ -85,7 +85,7 @@ class _Batch:
         self._tasks = tasks
         self._seconds = seconds
 
-    def run(self) -> Answer:
+    def run(self) -> BatchOutcome:
         job = self._job
         if job.adopt and not job.scratch.is_dir():
             raise DicomprepError(f"A Dask worker can't see {job.scratch.parent}. The cache must lie on shared storage.")

@@ -13,17 +13,17 @@ from dicomprep.glossary import ERASED, Record
 from dicomprep.pipeline.tasks import Convert, History, Job, Measure, Result, Survey, Unpack
 from dicomprep.pixels import ranges
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.render import Contents, Steps, goes_by_content, prepare, statistics, survey_frames
+from dicomprep.pixels.render import ContentCache, RenderSteps, goes_by_content, prepare, statistics, survey_frames
 from dicomprep.readers.blame import blaming_the_file, internal_error
 from dicomprep.readers.blob import WORTH_MAPPING, Blob
-from dicomprep.readers.image import Doubt, Image
+from dicomprep.readers.image import Image, SuspectPixels
 from dicomprep.readers.open import open_image, patient_in
 from dicomprep.readers.sniff import FORMATS
 from dicomprep.recipe import CT_WINDOWS
 from dicomprep.sources.archives import Unpacker
 
 #: Copies a plane, and returns its slot.
-Store = Callable[[np.ndarray], int]
+StorePlane = Callable[[np.ndarray], int]
 #: The conversion of one file, which pauses after each of its steps.
 Conversion = Generator[None, None, Result]
 _GROUP_FILES = 32
@@ -44,7 +44,7 @@ class Converter:
         self.job = job
         self._reading = _Guarded(alarm, job.limits.seconds)
 
-    def convert(self, tasks: Iterable[Convert], store: Store | None = None) -> Iterator[Result]:
+    def convert(self, tasks: Iterable[Convert], store: StorePlane | None = None) -> Iterator[Result]:
         """The result of each task, in order. Without a `store`, results hold the planes and nothing else.
 
         Pixels push Python's own code out of the CPU's caches, and it then runs at half its speed. So a group of small
@@ -63,14 +63,14 @@ class Converter:
                     conversion.close()
             yield from map(results.__getitem__, conversions)
 
-    def _convert(self, task: Convert, store: Store | None) -> Conversion:
+    def _convert(self, task: Convert, store: StorePlane | None) -> Conversion:
         with self._read(task) as blob:
             try:
                 return (yield from self._make_planes(task, blob, store))
             except Skip as skip:
                 return self._skipped(skip, blob)
 
-    def _make_planes(self, task: Convert, blob: Blob, store: Store | None) -> Conversion:
+    def _make_planes(self, task: Convert, blob: Blob, store: StorePlane | None) -> Conversion:
         result = Result()
         if _is_unchanged(blob, task.history):
             return Result(unchanged=True)
@@ -137,12 +137,12 @@ class Converter:
         """One frame. Pixels that may be damaged are refused, unless the cache accepted these very bytes before."""
         with self._reading:
             frame = image.frame(index, self.job.recipe)
-            doubts = image.repairs and [repair for repair in image.repairs if isinstance(repair, Doubt)]
+            doubts = image.repairs and [repair for repair in image.repairs if isinstance(repair, SuspectPixels)]
             if doubts and not self.job.keep_suspect and (self.job.renew or not _has_digest(blob, history)):
                 raise Skip("damaged", f"{min(doubts)}; copy the file again, or ingest it with --keep-suspect")
         return frame
 
-    def _contents(self, task: Convert, blob: Blob, image: Image) -> Contents | None:
+    def _contents(self, task: Convert, blob: Blob, image: Image) -> ContentCache | None:
         """What the frames of a file are trimmed and flipped by. They are decoded once more for it, one at a time."""
         if image.frames == 1 or not goes_by_content(self.job.recipe):
             return None
@@ -151,7 +151,7 @@ class Converter:
         with blaming_the_file():
             return survey_frames(frames, self.job.recipe)
 
-    def _describe(self, image: Image, index: int, steps: Steps, measures: Record, earned: list[str]) -> Record:
+    def _describe(self, image: Image, index: int, steps: RenderSteps, measures: Record, earned: list[str]) -> Record:
         """A plane's index record: what its header says, how it was made, and the measures and flags of its pixels."""
         with blaming_the_file():
             record = image.describe(index)

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
-from dicomprep.cache import tables
+from dicomprep.cache import parquet
+from dicomprep.cache.parquet import NO_SHARD, RULES, absent_record, tags_hash
 from dicomprep.cache.shards import checksum
-from dicomprep.cache.tables import NO_SHARD, RULES, absent_record, tags_hash
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import Skip
 from dicomprep.glossary import ARCHIVE, ERASED, FAILURES, PASSING, Record
@@ -19,7 +19,7 @@ from dicomprep.pipeline.staging import StagingReader
 from dicomprep.pipeline.tasks import Convert, History, Job, Result
 from dicomprep.readers.blob import Digest
 from dicomprep.sources.archives import CorruptArchive
-from dicomprep.sources.base import Incomplete, Key, SourceFile
+from dicomprep.sources.base import FileKey, Incomplete, SourceFile
 from dicomprep.sources.listing import parents
 
 _RETRIED = {*FAILURES, "link", ERASED}
@@ -45,26 +45,26 @@ class FileTable:
         table = writer.files.table()
         self._columns = {name: table[name].to_pylist() for name in ("reason", "size", "stamp", "settings", "rules")}
         keys = zip(table["source"].to_pylist(), table["path"].to_pylist(), strict=True)
-        self._places: dict[Key, int] = dict(zip(keys, range(len(table)), strict=True))
-        self._results: dict[Key, str | None] = {}
-        self._failures: dict[Key, Failure] = {}
-        self._changed: set[Key] = set()  # files whose rows of earlier runs got other pixels, or lost theirs
-        self._proven: set[Key] = set()  # members of archives whose bytes matched their known digest
+        self._places: dict[FileKey, int] = dict(zip(keys, range(len(table)), strict=True))
+        self._results: dict[FileKey, str | None] = {}
+        self._failures: dict[FileKey, Failure] = {}
+        self._changed: set[FileKey] = set()  # files whose rows of earlier runs got other pixels, or lost theirs
+        self._proven: set[FileKey] = set()  # members of archives whose bytes matched their known digest
         self.reused: list[str] = []  #: paths that now hold another patient
         self._erased = writer.before.tokens()
-        self._holders: set[Key] = set()  # after an erasure, the folders and archives whose files have got records
+        self._holders: set[FileKey] = set()  # after an erasure, the folders and archives whose files have got records
         # A worker's file may hold the planes of erased images, and then it can't become a shard as it is.
         self.staging = StagingReader(writer, job.adopt and not self._erased.tokens)
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: FileKey) -> bool:
         return key in self._places
 
-    def record(self, key: Key) -> Record | None:
+    def record(self, key: FileKey) -> Record | None:
         """A file's present record, if it has one."""
         place = self._places.get(key)
         return None if place is None else self._writer.files[place]
 
-    def _keys(self, *reasons: str | None) -> Iterator[tuple[Key, int]]:
+    def _keys(self, *reasons: str | None) -> Iterator[tuple[FileKey, int]]:
         """The files with some reasons, each with its place in the table."""
         known = self._columns["reason"]
         return ((key, place) for key, place in self._places.items() if known[place] in reasons)
@@ -107,7 +107,7 @@ class FileTable:
         )
 
     @cached_property
-    def _holders_of_failures(self) -> set[Key]:
+    def _holders_of_failures(self) -> set[FileKey]:
         return {(source, parent) for (source, path), _ in self._keys(*FAILURES) for parent in parents(path)}
 
     def task(self, file: SourceFile, again: bool = False) -> Convert:
@@ -119,22 +119,22 @@ class FileTable:
         has_rows = again or old["reason"] is None or bool(old["rows"])
         return Convert(file, History(has_rows, digest, not again and self._may_hold(file, place)))
 
-    def unlisted_without_tags(self) -> set[Key]:
+    def unlisted_without_tags(self) -> set[FileKey]:
         """The cached files that this run didn't list, and that were read before some tags were asked for."""
         settings = self._columns["settings"]
         stale = (key for key, place in self._keys(None) if settings[place] != self._settings[None])
         return {key for key in stale if key not in self._results}
 
-    def vanished_failures(self, sources: Collection[int]) -> set[Key]:
+    def vanished_failures(self, sources: Collection[int]) -> set[FileKey]:
         """The failed files without rows that a whole listing of some sources didn't find any more."""
         unlisted = (pair for pair in self._keys(*FAILURES) if pair[0][0] in sources and pair[0] not in self._results)
         return {key for key, place in unlisted if not self._writer.files[place]["rows"]}
 
-    def of_erased_patients(self) -> set[Key]:
+    def of_erased_patients(self) -> set[FileKey]:
         """The files without rows that had a record already when they turned out to be of an erased patient."""
         return {key for key, place in self._keys(ERASED) if not self._writer.files[place]["rows"]}
 
-    def orphans(self) -> set[Key]:
+    def orphans(self) -> set[FileKey]:
         """The files that were dropped as copies of a row which now holds something else. They alone have that image."""
         places = dict(self._keys("duplicate"))
         if not places:
@@ -143,7 +143,7 @@ class FileTable:
         pairs = zip(places, copies, strict=True)
         return {key for key, copy in pairs if self._originals.get(copy["identity"]) != copy["duplicate_of"]}
 
-    def cached_digests(self, sources: Collection[int]) -> Iterator[tuple[Key, int, Digest]]:
+    def cached_digests(self, sources: Collection[int]) -> Iterator[tuple[FileKey, int, Digest]]:
         """The size and the digest of each cached file of some sources."""
         places = {key: place for key, place in self._keys(None) if key[0] in sources}
         table = self._writer.files.table().select(["size", "digest", "pixels_start", "pixels_end"])
@@ -225,11 +225,11 @@ class FileTable:
             and (frame >= len(rows) or self._writer.row(rows[frame])["shard"] == NO_SHARD)
         }
 
-    def _names_an_erased_patient(self, key: Key) -> bool:
+    def _names_an_erased_patient(self, key: FileKey) -> bool:
         erased = self._job.erased
         return bool(erased.tokens) and erased.is_named_in(f"{self._writer.manifest.sources[key[0]]}/{key[1]}")
 
-    def _may_record(self, key: Key, entry: Record) -> bool:
+    def _may_record(self, key: FileKey, entry: Record) -> bool:
         """Whether a new file without rows is surely not of an erased patient, whom its path could name."""
         if entry["reason"] == ERASED:
             return False
@@ -238,7 +238,7 @@ class FileTable:
         is_known = entry["patient"] is not None or entry["reason"] == "duplicate"
         return is_known and not self._names_an_erased_patient(key)
 
-    def _enter_skip(self, key: Key, entry: Record, old: Record | None, skip: Skip) -> None:
+    def _enter_skip(self, key: FileKey, entry: Record, old: Record | None, skip: Skip) -> None:
         detail = skip.detail.encode(errors="backslashreplace").decode()
         self._count(key, None if skip.reason == ARCHIVE else skip.reason, detail)
         if old and old["reason"] is None:
@@ -253,7 +253,9 @@ class FileTable:
         if is_new and (key in self._places or self._may_record(key, entry)):
             self._put(key, entry)
 
-    def _enter_rows(self, key: Key, entry: Record, old: Record | None, records: list[Record], erased: set[int]) -> None:
+    def _enter_rows(
+        self, key: FileKey, entry: Record, old: Record | None, records: list[Record], erased: set[int]
+    ) -> None:
         """Give each frame its row. A frame that had one keeps it, and keeps its plane if that is the same."""
         writer = self._writer
         old_rows = entry["rows"]
@@ -321,7 +323,7 @@ class FileTable:
                 self._put(key, old | {"reason": "truncated", "detail": "its series didn't come whole"})
                 self._count(key, None)
 
-    def _retire(self, key: Key, old: Record) -> None:
+    def _retire(self, key: FileKey, old: Record) -> None:
         """Mark a file's rows as stale."""
         self._forget_original(old)
         for row in old["rows"]:
@@ -334,7 +336,7 @@ class FileTable:
         if old["reason"] is None and self._originals.get(old["identity"]) == old["rows"][0]:
             del self._originals[old["identity"]]
 
-    def _put(self, key: Key, entry: Record) -> None:
+    def _put(self, key: FileKey, entry: Record) -> None:
         self._places[key] = self._writer.files.add(entry)
         if self._job.erased.tokens:
             self._holders.update((key[0], parent) for parent in parents(key[1]))
@@ -343,20 +345,20 @@ class FileTable:
 
     # The report
 
-    def _count(self, key: Key, result: str | None, detail: str = "") -> None:
+    def _count(self, key: FileKey, result: str | None, detail: str = "") -> None:
         self._results[key] = result
         if result in FAILURES and (len(self._failures) < MOST_FAILURES or key in self._failures):
             self._failures[key] = Failure(key[1], result, detail.partition("\n")[0])
         elif self._failures:
             self._failures.pop(key, None)
 
-    def _count_known(self, key: Key, place: int) -> None:
+    def _count_known(self, key: FileKey, place: int) -> None:
         """Count a file whose record still holds."""
         reason = self._columns["reason"][place]
         detail = self._writer.files[place]["detail"] if reason in FAILURES else ""
         self._count(key, _UNCHANGED if reason in (None, ARCHIVE) else reason, detail)
 
-    def fill_in(self, report: Report, forgotten: Collection[Key]) -> None:
+    def fill_in(self, report: Report, forgotten: Collection[FileKey]) -> None:
         """Count the final result of each file, and the planes that the run has written."""
         counts = Counter(result for key, result in self._results.items() if result and key not in forgotten)
         report.files = counts.pop(_WRITTEN, 0)
@@ -369,7 +371,7 @@ class FileTable:
         if report.files:
             index = self._writer.index()
             counted = index.select(["modality", "source_height", "source_width", "flags", "window_rule"])
-            report.count_planes(counted.filter(tables.integers(index["shard"]) >= self._first_shard))
+            report.count_planes(counted.filter(parquet.integers(index["shard"]) >= self._first_shard))
         report.bytes_out = report.images * self.staging.plane_bytes
 
 

@@ -11,8 +11,9 @@ from dicomprep import temporary
 from dicomprep.cache.conditions import Texts, Where
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import inspect, writing
+from dicomprep.checks import whole
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, redact, whole
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.glossary import FAILURES
 from dicomprep.limits import Limits
 from dicomprep.machine import usable_cpus
@@ -24,6 +25,7 @@ from dicomprep.pipeline.run import Run, warn_of_space
 from dicomprep.pipeline.selection import Selection, keywords
 from dicomprep.pipeline.tasks import Job
 from dicomprep.recipe import Recipe, as_recipe
+from dicomprep.redaction import redact
 from dicomprep.sources.base import Access, Location
 from dicomprep.sources.listing import Sources, list_files, number_roots, open_source, resolve
 from dicomprep.text import count, printable

@@ -30,7 +30,7 @@ T = TypeVar("T", bound=Task)
 _CARRIED_BYTES = 64 << 20  # of the files that travel with their bytes, in all
 
 
-class Answer(NamedTuple):
+class BatchOutcome(NamedTuple):
     """What came of a batch."""
 
     results: list[Result]  #: of its first tasks
@@ -42,7 +42,7 @@ class Pending(Protocol):
 
     def done(self) -> bool: ...
 
-    def result(self, timeout: float | None = None) -> Answer: ...
+    def result(self, timeout: float | None = None) -> BatchOutcome: ...
 
 
 class Pool(ABC):
@@ -102,7 +102,7 @@ class Pool(ABC):
                 else:
                     yield file, result
 
-    def _wait(self, future: Pending, idle: Callable[[], None]) -> Answer:
+    def _wait(self, future: Pending, idle: Callable[[], None]) -> BatchOutcome:
         while True:
             try:
                 return future.result(timeout=0.2)
@@ -150,7 +150,7 @@ class LocalPool(Pool):
     def submit(self, job: Job, tasks: Sequence[Task], seconds: float) -> Pending:
         return self._threads.submit(self.run, job, tasks, seconds)
 
-    def run(self, job: Job, tasks: Sequence[Task], seconds: float) -> Answer:
+    def run(self, job: Job, tasks: Sequence[Task], seconds: float) -> BatchOutcome:
         """Have this thread's worker carry out a batch, and wait for that."""
         return self._processes.setdefault(threading.get_ident(), WorkerProcess(self._server)).run(job, tasks, seconds)
 
@@ -188,7 +188,7 @@ class WorkerProcess:
         self._find_server = find_server
         self._channel: BufferedRWPair | None = None
 
-    def run(self, job: Job, tasks: Sequence[Task], seconds: float) -> Answer:
+    def run(self, job: Job, tasks: Sequence[Task], seconds: float) -> BatchOutcome:
         """After a death each task runs alone, so only a file that kills a worker twice is given up."""
         self._start()  # before the clock, whose reading sizes the next batches
         started = time.monotonic()
@@ -197,7 +197,7 @@ class WorkerProcess:
         except _Died:
             unmapped = replace(job, mapped=False)  # so that a read error shows as one
             results = [self._run_alone(unmapped, task) for task in tasks]
-        return Answer(results, time.monotonic() - started)
+        return BatchOutcome(results, time.monotonic() - started)
 
     def _run_alone(self, job: Job, task: Task) -> Result:
         self._start()

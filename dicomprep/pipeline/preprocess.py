@@ -8,21 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.conditions import Texts
-from dicomprep.disk import PathLike
+from dicomprep.disk import File, PathLike
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.limits import Limits
 from dicomprep.pipeline.convert import Converter
 from dicomprep.pipeline.selection import Selection
-from dicomprep.pipeline.series import with_ranges
+from dicomprep.pipeline.stack_ranges import with_ranges
 from dicomprep.pipeline.tasks import Convert, Job, Survey
 from dicomprep.recipe import Recipe, as_recipe
 from dicomprep.sources.base import Access, SourceFile, litter
 from dicomprep.sources.listing import open_source
-from dicomprep.sources.local import Folder
+from dicomprep.sources.local import LocalFolder
 from dicomprep.text import printable
 from dicomprep.urls import is_url
 
-File = PathLike | bytes
 _ONE_FILE = (str, os.PathLike, bytes, bytearray, memoryview, io.IOBase, np.ndarray)  # or a mistake for one
 
 
@@ -73,12 +72,12 @@ def preprocess(
 def _source_file(number: int, file: object, access: Access) -> SourceFile:
     """Each file gets a source of its own, so that one which is given twice has two keys."""
     if isinstance(file, bytes | bytearray | memoryview):
-        return SourceFile(Folder("", number, access), "the given bytes", size=len(file), data=bytes(file))
+        return SourceFile(LocalFolder("", number, access), "the given bytes", size=len(file), data=bytes(file))
     if not isinstance(file, str | os.PathLike):
         raise SettingError(f"preprocess takes a path, a URL, bytes or a list of them, not {type(file).__name__}.")
     name = access.admit(os.path.expanduser(file))
     if not is_url(name):
-        return SourceFile(Folder("", number, access), name, name)
+        return SourceFile(LocalFolder("", number, access), name, name)
     (root, path), *others = open_source(name, number, access).resolve()
     if others or not path:
         raise SettingError(f"preprocess takes files, and {name} is a folder or a pattern. Use dp.ingest for those.")
@@ -103,7 +102,7 @@ def _with_stack_ranges(tasks: list[Convert], converter: Converter, with_siblings
 
 
 def _files_beside(file: SourceFile) -> Iterator[SourceFile]:
-    if not isinstance(file.source, Folder) or file.is_carried:
+    if not isinstance(file.source, LocalFolder) or file.is_carried:
         return
     folder, own_name = os.path.split(os.path.abspath(file.address))
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):

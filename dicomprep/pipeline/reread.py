@@ -11,8 +11,8 @@ from dicomprep import temporary
 from dicomprep.cache import shards
 from dicomprep.cache.grouping import group_rows
 from dicomprep.cache.manifest import Part, shard_number
+from dicomprep.cache.parquet import INDEX, RULES
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.tables import INDEX, RULES
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.disk import read_at, replacing
 from dicomprep.glossary import PASSING, Record
@@ -20,11 +20,11 @@ from dicomprep.pipeline.pool import LocalPool
 from dicomprep.pipeline.staging import StagingReader
 from dicomprep.pipeline.tasks import Convert, History, Job, Result
 from dicomprep.pixels.curves import Ramp
-from dicomprep.sources.base import Key
+from dicomprep.sources.base import FileKey
 from dicomprep.sources.listing import find_files
 
 #: Index records by their file, and then by their frame.
-ByFile = dict[Key, dict[int, Record]]
+ByFile = dict[FileKey, dict[int, Record]]
 _PLACING = ("spacing_x", "spacing_y", "position", "orientation")
 _TELLING_FLAGS = {"suspect", "mosaic", "segmentation", "recognizable"}
 
@@ -36,7 +36,7 @@ def _by_file(records: Iterable[Record]) -> ByFile:
     return by_file
 
 
-def _convert_again(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterator[tuple[Key, Result]]:
+def _convert_again(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterator[tuple[FileKey, Result]]:
     """What each file that is still there gives now. Under scope="series" it is rendered in the ranges that it had."""
 
     def ranges(frames: Mapping[int, Record]) -> dict[int, Ramp] | None:
@@ -87,7 +87,7 @@ def repair_shards(writer: CacheWriter, job: Job, damaged: list[int], broken: lis
 
 
 def _same_planes(
-    writer: CacheWriter, job: Job, files: Mapping[Key, Record], records: list[Record]
+    writer: CacheWriter, job: Job, files: Mapping[FileKey, Record], records: list[Record]
 ) -> Iterator[tuple[Record, bytes]]:
     """Each record whose source still gives the very same plane, with that plane."""
     by_file = _by_file(records)

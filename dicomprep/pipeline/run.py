@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from dicomprep.cache import tables
+from dicomprep.cache import parquet
+from dicomprep.cache.parquet import NO_SHARD
 from dicomprep.cache.shards import plane_bytes
-from dicomprep.cache.tables import NO_SHARD
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.glossary import Record
 from dicomprep.pipeline import moves
@@ -20,10 +20,10 @@ from dicomprep.pipeline.file_table import FileTable
 from dicomprep.pipeline.pool import Pool
 from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.report import Report
-from dicomprep.pipeline.series import Surveyed, SurveyNotes, with_ranges
+from dicomprep.pipeline.stack_ranges import Surveyed, SurveyNotes, with_ranges
 from dicomprep.pipeline.tasks import Convert, Job, Result, Survey, Task, Unpack
 from dicomprep.sources.archives import Unpacker
-from dicomprep.sources.base import Key, Location, SourceFile
+from dicomprep.sources.base import FileKey, Location, SourceFile
 from dicomprep.sources.listing import find_files, list_files, number_roots
 from dicomprep.text import byte_size, count, printable
 
@@ -119,14 +119,14 @@ class Run:
         for task, result in self._map(tasks):
             self._enter(task.file, result)
 
-    def _convert_again(self, keys: set[Key]) -> set[Key]:
+    def _convert_again(self, keys: set[FileKey]) -> set[FileKey]:
         """Read some files of the cache, whether or not this run has listed them. Returns those that are gone."""
         missing = set(keys)
         if keys:
             self._convert(self._find(missing))
         return missing
 
-    def _find(self, missing: set[Key]) -> Iterator[Convert]:
+    def _find(self, missing: set[FileKey]) -> Iterator[Convert]:
         """A task for each of some files of the cache that is still there. It is taken out of `missing`."""
         for file in find_files(missing, self._writer.manifest.sources, self._job.access, self._job.limits):
             missing.discard(file.key)
@@ -168,7 +168,7 @@ class Run:
 
     def _survey(self, tasks: Iterable[Convert]) -> list[Surveyed]:
         """The tasks that need carrying out, in their order, each with its series. The other files are entered."""
-        surveyed: dict[Key, Surveyed] = {}
+        surveyed: dict[FileKey, Surveyed] = {}
 
         def keep(task: Convert | Survey, uid: str | None) -> None:
             file = task.file.put_aside()
@@ -202,7 +202,7 @@ class Run:
         self._commit_if_due()
 
     def _idle(self) -> None:
-        tables.warm_up()  # the first wait is for the workers to start
+        parquet.warm_up()  # the first wait is for the workers to start
         import_module("pyarrow.compute")  # which the last commit would otherwise load while they all wait
         self._progress.draw()
         self._commit_if_due()
@@ -227,7 +227,7 @@ class Run:
         """Warn, once in a run, if `size` more bytes won't fit."""
         self._has_warned = self._has_warned or warn_of_space(self._writer.folder, size)
 
-    def _advise(self, untagged: set[Key]) -> None:
+    def _advise(self, untagged: set[FileKey]) -> None:
         report = self._report
         helped = self._faster_decodes["fast"] + self._faster_decodes["faster"]
         if 4 * helped >= report.files > 0:

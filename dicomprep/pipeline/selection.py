@@ -4,7 +4,8 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from dicomprep.cache.conditions import Condition, Texts, Where, parse_conditions, split_commas
-from dicomprep.errors import Skip, one_of
+from dicomprep.checks import one_of
+from dicomprep.errors import Skip
 from dicomprep.readers.sniff import FORMATS
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from dicomprep.pixels import kernels
 from dicomprep.pixels.curves import Ramp, Rescale, Tone
 from dicomprep.pixels.filters import axis_weights
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.tone import Choice, choose_tone, fixed_tone
+from dicomprep.pixels.tone import ChosenTone, choose_tone, fixed_tone
 from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Box, Geometry, Turn, fit_box, scale_box
 
@@ -21,12 +21,12 @@ _BACKGROUND = 0.02  # how far above the darkest value a pixel still counts as em
 _SATURATED = 0.98  # the share of black and white pixels from which a plane is flagged
 
 
-class Steps(NamedTuple):
+class RenderSteps(NamedTuple):
     """All that takes a frame's words to a plane."""
 
     arguments: tuple[np.ndarray, ...]  #: of the kernel, between the words and the picture
     geometry: Geometry
-    choice: Choice
+    choice: ChosenTone
     scaled: tuple[int, int]  #: the picture's shape
     shape: tuple[int, int]  #: the plane's
     dtype: str
@@ -52,13 +52,13 @@ class Content(NamedTuple):
 
 
 #: The content of a file's frames, by their shape and their turn.
-Contents = dict[tuple[tuple[int, ...], Turn], Content]
+ContentCache = dict[tuple[tuple[int, ...], Turn], Content]
 
 
 class Rendered(NamedTuple):
     plane: np.ndarray
     geometry: Geometry
-    choice: Choice
+    choice: ChosenTone
 
 
 def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Rendered:
@@ -68,8 +68,8 @@ def render(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Ren
 
 
 def prepare(
-    frame: Frame, recipe: Recipe, stack_range: Ramp | None = None, contents: Contents | None = None
-) -> tuple[np.ndarray, Steps]:
+    frame: Frame, recipe: Recipe, stack_range: Ramp | None = None, contents: ContentCache | None = None
+) -> tuple[np.ndarray, RenderSteps]:
     """The frame's words as the kernel takes them, and the steps that make its plane of those.
 
     `contents` are those of its file. Without them, the frame is trimmed and flipped by itself.
@@ -89,7 +89,9 @@ def prepare(
     scaled = geometry.scaled
     arguments = coding, curve, *_weights(frame, geometry[:4], scaled, recipe.filter)
     columns = geometry.columns() | choice.columns()
-    steps = Steps(arguments, geometry, choice, scaled, recipe.shape, recipe.dtype, turn if any(turn) else None, columns)
+    steps = RenderSteps(
+        arguments, geometry, choice, scaled, recipe.shape, recipe.dtype, turn if any(turn) else None, columns
+    )
     if shared is not None and frame.is_narrow and _is_settled(frame, recipe):
         shared[frame.words.shape] = recipe, steps
     return words, steps
@@ -105,9 +107,9 @@ def goes_by_content(recipe: Recipe) -> bool:
     return recipe.trim or recipe.flip != "none"
 
 
-def survey_frames(frames: Iterable[tuple[Frame, Ramp | None]], recipe: Recipe) -> Contents:
+def survey_frames(frames: Iterable[tuple[Frame, Ramp | None]], recipe: Recipe) -> ContentCache:
     """What the frames of a file show together, so that they are cut and mirrored alike. Each has its stack's range."""
-    contents: Contents = {}
+    contents: ContentCache = {}
     for frame, stack_range in frames:
         own = _survey(frame, _kernel_source(frame, choose_tone(frame, recipe, stack_range).tone))
         if earlier := contents.get((frame.shape, frame.turn)):

@@ -10,7 +10,7 @@ from dicomprep.pixels.units import SCALES
 from dicomprep.recipe import CT_WINDOWS, Recipe
 
 
-class Choice(NamedTuple):
+class ChosenTone(NamedTuple):
     """A frame's tone, and how it was chosen."""
 
     tone: Tone
@@ -26,40 +26,40 @@ class Choice(NamedTuple):
         return {"window_rule": self.rule, "inverted": self.tone.invert, **ends}
 
 
-def fixed_tone(frame: Frame, recipe: Recipe) -> Choice | None:
+def fixed_tone(frame: Frame, recipe: Recipe) -> ChosenTone | None:
     """The tone where the recipe and the header settle it, and None where it depends on the pixels."""
     rule = recipe.window
     if rule == "suv":
         if frame.suv_factor is None or frame.colour:
             raise Skip("missing-tag", "SUV needs a grey DICOM image with Units (0054,1001)")
-        return Choice(
+        return ChosenTone(
             Tone(frame.modality, Ramp(0.0, SCALES["suv"].high / frame.suv_factor), False, frame.padding), "suv"
         )
     if frame.colour:
-        return Choice(Tone(frame.modality, Ramp(0.0, 1.0)), "colour")
+        return ChosenTone(Tone(frame.modality, Ramp(0.0, 1.0)), "colour")
     if rule == "hu":
-        return Choice(Tone(frame.modality, Ramp(SCALES["hu"].low, SCALES["hu"].high), False, frame.padding), "hu")
+        return ChosenTone(Tone(frame.modality, Ramp(SCALES["hu"].low, SCALES["hu"].high), False, frame.padding), "hu")
     if isinstance(rule, tuple):
-        return Choice(_tone(frame, window(*rule)), "explicit")
+        return ChosenTone(_tone(frame, window(*rule)), "explicit")
     if rule in CT_WINDOWS:
-        return Choice(_tone(frame, window(*CT_WINDOWS[rule])), rule)
+        return ChosenTone(_tone(frame, window(*CT_WINDOWS[rule])), rule)
     if rule == "full" and frame.words.dtype.kind != "f":
-        return Choice(Tone(Rescale(), Ramp(*frame.stored_range), frame.invert, frame.padding), "full")
+        return ChosenTone(Tone(Rescale(), Ramp(*frame.stored_range), frame.invert, frame.padding), "full")
     if rule == "auto" and frame.presets:
         chosen = _pick(frame.presets, recipe.voi)
         preset = chosen or frame.presets[0]
-        return Choice(_tone(frame, preset.curve), preset.kind, () if chosen else ("voi-missing",))
+        return ChosenTone(_tone(frame, preset.curve), preset.kind, () if chosen else ("voi-missing",))
     return None
 
 
-def choose_tone(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> Choice:
+def choose_tone(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -> ChosenTone:
     """The tone of a frame. `stack_range` stands in for the frame's own under `scope="series"`."""
     if choice := fixed_tone(frame, recipe):
         return choice
     ramp = stack_range or own_range(frame, recipe)
     if recipe.window in ("minmax", "percentile"):
-        return Choice(_tone(frame, ramp), str(recipe.window))
-    return Choice(_tone(frame, ramp), "minmax", ("guessed-window",))
+        return ChosenTone(_tone(frame, ramp), str(recipe.window))
+    return ChosenTone(_tone(frame, ramp), "minmax", ("guessed-window",))
 
 
 def _tone(frame: Frame, voi: Voi) -> Tone:

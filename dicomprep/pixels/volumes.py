@@ -1,4 +1,4 @@
-"""The CPU kernels that sample a stack on a grid, by the rule in `space/stacks.py`.
+"""The CPU kernels that sample a stack on a grid, by the rule in `space/stack_geometry.py`.
 
 `_sample_anywhere` follows that rule point by point. The other two are for straight stacks, in which a pixel's
 indices are linear in the grid's.
@@ -10,9 +10,10 @@ import numpy as np
 from numba import carray, njit
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Floats32
 from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import pointer, prefetch, wide_vectors
-from dicomprep.space.stacks import (
+from dicomprep.space.stack_geometry import (
     BOTTOM,
     COUNT,
     DEPTH,
@@ -34,8 +35,7 @@ from dicomprep.space.stacks import (
 
 Shape = tuple[int, ...]
 Addresses = NDArray[np.int64]
-Table = NDArray[np.float64]
-Floats = NDArray[np.float32]
+SliceTable = NDArray[np.float64]
 
 _FAST = {"nnan", "nsz", "contract"}
 _ALIGNED = 1e-7  # pixels or millimetres for each step of the grid
@@ -47,7 +47,7 @@ _u = np.uint64
 
 @kernel(nogil=True)
 def sample(
-    addresses: Addresses, word: np.integer, shape: Shape, slices: Table, grid: Table, out: Floats, z0: int
+    addresses: Addresses, word: np.integer, shape: Shape, slices: SliceTable, grid: SliceTable, out: Floats32, z0: int
 ) -> None:
     """Fill (D, H, W) `out` with the slices of a grid from `z0` on. `addresses` and `slices` are of all stacks."""
     first = int(grid[FIRST])
@@ -71,7 +71,7 @@ def sample(
 
 
 @njit(inline="always")
-def _find_gap(slices: Table, depth: float, gap: int) -> tuple[int, float]:
+def _find_gap(slices: SliceTable, depth: float, gap: int) -> tuple[int, float]:
     """The slice below a depth, searched from `gap` on, and the share of the way to the next. The ends extrapolate."""
     while gap > 0 and depth < slices[gap, DEPTH]:
         gap -= 1
@@ -90,7 +90,7 @@ def _tap(position: float, first: float, last: float, length: int) -> tuple[int, 
 
 @kernel(nogil=True, error_model="numpy")
 def _sample_anywhere(
-    addresses: Addresses, word: np.integer, shape: Shape, slices: Table, matrix: Table, out: Floats
+    addresses: Addresses, word: np.integer, shape: Shape, slices: SliceTable, matrix: SliceTable, out: Floats32
 ) -> None:
     gap = 0
     for z, y, x in np.ndindex(out.shape):
@@ -116,7 +116,7 @@ def _sample_anywhere(
 
 @kernel(nogil=True, fastmath=_FAST, error_model="numpy")
 def _sample_aligned(
-    addresses: Addresses, word: np.integer, shape: Shape, slices: Table, matrix: Table, out: Floats
+    addresses: Addresses, word: np.integer, shape: Shape, slices: SliceTable, matrix: SliceTable, out: Floats32
 ) -> None:
     """For each row of the grid, blend four rows of pixels in vectors, and then pick along that line."""
     wide_vectors()
@@ -173,10 +173,10 @@ def _sample_turned(
     addresses: Addresses,
     word: np.integer,
     shape: Shape,
-    slices: Table,
-    matrix: Table,
+    slices: SliceTable,
+    matrix: SliceTable,
     even: bool,
-    out: Floats,
+    out: Floats32,
 ) -> None:
     """Three stages for each run of voxels, so that only the loads are left to scalar code, with no work between."""
     wide_vectors()
@@ -205,15 +205,15 @@ def _sample_turned(
 
 @kernel(nogil=True, fastmath=_FAST, error_model="numpy")
 def _place(
-    within: Floats,
+    within: Floats32,
     start: int,
     count: int,
     corner: tuple[float, float, float],
     shape: Shape,
-    slices: Table,
+    slices: SliceTable,
     even: bool,
     places: NDArray[np.uint32],
-    shares: Floats,
+    shares: Floats32,
 ) -> None:
     wide_vectors()
     last = len(slices) - 1
@@ -276,7 +276,7 @@ def _between(pair: np.uint32, share: float, word: np.integer) -> np.float32:
 
 
 @kernel(nogil=True, fastmath=_FAST)
-def _blend(pairs: NDArray[np.uint32], shares: Floats, word: np.integer, out: Floats) -> None:
+def _blend(pairs: NDArray[np.uint32], shares: Floats32, word: np.integer, out: Floats32) -> None:
     wide_vectors()
     for i in range(len(out)):
         across = shares[0, i]
@@ -288,7 +288,7 @@ def _blend(pairs: NDArray[np.uint32], shares: Floats, word: np.integer, out: Flo
 
 
 @kernel(nogil=True)
-def round_into(values: Floats, out: NDArray[np.unsignedinteger]) -> None:
+def round_into(values: Floats32, out: NDArray[np.unsignedinteger]) -> None:
     """Round contiguous values that lie within the range of `out`."""
     source = values.ravel()
     target = out.ravel()

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Rows
 from dicomprep.cache.grouping import COLUMNS, group_rows
+from dicomprep.cache.parquet import has_flag, integers
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.stacks import Stack
-from dicomprep.cache.tables import has_flag, integers
 from dicomprep.glossary import FLAGS
 from dicomprep.quality.review import Review
 
-Rows = NDArray[np.int64]
 #: Flags that whole archives carry as a matter of course. They rank below the others.
 ROUTINE = ("guessed-window", "lossy")
 

@@ -14,7 +14,7 @@ from dicomprep.cache.shards import map_planes
 from dicomprep.errors import DicomprepError
 from dicomprep.pipeline.pool import LocalPool, Pool
 from dicomprep.pipeline.tasks import Convert, Job
-from dicomprep.preview.pictures import Display, Tile
+from dicomprep.preview.tiles import Display, Tile
 from dicomprep.recipe import Recipe
 from dicomprep.sources.base import SourceFile
 from dicomprep.sources.listing import list_files, number_roots, resolve

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.cache.identity import identity_text
+from dicomprep.cache.parquet import has_flag
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.tables import has_flag
 from dicomprep.glossary import Record
 from dicomprep.preview.overlay import Overlay
-from dicomprep.preview.pictures import Display, data_url, fitted, packed_values, shortened
+from dicomprep.preview.tiles import Display, data_url, fitted, packed_values, shortened
 from dicomprep.quality.review import Review
 
 PICTURE_BYTES = 7_000_000

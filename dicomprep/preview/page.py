@@ -22,14 +22,14 @@ from dicomprep.pixels.units import to_units
 from dicomprep.preview.choose import ROUTINE, choose_rows, choose_stacks
 from dicomprep.preview.gallery import Pictures, listing
 from dicomprep.preview.overlay import EDGE, TINT, Overlay
-from dicomprep.preview.pictures import Display, Tile, data_url, scale_of, shortened
-from dicomprep.preview.series import pack_series
+from dicomprep.preview.stack_viewer import pack_series
+from dicomprep.preview.tiles import Display, Tile, data_url, scale_of, shortened
 from dicomprep.quality.findings import FINDINGS
 from dicomprep.quality.review import Review
 from dicomprep.text import byte_size, count
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("pictures.js", "series.js", "page.js")
+_SCRIPTS = ("pictures.js", "stack_viewer.js", "page.js")
 _LISTED = 20_000  # rows that can be searched for
 _STACKS = 200
 _STACK_BYTES = 4_000_000

@@ -12,8 +12,9 @@ from dicomprep.cache.conditions import Texts
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.cache.writer import safe_output
+from dicomprep.checks import whole
 from dicomprep.disk import PathLike, output_path, replacing
-from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.selection import Annotations
 from dicomprep.labels.tables import TableSource
 from dicomprep.pipeline.selection import Selection
@@ -22,7 +23,7 @@ from dicomprep.preview.choose import ROUTINE, choose_rows
 from dicomprep.preview.compare import compare
 from dicomprep.preview.overlay import Overlay
 from dicomprep.preview.page import cache_page, comparison_page
-from dicomprep.preview.pictures import Display, Tile, Window, contact_sheet
+from dicomprep.preview.tiles import Display, Tile, Window, contact_sheet
 from dicomprep.quality.findings import Split
 from dicomprep.quality.review import Review, review
 from dicomprep.recipe import Recipe

@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from dicomprep import temporary
-from dicomprep.cache import shards, tables
+from dicomprep.arrays import Booleans
+from dicomprep.cache import parquet, shards
 from dicomprep.cache.conditions import Texts, split_commas
-from dicomprep.cache.copying import Target, draft_subset, open_target, write_copy
+from dicomprep.cache.copying import CopyTarget, draft_subset, open_target, write_copy
 from dicomprep.cache.reader import Cache, CacheTables, as_cache
+from dicomprep.checks import one_of
 from dicomprep.disk import PathLike, output_path
-from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.privacy.included import Included, files_in, given_files
 from dicomprep.privacy.keys import Key
 from dicomprep.privacy.pseudonyms import columns_to_keep
@@ -25,8 +27,6 @@ from dicomprep.privacy.release import NO_ROW, Planned, plan_release
 from dicomprep.privacy.revealing_pixels import KINDS, leave_out_revealing
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
 from dicomprep.urls import is_url
-
-Booleans = NDArray[np.bool_]
 
 
 @dataclass
@@ -118,7 +118,7 @@ def copy_cache(
     cache = as_cache(cache)
     source = _newest(cache)
     chosen, erased = _choose(cache, source, rows)
-    kept_columns = columns_to_keep(keep, tables.index_schema(source.tags))
+    kept_columns = columns_to_keep(keep, parquet.index_schema(source.tags))
     allowed = {one_of("A kind to allow", kind, KINDS) for kind in split_commas(allow)}
     if key is None and (kept_columns or allowed):
         raise SettingError("keep and allow are for a pseudonymised copy. Give a key too.")
@@ -200,7 +200,7 @@ def _check_apart(output: PathLike, source: Cache, key: PathLike | None) -> None:
 
 
 @contextmanager
-def _key_for(target: Target, path: Path) -> Iterator[Key]:
+def _key_for(target: CopyTarget, path: Path) -> Iterator[Key]:
     """The key in a file. One that is missing is made, but is written only once the block has accepted the copy."""
     if path.exists():
         yield Key.read(path)
@@ -213,7 +213,7 @@ def _key_for(target: Target, path: Path) -> Iterator[Key]:
 
 
 @contextmanager
-def _included_files(given: dict[str, Included], source: Cache, target: Target) -> Iterator[dict[str, Included]]:
+def _included_files(given: dict[str, Included], source: Cache, target: CopyTarget) -> Iterator[dict[str, Included]]:
     """All files that a copy is to include: those that are given, and those that its source or the target has."""
     earlier = [] if target.before is None else target.before.included
     for name in {*given, *source.included}.difference(earlier):
@@ -227,7 +227,7 @@ def _included_files(given: dict[str, Included], source: Cache, target: Target) -
         yield files
 
 
-def _include(name: str, file: Included, planned: Planned, copy: Cache, target: Target) -> int:
+def _include(name: str, file: Included, planned: Planned, copy: Cache, target: CopyTarget) -> int:
     """Put one file into a copy, and return how many rows it has something for."""
     with temporary.Folder() as scratch:
         if file.cache is target.before:

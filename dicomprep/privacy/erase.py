@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep import temporary
-from dicomprep.cache import shards, tables
+from dicomprep.cache import parquet, shards
 from dicomprep.cache.erasures import SPLIT_COLUMNS, Erasures, Patient, split_key
 from dicomprep.cache.manifest import SURVEY, Part, packed_error, shard_number
 from dicomprep.cache.packed.pack import is_packed
@@ -28,10 +28,10 @@ from dicomprep.cache.writer import CacheWriter, leftovers, writing
 from dicomprep.disk import PathLike, read_at, sync
 from dicomprep.errors import SettingError
 from dicomprep.glossary import ARCHIVE, ERASED, Record
-from dicomprep.privacy.belongings import Belongings, find_belongings
 from dicomprep.privacy.included import files_in
 from dicomprep.privacy.keys import Key, is_pseudonym
 from dicomprep.privacy.opt_out import OptOutList, check_against_cache, check_paths, read_opt_out
+from dicomprep.privacy.patient_data import PatientData, find_patient_data
 from dicomprep.privacy.release import check_key
 from dicomprep.text import commonest, count, printable, spans
 
@@ -190,7 +190,7 @@ class _Request(NamedTuple):
     key: PathLike | None
 
 
-def _find(snapshot: Snapshot, request: _Request, dry_run: bool) -> tuple[Belongings, Erasure]:
+def _find(snapshot: Snapshot, request: _Request, dry_run: bool) -> tuple[PatientData, Erasure]:
     """What a request removes, and its account. Raises for a patient who is named, but whom the cache has never had."""
     entries = request.listed.entries
     given = list(dict.fromkeys([*request.named, *(entry.patient for entry in entries)]))
@@ -203,7 +203,7 @@ def _find(snapshot: Snapshot, request: _Request, dry_run: bool) -> tuple[Belongi
     if request.listed.lines:
         check_against_cache(request.listed, ids, snapshot.tokens(patients_only=True))
     as_cached = {patient: key.patient(patient) if key and has_pseudonyms else patient for patient in given}
-    theirs = find_belongings(snapshot, list(as_cached.values()), request.rows)
+    theirs = find_patient_data(snapshot, list(as_cached.values()), request.rows)
     check_paths(request.listed, {owner.id for owner in theirs.owners.values()} - ids.keys())
     strangers = set(theirs.strangers)
     key_is_unchecked = key is not None and snapshot.manifest.release is None
@@ -255,11 +255,11 @@ def _parse(patients: Patients | None) -> list[Patient]:
     return parsed
 
 
-def _describe(snapshot: Snapshot, theirs: Belongings, dry_run: bool) -> Erasure:
+def _describe(snapshot: Snapshot, theirs: PatientData, dry_run: bool) -> Erasure:
     index = snapshot.columns("patient_id", "checksum", "flags")
     own = index.filter(theirs.rows)
     planes = [record["checksum"] for record in own.to_pylist() if "blank" not in record["flags"]]
-    is_twin = np.isin(tables.integers(index["checksum"]), np.array(planes, np.uint64)) & ~theirs.rows
+    is_twin = np.isin(parquet.integers(index["checksum"]), np.array(planes, np.uint64)) & ~theirs.rows
     return Erasure(
         snapshot.name,
         dry_run,
@@ -280,21 +280,21 @@ def _cut_down_included(copy: Cache, is_erased: NDArray[np.bool_]) -> None:
             file.write_for_the_same_rows(staying, Path(copy.path, name))
 
 
-def _remove(writer: CacheWriter, theirs: Belongings, twins: list[int], as_typed: Collection[Patient]) -> None:
+def _remove(writer: CacheWriter, theirs: PatientData, twins: list[int], as_typed: Collection[Patient]) -> None:
     """Commit an erasure. Those strangers who are among `as_typed` are kept out under other spellings too."""
     before = writer.before
     writer.manifest.salt = writer.manifest.salt or secrets.token_hex(16)
     tokens = _tokens(Erasures(writer.manifest.salt), before, theirs, twins, as_typed)
     shard, slot = _drop_planes(writer, theirs.rows)
-    index = tables.without_rows(
-        tables.with_columns(before.index, shard=shard, slot=slot), theirs.rows, ERASED, before.lineage
+    index = parquet.without_rows(
+        parquet.with_columns(before.index, shard=shard, slot=slot), theirs.rows, ERASED, before.lineage
     )
-    erasures = pa.concat_tables([before.erasures, pa.Table.from_pylist(tokens, tables.ERASURES)])
+    erasures = pa.concat_tables([before.erasures, pa.Table.from_pylist(tokens, parquet.ERASURES)])
     writer.finish_with(index, before.files.filter(~theirs.files), erasures)
 
 
 def _tokens(
-    hashing: Erasures, before: Snapshot, theirs: Belongings, twins: list[int], as_typed: Collection[Patient]
+    hashing: Erasures, before: Snapshot, theirs: PatientData, twins: list[int], as_typed: Collection[Patient]
 ) -> list[Record]:
     """Records for the table of erasures. Those of an image say whose it was, so that `readmit` finds them."""
     records: list[Record] = []
@@ -305,7 +305,7 @@ def _tokens(
         owners[patient] = tokens[0]
         records += [{"token": token, "patient": tokens[0]} for token in tokens]
     studies = before.index["study_uid"]
-    is_of_their_study = tables.booleans(pc.is_in(studies, studies.filter(theirs.rows).unique()))
+    is_of_their_study = parquet.booleans(pc.is_in(studies, studies.filter(theirs.rows).unique()))
     done = set(studies.filter(is_of_their_study & ~theirs.rows).to_pylist())  # others have these UIDs too
     staying = set(before.index["checksum"].take(np.array(twins, np.int64)).to_pylist())
     for record in before.index.select(_NAMING).filter(theirs.rows).to_pylist():
@@ -331,7 +331,7 @@ def _drop_planes(writer: CacheWriter, is_erased: NDArray[np.bool_]) -> tuple[NDA
     """Write the shards anew that hold planes of some rows. Returns each row's shard and slot."""
     shard, slot = (column.copy() for column in writer.before.places)
     by_shard = shards.rows_by_shard(shard, slot)
-    checksums = np.stack([writer.before.identities, tables.integers(writer.before.index["checksum"])], axis=1)
+    checksums = np.stack([writer.before.identities, parquet.integers(writer.before.index["checksum"])], axis=1)
     strangers = checksums[~is_erased & ~writer.before.is_absent]
     for part in list(writer.manifest.shards):
         rows = by_shard.get(shard_number(part), np.empty(0, np.int64))
@@ -379,21 +379,21 @@ def readmit(cache: Cache | PathLike, patients: Patients | None = None, rows: Arr
         erasures = before.erasures
         is_lifted = _of_patients(before, named)
         if isinstance(rows, str) and rows == "all":
-            is_lifted |= tables.booleans(erasures["patient"].is_null())
+            is_lifted |= parquet.booleans(erasures["patient"].is_null())
             rows = None
         for row in before.check_range([] if rows is None else rows).ravel().tolist():
             is_own = pc.equal(erasures["identity"], pa.scalar(int(before.lineage[row]), pa.uint64()))
-            found = tables.booleans(pc.and_(is_own, erasures["patient"].is_null()))
+            found = parquet.booleans(pc.and_(is_own, erasures["patient"].is_null()))
             if not before.is_absent[row] or not found.any():
                 raise SettingError(f"Row {row} of {writer.folder} is not erased, or was erased with its patient.")
             is_lifted |= found
         files = before.files
         # Archives, and files of which only some frames were erased, would pass for unchanged.
-        is_partial = tables.files_with_rows(files, before.is_absent) | tables.booleans(
+        is_partial = parquet.files_with_rows(files, before.is_absent) | parquet.booleans(
             pc.equal(files["reason"], ARCHIVE)
         )
         unread = {name: pc.if_else(is_partial, 0, files[name]) for name in ("size", "stamp")}
-        writer.finish_with(before.index, tables.with_columns(files, **unread), erasures.filter(~is_lifted))
+        writer.finish_with(before.index, parquet.with_columns(files, **unread), erasures.filter(~is_lifted))
 
 
 def _of_patients(snapshot: Snapshot, patients: list[Patient]) -> NDArray[np.bool_]:
@@ -412,4 +412,4 @@ def _of_patients(snapshot: Snapshot, patients: list[Patient]) -> NDArray[np.bool
         if len(owners) > 1 and not patient.issuer:
             raise SettingError(printable(f"Several issuers' patients {patient.id!r} are erased. Write ID^^^issuer."))
         found |= owners
-    return tables.booleans(pc.is_in(erasures["patient"], pa.array(list(found), pa.uint64())))
+    return parquet.booleans(pc.is_in(erasures["patient"], pa.array(list(found), pa.uint64())))

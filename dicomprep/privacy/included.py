@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dicomprep.arrays import Rows
 from dicomprep.cache.copying import read_included
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.manifest import can_be_included
@@ -22,9 +22,8 @@ from dicomprep.labels.sides import copy_split, is_split
 from dicomprep.labels.splits import stored_parts
 from dicomprep.text import printable
 
-Rows = NDArray[np.int64]
-Annotations = Labels | Masks | Boxes
-_LOADERS: dict[str | None, Callable[..., Annotations]] = {
+Loaded = Labels | Masks | Boxes
+_LOADERS: dict[str | None, Callable[..., Loaded]] = {
     "labels": Labels.load,
     "masks": Masks.load,
     "boxes": Boxes.load,
@@ -36,7 +35,7 @@ class Included(NamedTuple):
 
     path: Path
     cache: Cache  #: whose rows it is about
-    annotations: Annotations | None  #: what it holds, or None for a split
+    annotations: Loaded | None  #: what it holds, or None for a split
 
     def write(self, copy: Cache, numbers: Rows, output: Path) -> int:
         """Write what the file says of a copy's rows, and return how many of them it has something for.

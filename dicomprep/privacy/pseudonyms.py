@@ -10,10 +10,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dicomprep.cache import tables
+from dicomprep.cache import parquet
 from dicomprep.cache.conditions import INDEXED, Texts, split_commas
 from dicomprep.cache.reader import Cache
-from dicomprep.errors import SettingError, suggest
+from dicomprep.checks import suggest
+from dicomprep.errors import SettingError
 from dicomprep.privacy import terms
 from dicomprep.privacy.keys import Key
 from dicomprep.space import geometry
@@ -49,7 +50,7 @@ def pseudonymise(
 
     `files` are those that gave the rows of `index`, and list no others.
     """
-    tags = [name for name in index.schema.names if name not in tables.INDEX.names]
+    tags = [name for name in index.schema.names if name not in parquet.INDEX.names]
     kept_tags = [tag for tag in tags if tag in keep]
     paths = files["path"] if "path" in keep else _numbered(files)
     # Sources may be a folder for each day. They are told apart only where paths are kept, which may then be equal.
@@ -70,15 +71,15 @@ def pseudonymise(
         **{name: partial(_mapped, index[name], partial(_term, key, name)) for name in terms.CODED},
         **{name: partial(index.column, name) for name in (*_AS_THEY_ARE, *keep)},
     }
-    schema = tables.index_schema(kept_tags)
+    schema = parquet.index_schema(kept_tags)
     columns = [makers[f.name]() if f.name in makers else pa.nulls(len(index), f.type) for f in schema]
     # A file that lacked any tag counts as lacking all that are kept.
-    has_tags = pc.equal(files["settings"], pa.scalar(tables.tags_hash(tags), pa.uint64()))
-    hashes = [pa.scalar(tables.tags_hash(own), pa.uint64()) for own in (kept_tags, ())]
+    has_tags = pc.equal(files["settings"], pa.scalar(parquet.tags_hash(tags), pa.uint64()))
+    hashes = [pa.scalar(parquet.tags_hash(own), pa.uint64()) for own in (kept_tags, ())]
     own = files.select(["rows", "rules"]).append_column("source", sources).append_column("path", paths)
     own = own.append_column("settings", pc.if_else(has_tags, *hashes))
     dropped = [name for name in index.schema.names if name not in makers]
-    return pa.table(columns, schema=schema), tables.join([own], tables.FILES), dropped
+    return pa.table(columns, schema=schema), parquet.join([own], parquet.FILES), dropped
 
 
 def _mapped(column: pa.ChunkedArray, function: Callable[[Any], Any], kind: pa.DataType | None = None) -> pa.Array:
@@ -116,8 +117,8 @@ def _numbered(files: pa.Table) -> pa.ChunkedArray:
 
 def _for_each_row(values: pa.ChunkedArray, files: pa.Table, index: pa.Table) -> pa.ChunkedArray:
     """From a value for each file, that of each row's file. A row without a record gets null."""
-    places = tables.file_of_each_row(files, len(index))
-    return values.take(pa.array(places, mask=tables.booleans(index["source"].is_null())))
+    places = parquet.file_of_each_row(files, len(index))
+    return values.take(pa.array(places, mask=parquet.booleans(index["source"].is_null())))
 
 
 def pseudonym_table(cache: Cache, key: Key) -> pa.Table:

@@ -13,20 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dicomprep.cache import tables
-from dicomprep.cache.copying import Draft, Target, draft_release
+from dicomprep.arrays import Booleans, Rows
+from dicomprep.cache import parquet
+from dicomprep.cache.copying import CopyTarget, Draft, draft_release
 from dicomprep.cache.manifest import Release
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.glossary import ERASED, LEFT_OUT
-from dicomprep.privacy.belongings import with_named_patients
 from dicomprep.privacy.keys import Key
+from dicomprep.privacy.patient_data import with_named_patients
 from dicomprep.privacy.pseudonyms import pseudonymise
 from dicomprep.text import count
 
-Rows = NDArray[np.int64]
-Booleans = NDArray[np.bool_]
 NO_ROW = -1  #: in place of a row that a copy, or its original, doesn't have
 #: What the rows of one series share. Without a series UID, the frames of one file count as a series.
 _SERIES = ["patient_id", "study_uid", "study_date", "series_uid", "source", "path"]
@@ -40,7 +39,7 @@ class Planned(NamedTuple):
 
 
 def plan_release(
-    source: Cache, chosen: Booleans, key: Key, keep: Collection[str], left_out: Counter[str], target: Target
+    source: Cache, chosen: Booleans, key: Key, keep: Collection[str], left_out: Counter[str], target: CopyTarget
 ) -> Planned:
     """The release of some rows. Those that the target has already keep their numbers, and the others follow them.
 
@@ -70,8 +69,8 @@ def plan_release(
     is_shown = chosen[originals]
 
     index = _renumbered(index.take(originals), before)
-    index = tables.without_rows(index, is_erased[originals], ERASED, origins)
-    index = tables.without_rows(index, ~is_shown & ~is_erased[originals], LEFT_OUT, origins)
+    index = parquet.without_rows(index, is_erased[originals], ERASED, origins)
+    index = parquet.without_rows(index, ~is_shown & ~is_erased[originals], LEFT_OUT, origins)
     files = _files_of(source, originals, is_shown)
     index, files, withheld = pseudonymise(index, files, key, keep)
     numbers = np.full(len(source), NO_ROW)
@@ -87,7 +86,7 @@ def original_rows(source: Cache, key: Key, copy: Cache) -> Rows:
         shared = rows[: len(source)]
         return np.where(np.isin(rows, shared[source.lineage[shared] == copy.lineage[shared]]), rows, NO_ROW)
     origins = key.origins(np.arange(len(source)), source.lineage)[0]
-    return tables.integers(pa.chunked_array([pc.index_in(copy.lineage, pa.array(origins))]), NO_ROW).astype(np.int64)
+    return parquet.integers(pa.chunked_array([pc.index_in(copy.lineage, pa.array(origins))]), NO_ROW).astype(np.int64)
 
 
 def _earlier_rows(source: Cache, key: Key, before: Cache) -> Rows:
@@ -122,7 +121,7 @@ def _of_erased_patients(index: pa.Table, key: Key, release: Cache) -> Booleans:
     if not erasures.tokens:
         return np.zeros(len(index), bool)
     # Where the release has kept the true IDs, it remembers those.
-    return tables.rows_of_patients(
+    return parquet.rows_of_patients(
         index, lambda patient: any(map(erasures.has_patient, (key.patient(patient), patient)))
     )
 
@@ -143,7 +142,7 @@ def _order(index: pa.Table, ranks: NDArray[np.uint64]) -> Rows:
     has_series = index["series_uid"].is_valid()
     file = [pc.if_else(has_series, None, index[name]) for name in ("source", "path")]
     series = _first_of_group(*index.drop_columns(["source", "path"]).columns, *file)
-    patient = np.where(tables.booleans(index["patient_id"].is_valid()), _first_of_group(index["patient_id"]), series)
+    patient = np.where(parquet.booleans(index["patient_id"].is_valid()), _first_of_group(index["patient_id"]), series)
     return np.lexsort((ranks[series], ranks[patient]))
 
 
@@ -151,7 +150,7 @@ def _first_of_group(*columns: pa.ChunkedArray) -> Rows:
     """Group records by some columns, and give for each record the place of its group's first."""
     groups = np.zeros(len(columns[0]), np.int64)
     for column in columns:
-        codes = tables.integers(pc.index_in(column, column.unique()))
+        codes = parquet.integers(pc.index_in(column, column.unique()))
         _, firsts, places = np.unique(groups * len(groups) + codes, return_index=True, return_inverse=True)
         groups = firsts[places]
     return groups
@@ -159,25 +158,25 @@ def _first_of_group(*columns: pa.ChunkedArray) -> Rows:
 
 def _renumbered(index: pa.Table, before: Cache | None) -> pa.Table:
     """An index whose rows are numbered from 0, and whose revisions count from when they were first released."""
-    checksums = tables.integers(index["checksum"]).astype(np.uint64)
+    checksums = parquet.integers(index["checksum"]).astype(np.uint64)
     first = checksums.copy()
     revisions = np.zeros(len(index), np.int32)
     if before is not None:
         rows = np.flatnonzero(~before.is_absent())
-        earlier_checksums, earlier_revisions = map(tables.integers, before.columns("checksum", "revision").columns)
+        earlier_checksums, earlier_revisions = map(parquet.integers, before.columns("checksum", "revision").columns)
         first[rows] = before.identities(rows)
         revisions[rows] = earlier_revisions[rows] + (earlier_checksums[rows] != checksums[rows])
     first_checksums = pa.array(first, mask=first == checksums)
-    return tables.with_columns(index, row=np.arange(len(index)), revision=revisions, first_checksum=first_checksums)
+    return parquet.with_columns(index, row=np.arange(len(index)), revision=revisions, first_checksum=first_checksums)
 
 
 def _files_of(source: Cache, originals: Rows, is_shown: Booleans) -> pa.Table:
     """The records of the files that gave a release's rows, in the order of those, and listing just those."""
     files = source.files.select(["source", "path", "rows", "rules", "settings"])
     rows = np.flatnonzero(is_shown)
-    places = tables.file_of_each_row(files, len(source))[originals[rows]]
+    places = parquet.file_of_each_row(files, len(source))[originals[rows]]
     _, firsts, same = np.unique(places, return_index=True, return_inverse=True)
     order = np.argsort(firsts[same], kind="stable")
     starts = np.flatnonzero(np.diff(places[order], prepend=-1))
     listed = pa.ListArray.from_arrays(np.append(starts, len(rows)), rows[order])
-    return tables.with_columns(files.take(places[order][starts]), rows=listed)
+    return parquet.with_columns(files.take(places[order][starts]), rows=listed)

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from dicomprep.cache import tables
+from dicomprep.arrays import Booleans
+from dicomprep.cache import parquet
 from dicomprep.cache.reader import Cache
 
 #: The kinds of row that may have text in their pixels. A row is of the first kind that fits it.
@@ -23,8 +23,6 @@ KINDS = TEXT_KINDS | {RECOGNIZABLE: "the header says that the patient can be rec
 _SCREENS = r"screen.?(save|shot|cap)|dose.?(report|record|info)|patient.?protocol"
 _STORAGE = r"^1\.2\.840\.10008\.5\.1\.4\.1\.1\."  # the SOP classes of PS3.4 B.5
 
-Booleans = NDArray[np.bool_]
-
 
 def leave_out_revealing(source: Cache, chosen: Booleans, allowed: set[str]) -> Counter[str]:
     """Take the rows out of `chosen` whose pixels may tell who the patient is, and count them by kind."""
@@ -33,18 +31,18 @@ def leave_out_revealing(source: Cache, chosen: Booleans, allowed: set[str]) -> C
     def has(column: str, pattern: str) -> Booleans:
         values = index[column].unique()
         fitting = values.filter(pc.match_substring_regex(values, pattern, ignore_case=True))
-        return tables.booleans(pc.is_in(index[column], fitting))
+        return parquet.booleans(pc.is_in(index[column], fitting))
 
     is_photograph = has("modality", "^(XC|DMS|OP|ES)$") | has("sop_class", rf"{_STORAGE}77\.1\.")  # visible light
     text_kinds = {
-        "burned-in": tables.has_flag(index["flags"], "burned-in"),
+        "burned-in": parquet.has_flag(index["flags"], "burned-in"),
         "screen-save": has("frame_type", _SCREENS) | has("series_description", _SCREENS),
         "ultrasound": has("modality", "^(US|IVUS|BDUS)$") | has("sop_class", rf"{_STORAGE}[36](\.|$)"),
         "secondary-capture": has("modality", "^SC$") | has("sop_class", rf"{_STORAGE}7(\.|$)"),
-        "unknown": source.read_before(tables.ADDED_BY_RULES["sop_class"])
-        | (is_photograph & source.read_before(tables.RECOGNIZABLE_SINCE)),
+        "unknown": source.read_before(parquet.ADDED_BY_RULES["sop_class"])
+        | (is_photograph & source.read_before(parquet.RECOGNIZABLE_SINCE)),
     }
-    kinds = {RECOGNIZABLE: tables.has_flag(index["flags"], RECOGNIZABLE)}
+    kinds = {RECOGNIZABLE: parquet.has_flag(index["flags"], RECOGNIZABLE)}
     unsorted = np.ones(len(chosen), bool)
     for kind, fits in text_kinds.items():
         kinds[kind] = unsorted & fits

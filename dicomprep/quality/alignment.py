@@ -7,9 +7,9 @@ that all chests share counts for no more than the ribs and vessels in which they
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Floats32
 from dicomprep.jit import kernel
 
-Floats = NDArray[np.float32]
 SIDE = 64
 _FAINT = 0.02  # detail below this share of a thumbnail's deviation is no more than rounding or compression leaves
 _LEAST_DETAIL = 0.1  # the share of a thumbnail that must have detail in both; an empty couch looks the same for all
@@ -19,7 +19,7 @@ _LEAST_GAIN = 0.005  # of a step
 
 
 @kernel(nogil=True, fastmath=True)
-def likeness(ones: Floats, others: Floats) -> Floats:
+def likeness(ones: Floats32, others: Floats32) -> Floats32:
     """For each pair of thumbnails of `SIDE`, the correlation of their detail. It is 0 where they have too little."""
     scores = np.zeros(len(ones), np.float32)
     for pair in range(len(ones)):
@@ -31,12 +31,12 @@ def likeness(ones: Floats, others: Floats) -> Floats:
 
 
 @kernel(nogil=True, fastmath=True)
-def _halved(image: Floats) -> Floats:
+def _halved(image: Floats32) -> Floats32:
     return image[::2, ::2] + image[1::2, ::2] + image[::2, 1::2] + image[1::2, 1::2]
 
 
 @kernel(nogil=True, fastmath=True)
-def _blurred(image: Floats, reach: int = 1) -> Floats:
+def _blurred(image: Floats32, reach: int = 1) -> Floats32:
     """The weights 1, 2, 1 along both axes, on pixels that are `reach` apart."""
     side = len(image)
     line = np.empty(side + 2 * reach, np.float32)
@@ -56,14 +56,14 @@ def _blurred(image: Floats, reach: int = 1) -> Floats:
 
 
 @kernel(nogil=True, fastmath=True)
-def _detail(image: Floats, reach: int) -> Floats:
+def _detail(image: Floats32, reach: int) -> Floats32:
     detail = image - _blurred(_blurred(image, 1), reach)
     strength = _blurred(_blurred(detail * detail, 1), 2)
     return detail / np.sqrt(strength + np.float32((_FAINT * reach * image.std()) ** 2 + 1e-12))
 
 
 @kernel(nogil=True, fastmath=True)
-def _align(one: Floats, other: Floats, warp: NDArray[np.float64]) -> float:
+def _align(one: Floats32, other: Floats32, warp: NDArray[np.float64]) -> float:
     """Improve a warp by the steps of Lucas and Kanade, and return the best correlation that was met.
 
     The warp is how far the other's centre and its right edge are shifted, in x and then in y, as shares of a side.

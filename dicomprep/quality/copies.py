@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Floats32, Rows
 from dicomprep.pipeline.progress import Progress
 from dicomprep.quality import alignment
-from dicomprep.quality.kinship import Kinship
-from dicomprep.quality.thumbnails import Floats, Rows, Thumbnails
+from dicomprep.quality.image_groups import ImageGroups
+from dicomprep.quality.thumbnails import Thumbnails
 
 _FREQUENCIES = 10  # of a signature; higher ones don't survive a crop
 _SAMPLES = 2000  # from which the cache's own discriminant is learnt
@@ -26,7 +27,7 @@ _MOST_PARTNERS = 4
 _LEAST_LIKENESS = 0.85
 
 
-class Pair(NamedTuple):
+class CopyPair(NamedTuple):
     """Two places among the audited rows."""
 
     later: int
@@ -34,7 +35,7 @@ class Pair(NamedTuple):
     score: float
 
 
-def exact_copies(checksums: NDArray[np.uint64], kin: Kinship) -> list[Pair]:
+def exact_copies(checksums: NDArray[np.uint64], kin: ImageGroups) -> list[CopyPair]:
     """Each image whose plane an earlier one has, with the first of those that it is no relative of."""
     order = np.argsort(checksums, kind="stable")
     ordered = checksums[order]
@@ -44,13 +45,13 @@ def exact_copies(checksums: NDArray[np.uint64], kin: Kinship) -> list[Pair]:
         for later in others:
             is_sent_again = kin.places[later] == kin.places[first] and kin.files[later] != kin.files[first]
             if kin.families[later] != kin.families[first] or is_sent_again:
-                pairs.append(Pair(later, first, 1.0))
+                pairs.append(CopyPair(later, first, 1.0))
     return pairs
 
 
 def near_copies(
-    small: Floats, places: Rows, rows: Rows, kin: Kinship, thumbnails: Thumbnails, progress: Progress
-) -> list[Pair]:
+    small: Floats32, places: Rows, rows: Rows, kin: ImageGroups, thumbnails: Thumbnails, progress: Progress
+) -> list[CopyPair]:
     """The near-copies among some places, which must hold no two equal planes. `small` has a thumbnail for each row."""
     signatures = _signatures(small[places]) @ _steadying(rows[places], small.shape[1], thumbnails)
     partners = _nearest(signatures, kin.families[places], progress)
@@ -58,7 +59,7 @@ def near_copies(
     candidates = np.unique(np.sort(np.stack([own, partners.ravel()], axis=1)[partners.ravel() >= 0]), axis=0)
     earlier, later = places[candidates.T]
 
-    def compare(chunk: slice) -> Floats:
+    def compare(chunk: slice) -> Floats32:
         return alignment.likeness(*(thumbnails.of(rows[ends[chunk]], alignment.SIDE) for ends in (earlier, later)))
 
     scores = np.zeros(len(later), np.float32)
@@ -66,14 +67,14 @@ def near_copies(
     for chunk, found in thumbnails.in_chunks(compare, len(later)):
         scores[chunk] = found
         progress.advance(len(found), len(found))
-    best: dict[tuple[int, int], Pair] = {}  # of the slices of a copied series, only the most alike
+    best: dict[tuple[int, int], CopyPair] = {}  # of the slices of a copied series, only the most alike
     for place in np.argsort(scores)[(scores < _LEAST_LIKENESS).sum() :].tolist():
-        pair = Pair(int(later[place]), int(earlier[place]), float(scores[place]))
+        pair = CopyPair(int(later[place]), int(earlier[place]), float(scores[place]))
         best[pair.later, int(kin.families[pair.earlier])] = pair
     return list(best.values())
 
 
-def _signatures(small: Floats) -> Floats:
+def _signatures(small: Floats32) -> Floats32:
     """The low frequencies of each thumbnail, with its edges faded, all about equally strong, and of length 1."""
     side = small.shape[1]
     angles = np.pi * (np.arange(side) + 0.5) / side
@@ -85,7 +86,7 @@ def _signatures(small: Floats) -> Floats:
     return signatures / np.linalg.norm(signatures, axis=1, keepdims=True).clip(1e-12)
 
 
-def _steadying(rows: Rows, side: int, thumbnails: Thumbnails) -> Floats:
+def _steadying(rows: Rows, side: int, thumbnails: Thumbnails) -> Floats32:
     """A matrix that keeps what tells these images' signatures apart, and plays down what a crop or a window changes.
 
     It is a linear discriminant, learnt from some of the images and altered copies of them.
@@ -95,7 +96,7 @@ def _steadying(rows: Rows, side: int, thumbnails: Thumbnails) -> Floats:
     crops = rng.uniform(0, 0.05, (_SAMPLES, 4))
     gammas = rng.uniform(0.7, 1.4, (_SAMPLES, 1, 1)).astype(np.float32)
 
-    def both(chunk: slice) -> Floats:
+    def both(chunk: slice) -> Floats32:
         altered = thumbnails.of(drawn[chunk], side, crops[chunk]) ** gammas[chunk]
         return np.stack([_signatures(thumbnails.of(drawn[chunk], side)), _signatures(altered)])
 
@@ -106,7 +107,7 @@ def _steadying(rows: Rows, side: int, thumbnails: Thumbnails) -> Floats:
     return (whitening @ telling).astype(np.float32)
 
 
-def _nearest(signatures: Floats, families: Rows, progress: Progress) -> Rows:
+def _nearest(signatures: Floats32, families: Rows, progress: Progress) -> Rows:
     """For each signature, a few that are near it and of other families, or -1."""
     count = len(signatures)
     signatures = signatures - signatures.mean(axis=0)
@@ -135,7 +136,7 @@ def _nearest(signatures: Floats, families: Rows, progress: Progress) -> Rows:
     return partners
 
 
-def _leaves(signatures: Floats, places: Rows, rng: np.random.Generator) -> Iterator[Rows]:
+def _leaves(signatures: Floats32, places: Rows, rng: np.random.Generator) -> Iterator[Rows]:
     """Some places, halved until the parts are small. Each cut runs across the line between two of its own images."""
     if len(places) <= _LEAF:
         if len(places):

@@ -12,17 +12,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from dicomprep.arrays import Floats32, Rows
 from dicomprep.cache.identity import identity_text, patients
+from dicomprep.cache.parquet import has_flag, integers
 from dicomprep.cache.reader import Cache, up_to_date
-from dicomprep.cache.tables import has_flag, integers
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.labels.splits import stored_parts
 from dicomprep.pipeline.progress import Progress
 from dicomprep.quality import copies
-from dicomprep.quality.kinship import Kinship
+from dicomprep.quality.image_groups import ImageGroups
 from dicomprep.quality.oddities import SMALLEST_GROUP, find_oddities
-from dicomprep.quality.thumbnails import Floats, Rows, Thumbnails
+from dicomprep.quality.thumbnails import Thumbnails
 from dicomprep.text import commonest, count, printable, tally_lines, write_table
 
 #: The rows of each part, or the file of a stored split.
@@ -138,7 +139,7 @@ def examine(cache: Cache, rows: ArrayLike | None = None, split: Split | None = N
     result = Audit(len(given), has_split=split is not None)
     if not audited.size:
         return result
-    kin = Kinship(cache, audited)
+    kin = ImageGroups(cache, audited)
     thumbnails = Thumbnails(cache)
     with closing(Progress(shown, "images")) as progress:
         small = np.empty((len(audited), _SIDE, _SIDE), np.float32)
@@ -172,7 +173,7 @@ def _parts(cache: Cache, split: Split) -> Rows:
     return parts
 
 
-def _of_pairs(cache: Cache, rows: Rows, pairs: dict[str, list[copies.Pair]], parts: Rows | None) -> list[Finding]:
+def _of_pairs(cache: Cache, rows: Rows, pairs: dict[str, list[copies.CopyPair]], parts: Rows | None) -> list[Finding]:
     people = patients(cache) if any(pairs.values()) else []
     findings = []
     for kind, found in pairs.items():
@@ -189,7 +190,7 @@ def _of_pairs(cache: Cache, rows: Rows, pairs: dict[str, list[copies.Pair]], par
     return findings
 
 
-def _add_oddities(result: Audit, rows: Rows, small: Floats, kin: Kinship, progress: Progress) -> None:
+def _add_oddities(result: Audit, rows: Rows, small: Floats32, kin: ImageGroups, progress: Progress) -> None:
     ranks = np.argsort(kin.order)
     progress.start("Comparing", len(rows))
     for name, places in kin.likes().items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.quality.thumbnails import Floats, Rows
+from dicomprep.arrays import Floats32, Rows
 
 SMALLEST_GROUP = 20
 _EXAMPLES = 192  # of a group, with which each of its images is compared
@@ -28,7 +28,7 @@ class _Change(NamedTuple):
     turns: int  #: quarters, to the left
     sign: int
 
-    def apply(self, shapes: Floats) -> Floats:
+    def apply(self, shapes: Floats32) -> Floats32:
         return np.float32(self.sign) * np.rot90(shapes, self.turns, (1, 2))
 
 
@@ -59,7 +59,7 @@ class Oddity(NamedTuple):
     why: str
 
 
-def find_oddities(small: Floats, series: Rows, name: str) -> Iterator[Oddity]:
+def find_oddities(small: Floats32, series: Rows, name: str) -> Iterator[Oddity]:
     """The odd ones among the (N, S, S) thumbnails of a group. Those of one series must lie together, in their order."""
     tones = np.stack([small.mean(axis=(1, 2)), small.std(axis=(1, 2))], axis=1)
     shapes = (small - tones[:, :1, None]) / (tones[:, 1:, None] * small.shape[1]).clip(1e-9)
@@ -73,7 +73,7 @@ def find_oddities(small: Floats, series: Rows, name: str) -> Iterator[Oddity]:
     yield from (Oddity(place, "outlier", score, typical, why) for place, score, why in outliers if place not in found)
 
 
-def _unlike_their_group(shapes: Floats, examples: Rows, fit: _Fit, name: str) -> Iterator[Oddity]:
+def _unlike_their_group(shapes: Floats32, examples: Rows, fit: _Fit, name: str) -> Iterator[Oddity]:
     """The images that a change would make typical. Where a group has all poses, as limbs do, it must gain more."""
     doubted = np.flatnonzero(fit.usual < np.median(fit.usual))
     fits = [_fit(shapes, doubted, examples, change) for change in _CHANGES]
@@ -91,7 +91,7 @@ def _unlike_their_group(shapes: Floats, examples: Rows, fit: _Fit, name: str) ->
         yield Oddity(place, _CHANGES[best].finding, then - now, int(fits[best].example[number]), why)
 
 
-def _unlike_their_neighbours(shapes: Floats, series: Rows) -> Iterator[Oddity]:
+def _unlike_their_neighbours(shapes: Floats32, series: Rows) -> Iterator[Oddity]:
     """The slices that a change would make fit between those on either side, however unusual their anatomy is."""
     places = np.flatnonzero(np.bincount(series)[series] > 2)
     for own in np.array_split(places, len(places) // _CHUNK + 1):
@@ -110,7 +110,7 @@ def _unlike_their_neighbours(shapes: Floats, series: Rows) -> Iterator[Oddity]:
 
 
 def _outliers(
-    shapes: Floats, tones: Floats, series: Rows, nearest: NDArray, name: str
+    shapes: Floats32, tones: Floats32, series: Rows, nearest: NDArray, name: str
 ) -> Iterator[tuple[int, float, str]]:
     """The place, score and reason of each image that has no like. `tones` are logarithms."""
     distances = np.log(1.01 - nearest.clip(max=1))
@@ -138,7 +138,7 @@ def _examples(series: Rows) -> Rows:
     return shuffled[np.argsort(turns[shuffled], kind="stable")[:_EXAMPLES]]
 
 
-def _fit(shapes: Floats, places: Rows, examples: Rows, change: _Change = _AS_IT_IS) -> _Fit:
+def _fit(shapes: Floats32, places: Rows, examples: Rows, change: _Change = _AS_IT_IS) -> _Fit:
     """How some images fit the examples after a change."""
     targets = shapes[examples].reshape(len(examples), -1)
     fit = _Fit(np.empty(len(places)), np.empty(len(places)), np.empty(len(places), np.int64))
@@ -158,7 +158,7 @@ def _spread(values: NDArray) -> NDArray:
     return 1.4826 * np.median(np.abs(values - np.median(values, axis=0)), axis=0)
 
 
-def _are_like_a_neighbour(shapes: Floats, tones: Floats, series: Rows) -> NDArray[np.bool_]:
+def _are_like_a_neighbour(shapes: Floats32, tones: Floats32, series: Rows) -> NDArray[np.bool_]:
     """Which slices continue the one before or after them, as those at the top of a skull do."""
     is_alike = (series[1:] == series[:-1]) & (np.einsum("nij,nij->n", shapes[1:], shapes[:-1]) > _ALIKE - 0.1)
     is_alike &= (np.abs(tones[1:] - tones[:-1]) < np.log(2)).all(axis=1)

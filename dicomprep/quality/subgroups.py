@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Rows
 from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.glossary import Record
 from dicomprep.labels.join import Labels
-from dicomprep.labels.row_lists import Rows
 from dicomprep.labels.tables import TableSource
 from dicomprep.quality.scores import Scores, read_scores, targets_of
 

@@ -7,17 +7,16 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Floats32, Rows
+from dicomprep.cache.parquet import booleans, integers
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.shards import plane_bytes
-from dicomprep.cache.tables import booleans, integers
 from dicomprep.jit import kernel
 from dicomprep.machine import usable_cpus
 from dicomprep.pixels.units import SCALES
 from dicomprep.space import geometry
 
 T = TypeVar("T")
-Rows = NDArray[np.int64]
-Floats = NDArray[np.float32]
 _CHUNK_BYTES = 4 << 20
 _MOST_IN_A_CHUNK = 256
 #: Physical units are cut off here, or metal and the bladder would outweigh all anatomy.
@@ -34,7 +33,7 @@ class Thumbnails:
         scale = SCALES.get(window)
         self._top = (_HIGHEST[window] - scale.low) * scale.steps if scale else np.iinfo(cache.recipe.dtype).max
 
-    def of(self, rows: Rows, side: int, crops: NDArray | None = None) -> Floats:
+    def of(self, rows: Rows, side: int, crops: NDArray | None = None) -> Floats32:
         """(rows, side, side), on the scale 0..1. Each picture is stretched to the square.
 
         `crops` are the shares to cut from the left, top, right and bottom of each, and must be small.
@@ -68,7 +67,7 @@ def _picture_boxes(cache: Cache) -> NDArray[np.int64]:
 
 
 @kernel(nogil=True, fastmath=True)
-def _shrink(planes: NDArray, boxes: NDArray[np.int64], top: np.float32, out: Floats) -> None:
+def _shrink(planes: NDArray, boxes: NDArray[np.int64], top: np.float32, out: Floats32) -> None:
     """Average over each thumbnail pixel's area."""
     side = out.shape[1]
     for number in range(len(planes)):

@@ -9,11 +9,11 @@ from dicomprep.recipe import Recipe
 from dicomprep.space.geometry import Turn
 
 
-class Doubt(str):
+class SuspectPixels(str):
     """A note among a file's `repairs` that says why its pixels may be wrong."""
 
     @classmethod
-    def because(cls, sign: str) -> "Doubt":
+    def because(cls, sign: str) -> "SuspectPixels":
         return cls(f"the pixels may be damaged: {sign}")
 
 
@@ -56,6 +56,6 @@ def note_repairs(record: Record, repairs: Set[str]) -> Record:
     if repairs:
         record["flags"].append("repaired")
         record["repairs"] = "; ".join(sorted(repairs))
-    if any(isinstance(repair, Doubt) for repair in repairs):
+    if any(isinstance(repair, SuspectPixels) for repair in repairs):
         record["flags"].append("suspect")
     return record

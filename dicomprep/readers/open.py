@@ -6,7 +6,7 @@ from dicomprep.cache.erasures import Patient
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob, inflate
-from dicomprep.readers.dicom.image import DicomImage
+from dicomprep.readers.dicom.dicom_image import DicomImage
 from dicomprep.readers.dicom.parse import parse
 from dicomprep.readers.image import Image
 from dicomprep.readers.sniff import ARCHIVES, HEAD, PICTURES, sniff
@@ -33,7 +33,7 @@ def open_image(blob: Blob, limits: Limits, formats: Collection[str]) -> Image:
         from dicomprep.readers.pictures import Picture
 
         return Picture(blob, kind, limits)
-    from dicomprep.readers.volumes import open_volume
+    from dicomprep.readers.volume_files import open_volume
 
     return open_volume(blob, kind, limits)
 

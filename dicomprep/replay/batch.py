@@ -16,7 +16,7 @@ from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.engine.integers import as_int16
 from dicomprep.engine.renderer import OutError, check_out
-from dicomprep.engine.transfer import Destination, Upload, form_of, upload
+from dicomprep.engine.transfer import Destination, DeviceUpload, form_of, upload
 from dicomprep.errors import SettingError
 from dicomprep.replay.stores import Store
 from dicomprep.replay.transitions import Drawn
@@ -108,11 +108,11 @@ def make_batch(
         arrays += [*extras.values(), *last_extras.values()]
     device = maker.output.device
     if out is None:
-        along = Upload(arrays)
+        along = DeviceUpload(arrays)
         both = None
     else:
         refill = _refill_of(out, store, drawn, arrays, device)
-        along = Upload(arrays, refill.small)
+        along = DeviceUpload(arrays, refill.small)
         both = refill.images
     if warp is not None:
         warp = warp.take(np.tile(np.arange(len(warp)), 2))

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from dicomprep.batches.transform import BatchTransform, check_transform
 from dicomprep.cache.reader import Cache
+from dicomprep.checks import whole, within
 from dicomprep.disk import PathLike, replacing
 from dicomprep.engine.devices import CPU, check_room, refuse_capture
 from dicomprep.engine.renderer import OutError
-from dicomprep.errors import DicomprepError, RowError, SettingError, whole, within
+from dicomprep.errors import DicomprepError, RowError, SettingError
 from dicomprep.replay import saving
 from dicomprep.replay.batch import ReplayBatch, Runs, add_details, as_sequences, make_batch
 from dicomprep.replay.deferred import Backlog, any_on_gpu

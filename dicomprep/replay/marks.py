@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.cache.parquet import NO_SHARD, integers
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.shards import SHARD_BYTES, checksum, plane_bytes
-from dicomprep.cache.tables import NO_SHARD, integers
 from dicomprep.errors import DicomprepError, SettingError
 
 _FLOAT_BITS = 24

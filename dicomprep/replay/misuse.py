@@ -13,7 +13,7 @@ from torch import Tensor
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.replay.steps import in_both, is_array, to_numpy
 from dicomprep.replay.views import View
-from dicomprep.space.views import VolumeView
+from dicomprep.space.volume_views import VolumeView
 
 _TOO_MANY = 8  # breaks among an environment's last 16 steps
 _TOO_MANY_RESUMED = 3

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from dicomprep.batches.transform import BatchTransform, check_transform
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import one_of, whole
 from dicomprep.disk import PathLike
 from dicomprep.engine.devices import CPU, as_device, refuse_capture
 from dicomprep.engine.resident import Resident
-from dicomprep.errors import SettingError, one_of, whole
+from dicomprep.errors import SettingError
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.plane_store import PlaneStore
 from dicomprep.replay.steps import Column, Lanes, count_observed, to_numpy

@@ -16,6 +16,7 @@ from numba import carray, njit
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.arrays import Pixels
 from dicomprep.cache.shards import checksum
 from dicomprep.engine.devices import CPU, Turns, check_room, keep_for
 from dicomprep.engine.integers import storage_dtype
@@ -28,8 +29,6 @@ from dicomprep.replay.ring import NONE
 from dicomprep.text import byte_size
 
 ALTERNATIVES = "Lower the capacity, keep the planes on disk with directory=, or store dp.View observations of a cache."
-
-Pixels = NDArray[np.unsignedinteger]
 
 
 class PlanePool:

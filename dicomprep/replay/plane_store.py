@@ -11,23 +11,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.arrays import Pixels
 from dicomprep.batches.maker import USUAL_STD, BatchMaker, channel_tones
 from dicomprep.batches.transform import BatchTransform, refuse_colour_picture
 from dicomprep.batches.warp import Warp
 from dicomprep.engine.devices import CPU
 from dicomprep.engine.integers import as_int16, as_uint16
 from dicomprep.engine.sources import ArraySource, Integers, PlaneSource, as_integers, in_order
-from dicomprep.engine.transfer import Upload, gather, move
+from dicomprep.engine.transfer import DeviceUpload, gather, move
 from dicomprep.errors import SettingError
 from dicomprep.pixels.planes import Planes
-from dicomprep.replay.plane_pool import FilePool, Pixels, PlanePool
+from dicomprep.replay.plane_pool import FilePool, PlanePool
 from dicomprep.replay.ring import NONE
 from dicomprep.replay.saving import Reader, Writer
 from dicomprep.replay.shrinking import Shrinker
 from dicomprep.replay.steps import Column, is_array, named
 from dicomprep.replay.stores import Frames, Store
 from dicomprep.replay.views import View
-from dicomprep.space.views import VolumeView
+from dicomprep.space.volume_views import VolumeView
 
 _CHUNK_BYTES = 16 << 20
 _RAW_BITS = 12  # uint16 planes that stay within these bits look like a scanner's raw values
@@ -184,7 +185,7 @@ class PlaneStore(Store):
         maker: BatchMaker,
         frames: Frames,
         warp: Warp | None,
-        along: Upload | None,
+        along: DeviceUpload | None,
         out: Tensor | None,
         source: PlaneSource | None = None,
     ) -> Tensor:
@@ -222,7 +223,7 @@ class PlaneStore(Store):
         frames: Frames,
         form: FrameForm,
         warp: Warp | None,
-        along: Upload | None,
+        along: DeviceUpload | None,
         out: Tensor | None,
     ) -> Tensor:
         """A frame's planes lie agent by agent, channel by channel."""

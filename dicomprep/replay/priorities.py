@@ -4,7 +4,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from dicomprep.errors import SettingError, within
+from dicomprep.checks import within
+from dicomprep.errors import SettingError
 from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import prefetch
 from dicomprep.replay.saving import Reader, Writer

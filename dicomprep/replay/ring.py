@@ -31,7 +31,7 @@ _ENDED, _UNDER_WAY, _RESETTING = range(3)
 _NO_TAIL = NONE, NONE, _ENDED
 
 
-class Placed(NamedTuple):
+class StepSlots(NamedTuple):
     """Where one step of each of some environments went. All is NONE for a step that was only a reset."""
 
     slots: NDArray[np.int64]
@@ -116,7 +116,7 @@ class Ring:
         terminated: NDArray[np.bool_],
         truncated: NDArray[np.bool_],
         drop_resets: bool,
-    ) -> Placed:
+    ) -> StepSlots:
         """Add a step for each of some environments.
 
         Args:
@@ -136,7 +136,7 @@ class Ring:
         ring = self.steps, self.frames, self.counters, self._tails, self.history
         steps = begins_on_last, reward, terminated, truncated
         self.added, any_begins, any_cut_off = _append_each(*ring, lanes, *steps, drop_resets, table)
-        return Placed(table[0], table[1], table[2], table[3], table[4], table[5], any_begins, any_cut_off)
+        return StepSlots(table[0], table[1], table[2], table[3], table[4], table[5], any_begins, any_cut_off)
 
     def release(self) -> None:
         """Let the frames that were being read be used again."""
@@ -295,7 +295,7 @@ def _append_each(
     drop_resets: bool,
     placed: NDArray[np.int64],
 ) -> tuple[int, bool, bool]:
-    """`Ring.append`. Returns the transitions ever added, and the last two fields of `Placed`.
+    """`Ring.append`. Returns the transitions ever added, and the last two fields of `StepSlots`.
 
     New frames have one more user until the end, so that none is handed out twice.
     """
@@ -337,7 +337,7 @@ def _append(
     ended: bool,
     placed: NDArray[np.int64],
 ) -> None:
-    """Add one step, and make it the tail. `placed` gets its values of the arrays of `Placed`."""
+    """Add one step, and make it the tail. `placed` gets its values of the arrays of `StepSlots`."""
     serial = counters[_ADDED]
     slot = serial % len(steps)
     step = steps[slot]

@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.shards import checksum
+from dicomprep.checks import check_version
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, cause, check_version
+from dicomprep.errors import DicomprepError, cause
 from dicomprep.recipe import Recipe
 
 FORMAT = "dicomprep-replay"

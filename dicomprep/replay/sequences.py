@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dicomprep.jit import kernel
 from dicomprep.replay.priorities import Priorities, SumTree
-from dicomprep.replay.ring import NONE, Placed, Ring
+from dicomprep.replay.ring import NONE, Ring, StepSlots
 from dicomprep.replay.saving import Reader, Writer
 
 _MOST_LENGTHS = 4  # for which a tree is kept up to date
@@ -26,7 +26,7 @@ class Sequences:
         self._trees: dict[int, SumTree] = {}  # by length: the priority of each step that begins a sequence, or 0
         _link_back(ring.steps, ring.added, self._positions, self._predecessors)
 
-    def note_steps(self, placed: Placed) -> None:
+    def note_steps(self, placed: StepSlots) -> None:
         """Follow the ring, which has taken new steps in."""
         _link_new(placed.slots, placed.predecessors, placed.orphans, self._positions, self._predecessors)
         changed = np.concatenate([placed.slots, placed.orphans])

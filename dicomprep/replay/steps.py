@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.errors import SettingError, one_of
+from dicomprep.checks import one_of
+from dicomprep.errors import SettingError
 from dicomprep.jit import kernel
 
 #: One value for each environment.

@@ -14,12 +14,12 @@ from dicomprep.batches.transform import BatchTransform, maker_of
 from dicomprep.batches.warp import Warp
 from dicomprep.engine.devices import CPU
 from dicomprep.engine.renderer import OutError, describe
-from dicomprep.engine.transfer import Upload
+from dicomprep.engine.transfer import DeviceUpload
 from dicomprep.errors import SettingError
 from dicomprep.replay.saving import Reader, Writer
 from dicomprep.replay.steps import Column, Info
 from dicomprep.replay.views import View
-from dicomprep.space.views import VolumeView
+from dicomprep.space.volume_views import VolumeView
 
 #: Numbers of frames. -1 stands for none.
 Frames = NDArray[np.int64]
@@ -90,7 +90,7 @@ class Store(ABC):
 
     @abstractmethod
     def render(
-        self, maker: BatchMaker, frames: Frames, warp: Warp | None, along: Upload | None, out: Tensor | None
+        self, maker: BatchMaker, frames: Frames, warp: Warp | None, along: DeviceUpload | None, out: Tensor | None
     ) -> Tensor:
         """A batch in which each agent's sample shows one line of the (B, K) frames, as channels."""
 

@@ -15,7 +15,7 @@ from dicomprep.errors import SettingError
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.views import are_erased, render_vectors
 from dicomprep.space.boxes import as_floats
-from dicomprep.space.views import POSE
+from dicomprep.space.volume_views import POSE
 
 
 class RenderViews(Transform):

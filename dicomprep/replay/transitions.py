@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.errors import DicomprepError, RowError, SettingError, whole, within
+from dicomprep.checks import whole, within
+from dicomprep.errors import DicomprepError, RowError, SettingError
 from dicomprep.replay.fields import ACTION, Fields
 from dicomprep.replay.priorities import LARGEST, Priorities
-from dicomprep.replay.ring import NONE, Placed, Ring
+from dicomprep.replay.ring import NONE, Ring, StepSlots
 from dicomprep.replay.saving import Reader, Writer
 from dicomprep.replay.sequences import Sequences
 from dicomprep.replay.steps import Steps, as_array, as_flags, as_numbers, as_rewards, named, to_numpy
@@ -93,7 +94,7 @@ class Transitions:
         begins_on_last: NDArray[np.bool_],
         outcomes: Outcomes,
         drop_resets: bool,
-    ) -> Placed:
+    ) -> StepSlots:
         """Add checked steps, as `Ring.append` does."""
         fields, reward, terminated, truncated, priority = outcomes
         placed = self.ring.append(lanes, begins_on_last, reward, terminated, truncated, drop_resets)

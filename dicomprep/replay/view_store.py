@@ -20,7 +20,7 @@ from dicomprep.engine.devices import CPU, free_bytes
 from dicomprep.engine.prefetch import RowPrefetcher
 from dicomprep.engine.resident import Resident
 from dicomprep.engine.sources import PlaneSource
-from dicomprep.engine.transfer import Upload
+from dicomprep.engine.transfer import DeviceUpload
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.jit import kernel
 from dicomprep.replay import marks
@@ -30,7 +30,7 @@ from dicomprep.replay.steps import Column, Info, is_array, named, to_numpy
 from dicomprep.replay.stores import Frames, Store
 from dicomprep.replay.views import View, render_or_blank, split_vectors
 from dicomprep.space.boxes import as_boxes, bad_box, is_box
-from dicomprep.space.views import POSE, VolumeView, as_poses, check_poses
+from dicomprep.space.volume_views import POSE, VolumeView, as_poses, check_poses
 
 #: How the two kinds are stored, by how many numbers follow the row.
 LAYOUTS = {4: np.dtype([("row", "i4"), ("box", "f4", 4)]), POSE: np.dtype([("row", "i4"), ("pose", "f4", POSE)])}
@@ -239,7 +239,7 @@ class ViewStore(Store):
         return same
 
     def render(
-        self, maker: BatchMaker, frames: Frames, warp: Warp | None, along: Upload | None, out: Tensor | None
+        self, maker: BatchMaker, frames: Frames, warp: Warp | None, along: DeviceUpload | None, out: Tensor | None
     ) -> Tensor:
         return self._render(maker, *self._split(self._views.take(frames, axis=0)), warp, along, out)
 
@@ -260,7 +260,7 @@ class ViewStore(Store):
         rows: NDArray[np.int64],
         numbers: NDArray,
         warp: Warp | None,
-        along: Upload | None,
+        along: DeviceUpload | None,
         out: Tensor | None,
     ) -> Tensor:
         if warp is not None:

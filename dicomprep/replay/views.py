@@ -18,7 +18,7 @@ from dicomprep.errors import DicomprepError, ErasedError, SettingError
 from dicomprep.recipe import differences
 from dicomprep.replay.marks import caches_of
 from dicomprep.space.boxes import as_boxes, as_floats
-from dicomprep.space.views import POSE, check_poses
+from dicomprep.space.volume_views import POSE, check_poses
 
 #: The settings of a recipe that change only how exact a view is.
 _UNSEEN = ("size", "dtype", "decode", "filter")

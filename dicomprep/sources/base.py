@@ -20,7 +20,7 @@ from dicomprep.readers.blob import IN_MEMORY, Blob, DerivedStream
 from dicomprep.urls import Logins
 
 #: Names a file in a cache: the number of its source, and its path from there.
-Key = tuple[int, str]
+FileKey = tuple[int, str]
 #: Says by its path whether to look at a file or folder.
 Wanted = Callable[[str], bool]
 _BLOCK = 1 << 20
@@ -147,7 +147,7 @@ class SourceFile(NamedTuple):
     is_bundle: bool = False  #: it stands for several files that come together, such as a series on a PACS
 
     @property
-    def key(self) -> Key:
+    def key(self) -> FileKey:
         return self.source.number, self.path
 
     @property

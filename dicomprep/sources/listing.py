@@ -11,8 +11,8 @@ from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.limits import Limits
 from dicomprep.readers.sniff import HEAD, sniff
 from dicomprep.sources.archives import Unpacker
-from dicomprep.sources.base import Access, Key, Location, Source, SourceFile, listing_order
-from dicomprep.sources.local import Folder
+from dicomprep.sources.base import Access, FileKey, Location, Source, SourceFile, listing_order
+from dicomprep.sources.local import LocalFolder
 from dicomprep.sources.remote import RemoteStore
 from dicomprep.text import read_text
 from dicomprep.urls import is_url, split_host
@@ -27,7 +27,7 @@ _LIST_SUFFIXES = (".txt", ".lst", ".list")
 def open_source(root: str, number: int, access: Access) -> Source:
     """The source at a folder or URL."""
     if not is_url(root):
-        return Folder(root, number, access)
+        return LocalFolder(root, number, access)
     name = SCHEMES.get(root.partition("://")[0])
     return (pkgutil.resolve_name(name) if name else RemoteStore)(root, number, access)
 
@@ -44,7 +44,7 @@ def number_roots(locations: Iterable[Location]) -> dict[str, int]:
     return {root: number for number, root in enumerate(dict.fromkeys(root for root, _ in locations))}
 
 
-def find_files(keys: Iterable[Key], roots: Sequence[str], access: Access, limits: Limits) -> Iterator[SourceFile]:
+def find_files(keys: Iterable[FileKey], roots: Sequence[str], access: Access, limits: Limits) -> Iterator[SourceFile]:
     """Those of some files of a cache that are still there, inside archives too."""
     paths = defaultdict(set)
     for number, path in keys:

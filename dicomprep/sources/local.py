@@ -10,7 +10,7 @@ from dicomprep.errors import Skip, cause
 from dicomprep.sources.base import Access, Source, SourceFile, Wanted, listing_order, litter, shown
 
 
-class Folder(Source):
+class LocalFolder(Source):
     """A folder. The address of each file is its whole path. Links are followed, but never in circles."""
 
     def __init__(self, root: str, number: int, access: Access) -> None:
@@ -18,7 +18,7 @@ class Folder(Source):
         self._entered: set[tuple[int, int]] = set()  # the folders that links have led to
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return Folder, (self.root, self.number, self.access)
+        return LocalFolder, (self.root, self.number, self.access)
 
     def exists(self) -> bool:
         return os.path.isdir(self.root) and os.access(self.root, os.R_OK) and bool(os.listdir(self.root))

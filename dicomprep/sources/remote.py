@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 #: What a store says of a file.
-Info = Mapping[str, Any]
+FileInfo = Mapping[str, Any]
 _BLOCK = 1 << 20
 _VERSIONS = ("ETag", "etag", "mtime", "Last-Modified", "created")
 
@@ -75,7 +75,7 @@ class RemoteStore(Source):
             yield SourceFile(self, path, skip=Skip("unreadable", "No such file or directory"), missing=True)
         yield from files
 
-    def _file(self, url: str, info: Info) -> SourceFile:
+    def _file(self, url: str, info: FileInfo) -> SourceFile:
         path = url[len(self.root) + 1 :]
         path = unquote(path) if is_http(url) else path
         version = next((info[key] for key in _VERSIONS if key in info), None)
@@ -113,11 +113,11 @@ def _matches(url: str, access: Access) -> list[Location]:
     return [Location(root, match[len(prefix) :].rstrip("/")) for match in sorted(matches, key=listing_order)]
 
 
-def _is_folder(info: Info) -> bool:
+def _is_folder(info: FileInfo) -> bool:
     return info["type"] == "directory" or info.get("mimetype") == "text/html"
 
 
-def _walk_pages(fs: "AbstractFileSystem", url: str, depth: int = 32) -> Iterator[tuple[str, Info]]:
+def _walk_pages(fs: "AbstractFileSystem", url: str, depth: int = 32) -> Iterator[tuple[str, FileInfo]]:
     """A web server's file; or if it is an index page, the files that it links to below itself."""
     try:
         info = fs.info(url)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.arrays import Floats
 from dicomprep.errors import SettingError
 
 Box = tuple[float, float, float, float]
-Floats = NDArray[np.float64]
 
 
 class Turn(NamedTuple):

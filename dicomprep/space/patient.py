@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from dicomprep.arrays import Floats
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.space import geometry
 from dicomprep.space.boxes import as_floats
 
-Floats = NDArray[np.float64]
 #: From patient coordinates to NIfTI's, and back.
 RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 #: The index columns that place a plane.

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Floats
 from dicomprep.space.geometry import Geometry
-from dicomprep.space.patient import Floats, Placement
+from dicomprep.space.patient import Placement
 
 Mask = NDArray[np.bool_]
 _TIE = 1e-6  # so that rounding doesn't decide what is exactly on an edge, or exactly half

@@ -32,9 +32,9 @@ def count_for_samples(device, folder):
         ({"cache": cache, "size": 8}, lambda n: dp.View(n, (0, n, 9, 19))),
         ({"cache": cache, "size": (2, 4, 4)}, lambda n: dp.VolumeView(0, stack.middle + n)),
     ]
-    calls, send, start = [], pinned.Layout.send, gpu.Launch.start
+    calls, send, start = [], pinned.PinnedLayout.send, gpu.Launch.start
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pinned.Layout, "send", lambda *arguments: calls.append("upload") or send(*arguments))
+        patch.setattr(pinned.PinnedLayout, "send", lambda *arguments: calls.append("upload") or send(*arguments))
         patch.setattr(gpu.Launch, "start", lambda *arguments: calls.append("launch") or start(*arguments))
         for options, frame in kinds:
             transform = dp.BatchTransform(0.5, 0.2, augment=dp.Augment(hflip=0.5, rotate=5), backend="triton")

@@ -14,7 +14,7 @@ import trustme
 import dicomprep as dp
 from dicomprep.sources.base import Access, SourceFile
 from dicomprep.sources.dicomweb.client import Client, Interrupted, parts_of
-from dicomprep.sources.dicomweb.search import Search
+from dicomprep.sources.dicomweb.qido import Search
 from tests.builders import cached, column, reasons, tree
 from tests.common import cli, write
 from tests.pacs.server import series, serving

@@ -22,7 +22,7 @@ FILES = 120
 WORKER = """
 import ctypes, os, sys, time
 from dicomprep.pipeline import forkserver
-from dicomprep.readers.dicom.image import DicomImage
+from dicomprep.readers.dicom.dicom_image import DicomImage
 decode = DicomImage.frame
 def frame(self, *arguments):
     if sys.argv[1] == "slow":

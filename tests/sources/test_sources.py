@@ -39,7 +39,7 @@ def test_a_tar_gz_is_read_in_one_pass(tmp_path, monkeypatch):
             counts.append(super().readinto(buffer))
             return counts[-1]
 
-    monkeypatch.setattr(local.Folder, "open", lambda self, file: Counting(file.address))
+    monkeypatch.setattr(local.LocalFolder, "open", lambda self, file: Counting(file.address))
     assert len(cached(path, tmp_path / "out")) == 30
     assert path.stat().st_size <= sum(counts) < 1.2 * path.stat().st_size
 

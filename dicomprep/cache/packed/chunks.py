@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Int64s
 from dicomprep.cache.packed.mirror import Bytes, Mirror
 from dicomprep.cache.packed.pack import DOWNLOADS, Contents, Pack, chunk_name
 from dicomprep.cache.shards import plane_bytes
@@ -23,8 +24,6 @@ NO_CHUNK = -1  #: the chunk of a row whose plane an upload doesn't have
 _MOST_MAPS = 32768  # Linux allows a process 65,530
 _MOST_AHEAD = 16
 _MOST_IN_MEMORY = 64
-
-Numbers = NDArray[np.int64]
 
 
 @dataclass(eq=False)
@@ -42,7 +41,7 @@ class _Hold:
     chunk: _Chunk | None = None
 
 
-class Layout:
+class ChunkLayout:
     """The chunks of one upload, and where the planes of an open cache's rows lie in them.
 
     Args:
@@ -80,7 +79,7 @@ class Layout:
         self._starts = np.zeros(len(contents.chunks), np.int64)
 
     @cached_property
-    def chunk_of_row(self) -> Numbers:
+    def chunk_of_row(self) -> Int64s:
         """The number of the chunk that holds each row's plane, or `NO_CHUNK`."""
         rows = self._snapshot.live_rows
         shard, slot = self._snapshot.places
@@ -132,7 +131,7 @@ class Layout:
             for start in range(0, len(numbers), 2 * DOWNLOADS):
                 yield from threads.map(self._chunk, numbers[start : start + 2 * DOWNLOADS])
 
-    def locate(self, rows: Numbers) -> Planes:
+    def locate(self, rows: Int64s) -> Planes:
         """Say where the planes of some rows lie, fetching the chunks that the mirror lacks."""
         numbers = self.chunk_of_row[rows]
         places = (self._snapshot.places[1][rows] % self.contents.chunk_planes).astype(np.int64)
@@ -150,7 +149,7 @@ class Layout:
                     addresses[own] = planes.ctypes.data + (np.arange(len(planes)) - places[own]) * self._plane_bytes
         return Planes(addresses + places * self._plane_bytes, *self._plane, memory)
 
-    def fetching(self, steps: Iterable[int], first: Numbers, last: Numbers, ahead: int, lead: int) -> Iterator[int]:
+    def fetching(self, steps: Iterable[int], first: Int64s, last: Int64s, ahead: int, lead: int) -> Iterator[int]:
         """Yield some rising steps. Meanwhile chunks are fetched, and held from their first step to their last.
 
         Args:

@@ -17,8 +17,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from dicomprep import temporary
+from dicomprep.checks import whole
 from dicomprep.disk import PathLike, map_open_file, output_path
-from dicomprep.errors import DicomprepError, cause, whole
+from dicomprep.errors import DicomprepError, cause
 
 Bytes = NDArray[np.uint8]
 _LEDGER = "ledger"  # holds a number that the mirror's bytes don't exceed, so that few writes need a scan

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from dicomprep.cache.manifest import NAME, PACKED, Manifest, Part, is_cache, shard_number
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.disk import PathLike, is_pacs, replacing
-from dicomprep.errors import DicomprepError, SettingError, cause, check_version, whole
-from dicomprep.urls import Logins, ask, failure_behind, filesystem, is_url, retrying
+from dicomprep.checks import check_version, whole
+from dicomprep.disk import PathLike, replacing
+from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.urls import Logins, ask, failure_behind, filesystem, is_pacs, is_url, retrying
 
 T = TypeVar("T")
 VERSION = 1

@@ -22,7 +22,7 @@ from dicomprep.recipe import Recipe
 from dicomprep.urls import failure_behind, is_http
 
 
-class Upload:
+class PackUpload:
     """The place of a packed copy, which is empty or holds an earlier one. It is a `Target` of `cache/copying.py`."""
 
     def __init__(self, path: PathLike, recipe: Recipe, storage_options: Mapping[str, object] | None) -> None:

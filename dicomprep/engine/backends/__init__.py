@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dicomprep.engine.plan import Plan
-from dicomprep.engine.transfer import Upload
+from dicomprep.engine.transfer import DeviceUpload
 from dicomprep.errors import SettingError
 from dicomprep.pixels.planes import Planes
 
@@ -25,7 +25,7 @@ NAMES = ("auto", *MODULES)
 class Backend(Protocol):
     """What the file of a back end provides."""
 
-    def run(self, planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
+    def run(self, planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None) -> None:
         """Fill `out`, which is contiguous or channels-last. A back end that uploads a table sends `along` with it."""
 
 

@@ -11,11 +11,12 @@ from numba import carray, njit
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dicomprep.arrays import Floats32
 from dicomprep.engine.autotune import Autotuner
 from dicomprep.engine.devices import CPU
 from dicomprep.engine.plan import EFFECT, GAMMA, HASH, HASH_DEVIATION, HASH_MEAN, NOISE, SEED, Grids, Plan
 from dicomprep.engine.threads import in_parallel
-from dicomprep.engine.transfer import Upload, move
+from dicomprep.engine.transfer import DeviceUpload, move
 from dicomprep.jit import kernel
 from dicomprep.pixels import crops, volumes
 from dicomprep.pixels.intrinsics import (
@@ -33,9 +34,8 @@ from dicomprep.pixels.intrinsics import (
 from dicomprep.pixels.planes import Planes
 from dicomprep.space.warps import MODES
 
-Floats = NDArray[np.float32]
 #: The output's address, its layout, and its channels.
-Target = tuple[int, int, int]
+OutputPlace = tuple[int, int, int]
 
 _FAST = {"nnan", "nsz", "contract"}
 _SURELY_CACHED = 8 << 20  # bytes of output
@@ -53,7 +53,7 @@ _f = np.float32
 _u = np.uint32
 
 
-def run(planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
+def run(planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None) -> None:
     planes = planes if planes.in_ram else move(planes, CPU)
     if not out.is_contiguous():
         _run(planes, plan, out, _LAST)
@@ -87,7 +87,13 @@ def _run(planes: Planes, plan: Plan, out: Tensor, layout: int) -> None:
 
 @kernel(nogil=True)
 def _shade_planes(
-    addresses: NDArray[np.int64], word: np.integer, pixels: int, tones: Floats, target: Target, start: int, stop: int
+    addresses: NDArray[np.int64],
+    word: np.integer,
+    pixels: int,
+    tones: Floats32,
+    target: OutputPlace,
+    start: int,
+    stop: int,
 ) -> None:
     for i in range(start, stop):
         tone = tones[i % len(tones)]
@@ -101,10 +107,10 @@ def _crop_planes(
     shape: tuple[int, ...],
     size: tuple[int, ...],
     places: NDArray[np.float64],
-    bends: Floats,
-    tones: Floats,
-    effects: Floats,
-    target: Target,
+    bends: Floats32,
+    tones: Floats32,
+    effects: Floats32,
+    target: OutputPlace,
     start: int,
     stop: int,
 ) -> None:
@@ -126,9 +132,9 @@ def _sample_stacks(
     size: tuple[int, ...],
     slices: NDArray[np.float64],
     grids: NDArray[np.float64],
-    tones: Floats,
-    effects: Floats,
-    target: Target,
+    tones: Floats32,
+    effects: Floats32,
+    target: OutputPlace,
     start: int,
     stop: int,
 ) -> None:
@@ -139,7 +145,9 @@ def _sample_stacks(
 
 
 @kernel(nogil=True)
-def _finish(values: Floats, size: tuple[int, ...], tone: Floats, effects: Floats, target: Target, image: int) -> None:
+def _finish(
+    values: Floats32, size: tuple[int, ...], tone: Floats32, effects: Floats32, target: OutputPlace, image: int
+) -> None:
     """Write the channels of image number `image`, with its effects if there are any."""
     first = image * len(tone)
     if not len(effects):
@@ -157,7 +165,9 @@ def _finish(values: Floats, size: tuple[int, ...], tone: Floats, effects: Floats
 
 
 @kernel(nogil=True, fastmath=_FAST, error_model="numpy")
-def _affect(values: Floats, size: tuple[int, ...], gain: float, offset: float, effect: Floats, unit: Floats) -> None:
+def _affect(
+    values: Floats32, size: tuple[int, ...], gain: float, offset: float, effect: Floats32, unit: Floats32
+) -> None:
     """Fill `unit` with the windowed values after gamma, noise and cutout."""
     wide_vectors()
     for x in range(values.size):
@@ -212,7 +222,7 @@ def _shade(value: np.number, gain: float, offset: float, scale: float, shift: fl
 
 
 @kernel(nogil=True, fastmath=_FAST)
-def _emit(values: NDArray, tone: Floats, target: Target, first: int) -> None:
+def _emit(values: NDArray, tone: Floats32, target: OutputPlace, first: int) -> None:
     """Write one channel for each line of `tone`, from channel `first` on, which is counted through the whole batch."""
     address, layout, channels = target
     pixels = values.size
@@ -227,7 +237,7 @@ def _emit(values: NDArray, tone: Floats, target: Target, first: int) -> None:
 
 
 @kernel(nogil=True, fastmath=_FAST)
-def _interleave(values: NDArray, tone: Floats, sample: Floats, channel: int) -> None:
+def _interleave(values: NDArray, tone: Floats32, sample: Floats32, channel: int) -> None:
     wide_vectors()
     channels = sample.size // values.size
     if channels == 3 and len(tone) == 3:  # a known stride lets the compiler vectorise
@@ -247,12 +257,12 @@ def _interleave(values: NDArray, tone: Floats, sample: Floats, channel: int) -> 
 
 
 @njit(inline="always")
-def _in_lines(tone: Floats, f: int) -> tuple:
+def _in_lines(tone: Floats32, f: int) -> tuple:
     return repeat(tone[f, 0]), repeat(tone[f, 1]), repeat(tone[f, 2]), repeat(tone[f, 3])
 
 
 @kernel(nogil=True, fastmath=_FAST)
-def _write_three(values: NDArray, tone: Floats, out: Floats, place: int) -> None:
+def _write_three(values: NDArray, tone: Floats32, out: Floats32, place: int) -> None:
     """Three channels in one pass over the values, which also keeps three streams of stores under way."""
     wide_vectors()
     pixels = values.size
@@ -275,7 +285,7 @@ def _write_three(values: NDArray, tone: Floats, out: Floats, place: int) -> None
 
 
 @kernel(nogil=True, fastmath=_FAST)
-def _write_in_turn(values: NDArray, tone: Floats, out: Floats, place: int, streamed: bool) -> None:
+def _write_in_turn(values: NDArray, tone: Floats32, out: Floats32, place: int, streamed: bool) -> None:
     """Any number of channels, a stretch of each in turn. Streamed stores don't read a line before they overwrite it."""
     wide_vectors()
     pixels = values.size

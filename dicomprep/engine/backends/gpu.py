@@ -22,10 +22,10 @@ from dicomprep.engine import devices
 from dicomprep.engine import plan as plans
 from dicomprep.engine.integers import as_int16
 from dicomprep.engine.plan import Crops, Grids, Plan
-from dicomprep.engine.transfer import Upload, move, upload
+from dicomprep.engine.transfer import DeviceUpload, move, upload
 from dicomprep.jit import kernel
 from dicomprep.pixels.planes import Planes
-from dicomprep.space import stacks, warps
+from dicomprep.space import stack_geometry, warps
 
 PLAIN_TILE = 1024  # output pixels of each program
 WARPED_TILE = 256
@@ -40,8 +40,8 @@ _NO_EFFECTS = np.empty((1, 0), np.float32)
 
 _PLACE = tl.constexpr(warps.PLACE)
 _EFFECT = tl.constexpr(plans.EFFECT)
-_SLICE = tl.constexpr(2 + stacks.SLICE)
-_REACH = tl.constexpr(stacks.REACH)
+_SLICE = tl.constexpr(2 + stack_geometry.SLICE)
+_REACH = tl.constexpr(stack_geometry.REACH)
 _MODES = tl.constexpr(warps.MODES)
 _HASH_0, _HASH_1, _HASH_2 = map(tl.constexpr, plans.HASH)
 _HASH_MEAN = tl.constexpr(plans.HASH_MEAN)
@@ -77,7 +77,7 @@ class Launch:
         self._runners[key](*arguments, stream=stream)
 
 
-def run(planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
+def run(planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None) -> None:
     device = out.device
     if planes.in_ram or planes.memory[0].device != device:
         planes = move(planes, device)
@@ -571,7 +571,7 @@ def _trilinear(
     width: tl.tensor,
     WORD: tl.constexpr,
 ) -> tl.tensor:
-    """The values of a grid's voxels, by the rule in `space/stacks.py`."""
+    """The values of a grid's voxels, by the rule in `space/stack_geometry.py`."""
     slices = all_slices + tl.load(grid + 12).to(tl.int32) * _SLICE
     last_gap = tl.load(grid + 13).to(tl.int32) - 2
     depth = _along(grid + 8, x, y, z)

@@ -10,13 +10,13 @@ from torch import Tensor
 from dicomprep.engine import plan as plans
 from dicomprep.engine.integers import to_float
 from dicomprep.engine.plan import Crops, Grids, Plan
-from dicomprep.engine.transfer import Upload, gather, upload
+from dicomprep.engine.transfer import DeviceUpload, gather, upload
 from dicomprep.pixels.planes import Planes
-from dicomprep.space import stacks
+from dicomprep.space import stack_geometry
 from dicomprep.space.warps import MODES
 
 
-def run(planes: Planes, plan: Plan, out: Tensor, along: Upload | None) -> None:
+def run(planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None) -> None:
     device = out.device
     if isinstance(plan.geometry, Grids):
         images = _sample_stacks(planes, plan.geometry, (1, *plan.size)[-3:], device)
@@ -84,44 +84,44 @@ def _resample_rows(images: Tensor, low: Tensor, high: Tensor, flip: Tensor, size
 
 
 def _sample_stacks(planes: Planes, geometry: Grids, size: tuple[int, ...], device: torch.device) -> Tensor:
-    """The rule in `space/stacks.py`, for one grid at a time."""
+    """The rule in `space/stack_geometry.py`, for one grid at a time."""
     distinct, numbers = np.unique(planes.addresses, return_inverse=True)
     words = gather(planes._replace(addresses=distinct), device)
-    grids = geometry.grids.reshape(-1, stacks.GRID)
+    grids = geometry.grids.reshape(-1, stack_geometry.GRID)
     matrices, all_slices, all_numbers = upload(
         [grids.astype(np.float32), geometry.slices.astype(np.float32), numbers], device
     )
     z, y, x = torch.meshgrid(*(torch.arange(side, device=device) for side in size), indexing="ij")
     images = []
-    for grid, matrix in zip(grids, matrices[:, : stacks.FIRST].view(-1, 3, 4), strict=True):
-        own = slice(int(grid[stacks.FIRST]), int(grid[stacks.FIRST] + grid[stacks.COUNT]))
+    for grid, matrix in zip(grids, matrices[:, : stack_geometry.FIRST].view(-1, 3, 4), strict=True):
+        own = slice(int(grid[stack_geometry.FIRST]), int(grid[stack_geometry.FIRST] + grid[stack_geometry.COUNT]))
         slices = all_slices[own].T.contiguous()
         a, b, depth = (line[0] * x + line[1] * y + line[2] * z + line[3] for line in matrix)
-        gap = (torch.searchsorted(slices[stacks.DEPTH], depth, right=True) - 1).clamp(0, slices.shape[1] - 2)
+        gap = (torch.searchsorted(slices[stack_geometry.DEPTH], depth, right=True) - 1).clamp(0, slices.shape[1] - 2)
         below = slices[:3, gap]
         above = slices[:3, gap + 1]
-        t = (depth - below[stacks.DEPTH]) / (above[stacks.DEPTH] - below[stacks.DEPTH])
+        t = (depth - below[stack_geometry.DEPTH]) / (above[stack_geometry.DEPTH] - below[stack_geometry.DEPTH])
         origin = below + t * (above - below)
-        offsets = a - origin[stacks.ORIGIN_A], b - origin[stacks.ORIGIN_B]
+        offsets = a - origin[stack_geometry.ORIGIN_A], b - origin[stack_geometry.ORIGIN_B]
         values = [_bilinear(words, all_numbers[own][k], slices[:, k], *offsets) for k in (gap, gap + 1)]
         share = t.clamp(0, 1)
-        images.append(torch.lerp(values[0], values[1], share) * ((t - share).abs() <= stacks.REACH))
+        images.append(torch.lerp(values[0], values[1], share) * ((t - share).abs() <= stack_geometry.REACH))
     return torch.stack(images)
 
 
 def _bilinear(words: Tensor, plane: Tensor, line: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """The values of slices, each described by its `line`, at offsets from their origins."""
-    x = a * line[stacks.SCALE_X] + line[stacks.SHIFT_X]
-    y = b * line[stacks.SCALE_Y] + line[stacks.SHIFT_Y]
-    held_x = x.clamp(line[stacks.LEFT], line[stacks.RIGHT])
-    held_y = y.clamp(line[stacks.TOP], line[stacks.BOTTOM])
+    x = a * line[stack_geometry.SCALE_X] + line[stack_geometry.SHIFT_X]
+    y = b * line[stack_geometry.SCALE_Y] + line[stack_geometry.SHIFT_Y]
+    held_x = x.clamp(line[stack_geometry.LEFT], line[stack_geometry.RIGHT])
+    held_y = y.clamp(line[stack_geometry.TOP], line[stack_geometry.BOTTOM])
     left = held_x.long().clamp(max=words.shape[2] - 2)
     top = held_y.long().clamp(max=words.shape[1] - 2)
     upper, lower = (
         torch.lerp(to_float(words[plane, row, left]), to_float(words[plane, row, left + 1]), held_x - left)
         for row in (top, top + 1)
     )
-    inside = ((x - held_x).abs() <= stacks.REACH) & ((y - held_y).abs() <= stacks.REACH)
+    inside = ((x - held_x).abs() <= stack_geometry.REACH) & ((y - held_y).abs() <= stack_geometry.REACH)
     return torch.lerp(upper, lower, held_y - top) * inside
 
 

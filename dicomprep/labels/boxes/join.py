@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import one_of
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, cause, one_of
+from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.labels import targets
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.labels.classes import Choice, Classes, is_empty

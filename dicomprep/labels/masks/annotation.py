@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dicomprep.arrays import Floats
 from dicomprep.labels.masks.store import Piece
 from dicomprep.readers.dicom.header import Header
-from dicomprep.space.patient import Floats
 from dicomprep.space.raster import Mask
 
 #: The SOP Instance UID of an image, and one of its frames, from 0; or None for all of them.

@@ -7,13 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
+from dicomprep.arrays import Floats
 from dicomprep.cache.reader import Cache
 from dicomprep.glossary import Record
 from dicomprep.labels.masks.annotation import Grid, Reference
 from dicomprep.readers.sniff import VOLUMES
 from dicomprep.space import patient, raster
-from dicomprep.space.patient import Floats, source_placement
-from dicomprep.space.stacks import StackGeometry
+from dicomprep.space.patient import source_placement
+from dicomprep.space.stack_geometry import StackGeometry
 
 _UIDS = ("sop_uid", "series_uid", "frame_of_reference_uid")
 _COLUMNS = (

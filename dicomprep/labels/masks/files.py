@@ -23,10 +23,10 @@ from dicomprep.labels.names import PlacementError, says_mask
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import Blob, inflate
-from dicomprep.readers.dicom.image import DicomImage
+from dicomprep.readers.dicom.dicom_image import DicomImage
 from dicomprep.readers.dicom.parse import CUT_SHORT, parse
 from dicomprep.readers.sniff import FORMATS, HEAD, PICTURES, VOLUMES, sniff
-from dicomprep.readers.volumes import open_volume
+from dicomprep.readers.volume_files import open_volume
 from dicomprep.sources.base import Access, SourceFile, litter
 from dicomprep.text import printable
 

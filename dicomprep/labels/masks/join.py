@@ -10,14 +10,16 @@ from numpy.typing import ArrayLike
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.stacks import Stack
 from dicomprep.cache.writer import safe_output
-from dicomprep.disk import PathLike, is_pacs
-from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.checks import one_of
+from dicomprep.disk import PathLike
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.classes import Choice, Classes, is_empty, several
 from dicomprep.labels.masks.store import Masks, as_masks
 from dicomprep.labels.matching import Columns
 from dicomprep.labels.selection import select_rows
 from dicomprep.labels.tables import TableSource
 from dicomprep.text import count, printable
+from dicomprep.urls import is_pacs
 
 _TABLES = {".csv", ".tsv", ".txt", ".parquet"}
 #: For some files or folders, their images: a stack, several stacks, or rows.

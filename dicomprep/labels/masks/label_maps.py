@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dicomprep.labels.masks.annotation import Annotation, Choose, Claims, Grid, Structure, Voxels
 from dicomprep.labels.names import PlacementError
-from dicomprep.readers.volumes import VolumeImage
+from dicomprep.readers.volume_files import VolumeImage
 
 _MOST_LABELS = 400
 _NEARLY_WHOLE = 1e-3  # as a scale factor leaves a label

@@ -8,6 +8,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from dicomprep.arrays import Floats
 from dicomprep.glossary import Record
 from dicomprep.labels.masks.annotation import Annotation, Choose, Section, Structure, Voxels
 from dicomprep.labels.masks.catalogue import Catalogue, StackPhase, source_shape
@@ -15,7 +16,7 @@ from dicomprep.labels.masks.owners import TIE, Owner
 from dicomprep.labels.masks.store import Piece
 from dicomprep.labels.names import PlacementError
 from dicomprep.space import raster
-from dicomprep.space.patient import Floats, Placement, source_placement
+from dicomprep.space.patient import Placement, source_placement
 from dicomprep.space.raster import Mask
 
 _ON_SLICE = 0.3  # of the gap: how far from its slice a contour may lie

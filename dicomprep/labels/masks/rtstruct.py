@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dicomprep.arrays import Floats
 from dicomprep.labels.masks.annotation import (
     Annotation,
     Choose,
@@ -16,7 +17,6 @@ from dicomprep.labels.masks.annotation import (
 )
 from dicomprep.labels.names import PlacementError
 from dicomprep.readers.dicom.header import Header
-from dicomprep.space.patient import Floats
 from dicomprep.text import count
 
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Set
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.errors import DicomprepError, SettingError, one_of
+from dicomprep.checks import one_of
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.glossary import Record
 from dicomprep.labels import targets
 from dicomprep.labels.classes import Classes

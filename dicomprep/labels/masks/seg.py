@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Floats
 from dicomprep.labels.masks.annotation import (
     Annotation,
     Choose,
@@ -19,11 +20,11 @@ from dicomprep.labels.masks.annotation import (
 )
 from dicomprep.labels.masks.store import Piece
 from dicomprep.labels.names import PlacementError
+from dicomprep.readers.dicom.dicom_image import DicomImage
 from dicomprep.readers.dicom.header import FrameHeader
-from dicomprep.readers.dicom.image import DicomImage
 from dicomprep.readers.dicom.place import cosines, position, spacing
 from dicomprep.recipe import Recipe
-from dicomprep.space.patient import Floats, grid_placement
+from dicomprep.space.patient import grid_placement
 
 
 class Segmentation(Annotation):

@@ -10,14 +10,14 @@ from dicomprep.errors import Skip, cause
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import raised_by_a_parser
 from dicomprep.readers.decode import entropy, lossless
-from dicomprep.readers.decode.layout import Decoded, Layout, arrange, lower_bits, unpack
-from dicomprep.readers.decode.streams import END, Stream
+from dicomprep.readers.decode.layout import Decoded, PixelLayout, arrange, lower_bits, unpack
+from dicomprep.readers.decode.streams import END, Codestream
 from dicomprep.readers.decode.syntaxes import DEFLATED_FRAMES, RLE, UNCOMPRESSED_FRAMES, is_jpeg
 from dicomprep.readers.dicom.header import uid_name
-from dicomprep.readers.image import Doubt
+from dicomprep.readers.image import SuspectPixels
 
 
-def decode_plain(data: bytes, syntax: str, layout: Layout, repairs: set[str]) -> Decoded:
+def decode_plain(data: bytes, syntax: str, layout: PixelLayout, repairs: set[str]) -> Decoded:
     """A frame in one of the encodings that only pack the native samples."""
     count = layout.rows * layout.columns * layout.samples
     if syntax == RLE:
@@ -34,7 +34,7 @@ def decode_plain(data: bytes, syntax: str, layout: Layout, repairs: set[str]) ->
     return arrange(unpack(np.frombuffer(data, np.uint8, size), layout, count), layout, layout.planar, repairs)
 
 
-def _rle(data: bytes, layout: Layout) -> np.ndarray:
+def _rle(data: bytes, layout: PixelLayout) -> np.ndarray:
     """PS3.5 annex G: a PackBits segment for each byte of each sample, the most significant first."""
     pixels = layout.rows * layout.columns
     width = -(-layout.allocated // 8)
@@ -65,7 +65,7 @@ def _packbits(segment: bytes, room: memoryview) -> np.ndarray:
         return np.frombuffer(imagecodecs.packbits_decode(segment[:-1], out=room), np.uint8)
 
 
-def check_stream(stream: Stream, layout: Layout, limits: Limits, repairs: set[str]) -> None:
+def check_stream(stream: Codestream, layout: PixelLayout, limits: Limits, repairs: set[str]) -> None:
     """Refuse a stream that is not the frame which the header describes, before memory is spent on it."""
     limits.check("pixels", stream.shape[0] * stream.shape[1])
     if stream.shape == (layout.columns, layout.rows) != (layout.rows, layout.columns):
@@ -83,10 +83,10 @@ def check_stream(stream: Stream, layout: Layout, limits: Limits, repairs: set[st
     if stream.end_missing:
         repairs.add("the stream lacks its end marker")
     if stream.most_zeros and stream.data.find(bytes(stream.most_zeros), stream.start) >= 0:
-        repairs.add(Doubt.because(f"the {stream.codec} stream has a long run of zeros"))
+        repairs.add(SuspectPixels.because(f"the {stream.codec} stream has a long run of zeros"))
 
 
-def decode_stream(stream: Stream, layout: Layout, repairs: set[str]) -> Decoded:
+def decode_stream(stream: Codestream, layout: PixelLayout, repairs: set[str]) -> Decoded:
     """A frame in JPEG, JPEG-LS or JPEG 2000."""
     try:
         words = _jpeg(stream, repairs) if stream.codec == "jpeg" else DECODERS[stream.codec](stream)
@@ -99,7 +99,7 @@ def decode_stream(stream: Stream, layout: Layout, repairs: set[str]) -> Decoded:
     return interpret(words, stream, layout, repairs)
 
 
-def interpret(words: np.ndarray, stream: Stream, layout: Layout, repairs: set[str]) -> Decoded:
+def interpret(words: np.ndarray, stream: Codestream, layout: PixelLayout, repairs: set[str]) -> Decoded:
     """Reconcile a decoder's output with the header (PS3.5 8.2)."""
     bits = min(layout.bits, 8 * words.itemsize)
     signed = layout.signed
@@ -125,7 +125,7 @@ def interpret(words: np.ndarray, stream: Stream, layout: Layout, repairs: set[st
     return Decoded(words, bits, signed, photometric if layout.samples == 1 else "MONOCHROME2")
 
 
-def _jpeg(stream: Stream, repairs: set[str]) -> np.ndarray:
+def _jpeg(stream: Codestream, repairs: set[str]) -> np.ndarray:
     if (words := lossless.decode(stream, repairs)) is not None:
         return words
     check_jpeg(stream, repairs)
@@ -137,7 +137,7 @@ def _libjpeg(data: bytes, samples: int) -> np.ndarray:
     return imagecodecs.jpeg8_decode(data, colorspace=space, outcolorspace=space)
 
 
-def check_jpeg(stream: Stream, repairs: set[str]) -> None:
+def check_jpeg(stream: Codestream, repairs: set[str]) -> None:
     """Raise `Skip` for a damaged stream. libjpeg doesn't complain when its data runs out: it paints the rest grey."""
     if entropy.check(stream, repairs):
         return
@@ -148,17 +148,17 @@ def check_jpeg(stream: Stream, repairs: set[str]) -> None:
             raise Skip("truncated", "the JPEG stream is truncated")
 
 
-def _jpegls(stream: Stream) -> np.ndarray:
+def _jpegls(stream: Codestream) -> np.ndarray:
     if stream.end_missing:
         raise Skip("truncated", "the JPEG-LS stream is truncated")
     return imagecodecs.jpegls_decode(stream.data)
 
 
-def _jpeg2000(stream: Stream) -> np.ndarray:
+def _jpeg2000(stream: Codestream) -> np.ndarray:
     return imagecodecs.jpeg2k_decode(stream.data, numthreads=1)
 
 
-def _htj2k(stream: Stream) -> np.ndarray:
+def _htj2k(stream: Codestream) -> np.ndarray:
     """OpenJPH is the faster decoder, and OpenJPEG stands in where its result can't be trusted."""
     if stream.lossy:  # OpenJPH wraps an overshoot, where OpenJPEG clips it
         return _jpeg2000(stream)

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from dicomprep.errors import Skip
 from dicomprep.jit import kernel
-from dicomprep.readers.decode.streams import Stream, segments
-from dicomprep.readers.image import Doubt
+from dicomprep.readers.decode.streams import Codestream, segments
+from dicomprep.readers.image import SuspectPixels
 
 RAN_OUT = -1
 MALFORMED = -2
@@ -28,7 +28,7 @@ _LEAP_BITS = 12  # so that a table of leaps stays in the CPU's first cache
 _u = np.uint64  # numba makes a float of any sum of signed and unsigned
 
 
-def check(stream: Stream, repairs: set[str]) -> bool:
+def check(stream: Codestream, repairs: set[str]) -> bool:
     """Raise `Skip` for a damaged stream. Returns False if it can't be checked, being progressive or odd."""
     data = stream.data
     tables: dict[int, bytes] = {}
@@ -122,7 +122,7 @@ def judge_rest(data: NDArray[np.uint8], used: int, repairs: set[str]) -> None:
         return
     if left > _MOST_LEFT_OVER:
         raise Skip("damaged", f"the JPEG stream is damaged: its image ends {left:,} bytes before its data does")
-    repairs.add(Doubt.because(f"the JPEG stream has {left} bytes left over"))
+    repairs.add(SuspectPixels.because(f"the JPEG stream has {left} bytes left over"))
 
 
 @kernel(nogil=True)

@@ -11,7 +11,7 @@ _FLOAT_BITS = {0x7FE00008: 32, 0x7FE00009: 64}
 _GREY = ("MONOCHROME1", "MONOCHROME2", "PALETTE COLOR")
 
 
-class Layout(NamedTuple):
+class PixelLayout(NamedTuple):
     rows: int
     columns: int
     samples: int
@@ -33,7 +33,7 @@ class Decoded(NamedTuple):
     photometric: str
 
 
-def read_layout(header: Header, pixel_tag: int) -> Layout:
+def read_layout(header: Header, pixel_tag: int) -> PixelLayout:
     """The layout, with harmless gaps filled in and noted as repairs."""
     rows = header.integer("Rows") or 0
     columns = header.integer("Columns") or 0
@@ -59,7 +59,7 @@ def read_layout(header: Header, pixel_tag: int) -> Layout:
         assumed = "RGB" if samples == 3 else "MONOCHROME2"
         header.repairs.add(f"PhotometricInterpretation is {photometric or 'missing'}, taken as {assumed}")
         photometric = assumed
-    return Layout(
+    return PixelLayout(
         rows,
         columns,
         samples,
@@ -73,7 +73,7 @@ def read_layout(header: Header, pixel_tag: int) -> Layout:
     )
 
 
-def unpack(data: np.ndarray, layout: Layout, count: int, little: bool = True, skip_bits: int = 0) -> np.ndarray:
+def unpack(data: np.ndarray, layout: PixelLayout, count: int, little: bool = True, skip_bits: int = 0) -> np.ndarray:
     """`count` samples from their bytes, in the machine's byte order."""
     if layout.allocated == 1:
         return np.unpackbits(data, bitorder="little")[skip_bits : skip_bits + count]
@@ -86,7 +86,7 @@ def unpack(data: np.ndarray, layout: Layout, count: int, little: bool = True, sk
     return words if little else words.byteswap()
 
 
-def arrange(words: np.ndarray, layout: Layout, planar: bool, repairs: set[str]) -> Decoded:
+def arrange(words: np.ndarray, layout: PixelLayout, planar: bool, repairs: set[str]) -> Decoded:
     """Flat samples as a frame whose stored bits are the lowest."""
     shape = (layout.rows, layout.columns)
     if layout.samples == 1:
@@ -96,7 +96,7 @@ def arrange(words: np.ndarray, layout: Layout, planar: bool, repairs: set[str]) 
     return Decoded(lower_bits(words, layout, repairs), layout.bits, layout.signed, layout.photometric)
 
 
-def lower_bits(words: np.ndarray, layout: Layout, repairs: set[str]) -> np.ndarray:
+def lower_bits(words: np.ndarray, layout: PixelLayout, repairs: set[str]) -> np.ndarray:
     """Move the stored bits down from High Bit, unless the words show that it is wrong."""
     if spare := layout.high_bit + 1 - layout.bits:
         used = int(np.bitwise_or.reduce(words, axis=None))

@@ -11,14 +11,14 @@ import numpy as np
 from dicomprep.errors import Skip
 from dicomprep.jit import kernel
 from dicomprep.readers.decode.entropy import MALFORMED, RAN_OUT, code_table, eight_bytes, judge_rest, unstuffed
-from dicomprep.readers.decode.streams import Stream, segments
+from dicomprep.readers.decode.streams import Codestream, segments
 
 _QUICK = 11  # codes of up to this many bits are found in one look-up
 _HARMLESS = {0xFE, *range(0xE0, 0xF0)}  # comments and application data
 _u = np.uint64  # numba makes a float of any sum of signed and unsigned
 
 
-def decode(stream: Stream, repairs: set[str]) -> np.ndarray | None:
+def decode(stream: Codestream, repairs: set[str]) -> np.ndarray | None:
     """The samples, or None for a stream that is not of the usual kind."""
     if not (found := _usual_scan(stream)):
         return None
@@ -38,7 +38,7 @@ def decode(stream: Stream, repairs: set[str]) -> np.ndarray | None:
     return words if stream.precision > 8 else words.astype(np.uint8)
 
 
-def _usual_scan(stream: Stream) -> tuple[bytes, int] | None:
+def _usual_scan(stream: Codestream) -> tuple[bytes, int] | None:
     """The scan's Huffman table, and where its data begins."""
     if stream.lossy or stream.samples != 1 or not 2 <= stream.precision <= 16 or 0 in stream.shape:
         return None

@@ -11,7 +11,7 @@ from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.decode import codecs, reduced, streams, syntaxes
-from dicomprep.readers.decode.layout import Decoded, Layout, arrange, unpack
+from dicomprep.readers.decode.layout import Decoded, PixelLayout, arrange, unpack
 from dicomprep.readers.dicom.columns import says_lossy
 from dicomprep.readers.dicom.display import may_wrap
 from dicomprep.readers.dicom.header import uid_name
@@ -52,7 +52,7 @@ class PixelData(ABC):
         return None
 
 
-def find_pixel_data(parsed: Parsed, layout: Layout, declared_frames: int | None, limits: Limits) -> PixelData:
+def find_pixel_data(parsed: Parsed, layout: PixelLayout, declared_frames: int | None, limits: Limits) -> PixelData:
     """A file's pixel data, by how it really looks. Where its syntax says otherwise, that is noted or refused."""
     _, header, pixels, blob, syntax, _ = parsed
     assert pixels is not None
@@ -84,7 +84,7 @@ def find_pixel_data(parsed: Parsed, layout: Layout, declared_frames: int | None,
     return native
 
 
-def _video(parsed: Parsed, layout: Layout, declared_frames: int | None, limits: Limits) -> PixelData:
+def _video(parsed: Parsed, layout: PixelLayout, declared_frames: int | None, limits: Limits) -> PixelData:
     """All fragments together are one stream (PS3.5 8.2.5)."""
     try:
         from dicomprep.readers.decode.video import VideoPixels
@@ -99,7 +99,7 @@ def _video(parsed: Parsed, layout: Layout, declared_frames: int | None, limits: 
     return VideoPixels(stream, layout, declared_frames, parsed.header.repairs, limits)
 
 
-def _is_bare_stream(parsed: Parsed, pixels: Head, start: bytes, layout: Layout, limits: Limits) -> bool:
+def _is_bare_stream(parsed: Parsed, pixels: Head, start: bytes, layout: PixelLayout, limits: Limits) -> bool:
     """Whether the pixel data is one compressed frame that its writer didn't encapsulate."""
     syntax = parsed.syntax
     if syntax == syntaxes.RLE:  # its header counts the segments, and the first begins after it
@@ -119,7 +119,7 @@ def _is_bare_stream(parsed: Parsed, pixels: Head, start: bytes, layout: Layout, 
 class NativePixels(PixelData):
     """Uncompressed frames (PS3.5 8.1.1 and annex D)."""
 
-    def __init__(self, parsed: Parsed, layout: Layout, declared_frames: int | None, big_pixels: bool) -> None:
+    def __init__(self, parsed: Parsed, layout: PixelLayout, declared_frames: int | None, big_pixels: bool) -> None:
         assert parsed.pixels is not None
         self._blob: Blob = parsed.blob
         self._layout = layout
@@ -177,7 +177,7 @@ class CompressedPixels(PixelData):
     """Frames that are each compressed by themselves. `read` gives the bytes of one, by its number."""
 
     def __init__(
-        self, parsed: Parsed, layout: Layout, limits: Limits, frames: int, read: Callable[[int], bytes]
+        self, parsed: Parsed, layout: PixelLayout, limits: Limits, frames: int, read: Callable[[int], bytes]
     ) -> None:
         self.frames = frames
         self._header = parsed.header

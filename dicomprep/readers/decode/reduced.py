@@ -15,8 +15,8 @@ from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.render import place_frame, render
 from dicomprep.pixels.tone import fixed_tone
 from dicomprep.readers.decode import codecs
-from dicomprep.readers.decode.layout import Decoded, Layout
-from dicomprep.readers.decode.streams import Stream
+from dicomprep.readers.decode.layout import Decoded, PixelLayout
+from dicomprep.readers.decode.streams import Codestream
 from dicomprep.recipe import Recipe
 
 _OVERSAMPLING = 1.9  # decoded pixels per plane pixel, below which the codec's own low-pass shows
@@ -27,7 +27,7 @@ _OVERHANG = 0.25  # how far values may lie outside the window, as a share of its
 
 
 def frame(
-    stream: Stream, layout: Layout, recipe: Recipe, repairs: set[str], to_frame: Callable[[Decoded], Frame]
+    stream: Codestream, layout: PixelLayout, recipe: Recipe, repairs: set[str], to_frame: Callable[[Decoded], Frame]
 ) -> Frame | None:
     """The frame at a lower resolution, or None if it needs its full one."""
     blank = to_frame(Decoded(np.zeros((1, 1), np.uint16), min(layout.bits, 16), layout.signed, layout.photometric))
@@ -50,7 +50,7 @@ def frame(
     return next((small for small in attempts if small and _passes_trial(small, recipe)), None)
 
 
-def would_help(stream: Stream, full: Frame, recipe: Recipe) -> str | None:
+def would_help(stream: Codestream, full: Frame, recipe: Recipe) -> str | None:
     """The value of `decode` that would have saved much on a frame, if there is one."""
     if stream.codec == "jpeg":
         return None
@@ -59,7 +59,7 @@ def would_help(stream: Stream, full: Frame, recipe: Recipe) -> str | None:
     return "faster" if _most_halvings(stream, full, recipe) >= 2 else None
 
 
-def _halvings(stream: Stream, frame: Frame, recipe: Recipe, oversampling: float) -> int:
+def _halvings(stream: Codestream, frame: Frame, recipe: Recipe, oversampling: float) -> int:
     """How often the resolution may be halved. Only the header's part of `frame` is looked at."""
     if stream.samples != 1 or not 8 <= stream.precision <= 16 or frame.signed != stream.signed or frame.colour:
         return 0
@@ -69,7 +69,7 @@ def _halvings(stream: Stream, frame: Frame, recipe: Recipe, oversampling: float)
     return min(max(int(room).bit_length() - 1, 0), stream.levels)
 
 
-def _most_halvings(stream: Stream, frame: Frame, recipe: Recipe) -> int:
+def _most_halvings(stream: Codestream, frame: Frame, recipe: Recipe) -> int:
     """Where "faster" begins. Two halvings save nine tenths of the time, so only those are worth a loss of detail."""
     if fixed_tone(frame, recipe) is None:  # a minimum or a percentile needs every pixel
         return 0
@@ -106,7 +106,7 @@ def _stays_in_window(frame: Frame, recipe: Recipe) -> bool:
     return bool(max(low - values.min(), values.max() - high) <= _OVERHANG * (high - low))
 
 
-def decode(stream: Stream, levels: int) -> tuple[np.ndarray, float] | None:
+def decode(stream: Codestream, levels: int) -> tuple[np.ndarray, float] | None:
     """The samples at 1 / 2**levels of the resolution, and their shift in source pixels; None on failure."""
     from PIL import Jpeg2KImagePlugin, JpegImagePlugin
 

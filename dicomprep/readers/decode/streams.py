@@ -11,7 +11,7 @@ _RESTARTS = range(0xD0, 0xD8)
 _FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 
 
-class Stream(NamedTuple):
+class Codestream(NamedTuple):
     codec: str  # "jpeg", "jpegls", "jpeg2000" or "htj2k"
     data: bytes  # without padding, ending in its end marker
     shape: tuple[int, int]
@@ -26,7 +26,7 @@ class Stream(NamedTuple):
     most_zeros: int | None = None  # the longest run of zero bytes that its coded data can hold, where that is known
 
 
-def inspect(data: bytes) -> Stream | None:
+def inspect(data: bytes) -> Codestream | None:
     """The stream's description, or None if it is of neither family."""
     try:
         if data.startswith((b"\xff\xd8", b"\xff\xff")) and (rest := data.lstrip(b"\xff")).startswith(b"\xd8"):
@@ -57,7 +57,7 @@ def segments(data: bytes, at: int = 2) -> list[tuple[int, bytes, int]]:
     return found
 
 
-def _jpeg(data: bytes) -> Stream:
+def _jpeg(data: bytes) -> Codestream:
     """ITU-T T.81 annex B, and T.87 annex C."""
     frame = None
     jfif = False
@@ -83,7 +83,7 @@ def _jpeg(data: bytes) -> Stream:
         elif adobe == 1 or jfif or subsampled:
             space = "YBR"
     end = data.rfind(END, at)
-    return Stream(
+    return Codestream(
         "jpegls" if frame[0] == 0xF7 else "jpeg",
         (data[:end] if end >= 0 else data).rstrip(b"\xff") + END,  # fill bytes may come before any marker, B.1.1.2
         (height, width),
@@ -98,7 +98,7 @@ def _jpeg(data: bytes) -> Stream:
     )
 
 
-def _jpeg2000(data: bytes) -> Stream:
+def _jpeg2000(data: bytes) -> Codestream:
     """ITU-T T.800 annex A."""
     sizes = struct.unpack_from(">H8IHB", data, 6)
     profile, right, bottom, left, top, tile_width, tile_height, tile_x, tile_y, samples, depth = sizes
@@ -130,7 +130,7 @@ def _jpeg2000(data: bytes) -> Stream:
     # Arithmetic coding gives no long runs of zeros. Empty packets do, but without precincts they are few.
     arithmetic = not profile & 0x4000 and not coding[0] & 1 and not coding[8] & 0x41
     packets = int.from_bytes(coding[2:4], "big") * (coding[5] + 1) * samples
-    return Stream(
+    return Codestream(
         "htj2k" if profile & 0x4000 else "jpeg2000",
         data[:at] + END,
         (bottom - top, right - left),

@@ -9,7 +9,7 @@ import av
 from dicomprep.errors import Skip, cause
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame
-from dicomprep.readers.decode.layout import Decoded, Layout
+from dicomprep.readers.decode.layout import Decoded, PixelLayout
 from dicomprep.readers.decode.pixel_data import PixelData, ToFrame
 from dicomprep.recipe import Recipe
 
@@ -34,7 +34,9 @@ class VideoPixels(PixelData):
 
     lossy = True
 
-    def __init__(self, stream: bytes, layout: Layout, declared: int | None, repairs: set[str], limits: Limits) -> None:
+    def __init__(
+        self, stream: bytes, layout: PixelLayout, declared: int | None, repairs: set[str], limits: Limits
+    ) -> None:
         self._stream = stream
         self._shape = layout.rows, layout.columns
         with self._opened() as (container, video):

@@ -12,7 +12,7 @@ from dicomprep.glossary import Record
 from dicomprep.readers.dicom import clock
 from dicomprep.readers.dicom.header import FrameHeader, Header
 from dicomprep.readers.dicom.place import cosines, position, spacing
-from dicomprep.readers.dicom.scan import Elements
+from dicomprep.readers.dicom.scan import ScannedElements
 from dicomprep.space import orientation
 from dicomprep.space.geometry import Turn
 
@@ -100,7 +100,7 @@ class OwnColumnReader:
         self._acquisition_day = clock.day_of(header, "Acquisition")
         self._content_day = clock.day_of(header, "Content")
 
-    def read(self, elements: Elements, directions: list[float] | None) -> Record | None:
+    def read(self, elements: ScannedElements, directions: list[float] | None) -> Record | None:
         """A slice's own columns, or None if any value is unusual or needs a repair."""
         if not self._is_classic or (texts := elements.texts(_OWN_TAGS)) is None:
             return None

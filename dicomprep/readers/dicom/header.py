@@ -17,9 +17,9 @@ from dicomprep.readers.dicom.walk import Item, Walker
 #: The `struct` codes of the VRs that hold binary numbers.
 BINARY = {"US": "H", "SS": "h", "UL": "I", "SL": "i", "FL": "f", "FD": "d", "UV": "Q", "SV": "q"}
 #: A VR, the bytes or the items, and whether it is implicit.
-Element = tuple[str | None, bytes | list[Item], bool]
+RawElement = tuple[str | None, bytes | list[Item], bool]
 #: Finds an element by its tag.
-Finder = Callable[[int], Element | None]
+Finder = Callable[[int], RawElement | None]
 
 
 def uid_name(value: str) -> str:
@@ -51,7 +51,7 @@ class Header:
         """A twin with its own repairs, and the set in which it notes each tag that is looked for."""
         seen: set[int] = set()
 
-        def find(tag: int) -> Element | None:
+        def find(tag: int) -> RawElement | None:
             seen.add(tag)
             return self._find(tag)
 

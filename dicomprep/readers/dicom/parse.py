@@ -5,7 +5,7 @@ from typing import NamedTuple
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob, inflate
 from dicomprep.readers.dicom.header import Header
-from dicomprep.readers.dicom.scan import Elements, scan
+from dicomprep.readers.dicom.scan import ScannedElements, scan
 from dicomprep.readers.dicom.walk import PIXEL_TAGS, Head, Walker
 from dicomprep.readers.sniff import HEAD, find_start
 
@@ -22,7 +22,7 @@ class Parsed(NamedTuple):
     pixels: Head | None
     blob: Blob  #: inflated, if the data set was deflated
     syntax: str  #: the Transfer Syntax UID, or "" for a file that states none
-    elements: Elements | None = None  #: where the scanner could walk the header
+    elements: ScannedElements | None = None  #: where the scanner could walk the header
 
 
 def parse(blob: Blob, limits: Limits) -> Parsed:

@@ -4,12 +4,12 @@ import numpy as np
 
 from dicomprep.readers.dicom.header import FrameHeader, Header
 
-Pair = tuple[float, float]
+Spacing = tuple[float, float]
 _TWO_DIMENSIONAL = 1  # of an ultrasound region, C.8.5.5.1
 _CENTIMETRES = 3
 
 
-def spacing(groups: FrameHeader) -> Pair | None:
+def spacing(groups: FrameHeader) -> Spacing | None:
     """The distance between rows and between columns, in millimetres."""
     return (
         positive_pair(groups.numbers("PixelMeasuresSequence", "PixelSpacing"))
@@ -20,11 +20,11 @@ def spacing(groups: FrameHeader) -> Pair | None:
     )
 
 
-def positive_pair(numbers: tuple[float, ...]) -> Pair | None:
+def positive_pair(numbers: tuple[float, ...]) -> Spacing | None:
     return (numbers[0], numbers[1]) if len(numbers) == 2 and min(numbers) > 0 else None
 
 
-def _region_spacing(header: Header) -> Pair | None:
+def _region_spacing(header: Header) -> Spacing | None:
     """That of an ultrasound image's 2D regions, if they agree. Traces and spectra have other axes."""
     found = set()
     for region in header.items("SequenceOfUltrasoundRegions"):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.jit import kernel
-from dicomprep.readers.dicom.header import Element
+from dicomprep.readers.dicom.header import RawElement
 from dicomprep.readers.dicom.walk import ITEM, ITEM_END, PIXEL_TAGS, SEQUENCE_END, UNDEFINED, Head
 from dicomprep.readers.sniff import LONG_VRS
 
@@ -30,7 +30,7 @@ _IMPLICIT = b"1.2.840.10008.1.2"
 _DEFLATED = (b"1.2.840.10008.1.2.1.99", b"1.2.840.10008.1.2.4.95")
 
 
-class Elements:
+class ScannedElements:
     """The top-level elements of a header that the scanner has walked, with the file's meta information."""
 
     def __init__(self, data: bytes | mmap, array: NDArray[np.uint8], table: NDArray[np.int64]) -> None:
@@ -39,7 +39,7 @@ class Elements:
         self._table = table
         self._tags = table[:, 0].tolist()
 
-    def find(self, tag: int) -> Element | None:
+    def find(self, tag: int) -> RawElement | None:
         """One element, as a `Header` takes it."""
         place = bisect_left(self._tags, tag)
         if place == len(self._tags) or self._tags[place] != tag:
@@ -58,7 +58,7 @@ class Elements:
         return None if length < 0 else room[:length].decode("latin-1").split(chr(_SEPARATOR))
 
 
-def scan(data: bytes | mmap) -> tuple[Elements, Head, str] | None:
+def scan(data: bytes | mmap) -> tuple[ScannedElements, Head, str] | None:
     """A file's elements, where its pixel data lies, and its transfer syntax. None if anything is unusual."""
     if data[128:132] != b"DICM":
         return None
@@ -66,7 +66,7 @@ def scan(data: bytes | mmap) -> tuple[Elements, Head, str] | None:
     table = _locate(array, HEAD_BYTES)
     if not len(table):
         return None
-    elements = Elements(data, array, table[:-1])
+    elements = ScannedElements(data, array, table[:-1])
     tag, vr, offset, length = table[-1].tolist()
     stated = elements.find(_TRANSFER_SYNTAX)
     syntax = cast(bytes, stated[1]).strip(b" \0") if stated else b""

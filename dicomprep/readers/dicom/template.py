@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.readers.dicom.header import Header
-from dicomprep.readers.dicom.scan import Elements
+from dicomprep.readers.dicom.scan import ScannedElements
 
 T = TypeVar("T")
 _MOST_PARTS = 64  # more come only from a program that reads one series under many recipes
@@ -44,7 +44,7 @@ class Template:
         elements: The same as the scanner found it. Without these, headers can't be compared, and nothing is reused.
     """
 
-    def __init__(self, header: Header, elements: Elements | None) -> None:
+    def __init__(self, header: Header, elements: ScannedElements | None) -> None:
         self._header = header
         self._elements = elements
         self._parts: dict[Hashable, _Part] = {}
@@ -63,7 +63,7 @@ class Template:
             self._header.repairs |= part.repairs
         return part.result
 
-    def _adopt(self, pattern: _Pattern, elements: Elements) -> None:
+    def _adopt(self, pattern: _Pattern, elements: ScannedElements) -> None:
         """Take the parts of another file's template that hold for this file too."""
         if pattern is self._compared or len(pattern.parts) > _MOST_PARTS:
             return
@@ -73,7 +73,7 @@ class Template:
             parts = {key: part for key, part in parts.items() if elements.packed(part.tags) == part.elements}
         self._parts = self._parts | parts if self._parts else parts
 
-    def _work_out(self, key: tuple[Callable, tuple], elements: Elements) -> _Part:
+    def _work_out(self, key: tuple[Callable, tuple], elements: ScannedElements) -> _Part:
         global _last
         function, arguments = key
         watched, seen = self._header.watched()

@@ -19,7 +19,7 @@ _FIRST_COLOUR = np.array([60, 130, 255])
 _LAST_COLOUR = np.array([255, 255, 0])
 
 
-class Step(NamedTuple):
+class Move(NamedTuple):
     """An action, and the view that it led to."""
 
     action: str
@@ -44,7 +44,7 @@ def draw_step(cache: Cache, targets: NDArray[np.float64], view: View) -> NDArray
     return np.array(picture)
 
 
-def draw_episode(cache: Cache, targets: NDArray[np.float64], steps: Sequence[Step]) -> NDArray[np.uint8]:
+def draw_episode(cache: Cache, targets: NDArray[np.float64], steps: Sequence[Move]) -> NDArray[np.uint8]:
     """The plane with the targets and every view's box, and to its right a thumbnail of each view."""
     colours = [tuple(own) for own in np.linspace(_LAST_COLOUR, _FIRST_COLOUR, len(steps))[::-1].astype(int).tolist()]
     plane = _plane(cache, steps[0].view.row)
@@ -73,7 +73,7 @@ def draw_episode(cache: Cache, targets: NDArray[np.float64], steps: Sequence[Ste
 
 
 def _draw_trail(
-    picture: Image.Image, zoom: float, targets: NDArray[np.float64], steps: Sequence[Step], colours: Sequence[tuple]
+    picture: Image.Image, zoom: float, targets: NDArray[np.float64], steps: Sequence[Move], colours: Sequence[tuple]
 ) -> None:
     pen = ImageDraw.Draw(picture)
     boxes = np.array([step.view.box for step in steps]) * zoom

@@ -9,19 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import span, whole, within
 from dicomprep.disk import PathLike
-from dicomprep.errors import SettingError, span, whole, within
+from dicomprep.errors import SettingError
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.env.drawing import to_rgb
-from dicomprep.replay.env.spaces import Camera, VolumeViewSpace, check_not_erased, random_places
-from dicomprep.space.views import VolumeView, as_poses, random_rotations
+from dicomprep.replay.env.spaces import Camera, StepInfo, VolumeViewSpace, check_not_erased, random_places
+from dicomprep.space.volume_views import VolumeView, as_poses, random_rotations
 
 #: Each action's direction, along the view's own axes.
 MOVES = {"+x": (1, 0, 0), "-x": (-1, 0, 0), "+y": (0, 1, 0), "-y": (0, -1, 0), "+z": (0, 0, 1), "-z": (0, 0, -1)}
 _VISITS = 3  # to one place, after which the agent counts as oscillating
 _START_MARGIN = 0.1  # of each side of the volume
-
-Info = dict[str, Any]
 
 
 class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
@@ -112,7 +111,7 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
         spacing = self._levels[self._level][0] / self._zoom
         return VolumeView(int(self._rows[self._episode]), tuple(self._centre.tolist()), spacing, self._rotation.copy())
 
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[NDArray, Info]:
+    def reset(self, *, seed: int | None = None, options: StepInfo | None = None) -> tuple[NDArray, StepInfo]:
         """Begin an episode. `options={"row": row}` chooses the volume."""
         super().reset(seed=seed)
         row = (options or {}).get("row")
@@ -126,7 +125,7 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
         self._begin(int(places[0]))
         return self._observe()
 
-    def step(self, action: int) -> tuple[NDArray, float, bool, bool, Info]:
+    def step(self, action: int) -> tuple[NDArray, float, bool, bool, StepInfo]:
         """Take one of `actions`, by its number. A step that would leave the volume costs 1, and is not taken."""
         if not 0 <= int(action) < len(MOVES):
             raise SettingError(f"action must be from 0 to {len(MOVES) - 1}, not {action}.")
@@ -152,7 +151,7 @@ class FindLandmarkEnv(gymnasium.Env[NDArray, Any]):
     def _distance(self) -> float:
         return float(np.linalg.norm(self._centre - self._landmarks[self._episode]))
 
-    def _observe(self) -> tuple[NDArray, Info]:
+    def _observe(self) -> tuple[NDArray, StepInfo]:
         view = self.view
         distance = self._distance()
         return self._camera(view), {"view": view, "distance": distance, "is_success": distance <= self._tolerance}

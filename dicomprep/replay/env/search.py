@@ -9,7 +9,8 @@ from numba import njit
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache
-from dicomprep.errors import SettingError, whole, within
+from dicomprep.checks import whole, within
+from dicomprep.errors import SettingError
 from dicomprep.jit import kernel
 from dicomprep.labels.boxes.store import Boxes
 from dicomprep.replay.env.spaces import check_not_erased, random_places
@@ -29,7 +30,7 @@ _RESHAPES = {"narrower": (0.75, 1), "flatter": (1, 0.75)}
 _STOP = "stop"
 _SMALLEST = 1 / 64  # of the plane's sides
 
-Targets = Boxes | Mapping[int, ArrayLike]
+TargetBoxes = Boxes | Mapping[int, ArrayLike]
 
 
 class Searches:
@@ -41,7 +42,7 @@ class Searches:
     def __init__(
         self,
         cache: Cache,
-        targets: Targets | None,
+        targets: TargetBoxes | None,
         rows: ArrayLike | None,
         overlap: float,
         max_steps: int,
@@ -183,7 +184,7 @@ def _distance(x: float, y: float, width: float, height: float, x0: float, y0: fl
     return off_centre + off_size / 2
 
 
-def _boxes_by_row(targets: Targets | None, cache: Cache) -> dict[int, NDArray[np.float64]]:
+def _boxes_by_row(targets: TargetBoxes | None, cache: Cache) -> dict[int, NDArray[np.float64]]:
     """The checked (n, 4) boxes of each annotated row."""
     if isinstance(targets, Boxes):
         targets.check_cache(cache)

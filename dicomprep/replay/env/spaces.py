@@ -8,13 +8,17 @@ from gymnasium.spaces import Box, Dict, Space
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import one_of, whole
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, ErasedError, SettingError, one_of, whole
+from dicomprep.errors import DicomprepError, ErasedError, SettingError
 from dicomprep.replay import marks
 from dicomprep.replay.observer import Observer
 from dicomprep.replay.views import View, split_vectors
-from dicomprep.space import boxes, views
-from dicomprep.space.views import VolumeView
+from dicomprep.space import boxes, volume_views
+from dicomprep.space.volume_views import VolumeView
+
+#: What an environment says besides an observation, and the options of its reset.
+StepInfo = dict[str, Any]
 
 
 class _Space(Box):
@@ -56,7 +60,7 @@ class _Space(Box):
         if not self.cache.has_row(row):
             self.cache.check_rows_of_views(row)
         if isinstance(view, VolumeView):
-            (numbers,) = views.as_poses(view)[1]
+            (numbers,) = volume_views.as_poses(view)[1]
         else:
             numbers = (0, 0, *self.cache.recipe.shape[::-1]) if view.box is None else view.box
         return np.array([self.mark(np.array([row]))[0], *numbers], np.float32)
@@ -88,8 +92,8 @@ class _Space(Box):
         marks.check_own(self.cache, firsts[None])
         if len(numbers) == 4:
             return View(int(rows), tuple(numbers.tolist()))
-        rotation = numbers[views.ROTATION].reshape(3, 3)
-        return VolumeView(int(rows), numbers[views.CENTRE], numbers[views.SPACING], rotation)
+        rotation = numbers[volume_views.ROTATION].reshape(3, 3)
+        return VolumeView(int(rows), numbers[volume_views.CENTRE], numbers[volume_views.SPACING], rotation)
 
     def contains(self, x: object) -> bool:
         if not isinstance(x, np.ndarray) or not super().contains(x) or not self.cache.has_row(int(x[0])):
@@ -145,7 +149,7 @@ class VolumeViewSpace(_Space):
     _kind = VolumeView
 
     def __init__(self, cache: Cache | PathLike, seed: int | None = None) -> None:
-        far = views.FARTHEST
+        far = volume_views.FARTHEST
         super().__init__(cache, [-far] * 3 + [0] * 3 + [-1.01] * 9, [far] * 6 + [1.01] * 9, seed)
 
     def sample(self, mask: None = None, probability: None = None) -> NDArray[np.float32]:
@@ -186,7 +190,7 @@ def numbers_in_view(space: Space) -> int | None:
     Stacking frames makes a plain box of a view's space, so its kind is told by the bounds, which are kept.
     """
     if isinstance(space, Box) and space.dtype == np.float32:
-        for numbers, bound, bounded in ((5, boxes.FARTHEST, 4), (1 + views.POSE, views.FARTHEST, 3)):
+        for numbers, bound, bounded in ((5, boxes.FARTHEST, 4), (1 + volume_views.POSE, volume_views.FARTHEST, 3)):
             if space.low.size and (space.low == -bound).sum() * numbers == bounded * space.low.size:
                 return numbers
     return None

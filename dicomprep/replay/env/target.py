@@ -9,16 +9,15 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import whole
 from dicomprep.disk import PathLike
-from dicomprep.errors import SettingError, whole
+from dicomprep.errors import SettingError
 from dicomprep.recipe import parse_size
 from dicomprep.replay.env import drawing
-from dicomprep.replay.env.search import Searches, Targets
-from dicomprep.replay.env.spaces import Camera, ViewSpace
+from dicomprep.replay.env.search import Searches, TargetBoxes
+from dicomprep.replay.env.spaces import Camera, StepInfo, ViewSpace
 from dicomprep.replay.steps import Column, as_array, autoreset_name
 from dicomprep.replay.views import View
-
-Info = dict[str, Any]
 
 
 class FindTargetEnv(gymnasium.Env[NDArray, Any]):
@@ -55,7 +54,7 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
     def __init__(
         self,
         cache: Cache | PathLike,
-        targets: Targets | None = None,
+        targets: TargetBoxes | None = None,
         size: int | tuple[int, int] = 64,
         *,
         rows: ArrayLike | None = None,
@@ -74,30 +73,30 @@ class FindTargetEnv(gymnasium.Env[NDArray, Any]):
         self.actions = self._search.actions
         self.observation_space = self._camera.space
         self.action_space = gymnasium.spaces.Discrete(len(self.actions))
-        self._trail = [drawing.Step("start", self.view, self._search.ious.item())]
+        self._trail = [drawing.Move("start", self.view, self._search.ious.item())]
 
     @property
     def view(self) -> View:
         """What the agent is looking at."""
         return _view_of(self._search, 0)
 
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[NDArray, Info]:
+    def reset(self, *, seed: int | None = None, options: StepInfo | None = None) -> tuple[NDArray, StepInfo]:
         """Begin an episode. `options={"row": row}` chooses the image."""
         super().reset(seed=seed)
         self._search.begin(np.arange(1), self.np_random, (options or {}).get("row"))
         self._trail = []
         return self._observe("start")
 
-    def step(self, action: int) -> tuple[NDArray, float, bool, bool, Info]:
+    def step(self, action: int) -> tuple[NDArray, float, bool, bool, StepInfo]:
         """Take one of `actions`, by its number."""
         reward, terminated, truncated = self._search.step(np.array([int(action)]))
         obs, info = self._observe(self.actions[int(action)])
         return obs, reward.item(), terminated.item(), truncated.item(), info
 
-    def _observe(self, action: str) -> tuple[NDArray, Info]:
+    def _observe(self, action: str) -> tuple[NDArray, StepInfo]:
         view = self.view
         info = {"view": view} | {name: values.item() for name, values in _scores(self._search).items()}
-        self._trail.append(drawing.Step(action, view, self._search.ious.item()))
+        self._trail.append(drawing.Move(action, view, self._search.ious.item()))
         return self._camera(view), info
 
     def render(self) -> Any:
@@ -153,7 +152,7 @@ class FindTargetVectorEnv(VectorEnv):
     def __init__(
         self,
         cache: Cache | PathLike,
-        targets: Targets | None = None,
+        targets: TargetBoxes | None = None,
         size: int | tuple[int, int] = 64,
         *,
         num_envs: int = 1,
@@ -182,7 +181,7 @@ class FindTargetVectorEnv(VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._has_ended = np.zeros(self.num_envs, bool)  # and is yet to be reset
 
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[NDArray, Info]:
+    def reset(self, *, seed: int | None = None, options: StepInfo | None = None) -> tuple[NDArray, StepInfo]:
         """Begin all episodes anew, or those where `options["reset_mask"]` is True.
 
         `options["row"]` chooses the image: one for all environments, or one for each.
@@ -196,7 +195,7 @@ class FindTargetVectorEnv(VectorEnv):
         self._has_ended &= ~chosen
         return self._observe(chosen)
 
-    def step(self, actions: Column) -> tuple[NDArray, NDArray, NDArray, NDArray, Info]:
+    def step(self, actions: Column) -> tuple[NDArray, NDArray, NDArray, NDArray, StepInfo]:
         """Take one of `actions` in each environment, by its number."""
         numbers = as_array("action", actions) if np.shape(actions) == (self.num_envs,) else None
         if numbers is None:
@@ -226,7 +225,7 @@ class FindTargetVectorEnv(VectorEnv):
         obs, info = self._observe(np.ones(self.num_envs, bool))
         return obs, reward, terminated, truncated, info | finals
 
-    def _observe(self, is_given: NDArray[np.bool_]) -> tuple[NDArray, Info]:
+    def _observe(self, is_given: NDArray[np.bool_]) -> tuple[NDArray, StepInfo]:
         """All observations, and an info whose masks say that it is of some environments."""
         views = np.empty((self.num_envs, 5), np.float32)
         views[:, 0] = self._view_space.mark(self._searches.shown_rows)

@@ -19,15 +19,16 @@ from torch import Tensor
 
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.checks import whole
 from dicomprep.engine.integers import as_int16, to_float
-from dicomprep.errors import DicomprepError, SettingError, whole
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.replay import marks
 from dicomprep.replay.batch import ReplayBatch
 from dicomprep.replay.buffer import ReplayBuffer
 from dicomprep.replay.env.spaces import numbers_in_view
 from dicomprep.replay.sb3.packing import Observations, Packing, count_blanks, holds_planes, parts_of
 from dicomprep.replay.views import are_erased
-from dicomprep.space.views import POSE
+from dicomprep.space.volume_views import POSE
 
 
 class PlaneBuffer(buffers.ReplayBuffer):

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from stable_baselines3 import DQN
 
-from dicomprep.errors import SettingError, within
+from dicomprep.checks import within
+from dicomprep.errors import SettingError
 from dicomprep.replay.sb3.buffer import PlaneBuffer
 
 

@@ -21,7 +21,7 @@ from dicomprep.sources.base import Access
 from dicomprep.urls import split_host
 
 #: A data set in DICOM's JSON model (PS3.18 F.2), by tag.
-Answer = Mapping[str, Any]
+JsonDataset = Mapping[str, Any]
 PAUSES = (0.5, 2.0, 5.0)  # seconds before each new try
 _LONGEST_PAUSE = 600  # that a server may ask for
 _BUSY = (429, 502, 503, 504)
@@ -122,7 +122,7 @@ class Client:
 
     def search(
         self, path: str, query: Mapping[str, object], patience: int = _SILENT_SECONDS
-    ) -> tuple[list[Answer], bool]:
+    ) -> tuple[list[JsonDataset], bool]:
         """One page of a QIDO-RS search, and whether the server says that there is more (PS3.18 8.3.4.4.1)."""
         with self._request("GET", f"{path}?{urlencode(query, doseq=True, safe='*?')}", _JSON, patience) as response:
             if response.status_code not in (200, 204, 206):
@@ -156,7 +156,7 @@ class Client:
             if response.status_code == 206:
                 raise Interrupted(f"{self.name} says that it has sent only some of the files.")
 
-    def store(self, file: bytes) -> tuple[int, Answer]:
+    def store(self, file: bytes) -> tuple[int, JsonDataset]:
         """Send one file by STOW-RS. Returns the status and the answer. It follows no redirect."""
         boundary = uuid.uuid4().hex
         body = b"--%b\r\nContent-Type: application/dicom\r\n\r\n%b\r\n--%b--\r\n" % (
@@ -217,7 +217,7 @@ def parts_of(blocks: Iterable[bytes], boundary: bytes, largest: int) -> Iterator
     raise Interrupted("The server's answer ends early.")
 
 
-def text_of(answer: Answer, tag: str) -> str:
+def text_of(answer: JsonDataset, tag: str) -> str:
     """An attribute of an answer, with a backslash between several values, or "" if it has none."""
     element = answer.get(tag)
     values = element.get("Value") if isinstance(element, dict) else None

@@ -24,7 +24,7 @@ from dicomprep.limits import Limits
 from dicomprep.sources.base import Incomplete, Location, Source, SourceFile, Wanted
 from dicomprep.sources.dicomweb import client
 from dicomprep.sources.dicomweb.client import Client, Interrupted, Refused, text_of
-from dicomprep.sources.dicomweb.search import INSTANCE, Search, all_pages
+from dicomprep.sources.dicomweb.qido import INSTANCE, Search, all_pages
 
 _LEVELS = ("studies", "series", "instances")
 _RESOURCE = re.compile(r"(.*?)(?:/studies/([^/]+)(?:/series/([^/]+)(?:/instances/([^/]+))?)?)?/*")

@@ -11,21 +11,21 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from dicomprep.arrays import Booleans
 from dicomprep.cache.erasures import SHORTEST_NAME, Patient, name_in_paths, names_in, patient_hash
+from dicomprep.cache.parquet import ADDED_BY_RULES, booleans, copies_of, files_with_rows, integers, with_columns
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.snapshot import Snapshot
-from dicomprep.cache.tables import ADDED_BY_RULES, booleans, copies_of, files_with_rows, integers, with_columns
 from dicomprep.errors import SettingError
 from dicomprep.sources.listing import parents
 from dicomprep.text import printable
 
-Booleans = NDArray[np.bool_]
 _NO_HEADER = ["archive", "not-dicom", "other-format", "litter", "link", "empty"]  # reasons for skips
 
 
-class Belongings(NamedTuple):
+class PatientData(NamedTuple):
     """What an erasure removes."""
 
     patients: list[Patient]  #: who are yet to be remembered, each with the issuer that the cache knows
@@ -35,7 +35,7 @@ class Belongings(NamedTuple):
     files: Booleans  #: for each record of the file table
 
 
-def find_belongings(snapshot: Snapshot, named: list[Patient], rows: ArrayLike | None) -> Belongings:
+def find_patient_data(snapshot: Snapshot, named: list[Patient], rows: ArrayLike | None) -> PatientData:
     """The belongings of some patients and rows. It takes one pass over the tables, however many those are."""
     owners: dict[int, Patient] = {}
     patients = []
@@ -55,7 +55,7 @@ def find_belongings(snapshot: Snapshot, named: list[Patient], rows: ArrayLike | 
     chosen[list(owners)] = True
     chosen[snapshot.check_range([] if rows is None else rows)] = True
     chosen &= ~snapshot.is_absent
-    return Belongings(list(dict.fromkeys(patients)), strangers, chosen, owners, _files_of(snapshot, patients, chosen))
+    return PatientData(list(dict.fromkeys(patients)), strangers, chosen, owners, _files_of(snapshot, patients, chosen))
 
 
 def _rows_of(snapshot: Snapshot, named: list[Patient]) -> Iterator[tuple[Patient, list[int]]]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dicomprep.cache.manifest import Part
 from dicomprep.cache.packed import pack as packs
-from dicomprep.cache.packed.chunks import NO_CHUNK, Layout
+from dicomprep.cache.packed.chunks import NO_CHUNK, ChunkLayout
 from dicomprep.cache.packed.mirror import Bytes, Mirror
 from dicomprep.cache.packed.pack import Contents, NoPackError, Pack
 from dicomprep.cache.snapshot import Snapshot
@@ -37,7 +37,7 @@ class PackedStore:
         contents = pack.contents(self._stamp)
         self._mirror = Mirror(mirror, budget, str(pack.path))
         self.snapshot = self._tables_of(contents)
-        self._layout = Layout(pack, contents, self._mirror, self.snapshot)
+        self._layout = ChunkLayout(pack, contents, self._mirror, self.snapshot)
         self._lost: NDArray[np.bool_] | None = None  # until another upload is seen
 
     def _tables_of(self, contents: Contents) -> Snapshot:
@@ -49,7 +49,7 @@ class PackedStore:
         fetch = partial(self._pack.table, part)
         return self._mirror.get(part.file, fetch, lambda data: xxhash.xxh3_64_hexdigest(data.data) == part.checksum)[0]
 
-    def layout(self) -> Layout:
+    def layout(self) -> ChunkLayout:
         return self._layout
 
     def lost(self, lately: bool) -> NDArray[np.bool_]:
@@ -100,7 +100,7 @@ class PackedStore:
         is_same = later.has_pixels[rows] & (later.checksums[rows] == own.checksums)
         lost = own.is_absent | later.is_absent[rows] | (own.has_pixels & ~is_same)
         self._lost = lost
-        self._layout = Layout(self._pack, contents, self._mirror, later, lost)
+        self._layout = ChunkLayout(self._pack, contents, self._mirror, later, lost)
         if revised := int((lost & ~own.is_absent & ~later.is_absent[rows]).sum()):
             warnings.warn(
                 f"A new upload to {own.name} has revised {count(revised, 'row')}. They are left out until the cache "

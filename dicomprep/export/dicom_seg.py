@@ -15,7 +15,7 @@ from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.export.delivery import steady_uid
 from dicomprep.export.originals import read_headers
 from dicomprep.glossary import Record
-from dicomprep.sources.base import Access, Key
+from dicomprep.sources.base import Access, FileKey
 
 _LONGEST_LABEL = 64
 
@@ -95,7 +95,7 @@ def _frames(image: pydicom.Dataset) -> int:
     return int(image.get("NumberOfFrames") or 1)
 
 
-def _source_images(cache: Cache, records: list[Record], access: Access) -> dict[Key, pydicom.Dataset]:
+def _source_images(cache: Cache, records: list[Record], access: Access) -> dict[FileKey, pydicom.Dataset]:
     """The header of each file, in the order of the records."""
     headers = read_headers(cache, records, access, "A SEG")
     for record in records:

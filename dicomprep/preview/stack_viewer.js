@@ -1,5 +1,5 @@
 
-// The viewer of stacks. series.py packs its data.
+// The viewer of stacks. stack_viewer.py packs its data.
 
 // For each of the patient's planes: the LPS axes across, down and through it, and the letters at its left and top.
 const CUTS = {

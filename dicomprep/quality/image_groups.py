@@ -5,16 +5,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Rows
+from dicomprep.cache.parquet import booleans, integers
 from dicomprep.cache.reader import Cache
-from dicomprep.cache.tables import booleans, integers
 
-Rows = NDArray[np.int64]
 _MOST_STILLS = 4  # a longer series without positions is a sequence, such as a clip saved frame by frame
 _PLANES = np.array(["sagittal", "coronal", "axial"])
 _ALIKE = {"DX": "CR/DX", "CR": "CR/DX"}
 
 
-class Kinship:
+class ImageGroups:
     """Some rows of a cache, as numbers that are equal within a group. All arrays have an entry for each of `rows`.
 
     Attributes:

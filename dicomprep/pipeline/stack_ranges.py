@@ -17,7 +17,7 @@ from dicomprep.glossary import Record
 from dicomprep.pipeline.tasks import Convert, Measure, Result
 from dicomprep.pixels.curves import Ramp
 from dicomprep.recipe import Recipe
-from dicomprep.sources.base import Key, SourceFile
+from dicomprep.sources.base import FileKey, SourceFile
 
 #: A file that needs converting, with its Series Instance UID.
 Surveyed = tuple[Convert, str | None]
@@ -55,7 +55,7 @@ def with_ranges(
 
 def _find_ranges(
     measured: list[tuple[Measure, Result]], settled: list[Record], measure: Measurer, recipe: Recipe
-) -> dict[Key, dict[int, Ramp]]:
+) -> dict[FileKey, dict[int, Ramp]]:
     """The range of each frame of one series, by its file."""
     from dicomprep.pixels.ranges import data_range  # only now, since it loads numba
 
@@ -69,7 +69,7 @@ def _find_ranges(
     for _ in range(_MOST_ROUNDS):
         if not _refine(free, measure, recipe):
             break
-    ranges: dict[Key, dict[int, Ramp]] = defaultdict(dict)
+    ranges: dict[FileKey, dict[int, Ramp]] = defaultdict(dict)
     for stack in stacks:
         if kept := next((record for record in stack if record["task"] is None), None):
             ramp = Ramp(kept["window_low"], kept["window_high"])
@@ -103,8 +103,8 @@ def _refine(stacks: list[list[Record]], measure: Measurer, recipe: Recipe) -> bo
     """Measure the stacks again whose percentiles are in doubt. Returns whether there were any."""
     from dicomprep.pixels.ranges import doubts
 
-    doubted: dict[Key, list[Record]] = defaultdict(list)
-    focus: dict[Key, dict[int, list[Ramp]]] = defaultdict(dict)
+    doubted: dict[FileKey, list[Record]] = defaultdict(list)
+    focus: dict[FileKey, dict[int, list[Ramp]]] = defaultdict(dict)
     for stack in stacks:
         if values := doubts([record["histogram"] for record in stack], recipe):
             for record in stack:

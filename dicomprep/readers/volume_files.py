@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep import temporary
+from dicomprep.arrays import Floats
 from dicomprep.errors import Skip
 from dicomprep.glossary import Record
 from dicomprep.limits import Limits
@@ -21,7 +22,7 @@ from dicomprep.readers.image import Image
 from dicomprep.recipe import Recipe
 from dicomprep.space import orientation
 from dicomprep.space.geometry import Turn
-from dicomprep.space.patient import RAS, Floats
+from dicomprep.space.patient import RAS
 
 _ITK_READERS = {"nrrd": ("NrrdImageIO", ".nrrd"), "metaimage": ("MetaImageIO", ".mha")}
 _DATA_FILE = re.compile(rb"^\s*(?:ElementDataFile\s*=|data ?file\s*:)\s*(.*?)\s*$", re.MULTILINE | re.IGNORECASE)

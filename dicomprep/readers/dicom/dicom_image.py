@@ -9,7 +9,7 @@ from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame
 from dicomprep.readers.blob import Blob
-from dicomprep.readers.decode.layout import Decoded, Layout, read_layout
+from dicomprep.readers.decode.layout import Decoded, PixelLayout, read_layout
 from dicomprep.readers.decode.pixel_data import find_pixel_data
 from dicomprep.readers.dicom import columns, display
 from dicomprep.readers.dicom.header import FrameHeader, Header, uid_name
@@ -103,7 +103,7 @@ class DicomImage(Image):
 
 
 class _Extent(NamedTuple):
-    layout: Layout
+    layout: PixelLayout
     declared_frames: int | None
     may_wrap: bool  # air may lie above all tissue, which only the pixels can tell
 

@@ -9,7 +9,7 @@ from dicomprep.cache.stacks import Stack
 from dicomprep.errors import DicomprepError
 from dicomprep.glossary import Record
 from dicomprep.preview.overlay import Overlay
-from dicomprep.preview.pictures import deflated, fitted, packed_values, shortened
+from dicomprep.preview.tiles import deflated, fitted, packed_values, shortened
 from dicomprep.text import count
 
 _SIDE = 320
@@ -18,7 +18,7 @@ _FEWEST_SLICES = 16
 
 
 def pack_series(cache: Cache, stack: Stack, records: list[Record], overlay: Overlay, most_bytes: int) -> Record:
-    """What `series.js` needs of a stack, with fewer and smaller slices where needed to stay within `most_bytes`.
+    """What `stack_viewer.js` needs of a stack, with fewer and smaller slices where needed to stay within `most_bytes`.
 
     `records` have the path and the modality of each of its rows.
     """

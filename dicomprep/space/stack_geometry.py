@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Floats
 from dicomprep.errors import DicomprepError
 from dicomprep.space import geometry
 from dicomprep.space.patient import plane_placement, source_placement
-from dicomprep.space.views import CENTRE, ROTATION, SPACING
-
-Floats = NDArray[np.float64]
+from dicomprep.space.volume_views import CENTRE, ROTATION, SPACING
 
 #: A slice's line of numbers: its origin in stack coordinates; `x = a * SCALE_X + SHIFT_X`, from the offset to that
 #: origin to the index of a pixel; the same for y; and the indices of the first and last pixels that aren't padding.

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dicomprep.cache.conditions import Condition
 from dicomprep.errors import DicomprepError
 from dicomprep.sources.dicomweb import client
-from dicomprep.sources.dicomweb.client import Answer, Client, Interrupted, Refused, text_of
+from dicomprep.sources.dicomweb.client import Client, Interrupted, JsonDataset, Refused, text_of
 
 Query = dict[str, str]
 #: The attributes that all files of a series share, and that servers tell in a search (PS3.18 10.6.3.3).
@@ -53,9 +53,9 @@ class Series(NamedTuple):
 
 def all_pages(
     server: Client, path: str, query: Mapping[str, object], names: Sequence[str]
-) -> tuple[list[Answer], bool]:
+) -> tuple[list[JsonDataset], bool]:
     """The answers of all pages, each once by the tags in `names`; and whether the server is known to hold back more."""
-    found: dict[tuple[str, ...], Answer] = {}
+    found: dict[tuple[str, ...], JsonDataset] = {}
     offset = 0
     while True:
         page, has_more = _patiently(server, path, {**query, "limit": _PAGE} | ({"offset": offset} if offset else {}))
@@ -68,7 +68,7 @@ def all_pages(
         offset += len(page)
 
 
-def _patiently(server: Client, path: str, query: Mapping[str, object]) -> tuple[list[Answer], bool]:
+def _patiently(server: Client, path: str, query: Mapping[str, object]) -> tuple[list[JsonDataset], bool]:
     for pause in client.PAUSES:
         try:
             return server.search(path, query)
@@ -162,7 +162,7 @@ class Search:
         return [query | {"StudyInstanceUID": text_of(study, uid)} for study in studies]
 
 
-def _series(answer: Answer) -> Series:
+def _series(answer: JsonDataset) -> Series:
     count = text_of(answer, _INSTANCES_IN_SERIES)
     return Series({name: text_of(answer, tag) for name, tag in TAGS.items()}, int(count) if count.isdecimal() else None)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dicomprep as dp
-from dicomprep.pipeline import series
+from dicomprep.pipeline import stack_ranges
 from dicomprep.pipeline.convert import Converter
 from tests.builders import cached, column, ct_slice
 from tests.common import write
@@ -20,7 +20,7 @@ PIXELS = {
 @pytest.mark.parametrize("kind", PIXELS)
 @pytest.mark.parametrize("percentiles", [(0.5, 99.5), (50, 100)])
 def test_in_few_bins(monkeypatch, kind, percentiles):
-    monkeypatch.setattr(series, "SERIES_BINS", 1)
+    monkeypatch.setattr(stack_ranges, "SERIES_BINS", 1)
     sizes = []
     measure = Converter._measure
 
@@ -39,7 +39,7 @@ def test_in_few_bins(monkeypatch, kind, percentiles):
 
 
 def test_through_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr(series, "SERIES_BINS", 1)
+    monkeypatch.setattr(stack_ranges, "SERIES_BINS", 1)
     pixels = PIXELS["floats"](np.random.default_rng(1))
     for z, frame in enumerate(pixels):
         write(tmp_path / "in" / str(z), ct_slice(frame, z % 3, EchoNumbers=z // 3))

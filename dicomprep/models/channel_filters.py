@@ -6,15 +6,14 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dicomprep.arrays import Rows
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.conditions import parse_conditions
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
 from dicomprep.recipe import Recipe
 
-Rows = NDArray[np.int64]
 _TELLING = ("modality", "echo", "series_description")  # in the order in which they are tried
 
 
