@@ -16,14 +16,12 @@ from .cache.stacks import Stack as Stack
 from .engine.resident import Resident as Resident
 from .errors import DicomprepError as DicomprepError
 from .export.masks import export_masks as export_masks
-from .labels.boxes.join import join_boxes as join_boxes
-from .labels.boxes.store import Boxes as Boxes
-from .labels.join import Labels as Labels
-from .labels.join import join_labels as join_labels
+from .labels.boxes import Boxes as Boxes
+from .labels.boxes import join_boxes as join_boxes
+from .labels.labels import Labels as Labels
+from .labels.labels import join_labels as join_labels
 from .labels.masks.join import join_masks as join_masks
-from .labels.masks.store import Masks as Masks
-from .labels.splits import kfold as kfold
-from .labels.splits import split as split
+from .labels.masks.storage import Masks as Masks
 from .limits import Limits as Limits
 from .models.classifier import Classifier as Classifier
 from .models.networks import load_network as load_network
@@ -53,5 +51,7 @@ from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .replay.observer import Observer as Observer
 from .replay.views import View as View
 from .space.volume_views import VolumeView as VolumeView
+from .splits import kfold as kfold
+from .splits import split as split
 
 __version__: str

@@ -13,7 +13,12 @@ from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.redaction import redact
 
-_USUAL = ["utf-8", "windows-1252"]
+_USUAL = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+#: Almost any bytes can be read as Windows-1252. These stand for the scripts that must not be.
+_OTHERS = ("cp932", "gb18030", "cp949", "cp1251")
+#: What chardet is shown: a whole text in UTF-16, or else each word with two bytes beyond ASCII close together. A
+#: table's many numbers would drown its few words, and a lone byte is a Western accent.
+_SAMPLE = re.compile(rb"\A(?:\xff\xfe|\xfe\xff).*|[@-\xff]{0,20}[\x80-\xff][@-~]?[\x80-\xff][@-\xff]*", re.DOTALL)
 
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
@@ -25,23 +30,35 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
 
 
 def decode_text(data: bytes, origin: object, encoding: str | None = None) -> str:
-    """Bytes as text whose lines end in a line feed.
-
-    Without `encoding`, they may be UTF-8, Windows-1252, or anything with a byte order mark.
-    """
-    from bs4 import UnicodeDammit
-
+    """Bytes as text whose lines end in a line feed. Without `encoding`, they may be UTF-8, UTF-16 or Windows-1252."""
+    encoding = encoding or _encoding_of(data, origin)
     try:
-        text = data.decode(encoding) if encoding else UnicodeDammit(data, user_encodings=_USUAL).unicode_markup or ""
+        text = data.decode(encoding)
     except LookupError:
         raise SettingError(f"There is no encoding {encoding!r}. Use one such as cp1251, gbk or shift_jis.") from None
     except UnicodeError as error:
-        raise DicomprepError(f"{origin} is not in the encoding {encoding!r}: {cause(error)}.") from error
+        raise DicomprepError(f"{origin} is not in {encoding}: {cause(error)}. Give its encoding=.") from error
     if "\0" in text:
         raise DicomprepError(
             f"{origin} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or give encoding=."
         )
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
+
+
+def _encoding_of(data: bytes, origin: object) -> str:
+    """The usual encoding that chardet finds some bytes to be in. It isn't trusted to tell the others apart."""
+    if data.isascii():
+        return "utf-8"
+    import chardet
+
+    words = b" ".join(_SAMPLE.findall(data))
+    found = chardet.detect(words, include_encodings=_USUAL + _OTHERS, compat_names=False, empty_input_encoding="cp1252")
+    if found["encoding"] not in _USUAL:
+        raise DicomprepError(
+            f"Can't tell the encoding of {origin}. Save it as UTF-8; or give encoding=, such as 'cp1252' for Western "
+            "Europe, 'cp1251', 'shift_jis' or 'gbk'."
+        )
+    return str(found["encoding"])
 
 
 def printable(text: object) -> str:

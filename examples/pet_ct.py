@@ -95,7 +95,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name, "phantoms")  # a digit in the random name could pass for a Patient ID in the masks' paths
+        folder = Path(name)
         for part in ("seen", "unseen", "masks"):
             (folder / part).mkdir(parents=True)
         for patient in range(args.patients):

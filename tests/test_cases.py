@@ -97,7 +97,7 @@ def annotation_of(case):
 @pytest.mark.parametrize(
     ("case", "classes"),
     [
-        *((f"rtstruct_{name}", None) for name in ("through_centres", "from_thicker_slices", "on_pet")),
+        *((f"rtstruct_{name}", None) for name in ("through_centres", "from_thicker_slices", "on_pet", "off_centre")),
         *((f"seg_{name}", None) for name in ("cine", "fraction_of_one", "padded_frames", "top_level_sources")),
         ("nifti_sheared_sform", None),
         ("nifti_nearly_whole_labels", ["3"]),

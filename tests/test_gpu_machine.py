@@ -4,7 +4,7 @@ import re
 
 from tests.common import ROOT, python
 
-MISSING = "pydicom imagecodecs SimpleITK highdicom nibabel bs4 gymnasium stable_baselines3 torchrl tensordict"
+MISSING = "pydicom imagecodecs SimpleITK highdicom nibabel chardet gymnasium stable_baselines3 torchrl tensordict"
 MISSING += " monai torchio dask distributed s3fs moto cpprb"
 PYTEST = f"import sys, pytest; sys.modules.update(dict.fromkeys({MISSING.split()})); sys.exit(pytest.main())"
 

@@ -15,7 +15,7 @@ from dicomprep.batches.transform import BatchTransform, check_transform
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, ErasedError, RowError, SettingError
-from dicomprep.labels.selection import Annotation, select
+from dicomprep.labels.base import Annotation, select
 
 DatasetItem = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 

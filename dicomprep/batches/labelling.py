@@ -14,9 +14,9 @@ from dicomprep.batches.transform import maker_of
 from dicomprep.engine.devices import CPU
 from dicomprep.engine.transfer import upload_by_dtype
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.masks.store import Masks
-from dicomprep.labels.selection import Annotation, Annotations, values_of
+from dicomprep.labels.base import Annotation, Annotations, values_of
+from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.masks.storage import Masks
 
 #: A batch's labels: a tensor, a list of detection targets, or a dict of those.
 BatchLabels = Any

@@ -30,10 +30,9 @@ from dicomprep.engine.devices import CPU, as_device
 from dicomprep.engine.prefetch import prefetched
 from dicomprep.engine.resident import Resident
 from dicomprep.errors import DicomprepError, ErasedError, SettingError
-from dicomprep.labels.join import Labels
-from dicomprep.labels.masks.store import Masks
-from dicomprep.labels.rows import Annotated
-from dicomprep.labels.selection import Annotations, rows_of_version
+from dicomprep.labels.base import Annotations, Regions, rows_of_version
+from dicomprep.labels.labels import Labels
+from dicomprep.labels.masks.storage import Masks
 from dicomprep.text import count
 
 if TYPE_CHECKING:
@@ -448,6 +447,6 @@ class Loader:
 
 def _padded(values: Any, rows: int) -> Any:
     """An array with an entry for each row of a cache, padded for rows that were added since and are never read."""
-    if isinstance(values, Labels | Annotated) or np.ndim(values) == 0 or len(values) == rows:
+    if isinstance(values, Labels | Regions) or np.ndim(values) == 0 or len(values) == rows:
         return values
     return np.resize(np.asarray(values), (rows, *np.shape(values)[1:]))

@@ -20,8 +20,8 @@ from dicomprep.cache.resampling import covering_grid, parse_spacing
 from dicomprep.checks import span, whole, within
 from dicomprep.engine.integers import as_int16, from_unit, to_float
 from dicomprep.errors import SettingError
-from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.masks.store import Masks
+from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.masks.storage import Masks
 from dicomprep.pixels.volumes import sample_mask
 from dicomprep.recipe import parse_view_size
 from dicomprep.space.stack_geometry import StackGeometry, view_affines

@@ -20,8 +20,8 @@ from dicomprep.engine.integers import as_int16, as_uint16
 from dicomprep.engine.sources import ArraySource, PlaneSource, in_order
 from dicomprep.engine.transfer import gather, upload
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.masks.store import Masks
+from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.masks.storage import Masks
 from dicomprep.recipe import Recipe
 
 #: One sample's "boxes" and "labels", as torchvision's detection models take them.

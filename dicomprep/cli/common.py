@@ -85,7 +85,7 @@ def listed_rows(cache: "Cache", where: list[str] | None, listed: Path | None) ->
     import numpy as np
 
     from dicomprep.cache.conditions import parse_conditions
-    from dicomprep.labels.row_lists import read_rows
+    from dicomprep.tables import read_rows
 
     rows = cache.rows if listed is None else read_rows(listed, cache)
     described = rows[~cache.is_absent(rows)]

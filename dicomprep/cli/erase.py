@@ -33,8 +33,8 @@ def command(
 
     from dicomprep.cache.conditions import parse_conditions
     from dicomprep.cache.reader import CacheTables
-    from dicomprep.labels.row_lists import read_rows
     from dicomprep.privacy.erase import erase, plain_folder
+    from dicomprep.tables import read_rows
 
     if bool(patients or opt_out) == bool(where or rows):
         raise SettingError("Name patients with --patient or --opt-out, or else choose rows with --where and --rows.")

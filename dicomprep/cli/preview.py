@@ -1,8 +1,10 @@
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from dicomprep.cache.conditions import split_commas
 from dicomprep.cli import common
 from dicomprep.errors import SettingError
 from dicomprep.text import printable
@@ -10,6 +12,7 @@ from dicomprep.text import printable
 EXAMPLES = """\
   dicomprep preview cache -o report.html
   dicomprep preview cache -o sheet.png --window lung --masks structures/
+  dicomprep preview cache --masks drawn/ --pattern "{patient_id}/*/{class}" --classes liver,spleen
   dicomprep preview cache --labels labels.csv --target finding --boxes labels.csv --box-columns x0,y0,x1,y1
   dicomprep preview cache --labels labels.csv --target finding --scores scores.csv
   dicomprep preview archive/ --recipe ct-brain --recipe mine.toml -o compare.png"""
@@ -33,7 +36,26 @@ def command(
     masks: Annotated[
         Path | None, Option(metavar="PATH", help="Draw masks: a file, a folder, a table of run lengths or saved ones.")
     ] = None,
+    pattern: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="How a mask's path names its images, such as {patient_id}/{class}. Repeatable."),
+    ] = None,
+    ties: Annotated[
+        list[str] | None,
+        Option(metavar="PATH=ROWS", help="The rows of a mask's file or folder, such as a.nii=0-47. Repeatable."),
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        Option(metavar="LIST", help="The masks to keep, as liver,spleen; or to merge, as tumour=GTV,gtv1. Repeatable."),
+    ] = None,
+    absent: Annotated[
+        str, Option(metavar="HOW", help="What a structure is that a mask's file lacks: unknown or empty.")
+    ] = "unknown",
+    merge: Annotated[str | None, Option(metavar="HOW", help="Merge raters' masks: any, all or majority.")] = None,
+    report: Annotated[Path | None, Option(metavar="FILE", help="A CSV file of what became of each mask.")] = None,
     mask_format: Annotated[str | None, Option(metavar="NAME", help="Run lengths as siim or kaggle.")] = None,
+    mask_column: Annotated[str | None, Option(metavar="COLUMN", help="The table's column of run lengths.")] = None,
+    mask_label: Annotated[str | None, Option(metavar="COLUMN", help="The column of their classes.")] = None,
     boxes: Annotated[Path | None, Option(metavar="FILE", help="Draw boxes: a table or COCO JSON.")] = None,
     box_columns: Annotated[str | None, Option(metavar="LIST", help="The table's four columns of a box.")] = None,
     box_format: Annotated[str | None, Option(metavar="NAME", help="xywh or xyxy, if their names don't tell.")] = None,
@@ -54,14 +76,31 @@ def command(
 
     if (where or rows) and len(sources) > 1:
         raise SettingError("--where and --rows choose among the rows of one cache.")
-    shown = common.open_cache(sources[0], where, rows) if where or rows else sources
+    is_joined = masks is not None and masks.suffix.lower() != ".npz"
+    if not is_joined and (pattern or ties or classes or merge or report or absent != "unknown"):
+        raise SettingError(
+            "--pattern, --ties, --classes, --absent, --merge and --report need --masks with files to join."
+        )
+    cohort = common.open_cache(sources[0], where, rows) if where or rows else None
     joiner = Joiner(sources[0], on, key, encoding)
     found = joiner.labels(labels, target)
-    found |= joiner.masks(masks, mask_format)
+    found |= joiner.masks(
+        masks,
+        classes=_classes(classes),
+        rows=None if cohort is None else cohort.rows,
+        pattern=pattern,
+        ties=dict(map(_tie, ties or ())),
+        absent=absent,
+        merge=merge,
+        report=report,
+        format=mask_format,
+        column=mask_column,
+        label=mask_label,
+    )
     found |= joiner.boxes(boxes, box_columns, box_format, box_label)
     options = common.pairs(storage)
     write_preview(
-        shown,
+        sources if cohort is None else cohort,
         output,
         recipe or (),
         count,
@@ -73,3 +112,21 @@ def command(
         split=split,
     )
     print(printable(f"Wrote {output}."))
+
+
+def _classes(texts: list[str] | None) -> dict[str, list[str]] | None:
+    """`classes=` from options such as "liver,spleen" and "tumour=GTV,gtv1"."""
+    classes: dict[str, list[str]] = {}
+    for text in texts or ():
+        title, equals, members = text.partition("=")
+        classes |= {title.strip(): split_commas(members)} if equals else {name: [name] for name in split_commas(text)}
+    return classes or None
+
+
+def _tie(text: str) -> tuple[str, list[range]]:
+    """One entry of `ties=` from an option such as "a.nii=0-47,96"."""
+    path, _, listed = text.rpartition("=")
+    spans = [span for part in listed.split(",") if (span := re.fullmatch(r" *(\d{1,8})(?:-(\d{1,8}))? *", part))]
+    if not path or len(spans) <= listed.count(","):
+        raise SettingError(f"--ties must look like mask.nii.gz=0-47, with a path and its rows, not {text!r}.")
+    return path, [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans]

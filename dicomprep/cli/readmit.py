@@ -18,8 +18,8 @@ def command(
 ) -> None:
     """Let erased patients or rows in again, with the next ingest."""
     from dicomprep.cache.reader import CacheTables
-    from dicomprep.labels.row_lists import read_rows
     from dicomprep.privacy.erase import plain_folder, readmit
+    from dicomprep.tables import read_rows
 
     listed = read_rows(rows, CacheTables(plain_folder(cache))) if rows else None
     readmit(cache, patients, "all" if all_rows else listed)

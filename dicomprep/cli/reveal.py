@@ -29,8 +29,8 @@ def command(
     import numpy as np
 
     from dicomprep.cache.reader import CacheTables
-    from dicomprep.labels.tables import read_table
     from dicomprep.privacy.reveal import reveal, reveal_rows, revealed_lines
+    from dicomprep.tables import read_table
 
     if (table and not copy) or (copy and pseudonyms):
         raise SettingError("Give either pseudonyms, or --copy with or without --table.")

@@ -17,10 +17,10 @@ from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.export.colours import PALETTE
 from dicomprep.export.nifti import GRIDS, NoVolume, grid_of, write_volume
 from dicomprep.glossary import Record
-from dicomprep.labels.keys import without_suffix
-from dicomprep.labels.masks.catalogue import source_shape
-from dicomprep.labels.masks.store import Masks, as_masks
+from dicomprep.labels.masks.storage import Masks, as_masks
+from dicomprep.labels.match import without_suffix
 from dicomprep.space import geometry, raster
+from dicomprep.space.patient import source_shape
 from dicomprep.space.raster import Mask
 from dicomprep.urls import is_pacs
 

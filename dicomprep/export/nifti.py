@@ -16,9 +16,9 @@ from dicomprep.cache.stacks import Stack
 from dicomprep.disk import filling, replacing
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.glossary import Record
-from dicomprep.labels.masks.catalogue import source_shape
 from dicomprep.pixels.units import SCALES, to_units
 from dicomprep.space import geometry, patient
+from dicomprep.space.patient import source_shape
 from dicomprep.text import write_table
 
 GRIDS = ("source", "planes")

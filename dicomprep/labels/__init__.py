@@ -1,1 +1,1 @@
-"""Annotations for the rows of a cache, and splits of those rows."""
+"""Labels, boxes and masks for the rows of a cache, and the matcher that says which rows they belong to."""

@@ -21,7 +21,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.checks import one_of
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.targets import KINDS
+from dicomprep.labels.labels import KINDS
 from dicomprep.models import checkpoints, inputs
 from dicomprep.models.architectures import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
 from dicomprep.models.hugging_face import TransformersNetwork, as_tensor

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,11 @@ from PIL import Image, ImageDraw
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
 from dicomprep.export.colours import PALETTE
-from dicomprep.labels.boxes.join import join_boxes
-from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.join import Labels, join_labels
+from dicomprep.labels.base import Annotation, Annotations, Regions, values_of
+from dicomprep.labels.boxes import Boxes, join_boxes
+from dicomprep.labels.labels import Labels, join_labels
 from dicomprep.labels.masks.join import join_masks
-from dicomprep.labels.masks.store import Masks
-from dicomprep.labels.rows import Annotated
-from dicomprep.labels.selection import Annotation, Annotations, values_of
+from dicomprep.labels.masks.storage import Masks
 
 #: In a layer, 0 is clear and 1 + n is a tint of the palette's n-th colour. With EDGE added, that colour is solid.
 EDGE = 128
@@ -31,8 +30,8 @@ class Overlay:
     def __init__(self, cache: Cache, labels: Annotations | None) -> None:
         given = labels.items() if isinstance(labels, Mapping) else [] if labels is None else [("", labels)]
         self._shape = cache.recipe.shape
-        self._parts: dict[str, Labels | Annotated | NDArray] = {name: _checked(cache, part) for name, part in given}
-        self._drawn = [part for part in self._parts.values() if isinstance(part, Annotated)]
+        self._parts: dict[str, Labels | Regions | NDArray] = {name: _checked(cache, part) for name, part in given}
+        self._drawn = [part for part in self._parts.values() if isinstance(part, Regions)]
         #: The classes that are drawn.
         self.names = list(dict.fromkeys(name for part in self._drawn for name in part.names))
         marked = [part.rows[part.present(part.rows).any(axis=1)] for part in self._drawn]
@@ -97,8 +96,8 @@ class Overlay:
         return [f"{name}: " * bool(name) + _caption(part, row) for name, part in self._parts.items()]
 
 
-def _checked(cache: Cache, part: Annotation) -> Labels | Annotated | NDArray:
-    if not isinstance(part, Labels | Annotated):
+def _checked(cache: Cache, part: Annotation) -> Labels | Regions | NDArray:
+    if not isinstance(part, Labels | Regions):
         return values_of(cache, np.arange(len(cache)), part)
     part.check_cache(cache)
     return part
@@ -109,7 +108,7 @@ def _rim(inside: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return ~(padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:])
 
 
-def _caption(part: Labels | Annotated | NDArray, row: int) -> str:
+def _caption(part: Labels | Regions | NDArray, row: int) -> str:
     if isinstance(part, np.ndarray):
         return np.array2string(part[row], precision=4, threshold=8)
     if not _has(part.rows, row):
@@ -123,7 +122,7 @@ def _caption(part: Labels | Annotated | NDArray, row: int) -> str:
     return ", ".join(name + _doubt(value) for name, value in pairs if value) or "none"
 
 
-def _classes(part: Labels | Annotated, row: int) -> list[str]:
+def _classes(part: Labels | Regions, row: int) -> list[str]:
     if not _has(part.rows, row) or (isinstance(part, Labels) and part.kind == "classes"):
         return [_caption(part, row)]
     if isinstance(part, Labels) and part.kind == "numbers":
@@ -143,7 +142,7 @@ def _doubt(value: float) -> str:
 
 @dataclass(frozen=True)
 class Joiner:
-    """The options that all tables share. Each method gives its annotation by name, or nothing without a file."""
+    """Joins the annotations that a command names. Each method returns one by its title, or none without a file."""
 
     cache: str
     on: str | None
@@ -160,12 +159,13 @@ class Joiner:
         labels = join_labels(self.cache, path, targets, on=self.on, key=self.key, encoding=self.encoding)
         return {targets[0] if len(targets) == 1 else "labels": labels}
 
-    def masks(self, path: Path | None, format: str | None) -> Named:
+    def masks(self, path: Path | None, **settings: Any) -> Named:
+        """`settings` are those of `join_masks`."""
         if path is None:
             return {}
         if path.suffix.lower() == ".npz":
             return {"masks": Masks.load(path)}
-        return {"masks": join_masks(self.cache, path, format=format, on=self.on, key=self.key, encoding=self.encoding)}
+        return {"masks": join_masks(self.cache, path, on=self.on, key=self.key, encoding=self.encoding, **settings)}
 
     def boxes(self, path: Path | None, columns: str | None, format: str | None, label: str | None) -> Named:
         if path is None:

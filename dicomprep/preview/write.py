@@ -15,8 +15,7 @@ from dicomprep.cache.writer import safe_output
 from dicomprep.checks import whole
 from dicomprep.disk import PathLike, output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.selection import Annotations
-from dicomprep.labels.tables import TableSource
+from dicomprep.labels.base import Annotations
 from dicomprep.pipeline.selection import Selection
 from dicomprep.pipeline.tasks import Job
 from dicomprep.preview.choose import ROUTINE, choose_rows
@@ -28,6 +27,7 @@ from dicomprep.quality.findings import Split
 from dicomprep.quality.review import Review, review
 from dicomprep.recipe import Recipe
 from dicomprep.sources.base import Access
+from dicomprep.tables import TableSource
 
 _AUDITED = 20_000  # rows, which take some seconds
 

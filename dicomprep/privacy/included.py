@@ -14,12 +14,11 @@ from dicomprep.cache.manifest import can_be_included
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import SettingError
-from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.join import Labels
-from dicomprep.labels.masks.store import Masks
-from dicomprep.labels.saving import kind_of
-from dicomprep.labels.sides import copy_split, is_split
-from dicomprep.labels.splits import stored_parts
+from dicomprep.labels.base import kind_of
+from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.labels import Labels
+from dicomprep.labels.masks.storage import Masks
+from dicomprep.splits import copy_split, is_split, stored_parts
 from dicomprep.text import printable
 
 Loaded = Labels | Masks | Boxes

@@ -15,8 +15,8 @@ from typing import NamedTuple, NoReturn
 from dicomprep.cache.erasures import ISSUED_BY, Erasures, Patient, plain_spelling
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
-from dicomprep.labels.tables import plain_name, read_table
 from dicomprep.privacy.patient_data import IdFinder
+from dicomprep.tables import plain_name, read_table
 from dicomprep.text import printable, read_text
 
 _ID_COLUMNS = ("patientid", "mrn")  # as `plain_name` spells them

@@ -12,11 +12,10 @@ from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache, CacheTables, up_to_date
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
-from dicomprep.labels.row_lists import rows_of
-from dicomprep.labels.tables import Table, plain_name
 from dicomprep.privacy.keys import Key
 from dicomprep.privacy.pseudonyms import pseudonym_table
 from dicomprep.privacy.release import NO_ROW, check_key, original_rows
+from dicomprep.tables import Table, plain_name, rows_of
 from dicomprep.text import printable
 
 #: The columns of a table in which a copy's values are replaced by the true ones, besides `source` and `identity`.

@@ -18,12 +18,12 @@ from dicomprep.cache.parquet import has_flag, integers
 from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
-from dicomprep.labels.splits import stored_parts
 from dicomprep.pipeline.progress import Progress
 from dicomprep.quality import copies
 from dicomprep.quality.image_groups import ImageGroups
 from dicomprep.quality.oddities import SMALLEST_GROUP, find_oddities
 from dicomprep.quality.thumbnails import Thumbnails
+from dicomprep.splits import stored_parts
 from dicomprep.text import commonest, count, printable, tally_lines, write_table
 
 #: The rows of each part, or the file of a stored split.

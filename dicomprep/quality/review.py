@@ -8,12 +8,12 @@ import numpy as np
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
 from dicomprep.glossary import Record
-from dicomprep.labels.join import Labels
-from dicomprep.labels.selection import Annotations
-from dicomprep.labels.tables import TableSource
+from dicomprep.labels.base import Annotations
+from dicomprep.labels.labels import Labels
 from dicomprep.quality.findings import Audit, Split, examine
 from dicomprep.quality.scores import Scores, read_scores
 from dicomprep.quality.subgroups import describe_subgroups, subgroup_records
+from dicomprep.tables import TableSource
 from dicomprep.text import printable
 
 

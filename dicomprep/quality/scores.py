@@ -13,9 +13,8 @@ from dicomprep.arrays import Rows
 from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError, cause
-from dicomprep.labels.join import Labels
-from dicomprep.labels.row_lists import rows_of
-from dicomprep.labels.tables import Table, TableSource, read_table
+from dicomprep.labels.labels import Labels
+from dicomprep.tables import Table, TableSource, read_table, rows_of
 from dicomprep.text import printable, read_text
 
 

@@ -12,9 +12,9 @@ from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.glossary import Record
-from dicomprep.labels.join import Labels
-from dicomprep.labels.tables import TableSource
+from dicomprep.labels.labels import Labels
 from dicomprep.quality.scores import Scores, read_scores, targets_of
+from dicomprep.tables import TableSource
 
 _AGES = (18, 40, 60, 80)
 _AGE_NAMES = ("under 18", "18 to 39", "40 to 59", "60 to 79", "80 and over")

@@ -143,7 +143,7 @@ def _from_list(path: str, root: str, access: Access, alone: bool, encoding: str 
     try:
         lines = [line.strip() for line in read_text(path, encoding).split("\n")]
     except DicomprepError:
-        if encoding and path.lower().endswith(_LIST_SUFFIXES):
+        if (encoding or alone) and path.lower().endswith(_LIST_SUFFIXES):
             raise
         return []
     entries = [line.strip("\"'") for line in lines if line.strip("\"'") and not line.startswith("#")]
@@ -169,6 +169,6 @@ def _from_list(path: str, root: str, access: Access, alone: bool, encoding: str 
     if entries and not any_found and alone and path.lower().endswith(_LIST_SUFFIXES):
         raise DicomprepError(
             f"None of the paths in {path} exists, from {entries[0][:200]!r} on. "
-            "Write one path a line, absolute or relative to the list. If the names look garbled, give encoding=."
+            "Write one path a line, absolute or relative to the list. If the names look wrong, give encoding=."
         )
     return locations if any_found else []

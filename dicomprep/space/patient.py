@@ -59,6 +59,11 @@ def grid_placement(position: ArrayLike, orientation: ArrayLike, spacing: tuple[f
     return Placement(np.asarray(position) - steps.sum(axis=0) / 2, steps)
 
 
+def source_shape(record: Mapping[str, Any]) -> tuple[int, int]:
+    """The height and the width of a row's source frame."""
+    return record["source_height"], record["source_width"]
+
+
 def source_placement(record: Mapping[str, Any]) -> Placement:
     """The placement of a row's source frame."""
     if not is_placed(record):

@@ -9,7 +9,7 @@ import pytest
 import dicomprep as dp
 from dicomprep.cache.summary import Summary
 from dicomprep.cache.writer import writing
-from dicomprep.labels.row_lists import read_rows
+from dicomprep.tables import read_rows
 from tests.builders import cached, column, dicom
 from tests.common import noise, write
 
@@ -107,6 +107,9 @@ def test_rows_of_an_earlier_release_have_no_age_until_they_are_renewed(cache, tm
         "# mine\r\n 3 \r\n\r\n5 # odd".encode("utf-16"),
         b'"3",\n5.0,\n,\n',
         b"row\n3\n5\n",
+        b",row\n0,5\n1,3\n",  # pandas, with its index
+        b"3.000000000000000000e+00\n5.000000000000000000e+00\n",  # np.savetxt
+        b"# row\n3.000000\n5.000000\n",
         b"\xef\xbb\xbfFinding;Row\r\ncopy;3\r\nturned;5\r\nfile;\r\n",
     ],
 )
@@ -115,7 +118,16 @@ def test_a_list_of_rows_as_people_save_it(cache, tmp_path, data):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(b"3\n-1\n", "line 2: '-1'"), (b"3,5\n", "line 1"), (b"id\n3\n", "no column 'row'")]
+    ("data", "message"),
+    [
+        (b"3\n-1\n", "line 2: '-1'"),
+        (b"1.000\n2.000\n", "line 1: '1.000' is ambiguous.*thousands"),
+        (b"row\n1.000\n", "line 2: '1.000' is ambiguous"),
+        (b"2.5\n", "not one row"),
+        (b"1e+30\n", "not one row"),
+        (b"3,5\n", "line 1"),
+        (b"id\n3\n", "no column 'row'"),
+    ],
 )
 def test_a_wrong_list_of_rows_names_its_line(cache, tmp_path, data, message):
     with pytest.raises(dp.DicomprepError, match=message):

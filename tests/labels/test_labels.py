@@ -163,7 +163,7 @@ def test_classes_can_be_pinned_and_labels_know_their_cache(cache, samples):
     for call, message in [
         (lambda: dp.join_labels(cache, table, "y", names=["a", "b"]), "class 'mass'"),
         (lambda: labels[np.ones(4, bool)], "row numbers"),
-        (lambda: dp.Loader(samples, labels=labels), "other rows"),
+        (lambda: dp.Loader(samples, labels=labels), "another cache"),
     ]:
         with pytest.raises(dp.DicomprepError, match=message):
             call()

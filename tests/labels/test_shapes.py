@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+import unicodedata
 
 import numpy as np
 import pytest
@@ -150,7 +151,7 @@ def test_a_minus_is_a_class_beside_a_plus(cache, tmp_path):
     assert join(cache, tmp_path, "file,finding\nID_a,+\nID_b,-").names == ["+", "-"]
 
 
-@pytest.mark.parametrize(("footer", "message"), [("Yhteensä,12", "line 4 names no row"), (",12", "line 4 has no file")])
+@pytest.mark.parametrize(("footer", "message"), [("Yhteensä,12", "1 key without a row"), (",12", "line 4 has no file")])
 def test_an_unknown_footer_is_named(cache, tmp_path, footer, message):
     with pytest.warns(UserWarning, match=message):
         join(cache, tmp_path, f"file,finding\nID_a,1\nID_b,0\n{footer}")
@@ -166,14 +167,40 @@ def test_a_note_of_two_lines_is_fine(cache, tmp_path):
     assert join(cache, tmp_path, 'file,finding,note\nID_a,1,"two,\nlines"\nID_b,0').values.tolist() == [1, 0]
 
 
-@pytest.mark.parametrize(("encoding", "word"), [("cp1251", "диагноз"), ("gbk", "诊断")])
-def test_another_encoding_is_suggested_and_works(cache, tmp_path, encoding, word):
-    data = f"file,{word},y\nID_a,{word},{word}\nID_b,x,x".encode(encoding)
+@pytest.mark.parametrize("lines", [0, 2000])
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [
+        *(("shift_jis", word) for word in ("肺炎", "正常", "あり", "アリ", "骨折")),
+        ("cp1251", "диагноз"),
+        ("cp1251", "да"),
+        ("gbk", "诊断"),
+        ("euc_kr", "폐렴"),
+    ],
+)
+def test_another_encoding_is_asked_for_and_works(cache, tmp_path, encoding, word, lines):
+    data = ("file,y\n" + "ID_b,x\n" * (1 + lines) + f"ID_a,{word}").encode(encoding)
     with pytest.raises(dp.DicomprepError, match="encoding="):
-        join(cache, tmp_path, data, word)
-    with pytest.warns(UserWarning, match="encoding="):
         join(cache, tmp_path, data, "y")
-    assert join(cache, tmp_path, data, word, encoding=encoding).names == ["x", word]
+    assert join(cache, tmp_path, data, "y", encoding=encoding).names == ["x", word]
+
+
+@pytest.mark.parametrize("word", ["Größe", "été", "nódulo", "consolidação", "œdème", "5 µm", "a – b", "päivä"])
+def test_western_words_need_no_encoding(cache, tmp_path, word):
+    names = join(cache, tmp_path, f"file,y\nID_a,{word}".encode("cp1252"), "y").names
+    assert names == [unicodedata.normalize("NFKC", word)]
+
+
+def test_a_finding_that_the_table_never_names_is_absent_only_if_the_user_says_so(cache, tmp_path):
+    listed = {"text": "file,finding\nID_a,Effusion\nID_b,Mass", "kind": "multilabel"}
+    long = {"text": "file,what,seen\nID_a,Mass,0\nID_b,Mass,1", "target": "seen", "finding": "what"}
+    for table, expected in [(listed, 0), (long, GAP)]:
+        with pytest.raises(dp.DicomprepError, match="never names 'Pleural effusion'.*absent='empty'"):
+            join(cache, tmp_path, **table, names=["Pleural effusion", "Mass"])
+        labels = join(cache, tmp_path, **table, names=["Pleural effusion", "Mass"], absent="empty")
+        np.testing.assert_array_equal(labels.values, [[expected, 0], [expected, 1]])
+    with pytest.raises(dp.DicomprepError, match="never names 'mass', but 'Mass'"):
+        join(cache, tmp_path, **listed, names=["mass"], absent="empty")
 
 
 def test_what_needs_a_policy_says_so(cache, tmp_path):
@@ -189,7 +216,7 @@ def test_what_needs_a_policy_says_so(cache, tmp_path):
     with pytest.raises(dp.DicomprepError, match="kind='multilabel'"):
         join(cache, tmp_path, mixes)
     assert join(cache, tmp_path, mixes, kind="classes").names == ["A|B"]
-    with pytest.raises(dp.DicomprepError, match="never names 'Nodul', but 'Nodule'"):
+    with pytest.raises(dp.DicomprepError, match="never names 'Nodul'. Did you mean 'Nodule'"):
         join(cache, tmp_path, "file,finding\nID_a,Nodule\nID_b,Mass", kind="multilabel", names=["Mass", "Nodul"])
 
 

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 import dicomprep as dp
-from dicomprep.labels.row_lists import read_rows
 from dicomprep.preview import gallery
 from dicomprep.preview import page as pages
+from dicomprep.tables import read_rows
 from tests.browser import DESKTOP, PHONE, browsing, overflows, pixel, tab_to
 from tests.builders import SAMPLES, cached, ct_slice, dicom
 from tests.common import cli, noise, write

@@ -1,8 +1,11 @@
+import csv
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import dicomprep as dp
+from tests.annotations import SHAPE, label_map
 from tests.browser import PHONE, browsing, overflows
 from tests.builders import SAMPLES, cached
 from tests.common import cli, write
@@ -29,7 +32,13 @@ def test_masks_boxes_and_labels_are_shown(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--window", "lung"], "windowed already"), (["--target", "a"], "--labels"), (["--boxes", "a"], "--box-columns")],
+    [
+        (["--window", "lung"], "windowed already"),
+        (["--target", "a"], "--labels"),
+        (["--boxes", "a"], "--box-columns"),
+        (["--pattern", "{name}"], "need --masks"),
+        (["--masks", "a", "--ties", "a=x"], "--ties must look"),
+    ],
 )
 def test_options_that_cannot_work_are_refused(samples, tmp_path, options, message):
     result = cli("preview", samples.path, "-o", tmp_path / "a.png", *options)
@@ -64,3 +73,18 @@ def test_a_recipe_that_refuses_a_file_says_why_also_on_a_phone(tmp_path):
         hu, suv, _ = page.locator("figcaption").all_inner_texts()
         assert hu.split() == ["ct-hu", "hu"] and suv.split()[:2] == ["pet-suv", "refused:"]
         assert not overflows(page)
+
+
+def test_the_command_joins_masks_with_the_settings_of_python(study, tmp_path):
+    voxels = np.ones((4, *SHAPE), np.uint8)
+    for name in ("ann/2023/GTV", "ann/2023/node", "ann/2023/body", "unnamed/x/GTV"):
+        label_map(tmp_path / f"drawn/{name}.nii", voxels)
+    options = ["--masks", tmp_path / "drawn", "--pattern", "{patient_id}/*/{class}", "--report", tmp_path / "join.csv"]
+    options += ["--ties", f"{tmp_path}/drawn/unnamed=4-6,7", "--classes", "tumour=GTV,node", "--classes", "body"]
+    result = cli("preview", study.path, "-o", tmp_path / "page.html", *options, "--absent", "empty")
+    assert result.returncode == 0, result.stderr
+    assert all(f'"masks: {names}"' in (tmp_path / "page.html").read_text() for names in ("tumour, body", "tumour"))
+    lines = csv.DictReader((tmp_path / "join.csv").read_text().splitlines())
+    assert [(line["evidence"], line["rows"]) for line in lines] == [("name", "0 1 2 3")] * 3 + [("ties", "4 5 6 7")]
+    alone = ["--masks", tmp_path / "drawn/unnamed/x/GTV.nii", "--where", "PatientID=bob"]
+    assert cli("preview", study.path, "-o", tmp_path / "sheet.png", *alone).returncode == 0

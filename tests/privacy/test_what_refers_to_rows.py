@@ -62,7 +62,7 @@ def test_all_that_reads_a_cache_works_with_erased_rows(cache, tmp_path):
     assert labels.rows.tolist() == sorted(np.concatenate(dp.split(cache, labels=labels))) == list(range(1, 16))
     rows = cache.stacks()[-1].rows
     assert rows == list(range(17, 27))
-    for name in ("mask.dcm", "mask.nii.gz"):
+    for name in ("mask.dcm", f"{cache.stacks()[-1].series_uid}.nii.gz"):
         dp.export_masks(cache, rows, cache[rows][:, None] > 200, tmp_path / name)
         assert dp.join_masks(cache, tmp_path / name).rows.tolist() == rows
     assert cache.mean_std()[0] == pytest.approx(cache[cache.rows].mean() / 255)

@@ -5,22 +5,25 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.labels.masks.annotation import Annotation, Choose, Claims, Grid, Structure, Voxels
-from dicomprep.labels.names import PlacementError
+from dicomprep.labels.masks.mask_file import Choose, Grid, MaskFile, NotAMask, NotItsMask, Structure, Voxels
+from dicomprep.labels.match import PlacementError
 from dicomprep.readers.volume_files import VolumeImage
 
 _MOST_LABELS = 400
 _NEARLY_WHOLE = 1e-3  # as a scale factor leaves a label
 
 
-class LabelMap(Annotation):
+class LabelMap(MaskFile):
+    """A volume in which each structure has a value."""
+
     by_value = True
 
     def __init__(self, image: VolumeImage) -> None:
         if image.axes < 3:
             raise PlacementError("it has two dimensions, and so no place in the patient; save it as PNG")
         self._image = image
-        super().__init__(Claims(grid=Grid(image.affine, image.shape)))
+        super().__init__()
+        self.grid = Grid(image.affine, image.shape)
 
     def drawings(self, choose: Choose, phases: int) -> Iterator[Voxels]:
         """Several volumes are phases if the images have as many, and else layers."""
@@ -33,8 +36,8 @@ class LabelMap(Annotation):
         in_phases = len(volumes) == phases > 1
         if phases > 1 and len(volumes) not in (1, phases):
             raise PlacementError(f"it has {len(volumes)} volumes, where its images have {phases} phases")
-        for phase, own in enumerate(volumes[:, None] if in_phases else [volumes]):
-            layers = [volume[..., component] for volume in own for component in range(volume.shape[-1])]
+        for phase, of_phase in enumerate(volumes[:, None] if in_phases else [volumes]):
+            layers = [volume[..., component] for volume in of_phase for component in range(volume.shape[-1])]
             for number, layer in enumerate(layers):
                 labels, values = whole_labels(layer, _MOST_LABELS)
                 named = {value: title for (place, value), title in titles.items() if place == str(number)}
@@ -58,7 +61,7 @@ def _structures(
 
 
 def whole_labels(values: NDArray, most: int) -> tuple[NDArray, list[int]]:
-    """A label map of planes with its values rounded, and those of them that aren't 0."""
+    """A label map with its values rounded, and the values besides 0. Raises if they aren't whole, or too many."""
     found = np.zeros(1, values.dtype)
     for plane in values:
         found = np.union1d(found, plane[plane != 0])
@@ -66,7 +69,8 @@ def whole_labels(values: NDArray, most: int) -> tuple[NDArray, list[int]]:
             break
     whole = np.unique(found.round())
     if len(whole) > most + 1 or np.abs(found - found.round()).max() > _NEARLY_WHOLE:
-        raise PlacementError(
+        is_image = np.abs(found).max() > most  # otherwise it may be scores, or labels that were interpolated
+        raise (NotAMask if is_image else NotItsMask)(
             f"it is no label map: it has {len(found):,} or more values, from {found[0]:g} to {found[-1]:g}"
         )
     return values if np.array_equal(whole, found) else values.round(), [int(value) for value in whole if value]

@@ -5,40 +5,44 @@ from collections.abc import Iterator
 import numpy as np
 
 from dicomprep.arrays import Floats
-from dicomprep.labels.masks.annotation import (
-    Annotation,
+from dicomprep.labels.masks.mask_file import (
     Choose,
-    Claims,
+    MaskFile,
     Section,
     Structure,
+    Truncated,
     nested,
     references,
-    uids,
+    texts,
 )
-from dicomprep.labels.names import PlacementError
+from dicomprep.labels.match import PlacementError, Uids
 from dicomprep.readers.dicom.header import Header
+from dicomprep.readers.dicom.parse import CUT_SHORT
 from dicomprep.text import count
 
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
 
 
-class StructureSet(Annotation):
+class StructureSet(MaskFile):
+    """An RTSTRUCT file."""
+
     def __init__(self, header: Header) -> None:
+        super().__init__()
         self._header = header
         rois = header.items("StructureSetROISequence")
         frames = "ReferencedFrameOfReferenceSequence"
         series = (frames, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
-        claims = Claims(
+        self.uids = Uids(
             drawn_on=references(nested(header, "ROIContourSequence", "ContourSequence", "ContourImageSequence")),
             listed=references(nested(header, *series, "ContourImageSequence")),
-            series=uids(nested(header, *series), "SeriesInstanceUID"),
-            frames_of_reference=uids(rois, "ReferencedFrameOfReferenceUID")
-            or uids(header.items(frames), "FrameOfReferenceUID"),
+            series=texts(nested(header, *series), "SeriesInstanceUID"),
+            frames_of_reference=texts(rois, "ReferencedFrameOfReferenceUID")
+            or texts(header.items(frames), "FrameOfReferenceUID"),
             patient_id=header.text("PatientID"),
             issuer=header.text("IssuerOfPatientID"),
-            is_dicom=True,
         )
-        super().__init__(claims)
+        if CUT_SHORT in header.repairs:
+            raise Truncated(self.uids)
 
     def planes(self) -> Floats:
         items = nested(self._header, "ROIContourSequence", "ContourSequence")
@@ -51,13 +55,13 @@ class StructureSet(Annotation):
         for roi in self._header.items("StructureSetROISequence"):
             number = roi.integer("ROINumber")
             structure = Structure(roi.text("ROIName") or str(number), number=number or 0)
-            own = contours.get(number, [])
-            closed = [item for item in own if _is_closed(item)]
-            if own and not closed:  # it has no inside, which doesn't say that it is absent
+            items = contours.get(number, [])
+            closed = [item for item in items if _is_closed(item)]
+            if items and not closed:  # it has no inside, which doesn't say that it is absent
                 self.notes.append(f"{structure.name!r} has only open contours or points, and is left out")
             elif choose(structure):
-                if len(closed) < len(own):
-                    left = count(len(own) - len(closed), "open contour")
+                if len(closed) < len(items):
+                    left = count(len(items) - len(closed), "open contour")
                     self.notes.append(f"{structure.name!r} has {left} or points, which are left out")
                 frame = roi.text("ReferencedFrameOfReferenceUID")
                 yield from (_section(structure, item)._replace(frame_of_reference=frame) for item in closed)

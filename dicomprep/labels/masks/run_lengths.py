@@ -7,21 +7,20 @@ import re
 from collections.abc import Iterator, Set
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dicomprep.arrays import Int64s
 from dicomprep.checks import one_of
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.glossary import Record
-from dicomprep.labels import targets
-from dicomprep.labels.classes import Classes
-from dicomprep.labels.keys import rows_by_key, spell
-from dicomprep.labels.masks.annotation import Structure
-from dicomprep.labels.masks.canvas import Placed
-from dicomprep.labels.masks.catalogue import Catalogue, source_shape
-from dicomprep.labels.masks.store import Piece
-from dicomprep.labels.matching import Columns, Matching, likely_keys
-from dicomprep.labels.tables import Table, TableSource, read_table
+from dicomprep.labels.base import Classes
+from dicomprep.labels.labels import class_names
+from dicomprep.labels.masks.mask_file import Structure
+from dicomprep.labels.masks.placing import Images, Placed
+from dicomprep.labels.masks.storage import Piece
+from dicomprep.labels.match import ImageIndex, Match, Names, TableMatch, likely_keys, without_suffix
+from dicomprep.space.patient import source_shape
 from dicomprep.space.raster import Mask
+from dicomprep.tables import Table, TableSource, is_gap, read_table
 from dicomprep.text import count
 
 FORMATS = ("siim", "kaggle")
@@ -30,18 +29,17 @@ _KEYS = ("ImageId", "id", "SOPInstanceUID", "file name", "file")
 _LABELS = ("ClassId", "class", "class_name")
 _RUNS = re.compile(r"-1|[\d\s]*")
 
-Runs = NDArray[np.int64]
-
 
 def read_run_lengths(
     source: TableSource,
-    catalogue: Catalogue,
+    images: Images,
     wanted: Set[int],
     classes: Classes,
     *,
     format: str | None,
-    on: Columns,
-    key: Columns,
+    on: Names,
+    key: Names,
+    pattern: Names,
     column: str | None,
     label: str | None,
     encoding: str | None,
@@ -50,38 +48,42 @@ def read_run_lengths(
     table = _with_header(read_table(source, [column or "", *_COLUMNS, *likely_keys(on, key)], encoding, alone=True))
     column = column or next(filter(table.has, _COLUMNS), table.names[-1])
     key = key or next(filter(table.has, _KEYS), table.names[0])
-    matching = Matching(catalogue.cache, table, on or _likeliest_on(table, key, catalogue), key)
-    table = matching.table
+    if not on and not pattern:
+        on = _stem_or_uid(table, key, images.index)
+    match = TableMatch(images.index, table, on, key, pattern)
+    table = match.table
     label = label or next(filter(table.has, _LABELS), None)
-    names = targets.words(table, label) if label else ["mask"] * len(table.records)
-    cells = ["" if targets.is_missing(cell) else cell for cell in table.column(column)]
+    names = class_names(table, label) if label else ["mask"] * len(table.records)
+    cells = ["" if is_gap(cell) else cell for cell in table.column(column)]
     pairs = [
-        (line, catalogue.records[row])
-        for line, own in enumerate(matching.keys)
-        for row in matching.rows(own)
-        if row in wanted and row in catalogue.records
+        (line, images.records[row])
+        for line, image in enumerate(match.keys)
+        for row in match.rows(image)
+        if row in wanted and row in images.records
     ]
     if not pairs:
-        raise matching.nothing_matches("mask")
+        raise match.nothing_matches("mask")
     format = _only_format(table, cells, pairs, FORMATS if format is None else (one_of("format", format, FORMATS),))
     structures = [Structure(name) for name in sorted(set(names) - {""}, key=lambda name: (name.casefold(), name))]
     rows = {record["row"] for _, record in pairs}
-    placed = Placed(table.origin, ", ".join(matching.on), rows, structures, {}, [], is_complete=True)
-    if lost := matching.unmatched:
-        placed.notes.append(f"it has {count(len(lost), 'key')} without a row, such as {lost[0]!r}")
+    lost = match.unmatched
+    notes = [f"it has {count(len(lost), 'key')} without a row, such as {lost[0]!r}"] if lost else []
+    pieces: dict[tuple[int, Structure], Piece] = {}
     for line, record in pairs:
         mask = _decoded(cells[line], format, source_shape(record))
         if not names[line] and mask.any():
             raise DicomprepError(f"{table.at(line)}: the mask has no {label}.")
         place = record["row"], Structure(names[line])
-        if place in placed.pieces:
-            placed.pieces[place].paint(mask)
+        if place in pieces:
+            pieces[place].paint(mask)
         if classes.wants(names[line]) and (piece := Piece.of(mask)):
-            placed.pieces[place] = piece
-    return placed
+            pieces[place] = piece
+    whose = Match(rows, ", ".join(match.on))
+    return Placed(table.origin, whose, rows, structures, pieces, notes, is_complete=True)
 
 
 def _decoded(cell: str, format: str, shape: tuple[int, int]) -> Mask:
+    """The mask that the runs of one cell give on a frame."""
     height, width = shape
     changes = np.zeros(height * width + 1, np.int8)
     for edges, change in zip(_runs(cell, format), (1, -1), strict=True):
@@ -90,21 +92,21 @@ def _decoded(cell: str, format: str, shape: tuple[int, int]) -> Mask:
 
 
 def _with_header(table: Table) -> Table:
-    """Some tables begin with their first mask."""
-    if len(table.names) != 2 or not (_RUNS.fullmatch(table.names[1]) or targets.is_missing(table.names[1])):
+    """Give a header to a table of two columns that begins with its first mask."""
+    if len(table.names) != 2 or not (_RUNS.fullmatch(table.names[1]) or is_gap(table.names[1])):
         return table
     return Table(table.origin, ["ImageId", "EncodedPixels"], [(1, table.names), *table.records])
 
 
-def _likeliest_on(table: Table, key: Columns, catalogue: Catalogue) -> str:
+def _stem_or_uid(table: Table, key: Names, index: ImageIndex) -> str:
+    """Whether more of a table's keys are the stems of images, or their SOP Instance UIDs."""
     if not isinstance(key, str):
         raise SettingError("With several columns as key=, say with on= what they hold.")
-    cells = table.column(key)
-    known = {on: rows_by_key(catalogue.cache, [on]) for on in ("stem", "sop_uid")}
-    return max(known, key=lambda on: sum((spell(on, cell),) in known[on] for cell in cells))
+    stems = [without_suffix(re.split(r"[/\\]", cell)[-1]) for cell in table.column(key)]
+    return max(("stem", "sop_uid"), key=lambda kind: sum(bool(index.rows_with(kind, stem)) for stem in stems))
 
 
-def _runs(cell: str, format: str) -> tuple[Runs, Runs]:
+def _runs(cell: str, format: str) -> tuple[Int64s, Int64s]:
     """Where each run starts and stops, from 0."""
     starts, lengths = np.array([] if cell == "-1" else cell.split(), np.int64).reshape(-1, 2).T
     stops = np.cumsum(starts + lengths) if format == "siim" else starts - 1 + lengths
@@ -112,6 +114,7 @@ def _runs(cell: str, format: str) -> tuple[Runs, Runs]:
 
 
 def _objections(table: Table, cells: list[str], pairs: list[tuple[int, Record]], format: str) -> Iterator[str]:
+    """A clause for each line that can't be read in one format."""
     for line, record in pairs:
         height, width = source_shape(record)
         starts, stops = _runs(cells[line], format)

@@ -7,19 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.arrays import Floats
-from dicomprep.labels.masks.annotation import (
-    Annotation,
+from dicomprep.labels.masks.mask_file import (
     Choose,
-    Claims,
-    Reference,
+    MaskFile,
     Section,
     Structure,
     nested,
     references,
-    uids,
+    texts,
 )
-from dicomprep.labels.masks.store import Piece
-from dicomprep.labels.names import PlacementError
+from dicomprep.labels.masks.storage import Piece
+from dicomprep.labels.match import PlacementError, Reference, Uids
 from dicomprep.readers.dicom.dicom_image import DicomImage
 from dicomprep.readers.dicom.header import FrameHeader
 from dicomprep.readers.dicom.place import cosines, position, spacing
@@ -27,27 +25,28 @@ from dicomprep.recipe import Recipe
 from dicomprep.space.patient import grid_placement
 
 
-class Segmentation(Annotation):
+class SegFile(MaskFile):
+    """A DICOM SEG file."""
+
     annotates_listed = True
 
     def __init__(self, image: DicomImage) -> None:
+        super().__init__()
         self._image = image
         header = image.header
         self._kind = header.text("SegmentationType")
         self._frames = [FrameHeader(header, index) for index in range(image.frames)]
         self._affines = [_affine(groups) for groups in self._frames]
         listed = nested(header, "ReferencedSeriesSequence", "ReferencedInstanceSequence")
-        claims = Claims(
+        self.uids = Uids(
             drawn_on=frozenset().union(*map(_sources, self._frames)),
             listed=references(header.items("SourceImageSequence")) or references(listed),
-            series=uids(header.items("ReferencedSeriesSequence"), "SeriesInstanceUID"),
-            frames_of_reference=uids([header], "FrameOfReferenceUID"),
+            series=texts(header.items("ReferencedSeriesSequence"), "SeriesInstanceUID"),
+            frames_of_reference=texts([header], "FrameOfReferenceUID"),
             patient_id=header.text("PatientID"),
             issuer=header.text("IssuerOfPatientID"),
-            is_flat=any(affine is None for affine in self._affines),
-            is_dicom=True,
         )
-        super().__init__(claims)
+        self.is_flat = any(affine is None for affine in self._affines)
 
     def planes(self) -> Floats:
         return np.reshape([affine[:3, 3] for affine in self._affines if affine is not None], (-1, 3))
@@ -63,20 +62,20 @@ class Segmentation(Annotation):
         }
         chosen = {number: structure for number, structure in segments.items() if choose(structure)}
         for groups, affine in zip(self._frames, self._affines, strict=True):
-            own = chosen
+            in_frame = chosen
             if not is_label_map:
                 stated = groups.number("SegmentIdentificationSequence", "ReferencedSegmentNumber")
                 if stated not in segments and len(segments) != 1:
                     raise PlacementError(f"frame {groups.index + 1} is of none of its segments")
-                own = {number: chosen[number] for number in chosen if number == stated or len(segments) == 1}
-            if not own:
+                in_frame = {number: chosen[number] for number in chosen if number == stated or len(segments) == 1}
+            if not in_frame:
                 continue
             values = self._values(groups.index)
             between, thick = (
                 abs(groups.number("PixelMeasuresSequence", name) or 0) or None
                 for name in ("SpacingBetweenSlices", "SliceThickness")
             )
-            for number, structure in own.items():
+            for number, structure in in_frame.items():
                 if pixels := Piece.of(values == number if is_label_map else values >= self._least):
                     yield Section(structure, _sources(groups), None, pixels, values.shape, affine, between, thick)
 
@@ -104,5 +103,6 @@ def _affine(groups: FrameHeader) -> Floats | None:
 
 
 def _sources(groups: FrameHeader) -> frozenset[Reference]:
+    """The images that one frame was drawn on."""
     derivations = groups.items("DerivationImageSequence")
     return references([source for item in derivations for source in item.items("SourceImageSequence")])

@@ -12,7 +12,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.checks import whole, within
 from dicomprep.errors import SettingError
 from dicomprep.jit import kernel
-from dicomprep.labels.boxes.store import Boxes
+from dicomprep.labels.boxes import Boxes
 from dicomprep.replay.env.spaces import check_not_erased, random_places
 from dicomprep.space.boxes import as_boxes
 

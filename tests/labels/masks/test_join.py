@@ -122,7 +122,7 @@ def test_label_maps_in_any_orientation_find_their_series_by_name(study, tmp_path
 
 def test_a_label_map_on_a_grid_of_its_own_is_never_placed_by_guesswork(study, tmp_path):
     path = label_map(tmp_path / "x.nii", np.ones((1, 3, 2), np.float32), (3, 4.5, 3), (3, 2, 4))
-    with pytest.raises(dp.DicomprepError, match="a grid of its own.*ties="):
+    with pytest.raises(dp.DicomprepError, match="matches no image.*ties="):
         dp.join_masks(study, path)
     assert np.array_equal(dp.join_masks(study, path, rows=[4, 5, 6, 7]).take([4, 5, 6, 7])[:, 0], BLOCK)
     for voxels, origin, message in [

@@ -263,3 +263,16 @@ def test_a_slice_under_a_contour_of_an_unknown_image_is_no_negative(tmp_path):
     data = rtstruct(squares([0, 2]), images=lambda points: ["4.1.9" if points[0][2] else "4.1.0"])
     with pytest.warns(UserWarning, match="part of 'a' lies outside its images"):
         assert areas(stack_at(tmp_path, [0, 2, 4]), tmp_path / "rs", data) == {0: 16, 2: 0}
+
+
+@pytest.mark.parametrize("offset", [-2.4, -2, 1.6, 2, 2.5])
+def test_a_contour_within_the_slice_that_it_refers_to_is_on_it(tmp_path, offset):
+    cache = stack_at(tmp_path, [0, 5, 10, 15])
+    contours = [rectangle(0, 0, k + 1, 1, 5 * k + offset) for k in (0, 1, 3)]
+    data = rtstruct([("a", contours)], images=lambda points: [f"4.1.{round((points[0][2] - offset) / 5)}"])
+    assert areas(cache, tmp_path / "rs", data) == {0: 1, 1: 2, 2: 0, 3: 4}
+
+
+def test_contours_on_two_planes_of_one_slice_do_not_cancel_out(tmp_path):
+    with pytest.raises(dp.DicomprepError, match="don't lie on the slices"):
+        areas(stack_at(tmp_path, [0, 5, 10]), tmp_path / "rs", rtstruct(squares([3, 7]), images=["4.1.1"]))

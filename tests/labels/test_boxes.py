@@ -90,11 +90,13 @@ def test_files_of_one_name_in_two_folders_stay_apart(study):
         "annotations": [{"image_id": 2, "category_id": "1", "bbox": [1, 2, 3, 4]}],
         "categories": [{"id": 1, "name": " mass "}],
     }
+    for settings in ({}, {"on": "path"}, {"pattern": "{folder}/{stem}"}):
+        boxes = dp.join_boxes(study, content, **settings)
+        assert (boxes.names, boxes.rows.tolist()) == (["mass"], [1, 5])
+        assert [corners.tolist() for corners in boxes.take([1, 5])] == [[], [[1, 2, 4, 6]]]
+    content["images"] = [{"id": number, "file_name": f"batch{number}/xray.png"} for number in (1, 2)]
     with pytest.raises(dp.DicomprepError, match="one stem. Pass on='path'"):
         dp.join_boxes(study, content)
-    boxes = dp.join_boxes(study, content, on="path")
-    assert (boxes.names, boxes.rows.tolist()) == (["mass"], [1, 5])
-    assert [own.tolist() for own in boxes.take([1, 5])] == [[], [[1, 2, 4, 6]]]
 
 
 @pytest.mark.parametrize(("x", "side", "message"), [("x_center", 5, "centre"), ("x", 0.25, "between 0 and 1")])

@@ -11,12 +11,12 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.cache.identity import RowIdentities
-from dicomprep.cache.reader import Cache, as_cache
+from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
-from dicomprep.labels import saving
-from dicomprep.labels.boxes.store import Boxes
-from dicomprep.labels.rows import Annotated
+from dicomprep.labels import base
+from dicomprep.labels.base import Regions
+from dicomprep.labels.boxes import Boxes
 from dicomprep.text import count
 
 _ROW = 0
@@ -25,13 +25,14 @@ _BOX = slice(2, 6)
 
 
 class Piece(NamedTuple):
-    """One mask of one frame or plane, which is not empty. It is deflated, since a join holds many at once."""
+    """One mask that isn't empty, as its bounding box and the bits within. They are deflated, since a join has many."""
 
     box: tuple[int, int, int, int]
     deflated: bytes
 
     @classmethod
     def of(cls, mask: NDArray[np.bool_]) -> "Piece | None":
+        """The piece of a 2D mask, or None if the mask is empty."""
         ys = np.flatnonzero(mask.any(axis=1))
         xs = np.flatnonzero(mask.any(axis=0))
         if not ys.size:
@@ -48,6 +49,7 @@ class Piece(NamedTuple):
         return _unpacked(self.bits, *self.box)
 
     def paint(self, mask: NDArray[np.bool_]) -> None:
+        """Set the piece's pixels in a mask of its frame's size."""
         x0, y0, x1, y1 = self.box
         mask[y0:y1, x0:x1] |= self.cropped()
 
@@ -67,7 +69,7 @@ def _offsets(pieces: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.append(0, np.cumsum(-(-areas // 8)))
 
 
-class Masks(Annotated):
+class Masks(Regions):
     """A mask of each class for each annotated row, as `join_masks` gives them. Classes may overlap.
 
     Attributes:
@@ -121,16 +123,16 @@ class Masks(Annotated):
         """The masks of some rows, as (*rows.shape, classes, H, W).
 
         Args:
-            rows: Annotated rows, in any shape.
+            rows: Regions rows, in any shape.
             classes: Some places in `names`; by default all.
         """
         places = self._places(rows)
         kinds = range(len(self.names)) if classes is None else classes
         masks = np.zeros((places.size, len(kinds), *self.shape), bool)
-        for own, place in zip(masks, places.ravel().tolist(), strict=True):
+        for of_row, place in zip(masks, places.ravel().tolist(), strict=True):
             start, end = self._starts[place : place + 2].tolist()
             numbers = dict(zip(self._pieces[start:end, _CLASS].tolist(), range(start, end), strict=True))
-            for mask, kind in zip(own, kinds, strict=True):
+            for mask, kind in zip(of_row, kinds, strict=True):
                 if (number := numbers.get(kind)) is not None:
                     x0, y0, x1, y1 = self._pieces[number, _BOX].tolist()
                     bits = self._bits[self._offsets[number] : self._offsets[number + 1]]
@@ -141,7 +143,7 @@ class Masks(Annotated):
         """Count the pixels of each class, as (*rows.shape, classes).
 
         Args:
-            rows: Annotated rows, in any shape.
+            rows: Regions rows, in any shape.
         """
         return self._areas[self._places(rows)]
 
@@ -181,7 +183,7 @@ class Masks(Annotated):
             path: Such as "masks.npz".
         """
         about = {"names": self.names, "shape": self.shape}
-        saving.save(path, "masks", self.images, about, pieces=self._pieces, bits=self._bits)
+        base.save(path, "masks", self.images, about, pieces=self._pieces, bits=self._bits)
 
     @classmethod
     def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Masks":
@@ -191,15 +193,15 @@ class Masks(Annotated):
             path: What `save` wrote.
             cache: Their cache, or a copy without a key; any other is refused. Rows that it lacks are dropped.
         """
-        with saving.loading(path, "masks") as (about, images, arrays):
+        with base.loading(path, "masks") as (about, images, arrays):
             height, width = about["shape"]
             masks = cls(about["names"], images, (height, width), arrays["pieces"], arrays["bits"])
-        return masks if cache is None else masks._on(as_cache(cache))
+        return masks._loaded_for(cache)
 
     def moved_to(self, cache: Cache, rows: NDArray[np.int64]) -> "Masks":
-        order, owners = self._order_on(rows, self._pieces[:, _ROW])
+        order, new_rows = self._order_on(rows, self._pieces[:, _ROW])
         pieces = self._pieces[order]
-        pieces[:, _ROW] = owners
+        pieces[:, _ROW] = new_rows
         bits = self._bits
         if not np.array_equal(order, np.arange(len(self._pieces))):
             spans = zip(self._offsets[order].tolist(), self._offsets[order + 1].tolist(), strict=True)
@@ -224,7 +226,7 @@ def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Seq
             f"{(len(rows), *shape)}, not {array.dtype} of shape {array.shape}. Undo a transform's crop or size with "
             "its warp's inverse()."
         )
-    values = [np.array([0, 1]) if array.dtype == bool else np.unique(own) for own in array]
+    values = [np.array([0, 1]) if array.dtype == bool else np.unique(of_row) for of_row in array]
     found = np.unique(np.concatenate([[0], *values]))
     as_picture = found.tolist() == [0, 255]
     highest = 1 if as_picture else max(int(np.nan_to_num(found, posinf=0).max()), 1)
@@ -238,10 +240,10 @@ def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Seq
     if len(set(titles)) != classes or len(titles) != classes:
         raise SettingError(f"There are {classes} masks for each row, which need as many names, not {titles[:20]}.")
     pieces: dict[tuple[int, int], Piece] = {}
-    for row, own, present in zip(rows.tolist(), array, values, strict=True):
+    for row, of_row, present in zip(rows.tolist(), array, values, strict=True):
         if array.ndim == 4:
-            masks = ((kind, mask != 0) for kind, mask in enumerate(own))
+            masks = ((kind, mask != 0) for kind, mask in enumerate(of_row))
         else:
-            masks = ((0 if as_picture else int(value) - 1, own == value) for value in present if value)
+            masks = ((0 if as_picture else int(value) - 1, of_row == value) for value in present if value)
         pieces.update(((row, kind), piece) for kind, mask in masks if (piece := Piece.of(mask)))
     return Masks.of_pieces(cache, titles, rows, pieces)

@@ -1,42 +1,46 @@
-"""An annotation file of any format: what it says of whose it is, and what it draws. No reader sees the cache."""
+"""A file of masks in any format: what it says about its images, and what it draws. No reader sees the cache."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from dicomprep.arrays import Floats
-from dicomprep.labels.masks.store import Piece
-from dicomprep.readers.dicom.header import Header
+from dicomprep.labels.masks.storage import Piece
+from dicomprep.labels.match import PlacementError, Reference, Uids
 from dicomprep.space.raster import Mask
 
-#: The SOP Instance UID of an image, and one of its frames, from 0; or None for all of them.
-Reference = tuple[str, int | None]
+if TYPE_CHECKING:
+    from dicomprep.readers.dicom.header import Header
+
+
+class NotAMask(PlacementError):
+    """A file is of another kind, such as an image or a text. In a folder it is passed over without a warning."""
+
+
+class NotItsMask(PlacementError):
+    """A file is named after some images, but is no mask of them: it holds no labels, or is of another scan."""
+
+
+class Truncated(PlacementError):
+    """A DICOM file is cut short. What is left of it may still say which images it was meant for."""
+
+    def __init__(self, uids: Uids) -> None:
+        super().__init__("the file is truncated")
+        self.uids = uids
 
 
 class Grid(NamedTuple):
+    """Where the voxels of a label map lie."""
+
     affine: Floats  #: from the indices (x, y, z) of voxel centres to the patient
     shape: tuple[int, ...]  #: (D, H, W)
 
 
-@dataclass(frozen=True)
-class Claims:
-    """What a file says of whose it is, apart from its path."""
-
-    drawn_on: frozenset[Reference] = frozenset()  #: the images that its drawings refer to
-    listed: frozenset[Reference] = frozenset()  #: those that the file as a whole refers to
-    series: frozenset[str] = frozenset()
-    frames_of_reference: frozenset[str] = frozenset()
-    patient_id: str | None = None
-    issuer: str | None = None
-    grid: Grid | None = None  #: of a label map
-    is_flat: bool = False  #: it has no place in the patient, and lies on single images
-    is_dicom: bool = False
-
-
 class Structure(NamedTuple):
+    """One thing that a file outlines: an ROI, a segment, or a value of a label map."""
+
     name: str
     aliases: tuple[str, ...] = ()  #: that `classes=` may also call it by
     number: int = 0  #: tells those of one name apart
@@ -67,25 +71,30 @@ class Voxels(NamedTuple):
 
 
 Drawing = Section | Voxels
-#: Is told of each structure that a file has, drawn or empty, and says whether it is wanted.
+#: A function that is called for each structure of a file, drawn or empty, and returns whether it is wanted.
 Choose = Callable[[Structure], bool]
 
 
-class Annotation(ABC):
+class MaskFile(ABC):
     """An open file of masks. Its methods raise `PlacementError` for what can't be used."""
 
+    #: What it says about its images, if it is DICOM.
+    uids: Uids | None = None
+    #: The voxels of a label map.
+    grid: Grid | None = None
+    #: Whether it has no place in the patient, and so lies on single images.
+    is_flat = False
     #: Whether its structures are values or colours, of which those that it lacks are empty.
     by_value = False
     #: Whether an image that it lists is annotated even where nothing is drawn on it.
     annotates_listed = False
     pages = 1
 
-    def __init__(self, claims: Claims) -> None:
-        self.claims = claims
+    def __init__(self) -> None:
         self.notes: list[str] = []  #: clauses on what was left out
 
     def planes(self) -> Floats:
-        """A point in each plane that it draws on, with any structure. They show how thick its slices are."""
+        """A point in each plane that the file draws on, with any structure. They show how thick its slices are."""
         return np.empty((0, 3))
 
     @abstractmethod
@@ -93,7 +102,7 @@ class Annotation(ABC):
         """What the chosen structures draw. `phases` counts the time points of its images."""
 
 
-def references(items: list[Header]) -> frozenset[Reference]:
+def references(items: list["Header"]) -> frozenset[Reference]:
     """The images and frames that the items of a sequence refer to (PS3.3 10.3)."""
     return frozenset(
         (uid, None if frame is None else int(frame) - 1)
@@ -103,11 +112,12 @@ def references(items: list[Header]) -> frozenset[Reference]:
     )
 
 
-def uids(items: list[Header], keyword: str) -> frozenset[str]:
+def texts(items: list["Header"], keyword: str) -> frozenset[str]:
+    """The values that the items of a sequence have for one attribute."""
     return frozenset(filter(None, (item.text(keyword) for item in items)))
 
 
-def nested(header: Header, *sequences: str) -> list[Header]:
+def nested(header: "Header", *sequences: str) -> list["Header"]:
     """The items of a sequence within a sequence, and so on."""
     items = [header]
     for keyword in sequences:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from dicomprep.labels.masks.annotation import Annotation, Choose, Claims, Section, Structure
 from dicomprep.labels.masks.label_maps import whole_labels
-from dicomprep.labels.masks.store import Piece
-from dicomprep.labels.names import PlacementError
+from dicomprep.labels.masks.mask_file import Choose, MaskFile, Section, Structure
+from dicomprep.labels.masks.storage import Piece
+from dicomprep.labels.match import PlacementError
 from dicomprep.space.raster import Mask
 
 _MOST_LABELS = 100
@@ -19,14 +19,17 @@ _LEAST_BLENDED = 32  # a picture whose brightest value is below this holds label
 _JPEG_NOISE = 16  # by which ringing may lift a pixel of an empty area
 
 
-class Picture(Annotation):
+class PictureMask(MaskFile):
+    """A picture of its image's size, in which each structure has a value or a colour."""
+
     by_value = True
+    is_flat = True
 
     def __init__(self, path: Path) -> None:
         self._path = path
         with Image.open(path) as picture:
             self.pages = getattr(picture, "n_frames", 1)
-        super().__init__(Claims(is_flat=True))
+        super().__init__()
 
     def drawings(self, choose: Choose, phases: int) -> Iterator[Section]:
         """Each page gives at least one section, so that the size of an empty one is checked too."""
@@ -54,7 +57,7 @@ def _lossy(picture: Image.Image) -> Iterator[tuple[Structure, Mask]]:
 
 
 def _lossless(picture: Image.Image) -> Iterator[tuple[Structure, Mask]]:
-    """Named by value, or by colour as "#ff0000". Shades along the edges of a drawing count from half way."""
+    """The structures of a PNG or TIFF, named by value or as "#ff0000". An antialiased edge counts from half way."""
     values, in_colour = _values(picture)
     brightness = np.maximum.reduce([values >> 16, values >> 8 & 255, values & 255]) if in_colour else values
     palette = np.reshape(picture.getpalette() or (), (-1, 3)) if _indices_are_labels(picture) else None
@@ -94,7 +97,7 @@ def _values(picture: Image.Image) -> tuple[NDArray, bool]:
 
 
 def _indices_are_labels(picture: Image.Image) -> bool:
-    """Whether a picture has a palette that only colours labels. A fitted one has its black anywhere, or just greys."""
+    """Whether a picture's palette indices are labels. An adaptive palette has black at any index, or only greys."""
     if picture.mode != "P":
         return False
     palette = np.reshape(picture.getpalette() or (), (-1, 3))
@@ -119,7 +122,7 @@ def _inner(values: NDArray) -> Mask:
 
 
 def _antialiased(values: NDArray, brightness: NDArray) -> int | None:
-    """The flat index of a pixel in a drawing's full shade, if it has one and its other shades lie along its edges."""
+    """If a picture is one drawing with antialiased edges, the flat index of a pixel in its full shade."""
     if brightness.max() < _LEAST_BLENDED or len(shades := np.unique(values[values != 0])) < 3:
         return None
     inner = _inner(values) & (values != 0)
@@ -133,5 +136,5 @@ def _antialiased(values: NDArray, brightness: NDArray) -> int | None:
 
 
 def _has_blends(values: NDArray, found: list[int]) -> bool:
-    """Whether most of many values cover no area anywhere."""
+    """Whether a picture has many values that occur only along edges, as when several colours were antialiased."""
     return len(found) > 8 and max(found) >= _LEAST_BLENDED and 4 * len(np.unique(values[_inner(values)])) < len(found)

@@ -1,1 +1,0 @@
-"""Boxes: their storage, and reading them from tables and COCO files."""
