@@ -75,9 +75,9 @@ def label_maps(folder: Path) -> None:
 
 def pictures(folder: Path) -> None:
     joins = {}
-    for patients in (100, 1000):
+    for patients in (1000, 10_000):
         cache = stacks(folder / f"cache{patients}", patients, (SLICES, 16, 16))
-        masks = folder / "masks" / ("few" if patients == 100 else "many")
+        masks = folder / "masks" / str(patients)
         for patient in range(patients):
             (masks / f"P{patient}").mkdir(parents=True)
             for z in range(SLICES):
@@ -86,7 +86,7 @@ def pictures(folder: Path) -> None:
         joins[f"{len(cache):,}"] = lambda cache=cache, masks=masks: dp.join_masks(cache, masks)
     few, many = race(joins, rounds=3).values()
     ratio = many.median / few.median
-    line("1,000 and 10,000 pictures", f"{few} and {many}: {ratio:.1f}x", verdict("about 10x", ratio < 13))
+    line("10,000 and 100,000 pictures", f"{few} and {many}: {ratio:.1f}x", verdict("about 10x", ratio < 11))
 
 
 def main() -> None:

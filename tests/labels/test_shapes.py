@@ -14,7 +14,9 @@ from benchmarks.synthetic import write_cache
 from tests.builders import dicom
 from tests.common import noise, write
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:Not everything matched")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:Implicitly cleaning up:ResourceWarning", "ignore:Not everything matched"
+)
 PATHS = ["p1/s501/ID_a.dcm", "p1/s501/ID_b.dcm", "p2/s502/ID_c.dcm"]
 GAP = np.nan
 

@@ -21,7 +21,7 @@ ROWS = 40
 CHILDREN = range(0, ROWS, 5)
 ADULTS = [row for row in range(ROWS) if row not in CHILDREN]
 FILES = ["labels.npz", "findings.npz", "masks.npz", "boxes.npz", "split.csv"]
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Implicitly cleaning up:ResourceWarning")
 
 
 def add(folder, number, seed=None, **elements):

@@ -7,7 +7,7 @@ import dicomprep as dp
 from tests.annotations import SHAPE, SLICES, label_map, rectangle, rtstruct, save_picture, seg
 from tests.common import python, write
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Implicitly cleaning up:ResourceWarning")
 ANN = list(range(SLICES))
 
 

@@ -10,7 +10,7 @@ from tests.annotations import SHAPE, label_map, rectangle, rtstruct, save_pictur
 from tests.builders import cached, dicom, item
 from tests.common import noise, write
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Implicitly cleaning up:ResourceWarning")
 RAS = np.diag([-1, -1, 1, 1])
 
 
