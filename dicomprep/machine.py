@@ -52,5 +52,5 @@ def _groups(controller: str) -> Iterator[Path]:
     for line in lines:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (CGROUPS / controllers / part for part in (own, *own.parents))
+            group = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / part for part in (group, *group.parents))

@@ -82,7 +82,9 @@ def find_partners(cache: Cache, rows: Rows, other: Cache, among: Rows | None) ->
     for record in _firsts(cache, rows):
         itself = record["row"] if other.path == cache.path else None
         near = candidates.get(_place(record), ())
-        fitting = [own["row"] for own in near if own["row"] != itself and _of_one_issuer(record, own)]
+        fitting = [
+            candidate["row"] for candidate in near if candidate["row"] != itself and _of_one_issuer(record, candidate)
+        ]
         if fitting and record["position"]:
             found[index.number[record["row"]]] = fitting[0] if len(fitting) == 1 else SEVERAL
     return Partner(other, found[index.number])
@@ -110,14 +112,14 @@ def maker_beside(transform: BatchTransform, first: BatchMaker, training: bool) -
     return transform.maker(training)._replace(output=first.output)
 
 
-def own_tones(
+def warp_with_new_tones(
     shared: Warp | None, maker: BatchMaker, count: int, shape: tuple[int, ...], rng: np.random.Generator | None
 ) -> Warp:
     """A warp with the geometry and the cutouts that all channels share, and with intensities that a maker draws."""
     shared = shared or maker._replace(size=None, crop=None).draw(count, shape)
-    own = maker.draw(count, shape, None, rng)
+    tones = maker.draw(count, shape, None, rng)
     return replace(
-        shared, **{name: getattr(own, name) for name in ("contrast", "brightness", "windows", "gamma", "noise")}
+        shared, **{name: getattr(tones, name) for name in ("contrast", "brightness", "windows", "gamma", "noise")}
     )
 
 

@@ -144,7 +144,7 @@ class Loader:
         maker.check_recipe(self.cache.recipe)
         self._keep_planes(maker)
         if self._keep != "disk":
-            self._partners = [self._kept(own) for own in self._partners]
+            self._partners = [self._kept(partner) for partner in self._partners]
         self._layout: ChunkLayout | None = self._source.store.layout()  # whose chunks give an epoch its order
         self._last_stream: tuple[tuple, ChunkStream] | None = None
         self._windows: dict[int, int] = {}  # by epoch
@@ -154,7 +154,7 @@ class Loader:
 
     def _paired(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Find the partners of some rows, and return those rows that have one in each channel."""
-        self._partners = [find_partners(self.cache, rows, own.cache, own.rows) for own in self._channels]
+        self._partners = [find_partners(self.cache, rows, channel.cache, channel.rows) for channel in self._channels]
         has_all = np.ones(len(rows), bool)
         for number, (other, partners) in enumerate(self._partners):
             if (partners[rows] == SEVERAL).any():
@@ -221,8 +221,8 @@ class Loader:
 
     def _begin_pass(self, maker: BatchMaker, epoch: int) -> None:
         """Ask which rows may still be shown, agree on that with the other ranks, and make the samples of those."""
-        own = self._ask(maker)
-        agreed = first_answer(self._name_of_epoch(epoch), own) if self._order().world_size > 1 else own
+        local_state = self._ask(maker)
+        agreed = first_answer(self._name_of_epoch(epoch), local_state) if self._order().world_size > 1 else local_state
         is_refreshed = self.cache.version_tag is not self._version_tag
         # A refresh waits for a pass whose rows all have pixels in the new version.
         if follows := is_refreshed and self.cache.has_pixels(self._first_rows[~agreed.lost]).all():
@@ -231,7 +231,7 @@ class Loader:
         if follows or not np.array_equal(lost, self._lost):
             self._rebind(lost, maker)
         if self._layout is None or self._layout.name != agreed.layout:
-            if own.layout != agreed.layout:  # the first rank has seen a later upload
+            if local_state.layout != agreed.layout:  # the first rank has seen a later upload
                 self._ask(maker)
             self._layout = self._source.store.layout()
 
@@ -375,13 +375,13 @@ class Loader:
         Args:
             state: What `state_dict` returned.
         """
-        own = self.state_dict()
-        if ("window" in own) != ("window" in state) and state.get("batch"):
+        current = self.state_dict()
+        if ("window" in current) != ("window" in state) and state.get("batch"):
             raise SettingError("An epoch has another order on a packed cache than on a plain one, so it can't go on.")
         # Between epochs the number of samples may differ, as it does after an erasure.
-        for name in (name for name in own if name != "window" and (name != "count" or state.get("batch"))):
-            if name not in state or (name not in ("epoch", "batch") and state[name] != own[name]):
-                raise SettingError(f"The state's {name} is {state.get(name)}, but this loader's is {own[name]}.")
+        for name in (name for name in current if name != "window" and (name != "count" or state.get("batch"))):
+            if name not in state or (name not in ("epoch", "batch") and state[name] != current[name]):
+                raise SettingError(f"The state's {name} is {state.get(name)}, but this loader's is {current[name]}.")
         self._epoch = state["epoch"]
         self._batch = state["batch"]
         self._windows = {self._epoch: state["window"]} if "window" in state else {}
@@ -392,7 +392,7 @@ class Loader:
         training = self._is_training()
         maker = maker_of(self.transform, self.device, training)
         self._begin_pass(maker, self._epoch + self._begun)
-        makers = [maker_beside(own.transform, maker, training) for own in self._channels]
+        makers = [maker_beside(channel.transform, maker, training) for channel in self._channels]
         beside = list(zip(makers, self._partners, strict=True))
         if self._begun:
             self._epoch += 1
@@ -409,10 +409,12 @@ class Loader:
         # The first rank may have planned before an erasure that this one has seen.
         shown = list(self._without_lost(samples, batches, maker) if order.world_size > 1 else batches)
         # A seed of 0 adds nothing, so that it gives the batches that it gave when only the loader's seed counted.
-        own_seed = [self.transform.seed] if self.transform and self.transform.seeded and self.transform.seed else []
+        transform_seed = (
+            [self.transform.seed] if self.transform and self.transform.seeded and self.transform.seed else []
+        )
 
         def make_of(chosen: Int64s, number: int) -> tuple[Batch, list[Tensor]]:
-            rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *own_seed])
+            rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *transform_seed])
             drawn = samples.draw(chosen, maker, rng, training)
             images = with_channels(samples.images(drawn, maker, source), samples, drawn, beside, rng)
             labels, tensors = labelling.batch(chosen, drawn, self.device)
@@ -435,8 +437,10 @@ class Loader:
     def _is_training(self) -> bool:
         transform = self.transform
         training = (transform is None or transform.training) if self._train is None else bool(self._train)
-        transforms = [transform, *(own.transform for own in self._channels)]
-        augments = self._samples.augments or any(own is not None and own.augment is not None for own in transforms)
+        transforms = [transform, *(channel.transform for channel in self._channels)]
+        augments = self._samples.augments or any(
+            channel_transform is not None and channel_transform.augment is not None for channel_transform in transforms
+        )
         if training and augments and self._train is None and not self._whole_order.shuffle and self._balance is None:
             raise SettingError(
                 "This loader would augment, but it doesn't shuffle, so it may be meant for evaluation. Pass "

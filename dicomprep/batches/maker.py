@@ -268,8 +268,8 @@ class BatchMaker(NamedTuple):
         first = 0
         for number, row in sorted(dict(zip(stacks.ravel().tolist(), rows.ravel().tolist(), strict=True)).items()):
             stack = index.volume_of(row)
-            own = stacks == number
-            grids[own] = lines = stack.grids(affines[own], first)
+            in_stack = stacks == number
+            grids[in_stack] = lines = stack.grids(affines[in_stack], first)
             reach = stack.reach(lines, (1, *size)[-3:])
             # Slices out of reach are named by one within it, so that they never travel to a device.
             planes.append(stack.rows[np.arange(len(stack.rows)).clip(reach[0], reach[-1])])

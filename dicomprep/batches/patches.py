@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.arrays import Floats, Rows
-from dicomprep.batches.channels import Partner, own_tones
+from dicomprep.batches.channels import Partner, warp_with_new_tones
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.samplers import DetectionTarget, Sample, Sampled, Samples, clipped, draw_warp
 from dicomprep.batches.warp import Warp
@@ -224,8 +224,8 @@ class _PatchSamples(Samples[PatchWarp]):
         if self._tiles is not None:
             centres = self._tiles[samples]
         else:
-            own_rngs = (rng if training else np.random.default_rng(number) for number in samples.tolist())
-            centres = np.array(list(map(self._centre, self.units[samples], own_rngs)))
+            sample_rngs = (rng if training else np.random.default_rng(number) for number in samples.tolist())
+            centres = np.array(list(map(self._centre, self.units[samples], sample_rngs)))
         affines = view_affines(np.hstack([centres, spacings, rotations.reshape(-1, 9)]), size)
         if warp is not None:
             affines = warp.move_affines(affines[:, None])[:, 0]
@@ -257,7 +257,7 @@ class _PatchSamples(Samples[PatchWarp]):
     ) -> Tensor:
         warp = drawn.warp
         if warp.tones or maker.augment:
-            warp = replace(warp, tones=own_tones(warp.tones, maker, len(drawn.rows), warp.size[1:], rng))
+            warp = replace(warp, tones=warp_with_new_tones(warp.tones, maker, len(drawn.rows), warp.size[1:], rng))
         augment = maker.augment and replace(maker.augment, elastic=0)
         return self.images(Sampled(partner.rows[drawn.rows], warp), maker._replace(augment=augment), partner.cache)
 
@@ -283,9 +283,12 @@ class _PatchSamples(Samples[PatchWarp]):
             stack = self._by_row[row]
             depths = stack.steps[2] * np.array([-0.5, 0.5])[:, None, None]
             found = [np.empty((0, 6))]
-            for own_row, own in zip(stack.rows.tolist(), boxes.take(stack.rows), strict=True):
-                if len(own):
-                    corners = self.cache.to_patient(own_row, own[:, [[0, 1], [2, 1], [0, 3], [2, 3]]])[:, None] + depths
+            for slice_row, slice_boxes in zip(stack.rows.tolist(), boxes.take(stack.rows), strict=True):
+                if len(slice_boxes):
+                    corners = (
+                        self.cache.to_patient(slice_row, slice_boxes[:, [[0, 1], [2, 1], [0, 3], [2, 3]]])[:, None]
+                        + depths
+                    )
                     corners = corners @ affine[:3, :3].T + affine[:3, 3] + 0.5
                     found.append(np.hstack([corners.min(axis=(1, 2)), corners.max(axis=(1, 2))]))
             targets.append(clipped(np.concatenate(found), np.concatenate(boxes.classes(stack.rows)), warp.size))

@@ -26,15 +26,15 @@ def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def first_answer(name: str, own: PassState) -> PassState:
+def first_answer(name: str, local_state: PassState) -> PassState:
     """The answer of the rank that was first to begin an epoch, whose name is the same on all ranks."""
     group = torch.distributed.group.WORLD if is_distributed() else None
     if group is None:
-        return own
-    offered = json.dumps([own.layout, zlib.compress(np.packbits(own.lost).data).hex()])
+        return local_state
+    offered = json.dumps([local_state.layout, zlib.compress(np.packbits(local_state.lost).data).hex()])
     with suppress(torch.distributed.DistError):  # the rank that had the store has ended, and agrees with nobody
         taken = group.get_group_store().compare_set(f"dicomprep/{name}", "", offered)
         layout, packed = json.loads(taken)
         bits = np.frombuffer(zlib.decompress(bytes.fromhex(packed)), np.uint8)
-        return PassState(np.unpackbits(bits, count=len(own.lost)).view(bool), layout)
-    return own
+        return PassState(np.unpackbits(bits, count=len(local_state.lost)).view(bool), layout)
+    return local_state

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.arrays import Rows
-from dicomprep.batches.channels import Partner, PartnerPlanes, own_tones
+from dicomprep.batches.channels import Partner, PartnerPlanes, warp_with_new_tones
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.identity import patients
@@ -73,7 +73,7 @@ class Samples(ABC, Generic[W]):
         self, drawn: Sampled, maker: BatchMaker, partner: Partner, rng: np.random.Generator | None
     ) -> Tensor:
         """The same samples in another series, by its own maker. Its planes are first laid on the samples' own."""
-        warp = own_tones(drawn.warp, maker, len(drawn.rows), self.cache.recipe.shape, rng)
+        warp = warp_with_new_tones(drawn.warp, maker, len(drawn.rows), self.cache.recipe.shape, rng)
         return self.images(drawn._replace(warp=warp), maker, cast(Cache, PartnerPlanes(self.cache, partner, maker)))
 
     @abstractmethod
@@ -140,21 +140,23 @@ def move_boxes(
     """Each sample's target. `more` has further numbers for each box, by name."""
     if warp is not None:  # first to what the crop shows, since a rotation brings no more than that into view
         boxes = [
-            np.clip(own, np.tile(crop[:2], 2), np.tile(crop[2:], 2))
-            for own, crop in zip(boxes, warp.boxes, strict=True)
+            np.clip(sample_boxes, np.tile(crop[:2], 2), np.tile(crop[2:], 2))
+            for sample_boxes, crop in zip(boxes, warp.boxes, strict=True)
         ]
-    shown = [(own[:, 2] > own[:, 0]) & (own[:, 3] > own[:, 1]) for own in boxes]
+    shown = [
+        (sample_boxes[:, 2] > sample_boxes[:, 0]) & (sample_boxes[:, 3] > sample_boxes[:, 1]) for sample_boxes in boxes
+    ]
     if warp is not None:
         boxes = list(warp.move_boxes(boxes))
     return [
         clipped(
-            own,
+            sample_boxes,
             classes[i],
             warp.size if warp else shape,
             shown[i],
             **{name: values[i] for name, values in more.items()},
         )
-        for i, own in enumerate(boxes)
+        for i, sample_boxes in enumerate(boxes)
     ]
 
 
@@ -182,10 +184,10 @@ def boxes_of_several(
     classes = []
     images = []
     for lines in rows:
-        own = boxes.take(lines.ravel())
-        found.append(np.concatenate(own))
+        boxes_by_row = boxes.take(lines.ravel())
+        found.append(np.concatenate(boxes_by_row))
         classes.append(np.concatenate(boxes.classes(lines.ravel())))
-        images.append(np.repeat(np.arange(lines.size) // lines.shape[1], list(map(len, own))))
+        images.append(np.repeat(np.arange(lines.size) // lines.shape[1], list(map(len, boxes_by_row))))
     return move_boxes(found, classes, warp, shape, image=images)
 
 
@@ -247,8 +249,8 @@ class _SliceSamples(Samples[Warp | None]):
         )
         stacks = [self._stacks[sample] for sample in samples]
         rows = [
-            stack[((np.arange(n) + own) * len(stack) / n).astype(int)]
-            for stack, own in zip(stacks, within, strict=True)
+            stack[((np.arange(n) + offsets) * len(stack) / n).astype(int)]
+            for stack, offsets in zip(stacks, within, strict=True)
         ]
         return Sampled(np.array(rows), warp)
 
@@ -371,4 +373,6 @@ def with_channels(
     """The images of some samples, followed by the channels of each further series."""
     if not beside:
         return images
-    return torch.cat([images, *(samples.images_beside(drawn, *own, rng) for own in beside)], samples.channel_axis)
+    return torch.cat(
+        [images, *(samples.images_beside(drawn, *channel, rng) for channel in beside)], samples.channel_axis
+    )

@@ -67,9 +67,9 @@ class Stitcher:
                 raise SettingError("The patches are not on the stack's grid. Use grid=True, and train=False.")
             low = np.maximum(corner, 0)
             high = np.minimum(corner + warp.size, sums.shape[1:])
-            own = slice(None), *map(slice, low - corner, high - corner)
-            sums[:-1, *map(slice, low, high)] += (patch * weights)[own]
-            sums[-1:, *map(slice, low, high)] += weights[None][own]
+            inside = slice(None), *map(slice, low - corner, high - corner)
+            sums[:-1, *map(slice, low, high)] += (patch * weights)[inside]
+            sums[-1:, *map(slice, low, high)] += weights[None][inside]
 
     def _begin(self, row: int, affine: NDArray[np.float64], channels: int) -> Volume:
         geometry = self._cache.stack_index.volume_of(row)
@@ -139,8 +139,8 @@ class Stitcher:
             to_patient[:, 3] -= affine[:3, 3]
             grid[: stack_geometry.FIRST] = (to_patient / affine.diagonal()[:3, None]).ravel()
             plane = np.empty((len(words), 1, *self._cache.recipe.shape), np.float32)
-            for own, out in zip(addresses, plane, strict=True):
-                volumes.sample(own, np.uint16(0), (height, width), slices, grid, out, 0)
+            for class_addresses, out in zip(addresses, plane, strict=True):
+                volumes.sample(class_addresses, np.uint16(0), (height, width), slices, grid, out, 0)
             yield np.divide(plane[:, 0], 65535, out=plane[:, 0])
 
     def forget(self, stack: Stack) -> None:

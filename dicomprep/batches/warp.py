@@ -53,7 +53,7 @@ class Mover(ABC):
         Args:
             boxes: (B, ..., 4); or a list of (n, 4) arrays of differing lengths, which gives such a list.
         """
-        if isinstance(boxes, list | tuple) and len({np.shape(own) for own in boxes}) > 1:
+        if isinstance(boxes, list | tuple) and len({np.shape(sample_boxes) for sample_boxes in boxes}) > 1:
             return self._move_ragged_boxes(boxes)
         return self._move_boxes(self._per_sample(boxes, "boxes", 4))
 
@@ -64,13 +64,15 @@ class Mover(ABC):
         return np.concatenate([moved.min(axis=(-3, -2)), moved.max(axis=(-3, -2))], axis=-1)
 
     def _move_ragged_boxes(self, boxes: Sequence[ArrayLike]) -> list[Floats]:
-        arrays = [as_floats(own) for own in boxes]
-        if len(arrays) != len(self) or any(own.size and own.shape[1:] != (4,) for own in arrays):
+        arrays = [as_floats(sample_boxes) for sample_boxes in boxes]
+        if len(arrays) != len(self) or any(
+            sample_boxes.size and sample_boxes.shape[1:] != (4,) for sample_boxes in arrays
+        ):
             raise SettingError(f"boxes must be {len(self)} arrays of shape (n, 4), not {[a.shape for a in arrays]}.")
         padded = np.zeros((len(self), max(map(len, arrays)), 4))
-        for line, own in zip(padded, arrays, strict=True):
-            line[: len(own)] = own.reshape(-1, 4)
-        return [line[: len(own)] for line, own in zip(self._move_boxes(padded), arrays, strict=True)]
+        for line, sample_boxes in zip(padded, arrays, strict=True):
+            line[: len(sample_boxes)] = sample_boxes.reshape(-1, 4)
+        return [line[: len(sample_boxes)] for line, sample_boxes in zip(self._move_boxes(padded), arrays, strict=True)]
 
     @overload
     def move_masks(self, masks: Tensor) -> Tensor: ...
@@ -196,8 +198,10 @@ class Warp(Mover):
         moved = np.empty((*masks.shape[:2], *self.size), masks.dtype)
         bits = f"u{masks.itemsize}"  # so that one compiled kernel serves all dtypes of a size
         bends = np.empty((len(self), 0, warps.MODES, warps.MODES), np.float32) if self.bends is None else self.bends
-        for own, place, bend, out in zip(masks.view(bits), self.places(), bends, moved.view(bits), strict=True):
-            pick_nearest(own, place, bend, out)
+        for sample_masks, place, bend, out in zip(
+            masks.view(bits), self.places(), bends, moved.view(bits), strict=True
+        ):
+            pick_nearest(sample_masks, place, bend, out)
         return moved
 
 

@@ -118,8 +118,8 @@ def _stacks(records: Records, places: Places) -> Iterator[Stack]:
         for kind in _by_label(echo, places, "frame_type"):
             volumes = [volume for part in _by_number(kind, places, "time_point") for volume in _volumes(part, places)]
             for time_point, volume in enumerate(volumes):
-                for own in _passes(volume, places):
-                    yield _stack(sorted(own, key=lambda record: places[record["row"]]), time_point)
+                for pass_records in _passes(volume, places):
+                    yield _stack(sorted(pass_records, key=lambda record: places[record["row"]]), time_point)
 
 
 def _slabs(records: Records) -> list[Records]:
@@ -149,8 +149,8 @@ def _passes(records: Records, places: Places) -> list[Records]:
         return [records]
     passes: list[Records] = []
     for part in parts:  # those that don't overlap, as the rotations of an axial scan, go together
-        own, last = ([places[record["row"]] for record in some] for some in (part, passes[-1] if passes else []))
-        if last and (min(own) > max(last) or max(own) < min(last)):
+        current, last = ([places[record["row"]] for record in some] for some in (part, passes[-1] if passes else []))
+        if last and (min(current) > max(last) or max(current) < min(last)):
             passes[-1] += part
         else:
             passes.append(part)
@@ -177,9 +177,9 @@ def _are_passes(parts: list[Records]) -> bool:
 def _are_interleaved(records: Records, parts: list[Records]) -> bool:
     """Whether parts fill each other's gaps evenly, but for a missing slice or two."""
     gaps = np.diff(_distinct_depths(records))
-    own = min(np.median(np.diff(_distinct_depths(part))) for part in parts)
+    gap_within_parts = min(np.median(np.diff(_distinct_depths(part))) for part in parts)
     usual = np.median(gaps)
-    return bool(np.isclose(gaps, usual, rtol=0.02).mean() > 0.7 and own > 1.9 * usual)
+    return bool(np.isclose(gaps, usual, rtol=0.02).mean() > 0.7 and gap_within_parts > 1.9 * usual)
 
 
 def _distinct_depths(records: Records) -> np.ndarray:

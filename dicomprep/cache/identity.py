@@ -81,11 +81,13 @@ class RowIdentities(NamedTuple):
         wrong = cache.identities(rows) != self.identities[among]
         if self.revisions is not None:
             wrong |= _revisions(cache, rows) != self.revisions[among]
-        if self.frames is not None and (doubted := wrong & ~cache.is_absent(rows)).any():
-            is_same = _frame_hashes(cache, rows[doubted], self.revisions is not None) == self.frames[among][doubted]
+        if self.frames is not None and (to_recheck := wrong & ~cache.is_absent(rows)).any():
+            is_same = (
+                _frame_hashes(cache, rows[to_recheck], self.revisions is not None) == self.frames[among][to_recheck]
+            )
             if cache.recipe == self.recipe:  # then other pixels under the same name are no match without a UID
-                is_same &= np.array(cache.columns("sop_uid")[0].take(rows[doubted]).is_valid().to_pylist())
-            wrong[doubted] = ~is_same
+                is_same &= np.array(cache.columns("sop_uid")[0].take(rows[to_recheck]).is_valid().to_pylist())
+            wrong[to_recheck] = ~is_same
         return wrong
 
 
@@ -101,7 +103,7 @@ def _frame_hashes(cache: Cache, rows: NDArray[np.integer], drawn: bool) -> Hashe
         records = cache.columns(*geometry.COLUMNS).take(rows).to_pylist()
         places = [geometry.geometry_of(record).columns() for record in records]
         traits = zip(*names, places, [cache.recipe.shape] * len(rows), strict=True)
-    return np.array([checksum(ascii(own).encode()) for own in traits], np.uint64)
+    return np.array([checksum(ascii(row_traits).encode()) for row_traits in traits], np.uint64)
 
 
 def patients(cache: Cache) -> list[Patient | None]:

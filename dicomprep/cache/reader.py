@@ -454,8 +454,10 @@ class Cache:
 
     def extends(self, earlier: "Cache") -> bool:
         """Whether this is a later version of another cache, to which planes were only added."""
-        own, others = ({part.file for part in cache._snapshot.manifest.shards} for cache in (self, earlier))
-        return self.path == earlier.path and others < own
+        shard_files, earlier_files = (
+            {part.file for part in cache._snapshot.manifest.shards} for cache in (self, earlier)
+        )
+        return self.path == earlier.path and earlier_files < shard_files
 
     def has_pixels(self, rows: ArrayLike | slice = slice(None)) -> NDArray[np.bool_]:
         """Which of some rows, or of all, have a plane in this version, whatever the cohort."""

@@ -114,13 +114,13 @@ class MappedShards:
         return self._lost
 
     def _erased_since(self) -> NDArray[np.bool_]:
-        own = self._snapshot
+        current = self._snapshot
         later = Snapshot.read(self._folder)
-        if later.manifest == own.manifest:
-            return own.is_absent
-        if own.manifest.release and not own.is_continued_by(later):
+        if later.manifest == current.manifest:
+            return current.is_absent
+        if current.manifest.release and not current.is_continued_by(later):
             raise DicomprepError("It holds another cache.")
-        return own.erased_in(later)
+        return current.erased_in(later)
 
     def layout(self) -> None:
         return None

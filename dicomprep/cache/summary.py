@@ -148,12 +148,12 @@ def _volumes(cache: Cache, stacks: list[Stack]) -> dict[str, dict[str, list[floa
         statistics = statistics * 65535 / scale.steps + (scale.low, 0)
     firsts = cache.columns("modality", "source_width").take([stack.rows[0] for stack in stacks]).to_pylist()
     found: dict[str, list[list[float]]] = {}
-    for stack, first, own in zip(stacks, firsts, statistics.tolist(), strict=True):
+    for stack, first, mean_and_deviation in zip(stacks, firsts, statistics.tolist(), strict=True):
         assert stack.pixel_spacing and stack.spacing
         plane = max(cache.plane_spacing(stack.rows[0]) or stack.pixel_spacing)
         sizes = [stack.pixel_spacing[1] * first["source_width"], sum(stack.gaps) + stack.spacing]
         found.setdefault(first["modality"] or "Other", []).append(
-            [max(stack.pixel_spacing), plane, stack.spacing, *sizes, *own]
+            [max(stack.pixel_spacing), plane, stack.spacing, *sizes, *mean_and_deviation]
         )
     names = ("source_spacing", "plane_spacing", "slice_spacing", "width", "depth", "mean", "deviation")
     return {

@@ -115,7 +115,7 @@ def open_cache(path: Path | str, where: list[str] | None, listed: Path | None, b
     return cache if rows is None else cache.limited_to(rows)
 
 
-def own_model(name: str | None) -> "nn.Module | None":
+def build_user_model(name: str | None) -> "nn.Module | None":
     """Build the network that --model names. Its module may lie in the working folder."""
     if name is None:
         return None

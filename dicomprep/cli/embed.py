@@ -38,6 +38,6 @@ def command(
 
     with closing(Progress(True, "images")) as progress:
         progress.start("Embedding", len(opened.rows))
-        own = common.own_model(model)
-        lines, width = write_features(opened, output, weights, batch_size, as_device(device), progress.advance, own)
+        network = common.build_user_model(model)
+        lines, width = write_features(opened, output, weights, batch_size, as_device(device), progress.advance, network)
     print(printable(f"Wrote {lines:,} x {width} features to {output}."))

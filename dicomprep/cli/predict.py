@@ -62,7 +62,7 @@ def command(
         if pool or not (output or report) or (report and not is_pacs(report)):
             raise SettingError("A segmenter takes -o FOLDER, or --report with the URL of a PACS; and no --pool.")
         form = one_of("--format", form or "seg", SUFFIXES)
-        segmenter = Segmenter.load(checkpoint, common.own_model(model)).to(as_device(device))
+        segmenter = Segmenter.load(checkpoint, common.build_user_model(model)).to(as_device(device))
         tests = [*(where or ()), *([f"Modality={','.join(modality)}"] if modality else ())]
         chosen = common.open_cache(sources[0], None, rows).rows if rows else None
         results = segmenter.predict(sources, chosen, batch_size or 4, where=tests, note=common.note, **options)
@@ -77,7 +77,7 @@ def command(
     if output:
         output = safe_output(output, inputs=[checkpoint, *sources])
     images = common.open_cache(sources[0], None, rows) if rows else sources
-    classifier = Classifier.load(checkpoint, common.own_model(model)).to(as_device(device))
+    classifier = Classifier.load(checkpoint, common.build_user_model(model)).to(as_device(device))
     model_columns = name_model(checkpoint)
     reporter = None
     if report is not None:

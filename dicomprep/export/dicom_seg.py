@@ -44,14 +44,14 @@ def make_seg(
             )
     images = _source_images(cache, records, access)
     firsts = dict(zip(images, np.cumsum([0, *map(_frames, images.values())]).tolist(), strict=False))
-    masks = [np.moveaxis(own, 0, -1) if own.ndim == 3 else own for own in masks]
+    masks = [np.moveaxis(mask, 0, -1) if mask.ndim == 3 else mask for mask in masks]
     pixels = np.zeros((sum(map(_frames, images.values())), *masks[0].shape), masks[0].dtype)
     tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
     family = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
     algorithm = highdicom.AlgorithmIdentificationSequence("dicomprep", family, __version__)
     try:
-        for record, own in zip(records, masks, strict=True):
-            pixels[firsts[record["source"], record["path"]] + record["frame"]] = own
+        for record, mask in zip(records, masks, strict=True):
+            pixels[firsts[record["source"], record["path"]] + record["frame"]] = mask
         content = [*(image.SOPInstanceUID for image in images.values()), *names, xxhash.xxh3_128_hexdigest(pixels.data)]
         segments = [
             highdicom.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)

@@ -145,15 +145,15 @@ def _write_volume(cache: Cache, records: list[Record], masks: Masks, path: Path,
     stack = index.stacks[numbers[0]]
     places = index.place[rows] - index.starts[numbers[0]]
     try:
-        own = grid_of(cache, stack, cache.index.take(stack.rows).to_pylist(), grid)
+        voxel_grid = grid_of(cache, stack, cache.index.take(stack.rows).to_pylist(), grid)
     except NoVolume as problem:
         raise DicomprepError(
             f"A volume can't have the grid of {records[0]['path']!r}: {problem}. Write a .dcm or pictures."
         ) from None
     if overlap := _overlap(masks, records):
         warnings.warn(f"Some classes overlap, so {path} has a mask for each in place of one label map.", stacklevel=3)
-    voxels = _blank(masks, own.shape, overlap)
-    if own.irregular:
+    voxels = _blank(masks, voxel_grid.shape, overlap)
+    if voxel_grid.irregular:
         from dicomprep.pixels.volumes import sample_mask
 
         placed = cache.stack_index.geometry(stack)
@@ -161,12 +161,14 @@ def _write_volume(cache: Cache, records: list[Record], masks: Masks, path: Path,
         for kind in np.flatnonzero(masks.present(rows).any(axis=0)).tolist():
             planes[places] = masks.take(rows, [kind])[:, 0]
             _paint(
-                voxels, kind, sample_mask(planes, 0, placed.slices, placed.grids(own.affine[None, :3])[0], own.shape)
+                voxels,
+                kind,
+                sample_mask(planes, 0, placed.slices, placed.grids(voxel_grid.affine[None, :3])[0], voxel_grid.shape),
             )
     else:
         for place, record in zip(places.tolist(), records, strict=True):
             voxels[..., place, :, :] = _labels(masks, record, overlap, grid)
-    write_volume(voxels, own.affine, path)
+    write_volume(voxels, voxel_grid.affine, path)
 
 
 def _write_pictures(cache: Cache, records: list[Record], masks: Masks, folder: Path) -> None:

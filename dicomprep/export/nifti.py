@@ -46,13 +46,13 @@ def write_volumes(cache: Cache, folder: Path, note: Callable[[str], None], grid:
             name = f"stack-{min(stack.rows):07d}.nii.gz"
             title = f"the stack of {records[0]['path']} (series {stack.series_uid})"
             try:
-                own = grid_of(cache, stack, records, grid)
+                voxel_grid = grid_of(cache, stack, records, grid)
             except NoVolume as problem:
                 note(f"Refused {title}: {problem}.")
                 continue
-            if own.irregular:
-                note(f"Resampled {title} along the patient's axes: {own.irregular}.")
-                voxels = cache.resample(stack, np.diag(own.affine)[:3].tolist()).voxels
+            if voxel_grid.irregular:
+                note(f"Resampled {title} along the patient's axes: {voxel_grid.irregular}.")
+                voxels = cache.resample(stack, np.diag(voxel_grid.affine)[:3].tolist()).voxels
             elif grid == "source":
                 voxels = np.array([_on_source(cache[record["row"]], record) for record in records])
             else:
@@ -60,7 +60,7 @@ def write_volumes(cache: Cache, folder: Path, note: Callable[[str], None], grid:
             window = str(cache.recipe.window)
             if len({(record["window_low"], record["window_high"]) for record in records}) > 1 and window != "suv":
                 note(f"The slices of {name} were windowed differently. For one scale, use the recipe ct-hu or mr.")
-            write_volume(to_units(voxels, window) if window in SCALES else voxels, own.affine, folder / name)
+            write_volume(to_units(voxels, window) if window in SCALES else voxels, voxel_grid.affine, folder / name)
             listing.append([name, stack.series_uid, records[0]["path"], stack.echo, stack.time_point, stack.rows])
         if listing:
             write_table(folder / "stacks.csv", ["file", "series_uid", "path", "echo", "time_point", "rows"], listing)
@@ -69,9 +69,16 @@ def write_volumes(cache: Cache, folder: Path, note: Callable[[str], None], grid:
 
 def _on_source(plane: NDArray, record: Record) -> NDArray:
     """A plane on the pixels of its source frame, bilinearly. What the recipe cut off is 0."""
-    own = geometry.geometry_of(record)
-    picture = Image.fromarray(own.turn.undo(own.picture_in(plane)).astype(np.float32))
-    matrix = own.scale_x, 0, -own.crop_x0 * own.scale_x, 0, own.scale_y, -own.crop_y0 * own.scale_y
+    placement = geometry.geometry_of(record)
+    picture = Image.fromarray(placement.turn.undo(placement.picture_in(plane)).astype(np.float32))
+    matrix = (
+        placement.scale_x,
+        0,
+        -placement.crop_x0 * placement.scale_x,
+        0,
+        placement.scale_y,
+        -placement.crop_y0 * placement.scale_y,
+    )
     moved = picture.transform(source_shape(record)[::-1], Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
     return np.rint(np.asarray(moved)).astype(plane.dtype)
 

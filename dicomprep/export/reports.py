@@ -58,7 +58,10 @@ class Reporter:
         clips = set(index["sop_uid"].filter(integers(index["frame"], missing=0) > 0).to_pylist())
         nameless = 0
         for number, (rows, values) in enumerate(results):
-            records = [own | {"is_of_clip": own["sop_uid"] in clips} for own in index.take(rows).to_pylist()]
+            records = [
+                row_record | {"is_of_clip": row_record["sop_uid"] in clips}
+                for row_record in index.take(rows).to_pylist()
+            ]
             if not all(record[name] for record in records for name in ("study_uid", "series_uid", "sop_uid")):
                 nameless += len(records)
                 continue
@@ -74,7 +77,13 @@ class Reporter:
     def _deliver(self, cache: Cache, studies: list[list[list[_Group]]]) -> None:
         """Each study's first file gives the patient. The index knows the rest, unless an earlier release made it."""
         firsts = [reports[0][0][0][0] for reports in studies]
-        records = [record for reports in studies for groups in reports for own, _ in groups for record in own]
+        records = [
+            record
+            for reports in studies
+            for groups in reports
+            for group_records, _ in groups
+            for record in group_records
+        ]
         unknown = [record for record in records if not record["sop_class"]]
         headers = read_headers(cache, [*firsts, *unknown], self.access, "A report")
         for record in unknown:
@@ -90,9 +99,10 @@ class Reporter:
                 self.delivery.send(report)
 
     def _report(self, header: pydicom.Dataset, groups: list[_Group]) -> pydicom.Dataset:
-        records = [record for own, _ in groups for record in own]
+        records = [record for group_records, _ in groups for record in group_records]
         digest = self.model["model_sha256"]
-        uid = steady_uid("SR", digest, self.pooling, *sorted((own["sop_uid"], own["frame"]) for own in records))
+        frames = sorted((record["sop_uid"], record["frame"]) for record in records)
+        uid = steady_uid("SR", digest, self.pooling, *frames)
         device = sr.DeviceObserverIdentifyingAttributes(steady_uid("model", digest), _name(self.model["model"]))
         observer = sr.ObserverContext(sr.CodedConcept("121007", "DCM", "Device"), device)
         content = sr.MeasurementReport(
@@ -114,7 +124,9 @@ class Reporter:
             software_versions=__version__,
             specific_character_set="ISO_IR 192",
         )
-        texts = (str(own.value) for own in report.iterall() if own.VR in pydicom.valuerep.CUSTOMIZABLE_CHARSET_VR)
+        texts = (
+            str(element.value) for element in report.iterall() if element.VR in pydicom.valuerep.CUSTOMIZABLE_CHARSET_VR
+        )
         if max("".join(texts)) <= "\xff":
             report.SpecificCharacterSet = "ISO_IR 100"  # which older viewers read too
         return report
@@ -139,8 +151,8 @@ class Reporter:
             ],
             qualitative_evaluations=[prediction] if self.classifier.kind == "classes" else None,
             source_images=[
-                sr.SourceImageForMeasurementGroup(*uids, own if uids[1] in clips else None)
-                for uids, own in frames.items()
+                sr.SourceImageForMeasurementGroup(*uids, frame_numbers if uids[1] in clips else None)
+                for uids, frame_numbers in frames.items()
             ],
         )
 

@@ -73,7 +73,7 @@ def set_channels(model: nn.Module, channels: int) -> None:
     if layer is not None and layer.in_channels != channels:
         layer.weight = nn.Parameter(layer.weight.detach().sum(dim=1, keepdim=True).repeat(1, channels, 1, 1) / channels)
         layer.in_channels = channels
-        for part in (own for module in model.modules() for own in (module, getattr(module, "config", None))):
+        for part in (holder for module in model.modules() for holder in (module, getattr(module, "config", None))):
             if type(part).__module__.startswith("transformers.") and hasattr(part, "num_channels"):
                 part.num_channels = channels  # type: ignore[union-attr]
 
@@ -119,7 +119,7 @@ def _may_fit(candidate: Architecture, model: nn.Module) -> bool:
     with suppress(RuntimeError, NotImplementedError), torch.device("meta"), warnings.catch_warnings(action="ignore"):
         state = models.get_model(candidate.name, **candidate.options).state_dict()
         pairs = zip(state.values(), shapes, strict=False)
-        return len(state) == len(shapes) and all(own.shape[:1] in (shape, (1000,)) for own, shape in pairs)
+        return len(state) == len(shapes) and all(tensor.shape[:1] in (shape, (1000,)) for tensor, shape in pairs)
     *body, weight, _bias = model.parameters()
     with_usual_head = sum(part.numel() for part in body) + 1000 * (weight.shape[-1] + 1)
     listed = models.get_model_weights(candidate.name)["DEFAULT"].meta["num_params"]

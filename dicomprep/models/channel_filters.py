@@ -14,7 +14,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
 from dicomprep.recipe import Recipe
 
-_TELLING = ("modality", "echo", "series_description")  # in the order in which they are tried
+_DISTINGUISHING_COLUMNS = ("modality", "echo", "series_description")  # in the order in which they are tried
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Input:
         """The rows of a cache that show such a series."""
         rows = cache.rows
         for column, values in self.values.items():
-            rows = rows[np.array([own in values for own in cache.columns(column)[0].take(rows).to_pylist()], bool)]
+            rows = rows[np.array([value in values for value in cache.columns(column)[0].take(rows).to_pylist()], bool)]
         return cache.select(self.where, rows=rows) if self.where else rows
 
     def to_dict(self) -> dict[str, Any]:
@@ -55,25 +55,27 @@ def learn_inputs(trained: list[tuple[Cache, BatchTransform, Rows]], where: Seque
     for test in filter(None, tests):
         parse_conditions(test)
     seen = [
-        {name: cache.columns(name)[0].take(rows).unique().to_pylist() for name in _TELLING}
+        {name: cache.columns(name)[0].take(rows).unique().to_pylist() for name in _DISTINGUISHING_COLUMNS}
         for cache, _, rows in trained
     ]
-    for own in seen:
-        own["modality"] = [name for name in own["modality"] if name != "SEG"]
+    for column_values in seen:
+        column_values["modality"] = [name for name in column_values["modality"] if name != "SEG"]
     series = [set(cache.columns("series_uid")[0].take(rows).unique().to_pylist()) for cache, _, rows in trained]
     needed = [{"modality"} for _ in trained]
     for one, other in combinations(range(len(trained)), 2):
-        telling = next((name for name in _TELLING if not set(seen[one][name]) & set(seen[other][name])), None)
+        distinguishing = next(
+            (name for name in _DISTINGUISHING_COLUMNS if not set(seen[one][name]) & set(seen[other][name])), None
+        )
         is_one_series = series[one] == series[other] and trained[one][0].recipe != trained[other][0].recipe
-        if telling is None and not is_one_series and not (tests[one] and tests[other]):
+        if distinguishing is None and not is_one_series and not (tests[one] and tests[other]):
             raise SettingError(
                 f"Series {one} and {other} of the input share a modality, an echo and a description, so new images "
                 "couldn't be told apart. Give rows= for the first, or a test for each, as in "
                 "where=['SeriesDescription=*T1*', 'SeriesDescription=*T2*']."
             )
         for number in (one, other):
-            needed[number] |= {telling} if telling and not tests[number] else set()
+            needed[number] |= {distinguishing} if distinguishing and not tests[number] else set()
     return [
-        Input(cache.recipe, transform, {name: own[name] for name in sorted(names)}, test)
-        for (cache, transform, _), own, names, test in zip(trained, seen, needed, tests, strict=True)
+        Input(cache.recipe, transform, {name: column_values[name] for name in sorted(names)}, test)
+        for (cache, transform, _), column_values, names, test in zip(trained, seen, needed, tests, strict=True)
     ]

@@ -146,8 +146,10 @@ class Classifier(nn.Module):
                 raise DicomprepError(f"{path} holds a segmenter. Open it with dp.Segmenter.load.")
             network = checkpoints.unpack(state, about, model, path)
             transform = BatchTransform.from_dict(about["transform"]).float()
-            own = about.get("network", {}).get("library") == checkpoints.OWN
-            classifier = cls(network, Recipe(**about["recipe"]), transform, about["names"], about["kind"], own=own)
+            is_user_module = about.get("network", {}).get("library") == checkpoints.OWN
+            classifier = cls(
+                network, Recipe(**about["recipe"]), transform, about["names"], about["kind"], own=is_user_module
+            )
             classifier.modalities = about.get("modalities")  # versions 1 and 2 don't say
             return classifier.eval()
 

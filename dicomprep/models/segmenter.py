@@ -96,10 +96,10 @@ class Segmenter(nn.Module):
     ) -> None:
         first = Channel(as_cache(cache), transform, rows)
         trained = [
-            (own.cache, own.transform, own.cache.rows if own.rows is None else own.rows)
-            for own in check_channels(beside)
+            (channel.cache, channel.transform, channel.cache.rows if channel.rows is None else channel.rows)
+            for channel in check_channels(beside)
         ]
-        taken = [own for other, _, own in trained if other.path == first.cache.path]
+        taken = [channel_rows for other, _, channel_rows in trained if other.path == first.cache.path]
         free = np.setdiff1d(first.cache.rows, np.concatenate([np.empty(0, np.int64), *taken]))
         rows = first.rows if first.rows is not None else free if free.size else first.cache.rows
         self._set_up(model, learn_inputs([(first.cache, transform, rows), *trained], where), names, patches)
@@ -115,10 +115,10 @@ class Segmenter(nn.Module):
             patches.shape, parse_spacing(patches.spacing).tolist(), grid=True, overlap=patches.overlap
         )
         first = inputs[0].transform
-        if patches and (first.size or first.crop or any(own.transform.slices for own in inputs)):
+        if patches and (first.size or first.crop or any(series.transform.slices for series in inputs)):
             raise SettingError("With patches, the transform takes no size, crop or slices. The patches have the size.")
         size = patches.shape if patches else first.size or first.crop or inputs[0].recipe.shape
-        self._input = sum(len(own.transform.mean) for own in inputs), size
+        self._input = sum(len(series.transform.mean) for series in inputs), size
         checkpoints.check_state(model)
         tried = checkpoints.try_copy(model, *self._input)[1]
         if tried is None or tried.outputs.ndim != 2 + len(size):
@@ -142,8 +142,8 @@ class Segmenter(nn.Module):
         """
         state, network = checkpoints.pack(self.model, checkpoints.OWN, *self._input)
         patches = self.patches and {name: getattr(self.patches, name) for name in ("size", "spacing", "overlap")}
-        own = {"version": VERSION, "inputs": [own.to_dict() for own in self.inputs], "patches": patches}
-        checkpoints.write(path, state, network | {"names": self.names, "segmenter": own})
+        settings = {"version": VERSION, "inputs": [series.to_dict() for series in self.inputs], "patches": patches}
+        checkpoints.write(path, state, network | {"names": self.names, "segmenter": settings})
 
     @classmethod
     def load(cls, path: PathLike, model: nn.Module | None = None) -> "Segmenter":
@@ -154,12 +154,12 @@ class Segmenter(nn.Module):
             model: A module of the kind that was saved, to fill with the weights.
         """
         with checkpoints.reading(path) as (state, about):
-            if (own := about.get("segmenter")) is None:
+            if (settings := about.get("segmenter")) is None:
                 raise DicomprepError(f"{path} holds a classifier. Open it with dp.Classifier.load.")
-            check_version(path, own["version"], VERSION)
+            check_version(path, settings["version"], VERSION)
             segmenter = cls.__new__(cls)
-            inputs = list(map(Input.from_dict, own["inputs"]))
-            patches = own["patches"] and Patches(**own["patches"])
+            inputs = list(map(Input.from_dict, settings["inputs"]))
+            patches = settings["patches"] and Patches(**settings["patches"])
             cls._set_up(segmenter, checkpoints.unpack(state, about, model, path), inputs, about["names"], patches)
             return segmenter.eval()
 
@@ -189,7 +189,7 @@ class Segmenter(nn.Module):
             chosen = cache.select(where, rows=self.inputs[0].rows_in(cache))
             chosen = chosen if rows is None else np.intersect1d(chosen, cache.check_rows(rows))
             pairs = zip(others, self.inputs[1:], strict=True)
-            partners = [find_partners(cache, chosen, other, own.rows_in(other)) for other, own in pairs]
+            partners = [find_partners(cache, chosen, other, series.rows_in(other)) for other, series in pairs]
             for number in np.unique(cache.stack_index.number[chosen]).tolist():
                 stack = cache.stack_index.stacks[number]
                 is_erased = cache.is_erased(stack.rows, lately=True).any()
@@ -204,7 +204,7 @@ class Segmenter(nn.Module):
                 left_out += Counter({"without the first series": self._unused(partners)})
         account = f"Left out {count(left_out.total(), 'stack')}: {commonest(left_out)}." if left_out else ""
         if not done:
-            wanted = " with ".join(",".join(map(str, own.values["modality"])) for own in self.inputs)
+            wanted = " with ".join(",".join(map(str, series.values["modality"])) for series in self.inputs)
             raise DicomprepError(f"There is no stack to segment. The model takes {wanted}. {account}".strip())
         if left_out:
             note(account)
@@ -214,37 +214,46 @@ class Segmenter(nn.Module):
         """A cache for each input. Files take the very way of a training cache, once for each recipe."""
         given = [sources] if isinstance(sources, Cache | str | os.PathLike) else list(sources)
         storage = options.get("storage_options")
-        if all(isinstance(own, Cache) or names_a_cache(own, storage) for own in given):
-            caches = [own if isinstance(own, Cache) else Cache(own, storage_options=storage) for own in given]
-            yield [_cache_for(own, caches) for own in self.inputs]
+        if all(isinstance(source, Cache) or names_a_cache(source, storage) for source in given):
+            caches = [
+                source if isinstance(source, Cache) else Cache(source, storage_options=storage) for source in given
+            ]
+            yield [_cache_for(series, caches) for series in self.inputs]
             return
-        if has_rows or any(isinstance(own, Cache) for own in given):
+        if has_rows or any(isinstance(source, Cache) for source in given):
             raise SettingError("Give either caches, or DICOM sources. rows are those of a cache.")
         from dicomprep.pipeline.ingest import ingest  # only now, since segmenting a cache needs no decoder
 
         with temporary.Folder() as scratch:
             made = {}
-            for number, recipe in enumerate(dict.fromkeys(own.recipe for own in self.inputs)):
-                modalities = [name for own in self.inputs if own.recipe == recipe for name in own.values["modality"]]
-                tags = [keyword for own in self.inputs if own.where for keyword in _keywords(own.where)]
+            for number, recipe in enumerate(dict.fromkeys(series.recipe for series in self.inputs)):
+                modalities = [
+                    name for series in self.inputs if series.recipe == recipe for name in series.values["modality"]
+                ]
+                tags = [keyword for series in self.inputs if series.where for keyword in _keywords(series.where)]
                 settings = {"progress": False, "modality": modalities if all(modalities) else (), "tags": tags}
                 ingest(given, scratch / str(number), recipe, **settings | options)  # type: ignore[arg-type]
                 made[recipe] = Cache(scratch / str(number))
             failed = {
-                skip["path"] for own in made.values() for skip in own.skipped.to_pylist() if skip["reason"] in FAILURES
+                skip["path"]
+                for cache in made.values()
+                for skip in cache.skipped.to_pylist()
+                if skip["reason"] in FAILURES
             }
             if failed:  # a series that lacks its last slices would pass for whole
                 raise DicomprepError(
                     printable(f"{count(len(failed), 'file')} can't be read, such as {min(failed)}. ")
                     + "A series may be incomplete without them. Mend them, or leave their studies out of the sources."
                 )
-            yield [made[own.recipe] for own in self.inputs]
+            yield [made[series.recipe] for series in self.inputs]
 
     def _unused(self, partners: list[Partner]) -> int:
         """How many stacks of the further series are nobody's partner, unless some were in doubt."""
         return sum(
-            np.setdiff1d(other.stack_index.number[own.rows_in(other)], other.stack_index.number[rows[rows >= 0]]).size
-            for own, (other, rows) in zip(self.inputs[1:], partners, strict=True)
+            np.setdiff1d(
+                other.stack_index.number[series.rows_in(other)], other.stack_index.number[rows[rows >= 0]]
+            ).size
+            for series, (other, rows) in zip(self.inputs[1:], partners, strict=True)
             if SEVERAL not in rows
         )
 
@@ -264,7 +273,7 @@ class Segmenter(nn.Module):
         weight = next(self.model.parameters())
         maker = self.inputs[0].transform.maker(False)
         maker = maker._replace(output=maker.output._replace(device=weight.device, dtype=weight.dtype))
-        makers = [maker_beside(own.transform, maker, False) for own in self.inputs[1:]]
+        makers = [maker_beside(series.transform, maker, False) for series in self.inputs[1:]]
         beside = list(zip(makers, partners, strict=True))
 
         def run(samples: Samples, drawn: Sampled) -> Tensor:

@@ -137,9 +137,9 @@ class Converter:
         """One frame. Pixels that may be damaged are refused, unless the cache accepted these very bytes before."""
         with self._reading:
             frame = image.frame(index, self.job.recipe)
-            doubts = image.repairs and [repair for repair in image.repairs if isinstance(repair, SuspectPixels)]
-            if doubts and not self.job.keep_suspect and (self.job.renew or not _has_digest(blob, history)):
-                raise Skip("damaged", f"{min(doubts)}; copy the file again, or ingest it with --keep-suspect")
+            suspect_notes = image.repairs and [repair for repair in image.repairs if isinstance(repair, SuspectPixels)]
+            if suspect_notes and not self.job.keep_suspect and (self.job.renew or not _has_digest(blob, history)):
+                raise Skip("damaged", f"{min(suspect_notes)}; copy the file again, or ingest it with --keep-suspect")
         return frame
 
     def _contents(self, task: Convert, blob: Blob, image: Image) -> ContentCache | None:

@@ -102,7 +102,9 @@ def ingest(
     workers = None if workers is None else whole("workers", workers)
     locations = resolve(sources, job.access, encoding)
     sources_in_use = [open_source(root, 0, job.access) for root in number_roots(locations)]
-    if job.recipe.scope == "series" and (most := [own.connections for own in sources_in_use if not own.may_spool]):
+    if job.recipe.scope == "series" and (
+        most := [source.connections for source in sources_in_use if not source.may_spool]
+    ):
         workers = min(workers or usable_cpus(), *most)  # each worker then fetches its own files
     report = Report(str(cache), dry_run)
     pool = LocalPool(workers) if client is None or dry_run else DaskPool(client)

@@ -104,7 +104,7 @@ def _with_stack_ranges(tasks: list[Convert], converter: Converter, with_siblings
 def _files_beside(file: SourceFile) -> Iterator[SourceFile]:
     if not isinstance(file.source, LocalFolder) or file.is_carried:
         return
-    folder, own_name = os.path.split(os.path.abspath(file.address))
+    folder, file_name = os.path.split(os.path.abspath(file.address))
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name != own_name and entry.is_file() and not litter(entry.name):
+        if entry.name != file_name and entry.is_file() and not litter(entry.name):
             yield SourceFile(file.source, entry.path, entry.path)

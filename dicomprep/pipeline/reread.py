@@ -26,7 +26,7 @@ from dicomprep.sources.listing import find_files
 #: Index records by their file, and then by their frame.
 ByFile = dict[FileKey, dict[int, Record]]
 _PLACING = ("spacing_x", "spacing_y", "position", "orientation")
-_TELLING_FLAGS = {"suspect", "mosaic", "segmentation", "recognizable"}
+_COMPARED_FLAGS = {"suspect", "mosaic", "segmentation", "recognizable"}
 
 
 def _by_file(records: Iterable[Record]) -> ByFile:
@@ -138,7 +138,7 @@ def _present_records(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterato
 
 
 def _differs(old: Record, new: Record) -> bool:
-    flags_differ = _TELLING_FLAGS & (set(old["flags"]) ^ set(new["flags"]))
+    flags_differ = _COMPARED_FLAGS & (set(old["flags"]) ^ set(new["flags"]))
     return (
         bool(flags_differ)
         or old["checksum"] != new["checksum"]

@@ -90,9 +90,9 @@ def _distinct_frames(measured: list[tuple[Measure, Result]]) -> list[Record]:
             if record["histogram"] is None:
                 continue
             traits = ascii([record.get(name) for name in ("position", "instance_number", "checksum")])
-            own = {"row": len(originals), "source": source, "path": path, "task": task, "users": []}
+            bookkeeping = {"row": len(originals), "source": source, "path": path, "task": task, "users": []}
             original = originals.setdefault(
-                (record.get("sop_uid") or key, frame, traits), dict.fromkeys(COLUMNS) | record | own
+                (record.get("sop_uid") or key, frame, traits), dict.fromkeys(COLUMNS) | record | bookkeeping
             )
             original["users"].append((key, frame))
         result.records.clear()
@@ -101,22 +101,22 @@ def _distinct_frames(measured: list[tuple[Measure, Result]]) -> list[Record]:
 
 def _refine(stacks: list[list[Record]], measure: Measurer, recipe: Recipe) -> bool:
     """Measure the stacks again whose percentiles are in doubt. Returns whether there were any."""
-    from dicomprep.pixels.ranges import doubts
+    from dicomprep.pixels.ranges import unresolved_ranges
 
-    doubted: dict[FileKey, list[Record]] = defaultdict(list)
+    to_remeasure: dict[FileKey, list[Record]] = defaultdict(list)
     focus: dict[FileKey, dict[int, list[Ramp]]] = defaultdict(dict)
     for stack in stacks:
-        if values := doubts([record["histogram"] for record in stack], recipe):
+        if values := unresolved_ranges([record["histogram"] for record in stack], recipe):
             for record in stack:
                 key = record["task"].file.key
                 focus[key][record["frame"]] = values
-                doubted[key].append(record)
-    for task, result in measure(records[0]["task"]._replace(focus=focus[key]) for key, records in doubted.items()):
+                to_remeasure[key].append(record)
+    for task, result in measure(records[0]["task"]._replace(focus=focus[key]) for key, records in to_remeasure.items()):
         histograms = {record["frame"]: record["histogram"] for record in result.records}
-        for record in doubted[task.file.key]:
+        for record in to_remeasure[task.file.key]:
             if finer := histograms.get(record["frame"]):
                 record["histogram"] = finer
-    return bool(doubted)
+    return bool(to_remeasure)
 
 
 class SurveyNotes:

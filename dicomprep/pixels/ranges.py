@@ -53,7 +53,7 @@ def measure(frame: Frame, recipe: Recipe) -> Histogram:
     return _in_order(frame.modality(stored[kept]), counts[kept])
 
 
-def own_range(frame: Frame, recipe: Recipe) -> Ramp:
+def frame_range(frame: Frame, recipe: Recipe) -> Ramp:
     """The `data_range` of one frame. For the usual min and max, that needs no histogram."""
     if recipe.window == "percentile" or not isinstance(frame.modality, Rescale) or not frame.is_narrow:
         return data_range([measure(frame, recipe)], recipe)
@@ -71,7 +71,7 @@ def _in_order(values: np.ndarray, counts: np.ndarray) -> Histogram:
     return Histogram(values, values, counts[order])
 
 
-def doubts(histograms: Sequence[Histogram], recipe: Recipe) -> list[Ramp]:
+def unresolved_ranges(histograms: Sequence[Histogram], recipe: Recipe) -> list[Ramp]:
     """The ranges in which merged bins leave the recipe's percentiles open. With none, `data_range` is exact."""
     if recipe.window != "percentile" or all(np.array_equal(h.lows, h.highs) for h in histograms):
         return []

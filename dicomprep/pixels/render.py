@@ -111,10 +111,10 @@ def survey_frames(frames: Iterable[tuple[Frame, Ramp | None]], recipe: Recipe) -
     """What the frames of a file show together, so that they are cut and mirrored alike. Each has its stack's range."""
     contents: ContentCache = {}
     for frame, stack_range in frames:
-        own = _survey(frame, _kernel_source(frame, choose_tone(frame, recipe, stack_range).tone))
+        content = _survey(frame, _kernel_source(frame, choose_tone(frame, recipe, stack_range).tone))
         if earlier := contents.get((frame.shape, frame.turn)):
-            own = Content(earlier.brightness + own.brightness, earlier.filled | own.filled)
-        contents[frame.shape, frame.turn] = own
+            content = Content(earlier.brightness + content.brightness, earlier.filled | content.filled)
+        contents[frame.shape, frame.turn] = content
     return contents
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from dicomprep.errors import Skip
 from dicomprep.pixels.curves import Ramp, Rescale, Tone, Voi, window
 from dicomprep.pixels.frame import Frame, Preset
-from dicomprep.pixels.ranges import own_range
+from dicomprep.pixels.ranges import frame_range
 from dicomprep.pixels.units import SCALES
 from dicomprep.recipe import CT_WINDOWS, Recipe
 
@@ -56,7 +56,7 @@ def choose_tone(frame: Frame, recipe: Recipe, stack_range: Ramp | None = None) -
     """The tone of a frame. `stack_range` stands in for the frame's own under `scope="series"`."""
     if choice := fixed_tone(frame, recipe):
         return choice
-    ramp = stack_range or own_range(frame, recipe)
+    ramp = stack_range or frame_range(frame, recipe)
     if recipe.window in ("minmax", "percentile"):
         return ChosenTone(_tone(frame, ramp), str(recipe.window))
     return ChosenTone(_tone(frame, ramp), "minmax", ("guessed-window",))

@@ -38,7 +38,9 @@ def choose_rows(cache: Cache, most: int, marked: Rows, review: Review) -> list[i
         found[finding.finding].append(finding.row)
     scores = review.scores
     errors = scores.rows[np.argsort(-scores.errors, kind="stable")[:most]].tolist() if scores else []
-    urgent = _in_turn([errors, *found.values(), *(own for flag, own in flagged.items() if flag not in ROUTINE)])
+    urgent = _in_turn(
+        [errors, *found.values(), *(flag_rows for flag, flag_rows in flagged.items() if flag not in ROUTINE)]
+    )
     kinds = integers(pc.index_in(modalities, modalities.unique()))[rows]
     usual = _in_turn([some(np.isin(rows, marked)), *(some(kinds == kind) for kind in np.unique(kinds))])
     return _in_turn([urgent[::2], urgent[1::2], usual])[:most]

@@ -31,7 +31,9 @@ def compare(sources: Sequence[str], recipes: Mapping[str, Recipe], most: int, jo
         listed = list(islice(list_files(locations, job.access, number_roots(locations)), _CANDIDATES))
         random.Random(0).shuffle(listed)
         for file in (file for file, result in pool.survey(job, listed) if not result.skip):
-            tiles[file.path] = [_tile(file, name, replace(job, recipe=own), pool) for name, own in recipes.items()]
+            tiles[file.path] = [
+                _tile(file, name, replace(job, recipe=recipe), pool) for name, recipe in recipes.items()
+            ]
             if len(tiles) == most:
                 break
     if not tiles:

@@ -68,7 +68,7 @@ function caption(image, ...details) {
     image.description && make("bdi", { className: "quiet" }, image.description),
     ...image.captions.map((text) => make("bdi", { className: "label" }, text)),
     image.verdict && make("bdi", { className: "verdict" }, `${image.verdict}; error ${image.error.toFixed(2)}`),
-    make("span", { className: "chips" }, ...[...new Set(image.findings.map((own) => own.finding)), ...image.flags].map(chip)),
+    make("span", { className: "chips" }, ...[...new Set(image.findings.map((finding) => finding.finding)), ...image.flags].map(chip)),
     ...details,
     stack && make("button", { className: "open-stack", onclick: () => Viewer.open(stack, image.row) }, "Open stack"),
   );
@@ -100,10 +100,10 @@ function enlarge(among, place) {
 
 function evidence(finding) {
   const pair = [finding.row, finding.beside].map((row) => byRow.get(row));
-  const [own, beside] = pair;
+  const [flagged, beside] = pair;
   const role = finding.other === null ? "For comparison" : "The earlier one";
   const sides = [
-    [own, tickBox(own)],
+    [flagged, tickBox(flagged)],
     [beside, make("b", {}, `${role}: row ${beside.row}`)],
   ].map(([image, title]) =>
     make("figure", {}, enlargeButton(image, pair), make("figcaption", {}, title, make("bdi", { className: "path" }, image.path))),
@@ -114,12 +114,12 @@ function evidence(finding) {
 // One finding of each kind in turn, so that a thousand copies don't hide the one inverted image.
 function inTurn(findings) {
   const seen = {};
-  const turns = new Map(findings.map((own) => [own, (seen[own.finding] = (seen[own.finding] ?? 0) + 1)]));
+  const turns = new Map(findings.map((entry) => [entry, (seen[entry.finding] = (seen[entry.finding] ?? 0) + 1)]));
   return [...findings].sort((a, b) => turns.get(a) - turns.get(b));
 }
 
 const FILTERS = {
-  finding: (image) => image.findings.flatMap((own) => [own.finding, ...(own.crosses ? ["across the split"] : [])]),
+  finding: (image) => image.findings.flatMap((entry) => [entry.finding, ...(entry.crosses ? ["across the split"] : [])]),
   flag: (image) => image.flags,
   label: (image) => image.classes,
   modality: (image) => [image.modality],

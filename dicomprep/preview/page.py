@@ -98,7 +98,10 @@ def cache_page(cache: Cache, most: int | None, display: Display, overlay: Overla
         review=review,
         listed=len(listed),
         has_all_stacks=has_all_stacks,
-        subgroups={target: list(own) for target, own in groupby(review.subgroups, lambda record: record["target"])},
+        subgroups={
+            target: list(target_records)
+            for target, target_records in groupby(review.subgroups, lambda record: record["target"])
+        },
         charts={title: _bars(counts) for title, counts in charts.items()},
         histogram=_histogram(cache, display.units),
         skips=skips,

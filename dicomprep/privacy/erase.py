@@ -257,15 +257,15 @@ def _parse(patients: Patients | None) -> list[Patient]:
 
 def _describe(snapshot: Snapshot, theirs: PatientData, dry_run: bool) -> Erasure:
     index = snapshot.columns("patient_id", "checksum", "flags")
-    own = index.filter(theirs.rows)
-    planes = [record["checksum"] for record in own.to_pylist() if "blank" not in record["flags"]]
+    erased = index.filter(theirs.rows)
+    planes = [record["checksum"] for record in erased.to_pylist() if "blank" not in record["flags"]]
     is_twin = np.isin(parquet.integers(index["checksum"]), np.array(planes, np.uint64)) & ~theirs.rows
     return Erasure(
         snapshot.name,
         dry_run,
         list(dict.fromkeys(patient.id for patient in theirs.patients)),
         np.flatnonzero(theirs.rows).tolist(),
-        tally(own["patient_id"]),
+        tally(erased["patient_id"]),
         snapshot.file_columns("path")[0].filter(theirs.files).to_pylist(),
         np.flatnonzero(is_twin & snapshot.has_pixels).tolist(),
         included=list(snapshot.manifest.included) if theirs.rows.any() else [],
@@ -382,8 +382,8 @@ def readmit(cache: Cache | PathLike, patients: Patients | None = None, rows: Arr
             is_lifted |= parquet.booleans(erasures["patient"].is_null())
             rows = None
         for row in before.check_range([] if rows is None else rows).ravel().tolist():
-            is_own = pc.equal(erasures["identity"], pa.scalar(int(before.lineage[row]), pa.uint64()))
-            found = parquet.booleans(pc.and_(is_own, erasures["patient"].is_null()))
+            is_of_row = pc.equal(erasures["identity"], pa.scalar(int(before.lineage[row]), pa.uint64()))
+            found = parquet.booleans(pc.and_(is_of_row, erasures["patient"].is_null()))
             if not before.is_absent[row] or not found.any():
                 raise SettingError(f"Row {row} of {writer.folder} is not erased, or was erased with its patient.")
             is_lifted |= found

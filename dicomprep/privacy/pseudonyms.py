@@ -75,11 +75,11 @@ def pseudonymise(
     columns = [makers[f.name]() if f.name in makers else pa.nulls(len(index), f.type) for f in schema]
     # A file that lacked any tag counts as lacking all that are kept.
     has_tags = pc.equal(files["settings"], pa.scalar(parquet.tags_hash(tags), pa.uint64()))
-    hashes = [pa.scalar(parquet.tags_hash(own), pa.uint64()) for own in (kept_tags, ())]
-    own = files.select(["rows", "rules"]).append_column("source", sources).append_column("path", paths)
-    own = own.append_column("settings", pc.if_else(has_tags, *hashes))
+    hashes = [pa.scalar(parquet.tags_hash(tag_names), pa.uint64()) for tag_names in (kept_tags, ())]
+    file_table = files.select(["rows", "rules"]).append_column("source", sources).append_column("path", paths)
+    file_table = file_table.append_column("settings", pc.if_else(has_tags, *hashes))
     dropped = [name for name in index.schema.names if name not in makers]
-    return pa.table(columns, schema=schema), parquet.join([own], parquet.FILES), dropped
+    return pa.table(columns, schema=schema), parquet.join([file_table], parquet.FILES), dropped
 
 
 def _mapped(column: pa.ChunkedArray, function: Callable[[Any], Any], kind: pa.DataType | None = None) -> pa.Array:

@@ -44,9 +44,9 @@ def _blurred(image: Floats32, reach: int = 1) -> Floats32:
     right = line[2 * reach :]
     out = np.empty_like(image)
     for y in range(side):
-        above, own, below = image[max(y - reach, 0)], image[y], image[min(y + reach, side - 1)]
+        above, centre, below = image[max(y - reach, 0)], image[y], image[min(y + reach, side - 1)]
         for x in range(side):
-            middle[x] = above[x] + own[x] + own[x] + below[x]
+            middle[x] = above[x] + centre[x] + centre[x] + below[x]
         for x in range(reach):
             line[x] = middle[0]
             middle[side + x] = middle[side - 1]

@@ -35,7 +35,7 @@ class CopyPair(NamedTuple):
     score: float
 
 
-def exact_copies(checksums: NDArray[np.uint64], kin: ImageGroups) -> list[CopyPair]:
+def exact_copies(checksums: NDArray[np.uint64], groups: ImageGroups) -> list[CopyPair]:
     """Each image whose plane an earlier one has, with the first of those that it is no relative of."""
     order = np.argsort(checksums, kind="stable")
     ordered = checksums[order]
@@ -43,20 +43,20 @@ def exact_copies(checksums: NDArray[np.uint64], kin: ImageGroups) -> list[CopyPa
     for checksum in np.unique(ordered[1:][ordered[1:] == ordered[:-1]]):
         first, *others = order[ordered.searchsorted(checksum) : ordered.searchsorted(checksum, "right")].tolist()
         for later in others:
-            is_sent_again = kin.places[later] == kin.places[first] and kin.files[later] != kin.files[first]
-            if kin.families[later] != kin.families[first] or is_sent_again:
+            is_sent_again = groups.places[later] == groups.places[first] and groups.files[later] != groups.files[first]
+            if groups.families[later] != groups.families[first] or is_sent_again:
                 pairs.append(CopyPair(later, first, 1.0))
     return pairs
 
 
 def near_copies(
-    small: Floats32, places: Rows, rows: Rows, kin: ImageGroups, thumbnails: Thumbnails, progress: Progress
+    small: Floats32, places: Rows, rows: Rows, groups: ImageGroups, thumbnails: Thumbnails, progress: Progress
 ) -> list[CopyPair]:
     """The near-copies among some places, which must hold no two equal planes. `small` has a thumbnail for each row."""
     signatures = _signatures(small[places]) @ _steadying(rows[places], small.shape[1], thumbnails)
-    partners = _nearest(signatures, kin.families[places], progress)
-    own = np.arange(len(places)).repeat(partners.shape[1])
-    candidates = np.unique(np.sort(np.stack([own, partners.ravel()], axis=1)[partners.ravel() >= 0]), axis=0)
+    partners = _nearest(signatures, groups.families[places], progress)
+    queries = np.arange(len(places)).repeat(partners.shape[1])
+    candidates = np.unique(np.sort(np.stack([queries, partners.ravel()], axis=1)[partners.ravel() >= 0]), axis=0)
     earlier, later = places[candidates.T]
 
     def compare(chunk: slice) -> Floats32:
@@ -70,7 +70,7 @@ def near_copies(
     best: dict[tuple[int, int], CopyPair] = {}  # of the slices of a copied series, only the most alike
     for place in np.argsort(scores)[(scores < _LEAST_LIKENESS).sum() :].tolist():
         pair = CopyPair(int(later[place]), int(earlier[place]), float(scores[place]))
-        best[pair.later, int(kin.families[pair.earlier])] = pair
+        best[pair.later, int(groups.families[pair.earlier])] = pair
     return list(best.values())
 
 
@@ -103,8 +103,8 @@ def _steadying(rows: Rows, side: int, thumbnails: Thumbnails) -> Floats32:
     plain, altered = np.concatenate([made for _, made in thumbnails.in_chunks(both, _SAMPLES)], axis=1)
     variances, axes = np.linalg.eigh((altered - plain).T @ (altered - plain))
     whitening = axes / np.sqrt(variances.clip(0) + 0.05 * variances.mean() + 1e-9)
-    telling = np.linalg.eigh(np.cov(plain @ whitening, rowvar=False))[1][:, -_DIMENSIONS:]
-    return (whitening @ telling).astype(np.float32)
+    principal_axes = np.linalg.eigh(np.cov(plain @ whitening, rowvar=False))[1][:, -_DIMENSIONS:]
+    return (whitening @ principal_axes).astype(np.float32)
 
 
 def _nearest(signatures: Floats32, families: Rows, progress: Progress) -> Rows:
@@ -120,18 +120,18 @@ def _nearest(signatures: Floats32, families: Rows, progress: Progress) -> Rows:
     progress.start("Searching", trees * count)
     for _ in range(trees):
         for leaf in _leaves(signatures, np.arange(count), rng):
-            own = np.arange(len(leaf))
+            members = np.arange(len(leaf))
             products = signatures[leaf] @ np.ascontiguousarray(signatures[leaf].T)
             products[families[leaf, None] == families[leaf]] = -np.inf
             for _ in range(wanted):
                 best = products.argmax(axis=1)
                 worst = nearness[leaf].argmin(axis=1)
-                is_new = (products[own, best] > nearness[leaf, worst]) & (partners[leaf] != leaf[best, None]).all(
+                is_new = (products[members, best] > nearness[leaf, worst]) & (partners[leaf] != leaf[best, None]).all(
                     axis=1
                 )
                 partners[leaf[is_new], worst[is_new]] = leaf[best[is_new]]
-                nearness[leaf[is_new], worst[is_new]] = products[own, best][is_new]
-                products[own, best] = -np.inf
+                nearness[leaf[is_new], worst[is_new]] = products[members, best][is_new]
+                products[members, best] = -np.inf
             progress.advance(len(leaf), len(leaf))
     return partners
 

@@ -139,7 +139,7 @@ def examine(cache: Cache, rows: ArrayLike | None = None, split: Split | None = N
     result = Audit(len(given), has_split=split is not None)
     if not audited.size:
         return result
-    kin = ImageGroups(cache, audited)
+    groups = ImageGroups(cache, audited)
     thumbnails = Thumbnails(cache)
     with closing(Progress(shown, "images")) as progress:
         small = np.empty((len(audited), _SIDE, _SIDE), np.float32)
@@ -150,13 +150,15 @@ def examine(cache: Cache, rows: ArrayLike | None = None, split: Split | None = N
         checksums = integers(cache.columns("checksum")[0])[audited]
         distinct = np.sort(np.unique(checksums, return_index=True)[1])
         pairs = {
-            "copy": copies.exact_copies(checksums, kin),
-            "near-copy": copies.near_copies(small, distinct, audited, kin, thumbnails, progress),
+            "copy": copies.exact_copies(checksums, groups),
+            "near-copy": copies.near_copies(small, distinct, audited, groups, thumbnails, progress),
         }
         result.findings += _of_pairs(cache, audited, pairs, parts)
-        _add_oddities(result, audited, small, kin, progress)
+        _add_oddities(result, audited, small, groups, progress)
     kinds = list(FINDINGS)
-    result.findings.sort(key=lambda own: (kinds.index(own.finding), not own.crosses, -own.score, own.row))
+    result.findings.sort(
+        key=lambda finding: (kinds.index(finding.finding), not finding.crosses, -finding.score, finding.row)
+    )
     return result
 
 
@@ -190,15 +192,15 @@ def _of_pairs(cache: Cache, rows: Rows, pairs: dict[str, list[copies.CopyPair]],
     return findings
 
 
-def _add_oddities(result: Audit, rows: Rows, small: Floats32, kin: ImageGroups, progress: Progress) -> None:
-    ranks = np.argsort(kin.order)
+def _add_oddities(result: Audit, rows: Rows, small: Floats32, groups: ImageGroups, progress: Progress) -> None:
+    ranks = np.argsort(groups.order)
     progress.start("Comparing", len(rows))
-    for name, places in kin.likes().items():
+    for name, places in groups.comparison_groups().items():
         if len(places) < SMALLEST_GROUP:
             result.unjudged[name] = len(places)
         else:
             places = places[np.argsort(ranks[places])]
-            for place, kind, score, typical, why in find_oddities(small[places], kin.series[places], name):
+            for place, kind, score, typical, why in find_oddities(small[places], groups.series[places], name):
                 row, beside = rows[places[[place, typical]]].tolist()
                 result.findings.append(Finding(row, kind, None, round(float(score), 4), beside, why))
         progress.advance(len(places), len(places))

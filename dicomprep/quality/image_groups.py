@@ -51,7 +51,7 @@ class ImageGroups:
         self.places = _numbered(self.families, positions, np.where(is_placed, 0, numbers))
         self.order = np.lexsort((rows, numbers, self.series))
 
-    def likes(self) -> dict[str, Rows]:
+    def comparison_groups(self) -> dict[str, Rows]:
         """The places in `rows` of each modality, body part and view, under a name such as "CR/DX CHEST PA"."""
         index = self._index
         modality, part, view, side = (
@@ -62,10 +62,10 @@ class ImageGroups:
         normals = np.abs(np.cross(cosines[:, :3], cosines[:, 3:]))
         view = np.where(normals.any(axis=1) & (view == ""), _PLANES[normals.argmax(axis=1)], view)
         groups: dict[str, list[int]] = {}
-        for place, (own, *rest) in enumerate(
+        for place, (modality_name, *rest) in enumerate(
             zip(modality.tolist(), part.tolist(), view.tolist(), side.tolist(), strict=True)
         ):
-            name = " ".join(filter(None, [_ALIKE.get(own, own) or "unknown", *rest]))
+            name = " ".join(filter(None, [_ALIKE.get(modality_name, modality_name) or "unknown", *rest]))
             groups.setdefault(name, []).append(place)
         return {name: np.array(places) for name, places in groups.items()}
 

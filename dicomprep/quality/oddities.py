@@ -75,17 +75,17 @@ def find_oddities(small: Floats32, series: Rows, name: str) -> Iterator[Oddity]:
 
 def _unlike_their_group(shapes: Floats32, examples: Rows, fit: _Fit, name: str) -> Iterator[Oddity]:
     """The images that a change would make typical. Where a group has all poses, as limbs do, it must gain more."""
-    doubted = np.flatnonzero(fit.usual < np.median(fit.usual))
-    fits = [_fit(shapes, doubted, examples, change) for change in _CHANGES]
-    gains = np.array([own.usual - fit.usual[doubted] for own in fits])
+    candidates = np.flatnonzero(fit.usual < np.median(fit.usual))
+    fits = [_fit(shapes, candidates, examples, change) for change in _CHANGES]
+    gains = np.array([changed_fit.usual - fit.usual[candidates] for changed_fit in fits])
     least_nearness = max(min(float(np.quantile(fit.nearest, 0.1)), _ALIKE) - 0.15, 0.5)  # else it is an outlier at most
-    for own, gain, change in zip(fits, gains, _CHANGES, strict=True):
+    for changed_fit, gain, change in zip(fits, gains, _CHANGES, strict=True):
         usual_gains = _fit(shapes, examples, examples, change).usual - fit.usual[examples]
         least = max(np.median(usual_gains) + _UNUSUAL_GAIN * _spread(usual_gains), _LEAST_GAIN)
-        gain[(gain < least) | (own.nearest < least_nearness)] = 0
+        gain[(gain < least) | (changed_fit.nearest < least_nearness)] = 0
     for number in np.flatnonzero(gains.any(axis=0)).tolist():
         best = int(gains[:, number].argmax())
-        place = int(doubted[number])
+        place = int(candidates[number])
         then, now = fits[best].usual[number], fit.usual[place]
         why = f"{_CHANGES[best].mended} correlates at {then:.2f} with most {name} images; as it is, at {now:.2f}."
         yield Oddity(place, _CHANGES[best].finding, then - now, int(fits[best].example[number]), why)
@@ -94,11 +94,11 @@ def _unlike_their_group(shapes: Floats32, examples: Rows, fit: _Fit, name: str) 
 def _unlike_their_neighbours(shapes: Floats32, series: Rows) -> Iterator[Oddity]:
     """The slices that a change would make fit between those on either side, however unusual their anatomy is."""
     places = np.flatnonzero(np.bincount(series)[series] > 2)
-    for own in np.array_split(places, len(places) // _CHUNK + 1):
-        beside = own[:, None] + np.array([-1, 1, -2, 2])
-        is_there = (beside >= 0) & (beside < len(series)) & (series[beside % len(series)] == series[own, None])
+    for chunk in np.array_split(places, len(places) // _CHUNK + 1):
+        beside = chunk[:, None] + np.array([-1, 1, -2, 2])
+        is_there = (beside >= 0) & (beside < len(series)) & (series[beside % len(series)] == series[chunk, None])
         mean = np.einsum("nk,nkij->nij", is_there / is_there.sum(axis=1, keepdims=True), shapes[beside % len(series)])
-        now, *thens = (np.einsum("nij,nij->n", change.apply(shapes[own]), mean) for change in (_AS_IT_IS, *_CHANGES))
+        now, *thens = (np.einsum("nij,nij->n", change.apply(shapes[chunk]), mean) for change in (_AS_IT_IS, *_CHANGES))
         then = np.max(thens, axis=0)
         agree = np.linalg.norm(mean, axis=(1, 2)) > _ALIKE  # as slices that lie far apart don't
         for number in np.flatnonzero(agree & (then > 0.5) & (then - now > 2 * _LEAST_GAIN)).tolist():
@@ -106,7 +106,7 @@ def _unlike_their_neighbours(shapes: Floats32, series: Rows) -> Iterator[Oddity]
             why = f"{change.mended} correlates at {then[number]:.2f} with the slices beside it; "
             why += f"as it is, at {now[number]:.2f}."
             neighbour = int(beside[number, is_there[number].argmax()])
-            yield Oddity(int(own[number]), change.finding, then[number] - now[number], neighbour, why)
+            yield Oddity(int(chunk[number]), change.finding, then[number] - now[number], neighbour, why)
 
 
 def _outliers(

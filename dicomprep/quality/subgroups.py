@@ -65,8 +65,8 @@ def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None) -> Ite
             continue
         values = targets[known, column]
         is_positive = values > np.median(values) if labels.kind == "numbers" else values >= 0.5
-        for attribute, own in attributes.items():
-            kinds, groups = np.unique(own[known], return_inverse=True)
+        for attribute, attribute_values in attributes.items():
+            kinds, groups = np.unique(attribute_values[known], return_inverse=True)
             if len(kinds) == 1 and attribute != "all":
                 continue
             means = np.bincount(groups, values) / np.bincount(groups)
@@ -129,7 +129,7 @@ def describe_subgroups(records: list[Record]) -> list[str]:
             aucs.setdefault(record["target"], {})[record["attribute"]] = record["attribute_auc"]
     return [
         f"The label {target!r} follows from one attribute alone with an AUC of: "
-        + ", ".join(f"{name} {value:.2f}" for name, value in Counter(own).most_common())
+        + ", ".join(f"{name} {value:.2f}" for name, value in Counter(by_attribute).most_common())
         + "."
-        for target, own in aucs.items()
+        for target, by_attribute in aucs.items()
     ]

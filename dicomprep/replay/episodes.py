@@ -68,7 +68,7 @@ class Episodes:
         if steps.autoreset == "same_step":
             next_obs = self._with_last_observations(next_obs, steps, outcomes)
         if self.breaks.are_many:
-            self.check_links(self._needs_own_reset(steps))
+            self.check_links(self._is_reset_ambiguous(steps))
         room = transitions.room_for(outcomes)
         frames = ring.frames_held + 2 * len(obs)
         ring.make_room(frames)
@@ -83,7 +83,7 @@ class Episodes:
         if placed.any_cut_off or self.breaks.are_recent:
             self._note_breaks(lanes, placed.cut_off, obs, self._links_matter or steps.autoreset == "next_step")
 
-    def _needs_own_reset(self, steps: Steps) -> bool:
+    def _is_reset_ambiguous(self, steps: Steps) -> bool:
         """Whether two vectors seem to take turns while a reset is due, which would then be stored as a step."""
         is_due = steps.autoreset == "next_step" and self._ring.are_resetting(self._ring.lanes(steps.envs)).any()
         return bool(is_due) and self.breaks.keep_resuming

@@ -137,12 +137,13 @@ def registered_lengths(cache: Cache) -> list[int]:
     )
 
 
-def caches_of(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[Cache], NDArray[np.int64]]:
+def caches_of(firsts: NDArray[np.floating], default_cache: Cache | None) -> tuple[list[Cache], NDArray[np.int64]]:
     """The caches that some views are of, given their first numbers; and for each view, its cache's place in that list.
 
-    `own` comes first, and stands for all caches that hold its images. Without it, whole numbers have the place -1.
+    `default_cache` comes first, and stands for all caches that hold its images. Without it, whole numbers have
+    the place -1.
     """
-    others, places = _match(firsts, own)
+    others, places = _match(firsts, default_cache)
     if (unknown := (places < 0) & (firsts % 1 != 0)).any():
         raise DicomprepError(
             f"A view of row {int(firsts[unknown][0])} is of a cache that this process has no space or environment for, "
@@ -150,7 +151,7 @@ def caches_of(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[Cac
             "wrapper change the numbers of views: give VecNormalize norm_obs=False."
         )
     caches = [registration.open() for registration in others]
-    return (caches, places) if own is None else ([own, *caches], places.clip(0))
+    return (caches, places) if default_cache is None else ([default_cache, *caches], places.clip(0))
 
 
 def are_of(cache: Cache, firsts: NDArray[np.floating]) -> NDArray[np.bool_]:
@@ -159,20 +160,20 @@ def are_of(cache: Cache, firsts: NDArray[np.floating]) -> NDArray[np.bool_]:
     return (places == 0) | ((places < 0) & (firsts % 1 == 0))
 
 
-def check_own(cache: Cache, firsts: NDArray[np.floating]) -> None:
+def check_are_of(cache: Cache, firsts: NDArray[np.floating]) -> None:
     """Raise unless all of some views are of a cache, given their first numbers."""
-    if not (is_own := are_of(cache, firsts)).all():
+    if not (is_of_cache := are_of(cache, firsts)).all():
         raise SettingError(
-            f"This view of row {int(firsts[~is_own][0])} is of another cache than {cache.path}. Give the buffer, the "
-            "observer or the space the cache that the environment has."
+            f"This view of row {int(firsts[~is_of_cache][0])} is of another cache than {cache.path}. Give the buffer, "
+            "the observer or the space the cache that the environment has."
         )
 
 
-def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_Registration], NDArray[np.int64]]:
-    """The other caches that some views are of; and each view's place among `own` and those, or -1."""
+def _match(firsts: NDArray[np.floating], default_cache: Cache | None) -> tuple[list[_Registration], NDArray[np.int64]]:
+    """The other caches that some views are of; and each view's place among `default_cache` and those, or -1."""
     rows = firsts.clip(0, EXACT_ROWS).astype(np.int64)
     places = np.full(rows.shape, -1)
-    known = [] if own is None else [_numbering(own)]
+    known = [] if default_cache is None else [_numbering(default_cache)]
     for numbering in known:
         is_whole = (firsts == rows) & (rows < numbering.length)
         marked = numbering.matches(numbering.length, rows, firsts) | numbering.matches(FIRST_ROWS_ONLY, rows, firsts)
@@ -186,9 +187,9 @@ def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_Regis
         for place, earlier in enumerate(known):
             if earlier.agrees_with(numbering):
                 places[fits & (places < 0) & (rows < earlier.length)] = place
-            elif (doubted := fits & (places == place)).any():
+            elif (ambiguous := fits & (places == place)).any():
                 raise DicomprepError(
-                    f"A view of row {rows[doubted][0]} could be of {earlier.address.path} or of "
+                    f"A view of row {rows[ambiguous][0]} could be of {earlier.address.path} or of "
                     f"{numbering.address.path}, whose marks are the same there. Split one cache with rows=, or use "
                     "each in a process of its own. Or give a buffer dp.View tuples, which are rows of its own cache."
                 )
@@ -196,8 +197,8 @@ def _match(firsts: NDArray[np.floating], own: Cache | None) -> tuple[list[_Regis
             places[new] = len(known)
             known.append(numbering)
             others.append(registration)
-    if own is not None and (places < 0).any():  # they may have been stored before the cache grew
-        for length in known[0].earlier_lengths(own):
+    if default_cache is not None and (places < 0).any():  # they may have been stored before the cache grew
+        for length in known[0].earlier_lengths(default_cache):
             places[(places < 0) & known[0].matches(length, rows, firsts)] = 0
     return others, places
 
@@ -213,12 +214,12 @@ class UnambiguousNumbers:
     def __call__(self) -> NDArray[np.float32]:
         if self._registrations != len(_registered):
             registrations = [*_registered.values()]
-            own = _numbering(self._cache)
-            numbers = own.numbers(own.length)
-            rows = np.arange(own.length)
+            cache_numbering = _numbering(self._cache)
+            numbers = cache_numbering.numbers(cache_numbering.length)
+            rows = np.arange(cache_numbering.length)
             is_unambiguous = np.isin(rows, self._cache.rows)
             for numbering, length, _ in registrations:
-                if not own.agrees_with(numbering):
+                if not cache_numbering.agrees_with(numbering):
                     shared = slice(numbering.length)
                     is_unambiguous[shared] &= ~numbering.matches(length, rows[shared], numbers[shared])
             self._numbers = np.where(is_unambiguous, numbers, np.float32("nan"))

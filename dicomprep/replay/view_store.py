@@ -193,14 +193,14 @@ class ViewStore(Store):
         """Check (N, numbers) views, and return them as they are stored."""
         if vectors.shape[1] == 5 and vectors.dtype == np.float32:
             views = np.empty(len(vectors), _BOXES)
-            if _pack_own_boxes(np.ascontiguousarray(vectors), self._unambiguous_numbers(), views):
+            if _pack_unambiguous_boxes(np.ascontiguousarray(vectors), self._unambiguous_numbers(), views):
                 return views
         with np.errstate(over="ignore"):  # what is too large is refused next
             rounded = np.column_stack([vectors[:, :1], vectors[:, 1:].astype(np.float32)])
         firsts, rows, numbers = split_vectors(rounded)
         if rows.max() >= len(self.cache) or not marks.are_of(self.cache, firsts).all():
             self._follow_cache()
-            marks.check_own(self.cache, firsts)
+            marks.check_are_of(self.cache, firsts)
         views = np.empty(len(vectors), LAYOUTS[numbers.shape[1]])
         views["row"] = self.cache.check_rows_of_views(rows)
         views["box" if views.dtype == _BOXES else "pose"] = numbers
@@ -333,7 +333,9 @@ _is_box = njit(inline="always")(is_box)
 
 
 @kernel()
-def _pack_own_boxes(vectors: NDArray[np.float32], unambiguous_numbers: NDArray[np.float32], views: NDArray) -> bool:
+def _pack_unambiguous_boxes(
+    vectors: NDArray[np.float32], unambiguous_numbers: NDArray[np.float32], views: NDArray
+) -> bool:
     """Fill `views` with boxes of the cache's own rows. Returns False as soon as one needs a closer look."""
     for i in range(len(vectors)):
         first, x0, y0, x1, y1 = vectors[i]

@@ -109,9 +109,9 @@ def _any_row_left(cache: Cache, stacks: bool) -> int:
     return int(left[lengths[index.number[left]].argmax()])
 
 
-def are_erased(firsts: NDArray[np.floating], own: Cache | None, stacks: bool = False) -> NDArray[np.bool_]:
-    """Which of some views show an erased row, given their first numbers. One without a mark is of `own`."""
-    caches, places = caches_of(firsts, own)
+def are_erased(firsts: NDArray[np.floating], default_cache: Cache | None, stacks: bool = False) -> NDArray[np.bool_]:
+    """Which of some views show an erased row, given their first numbers. One without a mark is of `default_cache`."""
+    caches, places = caches_of(firsts, default_cache)
     erased = np.zeros(firsts.shape, bool)
     for place, cache in enumerate(caches):
         is_its = (places == place) & (firsts >= 0) & (firsts < len(cache))
@@ -138,8 +138,8 @@ def render_vectors(
         samples = np.flatnonzero(places[:, 0] == place)
         _check_alike(source, cache)
         maker.check_recipe(source.recipe)
-        own_warp = warp and warp.take(samples)
-        render = partial(maker.views, source, numbers=numbers[samples], size=size, warp=own_warp)
+        source_warp = warp and warp.take(samples)
+        render = partial(maker.views, source, numbers=numbers[samples], size=size, warp=source_warp)
         parts.append(render_or_blank(source, source.check_rows_of_views(rows[samples]), shows_stacks, render))
     if len(parts) == 1:
         return parts[0]
@@ -147,12 +147,12 @@ def render_vectors(
     return torch.cat(parts)[np.argsort(order)]
 
 
-def _check_alike(other: Cache, own: Cache) -> None:
+def _check_alike(other: Cache, expected: Cache) -> None:
     """Raise if another cache's planes would look different to a network, whatever the size of its views."""
-    if other.recipe != own.recipe:
-        settings = own.recipe.to_dict()
+    if other.recipe != expected.recipe:
+        settings = expected.recipe.to_dict()
         if any(value != settings[name] for name, value in other.recipe.to_dict().items() if name not in _UNSEEN):
             raise DicomprepError(
-                f"The views are of {other.path}, which was made with another recipe than {own.path}: "
-                f"{differences(other.recipe, own.recipe)}. Ingest it with the same one."
+                f"The views are of {other.path}, which was made with another recipe than {expected.path}: "
+                f"{differences(other.recipe, expected.recipe)}. Ingest it with the same one."
             )

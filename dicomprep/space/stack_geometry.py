@@ -104,9 +104,18 @@ class StackGeometry:
         corner, steps = plane_placement(record)
         scale_x, scale_y = scales = 1 / (steps * self._to_stack[:2]).sum(axis=1)
         shift_x, shift_y = -(self._to_stack[:2] @ (corner - record["position"])) * scales - 0.5
-        own = geometry.geometry_of(record)
-        height, width = own.inner
-        return [scale_x, shift_x, scale_y, shift_y, own.pad_x, own.pad_x + width - 1, own.pad_y, own.pad_y + height - 1]
+        placement = geometry.geometry_of(record)
+        height, width = placement.inner
+        return [
+            scale_x,
+            shift_x,
+            scale_y,
+            shift_y,
+            placement.pad_x,
+            placement.pad_x + width - 1,
+            placement.pad_y,
+            placement.pad_y + height - 1,
+        ]
 
     @cached_property
     def form(self) -> int:

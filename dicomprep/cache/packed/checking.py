@@ -28,16 +28,16 @@ def check_chunks(pack: Pack, contents: Contents, chosen: ArrayLike | None) -> tu
         members = {number: members[number] for number in wanted.tolist()}
 
     def check(number: int) -> tuple[str, list[int]]:
-        own = members[number]
+        in_chunk = members[number]
         try:
             planes = pack.chunk(contents, number)
         except DicomprepError as error:
-            return str(error), rows[own].tolist()
-        found = np.array([shards.checksum(planes[slot].data) for slot in slots[own]], np.uint64)
+            return str(error), rows[in_chunk].tolist()
+        found = np.array([shards.checksum(planes[slot].data) for slot in slots[in_chunk]], np.uint64)
         problem = f"The chunk {contents.chunks[number]} was packed from damaged planes."
-        return problem, rows[own[found != expected[own]]].tolist()
+        return problem, rows[in_chunk[found != expected[in_chunk]]].tolist()
 
     with ThreadPoolExecutor(DOWNLOADS) as threads:
         failed = [(problem, damaged) for problem, damaged in threads.map(check, members) if damaged]
-    damaged = sorted(row for _, own in failed for row in own)
+    damaged = sorted(row for _, damaged_rows in failed for row in damaged_rows)
     return sum(map(len, members.values())), [problem for problem, _ in failed], damaged

@@ -140,13 +140,15 @@ class ChunkLayout:
         if not addresses.all():
             missing = np.unique(numbers[addresses == 0]).tolist()
             for number, chunk in zip(missing, self._in_turn(missing), strict=True):
-                own = numbers == number
+                in_chunk = numbers == number
                 if chunk.is_mapped:
                     memory.append(chunk)
-                    addresses[own] = chunk.data.ctypes.data
+                    addresses[in_chunk] = chunk.data.ctypes.data
                 else:  # memory keeps the wanted planes, and not their whole chunks
-                    memory.append(planes := chunk.data.reshape(-1, self._plane_bytes)[places[own]])
-                    addresses[own] = planes.ctypes.data + (np.arange(len(planes)) - places[own]) * self._plane_bytes
+                    memory.append(planes := chunk.data.reshape(-1, self._plane_bytes)[places[in_chunk]])
+                    addresses[in_chunk] = (
+                        planes.ctypes.data + (np.arange(len(planes)) - places[in_chunk]) * self._plane_bytes
+                    )
         return Planes(addresses + places * self._plane_bytes, *self._plane, memory)
 
     def fetching(self, steps: Iterable[int], first: Int64s, last: Int64s, ahead: int, lead: int) -> Iterator[int]:

@@ -249,11 +249,11 @@ class Pack:
         # The marks of deletion go last, since without its mark a file's newest version would be back.
         old += [mark for page in pages for mark in page.get("DeleteMarkers", ())]
         for version in old:
-            if is_own_file(version["Key"].removeprefix(prefix), included):
+            if is_pack_file(version["Key"].removeprefix(prefix), included):
                 store.call_s3("delete_object", Bucket=bucket, Key=version["Key"], VersionId=version["VersionId"])
 
 
-def is_own_file(name: str, included: Collection[str] = ()) -> bool:
+def is_pack_file(name: str, included: Collection[str] = ()) -> bool:
     """Whether a pack's writer makes files of a name, for good or for the moment."""
     final = re.sub(r"^\.tmp-([0-9a-f]{12}-)?|\.lock$", "", name)
     return final == NAME or final in included or bool(FILE_NAME.fullmatch(final))

@@ -92,18 +92,18 @@ class PackedStore:
     def _take_over(self, contents: Contents) -> None:
         if contents == self._layout.contents:
             return
-        own = self.snapshot
+        current = self.snapshot
         later = self._tables_of(contents)
-        if not own.is_continued_by(later):
-            raise DicomprepError(f"{own.name} was replaced: it now holds another cache. Open it again.")
-        rows = slice(own.manifest.rows)
-        is_same = later.has_pixels[rows] & (later.checksums[rows] == own.checksums)
-        lost = own.is_absent | later.is_absent[rows] | (own.has_pixels & ~is_same)
+        if not current.is_continued_by(later):
+            raise DicomprepError(f"{current.name} was replaced: it now holds another cache. Open it again.")
+        rows = slice(current.manifest.rows)
+        is_same = later.has_pixels[rows] & (later.checksums[rows] == current.checksums)
+        lost = current.is_absent | later.is_absent[rows] | (current.has_pixels & ~is_same)
         self._lost = lost
         self._layout = ChunkLayout(self._pack, contents, self._mirror, later, lost)
-        if revised := int((lost & ~own.is_absent & ~later.is_absent[rows]).sum()):
+        if revised := int((lost & ~current.is_absent & ~later.is_absent[rows]).sum()):
             warnings.warn(
-                f"A new upload to {own.name} has revised {count(revised, 'row')}. They are left out until the cache "
-                "is refreshed.",
+                f"A new upload to {current.name} has revised {count(revised, 'row')}. They are left out until the "
+                "cache is refreshed.",
                 stacklevel=2,
             )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from dicomprep.cache.manifest import NAME, Manifest, Part
 from dicomprep.cache.packed import pack
-from dicomprep.cache.packed.pack import DOWNLOADS, FILE_NAME, Contents, Pack, chunk_name, is_own_file
+from dicomprep.cache.packed.pack import DOWNLOADS, FILE_NAME, Contents, Pack, chunk_name, is_pack_file
 from dicomprep.cache.reader import Cache, CacheTables
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.disk import PathLike
@@ -35,7 +35,7 @@ class PackUpload:
         self._earlier = self._pack.contents() if NAME in self._there and self._pack.has_manifest() else None
         included = self._earlier.manifest.included if self._earlier else []
         is_foreign = NAME in self._there and self._earlier is None
-        if is_foreign or not all(is_own_file(name, included) for name in self._there):
+        if is_foreign or not all(is_pack_file(name, included) for name in self._there):
             raise SettingError(f"{self.path} is not empty. Name a new place, so that nothing is overwritten.")
         self.before: Cache | None = CacheTables(path, storage_options=storage_options) if self._earlier else None
         usual = math.ceil(pack.CHUNK_BYTES / plane_bytes(recipe))
@@ -68,7 +68,7 @@ class PackUpload:
             time.sleep(pack.LOOK_AFTER)  # until no reader relies on the old manifest
         with self._explaining():
             for name in self._pack.names() - contents.files - {NAME, *contents.manifest.included}:
-                if is_own_file(name, contents.manifest.included):
+                if is_pack_file(name, contents.manifest.included):
                     self._pack.delete(name)
         if has_erasures:
             self._delete_old_versions(contents.manifest.included)

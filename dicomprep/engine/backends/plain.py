@@ -94,8 +94,8 @@ def _sample_stacks(planes: Planes, geometry: Grids, size: tuple[int, ...], devic
     z, y, x = torch.meshgrid(*(torch.arange(side, device=device) for side in size), indexing="ij")
     images = []
     for grid, matrix in zip(grids, matrices[:, : stack_geometry.FIRST].view(-1, 3, 4), strict=True):
-        own = slice(int(grid[stack_geometry.FIRST]), int(grid[stack_geometry.FIRST] + grid[stack_geometry.COUNT]))
-        slices = all_slices[own].T.contiguous()
+        of_stack = slice(int(grid[stack_geometry.FIRST]), int(grid[stack_geometry.FIRST] + grid[stack_geometry.COUNT]))
+        slices = all_slices[of_stack].T.contiguous()
         a, b, depth = (line[0] * x + line[1] * y + line[2] * z + line[3] for line in matrix)
         gap = (torch.searchsorted(slices[stack_geometry.DEPTH], depth, right=True) - 1).clamp(0, slices.shape[1] - 2)
         below = slices[:3, gap]
@@ -103,7 +103,7 @@ def _sample_stacks(planes: Planes, geometry: Grids, size: tuple[int, ...], devic
         t = (depth - below[stack_geometry.DEPTH]) / (above[stack_geometry.DEPTH] - below[stack_geometry.DEPTH])
         origin = below + t * (above - below)
         offsets = a - origin[stack_geometry.ORIGIN_A], b - origin[stack_geometry.ORIGIN_B]
-        values = [_bilinear(words, all_numbers[own][k], slices[:, k], *offsets) for k in (gap, gap + 1)]
+        values = [_bilinear(words, all_numbers[of_stack][k], slices[:, k], *offsets) for k in (gap, gap + 1)]
         share = t.clamp(0, 1)
         images.append(torch.lerp(values[0], values[1], share) * ((t - share).abs() <= stack_geometry.REACH))
     return torch.stack(images)

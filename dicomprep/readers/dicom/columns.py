@@ -31,7 +31,7 @@ _TEXT = {
     "series_description": "SeriesDescription",
     "sop_class": "SOPClassUID",
 }
-_OWN_KEYWORDS = (
+_SLICE_KEYWORDS = (
     "SOPInstanceUID",
     "InstanceNumber",
     "AcquisitionNumber",
@@ -40,7 +40,7 @@ _OWN_KEYWORDS = (
     "AcquisitionDateTime",
     "ContentTime",
 )
-_OWN_TAGS = np.array([tag_for(keyword) for keyword in _OWN_KEYWORDS], np.int64)
+_SLICE_TAGS = np.array([tag_for(keyword) for keyword in _SLICE_KEYWORDS], np.int64)
 _LONGEST_INTEGER = 12  # characters, by PS3.5 6.2
 _LAST_DUMMY_BIRTH = date(1901, 1, 1)  # anonymisers write this day, or an earlier one
 _LOCALIZERS = {"LOCALIZER", "SCOUT", "TOPOGRAM", "SURVIEW", "REF_SURVIEW"}
@@ -79,7 +79,7 @@ _CYCLES = ("Cardiac", "Respiratory")
 _NM_VECTORS = {"EnergyWindowVector": "energy window", "DetectorVector": "detector", "RRIntervalVector": "interval"}
 
 
-def own_columns(groups: FrameHeader, directions: list[float] | None) -> Record:
+def slice_columns(groups: FrameHeader, directions: list[float] | None) -> Record:
     """The columns that change from slice to slice. `directions` is the steady column `orientation`."""
     return {
         "sop_uid": groups.top.text("SOPInstanceUID"),
@@ -90,8 +90,8 @@ def own_columns(groups: FrameHeader, directions: list[float] | None) -> Record:
     }
 
 
-class OwnColumnReader:
-    """The fast twin of `own_columns`, for the classic slices that have the dates of `header`."""
+class SliceColumnReader:
+    """The fast twin of `slice_columns`, for the classic slices that have the dates of `header`."""
 
     def __init__(self, header: Header) -> None:
         of_detectors = header.items("DetectorInformationSequence") or header.raw("DetectorVector")
@@ -102,7 +102,7 @@ class OwnColumnReader:
 
     def read(self, elements: ScannedElements, directions: list[float] | None) -> Record | None:
         """A slice's own columns, or None if any value is unusual or needs a repair."""
-        if not self._is_classic or (texts := elements.texts(_OWN_TAGS)) is None:
+        if not self._is_classic or (texts := elements.texts(_SLICE_TAGS)) is None:
             return None
         uid, number, acquisition, place, time, date_time, content_time = texts
         try:
@@ -204,7 +204,7 @@ def _has_room_for_tiles(groups: FrameHeader) -> bool:
     """Slices that were cut out of a mosaic often keep its label. A mosaic is at least two tiles wide."""
     header = groups.top
     frames = [FrameHeader(header, index) for index in (0, 1)] if groups.enhanced else []
-    if len({own.numbers("PlanePositionSequence", "ImagePositionPatient") for own in frames} - {()}) > 1:
+    if len({frame.numbers("PlanePositionSequence", "ImagePositionPatient") for frame in frames} - {()}) > 1:
         return False
     side = max(header.integer("Rows") or 0, header.integer("Columns") or 0)
     return side >= 2 * max(header.numbers("AcquisitionMatrix"), default=0)

@@ -64,7 +64,7 @@ class DicomImage(Image):
 
     def describe(self, index: int) -> Record:
         steady = self._template.part(columns.steady_columns, index)
-        record = steady | self._own_columns(index, steady["orientation"])
+        record = steady | self._slice_columns(index, steady["orientation"])
         record["source_height"] = self._layout.rows
         record["source_width"] = self._layout.columns
         record["encoding"] = self._parsed.syntax or None
@@ -77,13 +77,13 @@ class DicomImage(Image):
             record["flags"].append("lossy")
         return note_repairs(record, self.header.repairs)
 
-    def _own_columns(self, index: int, directions: list[float] | None) -> Record:
+    def _slice_columns(self, index: int, directions: list[float] | None) -> Record:
         elements = self._parsed.elements
         if elements and self.frames == 1:
-            record = self._template.part(columns.OwnColumnReader).read(elements, directions)
+            record = self._template.part(columns.SliceColumnReader).read(elements, directions)
             if record:
                 return record
-        return columns.own_columns(FrameHeader(self.header, index), directions)
+        return columns.slice_columns(FrameHeader(self.header, index), directions)
 
     def pixel_span(self) -> slice | None:
         if self._is_whole and not self._may_wrap and self.header.text("SOPInstanceUID"):

@@ -151,9 +151,9 @@ def _zone(header: Header) -> timedelta | None:
 def _local(header: Header, text: str | None) -> datetime | None:
     """A DT value on the clock of the file's other times."""
     when = clock.from_date_time(text)
-    own = clock.utc_offset(text)
+    offset = clock.utc_offset(text)
     zone = _zone(header)
-    return when if when is None or own is None or zone is None else when - own + zone
+    return when if when is None or offset is None or zone is None else when - offset + zone
 
 
 def _acquisition(header: Header) -> datetime | None:

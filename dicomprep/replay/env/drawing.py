@@ -46,7 +46,7 @@ def draw_step(cache: Cache, targets: NDArray[np.float64], view: View) -> NDArray
 
 def draw_episode(cache: Cache, targets: NDArray[np.float64], steps: Sequence[Move]) -> NDArray[np.uint8]:
     """The plane with the targets and every view's box, and to its right a thumbnail of each view."""
-    colours = [tuple(own) for own in np.linspace(_LAST_COLOUR, _FIRST_COLOUR, len(steps))[::-1].astype(int).tolist()]
+    colours = [tuple(rgb) for rgb in np.linspace(_LAST_COLOUR, _FIRST_COLOUR, len(steps))[::-1].astype(int).tolist()]
     plane = _plane(cache, steps[0].view.row)
     darkest, brightest = int(plane.min()), int(plane.max())
 

@@ -89,7 +89,7 @@ class _Space(Box):
         firsts, rows, numbers = split_vectors(obs)
         if rows.ndim:
             raise SettingError(f"decode takes one observation, not an array of shape {np.shape(obs)}.")
-        marks.check_own(self.cache, firsts[None])
+        marks.check_are_of(self.cache, firsts[None])
         if len(numbers) == 4:
             return View(int(rows), tuple(numbers.tolist()))
         rotation = numbers[volume_views.ROTATION].reshape(3, 3)

@@ -152,7 +152,7 @@ class PlaneBuffer(buffers.ReplayBuffer):
         """Keep count of the rows that views point into, by their cache."""
         for key, part in parts_of(self.observation_space).items():
             if numbers := numbers_in_view(part):
-                firsts = np.array([own if key is None else own[key] for own in observations]).ravel()[::numbers]
+                firsts = np.array([obs if key is None else obs[key] for obs in observations]).ravel()[::numbers]
                 caches, places = marks.caches_of(firsts, getattr(part, "cache", self._cache))
                 for place, cache in enumerate(caches):
                     if rows := firsts[(places == place) & (firsts < len(cache))].astype(np.int64).tolist():
@@ -243,11 +243,11 @@ def _calling_algorithm(buffer: PlaneBuffer) -> OffPolicyAlgorithm | None:
     return caller if isinstance(caller, OffPolicyAlgorithm) else None
 
 
-def _settle(name: str, given: Any, own: Any) -> Any:
+def _settle(name: str, given: Any, of_algorithm: Any) -> Any:
     """A setting that both `replay_buffer_kwargs` and the algorithm may give. Each is None where it doesn't."""
-    if given is None or own is None or given == own:
-        return own if given is None else given
-    conflict = f"The algorithm's {name} is {own}, but replay_buffer_kwargs has {given}."
+    if given is None or of_algorithm is None or given == of_algorithm:
+        return of_algorithm if given is None else given
+    conflict = f"The algorithm's {name} is {of_algorithm}, but replay_buffer_kwargs has {given}."
     callers = traceback.walk_stack(inspect.currentframe())
     if not any(frame.f_code is BaseAlgorithm.load.__code__ for frame, _ in callers):
         raise SettingError(f"{conflict} Leave it out there, and the algorithm's is used.")

@@ -49,8 +49,8 @@ class Packing:
     def part(self, frames: NDArray[np.uint8], key: str | None) -> NDArray:
         """The values of one part in each of some frames, as (frames, values)."""
         place = list(self._parts).index(key)
-        own = frames.reshape(-1, self.shape[1])[:, sum(self._sizes[:place]) :][:, : self._sizes[place]]
-        return np.ascontiguousarray(own).view(self._parts[key][1])
+        part_bytes = frames.reshape(-1, self.shape[1])[:, sum(self._sizes[:place]) :][:, : self._sizes[place]]
+        return np.ascontiguousarray(part_bytes).view(self._parts[key][1])
 
     def unpack(self, frames: Tensor, blanks: Tensor, device: torch.device) -> Tensor | dict[str, Tensor]:
         """Observations from sampled frames, of which each sample's first `blanks` were zeros."""

@@ -77,12 +77,12 @@ class Pacs(Source):
             [*named, *self.access.conditions]
         )
         for series in found:
-            own = self.path_of(*series.uids)
-            count = len(self.instances(own)) if series.instances is None else series.instances
+            series_path = self.path_of(*series.uids)
+            count = len(self.instances(series_path)) if series.instances is None else series.instances
             # Files don't change under their UIDs, but a PACS does move a study to another patient.
             stamp = 1 + (xxhash.xxh3_64_intdigest(series.values["PatientID"].encode()) >> 2)
             if count:
-                yield SourceFile(self, own, None, count, stamp, count * _USUAL_BYTES, is_bundle=True)
+                yield SourceFile(self, series_path, None, count, stamp, count * _USUAL_BYTES, is_bundle=True)
 
     @staticmethod
     def path_of(*uids: str) -> str:

@@ -199,7 +199,7 @@ def _by_date(query: Query, series: list[Series]) -> list[Query]:
     """The days before, of and after the middle study. No range matches a study without a date."""
     low, _, high = query.get("StudyDate", "-").partition("-")
     first, last = _day(low) or date.min, _day(high) or date.max
-    days = [_day(own.values["StudyDate"]) for own in series]
+    days = [_day(match.values["StudyDate"]) for match in series]
     known = sorted(day for day in days if day and first <= day <= last and date.min < day < date.max)
     if first == last or not known or len(known) < len(days):
         return []
@@ -210,12 +210,14 @@ def _by_date(query: Query, series: list[Series]) -> list[Query]:
 
 def _by_patient(query: Query, series: list[Series]) -> list[Query]:
     """A query for each character at the place where the Patient IDs differ most, and for each shorter length."""
-    ids = {own.values["PatientID"] for own in series}
+    ids = {match.values["PatientID"] for match in series}
     pattern = query.get("PatientID", "*")
     if not pattern.endswith("*") or "*" in pattern[:-1] or len(ids) < 2:
         return []
     pattern = pattern[:-1].ljust(max(map(len, ids)), "?")
-    variety = {place: len({name[place : place + 1] for name in ids}) for place, own in enumerate(pattern) if own == "?"}
+    variety = {
+        place: len({name[place : place + 1] for name in ids}) for place, symbol in enumerate(pattern) if symbol == "?"
+    }
     place = max(variety, key=variety.__getitem__, default=None)
     if place is None or variety[place] < 2:
         return []
@@ -223,4 +225,4 @@ def _by_patient(query: Query, series: list[Series]) -> list[Query]:
     characters = sorted({*_ALPHABET, *(name[place] for name in ids if len(name) > place)} - {"*", "?"})
     patterns = [f"{pattern[:place]}{character}{pattern[place + 1 : fixed]}*" for character in characters]
     patterns += [pattern[:length] for length in range(max(fixed, 1), place + 1)]
-    return [query | {"PatientID": own} for own in patterns]
+    return [query | {"PatientID": narrower} for narrower in patterns]
