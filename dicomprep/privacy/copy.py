@@ -1,4 +1,4 @@
-"""`dp.copy_cache`: a new cache of some rows, with their labels. With a key it is a release, which names nobody."""
+"""`dp.copy_cache`: copying some rows and their labels to a new cache. With a key, the copy is pseudonymised."""
 
 import os
 import warnings
@@ -62,7 +62,7 @@ class Copy:
     included: dict[str, int] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, object]:
-        """The result as JSON can hold it."""
+        """The result as a dict that can be written as JSON."""
         return dict(vars(self))
 
     def __str__(self) -> str:
@@ -189,7 +189,7 @@ def _choose(cache: Cache, source: Cache, rows: ArrayLike | None) -> tuple[Boolea
 
 
 def _check_apart(output: PathLike, source: Cache, key: PathLike | None) -> None:
-    """Raise if a copy would lie in its source, or hold its key."""
+    """Raise if the output folder is inside the source cache, or would contain the key file."""
     if is_url(os.fspath(output)):
         return
     folder = output_path(output).resolve()
@@ -201,7 +201,7 @@ def _check_apart(output: PathLike, source: Cache, key: PathLike | None) -> None:
 
 @contextmanager
 def _key_for(target: CopyTarget, path: Path) -> Iterator[Key]:
-    """The key in a file. One that is missing is made, but is written only once the block has accepted the copy."""
+    """Yield the key in a file. If the file is missing, a new key is made, and written once the block succeeds."""
     if path.exists():
         yield Key.read(path)
         return
@@ -214,7 +214,7 @@ def _key_for(target: CopyTarget, path: Path) -> Iterator[Key]:
 
 @contextmanager
 def _included_files(given: dict[str, Included], source: Cache, target: CopyTarget) -> Iterator[dict[str, Included]]:
-    """All files that a copy is to include: those that are given, and those that its source or the target has."""
+    """Yield all files to include in a copy: those given, and those that the source or an earlier copy includes."""
     earlier = [] if target.before is None else target.before.included
     for name in {*given, *source.included}.difference(earlier):
         if target.has(name):
@@ -228,7 +228,7 @@ def _included_files(given: dict[str, Included], source: Cache, target: CopyTarge
 
 
 def _include(name: str, file: Included, planned: Planned, copy: Cache, target: CopyTarget) -> int:
-    """Put one file into a copy, and return how many rows it has something for."""
+    """Write one included file into a copy, and return how many rows it covers."""
     with temporary.Folder() as scratch:
         if file.cache is target.before:
             rows = file.write_for_the_same_rows(copy, scratch / name)

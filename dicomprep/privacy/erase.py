@@ -82,7 +82,7 @@ class Erasure:
     included: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, object]:
-        """The erasure as JSON can hold it."""
+        """The erasure as a dict that can be written as JSON."""
         return dict(vars(self))
 
     def __str__(self) -> str:
@@ -182,7 +182,7 @@ def erase(
 
 
 class _Request(NamedTuple):
-    """What `erase` was asked for."""
+    """The arguments of `erase` that say what to remove."""
 
     named: list[Patient]
     listed: OptOutList
@@ -191,7 +191,7 @@ class _Request(NamedTuple):
 
 
 def _find(snapshot: Snapshot, request: _Request, dry_run: bool) -> tuple[PatientData, Erasure]:
-    """What a request removes, and its account. Raises for a patient who is named, but whom the cache has never had."""
+    """Find the data that a request removes, and the report on it. Raises for a named patient who was never cached."""
     entries = request.listed.entries
     given = list(dict.fromkeys([*request.named, *(entry.patient for entry in entries)]))
     is_copy = snapshot.manifest.withheld is not None
@@ -273,7 +273,7 @@ def _describe(snapshot: Snapshot, theirs: PatientData, dry_run: bool) -> Erasure
 
 
 def _cut_down_included(copy: Cache, is_erased: NDArray[np.bool_]) -> None:
-    """Write the labels, masks, boxes and splits in a copy's folder anew, without some rows."""
+    """Rewrite the labels, masks, boxes and splits in a copy's folder without the erased rows."""
     staying = copy.limited_to(np.flatnonzero(~is_erased))
     with temporary.Folder() as scratch:
         for name, file in files_in(copy, copy.included, scratch).items():
@@ -281,7 +281,10 @@ def _cut_down_included(copy: Cache, is_erased: NDArray[np.bool_]) -> None:
 
 
 def _remove(writer: CacheWriter, theirs: PatientData, twins: list[int], as_typed: Collection[Patient]) -> None:
-    """Commit an erasure. Those strangers who are among `as_typed` are kept out under other spellings too."""
+    """Commit an erasure.
+
+    A patient who was never cached and is in `as_typed` is also kept out under other spellings of the ID.
+    """
     before = writer.before
     writer.manifest.salt = writer.manifest.salt or secrets.token_hex(16)
     tokens = _tokens(Erasures(writer.manifest.salt), before, theirs, twins, as_typed)
@@ -296,7 +299,10 @@ def _remove(writer: CacheWriter, theirs: PatientData, twins: list[int], as_typed
 def _tokens(
     hashing: Erasures, before: Snapshot, theirs: PatientData, twins: list[int], as_typed: Collection[Patient]
 ) -> list[Record]:
-    """Records for the table of erasures. Those of an image say whose it was, so that `readmit` finds them."""
+    """Build the records of the erasures table: the salted hashes that keep erased patients and images out.
+
+    An image's records also name its patient's token, so that `readmit` finds them.
+    """
     records: list[Record] = []
     owners = {}
     unconfirmed = set(theirs.strangers).intersection(as_typed)
@@ -328,7 +334,7 @@ def _tokens(
 
 
 def _drop_planes(writer: CacheWriter, is_erased: NDArray[np.bool_]) -> tuple[NDArray, NDArray]:
-    """Write the shards anew that hold planes of some rows. Returns each row's shard and slot."""
+    """Rewrite the shards that hold erased planes, without those. Returns each row's new shard and slot."""
     shard, slot = (column.copy() for column in writer.before.places)
     by_shard = shards.rows_by_shard(shard, slot)
     checksums = np.stack([writer.before.identities, parquet.integers(writer.before.index["checksum"])], axis=1)
@@ -346,7 +352,10 @@ def _drop_planes(writer: CacheWriter, is_erased: NDArray[np.bool_]) -> tuple[NDA
 
 
 def _unused_planes(writer: CacheWriter, part: Part, used: NDArray) -> NDArray[np.uint64]:
-    """The checksums of a shard's planes that no row points to any more. Only these can tell whose they were."""
+    """The checksums of the planes in a shard that no row points to any more.
+
+    A checksum is the only way to find out which row such a plane belonged to.
+    """
     if len(used) == part.length:
         return np.empty(0, np.uint64)
     size = shards.plane_bytes(writer.recipe)
@@ -397,7 +406,7 @@ def readmit(cache: Cache | PathLike, patients: Patients | None = None, rows: Arr
 
 
 def _of_patients(snapshot: Snapshot, patients: list[Patient]) -> NDArray[np.bool_]:
-    """Which records of the table of erasures belong to some patients. Raises for one who has none."""
+    """Select the records of the erasures table that belong to some patients. Raises for a patient without any."""
     erasures = snapshot.erasures
     hashing = snapshot.tokens(patients_only=True)
     owners_of = defaultdict(set)

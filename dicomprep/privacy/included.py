@@ -30,14 +30,14 @@ _LOADERS: dict[str | None, Callable[..., Loaded]] = {
 
 
 class Included(NamedTuple):
-    """A file that goes with a copy."""
+    """A file of labels, masks, boxes or a split that is to be included in a copy."""
 
     path: Path
     cache: Cache  #: whose rows it is about
     annotations: Loaded | None  #: what it holds, or None for a split
 
     def write(self, copy: Cache, numbers: Rows, output: Path) -> int:
-        """Write what the file says of a copy's rows, and return how many of them it has something for.
+        """Write the file cut down to a copy's rows, and return how many of those rows it covers.
 
         In a pseudonymised copy, a class that none of its rows has loses its name, which only other rows could tell.
 
@@ -66,7 +66,7 @@ class Included(NamedTuple):
 
 
 def given_files(include: PathLike | Iterable[PathLike], cache: Cache) -> dict[str, Included]:
-    """The files that a user has named, by their names. Raises unless each is one that dicomprep saved for the cache."""
+    """Open the files given as `include`, by file name. Raises unless dicomprep saved each of them for this cache."""
     files = {}
     for given in [include] if isinstance(include, str | os.PathLike) else include:
         if not isinstance(given, str | os.PathLike):
@@ -85,7 +85,7 @@ def given_files(include: PathLike | Iterable[PathLike], cache: Cache) -> dict[st
 
 
 def files_in(copy: Cache, names: Iterable[str], scratch: Path) -> dict[str, Included]:
-    """Some of the files that a copy includes, as far as it still has them. They are fetched into a folder."""
+    """Fetch some of a copy's included files into a scratch folder, and open them. Missing files are skipped."""
     files = {}
     for name in names:
         if (data := read_included(copy, name)) is not None:
@@ -101,7 +101,10 @@ def files_in(copy: Cache, names: Iterable[str], scratch: Path) -> dict[str, Incl
 
 
 def _is_of_another_cache(images: RowIdentities, copy: Cache) -> bool:
-    """After an interrupted copy, some of a file's rows may be erased or revised, but each is still the same image."""
+    """Whether an included file refers to other images than the copy has.
+
+    After an interrupted copy, some of the file's rows may be erased or revised, but each is still the same image.
+    """
     rows = images.rows
     if (rows >= len(copy)).any():
         return True

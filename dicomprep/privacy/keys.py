@@ -24,7 +24,10 @@ _DAY = 86400
 
 
 class Key:
-    """A secret of 32 bytes. Stored copies depend on all that is derived from it, so none of that ever changes."""
+    """The 32-byte secret from which pseudonyms and date shifts are derived.
+
+    Stored copies depend on every derivation here, so none of them may ever change.
+    """
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
@@ -32,7 +35,7 @@ class Key:
 
     @classmethod
     def read(cls, path: PathLike) -> "Key":
-        """The key in a file. If others could read that, they no longer can."""
+        """Read a key file. If other users could read the file, restrict it to its owner and warn."""
         path = Path(path).expanduser()
         found = re.fullmatch(f"(?:{_PREFIX})?([0-9a-f]{{64}})", read_text(path).strip(), re.IGNORECASE)
         if not found:
@@ -81,21 +84,24 @@ class Key:
         return Patient(self.name(patient.id), patient.issuer and self.name(patient.issuer))
 
     def days(self, patient_id: str | None) -> int:
-        """How far a patient's dates go back. Images without an ID share one shift, since they may be of one patient."""
+        """The number of days by which a patient's dates are shifted back.
+
+        Images without an ID share one shift, since they may be of one patient.
+        """
         return _SHIFTS[int.from_bytes(self._hash(b"days", patient_id or "")) % len(_SHIFTS)]
 
     def seconds(self, patient_id: str | None) -> int:
-        """What is added to a patient's times of day."""
+        """The number of seconds that are added to a patient's times of day."""
         return int.from_bytes(self._hash(b"seconds", patient_id or "")) % _DAY
 
     def check(self) -> str:
-        """What a release stores to know its key again. It tells nothing else."""
+        """A fingerprint of the key, which a release stores to recognise it. It reveals nothing else."""
         return self._hash(b"check", "").hex()
 
     def origins(
         self, rows: NDArray[np.int64], identities: NDArray[np.uint64]
     ) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
-        """For each of some rows, the origin that a release stores, and a secret rank that it is sorted by."""
+        """Two keyed hashes of each row: the origin that a release stores, and a secret rank that sorts its rows."""
         pairs = zip(rows.tolist(), identities.tolist(), strict=True)
         digests = b"".join(self._hash(b"origin", f"{row}:{identity}") for row, identity in pairs)
         origins, ranks = np.frombuffer(digests, "<u8").reshape(-1, 2).T

@@ -28,7 +28,7 @@ _ROUNDED = re.compile(r"\d[.,]\d+E\+?\d+|\dE\+\d+", re.IGNORECASE)  # as a sprea
 
 
 class Listed(NamedTuple):
-    """One entry of a list."""
+    """One entry of an opt-out list."""
 
     patient: Patient
     place: str  #: the file and the line, for messages
@@ -37,14 +37,14 @@ class Listed(NamedTuple):
 
 
 class OptOutList(NamedTuple):
-    """A list, as it was read."""
+    """A parsed opt-out list: its entries, and the lines that they came from."""
 
     entries: list[Listed]
     lines: dict[str, list[str]]  #: the values on each line, without comments, by the place
 
 
 def read_opt_out(path: PathLike, encoding: str | None = None) -> OptOutList:
-    """Read a list."""
+    """Read an opt-out list from a text file or a table."""
     path = Path(path).expanduser()
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise SettingError(f"{path} is a workbook. Save its sheet as CSV, with the IDs as text.")
@@ -68,7 +68,10 @@ def _is_heading(cells: list[str]) -> bool:
 
 
 def _of_lines(lines: dict[str, list[str]], has_heading: bool) -> Iterator[Listed]:
-    """The entries of lines with one ID each. Above a heading there may be a title: several words, or no digit."""
+    """Parse lines that hold one Patient ID each.
+
+    Above a heading, a line with several words or without a digit is skipped as a title.
+    """
     is_above_heading = has_heading
     for place, cells in lines.items():
         text = " ".join(cells)
@@ -88,7 +91,7 @@ def _of_lines(lines: dict[str, list[str]], has_heading: bool) -> Iterator[Listed
 
 
 def _cells(line: str) -> list[str]:
-    """The values on a line that aren't empty, whichever of the usual characters parts them."""
+    """Split a line into its non-empty values, at whichever usual delimiter gives the most."""
     parsed = [next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), []) for delimiter in ",;\t|"]
     cells: list[str] = max(parsed, key=len)
     return [cell for cell in map(_visible, cells) if cell]
@@ -128,12 +131,12 @@ def _entry(text: str, issuer: str, place: str, has_heading: bool) -> Listed:
 
 
 def check_against_cache(listed: OptOutList, cached: Mapping[str, set[str]], erased: Erasures) -> None:
-    """Raise if a list may mean a cached patient whom it wouldn't erase, or has an entry that seems to be no ID.
+    """Raise if an opt-out list may mean a cached patient whom it wouldn't erase, or has an entry that is no ID.
 
     Args:
         listed: The list.
         cached: The IDs that the cache has, each with the issuers that its files name.
-        erased: Those whom it has erased or kept out before, under just this spelling, raise no doubt.
+        erased: The tokens of earlier erasures and opt-outs. An ID that matches one exactly counts as spelled right.
     """
     staying = cached.keys() - {entry.patient.id for entry in listed.entries}
     by_spelling = {plain_spelling(patient_id): patient_id for patient_id in staying}
@@ -177,7 +180,7 @@ def check_against_cache(listed: OptOutList, cached: Mapping[str, set[str]], eras
 
 
 def check_paths(listed: OptOutList, by_path_alone: set[str]) -> None:
-    """Raise if an entry could be a date, and only paths have it: those may be a folder for each day."""
+    """Raise if a listed ID looks like a date and occurs only in paths, which may just have a folder for each day."""
     for (patient_id, _), place, is_exact, _ in listed.entries:
         if patient_id in by_path_alone and _DATE.fullmatch(patient_id) and not is_exact:
             _refuse(

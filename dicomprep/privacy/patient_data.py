@@ -1,4 +1,4 @@
-"""What in a cache belongs to some patients or rows: their rows, and the records of their files.
+"""Finding the data of some patients or rows in a cache: their index rows, and the records of their files.
 
 A row is theirs only on evidence. The record of a file without rows goes unless it is shown to be somebody else's, since
 it holds nothing that the next ingest can't find out again.
@@ -26,17 +26,20 @@ _NO_HEADER = ["archive", "not-dicom", "other-format", "litter", "link", "empty"]
 
 
 class PatientData(NamedTuple):
-    """What an erasure removes."""
+    """The patients, rows and file records that an erasure removes from a cache."""
 
-    patients: list[Patient]  #: who are yet to be remembered, each with the issuer that the cache knows
-    strangers: list[Patient]  #: those of the named whom the cache has never had
-    rows: Booleans  #: for each row
-    owners: dict[int, Patient]  #: of those rows that go with their patient
-    files: Booleans  #: for each record of the file table
+    patients: list[Patient]  #: those to record as erased, each with the issuer that the cache knows
+    strangers: list[Patient]  #: the named patients whom the cache has never had
+    rows: Booleans  #: for each row, whether it is erased
+    owners: dict[int, Patient]  #: the patient of each row that is erased with its patient
+    files: Booleans  #: for each record of the file table, whether it is erased
 
 
 def find_patient_data(snapshot: Snapshot, named: list[Patient], rows: ArrayLike | None) -> PatientData:
-    """The belongings of some patients and rows. It takes one pass over the tables, however many those are."""
+    """Find the rows and file records to erase for some patients and rows.
+
+    It takes one pass over the tables, however many patients and rows are named.
+    """
     owners: dict[int, Patient] = {}
     patients = []
     strangers = []
@@ -59,7 +62,7 @@ def find_patient_data(snapshot: Snapshot, named: list[Patient], rows: ArrayLike 
 
 
 def _rows_of(snapshot: Snapshot, named: list[Patient]) -> Iterator[tuple[Patient, list[int]]]:
-    """Each of some patients with the issuer that their files name, and with their rows."""
+    """Yield each named patient, completed with the issuer that their files give, together with their rows."""
     index = snapshot.columns("row", "patient_id", "issuer", "study_uid")
     has_id = booleans(pc.is_in(index["patient_id"], pa.array([patient.id for patient in named], pa.string())))
     by_id = defaultdict(list)
@@ -89,7 +92,10 @@ def _rows_of(snapshot: Snapshot, named: list[Patient]) -> Iterator[tuple[Patient
 
 
 def _studies(index: pa.Table, has_id: Booleans, is_nameless: Booleans) -> dict[str, dict[Patient, list[int]]]:
-    """Some patients' studies in which a row lacks the ID or the issuer, each with its rows by whom they name."""
+    """Find those studies of some patients in which a row lacks the Patient ID or the issuer.
+
+    Returns the rows of each such study, grouped by the patient that each row names.
+    """
     is_vague = is_nameless | (has_id & booleans(index["issuer"].is_null()))
     theirs, vague = (index["study_uid"].filter(chosen).drop_null().unique() for chosen in (has_id, is_vague))
     studies: dict[str, dict[Patient, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -101,7 +107,7 @@ def _studies(index: pa.Table, has_id: Booleans, is_nameless: Booleans) -> dict[s
 def _named_by_paths(
     snapshot: Snapshot, columns: Callable[..., pa.Table], among: Booleans, named: list[Patient]
 ) -> Iterator[tuple[int, set[str]]]:
-    """Those records of the index or the file table whose paths name some of the patients, each with those IDs."""
+    """Yield the position of each index or file record whose path contains a named patient's ID, with the IDs found."""
     if snapshot.manifest.withheld is not None or not among.any():
         return
     cached = set(snapshot.columns("patient_id")[0].unique().drop_null().to_pylist())
@@ -129,7 +135,7 @@ class IdFinder:
         self._lengths = set(map(len, self._by_name))
 
     def ids_in(self, text: str) -> set[str]:
-        """Those of the wanted IDs that a text names."""
+        """The wanted Patient IDs that occur in a text."""
         found = set()
         for name in names_in(text, self._lengths) if self._lengths else ():
             ids = self._by_name.get(name.lower(), set())
@@ -138,7 +144,10 @@ class IdFinder:
 
 
 def _files_of(snapshot: Snapshot, patients: list[Patient], rows: Booleans) -> Booleans:
-    """Which records of the file table go with some patients and rows. A file with frames left keeps its record."""
+    """Select the records of the file table to erase with some patients and rows.
+
+    A file keeps its record if any of its frames remain.
+    """
     files = snapshot.file_columns("source", "path", "rows", "duplicate_of", "patient", "reason", "rules")
     stays = files_with_rows(files, ~rows & ~snapshot.is_absent)
     goes = files_with_rows(files, rows) & ~stays
@@ -169,7 +178,10 @@ def _folders(files: pa.Table) -> set[tuple[int, str]]:
 
 
 def _lies_among_others(source: int, path: str, theirs: set[tuple[int, str]], others: set[tuple[int, str]]) -> bool:
-    """Whether a file holds other patients' files, or the nearest folder with known files has only such."""
+    """Whether a file of unknown patient can be attributed to other patients than the erased ones.
+
+    That is so if it contains other patients' files, or if the nearest folder with known files has only theirs.
+    """
     if (source, path) in others:
         return True
     folders = ((source, folder) for folder in (path, *parents(path), ""))
@@ -178,7 +190,7 @@ def _lies_among_others(source: int, path: str, theirs: set[tuple[int, str]], oth
 
 
 def with_named_patients(cache: Cache) -> pa.Table:
-    """A cache's index, in which each row without a Patient ID has the one that its path names, as `erase` takes it.
+    """A cache's index, with missing Patient IDs filled in from the rows' paths, matched as `erase` matches them.
 
     A pseudonymised copy has no paths, so this is how an erasure in it finds those rows.
     """

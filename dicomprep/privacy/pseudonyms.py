@@ -33,7 +33,7 @@ _OLDEST = 90.0  # years; all who are older are given this age
 
 
 def columns_to_keep(names: Texts, schema: pa.Schema) -> set[str]:
-    """The columns that a user has named, by their own names or by their DICOM keywords."""
+    """Resolve the names given as `keep`, which are column names or DICOM keywords, to index columns."""
     kept = set()
     for name in split_commas(names):
         spellings = {name.lower(), *(column for word, (column, _) in INDEXED.items() if word.lower() == name.lower())}
@@ -83,24 +83,24 @@ def pseudonymise(
 
 
 def _mapped(column: pa.ChunkedArray, function: Callable[[Any], Any], kind: pa.DataType | None = None) -> pa.Array:
-    """A column after a function, which is called once for each distinct value. Nulls stay."""
+    """Apply a function to a column, calling it once for each distinct value. Nulls stay null."""
     encoded = column.combine_chunks().dictionary_encode()
     return pa.array(map(function, encoded.dictionary.to_pylist()), kind or column.type).take(encoded.indices)
 
 
 def _term(key: Key, column: str, value: str) -> str:
-    """A coded value, with a pseudonym in place of what is no known term. So equal values stay equal."""
+    """Keep a coded value if it is a known term, and else replace it by a pseudonym, so that equal values stay equal."""
     parts = value.split("\\") if column == "frame_type" else [value]
     return "\\".join(part if terms.is_allowed(column, part) else key.name(part) for part in parts)
 
 
 def _diffusion(key: Key, value: str) -> str:
-    """A b-value and a direction as they are. Where those are private, the index has a hash, which gets a pseudonym."""
+    """Keep a diffusion b-value and direction, but pseudonymise the hash that the index has for private ones."""
     return value if value.startswith("b=") else key.name(value)
 
 
 def _by_patient(index: pa.Table, column: str, shift: Callable[[str], int]) -> pa.Array:
-    """For each row that has a value in a column, its patient's shift."""
+    """The date or time shift of each row's patient, or null where the row has no value in `column`."""
     patients = pc.if_else(index[column].is_valid(), index["patient_id"].fill_null(""), pa.scalar(None, pa.string()))
     return _mapped(patients, shift, pa.int32())
 
@@ -111,12 +111,12 @@ def _shifted_dates(index: pa.Table, key: Key) -> pa.ChunkedArray:
 
 
 def _numbered(files: pa.Table) -> pa.ChunkedArray:
-    """A name for each file, after its first row. Stacks need to know which frames share a file."""
+    """Replacement file names, made of each file's first row number. Stacks need to know which frames share a file."""
     return pc.binary_join_element_wise("file", pc.list_element(files["rows"], 0).cast(pa.string()), "-")
 
 
 def _for_each_row(values: pa.ChunkedArray, files: pa.Table, index: pa.Table) -> pa.ChunkedArray:
-    """From a value for each file, that of each row's file. A row without a record gets null."""
+    """Expand one value per file to one value per row. A row without a file record gets null."""
     places = parquet.file_of_each_row(files, len(index))
     return values.take(pa.array(places, mask=parquet.booleans(index["source"].is_null())))
 

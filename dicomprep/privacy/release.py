@@ -1,4 +1,4 @@
-"""A release: a pseudonymised copy that has only its own rows, under numbers of its own; and the way back from those.
+"""Planning a release, which is a pseudonymised copy with renumbered rows, and mapping its rows back to the originals.
 
 Each of its rows has an *origin*: a hash of the original row's number and identity, made with the key. By the origins a
 later copy finds the rows that are there already, and the key's holder finds the true rows.
@@ -41,7 +41,7 @@ class Planned(NamedTuple):
 def plan_release(
     source: Cache, chosen: Booleans, key: Key, keep: Collection[str], left_out: Counter[str], target: CopyTarget
 ) -> Planned:
-    """The release of some rows. Those that the target has already keep their numbers, and the others follow them.
+    """Plan a release of the chosen rows. Rows already in the target keep their numbers, and new ones follow them.
 
     Args:
         source: The cache with the true IDs.
@@ -90,7 +90,7 @@ def original_rows(source: Cache, key: Key, copy: Cache) -> Rows:
 
 
 def _earlier_rows(source: Cache, key: Key, before: Cache) -> Rows:
-    """The originals of the rows that a place has already. Raises unless it holds a release that this one may follow."""
+    """The source row of each row in an earlier release. Raises unless the target holds one that may be updated."""
     check_key(key, before.release, before.path)
     if not before.is_pseudonymised:
         problem = "is not empty: it holds a cache that is not pseudonymised, unlike this copy. Name a new place."
@@ -110,7 +110,7 @@ def _earlier_rows(source: Cache, key: Key, before: Cache) -> Rows:
 
 
 def check_key(key: Key, release: Release | None, copy: PathLike) -> None:
-    """Raise if a release was made with another key. Other caches don't say."""
+    """Raise if a release was made with another key. Other caches store no key fingerprint, and always pass."""
     if release and release.key_check != key.check():
         raise SettingError(f"{copy} was made with another key. Name the key file of that copy.")
 
@@ -135,7 +135,7 @@ def _check_none_is_dropped(before: Cache, is_passed_over: Booleans) -> None:
 
 
 def _order(index: pa.Table, ranks: NDArray[np.uint64]) -> Rows:
-    """The order of some rows: patient by patient and series by series, each by the keyed rank of its first row.
+    """The order of a release's rows: by patient and then by series, each sorted by the keyed rank of its first row.
 
     The rows of a series stay in their order, which tells its stacks apart where the headers don't.
     """
@@ -147,7 +147,7 @@ def _order(index: pa.Table, ranks: NDArray[np.uint64]) -> Rows:
 
 
 def _first_of_group(*columns: pa.ChunkedArray) -> Rows:
-    """Group records by some columns, and give for each record the place of its group's first."""
+    """Group records by some columns, and return for each record the position of the first record in its group."""
     groups = np.zeros(len(columns[0]), np.int64)
     for column in columns:
         codes = parquet.integers(pc.index_in(column, column.unique()))
@@ -171,7 +171,7 @@ def _renumbered(index: pa.Table, before: Cache | None) -> pa.Table:
 
 
 def _files_of(source: Cache, originals: Rows, is_shown: Booleans) -> pa.Table:
-    """The records of the files that gave a release's rows, in the order of those, and listing just those."""
+    """The file table of a release: the files of its rows, in row order, each listing only the released rows."""
     files = source.files.select(["source", "path", "rows", "rules", "settings"])
     rows = np.flatnonzero(is_shown)
     places = parquet.file_of_each_row(files, len(source))[originals[rows]]

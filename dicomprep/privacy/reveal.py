@@ -1,4 +1,4 @@
-"""`dp.reveal` and `dp.reveal_rows`: the way back from a pseudonymised copy, for the holder of its key."""
+"""`dp.reveal` and `dp.reveal_rows`: mapping a pseudonymised copy back to the true IDs and rows, with its key."""
 
 from collections.abc import Iterable, Iterator
 
@@ -86,7 +86,7 @@ def reveal_rows(cache: Cache | PathLike, key: PathLike, copy: Cache | PathLike) 
 
 
 def revealed_lines(table: Table, cache: Cache, key: PathLike, copy: Cache) -> Iterator[list[object]]:
-    """The lines of a table about the rows of a copy, such as scores, with the true rows, paths, IDs and UIDs.
+    """Rewrite a table about a copy's rows, such as scores, with the true rows, paths, IDs and UIDs.
 
     Lines about erased rows, and about rows outside the cache's cohort, are left out. Other cells stay as they are.
     """
@@ -109,7 +109,7 @@ def revealed_lines(table: Table, cache: Cache, key: PathLike, copy: Cache) -> It
 
 
 def _as_number(cell: str) -> object:
-    """A cell as it is written again. As text, a negative number would be guarded like a formula."""
+    """Convert a negative number in a cell to a float, since as text it would be escaped like a spreadsheet formula."""
     try:
         return float(cell) if cell.startswith("-") else cell
     except ValueError:

@@ -1,4 +1,4 @@
-"""The kinds of row whose pixels are likely to tell who the patient is, and which a release therefore leaves out."""
+"""Finding the images whose pixels may identify the patient, as burned-in text does. A release leaves them out."""
 
 from collections import Counter
 
@@ -25,7 +25,7 @@ _STORAGE = r"^1\.2\.840\.10008\.5\.1\.4\.1\.1\."  # the SOP classes of PS3.4 B.5
 
 
 def leave_out_revealing(source: Cache, chosen: Booleans, allowed: set[str]) -> Counter[str]:
-    """Take the rows out of `chosen` whose pixels may tell who the patient is, and count them by kind."""
+    """Clear in `chosen` the rows whose pixels may identify the patient, and count them by kind."""
     index = source.columns("flags", "frame_type", "series_description", "modality", "sop_class")
 
     def has(column: str, pattern: str) -> Booleans:

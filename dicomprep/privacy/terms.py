@@ -1,4 +1,4 @@
-"""The words that a pseudonymised copy lets through. Any other value of a coded attribute may be free text."""
+"""The allowlist of coded values that a pseudonymised copy keeps. Any other value of such a column may be free text."""
 
 import re
 

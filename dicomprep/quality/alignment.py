@@ -37,7 +37,7 @@ def _halved(image: Floats32) -> Floats32:
 
 @kernel(nogil=True, fastmath=True)
 def _blurred(image: Floats32, reach: int = 1) -> Floats32:
-    """The weights 1, 2, 1 along both axes, on pixels that are `reach` apart."""
+    """Blur an image with the kernel 1, 2, 1 along both axes, whose taps are `reach` pixels apart."""
     side = len(image)
     line = np.empty(side + 2 * reach, np.float32)
     middle = line[reach:]

@@ -28,7 +28,7 @@ _LEAST_LIKENESS = 0.85
 
 
 class CopyPair(NamedTuple):
-    """Two places among the audited rows."""
+    """An image and the earlier image that it duplicates, as positions among the audited rows, with their similarity."""
 
     later: int
     earlier: int
@@ -36,7 +36,10 @@ class CopyPair(NamedTuple):
 
 
 def exact_copies(checksums: NDArray[np.uint64], groups: ImageGroups) -> list[CopyPair]:
-    """Each image whose plane an earlier one has, with the first of those that it is no relative of."""
+    """Pair each image with the first one that has identical pixels.
+
+    Images of one family are paired only if they are at the same position in it and come from different files.
+    """
     order = np.argsort(checksums, kind="stable")
     ordered = checksums[order]
     pairs = []
@@ -52,7 +55,10 @@ def exact_copies(checksums: NDArray[np.uint64], groups: ImageGroups) -> list[Cop
 def near_copies(
     small: Floats32, places: Rows, rows: Rows, groups: ImageGroups, thumbnails: Thumbnails, progress: Progress
 ) -> list[CopyPair]:
-    """The near-copies among some places, which must hold no two equal planes. `small` has a thumbnail for each row."""
+    """Find near-duplicates among the images at `places`, of which no two may have identical pixels.
+
+    `places` are positions in `rows`, and `small` has a thumbnail for each of `rows`.
+    """
     signatures = _signatures(small[places]) @ _steadying(rows[places], small.shape[1], thumbnails)
     partners = _nearest(signatures, groups.families[places], progress)
     queries = np.arange(len(places)).repeat(partners.shape[1])
@@ -75,7 +81,7 @@ def near_copies(
 
 
 def _signatures(small: Floats32) -> Floats32:
-    """The low frequencies of each thumbnail, with its edges faded, all about equally strong, and of length 1."""
+    """A unit vector for each thumbnail: its low spatial frequencies, with the edges faded, at about equal strength."""
     side = small.shape[1]
     angles = np.pi * (np.arange(side) + 0.5) / side
     waves = np.cos(np.arange(_FREQUENCIES)[:, None] * angles) * np.sin(angles)
@@ -87,7 +93,7 @@ def _signatures(small: Floats32) -> Floats32:
 
 
 def _steadying(rows: Rows, side: int, thumbnails: Thumbnails) -> Floats32:
-    """A matrix that keeps what tells these images' signatures apart, and plays down what a crop or a window changes.
+    """A projection of signatures that keeps images apart, but is insensitive to cropping and windowing.
 
     It is a linear discriminant, learnt from some of the images and altered copies of them.
     """
@@ -108,7 +114,7 @@ def _steadying(rows: Rows, side: int, thumbnails: Thumbnails) -> Floats32:
 
 
 def _nearest(signatures: Floats32, families: Rows, progress: Progress) -> Rows:
-    """For each signature, a few that are near it and of other families, or -1."""
+    """The approximate nearest neighbours of each signature among other families, padded with -1."""
     count = len(signatures)
     signatures = signatures - signatures.mean(axis=0)
     signatures /= np.linalg.norm(signatures, axis=1, keepdims=True).clip(1e-12)
@@ -137,7 +143,10 @@ def _nearest(signatures: Floats32, families: Rows, progress: Progress) -> Rows:
 
 
 def _leaves(signatures: Floats32, places: Rows, rng: np.random.Generator) -> Iterator[Rows]:
-    """Some places, halved until the parts are small. Each cut runs across the line between two of its own images."""
+    """Yield the leaves of a random projection tree over `places`.
+
+    Each node is halved across the line between two of its images, until the parts are small.
+    """
     if len(places) <= _LEAF:
         if len(places):
             yield places

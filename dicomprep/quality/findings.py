@@ -1,4 +1,4 @@
-"""`dp.audit`: the copies and the odd images of a cache, each with its evidence."""
+"""`dp.audit`: finding duplicate, inverted, rotated and outlying images in a cache, each with its evidence."""
 
 import warnings
 from collections import Counter
@@ -39,7 +39,7 @@ _SIDE = 16  # of the thumbnails that all rows have at once
 
 
 class Finding(NamedTuple):
-    """One thing that is wrong with one row."""
+    """One problem that the audit found in one row."""
 
     row: int
     finding: str
@@ -52,7 +52,7 @@ class Finding(NamedTuple):
 
 @dataclass
 class Audit:
-    """The findings in some rows of a cache, the gravest kind first and each kind by its score."""
+    """The result of an audit. Its findings are sorted by kind, the most serious first, and then by score."""
 
     rows: int
     findings: list[Finding] = field(default_factory=list)
@@ -65,7 +65,7 @@ class Audit:
 
     @property
     def caveat(self) -> str:
-        """A sentence on the groups that were too small, or nothing."""
+        """A sentence that names the groups too small to be judged, or "" if there are none."""
         if not self.unjudged:
             return ""
         return printable(
@@ -79,7 +79,10 @@ class Audit:
         return pa.Table.from_pylist([finding._asdict() for finding in self.findings], pa.schema(types))
 
     def write_csv(self, path: Path, cache: Cache) -> None:
-        """The table with each row's path and evidence, and its identity, by which another cache refuses it."""
+        """Write the findings as CSV, with each row's path, evidence and identity.
+
+        The identity lets another cache refuse the table.
+        """
         table = self.table()
         rows = np.array([finding.row for finding in self.findings], np.int64)
         more = {
@@ -131,7 +134,7 @@ def audit(
 
 
 def examine(cache: Cache, rows: ArrayLike | None = None, split: Split | None = None, shown: bool = False) -> Audit:
-    """Audit some rows. `shown` says whether progress is."""
+    """Audit some rows, and return the full result. `shown` turns the progress display on."""
     given = cache.rows if rows is None else np.unique(cache.check_rows(rows))
     parts = None if split is None else _parts(cache, split)
     flags = cache.columns("flags")[0]
@@ -163,7 +166,7 @@ def examine(cache: Cache, rows: ArrayLike | None = None, split: Split | None = N
 
 
 def _parts(cache: Cache, split: Split) -> Rows:
-    """The part of each row of the cache, or -1."""
+    """The number of the split's part that each row of the cache is in, or -1."""
     if not isinstance(split, Sequence) or isinstance(split, str):
         return stored_parts(cache, split)
     parts = np.full(len(cache), -1)

@@ -15,7 +15,7 @@ _ALIKE = {"DX": "CR/DX", "CR": "CR/DX"}
 
 
 class ImageGroups:
-    """Some rows of a cache, as numbers that are equal within a group. All arrays have an entry for each of `rows`.
+    """Group numbers for some rows of a cache: by file, series and family. Each array has one entry per row.
 
     Attributes:
         files: The file.
@@ -52,7 +52,10 @@ class ImageGroups:
         self.order = np.lexsort((rows, numbers, self.series))
 
     def comparison_groups(self) -> dict[str, Rows]:
-        """The places in `rows` of each modality, body part and view, under a name such as "CR/DX CHEST PA"."""
+        """Group the images by modality, body part, view or plane, and laterality.
+
+        Returns each group's positions in `rows`, under a name such as "CR/DX CHEST PA".
+        """
         index = self._index
         modality, part, view, side = (
             np.array(pc.utf8_upper(index[name]).fill_null("").to_pylist())

@@ -1,4 +1,7 @@
-"""Inverted, turned and outlying images, found by comparing each thumbnail with a sample of its like."""
+"""Finding inverted, rotated and outlying images.
+
+Each thumbnail is compared with a sample of the images of the same modality, body part, view and laterality.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,7 +24,7 @@ _UNUSUAL_TONE = 6.0
 
 
 class _Change(NamedTuple):
-    """What would mend an image with a finding."""
+    """An inversion or a rotation that would correct an image, and the finding that it stands for."""
 
     finding: str
     mended: str  #: the start of a sentence
@@ -42,7 +45,7 @@ _CHANGES = (
 
 
 class _Fit(NamedTuple):
-    """For each of some images, how it correlates with the examples."""
+    """How well each of some images correlates with the example images of its group."""
 
     usual: NDArray[np.float64]  #: with the nearer half. The odd examples are a minority, so they can't sway this
     nearest: NDArray[np.float64]  #: with the nearest, but for a few that may be as odd
@@ -50,7 +53,7 @@ class _Fit(NamedTuple):
 
 
 class Oddity(NamedTuple):
-    """An odd image of a group."""
+    """An image that is inverted, rotated or an outlier within its group."""
 
     place: int
     finding: str
@@ -60,7 +63,10 @@ class Oddity(NamedTuple):
 
 
 def find_oddities(small: Floats32, series: Rows, name: str) -> Iterator[Oddity]:
-    """The odd ones among the (N, S, S) thumbnails of a group. Those of one series must lie together, in their order."""
+    """Find the inverted, rotated and outlying images among the (N, S, S) thumbnails of a group.
+
+    The thumbnails of one series must be adjacent, and in their order.
+    """
     tones = np.stack([small.mean(axis=(1, 2)), small.std(axis=(1, 2))], axis=1)
     shapes = (small - tones[:, :1, None]) / (tones[:, 1:, None] * small.shape[1]).clip(1e-9)
     examples = _examples(series)
@@ -74,7 +80,10 @@ def find_oddities(small: Floats32, series: Rows, name: str) -> Iterator[Oddity]:
 
 
 def _unlike_their_group(shapes: Floats32, examples: Rows, fit: _Fit, name: str) -> Iterator[Oddity]:
-    """The images that a change would make typical. Where a group has all poses, as limbs do, it must gain more."""
+    """Find the images that would match their group if they were inverted or rotated.
+
+    Where a group has all poses, as limbs do, the correlation must improve by more.
+    """
     candidates = np.flatnonzero(fit.usual < np.median(fit.usual))
     fits = [_fit(shapes, candidates, examples, change) for change in _CHANGES]
     gains = np.array([changed_fit.usual - fit.usual[candidates] for changed_fit in fits])
@@ -92,7 +101,7 @@ def _unlike_their_group(shapes: Floats32, examples: Rows, fit: _Fit, name: str) 
 
 
 def _unlike_their_neighbours(shapes: Floats32, series: Rows) -> Iterator[Oddity]:
-    """The slices that a change would make fit between those on either side, however unusual their anatomy is."""
+    """Find the slices that would match their neighbours if inverted or rotated, however unusual their anatomy is."""
     places = np.flatnonzero(np.bincount(series)[series] > 2)
     for chunk in np.array_split(places, len(places) // _CHUNK + 1):
         beside = chunk[:, None] + np.array([-1, 1, -2, 2])
@@ -112,7 +121,7 @@ def _unlike_their_neighbours(shapes: Floats32, series: Rows) -> Iterator[Oddity]
 def _outliers(
     shapes: Floats32, tones: Floats32, series: Rows, nearest: NDArray, name: str
 ) -> Iterator[tuple[int, float, str]]:
-    """The place, score and reason of each image that has no like. `tones` are logarithms."""
+    """Yield the position, score and reason of each image that resembles no others. `tones` are logarithms."""
     distances = np.log(1.01 - nearest.clip(max=1))
     of_shape = (distances - np.median(distances)) / max(_spread(distances), 0.3) * (nearest < _ALIKE)
     of_tone = (tones - np.median(tones, axis=0)) / np.maximum(_spread(tones), 0.05)
@@ -130,7 +139,7 @@ def _outliers(
 
 
 def _examples(series: Rows) -> Rows:
-    """A sample to which each series gives one image in turn, so that no long one sets what is usual."""
+    """Sample a group's example images, one from each series in turn, so that a long series doesn't dominate."""
     shuffled = np.random.default_rng(0).permutation(len(series))
     by_series = shuffled[np.argsort(series[shuffled], kind="stable")]
     turns = np.empty(len(series), np.int64)
@@ -139,7 +148,7 @@ def _examples(series: Rows) -> Rows:
 
 
 def _fit(shapes: Floats32, places: Rows, examples: Rows, change: _Change = _AS_IT_IS) -> _Fit:
-    """How some images fit the examples after a change."""
+    """Correlate the images at `places` with the example images, after applying a change to them."""
     targets = shapes[examples].reshape(len(examples), -1)
     fit = _Fit(np.empty(len(places)), np.empty(len(places)), np.empty(len(places), np.int64))
     for start in range(0, len(places), _CHUNK):
@@ -154,7 +163,7 @@ def _fit(shapes: Floats32, places: Rows, examples: Rows, change: _Change = _AS_I
 
 
 def _spread(values: NDArray) -> NDArray:
-    """A standard deviation that a minority of odd values can't sway."""
+    """A robust standard deviation, from the median absolute deviation."""
     return 1.4826 * np.median(np.abs(values - np.median(values, axis=0)), axis=0)
 
 

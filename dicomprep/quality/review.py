@@ -1,4 +1,4 @@
-"""All that a page says of a cache besides its pictures: the audit, the subgroups and a model's errors."""
+"""The analyses on a cache's preview page: the audit, the subgroups and a model's errors."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from dicomprep.text import printable
 
 
 class Review(NamedTuple):
-    """What was found out about a cache. `print(review)` sums it up."""
+    """The audit, labels, scores and subgroup figures of a cache. `print(review)` sums them up."""
 
     audit: Audit
     labels: Labels | None

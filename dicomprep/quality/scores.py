@@ -1,4 +1,4 @@
-"""A model's scores, as `dicomprep predict` wrote them, held against the labels of a cache."""
+"""Reading the scores that `dicomprep predict` wrote, and comparing them with the labels of a cache."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from dicomprep.text import printable, read_text
 
 
 class Scores(NamedTuple):
-    """The scores of those rows that have a label too."""
+    """A model's scores and errors, for the rows that have both a score and a label."""
 
     rows: Rows  #: rising
     values: NDArray[np.float64]  #: (rows, names)
@@ -33,7 +33,7 @@ def targets_of(labels: Labels, rows: Rows) -> NDArray[np.float64]:
 
 
 def read_scores(source: TableSource, cache: Cache, labels: Labels) -> Scores:
-    """The scores in a table. Raises if it is of another cache, or of other classes."""
+    """Read scores from a table. Raises if they are for another cache, or for other classes than the labels have."""
     table = _table(source)
     names = [f"score_{name}" for name in labels.names]
     if missing := [name for name in names if not table.has(name)]:

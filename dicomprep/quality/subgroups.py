@@ -54,7 +54,10 @@ def subgroups(cache: Cache | PathLike, labels: Labels, scores: TableSource | Non
 
 
 def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None) -> Iterator[Record]:
-    """The records of `subgroups`. Of two classes, only the second has any, since the first is its mirror."""
+    """Yield the records of the `subgroups` table.
+
+    With two classes, only the second is reported, since the first is its complement.
+    """
     rows = scores.rows if scores else np.intersect1d(labels.rows, cache.rows)
     attributes = _attributes(cache, rows)
     targets = targets_of(labels, rows)
@@ -88,7 +91,7 @@ def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None) -> Ite
 
 
 def _attributes(cache: Cache, rows: Rows) -> dict[str, NDArray[np.str_]]:
-    """By attribute, the subgroup of each row."""
+    """For each attribute, such as view or sex, the subgroup that each row is in."""
     index = cache.columns("view_position", "sex", "age", "manufacturer", "model").take(rows).to_pydict()
     found = {
         "view": [view and view.upper() for view in index["view_position"]],

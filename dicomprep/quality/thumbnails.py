@@ -34,7 +34,7 @@ class Thumbnails:
         self._top = (_HIGHEST[window] - scale.low) * scale.steps if scale else np.iinfo(cache.recipe.dtype).max
 
     def of(self, rows: Rows, side: int, crops: NDArray | None = None) -> Floats32:
-        """(rows, side, side), on the scale 0..1. Each picture is stretched to the square.
+        """Make (rows, side, side) thumbnails on the scale 0..1. Each picture is stretched to the square.
 
         `crops` are the shares to cut from the left, top, right and bottom of each, and must be small.
         """
@@ -46,7 +46,7 @@ class Thumbnails:
         return thumbnails
 
     def in_chunks(self, work: Callable[[slice], T], count: int) -> Iterator[tuple[slice, T]]:
-        """The results of some work on all cores, for as many of `count` rows at a time as stay in the CPU's caches."""
+        """Run `work` over `count` rows on all cores, in chunks that fit the CPU's caches, and yield the results."""
         step = min(max(_CHUNK_BYTES // plane_bytes(self._cache.recipe), 1), _MOST_IN_A_CHUNK)
         chunks = [slice(start, min(start + step, count)) for start in range(0, count, step)]
         threads = ThreadPoolExecutor(usable_cpus())
@@ -68,7 +68,7 @@ def _picture_boxes(cache: Cache) -> NDArray[np.int64]:
 
 @kernel(nogil=True, fastmath=True)
 def _shrink(planes: NDArray, boxes: NDArray[np.int64], top: np.float32, out: Floats32) -> None:
-    """Average over each thumbnail pixel's area."""
+    """Downsample a box of each plane, by averaging over the area of each thumbnail pixel."""
     side = out.shape[1]
     for number in range(len(planes)):
         x0, y0, x1, y1 = boxes[number]

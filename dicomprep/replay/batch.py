@@ -1,4 +1,4 @@
-"""A batch of transitions, and putting it together in new tensors or in those of an earlier batch."""
+"""A batch of transitions, and assembling it in new tensors or in the reused tensors of an earlier batch."""
 
 import math
 import weakref
@@ -58,7 +58,7 @@ class ReplayBatch(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """How the steps of a batch make up sequences."""
+    """The padding mask and the burn-in length of a batch of sequences."""
 
     mask: NDArray[np.bool_]  #: (B, steps): False where a sequence has no step
     burn_in: int
@@ -74,7 +74,7 @@ def add_details(drawn: Drawn, store: Store, warp: Warp | None) -> None:
 
 
 def as_sequences(drawn: Drawn, runs: Runs, details: bool) -> Drawn:
-    """Shape the values of single steps like the mask, with zeros where there is no step."""
+    """Reshape per-step values to the (B, steps) of the sequence mask, with zeros where there is no step."""
     mask = runs.mask
 
     def fold(values: NDArray) -> NDArray:
@@ -99,7 +99,7 @@ def make_batch(
     runs: Runs | None,
     out: ReplayBatch | None,
 ) -> ReplayBatch:
-    """Render `obs` and `next_obs` together. All else travels to the device with the renderer's table."""
+    """Build a batch. `obs` and `next_obs` are rendered together, and the rest is uploaded with the renderer's table."""
     frames, serials, steps, extras, last_extras = drawn
     count = serials.size
     present = runs.mask if runs else _ONE_TRUE.repeat(count)
@@ -137,7 +137,7 @@ def make_batch(
 
 
 class _Refill(NamedTuple):
-    """An earlier batch that was found to fit, as it is written to."""
+    """The tensors of an earlier batch, checked and ready to be overwritten with a new one."""
 
     state: tuple[object, ...]  #: all that was checked
     images: Tensor  #: its `obs` and `next_obs` as one tensor of samples
@@ -149,7 +149,7 @@ _refills: dict[int, _Refill] = {}  # by the id of a batch's `obs`, for as long a
 
 
 def _refill_of(out: ReplayBatch, store: Store, drawn: Drawn, arrays: list[NDArray], device: torch.device) -> _Refill:
-    """How to write `arrays` and their images into an earlier batch. It is checked once, and whenever it has changed."""
+    """Prepare an earlier batch to take `arrays` and their images. It is checked once, and again if it has changed."""
     if not isinstance(out, ReplayBatch):
         raise OutError(f"It is a {type(out).__name__}.")
     if (out.extras.keys(), out.last_extras.keys()) != (drawn.extras.keys(), drawn.last_extras.keys()):

@@ -363,7 +363,9 @@ class ReplayBuffer:
     def _make_batch(
         self, request: Request | None, index: ArrayLike | None, details: bool, out: ReplayBatch | None
     ) -> ReplayBatch | None:
-        """The batch of a request, or else of an index. None if it would show an erased row, whose steps then go.
+        """Build the batch for a sampling request, or else for `index`.
+
+        If the batch would show an erased row, the steps of that row are dropped and the result is None.
 
         Its numbers are copied under the lock. Its frames are only held, and are rendered while actors go on adding.
         """

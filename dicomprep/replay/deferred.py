@@ -1,4 +1,4 @@
-"""Calls whose tensors are still on a GPU, carried out later so that the caller doesn't wait for it.
+"""Deferring buffer calls whose tensors are still on a GPU, so that the caller doesn't wait for the GPU.
 
 When a call is carried out depends only on the order of calls, and never on timing. So one seed gives one result.
 """
@@ -45,7 +45,7 @@ class _Call(NamedTuple):
 
 
 class Backlog:
-    """A queue of calls. Each `sample` begins a round, and carries out the calls from before the last one."""
+    """A queue of deferred calls. Each `sample` begins a round, and runs the calls from before the previous `sample`."""
 
     def __init__(self) -> None:
         self.calls: deque[_Call] = deque()
@@ -60,12 +60,12 @@ class Backlog:
         self.steps += steps
 
     def run_updates(self) -> None:
-        """Carry out every call, if one of them adds no step."""
+        """Run all queued calls if any of them is an update, which is a call that adds no step."""
         if any(not call.steps for call in self.calls):
             self.run_all()
 
     def next_round(self, run_all: bool) -> None:
-        """Carry out what is due before a sample, or else all calls."""
+        """Begin a round: run the calls that are due before a sample, or with `run_all` every call."""
         while self.calls and (run_all or self.calls[0].round < self._round):
             self._run_oldest()
         self._round += 1
@@ -126,7 +126,7 @@ class GpuHistory(NamedTuple):
         return torch.where(goes_on, self.frames, as_int16(obs)[:, None]).contiguous()
 
     def after(self, steps: Steps) -> "GpuHistory":
-        """The history once some steps are added, whose observations are checked."""
+        """The frame history after adding some steps, whose observations must already be checked."""
         device = self.frames.device
         ended = _flags_on(device, "terminated", steps.terminated)
         if steps.truncated is not None:

@@ -84,12 +84,15 @@ class Episodes:
             self._note_breaks(lanes, placed.cut_off, obs, self._links_matter or steps.autoreset == "next_step")
 
     def _is_reset_ambiguous(self, steps: Steps) -> bool:
-        """Whether two vectors seem to take turns while a reset is due, which would then be stored as a step."""
+        """Whether two vector environments seem to alternate while a reset is due, which would be stored as a step."""
         is_due = steps.autoreset == "next_step" and self._ring.are_resetting(self._ring.lanes(steps.envs)).any()
         return bool(is_due) and self.breaks.keep_resuming
 
     def _with_last_observations(self, next_obs: Checked, steps: Steps, outcomes: Outcomes) -> Checked:
-        """Under same-step autoreset, a step gives the next episode's first observation, and the last in its info."""
+        """Put the final observations of ended episodes into `next_obs`.
+
+        Under same-step autoreset, a step gives the next episode's first observation, and the final one in its info.
+        """
         has_ended = outcomes.terminated | outcomes.truncated
         ended = np.flatnonzero(has_ended if steps.lacks_next is None else has_ended & ~steps.lacks_next)
         if not ended.size:
@@ -128,7 +131,10 @@ class Episodes:
         return self._transitions.n_step > 1 or self._ring.history > 1 or self._transitions.sequences is not None
 
     def check_links(self, matter_now: bool) -> None:
-        """Raise if episodes are cut into pieces, where links always matter to the buffer or `matter_now`."""
+        """Raise if episodes are being cut into pieces and the links between their steps are needed.
+
+        Some buffers always need the links. `matter_now` says that this call does.
+        """
         if matter_now or self._links_matter:
             self.breaks.check()
 
@@ -151,7 +157,7 @@ class Episodes:
         return images
 
     def _frames_to_go_on_from(self, envs: range, obs: Checked) -> NDArray[np.int64]:
-        """Where an observation is the last `next_obs` of an episode under way, its frame; and elsewhere NONE."""
+        """The stored frame of each observation that equals the last `next_obs` of a running episode; else NONE."""
         lanes = self._ring.lanes(envs)
         frames = self._ring.last_frames(lanes)
         return np.where(self._ring.are_under_way(lanes) & self._store.equals(frames, obs), frames, NONE)

@@ -1,4 +1,4 @@
-"""The action and the extras of each step. The first that are added fix their names, shapes and kinds."""
+"""Storage for the action and the extras of each step. The first step added fixes their names, shapes and kinds."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +38,7 @@ class Fields:
         return {name: _checked(name, column, self.arrays.get(name)) for name, column in columns.items()}
 
     def make_room(self, examples: Mapping[str, NDArray]) -> dict[str, NDArray]:
-        """The arrays for such values, to be made `arrays` once nothing else can fail."""
+        """Allocate arrays for values like `examples`. The caller stores them in `arrays` once nothing else can fail."""
         size = self._lines * sum(values[:1].nbytes for values in examples.values())
         check_room(size, CPU, f"Room for {self._lines - 1:,} actions and extras", "Lower the capacity.")
         return {name: np.zeros((self._lines, *values.shape[1:]), values.dtype) for name, values in examples.items()}

@@ -1,4 +1,4 @@
-"""How a view that is given as numbers tells which cache it is of.
+"""Marks: how a view that is encoded as numbers identifies its cache.
 
 RL libraries pass observations around as bare float32 arrays. The first number of a view is its row plus a fraction
 below one half, the *mark*, which fills the bits that the row leaves free: 13 or more below row 1,024, 3 at a million,
@@ -31,7 +31,7 @@ _MOST_EARLIER_LENGTHS = 4
 
 
 class _Numbering:
-    """The first numbers that the views of one state of a cache have, or had when it was shorter."""
+    """The marked row numbers of one version of a cache, at its present length and at earlier ones."""
 
     def __init__(self, cache: Cache) -> None:
         self.address = cache.address
@@ -45,17 +45,17 @@ class _Numbering:
         self._earlier_lengths: list[int] | None = None
 
     def earlier_lengths(self, cache: Cache) -> list[int]:
-        """The lengths that its cache had before. They are looked for only once a stored view needs them."""
+        """The cache's row counts after earlier ingests. They are computed only once a stored view needs them."""
         if self._earlier_lengths is None:
             self._earlier_lengths = [length for length in _ends_of_ingests(cache) if length < self.length]
         return self._earlier_lengths
 
     def key(self, length: int) -> tuple[int, int]:
-        """Equal for caches that give the same numbers to the same images."""
+        """The registry key at a length. It is equal for caches that give the same numbers to the same images."""
         return length, int(self.fingerprints[length - 1]) if self.length else 0
 
     def agrees_with(self, other: "_Numbering") -> bool:
-        """Whether both show the same images, as far as the shorter one goes."""
+        """Whether two caches hold the same images in all the rows that both have."""
         shared = min(self.length, other.length)
         return not shared or self.fingerprints[shared - 1] == other.fingerprints[shared - 1]
 
@@ -76,7 +76,7 @@ class _Numbering:
         return self._numbers[length]
 
     def matches(self, length: int, rows: NDArray[np.int64], firsts: NDArray[np.floating]) -> NDArray[np.bool_]:
-        """Which of some views' first numbers are among those of `numbers`."""
+        """Which views' first numbers carry this cache's marks, as of the time when it had `length` rows."""
         numbers = self.numbers(length)
         return numbers.take(rows, mode="clip") == firsts if numbers.size else np.zeros(rows.shape, bool)
 
@@ -138,7 +138,7 @@ def registered_lengths(cache: Cache) -> list[int]:
 
 
 def caches_of(firsts: NDArray[np.floating], default_cache: Cache | None) -> tuple[list[Cache], NDArray[np.int64]]:
-    """The caches that some views are of, given their first numbers; and for each view, its cache's place in that list.
+    """Find the caches that some views belong to, given their first numbers; and each view's index in that list.
 
     `default_cache` comes first, and stands for all caches that hold its images. Without it, whole numbers have
     the place -1.
@@ -155,13 +155,13 @@ def caches_of(firsts: NDArray[np.floating], default_cache: Cache | None) -> tupl
 
 
 def are_of(cache: Cache, firsts: NDArray[np.floating]) -> NDArray[np.bool_]:
-    """Which views are of a cache, given their first numbers."""
+    """Which views belong to a cache, given their first numbers."""
     places = _match(firsts, cache)[1]
     return (places == 0) | ((places < 0) & (firsts % 1 == 0))
 
 
 def check_are_of(cache: Cache, firsts: NDArray[np.floating]) -> None:
-    """Raise unless all of some views are of a cache, given their first numbers."""
+    """Raise unless all views belong to a cache, given their first numbers."""
     if not (is_of_cache := are_of(cache, firsts)).all():
         raise SettingError(
             f"This view of row {int(firsts[~is_of_cache][0])} is of another cache than {cache.path}. Give the buffer, "
@@ -170,7 +170,10 @@ def check_are_of(cache: Cache, firsts: NDArray[np.floating]) -> None:
 
 
 def _match(firsts: NDArray[np.floating], default_cache: Cache | None) -> tuple[list[_Registration], NDArray[np.int64]]:
-    """The other caches that some views are of; and each view's place among `default_cache` and those, or -1."""
+    """Match views to registered caches by their marks.
+
+    Returns the caches found other than `default_cache`, and each view's index among `default_cache` and those, or -1.
+    """
     rows = firsts.clip(0, EXACT_ROWS).astype(np.int64)
     places = np.full(rows.shape, -1)
     known = [] if default_cache is None else [_numbering(default_cache)]

@@ -1,4 +1,4 @@
-"""Ways of calling a buffer that would lose steps or store wrong ones. Each is refused before it changes anything."""
+"""Detecting misuse of a buffer that would lose steps or store wrong ones. It is refused before anything changes."""
 
 import multiprocessing
 import os
@@ -45,7 +45,7 @@ class HomeProcess:
 
 
 class Breaks:
-    """Notices environments that take turns under one `env`.
+    """Detects several environments that take turns under one `env` number, and so cut off each other's episodes.
 
     A *break* is a step that doesn't go on from the step before, though no episode has ended. A reset by hand makes one
     too, and is allowed. So the signs are that half of an environment's steps are breaks, or that breaks keep resuming
@@ -142,14 +142,14 @@ def _is_same_memory(one: object, other: object) -> bool:
 
 
 def _address_of(values: object) -> int | None:
-    """Where an array or a tensor begins; None for anything else."""
+    """The memory address of an array or a tensor; None for anything else."""
     if isinstance(values, Tensor):
         return values.data_ptr()
     return values.ctypes.data if isinstance(values, np.ndarray) else None
 
 
 class LastObserved:
-    """What environments have shown to `observe` since their last step was added."""
+    """The observation that each environment passed to `observe` since its last step was added."""
 
     def __init__(self) -> None:
         self._seen: dict[range, tuple[Any, NDArray[np.bool_]]] = {}  # the observations, and which are still pending
@@ -179,7 +179,7 @@ class LastObserved:
         return last
 
     def _overlaps(self, envs: range) -> list[tuple[range, slice, slice]]:
-        """The held ranges that share environments with `envs`, and where those lie in each of the two."""
+        """The stored ranges of environments that overlap `envs`, with the overlap as a slice of each of the two."""
         overlaps = []
         for held in self._seen:
             if shared := in_both(held, envs):

@@ -169,7 +169,10 @@ def _compare(
 
 
 class FilePool(PlanePool):
-    """A pool in a file without a name, which ends with the process. It is read through maps, and written plainly."""
+    """A plane pool in an anonymous file, which ends with the process.
+
+    The file is read through memory maps, and written with ordinary writes.
+    """
 
     def __init__(self, capacity: int, shape: tuple[int, ...], itemsize: int, directory: Path) -> None:
         super().__init__(capacity, shape, itemsize, CPU)

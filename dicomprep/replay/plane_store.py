@@ -164,7 +164,7 @@ class PlaneStore(Store):
             self._check_scale(_on_host(example))
 
     def _check_scale(self, pixels: Pixels) -> None:
-        """Look at the first observations that aren't black."""
+        """Warn if the first uint16 observations that aren't black look like raw 10- or 12-bit values."""
         brightest = int(pixels.max())
         self._may_be_raw = brightest == 0
         if pixels.itemsize == 2 and 0 < brightest < 1 << _RAW_BITS:
@@ -226,7 +226,7 @@ class PlaneStore(Store):
         along: DeviceUpload | None,
         out: Tensor | None,
     ) -> Tensor:
-        """A frame's planes lie agent by agent, channel by channel."""
+        """Render frames as a batch. Within a frame, the planes are ordered by agent and then by channel."""
         *channels, height, width = form[0]
         history = frames.shape[1]
         planes = frames
@@ -278,7 +278,7 @@ class PlaneStore(Store):
 
 
 class _PoolAndMore:
-    """A plane source: a pool's frames, and after all its room some more frames that it doesn't hold."""
+    """A plane source for a pool's frames plus some unstored frames, which are numbered after the pool's capacity."""
 
     def __init__(self, pool: PlanePool, more: Pixels) -> None:
         self._pool = pool
@@ -301,7 +301,7 @@ def _as_planes(obs: Any, name: str) -> Integers:
 
 
 def _joined(parts: list[Any]) -> Integers:
-    """Arrays or tensors along their first axis. They stay on a GPU if all are there."""
+    """Concatenate arrays or tensors along their first axis. The result stays on a GPU if all parts are there."""
     if len(parts) == 1:
         return parts[0]
     if all(isinstance(part, Tensor) and part.device == parts[0].device for part in parts):

@@ -85,7 +85,7 @@ def _admit(
     alpha: float,
     highest: float,
 ) -> float:
-    """Returns the highest leaf so far."""
+    """Set the leaves of new transitions in the sum tree, and return the highest leaf so far."""
     kept = np.flatnonzero(slots >= 0)
     leaves = np.full(len(kept), highest)
     for i in range(len(kept) if len(priorities) else 0):
@@ -107,7 +107,11 @@ def _update(
     cleared: int,
     capacity: int,
 ) -> tuple[int, float]:
-    """Returns the place of the first wrong pair, before anything is changed, or else -1; and the highest new leaf."""
+    """Set the leaves of the transitions that are still held.
+
+    Returns the position of the first invalid pair of index and priority, or -1; and the highest new leaf. An invalid
+    pair is found before anything is changed.
+    """
     slots = np.empty(len(serials), np.int64)
     leaves = np.empty(len(serials))
     held = 0
@@ -125,7 +129,10 @@ def _update(
 
 
 class SumTree:
-    """The levels lie in one array, the leaves first. Nodes are summed afresh, so no error builds up."""
+    """A sum tree for drawing slots in proportion to their priorities.
+
+    The levels lie in one array, the leaves first. Nodes are summed afresh, so no rounding error builds up.
+    """
 
     def __init__(self, capacity: int) -> None:
         widths = [-(-capacity // _CHILDREN) * _CHILDREN]
@@ -141,7 +148,7 @@ class SumTree:
         _set_leaves(*self.arrays, slots, values)
 
     def draw(self, count: int, rng: np.random.Generator, beta: float) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Slots, and their importance weights: 1 for the least likely slot of all."""
+        """Draw slots, and return them with their importance weights. The least likely slot of all has the weight 1."""
         slots = np.zeros(count, np.int64)
         weights = np.empty(count, np.float32)
         _draw(*self.arrays, rng.random(count), beta, slots, weights)
@@ -149,7 +156,7 @@ class SumTree:
 
 
 def _in_cache_lines(count: int, value: float) -> NDArray[np.float64]:
-    """An array that begins where a cache line does, so that a node's children share one."""
+    """Allocate an array aligned to a CPU cache line, so that a node's children share one line."""
     room = np.full(count + _CHILDREN, value) if value else np.zeros(count + _CHILDREN)  # untouched zeros cost nothing
     skipped = -room.ctypes.data % (_CHILDREN * room.itemsize) // room.itemsize
     return room[skipped : skipped + count]
@@ -157,7 +164,7 @@ def _in_cache_lines(count: int, value: float) -> NDArray[np.float64]:
 
 @njit(inline="always")
 def _sum_children(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, level: int, node: int) -> None:
-    """Renew a node of `level + 1`."""
+    """Recompute a node of `level + 1` from its children."""
     leaves = starts[1]
     first = np.uint64(starts[level] + node * _CHILDREN)
     total = 0.0
@@ -171,7 +178,10 @@ def _sum_children(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, level:
 
 @kernel()
 def _set_leaves(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slots: np.ndarray, values: np.ndarray) -> None:
-    """Go up one level at a time, so that cache misses overlap, and few nodes near the root are summed twice."""
+    """Set some leaves, and update their ancestors.
+
+    It goes up one level at a time, so that cache misses overlap, and few nodes near the root are summed twice.
+    """
     for i in range(len(slots)):
         sums[slots[i]] = values[i]
     for level in range(len(starts) - 1):
@@ -190,7 +200,7 @@ def _draw(
     nodes: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    """All draws go down one level at a time and without branches, so that their cache misses overlap."""
+    """Descend the tree for all draws, one level at a time and without branches, so that their cache misses overlap."""
     left = chances * sums[-1]
     rests = np.empty(_CHILDREN)
     for level in range(len(starts) - 2, -1, -1):

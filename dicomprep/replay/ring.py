@@ -1,4 +1,4 @@
-"""The transitions in their ring, and the frames that they share.
+"""The ring buffer of transitions, and the frames that they share.
 
 A transition names its two frames and its successor. A frame names the frame before it in its episode, or
 itself if it is the first, so history repeats that one. Following links, and never slot numbers, is what keeps
@@ -32,7 +32,7 @@ _NO_TAIL = NONE, NONE, _ENDED
 
 
 class StepSlots(NamedTuple):
-    """Where one step of each of some environments went. All is NONE for a step that was only a reset."""
+    """The ring slots and frames given to one new step of each environment. All are NONE for a step that only reset."""
 
     slots: NDArray[np.int64]
     obs_frames: NDArray[np.int64]  #: NONE where the episode goes on, so that its frame is there already
@@ -65,7 +65,7 @@ class Ring:
 
     @property
     def frames_used(self) -> int:
-        """Frame numbers are below this. Freed frames are used first, so it is the most ever held at once."""
+        """An upper bound on frame numbers. Freed frames are reused first, so it is the most ever held at once."""
         return self.counters.item(_USED)
 
     @property
@@ -73,7 +73,7 @@ class Ring:
         return self.counters.item(_HELD)
 
     def make_room(self, frames: int) -> None:
-        """Many environments with long histories can hold more frames than twice the capacity."""
+        """Make room for more frames. Many environments with long histories can hold more than twice the capacity."""
         if frames > len(self.frames):
             self.frames = np.concatenate([self.frames, np.zeros(frames + len(self.frames) // 8, FRAME)])
 
@@ -101,7 +101,7 @@ class Ring:
         return self._tails[lanes, _STATE] == _RESETTING
 
     def histories(self, newest: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each of some frames, those that are shown with it, the oldest first. NONE stays NONE throughout."""
+        """The frame history that is shown with each of some frames, the oldest first. That of NONE is all NONE."""
         histories = np.full((len(newest), self.history), NONE)
         _trace_each_back(self.frames, newest, histories)
         return histories
@@ -139,7 +139,7 @@ class Ring:
         return StepSlots(table[0], table[1], table[2], table[3], table[4], table[5], any_begins, any_cut_off)
 
     def release(self) -> None:
-        """Let the frames that were being read be used again."""
+        """Allow the frames that were being read to be reused."""
         self.being_read = None
         if self._held is not None:
             _hold(self.frames, self.counters, self._held, -1)

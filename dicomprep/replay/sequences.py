@@ -27,7 +27,7 @@ class Sequences:
         _link_back(ring.steps, ring.added, self._positions, self._predecessors)
 
     def note_steps(self, placed: StepSlots) -> None:
-        """Follow the ring, which has taken new steps in."""
+        """Record the episode positions and predecessors of the steps that were just added to the ring."""
         _link_new(placed.slots, placed.predecessors, placed.orphans, self._positions, self._predecessors)
         changed = np.concatenate([placed.slots, placed.orphans])
         self.refresh(changed[changed != NONE])

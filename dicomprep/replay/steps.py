@@ -57,7 +57,7 @@ class Steps(NamedTuple):
 
 
 class Lanes(dict[range, NDArray[np.int64]]):
-    """The *lanes* of some environments: their lines in a table, which count from 0 whatever their numbers."""
+    """Maps environment numbers to *lanes*: consecutive lines of a table, counted from 0 in order of first use."""
 
     def __init__(self) -> None:
         self.by_env: dict[int, int] = {}
@@ -78,7 +78,7 @@ def is_array(column: object) -> bool:
 
 
 def named(name: str, place: int, count: int) -> str:
-    """What an error calls one value of a column."""
+    """The name that an error message gives one value of a column, such as "reward of environment 2"."""
     return f"{name} of environment {place}" if count > 1 else name
 
 
@@ -90,7 +90,7 @@ def named_extras(extras: object) -> Iterable[tuple[Any, Any]]:
 
 
 def count_environments(call: str, columns: Mapping[str, Any], optional: Container[str] = ()) -> range:
-    """The environments of a vector, given its columns by name. The `optional` ones may be None."""
+    """Count the environments of a vector, given its columns by name. The `optional` columns may be None."""
     counts = {}
     for name, column in columns.items():
         if column is None and name in optional:
@@ -111,7 +111,7 @@ def autoreset_name(argument: str, mode: object) -> str:
 
 
 def count_observed(obs: Column) -> range:
-    """The environments of a vector, given their observations."""
+    """Count the environments of a vector, given their observations."""
     if not (envs := count_environments("observe_vector", {"obs": obs})):
         raise SettingError("observe_vector needs at least one observation.")
     return envs

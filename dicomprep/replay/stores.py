@@ -1,4 +1,4 @@
-"""What a buffer asks of the place where it keeps its observations: `PlaneStore` or `ViewStore`."""
+"""The interface of a buffer's observation store, which `PlaneStore` and `ViewStore` implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sized
@@ -41,7 +41,7 @@ class Store(ABC):
         self._integers = maker_of(None, self._device)
 
     def maker(self) -> BatchMaker:
-        """The maker of its batches, by the transform's present settings."""
+        """The `BatchMaker` for the transform's present settings."""
         return self._integers if self.transform is None else self.transform.maker()
 
     @property
@@ -63,7 +63,7 @@ class Store(ABC):
         """
 
     def accept_early(self, column: Column, name: str, envs: range, like: Checked = None) -> Checked:
-        """As much of `accept` as can be done without waiting for a GPU."""
+        """Run those checks of `accept` that need not wait for a GPU."""
         return column
 
     def on_host(self, obs: Checked) -> NDArray:
@@ -71,7 +71,7 @@ class Store(ABC):
         return obs
 
     def last_observations(self, finals: Info) -> Column:
-        """Of a vector environment's final observations and final views, those that the store takes."""
+        """Choose between a vector environment's final observations and its final views, by what the store keeps."""
         return finals["obs"]
 
     @abstractmethod
@@ -136,7 +136,7 @@ class Store(ABC):
         raise OutError(f"out must be a contiguous tensor whose shape begins with {axes}, not {describe(out)}.")
 
     def details(self, frames: Frames) -> dict[str, NDArray]:
-        """What `details=True` says of the frames of a batch."""
+        """The extras that `details=True` adds for the frames of a batch."""
         return {}
 
     #: Whether pixels come to the device batch by batch, so that `stage` should be told of the next one.

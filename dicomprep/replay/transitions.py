@@ -1,4 +1,4 @@
-"""All that a buffer knows of its transitions but their observations: the ring, the fields and the priorities."""
+"""A buffer's transitions without their observations: the ring, the actions and extras, and the priorities."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Outcomes(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """A copy of all that makes a batch but for its pixels. It needs no lock, so long as the ring holds its frames."""
+    """A copy of the sampled transitions, without their pixels. It needs no lock while the ring holds its frames."""
 
     frames: NDArray[np.int64]  #: (2 steps, history): those of each `obs`, and then those of each `next_obs`
     serials: NDArray[np.int64]  #: each step's index
@@ -111,7 +111,10 @@ class Transitions:
     def draw(
         self, count: int, beta: float | None, length: int | None, burn_in: int, rng: np.random.Generator
     ) -> tuple[Slots, NDArray[np.float32] | None]:
-        """(B,) slots, or for sequences (B, steps) with NONE for no step; and their weights, unless all are 1."""
+        """Sample slots, and return them with their importance weights, unless those are all 1.
+
+        The slots are (B,), or for sequences (B, steps) with NONE where there is no step.
+        """
         ring = self.ring
         if not ring.added:
             raise DicomprepError("Can't sample from an empty buffer. Add a transition first.")

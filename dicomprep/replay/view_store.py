@@ -58,7 +58,7 @@ class ViewStore(Store):
         self._use(cache)
 
     def _use(self, cache: Cache) -> None:
-        """Render from a copy on the device where that fits, and else through staging."""
+        """Switch to a cache. It is rendered from a copy on the device if that fits, and else through staging."""
         self.cache = cache
         self._version_tag = cache.version_tag
         self._unambiguous_numbers = marks.UnambiguousNumbers(cache)
@@ -119,7 +119,7 @@ class ViewStore(Store):
         return list(dict(zip(self.cache.stack_index.number[rows].tolist(), rows.tolist(), strict=True)).values())
 
     def _blame(self, column: Any, name: str) -> None:
-        """Of several environments, raise the error of the first whose view is wrong, with its number."""
+        """With several environments, raise the error of the first invalid view, and name its environment."""
         for place in range(len(column)) if len(column) > 1 else ():
             try:
                 self.accept([column[place]], name)
@@ -146,7 +146,7 @@ class ViewStore(Store):
         return np.ndarray((len(column), self.agents) if self.agents else len(column), layout, records)
 
     def _accept_one(self, view: Any, name: str) -> bytes:
-        """A view as it is stored."""
+        """Check one view, and return it in its stored form."""
         if isinstance(view, View):
             return self._pack_box(self._check_row(view.row, name), view.box)
         if isinstance(view, VolumeView):
@@ -207,7 +207,7 @@ class ViewStore(Store):
         return views
 
     def _follow_cache(self) -> None:
-        """Follow the cache if it has grown. It is not followed if it was replaced, nor past a user's own `Resident`."""
+        """Switch to the cache's newer version if it has grown, unless it was replaced or is a user's own `Resident`."""
         try:
             now = self.cache.reopened()
         except DicomprepError:  # an open cache may have been moved
@@ -336,7 +336,7 @@ _is_box = njit(inline="always")(is_box)
 def _pack_unambiguous_boxes(
     vectors: NDArray[np.float32], unambiguous_numbers: NDArray[np.float32], views: NDArray
 ) -> bool:
-    """Fill `views` with boxes of the cache's own rows. Returns False as soon as one needs a closer look."""
+    """Fill `views` with 2D views that surely belong to this cache. Returns False once one needs the full check."""
     for i in range(len(vectors)):
         first, x0, y0, x1, y1 = vectors[i]
         marked = unambiguous_numbers[int(first)] if 0 <= first < len(unambiguous_numbers) else np.nan
@@ -358,7 +358,7 @@ def _put(stored: NDArray, frames: Frames, given: NDArray) -> None:
 
 @kernel()
 def _compare(stored: NDArray, frames: Frames, given: NDArray, same: NDArray[np.bool_]) -> None:
-    """Say which views their frames hold. They are compared as words, in which either zero of a float will do."""
+    """Set `same` where a frame holds the given view. Views are compared as 32-bit words, with 0.0 equal to -0.0."""
     lines = stored.view(np.int32).reshape(len(stored), -1)
     words = given.view(np.int32).reshape(len(given), -1)
     for i, frame in enumerate(frames):

@@ -110,7 +110,7 @@ def _any_row_left(cache: Cache, stacks: bool) -> int:
 
 
 def are_erased(firsts: NDArray[np.floating], default_cache: Cache | None, stacks: bool = False) -> NDArray[np.bool_]:
-    """Which of some views show an erased row, given their first numbers. One without a mark is of `default_cache`."""
+    """Which views show an erased row, given their first numbers. An unmarked view belongs to `default_cache`."""
     caches, places = caches_of(firsts, default_cache)
     erased = np.zeros(firsts.shape, bool)
     for place, cache in enumerate(caches):

@@ -45,7 +45,7 @@ class _Space(Box):
         self._register(lengths)
 
     def __eq__(self, other: object) -> bool:
-        """An agent takes the views of any cache, so only their kind counts."""
+        """Compare spaces by their kind of view alone, since an agent takes the views of any cache."""
         return self._kind is other._kind if isinstance(other, _Space) else super().__eq__(other)
 
     def encode(self, view: View | VolumeView) -> NDArray[np.float32]:

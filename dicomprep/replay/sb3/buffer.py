@@ -244,7 +244,7 @@ def _calling_algorithm(buffer: PlaneBuffer) -> OffPolicyAlgorithm | None:
 
 
 def _settle(name: str, given: Any, of_algorithm: Any) -> Any:
-    """A setting that both `replay_buffer_kwargs` and the algorithm may give. Each is None where it doesn't."""
+    """Reconcile a setting that both `replay_buffer_kwargs` and the algorithm may give. None means not given."""
     if given is None or of_algorithm is None or given == of_algorithm:
         return of_algorithm if given is None else given
     conflict = f"The algorithm's {name} is {of_algorithm}, but replay_buffer_kwargs has {given}."

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's DQN with prioritised replay, which its own lacks."""
+"""Stable-Baselines3's DQN, extended with prioritised replay."""
 
 import warnings
 from typing import Any

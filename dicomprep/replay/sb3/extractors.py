@@ -202,7 +202,7 @@ def _image_key(space: spaces.Space, key: str | None, of_views: bool) -> str | No
 
 
 def _numbers_in_view(space: spaces.Space) -> int:
-    """A box of the user's own is taken to hold 2D views."""
+    """How many numbers each view of a space has. A user's plain `Box` is taken to hold 2D views."""
     if numbers := numbers_in_view(space):
         return numbers
     if isinstance(space, spaces.Box) and space.dtype == np.float32 and space.low.size % 5 == 0:

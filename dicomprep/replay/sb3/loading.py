@@ -89,7 +89,10 @@ def _part(entry: dict[str, Any], cache: Cache) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Gives one cache wherever a pickle would open one. Those of version 0.1 call the class to do so."""
+    """An unpickler that substitutes one given cache for every pickled one.
+
+    Pickles of version 0.1 open their cache by calling its class.
+    """
 
     def __init__(self, file: IO[bytes] | io.BufferedIOBase, cache: Cache) -> None:
         super().__init__(file)
