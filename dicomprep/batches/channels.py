@@ -1,4 +1,4 @@
-"""Further series as channels: finding each stack's partner, and laying it on the grid of a sample."""
+"""Further series as channels: finding each stack's partner series, and resampling it on the grid of a sample."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -56,7 +56,7 @@ class Channel:
 
 
 class Partner(NamedTuple):
-    """A channel as it goes with another cache."""
+    """A channel's cache, and the stack in it that is paired with each row of the loader's cache."""
 
     cache: Cache
     rows: Rows  #: for each row of that other cache, the first row of its partner's stack; or NONE, or SEVERAL
@@ -70,7 +70,10 @@ def check_channels(beside: object) -> list[Channel]:
 
 
 def find_partners(cache: Cache, rows: Rows, other: Cache, among: Rows | None) -> Partner:
-    """The partners of some rows' stacks among the volumes of some rows of another cache, or of the same."""
+    """Pair the stack of each of `rows` with a volume of the same patient and frame of reference.
+
+    The candidates are the rows `among` of `other`, which may be the same cache.
+    """
     among = other.rows if among is None else among
     candidates = defaultdict(list)
     for record in _firsts(other, among[~other.is_erased(among, stacks=True)]):
@@ -97,25 +100,25 @@ def _firsts(cache: Cache, rows: Rows) -> list[Record]:
 
 
 def _place(record: Record) -> tuple | None:
-    """Whose frame of reference a stack lies in. Without a Patient ID, only its study can tell."""
+    """A key for a stack's patient and frame of reference. Without a Patient ID, the study stands for the patient."""
     whose = ("patient", record["patient_id"]) if record["patient_id"] else ("study", record["study_uid"])
     return (*whose, record["frame_of_reference_uid"]) if whose[1] and record["frame_of_reference_uid"] else None
 
 
 def _of_one_issuer(one: Record, other: Record) -> bool:
-    """Whether two stacks mean one patient by their Patient ID. Within a study they do, whatever their issuers."""
+    """Whether the Patient IDs of two stacks are comparable: they have the same issuer, or are in the same study."""
     return one["issuer"] == other["issuer"] or bool(one["study_uid"] and one["study_uid"] == other["study_uid"])
 
 
 def maker_beside(transform: BatchTransform, first: BatchMaker, training: bool) -> BatchMaker:
-    """The maker of a channel's transform, with the device and the dtype of the first channels'."""
+    """The `BatchMaker` of a further channel's transform, with the device and the dtype of the first series."""
     return transform.maker(training)._replace(output=first.output)
 
 
 def warp_with_new_tones(
     shared: Warp | None, maker: BatchMaker, count: int, shape: tuple[int, ...], rng: np.random.Generator | None
 ) -> Warp:
-    """A warp with the geometry and the cutouts that all channels share, and with intensities that a maker draws."""
+    """A warp that keeps the geometry and cutouts shared by all channels, with intensity changes drawn by `maker`."""
     shared = shared or maker._replace(size=None, crop=None).draw(count, shape)
     tones = maker.draw(count, shape, None, rng)
     return replace(
@@ -124,7 +127,7 @@ def warp_with_new_tones(
 
 
 class PartnerPlanes:
-    """A plane source that answers for the rows of one cache with their partners' pixels, sampled on their planes."""
+    """A plane source that gives, for each row of a cache, the partner series resampled on that row's plane."""
 
     def __init__(self, cache: Cache, partner: Partner, maker: BatchMaker) -> None:
         self._cache = cache

@@ -22,7 +22,7 @@ DatasetItem = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 @dataclass
 class AllErased:
-    """Stands in a batch all of whose items were erased. torch's own `collate_fn` makes empty tensors of it."""
+    """A placeholder for a batch whose items were all erased. torch's default `collate_fn` makes empty tensors of it."""
 
     empty: torch.Tensor | list[torch.Tensor]
 

@@ -51,7 +51,7 @@ class Labelling:
 
     @property
     def values(self) -> list[NDArray]:
-        """Of each part that is neither masks nor boxes, the value of each sample."""
+        """The per-sample values of each kind of label other than masks and boxes."""
         return [part for part in self._parts.values() if isinstance(part, np.ndarray)]
 
     def batch(self, numbers: Rows, drawn: Sampled, device: torch.device) -> tuple[BatchLabels, list[Tensor]]:
@@ -76,7 +76,7 @@ def _replace(part: NDArray | list[dict[str, NDArray]], tensors: Iterator[Tensor]
 
 
 def per_sample(samples: Samples, values: NDArray) -> NDArray:
-    """From a value for each row, the one that each sample's rows share."""
+    """Reduce one value per row to one value per sample. Raises if the rows of a sample differ."""
     firsts = np.unique(samples.owners, return_index=True)[1]
     shared = values[firsts][samples.owners]
     differs = ((values != shared) & ~(np.isnan(values) & np.isnan(shared))).reshape(len(values), -1).any(axis=1)

@@ -178,7 +178,7 @@ class Loader:
         return rows[has_all]
 
     def _take_version(self) -> None:
-        """Keep to the version that the cache shows now, so that a `refresh` changes no pass that is running."""
+        """Pin the cache's present version, so that a `refresh` changes no pass that is running."""
         self._version_tag = self.cache.version_tag
         # A `Resident` frees its planes when it is refreshed, so there is no version to keep.
         self._version = self.cache if isinstance(self.cache, Resident) else Cache(self.cache)
@@ -200,7 +200,7 @@ class Loader:
         return partner._replace(cache=Resident(partner.cache, self._keeping_device, rows))
 
     def _bind(self, lost: NDArray[np.bool_]) -> None:
-        """Make the samples of the loader's first rows, without those that are lost."""
+        """Build the samples and labels from the loader's original rows, without those that are lost."""
         if lost.all():
             raise ErasedError(f"All rows of this loader were erased from {self.cache.path}.")
         self._lost = lost
@@ -213,7 +213,7 @@ class Loader:
         self._balance = self._parse_balance(balance)
 
     def _are_lost(self, cache: Cache, rows: NDArray[np.int64], maker: BatchMaker) -> NDArray[np.bool_]:
-        """Which of some rows may no longer be shown, or are shown beside one that may not."""
+        """Which rows may no longer be shown, or would be shown together with a row that may not."""
         lost = cache.is_erased(rows, self._samples.shows_neighbours(maker))
         for other, partners in self._partners:
             lost |= other.is_erased(partners[rows], stacks=True)
@@ -236,7 +236,7 @@ class Loader:
             self._layout = self._source.store.layout()
 
     def _ask(self, maker: BatchMaker) -> PassState:
-        """What this rank's cache says of the loader's rows now."""
+        """This rank's `PassState`: which of the loader's rows are lost now, and which upload gives the chunk order."""
         cache = self.cache
         rows = self._first_rows
         if rows.max() >= len(cache) or not np.array_equal(self._lineage, cache.lineage[rows]):
@@ -246,7 +246,7 @@ class Loader:
         return PassState(lost, layout.name if layout else "")
 
     def _name_of_epoch(self, epoch: int) -> str:
-        """The same on all ranks, and another for a loader of other images."""
+        """A key for an epoch that is equal on all ranks, and differs between loaders of different images."""
         images = xxhash.xxh3_64_hexdigest(self._first_rows.tobytes() + self._lineage.tobytes())
         return f"{images}/{epoch}"
 
@@ -322,7 +322,7 @@ class Loader:
         return order
 
     def _stream(self) -> ChunkStream | None:
-        """How the samples lie in chunks, if their planes come from a packed cache."""
+        """The `ChunkStream` of the samples, or None unless their planes come from a packed cache."""
         layout = self._layout or self._source.store.layout()  # a pickle has none
         if layout is None:
             return None
@@ -332,7 +332,7 @@ class Loader:
         return self._last_stream[1]
 
     def _window(self, stream: ChunkStream) -> int:
-        """An epoch that is resumed keeps its window, though the mirror may now have another size."""
+        """How many chunks are mixed at a time. A resumed epoch keeps its window, even if the mirror was resized."""
         return self._windows.setdefault(self._epoch, stream.window)
 
     def __getstate__(self) -> dict[str, object]:

@@ -180,7 +180,7 @@ class BatchMaker(NamedTuple):
         cache.stack_index.volume_of(row)
 
     def channels_each(self, per_frame: int, history: int) -> int:
-        """The channels that each plane fills: one, where a frame or its history has enough planes; or else all."""
+        """How many channels each plane fills: one if a frame or its history has enough planes, and else all."""
         return _channels_each(self.mean, self.windows, per_frame, history)
 
     def rows_read(self, cache: Cache, rows: Rows, numbers: NDArray, size: tuple[int, ...]) -> Rows:
@@ -329,7 +329,7 @@ def _statistics(source: PlaneSource, numbers: Rows) -> Floats:
 
 
 def _standardised(plan: Plan, statistics: Floats, warp: Warp | None) -> Plan:
-    """A plan of one channel that gives z-scores. Contrast, brightness and noise then count in deviations."""
+    """Change a one-channel plan to give z-scores. Contrast, brightness and noise then count in standard deviations."""
     if not statistics.size:
         return plan
     mean, std = statistics.reshape(-1, 2).T

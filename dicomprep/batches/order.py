@@ -12,10 +12,10 @@ _MIXED_BLOCKS = 8
 
 
 class Chunks(NamedTuple):
-    """Where the samples of a packed cache lie."""
+    """Which chunks of a packed cache the samples read, and how many chunks are shuffled together."""
 
     homes: Int64s  #: each sample's first chunk
-    widths: Int64s  #: for each chunk, how many chunks the samples need that are at home in it
+    widths: Int64s  #: for each chunk, the number of chunks read by the samples that start in it
     window: int | None  #: how many chunks are mixed at a time; None for all
 
 
@@ -34,7 +34,10 @@ class Order:
 
     @property
     def share(self) -> int:
-        """Equal for all ranks, or one would wait for ever: the epoch is cut short or wraps round."""
+        """The number of samples per rank.
+
+        It is equal for all ranks, or one would wait for ever. So the epoch is cut short, or wraps round.
+        """
         return self.count // self.world_size if self.drop_last else -(-self.count // self.world_size)
 
     def __len__(self) -> int:
@@ -56,7 +59,7 @@ class Order:
         return [mine[i * self.batch_size :][: self.batch_size] for i in range(len(self))]
 
     def _by_chunks(self, samples: Int64s, chunks: Chunks, rng: np.random.Generator | None) -> Int64s:
-        """A rank has the same chunks in every epoch. They enter a window one by one, and their samples mix in it."""
+        """Shuffle samples within a sliding window of chunks. A rank has the same chunks in every epoch."""
         if rng:
             dealt = np.random.default_rng(self.seed).permutation(len(chunks.widths))
             samples = samples[np.argsort(dealt[chunks.homes[samples]], kind="stable")]
@@ -72,7 +75,7 @@ class Order:
 
 
 def _balanced(balance: NDArray, rng: np.random.Generator) -> NDArray[np.int64]:
-    """As many samples as there are. None comes again before the rest of its class has come."""
+    """Draw a class-balanced epoch of the usual length. No sample repeats before the rest of its class has come."""
     count = len(balance)
     if balance.ndim == 1 and balance.dtype.kind == "f":  # evenly spaced marks give each its share, rounded
         order = rng.permutation(count)
@@ -91,6 +94,6 @@ def _balanced(balance: NDArray, rng: np.random.Generator) -> NDArray[np.int64]:
 
 
 def _shuffled_in_blocks(samples: np.ndarray, block: int, rng: np.random.Generator) -> np.ndarray:
-    """Runs of neighbours in random order, mixed a few at a time, so that the disk reads them in stretches."""
+    """Shuffle blocks of neighbouring samples, and mix a few blocks at a time, so that disk reads stay sequential."""
     turn = rng.permutation(-(-len(samples) // block)) // _MIXED_BLOCKS
     return samples[np.argsort(np.repeat(turn, block)[: len(samples)] + rng.random(len(samples)))]

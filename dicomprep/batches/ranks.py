@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 
 class PassState(NamedTuple):
-    """What a pass goes by."""
+    """What all ranks must agree on for one pass of a loader: the rows left out, and the chunk layout."""
 
     lost: NDArray[np.bool_]  #: for each of the loader's rows, whether it is left out
     layout: str  #: the name of the upload whose chunks give the order, or "" for a cache that isn't packed
@@ -27,7 +27,7 @@ def is_distributed() -> bool:
 
 
 def first_answer(name: str, local_state: PassState) -> PassState:
-    """The answer of the rank that was first to begin an epoch, whose name is the same on all ranks."""
+    """The `PassState` of the first rank to begin an epoch. `name` identifies that epoch, and is equal on all ranks."""
     group = torch.distributed.group.WORLD if is_distributed() else None
     if group is None:
         return local_state

@@ -1,4 +1,4 @@
-"""Samplers: what one sample of a loader is. Here are a row, slices through a stack, and a group of images."""
+"""Samplers, which define what one sample of a loader is: a row, slices through a stack, or a group of images."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -31,14 +31,14 @@ _SLIVER = 0.01  # pixels; a box that is no wider or taller has left the image
 
 
 class Sampled(NamedTuple, Generic[W]):
-    """What was chosen for a batch. It becomes the batch's `rows` and `warp`."""
+    """The rows and the warp that were drawn for a batch. They become the batch's `rows` and `warp`."""
 
     rows: Rows
     warp: W
 
 
 class Samples(ABC, Generic[W]):
-    """The numbered samples that one kind makes of a cache's rows."""
+    """A sampler bound to a cache's rows: it numbers the samples, and makes their images, masks and boxes."""
 
     augments = False  #: whether they are varied at random in training, whatever the transform does
     channel_axis = 1  #: of their images
@@ -67,26 +67,29 @@ class Samples(ABC, Generic[W]):
 
     @abstractmethod
     def images(self, drawn: Sampled[W], maker: BatchMaker, cache: Cache) -> Tensor:
-        """Make their images. `cache` may be a `Resident` copy of the samples' own."""
+        """Make the images of the drawn samples. `cache` may be a `Resident` copy of the samples' cache."""
 
     def images_beside(
         self, drawn: Sampled, maker: BatchMaker, partner: Partner, rng: np.random.Generator | None
     ) -> Tensor:
-        """The same samples in another series, by its own maker. Its planes are first laid on the samples' own."""
+        """Make the images of the same samples in a partner series, with that series' maker.
+
+        The partner is first resampled on the planes of the samples.
+        """
         warp = warp_with_new_tones(drawn.warp, maker, len(drawn.rows), self.cache.recipe.shape, rng)
         return self.images(drawn._replace(warp=warp), maker, cast(Cache, PartnerPlanes(self.cache, partner, maker)))
 
     @abstractmethod
     def masks(self, drawn: Sampled[W], masks: Masks) -> NDArray[np.bool_]:
-        """Their masks, moved as the images are."""
+        """The masks of the drawn samples, warped like their images."""
 
     @abstractmethod
     def boxes(self, drawn: Sampled[W], boxes: Boxes) -> list[DetectionTarget]:
-        """Their boxes, moved as the images are."""
+        """The boxes of the drawn samples, warped like their images."""
 
 
 class Sample(ABC):
-    """What `Loader(sample=...)` takes."""
+    """The interface of the samplers that `Loader(sample=...)` takes."""
 
     @abstractmethod
     def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
@@ -137,7 +140,7 @@ def move_masks(masks: NDArray[np.bool_], warp: Warp | None) -> NDArray[np.bool_]
 def move_boxes(
     boxes: list[NDArray], classes: list[Rows], warp: Warp | None, shape: tuple[int, ...], **more: list[Rows]
 ) -> list[DetectionTarget]:
-    """Each sample's target. `more` has further numbers for each box, by name."""
+    """Warp each sample's boxes into a detection target. `more` has further numbers for each box, by name."""
     if warp is not None:  # first to what the crop shows, since a rotation brings no more than that into view
         boxes = [
             np.clip(sample_boxes, np.tile(crop[:2], 2), np.tile(crop[2:], 2))
@@ -163,7 +166,7 @@ def move_boxes(
 def clipped(
     boxes: NDArray, classes: Rows, size: tuple[int, ...], shown: NDArray[np.bool_] | bool = True, **more: Rows
 ) -> DetectionTarget:
-    """A target of boxes in 2D or 3D, clipped to an image of `size`, without those that have left it."""
+    """A detection target of 2D or 3D boxes, clipped to an image of `size`, without the boxes that are outside it."""
     boxes = boxes.clip(0, np.tile(size[::-1], 2)).astype(np.float32)
     kept = shown & (boxes[:, len(size) :] - boxes[:, : len(size)] > _SLIVER).all(axis=1)
     columns = {"boxes": boxes, "labels": classes + 1, **more}  # class 0 is torchvision's background
@@ -171,7 +174,7 @@ def clipped(
 
 
 def members_of(owners: Rows, rows: Rows) -> list[Rows]:
-    """The rows of each unit, in the order in which they are given."""
+    """Group rows by their unit, such as a stack. Within a unit they keep the given order."""
     order = np.argsort(owners, kind="stable")
     return np.split(rows[order], np.flatnonzero(np.diff(owners[order])) + 1)
 
@@ -179,7 +182,10 @@ def members_of(owners: Rows, rows: Rows) -> list[Rows]:
 def boxes_of_several(
     rows: list[Rows], boxes: Boxes, warp: Warp | None, shape: tuple[int, ...]
 ) -> list[DetectionTarget]:
-    """For samples of several images, each of which shows a line of rows. A box's "image" counts those lines."""
+    """The detection targets of samples with several images.
+
+    Each image shows one line of a sample's rows, and a box's "image" is the number of that line.
+    """
     found: list[NDArray] = []
     classes = []
     images = []
@@ -271,7 +277,7 @@ class _SliceSamples(Samples[Warp | None]):
         return images.transpose(1, 2).contiguous(memory_format=layout)
 
     def _project(self, rows: Rows, maker: BatchMaker, cache: Cache) -> Tensor:
-        """The maximum over each row's slab, as words."""
+        """The maximum intensity projection of each row's slab, as stored integers."""
         brightest = None
         for layer in np.moveaxis(self._slabs(rows), -1, 0):
             words = gather(cache.locate(layer), maker.output.device)

@@ -29,7 +29,7 @@ def parse_statistics(mean: Statistic, std: Statistic) -> tuple[PerChannel, PerCh
 
 
 def find_statistics(source: object) -> tuple[Statistic, Statistic]:
-    """Those of torchvision weights, a timm model or config, or a Hugging Face image processor or its config."""
+    """Read the mean and std of torchvision weights, a timm model or config, or a Hugging Face processor or config."""
     found = source.transforms() if hasattr(source, "transforms") else getattr(source, "pretrained_cfg", source)
     if isinstance(found, Mapping):
         values = found.get("pretrained_cfg", found)
@@ -46,7 +46,7 @@ def find_statistics(source: object) -> tuple[Statistic, Statistic]:
 
 
 def processor_statistics(config: Mapping[str, Any]) -> tuple[PerChannel, PerChannel] | None:
-    """The mean and std, on the scale 0..1, that all steps of a Hugging Face image processor come to, if it says."""
+    """The net mean and std of a Hugging Face image processor's steps, on the scale 0..1, if its config gives them."""
     normalises = config.get("do_normalize") is not False
     if normalises and (config.get("image_mean") is None or config.get("image_std") is None):
         return None

@@ -16,7 +16,7 @@ _FIRST_WINDOW = 256  # chunks, at most, in the first epoch; a wider window would
 
 
 class ChunkStream:
-    """The chunks of a loader's samples, for one of `world_size` ranks.
+    """Plans and prefetches the chunks of a packed cache that a loader's samples need, for one of `world_size` ranks.
 
     Attributes:
         window: How many chunks the mirror lets a rank mix at a time; 0 if it has room for all that the rank needs.
@@ -41,13 +41,16 @@ class ChunkStream:
         self.window = 0 if fits or self._needed + 2 <= self._room else max(self._room // 2, 1)
 
     def chunks(self, epoch: int, window: int) -> Chunks:
-        """The first epoch has a window even if all fits, so that its first batch needs few chunks."""
+        """The `Chunks` that order an epoch.
+
+        The first epoch has a window even if all chunks fit, so that its first batch needs only a few.
+        """
         if not window and not epoch:
             window = min(-(-self._needed // 4), _FIRST_WINDOW)
         return Chunks(self._homes[self._samples.units], self._widths, window or None)
 
     def fetching(self, batches: list[Int64s], numbers: range, prefetch: int) -> Iterator[int]:
-        """The numbers of some batches, while their chunks are fetched. `prefetch` batches are made ahead."""
+        """Yield the numbers of some batches while their chunks are fetched. `prefetch` batches are made ahead."""
         if not numbers:
             return iter(())
         steps = np.repeat(numbers, [len(batches[number]) for number in numbers])

@@ -201,7 +201,7 @@ class BatchTransform(torch.nn.Module):
             )
 
     def _present_maker(self) -> BatchMaker:
-        """The maker of the present mode. It is made again only when something has changed."""
+        """The `BatchMaker` for the present training mode. It is rebuilt only when something has changed."""
         anchor: Any = self._buffers["_anchor"]  # as an attribute, torch takes ten times as long to find it
         state = anchor.device, anchor.dtype, _read_state(self)
         made_for, maker = self._last_maker
@@ -405,7 +405,7 @@ class BatchTransform(torch.nn.Module):
         return maker.draw(count, shape, boxes, rng or self._rng())
 
     def _rng(self) -> np.random.Generator:
-        """Copies in DataLoader workers must not all draw alike, nor the same in every epoch."""
+        """The random generator for augmentation. It differs between DataLoader workers, and between their epochs."""
         worker = torch.utils.data.get_worker_info()
         if worker and worker.seed != self._stream[0]:
             self._stream = worker.seed, np.random.default_rng([self.seed, worker.seed])
@@ -439,7 +439,7 @@ def check_transform(transform: object) -> BatchTransform | None:
 
 
 def maker_of(transform: BatchTransform | None, device: torch.device, training: bool | None = None) -> BatchMaker:
-    """The maker of a transform's batches on a device. Without a transform, that of plain integers."""
+    """The `BatchMaker` of a transform on a device. Without a transform, it makes batches of plain integers."""
     if transform is None:
         return BatchMaker(Renderer(), Output(device))
     maker = transform.maker(training)

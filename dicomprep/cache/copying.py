@@ -32,7 +32,7 @@ _THREADS = 2  # so that one shard is copied while the last goes to the disk
 
 
 class CopyTarget(Protocol):
-    """The place of a copy. Opening it changes nothing.
+    """The destination that a copy is written to: a folder or a pack. Opening it changes nothing.
 
     Attributes:
         path: Its folder or URL.
@@ -45,7 +45,7 @@ class CopyTarget(Protocol):
     before: Cache | None
 
     def has(self, name: str) -> bool:
-        """Whether a file lies there."""
+        """Whether the destination has a file of this name."""
 
     def writing(self, has_erasures: bool) -> AbstractContextManager[None]:
         """The block in which the calls below are made. `has_erasures` says that old files may hold what was erased."""
@@ -61,7 +61,7 @@ class CopyTarget(Protocol):
 
 
 class Draft(NamedTuple):
-    """All that a copy will consist of."""
+    """The planned contents of a copy: its manifest, tables and shards."""
 
     manifest: Manifest  #: which doesn't name its files yet
     tables: dict[str, pa.Table]  #: by their kind
@@ -72,7 +72,7 @@ class Draft(NamedTuple):
 def open_target(
     output: PathLike, pack: bool, recipe: Recipe, storage_options: Mapping[str, object] | None
 ) -> CopyTarget:
-    """The place for a copy. Raises if it holds anything but a cache."""
+    """Open the destination of a copy. Raises if it holds anything but a cache."""
     if is_url(os.fspath(output)):
         return PackUpload(output, recipe, storage_options)
     folder = output_path(output).absolute()
@@ -80,7 +80,7 @@ def open_target(
 
 
 def draft_subset(source: Cache, chosen: Booleans, is_whole: bool, target: CopyTarget) -> Draft:
-    """A copy of some rows under their own numbers. With `is_whole`, it keeps the records of all files too."""
+    """Plan a copy whose rows keep their numbers. With `is_whole`, it keeps the records of all files too."""
     snapshot = snapshot_of(source)
     if target.before is not None:
         _check_follows(snapshot, chosen, target)
@@ -106,7 +106,7 @@ def draft_subset(source: Cache, chosen: Booleans, is_whole: bool, target: CopyTa
 
 
 def _check_follows(source: Snapshot, chosen: Booleans, target: CopyTarget) -> None:
-    """Raise unless a copy of some rows under their own numbers may replace what is there."""
+    """Raise unless a copy whose rows keep their numbers may replace the cache at the destination."""
     assert target.before is not None
     before = snapshot_of(target.before)
     rows = slice(before.manifest.rows)
@@ -135,7 +135,7 @@ def draft_release(
     withheld: list[str],
     target: CopyTarget,
 ) -> Draft:
-    """A copy with numbers of its own.
+    """Plan the shards and tables of a release, whose rows are renumbered.
 
     Each shard has a fixed range of those numbers, so that a later copy writes only the shards that change.
 
@@ -236,7 +236,7 @@ class _Folder:
 
     @contextmanager
     def writing(self, has_erasures: bool) -> Iterator[None]:
-        """If the block fails, none of the files that it has not committed stay."""
+        """A block for writing the copy. If it fails, the files that it has not committed are removed."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with lock(self.path):

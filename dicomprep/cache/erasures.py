@@ -1,4 +1,4 @@
-"""How a cache knows erased patients and images again, without holding what names them.
+"""How a cache recognises erased patients and images without storing their IDs.
 
 It keeps *tokens*, which are salted hashes. Workers check files against them, so this module loads no table library.
 """
@@ -25,14 +25,14 @@ _NO_ISSUER = ""
 
 
 class Patient(NamedTuple):
-    """Whom a header names. As text, a patient is written as in HL7: "ID", or "ID^^^issuer"."""
+    """A Patient ID with its issuer. As text, it is written as in HL7: "ID", or "ID^^^issuer"."""
 
     id: str
     issuer: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Patient":
-        """The patient that a text names."""
+        """Parse "ID" or "ID^^^issuer"."""
         patient_id, _, issuer = text.partition(ISSUED_BY)
         return cls(patient_id.strip(), issuer.strip() or None)
 
@@ -41,7 +41,7 @@ class Patient(NamedTuple):
 
 
 class Erasures(NamedTuple):
-    """Some tokens of one cache."""
+    """A cache's salt and erasure tokens, with the methods that compute tokens and check files against them."""
 
     salt: str = ""
     tokens: frozenset[int] = frozenset()
@@ -51,7 +51,7 @@ class Erasures(NamedTuple):
         return bool(self.matching(patient)) or self.of_any_spelling(patient.id) in self.tokens
 
     def matching(self, patient: Patient) -> frozenset[int]:
-        """The tokens that keep a patient out. A file that names no issuer is of any erased patient with its ID."""
+        """The stored tokens that keep a patient out. Without an issuer, any erased patient with the same ID matches."""
         issuers = _ANY_ISSUER, patient.issuer or _NO_ISSUER
         return self.tokens & {self._token("patient", patient.id, issuer) for issuer in issuers}
 
@@ -61,7 +61,7 @@ class Erasures(NamedTuple):
         return any(self.of_name(name) in self.tokens or self.matching(Patient(name)) for name in names)
 
     def has_split_key(self, key: str) -> bool:
-        """Whether a key in the file of a split stands for what was erased."""
+        """Whether a key in a split file refers to an erased patient or other erased group."""
         return self.of_split_key(key) in self.tokens
 
     def has_image(self, record: Record) -> bool:
@@ -70,11 +70,11 @@ class Erasures(NamedTuple):
         return not self.tokens.isdisjoint([*self.of_image(record), self._of_file(record), *study])
 
     def of_study(self, uid: str | None) -> int:
-        """The token that keeps those images of an erased patient's study out which have no Patient ID."""
+        """The token of an erased patient's study. It keeps out the study's images that have no Patient ID."""
         return self._token("study", uid)
 
     def of_acquaintance(self, patient_id: str) -> int:
-        """The token of a patient of whom single images were erased. By it, `erase` still knows them."""
+        """The token of a patient some of whose images were erased. With it, `erase` still accepts their ID as known."""
         return self._token("known", patient_id)
 
     def of_patient(self, patient: Patient) -> list[int]:
@@ -84,15 +84,18 @@ class Erasures(NamedTuple):
         return [*tokens, self.of_name(patient.id), self.of_split_key(split_key("patient_id", patient.id))]
 
     def of_name(self, patient_id: str) -> int:
-        """The token by which a path names a patient, in upper or lower case."""
+        """The token that detects a Patient ID in a path, in upper or lower case."""
         return self._token("name", name_in_paths(patient_id))
 
     def of_any_spelling(self, patient_id: str) -> int:
-        """The token of a listed ID that no file has confirmed, and which a spreadsheet may therefore have changed."""
+        """The token that matches any spelling of an ID.
+
+        It is for a listed ID that no file has confirmed, and which a spreadsheet may therefore have changed.
+        """
         return self._token("spelling", plain_spelling(patient_id))
 
     def of_split_key(self, key: str) -> int:
-        """The token by which the file of a split drops a key."""
+        """The token that makes a split file drop a key."""
         return self._token("split", key)
 
     def of_image(self, record: Record) -> list[int]:
@@ -108,22 +111,25 @@ class Erasures(NamedTuple):
         return self._token("file", record["path"], record["frame"], record["checksum"])
 
     def _token(self, *facts: object) -> int:
-        """Stored tokens depend on this, so it never changes."""
+        """Hash some values with the salt. Stored tokens depend on this formula, so it must never change."""
         return int.from_bytes(hashlib.blake2b(ascii(facts).encode(), digest_size=8, key=self.salt.encode()).digest())
 
 
 def patient_hash(patient_id: str) -> int:
-    """What the record of a file without rows keeps of its Patient ID, so that `erase` can find it."""
+    """The hash of a Patient ID that is stored for a file without rows, so that `erase` can find its record."""
     return xxhash.xxh3_64_intdigest(ascii(patient_id).encode())
 
 
 def split_key(by: str, name: object) -> str:
-    """How the file of a split names a patient or another group. Stored splits depend on this, so it never changes."""
+    """The key of a patient or another group in a split file. Stored splits depend on it, so it must never change."""
     return "owner-" + hashlib.blake2b(f"{by}={name}".encode(), digest_size=8).hexdigest()
 
 
 def plain_spelling(patient_id: str) -> str:
-    """An ID without what typing and spreadsheets change: case, marks around it, a number's zeros and separators."""
+    """Normalise an ID, so that typing and spreadsheets make no difference.
+
+    This drops case, marks around the ID, and the leading zeros and separators of a number.
+    """
     text = name_in_paths(unicodedata.normalize("NFKC", patient_id))
     return re.sub(r"\D", "", text).lstrip("0") if _NUMBER.fullmatch(text) else text
 

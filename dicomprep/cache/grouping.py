@@ -67,7 +67,10 @@ def _group(records: Iterable[Record], key: Callable[[Record], Hashable]) -> list
 
 
 def _series(record: Record) -> Hashable:
-    """What names a series. Careless anonymisers give many patients one series UID."""
+    """The key that identifies a series.
+
+    It includes the patient and the study, since careless anonymisers give many patients one series UID.
+    """
     series = record["series_uid"] or (record["source"], record["path"])
     return record["patient_id"], record["study_uid"], series
 
@@ -113,7 +116,10 @@ def _copies(records: Records, places: Places) -> dict[int, int]:
 
 
 def _stacks(records: Records, places: Places) -> Iterator[Stack]:
-    """Scanners vary most attributes from slice to slice, so none splits a volume unless positions repeat."""
+    """Split records into stacks by echo, frame type, time point and pass.
+
+    Scanners vary most attributes from slice to slice, so no attribute splits a volume unless positions repeat.
+    """
     for echo in _by_number(records, places, "echo_time"):
         for kind in _by_label(echo, places, "frame_type"):
             volumes = [volume for part in _by_number(kind, places, "time_point") for volume in _volumes(part, places)]
@@ -192,7 +198,7 @@ def _is_even(depths: np.ndarray) -> bool:
 
 
 def _most_visits(records: Records, places: Places) -> int:
-    """The fewest volumes that the records could make."""
+    """The largest number of records at one position, which is the fewest volumes that they could make."""
     return max(Counter(places[record["row"]] for record in records).values())
 
 

@@ -1,4 +1,4 @@
-"""Whose data is whose: knowing a cache's rows again, and telling its patients apart.
+"""Checking that a cache's rows still show the same images, and telling its patients apart.
 
 Labels, masks, boxes, replay buffers and agents all refer to rows. Each keeps a `RowIdentities`, and so can refuse a
 cache whose rows show other images.
@@ -22,7 +22,7 @@ _RENUMBERED = " (a copy with a key has numbers of its own, and takes annotations
 
 
 class RowIdentities(NamedTuple):
-    """Some rows of a cache, with the images that they showed.
+    """Fingerprints of the images in some rows of a cache, to check later that a cache still shows the same ones.
 
     Attributes:
         recipe: The cache's, or None if it is not known.
@@ -41,12 +41,12 @@ class RowIdentities(NamedTuple):
 
     @classmethod
     def of_planes(cls, cache: Cache, rows: NDArray[np.integer]) -> "RowIdentities":
-        """For what depends on the pixels, as the views in a replay buffer do."""
+        """Identify rows by their exact pixels, for data that depends on those, such as the views in a replay buffer."""
         return cls(cache.recipe, rows, cache.identities(rows))
 
     @classmethod
     def of_frames(cls, cache: Cache, rows: NDArray[np.integer], drawn: bool) -> "RowIdentities":
-        """For labels; or if `drawn`, for masks and boxes."""
+        """Identify rows by their source frames, for labels; or with `drawn`, for masks and boxes."""
         revisions = _revisions(cache, rows) if drawn else None
         return cls(cache.recipe, rows, cache.identities(rows), _frame_hashes(cache, rows, drawn), revisions)
 
@@ -96,7 +96,10 @@ def _revisions(cache: Cache, rows: NDArray[np.integer]) -> NDArray[np.integer]:
 
 
 def _frame_hashes(cache: Cache, rows: NDArray[np.integer], drawn: bool) -> Hashes:
-    """Masks files hold these hashes, so they never change."""
+    """Hash each row's path, frame and UID, and with `drawn` its geometry.
+
+    Masks files store these hashes, so the formula must never change.
+    """
     names = [column.to_pylist() for column in cache.columns("path", "frame", "sop_uid").take(rows).columns]
     traits = zip(*names, strict=True)
     if drawn:
@@ -107,7 +110,7 @@ def _frame_hashes(cache: Cache, rows: NDArray[np.integer], drawn: bool) -> Hashe
 
 
 def patients(cache: Cache) -> list[Patient | None]:
-    """For each row, its patient. That has an issuer only where several issuers share the ID.
+    """The patient of each row. The issuer is set only where several issuers share the ID.
 
     It is None where the file has no ID, or doesn't say which of those issuers gave it.
     """
@@ -124,5 +127,5 @@ def patients(cache: Cache) -> list[Patient | None]:
 
 
 def identity_text(identity: int) -> str:
-    """An identity as tables hold it. The word keeps a spreadsheet from taking it for a number."""
+    """Format an identity for a table. The prefix keeps a spreadsheet from taking it for a number."""
     return f"image-{identity:016x}"

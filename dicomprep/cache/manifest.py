@@ -62,7 +62,7 @@ def is_cache(folder: Path, form: str = FORMAT) -> bool:
 
 
 def can_be_included(name: str) -> bool:
-    """Whether a file of a name can lie among a cache's own, in a folder and behind a URL."""
+    """Whether a file name is safe to include beside a cache's own files, both in a folder and behind a URL."""
     is_plain = re.fullmatch(r"[^./\\:?#%\x00-\x1f][^/\\:?#%\x00-\x1f]*", name) is not None
     return is_plain and name.lower() != NAME and not PART_NAME.fullmatch(name) and not name.startswith("chunk-")
 
@@ -133,7 +133,7 @@ class Manifest:
         return cls(Recipe(**content["recipe"]), rows, next_shard, **plain, **parts, release=release, included=included)
 
     def to_dict(self) -> dict[str, Any]:
-        """The manifest as JSON holds it, in version 2 unless it needs more."""
+        """The manifest as a dict for JSON, in format version 2 unless its contents need a later one."""
         version = VERSION if self.release or self.included else _WORKING_VERSION
         content = {"format": FORMAT, "version": version} | vars(self)
         content |= {"version": version, "recipe": self.recipe.to_dict()}
@@ -154,6 +154,6 @@ class Manifest:
         return self.shards + self.tables
 
     def naming_only(self, used: Collection[int]) -> "Manifest":
-        """The manifest without the names of other sources than those, since a folder may be named after a patient."""
+        """The manifest with all but the `used` sources withheld, since a folder may be named after a patient."""
         kept = self.sources[: max(used, default=-1) + 1]
         return replace(self, sources=[root if number in used else WITHHELD for number, root in enumerate(kept)])

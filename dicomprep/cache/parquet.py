@@ -142,7 +142,7 @@ def index_schema(tags: Iterable[str]) -> pa.Schema:
 
 
 def tags_hash(tags: Iterable[str]) -> int:
-    """What a file's record keeps of the tags that it was read with."""
+    """The hash that a file's record stores of the tags that the file was read with."""
     return xxhash.xxh3_64_intdigest(ascii(tuple(tags)).encode())
 
 
@@ -267,7 +267,7 @@ def files_with_rows(files: pa.Table, chosen: np.ndarray) -> np.ndarray:
 
 
 def file_of_each_row(files: pa.Table, rows: int) -> np.ndarray:
-    """For each of so many rows, the place of the file that lists it; or 0."""
+    """For each of `rows` rows, the position in the file table of the file that lists it; or 0 if none does."""
     import pyarrow.compute as pc
 
     places = np.zeros(rows, np.int64)
@@ -284,7 +284,10 @@ def copies_of(files: pa.Table, chosen: np.ndarray) -> np.ndarray:
 
 
 def integers(column: pa.ChunkedArray, missing: int | None = None) -> np.ndarray:
-    """A column, with `missing` for any nulls. Unlike `to_numpy`, this doesn't spend half a second importing pandas."""
+    """Convert a column to NumPy, with `missing` for nulls.
+
+    Unlike `to_numpy`, this doesn't spend half a second importing pandas.
+    """
     chunks = [
         np.from_dlpack(chunk.fill_null(missing) if chunk.null_count else chunk) for chunk in column.chunks if len(chunk)
     ]
@@ -292,15 +295,15 @@ def integers(column: pa.ChunkedArray, missing: int | None = None) -> np.ndarray:
 
 
 def booleans(column: pa.ChunkedArray) -> np.ndarray:
-    """The same for a column of truth values, whose nulls count as false."""
+    """Convert a boolean column to NumPy without importing pandas. Nulls count as false."""
     return integers(column.cast(pa.uint8()), missing=0).astype(bool)
 
 
 def as_mask(chosen: np.ndarray) -> pa.BooleanArray:
-    """The other way round, and likewise without pandas."""
+    """Convert a NumPy boolean array to Arrow without importing pandas."""
     return pa.Array.from_buffers(pa.bool_(), len(chosen), [None, pa.py_buffer(np.packbits(chosen, bitorder="little"))])
 
 
 def warm_up() -> None:
-    """pyarrow's first conversion of Python values imports pandas, if that is installed. Get it over with."""
+    """Trigger pyarrow's first conversion of Python values now, since it imports pandas if that is installed."""
     pa.array([])

@@ -103,7 +103,7 @@ class Cache:
         return cohort
 
     def __reduce__(self) -> tuple[Callable, tuple]:
-        """Without any credentials, since a pickle may be saved."""
+        """Pickle the cache without any credentials, since a pickle may be saved."""
         if not is_packed(self.path):
             return reopen, (Cache, self.path, self.bridge)
         return partial(Cache, mirror=self.address.mirror, budget=self.address.budget), (self.path, self.bridge)
@@ -415,7 +415,7 @@ class Cache:
 
     @property
     def version_tag(self) -> VersionTag:
-        """Stands for the version that the cache shows. Each `refresh` gives another."""
+        """An object that identifies the version that the cache shows. Each `refresh` gives a new one."""
         return self._version.tag
 
     @property
@@ -435,7 +435,7 @@ class Cache:
 
     @property
     def release(self) -> Release | None:
-        """What a pseudonymised copy with numbers of its own says about itself."""
+        """The manifest's `Release` entry, if the cache is a pseudonymised copy with renumbered rows."""
         return self._snapshot.manifest.release
 
     @property
@@ -489,7 +489,7 @@ class Cache:
         return passing(self._snapshot, conditions, rows)
 
     def read_before(self, rules: int) -> NDArray[np.bool_]:
-        """For each row, whether its file was last read under earlier rules than some."""
+        """For each row, whether its file was last read under an earlier version of the reading rules than `rules`."""
         from dicomprep.cache.selecting import read_before
 
         return read_before(self._snapshot, rules)
@@ -504,7 +504,7 @@ class Cache:
         return np.union1d(remembered, self._snapshot.identities[self._snapshot.flagged_erased])
 
     def erasure_tokens(self) -> Erasures:
-        """What the cache remembers of the patients and images that were erased."""
+        """The salted hashes by which the cache recognises erased patients and images."""
         return self._snapshot.tokens()
 
 
@@ -528,7 +528,7 @@ def up_to_date(cache: Cache | PathLike) -> Cache:
 
 
 def as_cache(cache: Cache | PathLike) -> Cache:
-    """An open cache from one, or from its path."""
+    """Return a `Cache` as it is, or open the one at a path."""
     return cache if isinstance(cache, Cache) else Cache(cache)
 
 

@@ -1,4 +1,4 @@
-"""Putting the tests of `--where` to the rows of a cache."""
+"""Evaluating the conditions of `--where` on the rows of a cache."""
 
 import re
 from collections.abc import Iterable
@@ -66,7 +66,7 @@ def unread(snapshot: Snapshot, column: str) -> Booleans:
 
 
 def read_before(snapshot: Snapshot, rules: int) -> Booleans:
-    """For each row, whether its file was last read under earlier rules than some."""
+    """For each row, whether its file was last read under an earlier version of the reading rules than `rules`."""
     is_earlier = integers(snapshot.file_columns("rules")[0], missing=1) < rules if rules else np.zeros(0, bool)
     return _rows_of_files(snapshot, is_earlier)
 
@@ -87,7 +87,7 @@ def _holds(condition: Condition, values: pa.ChunkedArray) -> Booleans:
 
 
 def _candidates(condition: Condition, values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """The texts that may match, which among a million IDs are few: they hold the longest plain part of a pattern."""
+    """Prefilter the texts to those that contain the longest literal part of a pattern. Of a million IDs, few do."""
     parts = (max(re.split(r"[*?]", pattern.upper()), key=len) for pattern in condition.patterns)
     may_match = pc.match_substring_regex(pc.ascii_upper(values), "|".join(map(re.escape, parts)))
     return values.filter(pc.or_(may_match, pc.invert(pc.string_is_ascii(values))), null_selection_behavior="emit_null")

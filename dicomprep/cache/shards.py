@@ -34,7 +34,7 @@ def plane_bytes(recipe: Recipe) -> int:
 
 
 def header(recipe: Recipe, length: int) -> bytes:
-    """Version 1.0 of NumPy's format, padded to `HEADER_BYTES`."""
+    """The header of a shard, in version 1.0 of NumPy's format, padded to `HEADER_BYTES`."""
     fields = {"descr": np.dtype(recipe.dtype).str, "fortran_order": False, "shape": (length, *recipe.shape)}
     text = repr(fields).ljust(HEADER_BYTES - 11) + "\n"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
@@ -74,7 +74,7 @@ class ShardWriter:
         return Part(self.path.name, self.length, self._hash.hexdigest() if self._hash else "")
 
     def close(self) -> None:
-        """Let go of the file. What wasn't flushed doesn't count."""
+        """Close the file. Planes that weren't flushed don't count."""
         try:
             self._file.close()
         except OSError:

@@ -1,4 +1,4 @@
-"""What is in a cache, counted."""
+"""Summary statistics of a cache's contents."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -136,7 +136,10 @@ class Summary:
 
 
 def _volumes(cache: Cache, stacks: list[Stack]) -> dict[str, dict[str, list[float]]]:
-    """What it takes to choose a patch. Of many stacks, an even sample is measured."""
+    """The spacings, extents and intensities of the volumes by modality, which help to choose a patch size.
+
+    If there are many stacks, an evenly spread sample of them is measured.
+    """
     stacks = stacks[:: 1 + len(stacks) // _MEASURED_STACKS]
     if not stacks:
         return {}

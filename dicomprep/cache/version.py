@@ -19,7 +19,7 @@ from dicomprep.pixels.planes import Planes
 
 
 class VersionTag:
-    """Stands for one version of a cache, to whoever keeps results that hold for that version alone."""
+    """A key that identifies one version of a cache, for memoising results that hold for that version alone."""
 
 
 class Version:
@@ -63,7 +63,7 @@ class Address:
     storage_options: Mapping[str, object] | None = field(default=None, repr=False)
 
     def newest(self) -> Version:
-        """Open the newest version there."""
+        """Open the newest version of the cache at this address."""
         if is_packed(self.path):
             from dicomprep.cache.packed.packed_store import PackedStore  # only now, since it needs POSIX
 
@@ -79,7 +79,7 @@ class Address:
                     raise
 
     def newest_tables(self) -> Version:
-        """The same without its planes, which may be damaged. Nothing is mirrored."""
+        """Open only the tables of the newest version, since its planes may be damaged. Nothing is mirrored."""
         if is_packed(self.path):
             pack = Pack(self.path, self.storage_options)
             snapshot = pack.snapshot(pack.contents(), pack.table)

@@ -40,7 +40,7 @@ _NO_SOURCES = ("not-dicom", "other-format", "litter")  # reasons for skips
 
 @contextmanager
 def writing(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Iterator["CacheWriter"]:
-    """The folder's one writer. Without a recipe, the cache must exist."""
+    """Yield the folder's only writer. Without a recipe, the cache must exist."""
     try:
         inspect(folder, recipe, overwrite)  # before the lock file, so that a refusal leaves no trace
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def writing(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Ite
 
 
 class Log:
-    """One of a cache's tables as a writer has it: the committed records, and then those that were added, by place.
+    """A cache table that is being written: the committed records followed by the added ones, addressed by position.
 
     Args:
         schema: The table's columns.
@@ -295,7 +295,7 @@ def _flag_uid_conflicts(index: pa.Table) -> tuple[pa.Table, int]:
 
 
 def inspect(folder: Path, recipe: Recipe | None, overwrite: bool = False) -> Manifest | None:
-    """The manifest of the cache in `folder`, or None where there is room for one. Raises for all else."""
+    """The manifest of the cache in `folder`, or None if a new cache can be made there. Raises in any other case."""
     if recipe is None or (folder / NAME).exists():
         manifest = Manifest.read(folder)
         if recipe is not None and manifest.withheld is not None and not overwrite:

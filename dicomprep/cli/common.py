@@ -73,6 +73,8 @@ def note(text: object) -> None:
 
 
 class Reportable(Protocol):
+    """The result of a command, which can be printed as text or as JSON."""
+
     def to_dict(self) -> dict[str, object]: ...
 
 

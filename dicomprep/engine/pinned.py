@@ -41,7 +41,7 @@ class PinnedBuffer:
 
 
 class PinnedLayout:
-    """Where arrays of some shapes and dtypes lie in one block of bytes, and the pinned buffers for such blocks.
+    """The layout of several arrays in one block of bytes, with a pool of pinned buffers for such blocks.
 
     Threads may share it: a buffer is either taken or idle, and a deque's single operations are atomic.
     """

@@ -27,7 +27,7 @@ ARCHITECTURES = [f"resnet{depth}" for depth in _DEPTHS.values()]
 
 
 class Architecture(NamedTuple):
-    """All that it takes to build a network again."""
+    """The description of a named network, from which it can be built again."""
 
     library: str  #: "timm", "torchvision" or "transformers"
     name: str
@@ -79,7 +79,7 @@ def set_channels(model: nn.Module, channels: int) -> None:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Out of the wrappers of torch.compile, of data parallelism and of `load_network`."""
+    """The network inside the wrappers of torch.compile, of data parallelism and of `load_network`."""
     wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel, hugging_face.TransformersNetwork
     while isinstance(model, wrappers) or hasattr(model, "_orig_mod"):
         model = next(model.children())
@@ -87,7 +87,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def on_cpu(model: nn.Module) -> nn.Module:
-    """A float32 copy in evaluation mode."""
+    """A float32 copy of a network on the CPU, in evaluation mode."""
     return copy.deepcopy(unwrapped(model)).float().cpu().eval()
 
 
@@ -114,7 +114,10 @@ def candidates(model: nn.Module, channels: int) -> Iterator[Architecture]:
 
 
 def _may_fit(candidate: Architecture, model: nn.Module) -> bool:
-    """A quick look, without memory for weights. RegNets can't be built so, and go by their number of parameters."""
+    """A quick check whether a network could have an architecture, without allocating weights.
+
+    RegNets can't be built without weights, so they are compared by their number of parameters.
+    """
     shapes = [tensor.shape[:1] for tensor in model.state_dict().values()]
     with suppress(RuntimeError, NotImplementedError), torch.device("meta"), warnings.catch_warnings(action="ignore"):
         state = models.get_model(candidate.name, **candidate.options).state_dict()

@@ -1,4 +1,4 @@
-"""Which series a segmenter's channel shows: learnt from its training rows, and found again among new images."""
+"""Matching series to a segmenter's channels, by filters that are learnt from its training rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _DISTINGUISHING_COLUMNS = ("modality", "echo", "series_description")  # in the o
 
 @dataclass
 class Input:
-    """One series of a segmenter's input.
+    """One input series of a segmenter: its preprocessing, and the filter that finds it among new images.
 
     Attributes:
         values: By index column, the values that its rows may have.
@@ -32,7 +32,7 @@ class Input:
     where: str | None
 
     def rows_in(self, cache: Cache) -> Rows:
-        """The rows of a cache that show such a series."""
+        """The rows of a cache that pass this input's filter."""
         rows = cache.rows
         for column, values in self.values.items():
             rows = rows[np.array([value in values for value in cache.columns(column)[0].take(rows).to_pylist()], bool)]
@@ -48,7 +48,7 @@ class Input:
 
 
 def learn_inputs(trained: list[tuple[Cache, BatchTransform, Rows]], where: Sequence[str | None] | None) -> list[Input]:
-    """The inputs of some training rows. Each keeps only as many columns as tell it from the others."""
+    """Derive each input's filter from its training rows, using only the columns that distinguish it from the others."""
     tests = [None] * len(trained) if where is None else [where] if isinstance(where, str) else list(where)
     if len(tests) != len(trained):
         raise SettingError(f"where needs a test or None for each of the {len(trained)} series, not {where!r}.")

@@ -1,4 +1,4 @@
-"""A network in a safetensors file, such that what loads is the network that was saved.
+"""Saving a network to a safetensors file, and making sure that the same network is loaded from it.
 
 Weights don't show a changed stride, dilation or pooling. So networks are compared by their outputs for one input.
 """
@@ -37,7 +37,7 @@ class Probe(NamedTuple):
 
 
 def probe(model: nn.Module, channels: int, size: tuple[int, ...]) -> Probe | None:
-    """On a small input if the network takes one. None if it takes no batch of images at all."""
+    """Run a network on a fixed input, a small one if it accepts that. None if it takes no batch of images at all."""
     for shape in ((1, channels, *_SMALL[len(size)]), (1, channels, *size)):
         with suppress(Exception):  # networks object to an input in every way
             if isinstance(outputs := _run(model, shape), Tensor):
@@ -54,7 +54,7 @@ def _run(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
 
 
 def logits_of(outputs: Any) -> Tensor:
-    """What a network returned, also where that is an object of transformers or the dict of torchvision's segmenters."""
+    """Extract the logits from a network's output, also from a transformers object or a torchvision segmenter's dict."""
     return outputs["out"] if isinstance(outputs, dict) and "out" in outputs else hugging_face.as_tensor(outputs)
 
 
@@ -161,7 +161,7 @@ def write(path: PathLike, state: State, about: dict[str, Any]) -> None:
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[tuple[State, dict[str, Any]]]:
-    """A block with a checkpoint's tensors and metadata, in which a missing or wrong entry is the file's fault."""
+    """Yield a checkpoint's tensors and metadata. A missing or wrong entry in the block is blamed on the file."""
     try:
         with safe_open(Path(path).expanduser(), "pt") as file:
             if KEY not in (metadata := file.metadata() or {}):
@@ -180,7 +180,7 @@ def is_segmenter(path: PathLike) -> bool:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """A block in which a network is in evaluation mode. Each of its modules then gets its own mode back."""
+    """Put a network in evaluation mode for a block, and then restore the mode of each of its modules."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

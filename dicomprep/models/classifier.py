@@ -1,4 +1,4 @@
-"""A network together with all that its input went through, so that inference can't differ from training."""
+"""`dp.Classifier`: a network bundled with its preprocessing, so that inference can't differ from training."""
 
 import copy
 import json
@@ -93,7 +93,10 @@ class Classifier(nn.Module):
         return len(self.transform.mean), self.transform.size or self.transform.crop or self.recipe.shape
 
     def _network(self) -> Architecture | str:
-        """How the model is saved. Raises if it can't be, or doesn't fit the transform and the names."""
+        """The architecture under which the model is saved.
+
+        Raises if the model can't be saved, or doesn't fit the transform and the names.
+        """
         checkpoints.check_state(self.model)
         channels, size = self._input
         model, tried = checkpoints.try_copy(self.model, channels, size)
@@ -276,7 +279,7 @@ class Classifier(nn.Module):
 
 
 def _parse_modalities(given: Texts | None, cache: Cache | None) -> list[str] | None:
-    """The modalities that a model is for, or None if nothing tells."""
+    """The modalities that a model is for: those given, else those of the training cache, else None."""
     if given is not None:
         if not split_commas(given):
             raise SettingError("modalities must name at least one, such as 'CR,DX'.")

@@ -29,7 +29,7 @@ _WINDOWS: dict[object, list[str | tuple[float, float]]] = {
 
 
 class Features(nn.Module):
-    """A network without its last layer: it gives what that layer is given, averaged over any height and width."""
+    """A feature extractor: it returns the input of a network's last layer, averaged over any height and width."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -59,7 +59,10 @@ class Features(nn.Module):
 
 
 def _pretrained(cache: Cache, weights: PathLike) -> tuple[nn.Module, BatchTransform]:
-    """Planes are resized to the input size of the weights' config. Only the usual ResNets see them as they are."""
+    """Load a pretrained network and its transform.
+
+    Planes are resized to the input size in the weights' config. Only the usual ResNets get them at their own size.
+    """
     model = load_network(weights)
     about = getattr(model, "pretrained_cfg", {})
     is_bare_file = isinstance(model, ResNet) and Path(weights).expanduser().is_file()  # and so made for ImageNet

@@ -19,7 +19,7 @@ _POOLER = "pooler."
 
 
 class TransformersNetwork(nn.Module):
-    """A transformers model, which is its `model`. It gives logits; or without a head, one feature vector an image."""
+    """Wraps a transformers model, kept as `model`, to give logits; or without a head, one feature vector per image."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ def has_head(class_name: str) -> bool:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[ModuleType]:
-    """The library, without its progress bars and its reports on weights, which are checked here."""
+    """Use transformers without its progress bars and its reports on weights, which this module checks itself."""
     try:
         import transformers
     except ImportError as error:

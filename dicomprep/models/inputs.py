@@ -44,7 +44,10 @@ class Opened(NamedTuple):
 
 @contextmanager
 def opened(images: Images, recipe: Recipe, **options: Any) -> Iterator[Opened]:
-    """A cache of some images. Files take the very way of a training cache, so stacks and ranges come out the same."""
+    """Yield the images to score as a cache.
+
+    Files are ingested just as a training cache is, so that their stacks and ranges come out the same.
+    """
     if isinstance(images, Cache):
         yield Opened(images, None)
         return
@@ -80,7 +83,10 @@ def _as_list(images: object) -> list[str | bytes]:
 
 
 def rows_in_order(cache: Cache, sources: list[str]) -> NDArray[np.int64]:
-    """The rows of a temporary cache. If each source is one file, they are in that order, and copies repeat them."""
+    """The rows of a temporary cache.
+
+    If each source is one file, the rows follow the order of the sources, and a duplicate repeats its original's rows.
+    """
     roots = cache.sources
     files = cache.files.select(["source", "path", "reason", "detail", "rows", "duplicate_of"]).to_pylist()
     by_path = {os.path.join(roots[file["source"]], file["path"]): file for file in files}
@@ -98,7 +104,7 @@ def rows_in_order(cache: Cache, sources: list[str]) -> NDArray[np.int64]:
 
 
 def _all_rows(cache: Cache) -> NDArray[np.int64]:
-    """An array of scores can't name a file that is missing from it, so that is an error."""
+    """All rows of a temporary cache. Raises if a file failed, since an array of scores can't show which is missing."""
     for skip in cache.skipped.to_pylist():
         if skip["reason"] in FAILURES:
             raise DicomprepError(
@@ -146,7 +152,7 @@ def reduction(name: str) -> Callable[..., NDArray]:
 
 
 def groups_of(cache: Cache, rows: NDArray[np.int64], level: str) -> dict[tuple[str, str | None], list[int]]:
-    """For each UID or ID and each of its modalities, the places among some rows."""
+    """Group rows for pooling: their positions in `rows`, by the UID or ID of `level` and by modality."""
     column = columns_of(level)[-1]
     groups = defaultdict(list)
     owners: dict[str, str | None] = {}

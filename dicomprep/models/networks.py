@@ -80,7 +80,7 @@ def _input_of(config: Config) -> Config:
 
 
 def _input_of_processor(processor: Config, model: nn.Module) -> Config:
-    """What a Hugging Face image processor does, in timm's words."""
+    """Translate the settings of a Hugging Face image processor into the keys of a timm config."""
     about: Config = {}
     if statistics := processor_statistics(processor):
         about["mean"], about["std"] = statistics

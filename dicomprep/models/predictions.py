@@ -31,7 +31,7 @@ class Scored(NamedTuple):
 
 
 def name_model(checkpoint: Path) -> Record:
-    """The columns that say which model gave some scores. A name alone would not, since files are overwritten."""
+    """The columns that identify the model behind some scores. A file name isn't enough, since files are overwritten."""
     with checkpoint.expanduser().open("rb") as file:
         return {"model": checkpoint.name, "model_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 

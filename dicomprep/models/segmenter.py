@@ -1,4 +1,4 @@
-"""A segmentation network together with all that its input went through, which goes from DICOM files to masks."""
+"""`dp.Segmenter`: a segmentation network bundled with its preprocessing, which goes from DICOM files to masks."""
 
 import itertools
 import os
@@ -211,7 +211,7 @@ class Segmenter(nn.Module):
 
     @contextmanager
     def _caches(self, sources: SegmenterSources, has_rows: bool, options: dict[str, Any]) -> Iterator[list[Cache]]:
-        """A cache for each input. Files take the very way of a training cache, once for each recipe."""
+        """Yield a cache for each input. Files are ingested just as a training cache is, once for each recipe."""
         given = [sources] if isinstance(sources, Cache | str | os.PathLike) else list(sources)
         storage = options.get("storage_options")
         if all(isinstance(source, Cache) or names_a_cache(source, storage) for source in given):
@@ -248,7 +248,10 @@ class Segmenter(nn.Module):
             yield [made[series.recipe] for series in self.inputs]
 
     def _unused(self, partners: list[Partner]) -> int:
-        """How many stacks of the further series are nobody's partner, unless some were in doubt."""
+        """Count the stacks of the further series that were paired with no stack of the first.
+
+        A series is not counted if any stack had several possible partners in it.
+        """
         return sum(
             np.setdiff1d(
                 other.stack_index.number[series.rows_in(other)], other.stack_index.number[rows[rows >= 0]]
@@ -258,7 +261,7 @@ class Segmenter(nn.Module):
         )
 
     def _obstacle(self, stack: Stack, cache: Cache, partners: list[Partner]) -> str | None:
-        """Why a stack can't be segmented, if it can't."""
+        """The reason why a stack can't be segmented, if there is one."""
         found = [(other, int(rows[stack.rows[0]])) for other, rows in partners]
         if missing := [row for _, row in found if row < 0]:
             return "with several possible partners" if SEVERAL in missing else "without a channel"
@@ -301,7 +304,10 @@ class Segmenter(nn.Module):
         return stitcher.each_plane(stack)
 
     def _by_planes(self, stack: Stack, cache: Cache, maker: BatchMaker, run: _Run, size: int) -> Iterator[NDArray]:
-        """The same from a 2D network. Where it was trained on crops, they overlap to cover the plane."""
+        """The probabilities on each plane of a stack, from a 2D network.
+
+        If the network was trained on crops, overlapping crops cover the plane.
+        """
         shape = cache.recipe.shape
         crop = np.array(maker.crop or shape)
         starts = (

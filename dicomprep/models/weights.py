@@ -1,4 +1,4 @@
-"""Getting pretrained weights, with what their publisher says of their network and its input."""
+"""Fetching pretrained weights, with their publisher's config of the network and its input."""
 
 import json
 import re
@@ -35,7 +35,7 @@ def torchvision_names() -> list[str]:
 
 
 def fetch(name: str) -> Weights:
-    """From a file, a folder as the hub has them, a name of torchvision's, or a name on the Hugging Face hub."""
+    """Fetch weights from a file, a folder in the hub's layout, a torchvision name, or a Hugging Face Hub name."""
     path = Path(name).expanduser()
     path = path / _FILE if (path / _FILE).is_file() else path
     on_the_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and path.suffix not in (
@@ -102,7 +102,7 @@ def _hub_json(name: str, file: str) -> Config:
 
 
 def _hub_config(name: str) -> Config:
-    """timm's weights load offline without their config, since timm has a table of them."""
+    """Fetch a model's config from the hub. Offline, that of a timm model comes from timm's built-in table."""
     try:
         return _hub_json(name, _CONFIG)
     except OSError:

@@ -31,14 +31,14 @@ _CARRIED_BYTES = 64 << 20  # of the files that travel with their bytes, in all
 
 
 class BatchOutcome(NamedTuple):
-    """What came of a batch."""
+    """The results of a batch of tasks, and the seconds that it took."""
 
     results: list[Result]  #: of its first tasks
     seconds: float
 
 
 class Pending(Protocol):
-    """The future of an answer, from a thread or from Dask."""
+    """The future of a `BatchOutcome`, from a thread or from Dask."""
 
     def done(self) -> bool: ...
 

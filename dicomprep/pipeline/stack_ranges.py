@@ -100,7 +100,7 @@ def _distinct_frames(measured: list[tuple[Measure, Result]]) -> list[Record]:
 
 
 def _refine(stacks: list[list[Record]], measure: Measurer, recipe: Recipe) -> bool:
-    """Measure the stacks again whose percentiles are in doubt. Returns whether there were any."""
+    """Measure again, in finer bins, the stacks whose percentiles are not yet exact. Returns whether there were any."""
     from dicomprep.pixels.ranges import unresolved_ranges
 
     to_remeasure: dict[FileKey, list[Record]] = defaultdict(list)
@@ -122,7 +122,7 @@ def _refine(stacks: list[list[Record]], measure: Measurer, recipe: Recipe) -> bo
 class SurveyNotes:
     """Notes on which series each file belongs to, so that a stopped run needn't look again.
 
-    Each is one line of JSON. They only save time, so a torn or missing line is no error.
+    Each is one line of JSON. They only save time, so a partly written or missing line is no error.
     """
 
     def __init__(self, folder: Path) -> None:

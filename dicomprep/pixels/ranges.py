@@ -72,7 +72,10 @@ def _in_order(values: np.ndarray, counts: np.ndarray) -> Histogram:
 
 
 def unresolved_ranges(histograms: Sequence[Histogram], recipe: Recipe) -> list[Ramp]:
-    """The ranges in which merged bins leave the recipe's percentiles open. With none, `data_range` is exact."""
+    """The value ranges in which merged bins are too coarse to fix the recipe's percentiles.
+
+    If there are none, `data_range` is exact.
+    """
     if recipe.window != "percentile" or all(np.array_equal(h.lows, h.highs) for h in histograms):
         return []
     lowest = _at_ranks([h.lows for h in histograms], histograms, recipe)[0].ravel().tolist()

@@ -22,7 +22,7 @@ _SATURATED = 0.98  # the share of black and white pixels from which a plane is f
 
 
 class RenderSteps(NamedTuple):
-    """All that takes a frame's words to a plane."""
+    """The settled steps and kernel arguments that turn a frame's stored values into a plane."""
 
     arguments: tuple[np.ndarray, ...]  #: of the kernel, between the words and the picture
     geometry: Geometry

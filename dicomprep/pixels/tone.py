@@ -11,7 +11,7 @@ from dicomprep.recipe import CT_WINDOWS, Recipe
 
 
 class ChosenTone(NamedTuple):
-    """A frame's tone, and how it was chosen."""
+    """The tone curve chosen for a frame, with the rule that chose it and any flags."""
 
     tone: Tone
     rule: str  # what the index records as `window_rule`

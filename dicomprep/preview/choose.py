@@ -1,4 +1,4 @@
-"""Which rows and stacks of a cache to show, the most telling first."""
+"""Choosing the rows and stacks of a cache to show in a preview, the most informative first."""
 
 from collections import defaultdict
 from itertools import chain, zip_longest

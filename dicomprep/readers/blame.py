@@ -1,4 +1,4 @@
-"""Telling what is wrong with a file from what is wrong with dicomprep."""
+"""Distinguishing errors caused by a bad file from bugs in dicomprep."""
 
 import re
 import traceback

@@ -21,7 +21,7 @@ class Image(ABC):
     """An open file of `frames` frames, of which none is decoded until it is asked for."""
 
     frames: int
-    #: What was mended or doubted so far.
+    #: Notes on the repairs made so far, and on pixels that are suspect.
     repairs: Set[str] = frozenset()
     #: The value of `decode` that would have cut the work on the last frame, if any.
     faster_decode: str | None = None
@@ -52,7 +52,7 @@ class Image(ABC):
 
 
 def note_repairs(record: Record, repairs: Set[str]) -> Record:
-    """Put what was mended or doubted into a frame's index record."""
+    """Add the notes on repairs and on suspect pixels to a frame's index record, with their flags."""
     if repairs:
         record["flags"].append("repaired")
         record["repairs"] = "; ".join(sorted(repairs))

@@ -1,4 +1,4 @@
-"""Telling formats apart by their first bytes. Names count for nothing."""
+"""Detecting a file's format from its first bytes. File names are ignored."""
 
 import re
 import struct

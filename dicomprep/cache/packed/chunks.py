@@ -28,7 +28,7 @@ _MOST_IN_MEMORY = 64
 
 @dataclass(eq=False)
 class _Chunk:
-    """An open chunk. It is in use for as long as this lives."""
+    """An open chunk, which counts as in use for as long as this object lives."""
 
     data: Bytes
     is_mapped: bool
@@ -42,7 +42,7 @@ class _Hold:
 
 
 class ChunkLayout:
-    """The chunks of one upload, and where the planes of an open cache's rows lie in them.
+    """Maps the rows of an open cache to the chunks of one upload, and fetches those chunks.
 
     Args:
         pack: The place.

@@ -38,7 +38,7 @@ Stamp = bytes | tuple[int, int]
 
 
 class NoPackError(DicomprepError):
-    """A place has no manifest."""
+    """Raised when a folder or URL has no manifest of a packed cache."""
 
 
 def chunk_name(planes: NDArray) -> str:
@@ -77,7 +77,7 @@ class Contents:
 
 
 class Pack:
-    """The place of a packed cache. Any thread may use it.
+    """The folder or URL of a packed cache, with methods to read and write its files. Any thread may use it.
 
     Attributes:
         path: Its folder, or its URL without any secret.
@@ -187,7 +187,7 @@ class Pack:
         raise DicomprepError(f"Can't read {self.path}/{name}: {problem}. Delete it, and copy the cache there again.")
 
     def names(self) -> set[str]:
-        """What lies there. Only a writer lists."""
+        """List the files in the pack's folder or under its URL. Only a writer needs this."""
         try:
             if isinstance(self.path, Path):
                 return set(os.listdir(self.path))
@@ -254,7 +254,7 @@ class Pack:
 
 
 def is_pack_file(name: str, included: Collection[str] = ()) -> bool:
-    """Whether a pack's writer makes files of a name, for good or for the moment."""
+    """Whether a file name is one that a pack's writer makes, temporary files included."""
     final = re.sub(r"^\.tmp-([0-9a-f]{12}-)?|\.lock$", "", name)
     return final == NAME or final in included or bool(FILE_NAME.fullmatch(final))
 

@@ -41,7 +41,7 @@ class PackedStore:
         self._lost: NDArray[np.bool_] | None = None  # until another upload is seen
 
     def _tables_of(self, contents: Contents) -> Snapshot:
-        """The tables of an upload. The mirror drops all that is not of it."""
+        """Fetch the tables of an upload. The mirror drops the files that don't belong to that upload."""
         self._mirror.keep_only({name.removesuffix(".zst") for name in contents.files})
         return self._pack.snapshot(contents, self._table)
 

@@ -23,7 +23,7 @@ from dicomprep.urls import failure_behind, is_http
 
 
 class PackUpload:
-    """The place of a packed copy, which is empty or holds an earlier one. It is a `Target` of `cache/copying.py`."""
+    """The `CopyTarget` that writes a packed copy, to a folder or URL that is empty or holds an earlier one."""
 
     def __init__(self, path: PathLike, recipe: Recipe, storage_options: Mapping[str, object] | None) -> None:
         self._pack = Pack(path, storage_options)
@@ -60,7 +60,7 @@ class PackUpload:
 
     @contextmanager
     def writing(self, has_erasures: bool) -> Iterator[None]:
-        """After the block, all that the new manifest doesn't name is deleted."""
+        """A block for uploading, after which the pack's files that the new manifest doesn't name are deleted."""
         yield
         contents = self._committed
         assert contents is not None
@@ -84,7 +84,7 @@ class PackUpload:
             ) from None
 
     def add_shard(self, name: str, source: Cache, rows: NDArray[np.int64], existing: Part | None) -> Part:
-        """An existing shard is read again too, since some of its chunks may be missing."""
+        """Upload some rows' planes as chunks. An existing shard is read again too, since some chunks may be missing."""
         checksum = xxhash.xxh3_64()
         names = self._chunks[name] = []
         under_way = deque[Future]()

@@ -12,6 +12,8 @@ _GREY = ("MONOCHROME1", "MONOCHROME2", "PALETTE COLOR")
 
 
 class PixelLayout(NamedTuple):
+    """How a frame's samples are stored: its size, bit depth, sign, planar configuration and colour model."""
+
     rows: int
     columns: int
     samples: int

@@ -12,6 +12,8 @@ _FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 
 
 class Codestream(NamedTuple):
+    """The compressed bytes of one JPEG, JPEG-LS or JPEG 2000 frame, with what their header says of the image."""
+
     codec: str  # "jpeg", "jpegls", "jpeg2000" or "htj2k"
     data: bytes  # without padding, ending in its end marker
     shape: tuple[int, int]

@@ -101,7 +101,7 @@ class SliceColumnReader:
         self._content_day = clock.day_of(header, "Content")
 
     def read(self, elements: ScannedElements, directions: list[float] | None) -> Record | None:
-        """A slice's own columns, or None if any value is unusual or needs a repair."""
+        """Read the columns that change from slice to slice; or None if any value is unusual or needs a repair."""
         if not self._is_classic or (texts := elements.texts(_SLICE_TAGS)) is None:
             return None
         uid, number, acquisition, place, time, date_time, content_time = texts

@@ -125,7 +125,7 @@ def _word(data: np.ndarray, at: int) -> int:
 
 @kernel(nogil=True)
 def _locate(data: np.ndarray, head_bytes: np.ndarray) -> np.ndarray:
-    """Rows of tag, VR, offset and length that end with the pixel data's; no rows if in any doubt."""
+    """Rows of tag, VR, offset and length that end with the pixel data's; no rows if anything is unusual."""
     table = np.empty((2048, 4), np.int64)
     at = 132
     found = 0
