@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 import pytest
 
@@ -81,3 +82,14 @@ def test_one_module_makes_temporary_folders():
         if re.search("TemporaryDirectory|mk[ds]temp|gettempdir", path.read_text())
     ]
     assert users == ["temporary.py"]
+
+
+def test_a_class_or_a_type_alias_is_defined_once():
+    defined = Counter()
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            targets = node.targets if isinstance(node, ast.Assign) else []
+            names = [node.name] if isinstance(node, ast.ClassDef) else map(ast.unparse, targets)
+            defined.update(name for name in names if re.fullmatch(r"[A-Z][a-z]\w*", name))
+    assert len(defined) > 200
+    assert [name for name, times in defined.items() if times > 1] == []

@@ -89,7 +89,7 @@ class Overlay:
     def classes(self, row: int) -> list[str]:
         """The classes that a row has, of all kinds of annotation, as the page's filter offers them."""
         parts = ((name, part) for name, part in self._parts.items() if not isinstance(part, np.ndarray))
-        return [f"{name}: " * bool(name) + own for name, part in parts for own in _classes(part, row)]
+        return [f"{name}: " * bool(name) + text for name, part in parts for text in _classes(part, row)]
 
     def captions(self, row: int) -> list[str]:
         """A few words for each kind of annotation."""
@@ -119,7 +119,7 @@ def _caption(part: Labels | Regions | NDArray, row: int) -> str:
     pairs = list(zip(part.names, values.astype(float).tolist(), strict=True))
     if isinstance(part, Labels) and part.kind == "numbers":
         return ", ".join(f"{name} {value:.4g}" for name, value in pairs)
-    return ", ".join(name + _doubt(value) for name, value in pairs if value) or "none"
+    return ", ".join(name + _uncertainty(value) for name, value in pairs if value) or "none"
 
 
 def _classes(part: Labels | Regions, row: int) -> list[str]:
@@ -136,7 +136,7 @@ def _has(rising: NDArray[np.int64], row: int) -> bool:
     return bool(place < len(rising) and rising[place] == row)
 
 
-def _doubt(value: float) -> str:
+def _uncertainty(value: float) -> str:
     return "" if value == 1 else "?" if np.isnan(value) else f" {value:.2g}"
 
 

@@ -29,7 +29,7 @@ from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.glossary import Record
 from dicomprep.labels.base import ClassChoice, Classes, absent_is_empty, select_rows, several
 from dicomprep.labels.masks.mask_file import MaskFile, NotAMask, NotItsMask, Structure, Truncated
-from dicomprep.labels.masks.placing import Images, Placed, Placer, confirm_by_grid
+from dicomprep.labels.masks.placing import CachedImages, Placed, Placer, confirm_by_grid
 from dicomprep.labels.masks.run_lengths import read_run_lengths
 from dicomprep.labels.masks.storage import Masks, Piece, as_masks
 from dicomprep.labels.match import MaskMatcher, Match, Names, PlacementError, has_mask_suffix, is_called_a_mask
@@ -139,13 +139,13 @@ def join_masks(
     if _is_table(source):
         if ties:
             raise SettingError("ties is for files of masks. A table names its images by its keys.")
-        images = Images(cache, ())
+        images = CachedImages(cache, ())
         keys = {"on": on, "key": key, "pattern": pattern}
         cells = {"format": format, "column": column, "label": label, "encoding": encoding}
         placed = [read_run_lengths(source, images, wanted, chosen, **keys, **cells)]  # type: ignore[arg-type]
     else:
         files = _find_files(_paths(source), cache)
-        images = Images(cache, {file.real_path for file in files})
+        images = CachedImages(cache, {file.real_path for file in files})
         wanted &= images.records.keys()
         depths = {file.path: file.depth for file in files}
         matcher = MaskMatcher(images.index, wanted, depths, _tied_files(ties or {}, files, images), pattern)
@@ -270,7 +270,7 @@ def _files_on_a_pacs(url: str, cache: Cache) -> list[_Found]:
     return [_Found(Path("PACS", path.rpartition("/")[2]), remote=SourceFile(pacs, path)) for path in paths]
 
 
-def _tied_files(ties: Ties, files: list[_Found], images: Images) -> dict[Path, Set[int]]:
+def _tied_files(ties: Ties, files: list[_Found], images: CachedImages) -> dict[Path, Set[int]]:
     """The rows of each file that `ties=` names, itself or by the nearest folder that holds it."""
     if not isinstance(ties, Mapping):
         raise SettingError(f"ties must be a dict, such as {{'mask.nii.gz': stack}}, not {ties!r:.100}.")
@@ -290,7 +290,7 @@ def _tied_files(ties: Ties, files: list[_Found], images: Images) -> dict[Path, S
     return tied
 
 
-def _rows_of_tie(given: Stack | Sequence[Stack] | ArrayLike, images: Images) -> set[int]:
+def _rows_of_tie(given: Stack | Sequence[Stack] | ArrayLike, images: CachedImages) -> set[int]:
     parts: Iterable = given if isinstance(given, list | tuple) else [given]
     checked = [images.cache.check_rows(part.rows if isinstance(part, Stack) else part) for part in parts]
     return {row for rows in checked for row in rows.ravel().tolist() if row in images.records}
@@ -310,7 +310,9 @@ class _LeftOut(NamedTuple):
     incomplete: Set[int] = frozenset()  #: rows that keep what other files have, but on which nothing else is empty
 
 
-def _place(file: _Found, matcher: MaskMatcher, images: Images, wanted: Set[int], classes: Classes) -> Placed | _LeftOut:
+def _place(
+    file: _Found, matcher: MaskMatcher, images: CachedImages, wanted: Set[int], classes: Classes
+) -> Placed | _LeftOut:
     """Match one file, and draw it on its images. If the user named the file, it must fit."""
     match = None
     is_open = False
@@ -349,7 +351,9 @@ def _path_names(match: Match) -> list[str]:
     return [name for name in (match.class_name, *others) if name]
 
 
-def _draw(file: _Found, masks: MaskFile, match: Match, images: Images, wanted: Set[int], classes: Classes) -> Placed:
+def _draw(
+    file: _Found, masks: MaskFile, match: Match, images: CachedImages, wanted: Set[int], classes: Classes
+) -> Placed:
     """Draw those structures of a file that `classes=` may ask for."""
     path_names = _path_names(match) if masks.by_value else []
     structures: dict[Structure, None] = {}
@@ -506,7 +510,7 @@ class _Combiner:
 
     def __init__(
         self,
-        images: Images,
+        images: CachedImages,
         files: list[Placed],
         left_out: list[_LeftOut],
         classes: Classes,
@@ -624,7 +628,7 @@ def _entry_of_left_out(file: _LeftOut) -> _Entry:
     return _Entry(record, [f"{file.file} is left out: {file.reason}."], file.is_expected)
 
 
-def _entry_of_placed(file: Placed, combined: _Combined, images: Images) -> _Entry:
+def _entry_of_placed(file: Placed, combined: _Combined, images: CachedImages) -> _Entry:
     names = list(dict.fromkeys(structure.name for structure in file.structures))
     rows = sorted(row for row in file.rows if row not in combined.dropped)
     lacking = next((combined.dropped[row] for row in file.rows if row in combined.dropped), None)

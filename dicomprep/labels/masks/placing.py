@@ -131,7 +131,7 @@ class StackPhase(StackGeometry):
         return np.array([source_placement(record).to_patient(centres) for record in self.records])
 
 
-class Images:
+class CachedImages:
     """The rows of a cache that masks may lie on, with their index records and their stacks.
 
     Args:
@@ -179,7 +179,7 @@ class Images:
         return [self.stacks[number] for number in sorted(numbers)]
 
 
-def confirm_by_grid(images: Images, match: Match, grid: Grid, wanted: Set[int], is_vouched_for: bool) -> Match:
+def confirm_by_grid(images: CachedImages, match: Match, grid: Grid, wanted: Set[int], is_vouched_for: bool) -> Match:
     """Narrow the match of a label map down to the stacks that its grid fits. Raises if it fits none, or several scans.
 
     The stacks that have its very voxels count first, then those that it is cropped or padded from, and then those that
@@ -224,7 +224,7 @@ class Placer:
         pieces: Its masks by row and structure, at the size of their sources.
     """
 
-    def __init__(self, images: Images, file: MaskFile, match: Match) -> None:
+    def __init__(self, images: CachedImages, file: MaskFile, match: Match) -> None:
         self._images = images
         self._file = file
         self._uids = file.uids or Uids()

@@ -15,7 +15,7 @@ from dicomprep.glossary import Record
 from dicomprep.labels.base import Classes
 from dicomprep.labels.labels import class_names
 from dicomprep.labels.masks.mask_file import Structure
-from dicomprep.labels.masks.placing import Images, Placed
+from dicomprep.labels.masks.placing import CachedImages, Placed
 from dicomprep.labels.masks.storage import Piece
 from dicomprep.labels.match import ImageIndex, Match, Names, TableMatch, likely_keys, without_suffix
 from dicomprep.space.patient import source_shape
@@ -32,7 +32,7 @@ _RUNS = re.compile(r"-1|[\d\s]*")
 
 def read_run_lengths(
     source: TableSource,
-    images: Images,
+    images: CachedImages,
     wanted: Set[int],
     classes: Classes,
     *,
