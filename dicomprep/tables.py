@@ -247,10 +247,14 @@ def read_rows(path: PathLike, cache: Cache) -> Rows:
     """
     lines = [(number, line.partition("#")[0].strip()) for number, line in enumerate(read_text(path).split("\n"), 1)]
     cells = [(number, text) for number, text in lines if text.strip(",;")]
+    if cells and cells[0][1] == ",0":  # a pandas Series without a name, after its index
+        cells = [(number, text.partition(",")[2]) for number, text in cells[1:]]
     if cells and re.search("[a-zA-Z]", cells[0][1]) and not _ROW.fullmatch(cells[0][1]):
         table = read_table(path, ["row"], alone=True)
         return np.unique(rows_of(table.only(map(bool, table.column("row"))), cache))
     rows = [_row_number(text, f"{path}, line {number}") for number, text in cells]
+    if len(rows) == len(cache) > 2 and max(rows) <= 1:
+        raise SettingError(f"{path} has a 0 or a 1 for each row. List the rows' numbers, as np.flatnonzero gives them.")
     return np.unique(cache.check_range(np.array(rows, np.int64)))
 
 

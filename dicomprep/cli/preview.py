@@ -42,7 +42,7 @@ def command(
     ] = None,
     ties: Annotated[
         list[str] | None,
-        Option(metavar="PATH=ROWS", help="The rows of a mask's file or folder, such as a.nii=0-47. Repeatable."),
+        Option(metavar="PATH=ROWS", help="The rows of a mask's file or folder, as masks/a.nii=0-47. Repeatable."),
     ] = None,
     classes: Annotated[
         list[str] | None,

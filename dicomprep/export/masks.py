@@ -18,7 +18,7 @@ from dicomprep.export.colours import PALETTE
 from dicomprep.export.nifti import GRIDS, NoVolume, grid_of, write_volume
 from dicomprep.glossary import Record
 from dicomprep.labels.masks.storage import Masks, as_masks
-from dicomprep.labels.match import without_suffix
+from dicomprep.labels.patterns import without_suffix
 from dicomprep.space import geometry, raster
 from dicomprep.space.patient import source_shape
 from dicomprep.space.raster import Mask

@@ -4,7 +4,7 @@ A table names its images by keys. A file of masks belongs to images by the first
 
 1. The user's `ties=`.
 2. For DICOM, the UIDs that it refers to, or else its frame of reference.
-3. A pattern that its path fits.
+3. A pattern that its path fits. `patterns.py` has their syntax, and those that are tried by default.
 4. If no path fits a pattern, the one series that `rows=` or the cache consists of.
 
 All of them look values up in one `ImageIndex`. A value matches whole or not at all, and nothing is learnt from what the
@@ -12,17 +12,15 @@ cache's IDs look like. The grid of a label map only confirms a match, which `mas
 """
 
 import datetime
-import os
 import posixpath
 import re
-import unicodedata
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import combinations, takewhile
-from pathlib import Path, PurePath
+from itertools import product, takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +30,23 @@ from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
 from dicomprep.checks import suggest
 from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.labels.patterns import (
+    LABEL_MAP_PATTERNS,
+    PICTURE_PATTERNS,
+    InFront,
+    Pattern,
+    case_of,
+    folded,
+    has_mask_suffix,
+    is_called_an_image,
+    is_in_nnunet_folder,
+    is_named_like_a_picture,
+    is_short_number,
+    named_folders,
+    path_parts,
+    without_mask_word,
+    without_suffix,
+)
 from dicomprep.readers.sniff import FORMATS
 from dicomprep.tables import Table, unclosed_quote
 from dicomprep.text import printable
@@ -43,34 +58,8 @@ TableKey = tuple[str, ...]
 #: The SOP Instance UID of an image, and one of its frames, from 0; or None for all of them.
 Reference = tuple[str, int | None]
 
-#: The patterns that are tried without `pattern=`. docs/masks.md prints them.
-LABEL_MAP_PATTERNS = ("{name}", "{name}/{name}_{class}", "{name}/{class}", "{name}/segmentations/{class}")
-PICTURE_PATTERNS = (
-    "{stem}",
-    "{sop_uid}",
-    "{stem}.frame{frame}",
-    "{sop_uid}.frame{frame}",
-    "{stem}_mask_*",
-    "labelsTr/{name}",
-)
 ASK_FOR_TIES = "if you know its images, say so with ties="
 
-_PICTURE_SUFFIX = re.compile(r"\.(png|jpe?g|tiff?)$", re.IGNORECASE)
-_LABEL_MAP_SUFFIX = re.compile(r"\.(nii|nrrd|nhdr|mh[ad])(\.gz)?$", re.IGNORECASE)
-# Only known suffixes are taken off, since a file that is named by its UID has none.
-_SUFFIX = re.compile(r"\.(dcm|dicom|dic|ima|img|png|jpe?g|tiff?|nii|nrrd|nhdr|mh[ad])(\.gz)?$", re.IGNORECASE)
-_MASK_WORD = r"(?:mask|seg|segmentation|label|gt)s?"
-_ENDS_IN_MASK_WORD = re.compile(rf"(?:[ _.-]{_MASK_WORD})+$", re.IGNORECASE)
-_STARTS_WITH_MASK_WORD = re.compile(rf"^{_MASK_WORD}(?:[ _.-]|$|(?=\d))", re.IGNORECASE)
-_MASK_FOLDER = re.compile(rf"{_MASK_WORD}|labelsT[rs]", re.IGNORECASE)
-_IMAGE_FOLDER = re.compile(r"images?|imagesT[rs]", re.IGNORECASE)
-_STARTS_WITH_IMAGE_WORD = re.compile(r"^(?:volume|image|img)[ _.-]?(?=\d)", re.IGNORECASE)
-#: The endings that tell the images of one case apart, as in BraTS.
-_ENDS_IN_SEQUENCE = re.compile(
-    r"(?:^|[ _.-])(?:t[12][a-z]{0,2}|flair|dwi|adc|ct|ctres|pet|pt|suv|mri?|image|img|imaging|volume)$", re.IGNORECASE
-)
-_NNUNET_CHANNEL = re.compile(r"(.+)_000\d")
-_MIMIC_STUDY = re.compile(r"s(\d+)")
 _WORD = re.compile(r"[^\W_]+")
 _ID_COLUMNS = ("patient_id", "study_uid", "series_uid")
 #: What a table's column may be called for `on` to follow from it, the most specific first.
@@ -92,39 +81,21 @@ class PlacementError(DicomprepError):
     """A file of masks can't be placed. The message is a clause that says why, such as "it lies outside its images"."""
 
 
-class AmbiguousPath(PlacementError):
-    """A path can be read in two ways, which name different images."""
+class NotAMask(PlacementError):
+    """A file is of another kind, such as an image or a text. In a folder it is passed over without a warning."""
+
+
+class FitsNoPattern(PlacementError):
+    """A path fits no pattern. `rows` are those that it would name under the pattern that the message proposes."""
+
+    def __init__(self, problem: str, rows: Set[int] = _NO_ROWS) -> None:
+        super().__init__(problem)
+        self.rows = rows
 
 
 def as_list(given: Names) -> list[str]:
     """One name, several or none as a list."""
     return [given] if isinstance(given, str) else list(given or ())
-
-
-def without_suffix(path: str) -> str:
-    """A path without the suffix of an image or a mask, such as `.dcm` or `.nii.gz`."""
-    return _SUFFIX.sub("", path)
-
-
-def has_mask_suffix(path: PurePath) -> bool:
-    """Whether a file is named like a label map or a picture."""
-    return bool(_LABEL_MAP_SUFFIX.search(path.name) or _PICTURE_SUFFIX.search(path.name))
-
-
-def is_called_a_mask(path: PurePath) -> bool:
-    """Whether a file's name or its folder's says that it is a mask, as `a_seg.nii` and `labelsTr/a.nii` do."""
-    stem = without_suffix(path.name)
-    return _without_mask_word(stem) != stem or bool(_MASK_FOLDER.fullmatch(path.parent.name))
-
-
-def _without_mask_word(stem: str) -> str:
-    """A stem without an ending such as `_seg`, or a beginning such as `mask_`. Of `mask`, nothing is left."""
-    return _STARTS_WITH_MASK_WORD.sub("", _ENDS_IN_MASK_WORD.sub("", stem))
-
-
-def _folded(text: str) -> str:
-    """The spelling in which texts are compared, whatever their case and however their accents are encoded."""
-    return unicodedata.normalize("NFC", text).casefold()
 
 
 def _in_all(sets: Iterable[Set[int]]) -> Set[int]:
@@ -138,6 +109,7 @@ def _in_all(sets: Iterable[Set[int]]) -> Set[int]:
 class _ImageFile(NamedTuple):
     """A path that a row's image has, or that a dropped copy of it had."""
 
+    row: int
     root: str  #: the source
     path: str  #: within the source
     is_volume: bool  #: it holds several frames, or is no DICOM file
@@ -147,13 +119,12 @@ class _ImageFile(NamedTuple):
         return without_suffix(posixpath.basename(self.path))
 
     @property
+    def whole_path(self) -> str:
+        return posixpath.join(self.root, self.path)
+
+    @property
     def case(self) -> str:
-        """The stem without what tells the images of one case apart: `a_0000`, `a_t1` and `a_flair` all give `a`."""
-        folder = posixpath.dirname(posixpath.join(self.root, self.path))
-        channel = _NNUNET_CHANNEL.fullmatch(self.stem)
-        if channel and (re.search(r"\d", channel[1]) or folder.endswith(("imagesTr", "imagesTs"))):
-            return channel[1]
-        return _ENDS_IN_SEQUENCE.sub("", _STARTS_WITH_IMAGE_WORD.sub("", self.stem))
+        return case_of(self.whole_path)
 
 
 class _Lookup:
@@ -169,7 +140,7 @@ class _Lookup:
     def _spellings(self) -> dict[str, list[str]]:
         spellings = defaultdict(list)
         for value in self._rows:
-            spellings[_folded(value)].append(value)
+            spellings[folded(value)].append(value)
         return spellings
 
     def example(self) -> str:
@@ -179,7 +150,7 @@ class _Lookup:
     def rows(self, text: str) -> Set[int]:
         """The rows whose value is a text."""
         if text not in self._rows:
-            spellings = self._spellings.get(_folded(text), ())
+            spellings = self._spellings.get(folded(text), ())
             if len(spellings) != 1:
                 return _NO_ROWS
             text = spellings[0]
@@ -195,7 +166,8 @@ class ImageIndex:
     """Some rows of a cache, by the values that an annotation may call them by.
 
     A *kind* of value is an index column; `stem` or `folder` of the image's path; or `name`, which is any of the Patient
-    ID, the UID of the study or the series, a folder that holds the image, and the stem or the case of a volume's file.
+    ID, the UID of the study or the series, a folder on the image's path, and the stem or the case of a volume's file.
+    The kind `patient` has only those names that stand for a patient, and `outermost` those that a path may begin with.
 
     Args:
         cache: The cache.
@@ -205,7 +177,7 @@ class ImageIndex:
     def __init__(self, cache: Cache, rows: Iterable[int]) -> None:
         self.cache = cache
         self._rows = np.fromiter(rows, np.int64)
-        self._roots = cache.sources
+        self._roots = [root.rstrip("/") or root for root in cache.sources]
         self._columns: dict[str, list[Any]] = {}
         self._lookups: dict[str, _Lookup] = {}
 
@@ -235,6 +207,8 @@ class ImageIndex:
         rows = self._lookup(kind).rows(text)
         if not rows and kind == "path":
             return self._lookup("path without suffix").rows(without_suffix(text))
+        if not rows and kind == "folder" and text.isdecimal():  # MIMIC-CXR keeps study 50414267 in s50414267
+            return self._lookup(kind).rows(f"s{text}")
         return rows
 
     def rows_with_any(self, kind: str, texts: Iterable[str]) -> set[int]:
@@ -248,34 +222,48 @@ class ImageIndex:
             row for uid, frame in references for row in self.rows_with("sop_uid", uid) if frame in (None, frames[row])
         }
 
-    def rows_in_folders(self, values: Sequence[tuple[str, str]], folders: Sequence[str], binding: int) -> Set[int]:
-        """The rows that have some values, of those that the folders in front of the values allow.
+    def pattern(self, text: str) -> Pattern:
+        """A pattern whose placeholders stand for the values of these images."""
+        return Pattern(text, self.kinds, self.rows_with)
 
-        Names such as `ct` and `1.dcm` recur among patients, so in `other/ct` the folder `other` must be a name of the
-        same images. That holds outwards until a name is reached that stands by itself: an ID, a UID, or the outermost
-        part of the image's path.
+    def rows_in_folders(self, values: Sequence[tuple[str, str]], in_front: InFront) -> Set[int]:
+        """The rows that some values of a path name, together with the folders in front of them.
+
+        Names such as `ct`, `2` and `1.dcm` recur among patients. So two things are asked of the path:
+
+        - One of its parts identifies the patient or the image, as `P1` does in `P1/ct/3.png`.
+        - The checked folders are names of those images too, up to a part that may stand behind anything.
 
         Args:
             values: Pairs of a kind and a text, in the order of the path.
-            folders: The folders in front of those, the nearest first.
-            binding: How many of the folders must agree. Those further out only choose among the rows.
+            in_front: The folders in front of those.
         """
-        kind, first = values[0]
-        if kind == "sop_uid" or (kind == "stem" and self.rows_with("sop_uid", first)):
-            return _in_all(self.rows_with(*value) for value in values)
-        by_itself = "outermost stem" if kind == "stem" else "outermost", first
-        known = list(takewhile(lambda folder: self.rows_with("name", folder), folders))
-        with_values = [self.rows_with(*value) for value in values]
-        for depth in range(len(known), -1, -1):
-            named = [*with_values, *(self.rows_with("name", folder) for folder in known[:depth])]
-            for outermost in [*(("outermost", folder) for folder in reversed(known[:depth])), by_itself]:
-                if rows := _in_all([*named, self.rows_with(*outermost)]):
+        folders = list(takewhile(lambda folder: self.rows_with("name", folder), in_front.folders))
+        for used in range(len(folders), -1, -1):
+            parts = [values[0], *(("name", folder) for folder in folders[:used])]
+            named = [self.rows_with(*part) for part in (*values, *parts)]
+            identified = [self._identified_by(*part) for part in parts]
+            free = identified if used >= in_front.checked else [self._free_standing(*part) for part in parts]
+            for pair in product(filter(None, identified), filter(None, free)):
+                if rows := _in_all([*named, *pair]):
                     return rows
-            if depth >= binding and (rows := _in_all(named)):
-                return rows - self._in_folders_that_share_stems if kind == "stem" and not depth else rows
-            if depth and kind == "stem" and self.are_of_one_patient(self.rows_with("name", known[depth - 1])):
-                break  # the folder names somebody who has no such image
+            if used and values[0][0] == "stem" and identified[-1]:
+                break  # the folder is that of a patient who has no such image
         return _NO_ROWS
+
+    def _identified_by(self, kind: str, text: str) -> Set[int]:
+        """The rows that a value names without help. A stem does so unless stems recur, as those of slices do."""
+        if kind == "name":
+            return self.rows_with("patient", text)
+        if kind == "stem" and self._stems_recur:
+            return self._free_standing(kind, text)
+        return _NO_ROWS if kind == "folder" and is_short_number(text) else self.rows_with(kind, text)
+
+    def _free_standing(self, kind: str, text: str) -> Set[int]:
+        """The rows that a value names behind any folder: it is an ID, a UID or the first part of their path."""
+        if kind in ("stem", "sop_uid"):
+            return self.rows_with("sop_uid", text) or self.rows_with("outermost stem", text)
+        return _NO_ROWS if is_short_number(text) else self.rows_with("outermost", text)
 
     def patient_of(self, row: int) -> Hashable:
         """A key that is equal for the rows of one patient; or without a Patient ID, of one study or case."""
@@ -292,7 +280,13 @@ class ImageIndex:
         """A key that is equal for the frames of one file."""
         return self.column("source")[row], self.column("path")[row]
 
+    def image_of(self, row: int) -> Hashable:
+        """A key that is equal for the frames of one file, and for the files that are nnU-Net's channels of one case."""
+        file = self._files(row)[0]
+        return self.patient_of(row) if file.is_volume and is_in_nnunet_folder(file.whole_path) else self.file_of(row)
+
     def are_of_one_patient(self, rows: Iterable[int]) -> bool:
+        """Whether some rows all have the same `patient_of`."""
         return self.two_that_differ(rows, self.patient_of) is None
 
     def two_that_differ(self, rows: Iterable[int], key: Callable[[int], Hashable]) -> str | None:
@@ -321,46 +315,77 @@ class ImageIndex:
 
     def _values(self, kind: str, row: int) -> set[str]:
         """The values of one kind that a row has."""
-        if kind in ("name", "outermost"):
-            names = {self.column(name)[row] for name in _ID_COLUMNS}
-            return names.union(*map(self._names if kind == "name" else self._outermost, self._files(row)))
+        if kind in ("name", "patient", "outermost"):
+            of_path = {"name": self._names, "patient": self._patient_names, "outermost": self._outermost}[kind]
+            return {self.column(name)[row] for name in _ID_COLUMNS}.union(*map(of_path, self._files(row)))
         if kind == "outermost stem":
             return {file.stem for file in self._files(row) if not self._folders(file)}
         if kind in ("path", "path without suffix"):
-            paths = {path for file in self._files(row) for path in (file.path, posixpath.join(file.root, file.path))}
+            paths = {path for file in self._files(row) for path in (file.path, file.whole_path)}
             return paths if kind == "path" else set(map(without_suffix, paths))
         if kind == "stem":
             return {file.stem for file in self._files(row)}
         if kind == "folder":
-            folders = {posixpath.join(file.root, file.path).split("/")[-2] for file in self._files(row)}
-            return folders | {study[1] for study in map(_MIMIC_STUDY.fullmatch, folders) if study}
+            return {posixpath.basename(posixpath.dirname(file.whole_path)) for file in self._files(row)}
         value = self.column(kind)[row]
         if isinstance(value, datetime.date):
             return {value.isoformat(), value.strftime("%Y%m%d")}
         return set() if value is None else {str(value).strip()}
 
     def _names(self, file: _ImageFile) -> list[str]:
-        """What a file's path adds to `name`. Several sources may differ only in their parents, as a/ct and b/ct do."""
-        source = file.root.rstrip("/").split("/")[-2 if len(self._roots) > 1 else -1 :]
-        folders = _named_folders("/".join([*source, posixpath.dirname(file.path)]))
-        return [*folders, file.stem, file.case] if file.is_volume else list(folders)
+        """What a file's path adds to `name`: its folders, and for a volume its stem and its case."""
+        folders = [*self._source_folder(file), *named_folders(posixpath.dirname(file.path))]
+        return [*folders, file.stem, file.case] if file.is_volume else folders
 
-    def _outermost(self, file: _ImageFile) -> Sequence[str]:
-        """The first part of a file's path, as `name` has it."""
-        return self._folders(file)[:1] or [file.stem, file.case]
+    def _patient_names(self, file: _ImageFile) -> list[str]:
+        """Those of a file's names that stand for its patient.
+
+        The patient's folder is the one that is called by their ID or case; or else the outermost that holds only them.
+        So neither a site that has one patient, nor a folder `venous` that only one has, passes for a patient.
+        """
+        folders = named_folders(posixpath.dirname(file.path))
+        of_volume = [file.stem, file.case] if file.is_volume and file.case else []
+        called = {folded(name) for name in (self.column("patient_id")[file.row], *of_volume[1:]) if name}
+        if not called.isdisjoint(map(folded, folders)):
+            return of_volume
+        if file.is_volume and not file.case and folders:  # as in s0001/ct.nii.gz
+            return [folders[-1]]
+        has_one = [len(self._patients_in[file.root, folders[:depth]]) == 1 for depth in range(len(folders) + 1)]
+        outermost = [folder for folder, is_so in zip(folders, has_one[1:], strict=True) if is_so][:1]
+        if has_one[0]:  # the source itself is the patient's folder
+            return [*of_volume, *self._source_folder(file), *outermost[: len(self._roots) == 1]]
+        return [*of_volume, *outermost]
+
+    def _outermost(self, file: _ImageFile) -> list[str]:
+        """The names that a file's path begins with, with or without its source's folder."""
+        return [*self._source_folder(file), *(self._folders(file)[:1] or [file.stem, file.case])]
 
     def _folders(self, file: _ImageFile) -> Sequence[str]:
-        """The folders of a file's path within the archive. With several sources, they begin with the source's."""
-        source = posixpath.basename(file.root.rstrip("/")) if len(self._roots) > 1 else ""
-        return _named_folders(posixpath.join(source, posixpath.dirname(file.path)))
+        """The folders of a file's path. With several sources, they begin with the source's, unless that is `images`."""
+        source = posixpath.basename(file.root) if len(self._roots) > 1 else ""
+        return named_folders(posixpath.join(source, posixpath.dirname(file.path)))
+
+    def _source_folder(self, file: _ImageFile) -> Sequence[str]:
+        """The name of a file's source. Several sources may differ only in their parents, as a/ct and b/ct do."""
+        return named_folders("/".join(file.root.split("/")[-2 if len(self._roots) > 1 else -1 :]))
 
     def _files(self, row: int) -> list[_ImageFile]:
         """The file of a row, and then the copies of it that the ingest dropped."""
         file = self.file_of(row)
-        is_volume = file in self._volumes
-        return [
-            _ImageFile(self._roots[source], path, is_volume) for source, path in [file, *self._copies.get(file, ())]
-        ]
+        places = [file, *self._copies.get(file, ())]
+        return [_ImageFile(row, self._roots[source], path, file in self._volumes) for source, path in places]
+
+    @cached_property
+    def _patients_in(self) -> dict[tuple[str, tuple[str, ...]], set[Hashable]]:
+        """The patients under each folder of each source."""
+        found = defaultdict(set)
+        for row in self._rows.tolist():
+            patient = self.patient_of(row)
+            for file in self._files(row):
+                folders = named_folders(posixpath.dirname(file.path))
+                for depth in range(len(folders) + 1):
+                    found[file.root, folders[:depth]].add(patient)
+        return found
 
     @cached_property
     def _volumes(self) -> set[tuple[int, str]]:
@@ -376,131 +401,15 @@ class ImageIndex:
         return copies
 
     @cached_property
-    def _in_folders_that_share_stems(self) -> set[int]:
-        """The rows of folders whose files are named like those of another, as slices are. Their stems need a folder."""
-        files = {row: self._files(row)[0] for row in self._rows.tolist()}
-        counts = Counter(file.stem for file in set(files.values()))
-        sharing = {(file.root, posixpath.dirname(file.path)) for file in files.values() if counts[file.stem] > 1}
-        return {row for row, file in files.items() if (file.root, posixpath.dirname(file.path)) in sharing}
-
-
-@lru_cache(maxsize=1024)
-def _named_folders(path: str) -> tuple[str, ...]:
-    """The folders of a path, but for those that only say that they hold images. An archive loses its suffix."""
-    folders = (without_suffix(folder) for folder in path.split("/"))
-    return tuple(folder for folder in folders if folder and not _IMAGE_FOLDER.fullmatch(folder))
-
-
-class Reading(NamedTuple):
-    """One way in which a path fits a pattern."""
-
-    values: tuple[tuple[str, str], ...]  #: the kind and the text of each placeholder that names images
-    class_name: str  #: what `{class}` stands for, if the pattern has it
-    length: int  #: how many parts of the path it takes up
-
-
-class Pattern:
-    """A pattern for the end of a path, such as `{patient_id}/*/{class}.nii.gz`.
-
-    A placeholder stands for a whole value of an `ImageIndex`, `{class}` for the name of a structure, and `*` for any
-    text within one part of the path. The file's suffix may be left out.
-
-    Attributes:
-        text: The pattern as it was written.
-        kinds: The kinds of value that its placeholders name images by.
-        has_class: Whether it has `{class}`.
-    """
-
-    def __init__(self, text: str, index: ImageIndex) -> None:
-        if not isinstance(text, str) or not text.strip() or "**" in text:
-            raise SettingError(
-                f"pattern must be like '{{patient_id}}/*/{{class}}', with one * for each folder, not {text!r}."
-            )
-        self.text = text
-        self._index = index
-        plain = unicodedata.normalize("NFC", text.strip()).replace("\\", "/").removeprefix("./")
-        self._tokens = [token for token in re.split(r"(\{[^{}]*\}|\*)", plain) if token]
-        placeholders = [token[1:-1] for token in self._tokens if _is_placeholder(token)]
-        valid = ["name", "class", *index.kinds]
-        for kind in placeholders:
-            if kind not in valid:
-                raise SettingError(
-                    f"The pattern {text!r} can't have {{{kind}}}. {suggest(kind, valid, 0)} "
-                    "A placeholder is {name}, {class}, {stem}, {folder} or an index column."
-                )
-        if re.search("[{}]", "".join(token for token in self._tokens if not _is_placeholder(token))):
-            raise SettingError(f"The pattern {text!r} has a brace without its partner.")
-        if placeholders.count("class") > 1:
-            raise SettingError(f"The pattern {text!r} has {{class}} twice. Write * for one of them.")
-        self.kinds = [kind for kind in placeholders if kind != "class"]
-        self.has_class = "class" in placeholders
-        self._length = plain.count("/") + 1
-        shape = (".*" if token == "*" or _is_placeholder(token) else re.escape(token) for token in self._tokens)
-        self._shape = re.compile("".join(shape), re.IGNORECASE | re.DOTALL)
-
-    def readings(self, parts: Sequence[str]) -> list[Reading]:
-        """The ways in which a path fits, with values that the index has. Those with the longest class come first."""
-        longest = len(parts) if "path" in self.kinds else min(self._length, len(parts))
-        for length in range(longest, self._length - 1, -1):
-            whole = "/".join(parts[-length:])
-            for text in dict.fromkeys([without_suffix(whole), whole]):
-                splits = self._splits(self._tokens, text) if self._shape.fullmatch(text) else ()
-                if found := [_reading(split, length) for split in splits]:
-                    return sorted(found, key=lambda reading: -len(reading.class_name))
-        return []
-
-    def _splits(self, tokens: Sequence[str], text: str) -> Iterator[list[tuple[str, str]]]:
-        """Each way to share a text out among some tokens. An ID may hold the pattern's separator, so all are tried."""
-        if not tokens:
-            if not text:
-                yield []
-            return
-        token, *rest = tokens
-        if token != "*" and not _is_placeholder(token):
-            if _folded(text[: len(token)]) == _folded(token):
-                yield from self._splits(rest, text[len(token) :])
-            return
-        kind = token.strip("{}")
-        part = text if kind == "path" else text.partition("/")[0]
-        is_up_to_the_end = not rest or (rest[0].startswith("/") and kind != "path")
-        for end in [len(part)] if is_up_to_the_end else range(len(part) + 1):
-            value = part[:end]
-            if kind == "*":
-                yield from self._splits(rest, text[end:])
-            elif value and (kind == "class" or self._index.rows_with(kind, value)):
-                yield from ([(kind, value), *later] for later in self._splits(rest, text[end:]))
-
-
-def _is_placeholder(token: str) -> bool:
-    return token.startswith("{") and token.endswith("}")
-
-
-def _reading(split: list[tuple[str, str]], length: int) -> Reading:
-    values = tuple(pair for pair in split if pair[0] != "class")
-    return Reading(values, without_suffix(dict(split).get("class", "")), length)
-
-
-def _parts(path: str) -> list[str]:
-    return unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
-
-
-def _folders_in_front(parts: Sequence[str], length: int, depth: int) -> tuple[list[str], int]:
-    """The folders in front of the last `length` parts of a path, the nearest first; and how many lie within `depth`.
-
-    Folders such as `masks` and `images` say nothing about whose a file is, and are passed over.
-    """
-    numbered = [
-        (number, folder)
-        for number, folder in enumerate(reversed(parts[:-length]), length + 1)
-        if not _MASK_FOLDER.fullmatch(folder) and not _IMAGE_FOLDER.fullmatch(folder)
-    ]
-    return [folder for _, folder in numbered], sum(number <= depth for number, _ in numbered)
+    def _stems_recur(self) -> bool:
+        files = {self.file_of(row) for row in self._rows.tolist()}
+        return len({without_suffix(posixpath.basename(path)) for _, path in files}) < len(files)
 
 
 def _fit(patterns: Sequence[Pattern], parts: Sequence[str], index: ImageIndex, among: Set[int]) -> tuple[Set[int], str]:
     """The rows and the class that a path names by the first of the user's patterns that it fits.
 
-    A pattern without a placeholder for images gives `among`. Raises `AmbiguousPath`.
+    A pattern without a placeholder for images gives `among`. Raises if the path reads in two ways.
     """
     for pattern in patterns:
         readings = pattern.readings(parts)
@@ -512,36 +421,48 @@ def _fit(patterns: Sequence[Pattern], parts: Sequence[str], index: ImageIndex, a
 
 
 def _agreed(index: ImageIndex, named: Sequence[Set[int]]) -> Set[int]:
-    """The rows that all readings of a path name. Raises `AmbiguousPath` if there are none."""
+    """The rows that all readings of a path name. Raises `PlacementError` if there are none."""
     rows = _in_all(named)
     if not rows:
         paths = " and ".join(dict.fromkeys(map(index.path_of, named)))
-        raise AmbiguousPath(f"its path can be read in two ways, as of {paths}")
+        raise PlacementError(f"its path can be read in two ways, as of {paths}; give a pattern= that leaves one")
     return rows
 
 
-def _proposal(index: ImageIndex, parts: Sequence[str], is_picture: bool) -> tuple[str, Set[int]] | None:
-    """A pattern under which a path would name one patient, or for a picture one image; and the rows that it gives.
+class _Proposal(NamedTuple):
+    """A pattern that a path would fit. It is only ever shown to the user, who knows whether the name in it is meant."""
 
-    It is only ever shown to the user, who knows whether the name in the path is meant.
-    """
-    near = [*parts[-4:-1], without_suffix(parts[-1])]
-    kinds = ("patient_id", "series_uid", "study_uid", "name")
+    pattern: str
+    rows: Set[int]  #: that it would give
+    is_by_id: bool  #: it goes by a Patient ID or a UID, and not by a name or a short number that may be there by chance
+
+
+def _near_parts(parts: Sequence[str]) -> list[str]:
+    """The end of a path, in which a name may say whose the file is: three folders and the stem."""
+    return [*parts[-4:-1], without_suffix(parts[-1])]
+
+
+def _proposal(index: ImageIndex, parts: Sequence[str], is_picture: bool) -> _Proposal | None:
+    """A pattern under which a path would name one patient, or for a picture one image."""
+    near = _near_parts(parts)
+    last = len(near) - 1
+    kinds = (*_ID_COLUMNS, "study_date", "name")
     names = [mention for part, text in enumerate(near) for mention in _mentions(index, kinds, part, text)]
-    names.sort(key=lambda mention: (mention.kind == "name", mention.start - mention.end))  # IDs, and then the longest
+    names.sort(key=lambda mention: (mention.kind not in _ID_COLUMNS, -len(mention.text)))
+    folders = [name for name in names if name.part < last and name.text == near[name.part]]
+    names = [name for name in names if name.kind != "study_date"]
     if is_picture:
-        last = len(near) - 1
         images = list(_mentions(index, ("stem", "sop_uid"), last, near[last]))
         numbers = list(_mentions(index, ("instance_number",), last, near[last]))
         pairs = [[name, image] for image in images + numbers for name in names if not name.overlaps(image)]
-        candidates = [*([image] for image in images), *pairs, *([name] for name in names)]
+        candidates = [*(pair for pair in pairs if pair[0].kind in _ID_COLUMNS), *([image] for image in images), *pairs]
     else:
-        pairs = [list(pair) for pair in combinations(names, 2) if not pair[0].overlaps(pair[1])]
-        candidates = [*([name] for name in names), *pairs]
-    for mentions in candidates:
+        candidates = [[name, folder] for name in names[:1] for folder in folders if not name.overlaps(folder)]
+    for mentions in [*candidates, *([name] for name in names)]:
         rows = _in_all(mention.rows for mention in mentions)
         if rows and not index.two_that_differ(rows, index.file_of if is_picture else index.patient_of):
-            return _pattern_with(near, mentions, is_picture), rows
+            is_by_id = mentions[0].kind in (*_ID_COLUMNS, "sop_uid") and not is_short_number(mentions[0].text)
+            return _Proposal(_pattern_with(near, mentions, is_picture), rows, is_by_id)
     return None
 
 
@@ -549,6 +470,7 @@ class _Mention(NamedTuple):
     """A run of words in one part of a path that is a value of the index."""
 
     kind: str
+    text: str
     rows: Set[int]
     part: int
     start: int
@@ -565,7 +487,7 @@ def _mentions(index: ImageIndex, kinds: Sequence[str], part: int, text: str) -> 
         for first, last in zip(words, words[length - 1 :], strict=False):
             value = text[first.start() : last.end()]
             if kind := next((kind for kind in kinds if index.rows_with(kind, value)), None):
-                yield _Mention(kind, index.rows_with(kind, value), part, first.start(), last.end())
+                yield _Mention(kind, value, index.rows_with(kind, value), part, first.start(), last.end())
 
 
 def _pattern_with(parts: Sequence[str], mentions: Sequence[_Mention], is_picture: bool) -> str:
@@ -576,7 +498,7 @@ def _pattern_with(parts: Sequence[str], mentions: Sequence[_Mention], is_picture
         for mention in sorted((m for m in mentions if m.part == number), key=lambda mention: -mention.start):
             text = f"{text[: mention.start]}{{{mention.kind}}}{text[mention.end :]}"
         texts.append(text if text != parts[number] else "*")
-    if not is_picture and _without_mask_word(parts[-1]):
+    if not is_picture and without_mask_word(parts[-1]):
         texts[-1] = re.sub(r"^\*$|(?<=\}[ _.-])[^{}]+$", "{class}", texts[-1])
     return "/".join(texts)
 
@@ -624,7 +546,6 @@ class TableMatch:
         self._separator = separator
         self._check_quotes(table)
         written = self._keys_of(table)
-        self._depths = _depths({key[0] for key in written if key[0]})
         self._rows = {key: self._look_up(table, key) for key in dict.fromkeys(written)}
         is_kept = self._names_something(table, written)
         self.table = table.only(is_kept)
@@ -644,7 +565,7 @@ class TableMatch:
         theirs = ", ".join(self.keys[0] if self.keys else ())
         ours = ", ".join(map(self._index.example, self.on))
         return DicomprepError(
-            f"No {what} of {self.table.origin} matches a row. Its {', '.join(self._columns)} looks like {theirs!r}, "
+            f"{self.table.origin}: no {what} matches a row. Its {', '.join(self._columns)} looks like {theirs!r}, "
             f"and the cache's {', '.join(self.on)} like {ours!r}. {self._mend()}"
         )
 
@@ -664,8 +585,8 @@ class TableMatch:
             return []
         if self._patterns:
             try:
-                rows, _ = _fit(self._patterns, _parts(key[0]), index, _NO_ROWS)
-            except AmbiguousPath as problem:
+                rows, _ = _fit(self._patterns, path_parts(key[0]), index, _NO_ROWS)
+            except PlacementError as problem:
                 raise DicomprepError(printable(f"{table.origin}, {key[0]!r}: {problem}.")) from None
         else:
             rows = _in_all(map(self._rows_of_cell, self.on, key))
@@ -688,12 +609,11 @@ class TableMatch:
         if kind not in ("stem", "folder") or "/" not in cell:
             return self._index.rows_with(kind, cell)
         parts = cell.split("/")
-        folders, binding = _folders_in_front(parts, 1, self._depths.get(cell, len(parts)))
-        return self._index.rows_in_folders([(kind, without_suffix(parts[-1]))], folders, binding)
+        return self._index.rows_in_folders([(kind, without_suffix(parts[-1]))], InFront.of(parts, 1, len(parts)))
 
     def _meaning(self, key: TableKey) -> Hashable:
         """What is equal for two keys that differ only in their case or suffix, and name the same images."""
-        return tuple(_folded(without_suffix(cell)) for cell in key), tuple(self._rows[key][:1]) or key
+        return tuple(folded(without_suffix(cell)) for cell in key), tuple(self._rows[key][:1]) or key
 
     def _names_something(self, table: Table, keys: list[TableKey]) -> list[bool]:
         """For each record, whether it has a key, and is no line of totals. It warns of the first without a key."""
@@ -732,8 +652,8 @@ class TableMatch:
                 if self._index.rows_with("path", cell[cut:]):
                     return f"Pass prefix={self._prefix + cell[:cut]!r}."
         for cell in cells:
-            if proposal := _proposal(self._index, _parts(cell), is_picture=True):
-                return f"If {cell!r} means {self._index.path_of(proposal[1])}, pass pattern={proposal[0]!r}."
+            if proposal := _proposal(self._index, path_parts(cell), is_picture=True):
+                return f"If {cell!r} means {self._index.path_of(proposal.rows)}, pass pattern={proposal.pattern!r}."
         return "Check on=, key= and pattern=."
 
 
@@ -746,15 +666,8 @@ def _spelled(kind: str, cell: str) -> str:
     return without_suffix(path) if kind == "stem" and "/" not in path else path
 
 
-def _depths(paths: Set[str]) -> dict[str, int]:
-    """For each path with a folder, how many of its parts lie below the folder that all have in common."""
-    split = {path: path.split("/") for path in paths if "/" in path}
-    shared = len(os.path.commonprefix([parts[:-1] for parts in split.values()])) if len(split) == len(paths) else 0
-    return {path: len(parts) - shared for path, parts in split.items()}
-
-
 def _table_patterns(index: ImageIndex, given: Names, on: Names) -> list[Pattern]:
-    patterns = [Pattern(text, index) for text in as_list(given)]
+    patterns = [index.pattern(text) for text in as_list(given)]
     if patterns and on:
         raise SettingError("on= and pattern= both say what a key is. Give one of them.")
     for pattern in patterns:
@@ -842,9 +755,9 @@ class MaskMatcher:
         self._wanted = wanted
         self._depths = depths
         self._ties = ties
-        self._patterns = [Pattern(text, index) for text in as_list(pattern)]
-        self._label_map_patterns = [Pattern(text, index) for text in LABEL_MAP_PATTERNS]
-        self._picture_patterns = [Pattern(text, index) for text in PICTURE_PATTERNS]
+        self._patterns = [index.pattern(text) for text in as_list(pattern)]
+        self._label_map_patterns = [index.pattern(text) for text in LABEL_MAP_PATTERNS]
+        self._picture_patterns = [index.pattern(text) for text in PICTURE_PATTERNS]
         self._in_folders = lru_cache(maxsize=64)(index.rows_in_folders)  # the files of a folder all ask about it
         self._is_one_series = not index.two_that_differ(wanted, index.series_of)
         #: Whether the user has named a single file, and chosen a single series for it.
@@ -856,6 +769,7 @@ class MaskMatcher:
                     "{patient_id}, or choose one stack with rows=."
                 )
         self._by_path = {path: self._try_path(path) for path in depths if has_mask_suffix(path) and path not in ties}
+        self._some_path_fits = any(isinstance(found, Match) for found in self._by_path.values())
         self._is_all_of_one_series = self._is_one_series and not self._patterns and not self._are_of_a_cohort()
 
     def match(self, path: Path, uids: Uids | None, is_flat: bool) -> Match:
@@ -875,8 +789,7 @@ class MaskMatcher:
             raise found
         if found:
             return found._replace(rows=self._of_one_image(found.rows) if is_flat else found.rows)
-        _, enclosing_folders = _folders_in_front(path.parts, 1, self._depths[path])
-        if self._is_all_of_one_series and not enclosing_folders:
+        if self._is_all_of_one_series and not InFront.of(path.parts, 1, self._depths[path]).checked:
             return self._within(self._wanted, "rows", path, None, is_flat)
         raise self._fits_no_pattern(path, is_flat)
 
@@ -884,32 +797,36 @@ class MaskMatcher:
         """The images that a damaged file was meant for, as far as its path or what is left of its header tells."""
         for stated in dict.fromkeys([uids, None]):
             with suppress(PlacementError):
-                return self.match(path, stated, is_flat=_is_picture(path))
+                return self.match(path, stated, is_flat=is_named_like_a_picture(path))
         return None
 
     def _are_of_a_cohort(self) -> bool:
-        """Whether the paths tell patients apart: one fits a pattern, or only some hold the name of an image."""
-        stems = (without_suffix(path.name) for path in self._by_path)
-        have_names = {any(_mentions(self._index, ["name"], 0, stem)) for stem in stems}
-        return any(self._by_path.values()) or len(have_names) > 1
+        """Whether the paths tell patients apart, so that a single series can't have all the files.
+
+        They do if one fits a pattern or lies in `labelsTr`; if one holds another patient's name; or if only some hold
+        this patient's.
+        """
+        if self._some_path_fits or any(is_in_nnunet_folder(path.as_posix()) for path in self._by_path):
+            return True
+        mentioned = {self._patients_mentioned(path) for path in self._by_path}
+        return len(mentioned) > 1 or not set().union(*mentioned) <= set(map(self._index.patient_of, self._wanted))
+
+    def _patients_mentioned(self, path: Path) -> frozenset[Hashable]:
+        """The patients whose name stands in the end of a path. A short number counts only at the start of a part."""
+        near = _near_parts(path.parts)
+        mentions = (mention for text in near for mention in _mentions(self._index, ["patient"], 0, text))
+        meant = (mention for mention in mentions if not mention.start or not is_short_number(mention.text))
+        return frozenset(self._index.patient_of(min(m.rows)) for m in meant if self._index.are_of_one_patient(m.rows))
 
     def _try_path(self, path: Path) -> Match | PlacementError | None:
-        """What a path names, if anything; or why it can't be trusted."""
+        """What a path names, if anything; or why it can't be used."""
         try:
             return self._by_users_pattern(path) if self._patterns else self._by_usual_patterns(path)
-        except AmbiguousPath as problem:
-            if self._patterns or not has_mask_suffix(path):
-                return PlacementError(f"{problem}; {ASK_FOR_TIES}")
-            # Others of this layout may name a stranger in one reading, and would then pass for the other's.
-            raise SettingError(
-                printable(f"Can't tell whose {path} is: {problem}. ")
-                + "Say which part names the images, as with pattern='{name}/{class}' or pattern='{name}'."
-            ) from None
         except PlacementError as problem:
             return problem
 
     def _by_users_pattern(self, path: Path) -> Match | None:
-        parts = _parts(path.as_posix())
+        parts = path_parts(path.as_posix())
         rows, class_name = _fit(self._patterns, parts, self._index, self._wanted)
         if not rows:
             return None
@@ -918,45 +835,49 @@ class MaskMatcher:
         return Match(rows, "name", class_name)
 
     def _by_usual_patterns(self, path: Path) -> Match | None:
-        """What the usual patterns say of a path. A name of several patients, such as a folder `train`, is void."""
-        *folders, name = _parts(path.as_posix())
-        stem = without_suffix(name)
-        stems = [stem, _without_mask_word(stem)]
+        """What the usual patterns say of a path. All that fit must agree, and the first gives the class."""
+        if self._depths[path] > 1 and is_called_an_image(path):
+            raise NotAMask("it lies in a folder of images")
+        parts = path_parts(path.as_posix())
+        stem = without_suffix(parts[-1])
+        spellings = [[*parts[:-1], stem], [*parts[:-1], without_mask_word(stem)]]
         matches = []
-        shared: Set[int] = _NO_ROWS
-        for pattern in self._picture_patterns if _is_picture(path) else self._label_map_patterns:
-            readings = pattern.readings([*folders, stems[0]]) or pattern.readings([*folders, stems[1]])
-            for reading in readings:
-                in_front, binding = _folders_in_front([*folders, name], reading.length, self._depths[path])
-                rows = self._in_folders(reading.values, tuple(in_front), binding)
+        of_several: Set[int] = _NO_ROWS
+        for pattern in self._picture_patterns if is_named_like_a_picture(path) else self._label_map_patterns:
+            for reading in next(filter(None, map(pattern.readings, spellings)), []):
+                in_front = InFront.of(parts, reading.length, self._depths[path])
+                rows = self._in_folders(reading.values, in_front)
                 if rows and self._index.are_of_one_patient(rows):
-                    class_name = _without_mask_word(reading.class_name)
-                    matches.append(Match(rows, "name", class_name, "", self._folder_name(in_front[: binding + 1])))
+                    class_name = without_mask_word(reading.class_name)
+                    matches.append(Match(rows, "name", class_name, folder_name=self._folder_name(in_front)))
                 elif rows and not pattern.has_class:
-                    shared = rows
+                    of_several = rows
         if matches:
             return matches[0]._replace(rows=_agreed(self._index, [match.rows for match in matches]))
-        if shared and not self._is_one_series:
-            raise self._fits_several("patients", shared, self._index.patient_of)
+        if of_several and not self._is_one_series:
+            raise self._fits_several("patients", of_several, self._index.patient_of)
         return None
 
-    def _folder_name(self, folders: Iterable[str]) -> str:
-        return next((_without_mask_word(name) for name in folders if not self._index.rows_with("name", name)), "")
+    def _folder_name(self, in_front: InFront) -> str:
+        """The nearest folder that names no image, of those within the source; or else the source's."""
+        folders = in_front.folders[: max(in_front.checked, 1)]
+        return next((without_mask_word(name) for name in folders if not self._index.rows_with("name", name)), "")
 
     def _of_one_image(self, rows: Set[int]) -> Set[int]:
-        """The rows of a picture, which must be of one file."""
+        """The rows of a picture, which must be of one image."""
         rows = rows & self._wanted or rows
-        if self._index.two_that_differ(rows, self._index.file_of):
-            raise self._fits_several("images", rows, self._index.file_of)
+        if self._index.two_that_differ(rows, self._index.image_of):
+            raise self._fits_several("images", rows, self._index.image_of)
         return rows
 
     def _within(self, rows: Set[int], evidence: str, path: Path, uids: Uids | None, is_flat: bool) -> Match:
         """A file's images among those that the user chose for it. It may still name its phase, or its slice."""
         index = self._index
-        parts = _parts(path.as_posix())
-        stem = _without_mask_word(without_suffix(parts[-1]))
-        folders, binding = _folders_in_front(parts, 1, self._depths[path])
-        match = Match(rows, evidence, file_name=stem, folder_name=self._folder_name(folders[: binding + 1]))
+        parts = path_parts(path.as_posix())
+        stem = without_mask_word(without_suffix(parts[-1]))
+        match = Match(
+            rows, evidence, file_name=stem, folder_name=self._folder_name(InFront.of(parts, 1, self._depths[path]))
+        )
         readings = [reading for pattern in self._patterns for reading in pattern.readings(parts)]
         if readings:
             match = match._replace(class_name=readings[0].class_name)
@@ -1048,23 +969,22 @@ class MaskMatcher:
             "give a pattern= that tells them apart, or say which with ties="
         )
 
-    def _fits_no_pattern(self, path: Path, is_picture: bool) -> PlacementError:
+    def _fits_no_pattern(self, path: Path, is_picture: bool) -> FitsNoPattern:
+        """The error for a path that names nobody, with the pattern that it would fit.
+
+        Where other files have fitted, this one is most likely a stranger's. Then only an ID or a UID is proposed.
+        """
         tried = ", ".join(repr(pattern.text) for pattern in self._patterns) or "the usual patterns"
         problem = f"it matches no image by {tried}"
-        proposal = _proposal(self._index, _parts(path.as_posix()), is_picture)
-        if proposal is None:
-            if is_picture and self._index.rows_with("stem", without_suffix(path.name)):
-                problem += ": several images are named like it, and its folder names none that has such a file"
-            else:
-                problem += ", and its path names none that is cached, as a pattern= would need"
-            if self._is_one_series and not is_picture:
-                problem += "; if all the files are of the one series, pass pattern='{class}'"
-            return PlacementError(f"{problem}; {ASK_FOR_TIES}")
-        pattern, rows = proposal
-        return PlacementError(
-            f"{problem}; if it is of {self._index.path_of(rows)}, pass pattern={pattern!r}, or else use ties="
-        )
-
-
-def _is_picture(path: PurePath) -> bool:
-    return bool(_PICTURE_SUFFIX.search(path.name))
+        proposal = _proposal(self._index, path_parts(path.as_posix()), is_picture)
+        if proposal and (proposal.is_by_id or not self._some_path_fits):
+            image = self._index.path_of(proposal.rows)
+            mend = f"if it is of {image}, pass pattern={proposal.pattern!r}, or else use ties="
+            return FitsNoPattern(f"{problem}; {mend}", proposal.rows if proposal.is_by_id else _NO_ROWS)
+        if is_picture and self._index.rows_with("stem", without_suffix(path.name)):
+            problem += ": several images may be named like it, and its folder names none that has such a file"
+        if self._is_one_series and not is_picture and not self._some_path_fits:
+            return FitsNoPattern(
+                f"{problem}; if all the files are of the one series, pass pattern='{{class}}' or ties="
+            )
+        return FitsNoPattern(f"{problem}; if its images are cached, say which they are with pattern= or ties=")

@@ -109,6 +109,7 @@ def test_rows_of_an_earlier_release_have_no_age_until_they_are_renewed(cache, tm
         b"row\n3\n5\n",
         b",row\n0,5\n1,3\n",  # pandas, with its index
         b"3.000000000000000000e+00\n5.000000000000000000e+00\n",  # np.savetxt
+        b",0\n0,5\n1,3\n",  # a Series
         b"# row\n3.000000\n5.000000\n",
         b"\xef\xbb\xbfFinding;Row\r\ncopy;3\r\nturned;5\r\nfile;\r\n",
     ],
@@ -132,3 +133,9 @@ def test_a_list_of_rows_as_people_save_it(cache, tmp_path, data):
 def test_a_wrong_list_of_rows_names_its_line(cache, tmp_path, data, message):
     with pytest.raises(dp.DicomprepError, match=message):
         read_rows(write(tmp_path / "rows.txt", data), cache)
+
+
+def test_a_saved_boolean_mask_is_no_list_of_rows(cache, tmp_path):
+    np.savetxt(tmp_path / "rows.txt", np.arange(len(cache)) > 2)
+    with pytest.raises(dp.DicomprepError, match="flatnonzero"):
+        read_rows(tmp_path / "rows.txt", cache)

@@ -68,7 +68,7 @@ def test_classes_choose(cache):
         ("a,1,2,0,4", "line 2.*no area"),
         ("a,50,2,3,4", "line 2.*outside"),
         ("a,1,2,?,4", "line 2.*not a number"),
-        ("z,1,2,3,4", "No box.*matches"),
+        ("z,1,2,3,4", "no box matches"),
     ],
 )
 def test_mistakes_are_named_by_their_line(cache, tmp_path, line, message):

@@ -5,6 +5,7 @@ import csv
 import re
 import warnings
 
+import nibabel
 import numpy as np
 import pytest
 
@@ -67,6 +68,7 @@ def test_the_usual_patterns(two, tmp_path, name, structure):
         ("PAT001_followup.nii.gz", "{patient_id}_{class}"),
         ("final-PAT001.nii", "final-{patient_id}"),
         ("PAT001/2023-06-01/liver.nii.gz", "{patient_id}/*/{class}"),
+        ("PAT001/ct/old/liver.nii.gz", "{patient_id}/{name}/*/{class}"),
         ("PAT001/masks/liver.nii.gz", "{patient_id}/*/{class}"),
         ("PAT002/ct/liver.nii", "{name}/{class}"),
         ("PAT002/ct.nii", "{name}"),
@@ -101,16 +103,67 @@ def test_a_lesions_number_is_not_a_patients(tmp_path, name):
         dp.join_masks(cohort(tmp_path, ["2", "3"]), label_map(tmp_path / "m" / name, ONES))
 
 
-def test_a_layout_that_reads_in_two_ways_needs_a_pattern(tmp_path):
-    """Patient 17 is not cached. By its file's name, 17/2.nii would be patient 2's."""
-    cache = cohort(tmp_path, ["1", "2"])
-    for name in ("1/2", "17/2"):
-        label_map(tmp_path / f"masks/{name}.nii", ONES)
+def test_a_short_number_is_a_patient_only_where_the_folders_agree(tmp_path):
+    """Patient 1 has a series 2, and patient 2 a series 3. Patients 3 and 9 are not cached."""
+    write_stack(tmp_path / "in/1/20200101/2", 1, PatientID="1")
+    write_stack(tmp_path / "in/2/20200101/3", 2, PatientID="2")
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(SHAPE))
+    strangers = ["9/20200101/2/mask.nii", "1/20210505/2/mask.nii", "9/mask_1.nii", "9/2.nii", "3.nii", "9/2/3.png"]
+    for number, name in enumerate(strangers):
+        path = tmp_path / f"masks{number}x" / name
+        label_map(path, ONES) if path.suffix == ".nii" else save_picture(path, ONES[0])
+        for source in (path, tmp_path / f"masks{number}x"):
+            with pytest.raises(dp.DicomprepError, match="matches no image"):
+                dp.join_masks(cache, source)
+    for name, patient in [("2/4.nii", "2"), ("1/20200101/2/mask.nii", "1"), ("2.nii", "2")]:
+        assert patients_of(cache, dp.join_masks(cache, label_map(tmp_path / "good" / name, ONES))) == {patient}
+
+
+@pytest.mark.parametrize("name", ["siteB/P004.nii", "venous/P009.nii", "P009/venous/liver.nii", "P009/AP.png"])
+def test_a_folder_that_one_patient_happens_to_have_is_not_their_name(tmp_path, name):
+    for number, folder in enumerate(["siteA/P001/native", "siteA/P002/venous", "siteB/P003/native"], 1):
+        write_stack(tmp_path / "in" / folder, number, PatientID=folder.split("/")[1])
+    write(tmp_path / "in/siteA/P002/AP.dcm", dicom(noise(0, SHAPE), PatientID="P002"))
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(SHAPE))
+    path = tmp_path / "masks" / name
+    label_map(path, ONES) if path.suffix == ".nii" else save_picture(path, ONES[0])
+    for source in (path, path.parent, tmp_path / "masks"):
+        with pytest.raises(dp.DicomprepError, match="matches no image"):
+            dp.join_masks(cache, source)
+
+
+def test_a_path_that_names_two_patients_is_refused(two, tmp_path):
     with pytest.raises(dp.DicomprepError, match="read in two ways.*pattern="):
-        dp.join_masks(cache, tmp_path / "masks")
-    with pytest.warns(UserWarning, match="17/2.nii is left out"):
-        masks = dp.join_masks(cache, tmp_path / "masks", pattern="{patient_id}/{class}")
-    assert (masks.names, patients_of(cache, masks)) == (["2"], {"1"})
+        dp.join_masks(two, label_map(tmp_path / "PAT001/PAT009.nii", ONES))
+
+
+@pytest.mark.parametrize("names", [["bob_liver"], ["bob/2023/liver"], ["ann_liver", "bob_liver"], ["labelsTr/x"]])
+def test_rows_of_one_series_take_no_file_of_another_patient(study, tmp_path, names):
+    paths = [label_map(tmp_path / f"{name}.nii", ONES) for name in names]
+    with pytest.raises(dp.DicomprepError, match="matches no image"):
+        dp.join_masks(study, paths, rows=range(4))
+
+
+def test_a_file_that_may_be_a_patients_leaves_their_other_values_unknown(study, tmp_path):
+    for name, value in {"organs/ann": 1, "organs/bob": 1, "lesions/ann": 3, "lesions/bob_v2": 3}.items():
+        label_map(tmp_path / f"{name}.nii", value * ONES)
+    with pytest.warns(UserWarning, match="is left out"):
+        assert dp.join_masks(study, tmp_path, ["1", "3"]).rows.tolist() == [0, 1, 2, 3]
+
+
+def test_the_decathlons_modalities_and_nnunets_channels_all_get_the_label(tmp_path):
+    for case in (1, 2):
+        for folder, voxels in [("images", noise(case, (16, 12, 4, 2))), ("labels", case * ONES.T)]:
+            (tmp_path / f"task/{folder}Tr").mkdir(parents=True, exist_ok=True)
+            image = nibabel.Nifti1Image(voxels, np.diag([-1, -1, 2, 1]))
+            nibabel.save(image, tmp_path / f"task/{folder}Tr/prostate_0{case}.nii.gz")
+        for channel in (0, 1):
+            save_picture(tmp_path / f"flat/imagesTs/c{case}_000{channel}.png", noise(2 * case + channel, SHAPE))
+        save_picture(tmp_path / f"flat/labelsTs/c{case}.png", case * ONES[0])
+    for name, images, each in [("task", "imagesTr", 8), ("flat", "imagesTs", 2)]:
+        cache = cached(tmp_path / name / images, tmp_path / f"{name}-cache", dp.Recipe(SHAPE), formats="all")
+        masks = dp.join_masks(cache, tmp_path / name)
+        assert masks.present(cache.rows).tolist() == [[True, False]] * each + [[False, True]] * each
 
 
 @pytest.mark.parametrize(
@@ -353,7 +406,7 @@ def test_no_annotation_lands_on_another_patient(tmp_path, seed):
         depths = range(0, 2 * slices[number - 1], 2)
         write_stack(tmp_path / "in" / patient / "ct", number, depths, PatientID=patient, FrameOfReferenceUID="3.0")
     cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(SHAPE))
-    own_numbers = [ids.index(patient) + 1 for patient in column(cache, "patient_id")]
+    expected = [ids.index(patient) + 1 for patient in column(cache, "patient_id")]
     layouts = ["{}.nii.gz", "{}/mask.nrrd", "{}_seg.mha", "{}/ct.nii", "{}/ct/liver.nii", "{}/segmentations/a.nii"]
     for place, format in enumerate(["rtstruct", "seg", "png", "table", "stems", *layouts]):
         folder = tmp_path / f"masks/layout{place}"
@@ -366,9 +419,10 @@ def test_no_annotation_lands_on_another_patient(tmp_path, seed):
             options = {"format": "kaggle", "on": "path" if format == "table" else "stem"}
         with warnings.catch_warnings(action="ignore"):
             masks = dp.join_masks(cache, folder, **options)
-        assert (len(masks.names) - (format == "seg"), masks.areas(cache.rows)[:, 0].tolist()) == (1, own_numbers), (
-            format
-        )
+            first = cache.stacks()[0].rows
+            chosen = dp.join_masks(cache, folder, rows=first, **options)
+        assert (chosen.names, chosen.areas(first)[:, 0].tolist()) == (masks.names, expected[: len(first)]), format
+        assert (len(masks.names) - (format == "seg"), masks.areas(cache.rows)[:, 0].tolist()) == (1, expected), format
 
 
 def test_a_table_of_stems_heeds_their_folders(one):
@@ -421,7 +475,7 @@ def test_tables_use_the_same_matcher(two):
     ]:
         with warnings.catch_warnings(action="ignore"):
             assert dp.join_labels(two, table | {"y": ["a"]}, "y", key="id", **settings).rows.tolist() == [0, 1, 2, 3]
-    with pytest.raises(dp.DicomprepError, match="No label .* matches a row"):
+    with pytest.raises(dp.DicomprepError, match="no label matches a row"):
         dp.join_labels(two, {"id": ["other/ct", "third/ct"], "y": ["a", "b"]}, "y", on="folder", key="id")
     with pytest.raises(dp.DicomprepError, match="conflicting labels"):
         dp.join_labels(two, {"patient_id": ["PAT001", "pat001"], "y": ["a", "b"]}, "y")
@@ -442,7 +496,7 @@ def test_masks_that_were_ingested_with_their_images(tmp_path):
         ({"ann_seg": 1, "bob_mask": 255}, {}, ["255"]),
         ({"ann/liver": 1, "bob/Liver": 255}, {}, ["liver"]),
         ({"ann/liver": 1, "bob/liver": 1}, {"classes": "1"}, ["1"]),
-        ({"ann_liver": 1, "bob_liver": 2}, {"pattern": "{name}_{class}"}, ["liver"]),
+        ({"ann_liver": 2, "bob_liver": 2}, {"pattern": "{name}_{class}"}, ["liver"]),
         ({"ann/x/a": 1, "ann/y/a": 1, "bob/x/a": 1}, {"pattern": "{name}/*/{class}", "merge": "all"}, ["a"]),
         ({"train/ann": 1, "test/bob": 255}, {"classes": "1"}, ["1"]),
         ({"liver/ann": 1, "spleen/ann": 1, "liver/bob": 1, "Spleen/bob": 1}, {}, ["Spleen", "liver"]),
@@ -478,7 +532,7 @@ def test_a_lost_label_map_leaves_the_values_that_it_may_have_had_unknown(tmp_pat
     assert masks.rows.tolist() == [0, 1, 2, 3] and masks.take(masks.rows).all()
 
 
-@pytest.mark.parametrize("kept", [0, 20, 400])
+@pytest.mark.parametrize("kept", [None, 0, 20, 400])
 @pytest.mark.parametrize(
     "settings", [{}, {"absent": "empty"}, {"merge": "any"}, {"classes": {"all": ["organs", "lesions"]}}]
 )
@@ -486,6 +540,9 @@ def test_a_damaged_file_takes_its_patient_out(study, tmp_path, kept, settings):
     for name in ("organs/ann", "organs/bob", "lesions/bob", "lesions/ann"):
         path = label_map(tmp_path / f"{name}.nii", ONES)
     path.write_bytes(path.read_bytes()[:kept])
+    if kept is None:  # as git-annex leaves a file that was never fetched
+        path.unlink()
+        path.symlink_to("nowhere")
     with pytest.warns(UserWarning, match="ann.nii is left out"):
         assert dp.join_masks(study, tmp_path, **settings).rows.tolist() == [4, 5, 6, 7]
 
@@ -508,6 +565,12 @@ def test_images_and_unwanted_classes_cost_no_patient(study, tmp_path):
     write(tmp_path / "b/ann/spleen.nii", b"")
     with pytest.warns(UserWarning, match="spleen.nii is left out"):
         assert dp.join_masks(study, tmp_path / "b", "liver").rows.tolist() == [0, 1, 2, 3]
+
+
+def test_a_class_in_a_pattern_never_merges_values(study, tmp_path):
+    path = label_map(tmp_path / "ann_final.nii", ONES * np.uint8([1, 2, 3, 0])[:, None, None])
+    assert dp.join_masks(study, path, pattern="{patient_id}_{class}").names == ["1", "2", "3"]
+    assert dp.join_masks(study, path, "final", pattern="{patient_id}_{class}").present(range(4)).sum() == 3
 
 
 def test_a_picture_names_its_frame(tmp_path):

@@ -28,11 +28,12 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.glossary import Record
 from dicomprep.labels.base import ClassChoice, Classes, absent_is_empty, select_rows, several
-from dicomprep.labels.masks.mask_file import MaskFile, NotAMask, NotItsMask, Structure, Truncated
+from dicomprep.labels.masks.mask_file import MaskFile, NotItsMask, Structure, Truncated
 from dicomprep.labels.masks.placing import CachedImages, Placed, Placer, confirm_by_grid
 from dicomprep.labels.masks.run_lengths import read_run_lengths
 from dicomprep.labels.masks.storage import Masks, Piece, as_masks
-from dicomprep.labels.match import MaskMatcher, Match, Names, PlacementError, has_mask_suffix, is_called_a_mask
+from dicomprep.labels.match import FitsNoPattern, MaskMatcher, Match, Names, NotAMask, PlacementError
+from dicomprep.labels.patterns import has_mask_suffix, is_called_a_mask
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob, inflate
 from dicomprep.readers.sniff import FORMATS, HEAD, PICTURES, VOLUMES, sniff
@@ -248,7 +249,8 @@ def _files_in(folder: Path, images: Set[str]) -> list[tuple[Path, str]]:
         for name in names:
             path = Path(parent, name)
             real = os.path.join(real_parent, name)
-            if real not in images and str(path) not in images and path.is_file() and not litter(path.as_posix()):
+            is_file = path.is_file() or not path.exists()  # a link that leads nowhere is a file that can't be read
+            if is_file and real not in images and str(path) not in images and not litter(path.as_posix()):
                 found.append((path, real))
     return sorted(found)
 
@@ -285,7 +287,8 @@ def _tied_files(ties: Ties, files: list[_Found], images: CachedImages) -> dict[P
             unused.discard(place)
     if unused:
         raise SettingError(
-            printable(f"ties names {min(unused)}, which is not among the masks, or is tied to no image.")
+            printable(f"ties names {min(unused)}, which is not among the masks, or is tied to no image. ")
+            + "Write its path as you would for the source."
         )
     return tied
 
@@ -306,8 +309,8 @@ class _LeftOut(NamedTuple):
     file: str
     reason: str
     is_expected: bool = False  #: it is no mask, or one of other rows, so it needs no warning
-    spoiled: Set[int] = frozenset()  #: rows that lack one of their masks, and so are left out too
-    incomplete: Set[int] = frozenset()  #: rows that keep what other files have, but on which nothing else is empty
+    rows_to_drop: Set[int] = frozenset()  #: rows that lack one of their masks, and so are left out too
+    unsure_rows: Set[int] = frozenset()  #: rows that keep what other files have, but on which nothing else is empty
 
 
 def _place(
@@ -331,13 +334,15 @@ def _place(
         left_out = _LeftOut(str(file.path), str(problem))
         if isinstance(problem, NotAMask | _OfOtherRows):
             return left_out._replace(is_expected=True)
+        if isinstance(problem, FitsNoPattern):
+            return left_out._replace(unsure_rows=problem.rows)
         if not is_open:
             match = matcher.match_unreadable(file.path, problem.uids if isinstance(problem, Truncated) else None)
         if match is None:
             return left_out
         if isinstance(problem, NotItsMask) or _is_unwanted(match, classes):
-            return left_out._replace(incomplete=match.rows)
-        return left_out._replace(spoiled=match.rows)
+            return left_out._replace(unsure_rows=match.rows)
+        return left_out._replace(rows_to_drop=match.rows)
 
 
 def _is_unwanted(match: Match, classes: Classes) -> bool:
@@ -423,22 +428,24 @@ def _reader(blob: Blob, path: Path) -> MaskFile:
 
 
 def _with_class_names(files: list[Placed], classes: Classes, has_pattern: bool, are_raters: bool) -> list[Placed]:
-    """The files again, with the values of label maps and pictures renamed where their paths give their class.
+    """Copies of the files, in which the value of a label map or a picture is renamed where its path gives a class.
 
-    The `{class}` of the user's pattern always names a file's structure. Any other name in a path does so only if the
-    files of that name hold a single value, and `merge=` doesn't say that such names are raters.
+    A name in a path is a class only if the files of that name hold a single value. Under `merge=` such names are
+    raters, but for the `{class}` of the user's own pattern.
     """
     files = _with_one_value_for_ones(files, classes)
     if classes.is_chosen:
         return files
-    titles = {file: file.match.class_name for file in files if file.by_value and file.match.class_name}
-    stated = set(titles) if has_pattern else set()
-    titles = _names_that_tell_apart([file for file in files if file.by_value and file not in titles]) | titles
+    by_value = [file for file in files if file.by_value]
+    titles = {file: file.match.class_name for file in by_value if file.match.class_name}
+    if are_raters:
+        titles = titles if has_pattern else {}
+    else:
+        titles |= _names_that_tell_apart([file for file in by_value if file not in titles])
     values: dict[str, set[str]] = defaultdict(set)
     for file, title in titles.items():
         values[title.casefold()].update("1" if part.name in _ONES else part.name for part in file.structures)
-    single = {file for file, title in titles.items() if len(values[title.casefold()]) <= 1 and not are_raters}
-    named = stated | single
+    named = {file for file, title in titles.items() if len(values[title.casefold()]) <= 1}
     files = [_as_one_structure(file, titles[file], by_value=False) if file in named else file for file in files]
     _check_titles(files)
     return files
@@ -522,8 +529,8 @@ class _Combiner:
         self._classes = classes
         self._absent_is_empty = absent_is_empty
         self._merge = merge
-        self._spoiled = {row: file.file for file in left_out for row in file.spoiled}
-        self._incomplete = {row for file in left_out for row in file.incomplete}
+        self._rows_to_drop = {row: file.file for file in left_out for row in file.rows_to_drop}
+        self._unsure_rows = {row for file in left_out for row in file.unsure_rows}
         self._members = {file: self._members_of(file) for file in files}
 
     def combine(self, origin: object) -> _Combined:
@@ -537,7 +544,9 @@ class _Combiner:
         cut = defaultdict(set)
         pieces = {}
         for row, files in files_of_rows.items():
-            if lacking := self._spoiled.get(row) or [name for name in names if not self._is_known(name, row, files)]:
+            if lacking := self._rows_to_drop.get(row) or [
+                name for name in names if not self._is_known(name, row, files)
+            ]:
                 dropped[row] = lacking
                 continue
             record = self._images.records[row]
@@ -574,7 +583,7 @@ class _Combiner:
         """Whether the files of a row say where a class is on it, or that it is nowhere."""
         if any(name in self._members[file] or file.is_complete for file in files):
             return True
-        if row in self._incomplete:
+        if row in self._unsure_rows:
             return False
         return self._absent_is_empty or (self._classes.has_a_value(name) and any(file.by_value for file in files))
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.labels.masks.mask_file import Choose, Grid, MaskFile, NotAMask, NotItsMask, Structure, Voxels
-from dicomprep.labels.match import PlacementError
+from dicomprep.labels.masks.mask_file import Choose, Grid, MaskFile, NotItsMask, Structure, Voxels
+from dicomprep.labels.match import NotAMask, PlacementError
 from dicomprep.readers.volume_files import VolumeImage
 
 _MOST_LABELS = 400

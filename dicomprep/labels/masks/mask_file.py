@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from dicomprep.readers.dicom.header import Header
 
 
-class NotAMask(PlacementError):
-    """A file is of another kind, such as an image or a text. In a folder it is passed over without a warning."""
-
-
 class NotItsMask(PlacementError):
     """A file is named after some images, but is no mask of them: it holds no labels, or is of another scan."""
 

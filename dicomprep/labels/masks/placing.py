@@ -19,6 +19,7 @@ from dicomprep.glossary import Record
 from dicomprep.labels.masks.mask_file import Choose, Grid, MaskFile, NotItsMask, Section, Structure, Voxels
 from dicomprep.labels.masks.storage import Piece
 from dicomprep.labels.match import ASK_FOR_TIES, ImageIndex, Match, PlacementError, Uids
+from dicomprep.labels.patterns import is_in_nnunet_folder
 from dicomprep.readers.sniff import VOLUMES
 from dicomprep.space import patient, raster
 from dicomprep.space.patient import Placement, source_placement, source_shape
@@ -58,11 +59,12 @@ class Placed:
 class StackPhase(StackGeometry):
     """A stack at one phase, which can say whether a mask's grid fits it. Each frame of a cine loop is one phase."""
 
-    def __init__(self, records: list[Record], phase: int, in_loop: bool) -> None:
+    def __init__(self, records: list[Record], phase: int, in_loop: bool, is_channel: bool = False) -> None:
         super().__init__(records)
         self.first = records[0]
         self.phase = phase
         self.in_loop = in_loop
+        self.is_channel = is_channel  #: its file is of the Decathlon, where the volumes of one file are modalities
 
     @property
     def series(self) -> object:
@@ -77,7 +79,7 @@ class StackPhase(StackGeometry):
     def moves_against(self, other: "StackPhase") -> bool:
         """Whether two stacks are phases of a movement. Those of a dynamic or a diffusion scan show one anatomy."""
         is_later = self.series == other.series and self.phase != other.phase
-        if is_later and (self.in_loop or self.first["encoding"] in VOLUMES):
+        if is_later and (self.in_loop or (self.first["encoding"] in VOLUMES and not self.is_channel)):
             return True
         times = self.first["trigger_time"], other.first["trigger_time"]
         if None in times or self.first["modality"] == "PT" or not (is_later or self.series != other.series):
@@ -159,12 +161,14 @@ class CachedImages:
     def stacks(self) -> list[StackPhase]:
         """All stacks that have a place in the patient."""
         found = []
+        roots = self.cache.sources
         for stack in self.cache.stacks():
             records = [self.records[row] for row in stack.rows if row in self.records]
             if not records or not all(map(patient.is_placed, records)):
                 continue
             if stack.gaps or len(records) == 1:
-                found.append(StackPhase(records, stack.time_point, in_loop=False))
+                path = os.path.join(roots[records[0]["source"]], records[0]["path"])
+                found.append(StackPhase(records, stack.time_point, in_loop=False, is_channel=is_in_nnunet_folder(path)))
             else:
                 found += [StackPhase([record], phase, in_loop=True) for phase, record in enumerate(records)]
         return found
@@ -251,7 +255,8 @@ class Placer:
             of_phase = [stack for stack in stacks if drawing.phase is None or stack.phase == phases[drawing.phase]]
             self._count(drawing.structure, [self._draw_volume(stack, drawing) for stack in of_phase])
         if not stacks:
-            self._draw_flat(sections)
+            for rows in self._rows_of_each_image():
+                self._draw_flat(sections, rows)
         elif not has_phases and (sections or self._inside or self._outside):
             self._draw_sections(stacks, sections)
         self._add_listed()
@@ -293,9 +298,15 @@ class Placer:
     def _has(self, record: Record, structure: Structure) -> bool:
         return (record["row"], structure) in self.pieces
 
-    def _draw_flat(self, sections: list[Section]) -> None:
+    def _rows_of_each_image(self) -> list[list[int]]:
+        """The matched rows; for a picture, those of each file apart, since it may lie on several channels."""
+        of_files = defaultdict(list)
+        for row in sorted(self._match.rows):
+            of_files[None if self._file.uids is not None else self._images.index.file_of(row)].append(row)
+        return list(of_files.values())
+
+    def _draw_flat(self, sections: list[Section], rows: list[int]) -> None:
         """Draw pixel for pixel, where the file or its images have no place in the patient, as pictures haven't."""
-        rows = sorted(self._match.rows)
         pages = self._file.pages
         self.rows.update(rows)
         if self._file.uids is None and pages != len(rows):

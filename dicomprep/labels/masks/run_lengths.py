@@ -17,7 +17,8 @@ from dicomprep.labels.labels import class_names
 from dicomprep.labels.masks.mask_file import Structure
 from dicomprep.labels.masks.placing import CachedImages, Placed
 from dicomprep.labels.masks.storage import Piece
-from dicomprep.labels.match import ImageIndex, Match, Names, TableMatch, likely_keys, without_suffix
+from dicomprep.labels.match import ImageIndex, Match, Names, TableMatch, likely_keys
+from dicomprep.labels.patterns import without_suffix
 from dicomprep.space.patient import source_shape
 from dicomprep.space.raster import Mask
 from dicomprep.tables import Table, TableSource, is_gap, read_table
