@@ -82,7 +82,7 @@ class Plan(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the batch."""
+        """The shape of the batch."""
         samples, each = self.geometry.grids.shape[:2] if type(self.geometry) is Grids else self.planes.shape
         return samples, each * self.tones.shape[1], *self.size
 

@@ -82,7 +82,7 @@ def overwrite(target: Tensor, array: NDArray) -> None:
 
 
 def upload_by_dtype(arrays: Sequence[NDArray], device: torch.device) -> list[Tensor]:
-    """As `upload`, in one transfer for each dtype. Then `record_stream` works on each tensor by itself."""
+    """Move arrays to a device, in one transfer for each dtype, so that `record_stream` works on each tensor."""
     tensors: dict[int, Tensor] = {}
     for dtype in dict.fromkeys(array.dtype for array in arrays):
         places = [place for place, array in enumerate(arrays) if array.dtype == dtype]

@@ -334,7 +334,8 @@ class ImageIndex:
 
     def _names(self, file: _ImageFile) -> list[str]:
         """What a file's path adds to `name`: its folders, and for a volume its stem and its case."""
-        folders = [*self._source_folder(file), *named_folders(posixpath.dirname(file.path))]
+        above = named_folders(file.root)[-1:]  # which is the parent of a source that is called `images`
+        folders = [*above, *self._source_folder(file), *named_folders(posixpath.dirname(file.path))]
         return [*folders, file.stem, file.case] if file.is_volume else folders
 
     def _patient_names(self, file: _ImageFile) -> list[str]:

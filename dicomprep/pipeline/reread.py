@@ -105,7 +105,7 @@ def _same_planes(
 
 
 def compare_with_sources(snapshot: Snapshot, job: Job, rows: np.ndarray | None) -> tuple[list[int], list[int]]:
-    """Of the rows that an earlier release read: those that would now differ, and those whose sources can't be read."""
+    """Read an earlier release's rows again. Returns those that would now differ, and those with unreadable sources."""
     files = snapshot.files.select(["reason", "rules", "rows"]).to_pylist()
     earlier = [row for file in files if file["reason"] is None and file["rules"] != RULES for row in file["rows"]]
     if not earlier or snapshot.manifest.withheld is not None:  # a pseudonymised copy has no sources

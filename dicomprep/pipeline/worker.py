@@ -72,7 +72,7 @@ def _fetch(task: Task) -> Task:
 
 @cache
 def _threads(count: int) -> ThreadPoolExecutor:
-    """They last, since some stores keep a connection for each thread."""
+    """A worker's download threads. They are kept, since some stores have a connection for each thread."""
     return ThreadPoolExecutor(count)
 
 

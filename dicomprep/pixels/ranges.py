@@ -19,7 +19,7 @@ class Histogram(NamedTuple):
     counts: np.ndarray
 
     def merged(self, bins: int, focus: Sequence[Ramp] | None = None) -> "Histogram":
-        """With about `bins` bins; or with that many in each range of `focus`, and one between those."""
+        """The histogram in about `bins` bins; or in that many for each range of `focus`, and one between those."""
         spans = [(0, len(self.lows))]
         if focus is not None:
             spans = [(int(self.lows.searchsorted(r.low)), int(self.lows.searchsorted(r.high, "right"))) for r in focus]
@@ -99,7 +99,7 @@ def data_range(histograms: Sequence[Histogram], recipe: Recipe) -> Ramp:
 def _at_ranks(
     edges: list[np.ndarray], histograms: Sequence[Histogram], recipe: Recipe
 ) -> tuple[np.ndarray, np.ndarray]:
-    """With each bin's pixels at one of its edges: the values below and above each percentile, and how far between."""
+    """The values below and above each percentile, and how far between, if each bin's pixels lay at one of its edges."""
     values = np.concatenate(edges)
     order = np.argsort(values, kind="stable")
     ends = np.cumsum(np.concatenate([histogram.counts for histogram in histograms])[order])

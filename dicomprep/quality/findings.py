@@ -31,8 +31,8 @@ Split = Sequence[ArrayLike] | PathLike
 FINDINGS = {
     "copy": "the very same pixels as an earlier row",
     "near-copy": "an earlier row's image, but cropped, resized, windowed or compressed",
-    "inverted": "a negative, compared with its like",
-    "turned": "on its side or upside down, compared with its like",
+    "inverted": "a negative, compared with similar images",
+    "turned": "on its side or upside down, compared with similar images",
     "outlier": "unlike all others of its modality, body part and view",
 }
 _SIDE = 16  # of the thumbnails that all rows have at once

@@ -143,7 +143,7 @@ class _Span(DerivedStream):
 
 
 class _Inflated(DerivedStream):
-    """Only what is read gets inflated, so a bomb behind the pixels costs nothing. Going back starts over."""
+    """A stream that is inflated as it is read, so a bomb behind the pixels costs nothing. Going back starts over."""
 
     def __init__(self, blob: Blob, start: int, window_bits: int) -> None:
         self.blob = blob

@@ -31,7 +31,7 @@ _CHUNK = 1 << 22
 
 
 def open_volume(blob: Blob, kind: str, limits: Limits) -> "VolumeImage":
-    """A file of one of `sniff.VOLUMES`."""
+    """Open a NIfTI, NRRD or MetaImage file."""
     return _NiftiImage(blob, limits) if kind == "nifti" else _ItkImage(blob, kind, limits)
 
 

@@ -152,7 +152,7 @@ class SourceFile(NamedTuple):
 
     @property
     def weight(self) -> int:
-        """Its share of the bytes to be read, for the progress bar."""
+        """The file's share of the bytes to be read, for the progress bar."""
         return (self.size or 0) if self.packed_size is None else self.packed_size
 
     @property
@@ -171,13 +171,13 @@ class SourceFile(NamedTuple):
         return bool(self.source.downloads and 0 < (self.size or 0) <= IN_MEMORY and not (self.skip or self.is_carried))
 
     def open(self) -> IO[bytes]:
-        """Its bytes as a seekable stream."""
+        """The file's bytes as a seekable stream."""
         if self.data is not None:
             return io.BytesIO(self.data)
         return self.source.open(self) if self.copy is None else io.FileIO(self.copy)
 
     def blob(self, mapped: bool = False) -> Blob:
-        """Its bytes for a reader, to be used in a `with` block. A large local file may be `mapped`."""
+        """The file's bytes for a reader, to be used in a `with` block. A large local file may be `mapped`."""
         if self.skip:
             raise self.skip
         try:

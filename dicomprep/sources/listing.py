@@ -45,7 +45,7 @@ def number_roots(locations: Iterable[Location]) -> dict[str, int]:
 
 
 def find_files(keys: Iterable[FileKey], roots: Sequence[str], access: Access, limits: Limits) -> Iterator[SourceFile]:
-    """Those of some files of a cache that are still there, inside archives too."""
+    """Find some of a cache's source files again, inside archives too. Those that are gone are left out."""
     paths = defaultdict(set)
     for number, path in keys:
         paths[number].add(path)

@@ -14,7 +14,7 @@ _USUAL = ("PF", "LF", "LP")  # rightwards and downwards, by the axis of the norm
 
 
 def from_cosines(cosines: Sequence[float]) -> Turn:
-    """From Image Orientation (Patient)."""
+    """The turn that brings a frame into its usual view, going by its Image Orientation (Patient)."""
     a, b, c, d, e, f = cosines
     normal = [abs(b * f - c * e), abs(c * d - a * f), abs(a * e - b * d)]
     return _turn_to(_USUAL[normal.index(max(normal))], cosines[:3], cosines[3:])

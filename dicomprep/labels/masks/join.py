@@ -252,7 +252,7 @@ def _files_in(folder: Path, images: Set[str]) -> list[tuple[Path, str]]:
             is_file = path.is_file() or not path.exists()  # a link that leads nowhere is a file that can't be read
             if is_file and real not in images and str(path) not in images and not litter(path.as_posix()):
                 found.append((path, real))
-    return sorted(found)
+    return sorted(found, key=lambda pair: pair[0].parts)
 
 
 def _files_on_a_pacs(url: str, cache: Cache) -> list[_Found]:
@@ -617,7 +617,7 @@ class _Combiner:
             files = raters[0][0].file, raters[differs.argmax()][0].file
             raise DicomprepError(
                 printable("{} and {} both draw ".format(*files) + f"{name!r}, and differ on {record['path']}. ")
-                + "Keep one, tell them apart with {class} in pattern=, or say how raters are merged, with "
+                + "Keep one, choose them by name with classes=, or say how raters are merged, with "
                 "merge='any', 'all' or 'majority'."
             )
         least = {"all": len(masks), "majority": len(masks) // 2 + 1}.get(self._merge or "", 1)

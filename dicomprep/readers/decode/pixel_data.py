@@ -85,7 +85,7 @@ def find_pixel_data(parsed: Parsed, layout: PixelLayout, declared_frames: int | 
 
 
 def _video(parsed: Parsed, layout: PixelLayout, declared_frames: int | None, limits: Limits) -> PixelData:
-    """All fragments together are one stream (PS3.5 8.2.5)."""
+    """The pixel data of a video, whose fragments together are one stream (PS3.5 8.2.5)."""
     try:
         from dicomprep.readers.decode.video import VideoPixels
     except ImportError:

@@ -101,7 +101,7 @@ class Header:
         return ()
 
     def number(self, keyword: str) -> float | None:
-        """The first value."""
+        """The first value of an attribute, as a number."""
         found = self.numbers(keyword)
         return found[0] if found else None
 
@@ -157,7 +157,7 @@ class FrameHeader:
         return [item for group in self._groups for item in group.items(macro)]
 
     def within(self, macro: str) -> list[Header]:
-        """Those items, and then the top level."""
+        """Where to look for a frame's attribute: in its items of a functional group, and then at the top level."""
         return [*self.items(macro), self.top] if self._groups else [self.top]
 
     def numbers(self, macro: str, keyword: str) -> tuple[float, ...]:

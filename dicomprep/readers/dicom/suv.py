@@ -79,7 +79,7 @@ def _positive(header: Header, keyword: str) -> float:
 
 
 def _weight(header: Header) -> float:
-    """In kg."""
+    """The patient's weight in kg."""
     weight = _positive(header, "PatientWeight")
     if weight > 1000 * _HEAVIEST:
         raise _unusable("PatientWeight", header.text("PatientWeight"))
@@ -87,7 +87,7 @@ def _weight(header: Header) -> float:
 
 
 def _height(header: Header) -> float:
-    """In centimetres."""
+    """The patient's height in centimetres."""
     size = _positive(header, "PatientSize")
     return size if size > _TALLEST else 100 * size
 
@@ -117,7 +117,7 @@ def _mass(header: Header, kind: str) -> float:
 
 
 def _dose(groups: FrameHeader) -> float:
-    """In Bq, decayed to the moment that the pixels describe."""
+    """The injected dose in Bq, decayed to the moment that the pixels describe."""
     header = groups.top
     drug = next(iter(header.items("RadiopharmaceuticalInformationSequence")), None)
     if drug is None:

@@ -174,7 +174,7 @@ class Client:
 
 
 class _Bearer(requests.auth.AuthBase):
-    """As an `auth`, and not a plain header, a token is not overruled by .netrc."""
+    """A bearer token. It is an `auth`, and not a plain header, so that .netrc doesn't overrule it."""
 
     def __init__(self, token: str) -> None:
         self._token = token
