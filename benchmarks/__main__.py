@@ -17,6 +17,7 @@ SUITES = (
     "volumes",
     "channels",
     "masks",
+    "segmentation",
     "scale",
     "privacy",
     "audit",

@@ -160,7 +160,7 @@ def triton_driver() -> Iterator[list[tuple]]:
     from triton.backends.compiler import GPUTarget
 
     from dicomprep.engine import backends, renderer
-    from dicomprep.engine.backends import gpu
+    from dicomprep.engine.backends.gpu import images
 
     launches: list[tuple] = []
     utils = SimpleNamespace(
@@ -178,14 +178,14 @@ def triton_driver() -> Iterator[list[tuple]]:
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.compiler.CompiledKernel, "_init_handles", _loaded_once()),
         mock.patch.object(backends, "choose", cache(lambda name, device: "triton")),
-        mock.patch.multiple(renderer, _compare=lambda *_: None, _trusted=set()),
-        mock.patch.object(gpu, "_kept", {}),
+        mock.patch.multiple(renderer, _compare=lambda *_: True, _trusted=set()),
+        mock.patch.object(images, "_kept", {}),
     ):
         try:
             yield launches
         finally:
-            gpu.prepare.cache_clear()
-            for kernel in (gpu.transform_kernel, gpu.interleave_kernel, gpu.volume_kernel):
+            images.prepare.cache_clear()
+            for kernel in (images.transform_kernel, images.interleave_kernel, images.volume_kernel):
                 kernel.device_caches.clear()
 
 

@@ -78,6 +78,12 @@ def check_alike(name: str, found: object, expected: object, most: float) -> None
         raise SystemExit(f"{name} gives another result: {difference}, where {most} is allowed.")
 
 
+def status(name: str) -> float:
+    """A figure of this process's memory, in MB."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(text.split()[1]) for text in lines if text.startswith(name)) / 1000
+
+
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 import dicomprep as dp
-from benchmarks.harness import heading, line, race, verdict
+from benchmarks.harness import heading, line, race, status, verdict
 from benchmarks.synthetic import write_cache
 
 SHAPE = (40, 512, 512)
@@ -31,12 +31,6 @@ def stacks(folder: Path, patients: int, shape: tuple[int, ...]) -> dp.Cache:
 
     planes = (np.zeros(shape[1:], np.uint8) for _ in range(patients * shape[0]))
     return write_cache(str(folder), dp.Recipe(shape[1:]), planes, place)
-
-
-def status(name: str) -> float:
-    """A figure of this process's memory, in MB."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(own.split()[1]) for own in lines if own.startswith(name)) / 1000
 
 
 def use_label_map(folder: Path) -> dp.Masks:

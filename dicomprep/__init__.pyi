@@ -21,6 +21,7 @@ from .labels.boxes import join_boxes as join_boxes
 from .labels.labels import Labels as Labels
 from .labels.labels import join_labels as join_labels
 from .labels.masks.join import join_masks as join_masks
+from .labels.masks.storage import LabelMap as LabelMap
 from .labels.masks.storage import Masks as Masks
 from .limits import Limits as Limits
 from .models.classifier import Classifier as Classifier

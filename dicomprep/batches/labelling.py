@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.arrays import Rows
+from dicomprep.batches.maker import BatchMaker
+from dicomprep.batches.mask_source import MaskSource
 from dicomprep.batches.samplers import Sampled, Samples
 from dicomprep.batches.transform import maker_of
 from dicomprep.engine.devices import CPU
@@ -16,7 +18,7 @@ from dicomprep.engine.transfer import upload_by_dtype
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.base import Annotation, Annotations, values_of
 from dicomprep.labels.boxes import Boxes
-from dicomprep.labels.masks.storage import Masks
+from dicomprep.labels.masks.storage import LabelMap, Masks
 
 #: A batch's labels: a tensor, a list of detection targets, or a dict of those.
 BatchLabels = Any
@@ -30,18 +32,21 @@ def by_name(labels: Annotations | None) -> dict[str | None, Annotation]:
 
 
 class Labelling:
-    def __init__(self, labels: Annotations | None, samples: Samples) -> None:
+    """Makes the labels of some samples. With a device to keep them on, masks are copied there once."""
+
+    def __init__(self, labels: Annotations | None, samples: Samples, keep_on: torch.device | None = None) -> None:
         self._samples = samples
         self._named = isinstance(labels, Mapping)
-        self._parts: dict[str | None, Masks | Boxes | NDArray] = {}
+        self._parts: dict[str | None, MaskSource | Boxes | NDArray] = {}
         for name, part in by_name(labels).items():
-            if isinstance(part, Masks | Boxes):
-                if (lacking := np.setdiff1d(samples.needed(maker_of(None, CPU)), part.rows)).size:
+            if isinstance(part, Masks | LabelMap | Boxes):
+                needed = samples.needed(maker_of(None, CPU))
+                if (lacking := np.setdiff1d(needed, part.rows)).size:
                     raise DicomprepError(
                         f"Row {lacking[0]} was never annotated. Keep to the rows of the masks or boxes, and for "
                         "patches and slabs to stacks that are annotated throughout."
                     )
-                self._parts[name] = part
+                self._parts[name] = part if isinstance(part, Boxes) else MaskSource(part, needed, keep_on)
             elif self._named and np.shape(getattr(part, "values", part))[1:][-2:] == samples.cache.recipe.shape:  # type: ignore[arg-type]
                 raise SettingError(
                     f"labels[{name!r}] looks like masks. To move it with the images, pass it through dp.join_masks."
@@ -54,21 +59,24 @@ class Labelling:
         """The per-sample values of each kind of label other than masks and boxes."""
         return [part for part in self._parts.values() if isinstance(part, np.ndarray)]
 
-    def batch(self, numbers: Rows, drawn: Sampled, device: torch.device) -> tuple[BatchLabels, list[Tensor]]:
-        """The labels of some samples, and all the tensors in them. They go to the device together."""
-        found: dict[str | None, Any] = {}
+    def batch(self, numbers: Rows, drawn: Sampled, maker: BatchMaker) -> tuple[BatchLabels, list[Tensor]]:
+        """The labels of some samples on the maker's device, and all the tensors in them."""
+        masks: dict[str | None, Tensor] = {}
+        found: dict[str | None, Any] = {}  # these go to the device together
         arrays = []
         for name, part in self._parts.items():
-            if isinstance(part, Boxes):
+            if isinstance(part, MaskSource):
+                masks[name] = self._samples.masks(drawn, maker, part)
+            elif isinstance(part, Boxes):
                 found[name] = targets = self._samples.boxes(drawn, part)
                 arrays += [array for target in targets for array in target.values()]
             else:
-                found[name] = self._samples.masks(drawn, part) if isinstance(part, Masks) else part[numbers]
+                found[name] = part[numbers]
                 arrays.append(found[name])
-        tensors = upload_by_dtype(arrays, device)
+        tensors = upload_by_dtype(arrays, maker.output.device)
         arrived = iter(tensors)
-        labels = {name: _replace(part, arrived) for name, part in found.items()}
-        return labels if self._named else labels.get(None), tensors
+        labels = {name: masks[name] if name in masks else _replace(found[name], arrived) for name in self._parts}
+        return labels if self._named else labels.get(None), [*tensors, *masks.values()]
 
 
 def _replace(part: NDArray | list[dict[str, NDArray]], tensors: Iterator[Tensor]) -> BatchLabels:

@@ -32,7 +32,7 @@ from dicomprep.engine.resident import Resident
 from dicomprep.errors import DicomprepError, ErasedError, SettingError
 from dicomprep.labels.base import Annotations, Regions, rows_of_version
 from dicomprep.labels.labels import Labels
-from dicomprep.labels.masks.storage import Masks
+from dicomprep.labels.masks.storage import LabelMap, Masks
 from dicomprep.text import count
 
 if TYPE_CHECKING:
@@ -65,8 +65,8 @@ class Loader:
         shuffle: Take them in a new random order in each epoch.
         transform: Makes model input. Without one, batches hold integers.
         device: Where batches arrive; by default the device of a `Resident`, or else of the transform.
-        labels: From `join_labels`, `join_masks` or `join_boxes`, or an array with an entry for each row of the cache;
-            or a dict of such, by name. Masks and boxes move with their images.
+        labels: From `join_labels`, `join_masks`, `Masks.label_map` or `join_boxes`, or an array with an entry for each
+            row of the cache; or a dict of such, by name. Masks and boxes move with their images.
         rows: A subset; by default the rows that have all the labels.
         sample: `Slices`, `Patches` or `Groups`; by default each row is a sample.
         beside: Further series, each a `Channel`, whose channels follow the transform's own. A stack that lacks a
@@ -76,7 +76,7 @@ class Loader:
         balance: True draws each class, or each multilabel target, equally often. Or a weight for each row of the cache.
         block: Shuffle runs of this many neighbouring samples, for a plain cache larger than RAM.
         drop_last: Leave out a last batch that is short.
-        keep: "disk" reads the mapped shards; "ram" and "device" copy the rows there once.
+        keep: "disk" reads the mapped shards; "ram" and "device" copy the rows there once, and "device" their masks too.
         seed: With the epoch, it fixes the order; and with the transform's own seed too, the augmentation.
         rank: This process's number; by default that of `torch.distributed` when an epoch starts.
         world_size: The processes that share each epoch; by default likewise.
@@ -206,10 +206,10 @@ class Loader:
         self._lost = lost
         rows = self._first_rows[~lost]
         labels, sample, balance = self._given
-        masks = [part for part in by_name(labels).values() if isinstance(part, Masks)]
+        masks = [part for part in by_name(labels).values() if isinstance(part, Masks | LabelMap)]
         self.rows = rows
         self._samples: Samples = sample.bind(self._version, rows, masks) if sample else RowSamples(self._version, rows)
-        self._labelling = Labelling(labels, self._samples)
+        self._labelling = Labelling(labels, self._samples, self.device if self._keep == "device" else None)
         self._balance = self._parse_balance(balance)
 
     def _are_lost(self, cache: Cache, rows: NDArray[np.int64], maker: BatchMaker) -> NDArray[np.bool_]:
@@ -417,7 +417,7 @@ class Loader:
             rng = np.random.default_rng([order.seed, epoch, number, order.rank, 1, *transform_seed])
             drawn = samples.draw(chosen, maker, rng, training)
             images = with_channels(samples.images(drawn, maker, source), samples, drawn, beside, rng)
-            labels, tensors = labelling.batch(chosen, drawn, self.device)
+            labels, tensors = labelling.batch(chosen, drawn, maker)
             return Batch(images, labels, torch.from_numpy(drawn.rows), drawn.warp), [images, *tensors]
 
         def make(number: int) -> tuple[Batch, list[Tensor]]:

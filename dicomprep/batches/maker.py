@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from dicomprep.arrays import Floats, Rows
+from dicomprep.arrays import Floats, Floats32, Rows
 from dicomprep.batches.augment import Augment
 from dicomprep.batches.statistics import PerChannel
 from dicomprep.batches.warp import Warp
@@ -124,7 +124,15 @@ class BatchMaker(NamedTuple):
             plan = _standardised(plan, cache.statistics(rows), warp)
         return self._render(cache if source is None else source, plan, cache, out, along)
 
-    def volumes(self, cache: Cache, rows: Rows, affines: Floats, size: tuple[int, ...], tones: Warp | None) -> Tensor:
+    def volumes(
+        self,
+        cache: Cache,
+        rows: Rows,
+        affines: Floats,
+        size: tuple[int, ...],
+        tones: Warp | None,
+        bends: Floats32 | None = None,
+    ) -> Tensor:
         """A batch of 3D patches, as (B, C, D, H, W).
 
         Args:
@@ -133,8 +141,9 @@ class BatchMaker(NamedTuple):
             affines: (B, 3, 4): from the indices (x, y, z, 1) of each patch's voxels to patient coordinates.
             size: (D, H, W).
             tones: A warp, of which only the changes in tone are applied.
+            bends: Of the patches, as `Grids` has them.
         """
-        plan = self._plan_grids(cache, rows[:, None], affines[:, None], size, tones)
+        plan = self._plan_grids(cache, rows[:, None], affines[:, None], size, tones, bends)
         return self._render(cache, _standardised(plan, cache.statistics(rows), tones) if self.zscore else plan, cache)
 
     def _render(
@@ -257,27 +266,21 @@ class BatchMaker(NamedTuple):
         places[:, warps.BOX] = boxes
         return Plan(planes, plan.size, plan.tones, Crops(places, crops.bends, crops.turns), plan.effects)
 
-    def _plan_grids(self, cache: Cache, rows: Rows, affines: Floats, size: tuple[int, ...], warp: Warp | None) -> Plan:
+    def _plan_grids(
+        self,
+        cache: Cache,
+        rows: Rows,
+        affines: Floats,
+        size: tuple[int, ...],
+        warp: Warp | None,
+        bends: Floats32 | None = None,
+    ) -> Plan:
         """The plan for (B, S) grids of voxels. Only the warp's tones are applied."""
-        index = cache.stack_index
         self.check_volume(cache, rows.item(0))
-        stacks = index.number[rows]
-        grids = np.empty((*rows.shape, GRID))
-        planes = []
-        slices = []
-        first = 0
-        for number, row in sorted(dict(zip(stacks.ravel().tolist(), rows.ravel().tolist(), strict=True)).items()):
-            stack = index.volume_of(row)
-            in_stack = stacks == number
-            grids[in_stack] = lines = stack.grids(affines[in_stack], first)
-            reach = stack.reach(lines, (1, *size)[-3:])
-            # Slices out of reach are named by one within it, so that they never travel to a device.
-            planes.append(stack.rows[np.arange(len(stack.rows)).clip(reach[0], reach[-1])])
-            slices.append(stack.slices)
-            first += len(stack.rows)
+        planes, grids = stack_grids(cache, rows, affines, size, bends)
         history = rows.shape[1]
         tones, effects = self._shading(cache.recipe.itemsize, warp, history, self.channels_each(1, history))
-        return Plan(np.concatenate(planes), size, tones, Grids(grids, np.concatenate(slices)), effects)
+        return Plan(planes, size, tones, grids, effects)
 
     def _shading(
         self, itemsize: int, warp: Warp | None, each: int, channels_each: int
@@ -291,6 +294,28 @@ class BatchMaker(NamedTuple):
         return np.tile(channels, (1, each * channels_each // len(self.mean), 1)).reshape(
             -1, channels_each, 4
         ), _effects(warp, each)
+
+
+def stack_grids(
+    cache: Cache, rows: Rows, affines: Floats, size: tuple[int, ...], bends: Floats32 | None = None
+) -> tuple[Rows, Grids]:
+    """The geometry of (B, S) grids, each in the stack of its row; and before it, the rows of that geometry's slices."""
+    index = cache.stack_index
+    stacks = index.number[rows]
+    grids = np.empty((*rows.shape, GRID))
+    planes = []
+    slices = []
+    first = 0
+    for number, row in sorted(dict(zip(stacks.ravel().tolist(), rows.ravel().tolist(), strict=True)).items()):
+        stack = index.volume_of(row)
+        in_stack = stacks == number
+        grids[in_stack] = lines = stack.grids(affines[in_stack], first)
+        reach = stack.reach(lines, (1, *size)[-3:], None if bends is None else bends[in_stack[:, 0]])
+        # Slices out of reach are named by one within it, so that they never travel to a device.
+        planes.append(stack.rows[np.arange(len(stack.rows)).clip(reach[0], reach[-1])])
+        slices.append(stack.slices)
+        first += len(stack.rows)
+    return np.concatenate(planes), Grids(grids, np.concatenate(slices), bends)
 
 
 #: The names of a transform's settings that shape its images.

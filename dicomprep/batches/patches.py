@@ -6,36 +6,32 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.arrays import Floats, Rows
+from dicomprep.arrays import Floats, Floats32, Rows
 from dicomprep.batches.channels import Partner, warp_with_new_tones
-from dicomprep.batches.maker import BatchMaker
+from dicomprep.batches.maker import BatchMaker, stack_grids
+from dicomprep.batches.mask_source import MaskSource
 from dicomprep.batches.samplers import DetectionTarget, Sample, Sampled, Samples, clipped, draw_warp
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.resampling import covering_grid, parse_spacing
 from dicomprep.checks import span, whole, within
-from dicomprep.engine.integers import as_int16, from_unit, to_float
 from dicomprep.errors import SettingError
 from dicomprep.labels.boxes import Boxes
-from dicomprep.labels.masks.storage import Masks
-from dicomprep.pixels.volumes import sample_mask
+from dicomprep.labels.masks.storage import LabelMap, Masks
+from dicomprep.pixels.bends import longest_steps, waves
 from dicomprep.recipe import parse_view_size
-from dicomprep.space.stack_geometry import StackGeometry, view_affines
+from dicomprep.space.stack_geometry import WAVES, StackGeometry, view_affines
 from dicomprep.space.volume_views import random_rotations
-
-_MODES = 3  # sine waves along each axis of a bend
 
 
 @dataclass(frozen=True)
 class Patches(Sample):
     """Each sample is a 3D patch of one stack, along the patient's axes.
 
-    Images are (B, C, D, H, W), and masks (B, K, D, H, W). `rows` names each patch's stack by its first row, and `warp`
-    is a `PatchWarp`. In evaluation, patches are the same in every epoch, and are not augmented.
+    Images are (B, C, D, H, W), masks (B, K, D, H, W) and label maps (B, D, H, W). `rows` names each patch's stack by
+    its first row, and `warp` is a `PatchWarp`. In evaluation, patches are the same in every epoch, and not augmented.
 
     Args:
         size: A patch's size in voxels: (D, H, W), or one side.
@@ -98,10 +94,13 @@ class Patches(Sample):
         """(D, H, W)."""
         return parse_view_size((self.size,) * 3 if isinstance(self.size, int | np.integer) else self.size)
 
-    def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+    def bind(self, cache: Cache, rows: Rows, masks: list[Masks | LabelMap]) -> Samples:
         if self.foreground and not masks:
             raise SettingError("foreground needs masks among the loader's labels.")
-        return _PatchSamples(self, cache, cache.stack_index.without_holes(rows), masks[0] if self.foreground else None)
+        foreground = masks[0] if self.foreground else None
+        if isinstance(foreground, LabelMap):
+            foreground = foreground.masks
+        return _PatchSamples(self, cache, cache.stack_index.without_holes(rows), foreground)
 
 
 @dataclass(eq=False)
@@ -118,49 +117,24 @@ class PatchWarp:
     size: tuple[int, ...]  #: (D, H, W)
     affines: Floats  #: (B, 4, 4): from the indices (x, y, z) of voxel centres to patient coordinates
     tones: Warp | None = None  #: what the transform drew. Its geometry is part of `affines`
-    bends: Tensor | None = None  #: (B, D, H, W, 3): under `elastic`, what is added to each voxel's indices first
+    waves: Floats32 | None = None  #: (B, 3, 3, 3, 3): under `elastic`, the weights of the sine waves that bend them
 
-    def widened(self) -> "PatchWarp":
-        """The patches without their bends, and with a margin that holds all that those reach."""
-        if self.bends is None:
-            return self
-        margin = int(self.bends.abs().max()) + 1
-        affines = self.affines.copy()
-        affines[:, :3, 3] -= margin * affines[:, :3, :3].sum(axis=2)
-        tones = self.tones
-        if tones is not None and tones.cutouts is not None:
-            tones = replace(tones, cutouts=tones.cutouts + margin)
-        return PatchWarp(tuple(side + 2 * margin for side in self.size), affines, tones)
-
-    def bent(self, wide: Tensor) -> Tensor:
-        """Bend values into the patches.
-
-        Args:
-            wide: (B, C, D, H, W), on the grids of `widened`.
-        """
-        if self.bends is None:
-            return wide
-        centred = [torch.arange(side) - (side - 1) / 2 for side in self.size]
-        indices = torch.stack(torch.meshgrid(*centred, indexing="ij")[::-1], dim=-1) + self.bends
-        grid = (indices * 2 / torch.tensor(wide.shape[:1:-1])).to(wide.device)
-        if wide.is_floating_point():
-            depth, height, width = self.size
-            return torch.empty_like(wide[..., :depth, :height, :width]).copy_(_sampled(wide.float(), grid))
-        return from_unit(_sampled(to_float(as_int16(wide)), grid) / (256**wide.itemsize - 1), wide.itemsize)
+    @property
+    def bends(self) -> Tensor | None:
+        """(B, D, H, W, 3): under `elastic`, what is added to each voxel's indices first."""
+        if self.waves is None:
+            return None
+        along = (waves(np.arange(side), side) for side in self.size)
+        return torch.einsum("bcijk,iz,jy,kx->bzyxc", *map(torch.from_numpy, (self.waves, *along)))
 
 
-def _sampled(values: Tensor, grid: Tensor) -> Tensor:
-    return F.grid_sample(values, grid, "bilinear", "border", align_corners=False)
-
-
-def _draw_bends(count: int, size: tuple[int, ...], most: Floats, rng: np.random.Generator) -> Tensor:
-    """Sums of sine waves that are 0 on a patch's faces. `most` is the longest step, in voxels of x, y and z."""
-    modes = np.arange(1, _MODES + 1)
-    weights = rng.normal(size=(count, 3, _MODES, _MODES, _MODES)) / (modes[:, None, None] * modes[:, None] * modes) ** 2
-    waves = [torch.from_numpy(np.sin(np.pi * modes[:, None] * (np.arange(side) + 0.5) / side)).float() for side in size]
-    bends = torch.einsum("bcijk,iz,jy,kx->bzyxc", torch.from_numpy(weights).float(), *waves)
-    longest = bends.square().sum(dim=-1, keepdim=True).amax(dim=(1, 2, 3), keepdim=True).sqrt()
-    return bends * (torch.from_numpy(most).float() / longest)
+def _draw_bends(count: int, size: tuple[int, ...], most: Floats, rng: np.random.Generator) -> Floats32:
+    """The weights of some bends. `most` is the longest step, in voxels of x, y and z."""
+    modes = np.arange(1, WAVES + 1)
+    frequencies = modes[:, None, None] * modes[:, None] * modes
+    weights = (rng.normal(size=(count, 3, WAVES, WAVES, WAVES)) / frequencies**2).astype(np.float32)
+    scales = most / longest_steps(weights, size)[:, None]
+    return (weights * scales[..., None, None, None]).astype(np.float32)
 
 
 def _draw_rotations(count: int, degrees: float | Sequence[float], rng: np.random.Generator) -> Floats:
@@ -233,8 +207,8 @@ class _PatchSamples(Samples[PatchWarp]):
         rows = np.array([self._stacks[unit].rows[0] for unit in self.units[samples]])
         affines = np.concatenate([affines, np.tile((0, 0, 0, 1), (count, 1, 1))], axis=1)
         is_bent = training and settings.elastic
-        bends = _draw_bends(count, size, settings.elastic / self._spacing, rng) if is_bent else None
-        return Sampled(rows, PatchWarp(size, affines, warp, bends))
+        weights = _draw_bends(count, size, settings.elastic / self._spacing, rng) if is_bent else None
+        return Sampled(rows, PatchWarp(size, affines, warp, weights))
 
     def _centre(self, unit: int, rng: np.random.Generator) -> Floats:
         reach = self._spacing * self._settings.shape[::-1] / 2
@@ -242,14 +216,15 @@ class _PatchSamples(Samples[PatchWarp]):
             areas = self._areas[unit]
             kind = rng.choice(np.flatnonzero(areas.any(axis=0)))  # so that small structures get their turn
             row = int(rng.choice(self._stacks[unit].rows, p=areas[:, kind] / areas[:, kind].sum()))
-            y, x = rng.choice(np.argwhere(self._foreground.take(row, [kind])[0]))
-            return self.cache.to_patient(row, (x + 0.5, y + 0.5)) + rng.uniform(-0.5, 0.5, 3) * reach
+            ys, xs = self._foreground.pixels(row, kind)
+            pixel = rng.choice(len(ys))
+            return self.cache.to_patient(row, (xs[pixel] + 0.5, ys[pixel] + 0.5)) + rng.uniform(-0.5, 0.5, 3) * reach
         low, high = self._bounds[unit]
         return (low + high) / 2 + rng.uniform(-1, 1, 3) * np.maximum((high - low) / 2 - reach, 0)
 
     def images(self, drawn: Sampled[PatchWarp], maker: BatchMaker, cache: Cache) -> Tensor:
-        wide = drawn.warp.widened()
-        images = drawn.warp.bent(maker.volumes(cache, drawn.rows, wide.affines[:, :3], wide.size, wide.tones))
+        rows, warp = drawn
+        images = maker.volumes(cache, rows, warp.affines[:, :3], warp.size, warp.tones, warp.waves)
         return images[:, 0] if maker.integers else images
 
     def images_beside(
@@ -261,22 +236,15 @@ class _PatchSamples(Samples[PatchWarp]):
         augment = maker.augment and replace(maker.augment, elastic=0)
         return self.images(Sampled(partner.rows[drawn.rows], warp), maker._replace(augment=augment), partner.cache)
 
-    def masks(self, drawn: Sampled[PatchWarp], masks: Masks) -> NDArray[np.bool_]:
-        rows, warp = drawn.rows, drawn.warp.widened()
-        moved = np.zeros((len(rows), len(masks.names), *warp.size), bool)
-        for row, affine, out in zip(rows.tolist(), warp.affines, moved, strict=True):
-            stack = self._by_row[row]
-            grids = stack.grids(affine[None, :3])
-            reach = stack.reach(grids, warp.size)
-            for kind in np.flatnonzero(masks.present(stack.rows[reach]).any(axis=0)).tolist():
-                planes = masks.take(stack.rows[reach], [kind])[:, 0]
-                out[kind] = sample_mask(planes, reach[0], stack.slices, grids[0], warp.size)
-        return moved if drawn.warp.bends is None else (drawn.warp.bent(torch.from_numpy(moved).float()) >= 0.5).numpy()
+    def masks(self, drawn: Sampled[PatchWarp], maker: BatchMaker, source: MaskSource) -> Tensor:
+        rows, warp = drawn
+        slices, grids = stack_grids(self.cache, rows[:, None], warp.affines[:, None, :3], warp.size, warp.waves)
+        return source.volumes(maker, slices, warp.size, grids)
 
     def boxes(self, drawn: Sampled[PatchWarp], boxes: Boxes) -> list[DetectionTarget]:
         """Each box is one slice thick, and becomes (x0, y0, z0, x1, y1, z1) along the patch's voxel edges."""
         rows, warp = drawn
-        if warp.bends is not None:
+        if warp.waves is not None:
             raise SettingError("Boxes don't follow the elastic bends of patches. Use masks, or leave elastic out.")
         targets = []
         for row, affine in zip(rows.tolist(), np.linalg.inv(warp.affines), strict=True):

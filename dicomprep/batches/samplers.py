@@ -12,6 +12,7 @@ from torch import Tensor
 from dicomprep.arrays import Rows
 from dicomprep.batches.channels import Partner, PartnerPlanes, warp_with_new_tones
 from dicomprep.batches.maker import BatchMaker
+from dicomprep.batches.mask_source import MaskSource
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
@@ -21,7 +22,7 @@ from dicomprep.engine.sources import ArraySource, PlaneSource, in_order
 from dicomprep.engine.transfer import gather, upload
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.boxes import Boxes
-from dicomprep.labels.masks.storage import Masks
+from dicomprep.labels.masks.storage import LabelMap, Masks
 from dicomprep.recipe import Recipe
 
 #: One sample's "boxes" and "labels", as torchvision's detection models take them.
@@ -80,7 +81,7 @@ class Samples(ABC, Generic[W]):
         return self.images(drawn._replace(warp=warp), maker, cast(Cache, PartnerPlanes(self.cache, partner, maker)))
 
     @abstractmethod
-    def masks(self, drawn: Sampled[W], masks: Masks) -> NDArray[np.bool_]:
+    def masks(self, drawn: Sampled[W], maker: BatchMaker, source: MaskSource) -> Tensor:
         """The masks of the drawn samples, warped like their images."""
 
     @abstractmethod
@@ -92,7 +93,7 @@ class Sample(ABC):
     """The interface of the samplers that `Loader(sample=...)` takes."""
 
     @abstractmethod
-    def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+    def bind(self, cache: Cache, rows: Rows, masks: list[Masks | LabelMap]) -> Samples:
         """The samples of some checked rows. `masks` are those among the loader's labels."""
 
 
@@ -108,8 +109,8 @@ class RowSamples(Samples[Warp | None]):
     def images(self, drawn: Sampled[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
         return plane_images(maker, cache, maker.rows_shown(cache, drawn.rows), cache.recipe, drawn.warp)
 
-    def masks(self, drawn: Sampled[Warp | None], masks: Masks) -> NDArray[np.bool_]:
-        return move_masks(masks.take(drawn.rows), drawn.warp)
+    def masks(self, drawn: Sampled[Warp | None], maker: BatchMaker, source: MaskSource) -> Tensor:
+        return source.planes(maker, drawn.rows[:, None], drawn.warp)
 
     def boxes(self, drawn: Sampled[Warp | None], boxes: Boxes) -> list[DetectionTarget]:
         return move_boxes(boxes.take(drawn.rows), boxes.classes(drawn.rows), drawn.warp, self.cache.recipe.shape)
@@ -131,10 +132,6 @@ def plane_images(
     """The images of (B, S) planes. Without a transform they have no axis for channels."""
     images = maker.planes(source, numbers, (recipe.shape, recipe.itemsize), warp, statistics=statistics)
     return images[:, 0] if maker.integers else images
-
-
-def move_masks(masks: NDArray[np.bool_], warp: Warp | None) -> NDArray[np.bool_]:
-    return masks if warp is None else warp.move_masks(masks)
 
 
 def move_boxes(
@@ -179,6 +176,13 @@ def members_of(owners: Rows, rows: Rows) -> list[Rows]:
     return np.split(rows[order], np.flatnonzero(np.diff(owners[order])) + 1)
 
 
+def _masks_of_several(rows: Rows, warp: Warp | None, maker: BatchMaker, source: MaskSource) -> Tensor:
+    """The masks of samples with several images, whose rows are (B, N, slab). They begin with the axes B and N."""
+    samples, images, slab = rows.shape
+    warp = warp and warp.take(np.arange(samples).repeat(images))
+    return source.planes(maker, rows.reshape(-1, slab), warp).unflatten(0, (samples, images))
+
+
 def boxes_of_several(
     rows: list[Rows], boxes: Boxes, warp: Warp | None, shape: tuple[int, ...]
 ) -> list[DetectionTarget]:
@@ -201,7 +205,8 @@ def boxes_of_several(
 class Slices(Sample):
     """Each sample is `n` slices, spread evenly through one stack. A short stack repeats slices.
 
-    Images are (B, C, n, H, W), masks (B, K, n, H, W) and `rows` (B, n). One warp serves all slices of a sample.
+    Images are (B, C, n, H, W), masks (B, K, n, H, W), label maps (B, n, H, W) and `rows` (B, n). One warp serves all
+    slices of a sample.
 
     Args:
         n: How many slices.
@@ -222,7 +227,13 @@ class Slices(Sample):
         whole("n", self.n)
         whole("slab", self.slab)
 
-    def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+    def bind(self, cache: Cache, rows: Rows, masks: list[Masks | LabelMap]) -> Samples:
+        for labels in masks:
+            if self.slab > 1 and isinstance(labels, LabelMap) and len(labels.names) - len(labels.order) > 1:
+                raise SettingError(
+                    "A slab lays its slices over each other, so the classes of a label map overlap in it. Give the "
+                    "order of all, as in masks.label_map(order=masks.names)."
+                )
         rows = cache.stack_index.without_holes(rows)
         cache.stack_index.check_aligned(rows)
         return _SliceSamples(self, cache, rows)
@@ -286,9 +297,9 @@ class _SliceSamples(Samples[Warp | None]):
         assert brightest is not None
         return brightest
 
-    def masks(self, drawn: Sampled[Warp | None], masks: Masks) -> NDArray[np.bool_]:
-        slabs = masks.take(self._slabs(drawn.rows)).max(axis=2)
-        return move_masks(np.ascontiguousarray(slabs.swapaxes(1, 2)), drawn.warp)
+    def masks(self, drawn: Sampled[Warp | None], maker: BatchMaker, source: MaskSource) -> Tensor:
+        masks = _masks_of_several(self._slabs(drawn.rows), drawn.warp, maker, source)
+        return masks.movedim(1, -3).contiguous()
 
     def boxes(self, drawn: Sampled[Warp | None], boxes: Boxes) -> list[DetectionTarget]:
         return boxes_of_several(list(self._slabs(drawn.rows)), boxes, drawn.warp, self.cache.recipe.shape)
@@ -319,7 +330,7 @@ class Groups(Sample):
         if not isinstance(self.by, str) or not isinstance(self.order, tuple | list):
             raise SettingError(f"by must name one index column, and order be a list of them, not {self}.")
 
-    def bind(self, cache: Cache, rows: Rows, masks: list[Masks]) -> Samples:
+    def bind(self, cache: Cache, rows: Rows, masks: list[Masks | LabelMap]) -> Samples:
         rows = np.unique(rows)
         if self.order:
             table = cache.columns("row", *self.order).take(rows)
@@ -358,11 +369,8 @@ class _GroupSamples(Samples[Warp | None]):
             images = images.new_zeros(present.size, *images.shape[1:]).index_copy_(0, places, images)
         return as_uint16(images).unflatten(0, present.shape)
 
-    def masks(self, drawn: Sampled[Warp | None], masks: Masks) -> NDArray[np.bool_]:
-        present = drawn.rows >= 0
-        padded = np.zeros((*present.shape, len(masks.names), *masks.shape), bool)
-        padded[present] = masks.take(drawn.rows[present])
-        return move_masks(padded, drawn.warp)
+    def masks(self, drawn: Sampled[Warp | None], maker: BatchMaker, source: MaskSource) -> Tensor:
+        return _masks_of_several(drawn.rows[..., None], drawn.warp, maker, source)
 
     def boxes(self, drawn: Sampled[Warp | None], boxes: Boxes) -> list[DetectionTarget]:
         rows = [line[line >= 0, None] for line in drawn.rows]

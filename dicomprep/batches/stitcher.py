@@ -140,7 +140,7 @@ class Stitcher:
             grid[: stack_geometry.FIRST] = (to_patient / affine.diagonal()[:3, None]).ravel()
             plane = np.empty((len(words), 1, *self._cache.recipe.shape), np.float32)
             for class_addresses, out in zip(addresses, plane, strict=True):
-                volumes.sample(class_addresses, np.uint16(0), (height, width), slices, grid, out, 0)
+                volumes.sample(class_addresses, np.uint16(0), (height, width), slices, grid, volumes.NO_BEND, out, 0)
             yield np.divide(plane[:, 0], 65535, out=plane[:, 0])
 
     def forget(self, stack: Stack) -> None:

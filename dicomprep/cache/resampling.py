@@ -53,6 +53,7 @@ def covering_grid(geometry: StackGeometry, spacing: NDArray[np.float64]) -> tupl
 def resample(geometry: StackGeometry, planes: Planes, spacing: NDArray[np.float64], antialias: bool) -> Volume:
     """Sample one slice at a time on each CPU, so that the output is all the memory that is needed."""
     from dicomprep.pixels import volumes
+    from dicomprep.pixels.bends import NO_BEND
 
     shape, affine = covering_grid(geometry, spacing)
     if (size := math.prod(shape) * planes.itemsize) > (free := machine.free_memory()):
@@ -67,10 +68,10 @@ def resample(geometry: StackGeometry, planes: Planes, spacing: NDArray[np.float6
     def fill(slices: range) -> None:
         values, tap = np.empty((2, 1, *shape[1:]), np.float32)
         for z in slices:
-            volumes.sample(planes.addresses, word, planes.shape, geometry.slices, grids[0], values, z)
+            volumes.sample(planes.addresses, word, planes.shape, geometry.slices, grids[0], NO_BEND, values, z)
             if len(grids) > 1:
                 for grid in grids[1:]:
-                    volumes.sample(planes.addresses, word, planes.shape, geometry.slices, grid, tap, z)
+                    volumes.sample(planes.addresses, word, planes.shape, geometry.slices, grid, NO_BEND, tap, z)
                     values += tap
                 values /= len(grids)
             volumes.round_into(values, voxels[z])

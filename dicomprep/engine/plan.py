@@ -1,5 +1,6 @@
-"""A plan: which planes make up a batch, with what geometry and in what tones.
+"""Plans: what the renderer is to make of planes, of masks, and of a network's scores.
 
+A `Plan` says which planes make up a batch, with what geometry and in what tones.
 A batch has B samples of S *images* each, and an image fills `channels_each` channels. Every back end takes these
 steps for each image:
 
@@ -26,6 +27,8 @@ EFFECT = 8
 HASH = 0x61C88647, 0x2C1B3C6D, 0x297A2D39
 HASH_MEAN = 510.0
 HASH_DEVIATION = ((256**2 - 1) / 3) ** 0.5
+#: Of a pixel. A centre on the edge between two pixels of a mask takes the second, and float32 may miss that by so much.
+NUDGE = 5e-4
 
 
 class Crops(NamedTuple):
@@ -53,10 +56,14 @@ class Grids(NamedTuple):
 
     grids: NDArray[np.float64]  #: (B, S, GRID)
     slices: NDArray[np.float64]  #: (planes, SLICE)
+    bends: NDArray[np.float32] | None = None  #: (B, 3, WAVES, WAVES, WAVES), where S is 1
 
     @property
     def kind(self) -> tuple[object, ...]:
-        return ("grids",)
+        return "grids", self.bends is not None
+
+    def take(self, samples: list[int]) -> "Grids":
+        return Grids(self.grids[samples], self.slices, None if self.bends is None else self.bends[samples])
 
 
 class Plan(NamedTuple):
@@ -93,7 +100,50 @@ class Plan(NamedTuple):
         tones = self.tones[images % len(self.tones)]
         effects = None if self.effects is None else self.effects[images]
         if isinstance(self.geometry, Grids):
-            return Plan(
-                self.planes, self.size, tones, Grids(self.geometry.grids[samples], self.geometry.slices), effects
-            )
+            return Plan(self.planes, self.size, tones, self.geometry.take(samples), effects)
         return Plan(self.planes[samples], self.size, tones, self.geometry and self.geometry.take(images), effects)
+
+
+class MaskPlan(NamedTuple):
+    """What the renderer is to make of the tiled planes of masks: a mask for each class, or a label map.
+
+    With `Crops`, a pixel takes the code of the plane's pixel that its centre lies in. The planes of a slab are first
+    laid over each other: their bits unite, and of labels the highest stays.
+
+    With `Grids`, a class's share of a voxel is its mask, sampled as the image is. The voxel is inside from a half on.
+    In a label map it takes the class with the largest share, where the classes together have a half. So no background
+    opens where three of them meet. Of equal shares, the higher label wins.
+    """
+
+    planes: NDArray[np.int64]  #: by number in the source. (B, slab); for `Grids`, (N,) slices
+    size: tuple[int, ...]  #: of an output image
+    bits: int  #: how many classes have a mask each, or 0 for a label map
+    geometry: Crops | Grids | None = None  #: None keeps the planes as they are
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the batch. A label map has one channel."""
+        samples = len(self.geometry.grids if isinstance(self.geometry, Grids) else self.planes)
+        return samples, self.bits or 1, *self.size
+
+    def take(self, samples: list[int]) -> "MaskPlan":
+        """The plan of some of the samples."""
+        if isinstance(self.geometry, Grids):
+            return self._replace(geometry=self.geometry.take(samples))
+        return self._replace(
+            planes=self.planes[samples], geometry=self.geometry and self.geometry.take(np.array(samples))
+        )
+
+
+class ScorePlan(NamedTuple):
+    """How the renderer is to bring a network's scores on to planes.
+
+    The scores are weighted sums on a regular grid, as (K + 1, ring, H, W), with the weights in the last channel. The
+    grid's slice `z` lies at `z % ring`. A pixel's scores are trilinear in the means of the eight voxels around it. The
+    outer voxels hold their value up to their edges. Only pixels in the grid whose lower slice is in `slab` are written.
+    """
+
+    matrices: NDArray[np.float64]  #: (planes, 3, 4): from a pixel's indices (x, y, 0, 1) to the grid's (x, y, z)
+    depth: int  #: of the whole grid
+    slab: tuple[int, int]  #: its first slice, and its end
+    decision: int  #: SCORES, LABEL or BITS of `pixels/scores.py`

@@ -7,7 +7,8 @@ trusted, or given up, by itself.
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,12 +18,12 @@ from torch.autograd.graph import increment_version
 from dicomprep.engine import backends, devices
 from dicomprep.engine.devices import CPU
 from dicomprep.engine.integers import as_int16
-from dicomprep.engine.plan import Plan
+from dicomprep.engine.plan import MaskPlan, Plan, ScorePlan
 from dicomprep.engine.recycling import Recycler
 from dicomprep.engine.sources import PlaneSource
 from dicomprep.engine.transfer import DeviceUpload
 from dicomprep.errors import DicomprepError, SettingError, cause
-from dicomprep.pixels.planes import Planes
+from dicomprep.pixels.tiles import TiledPlanes
 
 _TRIES = 3  # failures in a row after which a kind of batch stays with plain torch
 _TOLERANCE = 4e-3  # on the scale 0..1: one level of uint8
@@ -84,18 +85,48 @@ class Renderer:
         if planes.in_ram and output.device != CPU:
             devices.refuse_capture("A batch of planes that lie in RAM", "Keep them on the GPU, as dp.Resident does.")
         if name in backends.CHECKED:
-            run_checked(name, source, planes, plan, out, along, required=output.backend != "auto")
+            kind = (
+                (planes.shape, planes.itemsize, planes.packed, planes.in_ram),
+                (plan.tones.shape[1], plan.effects is None, plan.geometry and plan.geometry.kind),
+                (out.dtype, out.shape[1:], out.is_contiguous()),
+            )
+            _run_checked(output, kind, "run", (planes, plan, out, along), partial(_compare, source, plan, out))
         else:
             backends.load(name).run(planes, plan, out, along)
         return out
+
+    def render_masks(self, source: TiledPlanes, plan: MaskPlan, output: Output) -> Tensor:
+        """Make a batch of masks, as bool; or of label maps, as int64. Only the output's device and back end count."""
+        output = output._replace(dtype=torch.bool if plan.bits else torch.int64, channels_last=False)
+        out = self._allocate(plan.shape, output)
+        if out.numel():
+            kind = source.shape, source.itemsize, plan.geometry and plan.geometry.kind, out.dtype, out.shape[1:]
+            arguments = source.locate(plan.planes), plan, out
+            _run_checked(output, kind, "run_masks", arguments, partial(_compare_masks, source, plan, out))
+        return out
+
+    def render_scores(self, sums: Tensor, plan: ScorePlan, out: Tensor, backend: str = "auto") -> None:
+        """Write the pixels of a slab into (planes, C, H, W) `out`, which is on the device of the sums."""
+        if out.numel():
+            kind = len(sums), plan.decision, out.dtype, out.shape[1:]
+            output = Output(sums.device, backend=backend)
+            _run_checked(output, kind, "run_scores", (sums, plan, out), partial(_compare_scores, sums, plan, out))
 
     def _allocate(self, shape: tuple[int, ...], output: Output) -> Tensor:
         stored = (shape[0], *shape[2:], shape[1]) if output.channels_last else shape
         if output.device == CPU:
             out = self._recycler.empty(stored, output.dtype)
         else:
-            out = torch.empty(stored, dtype=output.dtype, device=output.device)
+            try:
+                out = torch.empty(stored, dtype=output.dtype, device=output.device)
+            except torch.OutOfMemoryError as error:
+                mend = "Make it smaller, or its images."
+                raise NoRoomError(f"A batch of {shape} doesn't fit on {output.device}. {mend} {error}") from error
         return out.movedim(-1, 1).detach() if output.channels_last else out
+
+
+class NoRoomError(DicomprepError, torch.OutOfMemoryError):
+    """A batch doesn't fit on its device. Trainers that seek a batch size still know it for torch's own error."""
 
 
 class OutError(SettingError):
@@ -138,27 +169,31 @@ def fill(out: Tensor, result: Tensor) -> Tensor:
     return out
 
 
-def run_checked(
-    name: str, source: PlaneSource, planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None, required: bool
-) -> None:
-    """Fill `out` with the back end `name`. If that fails, raise if it is `required`, or else warn and use torch."""
-    # All that can make a back end compile another kernel:
-    kind = (
-        name,
-        (planes.shape, planes.itemsize, planes.packed, planes.in_ram),
-        (plan.tones.shape[1], plan.effects is None, plan.geometry and plan.geometry.kind),
-        (out.device, out.dtype, out.shape[1:], out.is_contiguous()),
-    )
+def _run_checked(output: Output, kind: Hashable, job: str, arguments: tuple, is_right: Callable[[], bool]) -> None:
+    """Call a function of the output's back end. If that fails, raise if it was chosen, or else warn and use torch.
+
+    Args:
+        output: Says which back end, and on which device.
+        kind: All else that can make a back end compile another kernel.
+        job: The function's name in `Backend`.
+        arguments: Its arguments.
+        is_right: Compares the result with that of plain torch. This waits for the device.
+    """
+    name = backends.choose(output.backend, output.device)
+    if name not in backends.CHECKED:
+        return getattr(backends.load(name), job)(*arguments)
+    kind = name, output.device, job, kind
+    required = output.backend != "auto"
     failures = _failures[kind] if _failures else 0
     if required or failures < _TRIES:
         is_new = kind not in _trusted
         if is_new:
             devices.refuse_capture("The first batch of a kind", "Make the same call once before you capture it.")
         try:
-            backends.load(name).run(planes, plan, out, along)
-            if is_new:
-                _compare(name, source, plan, out)
-                _trusted.add(kind)
+            getattr(backends.load(name), job)(*arguments)
+            if is_new and not is_right():
+                raise DicomprepError(f"The {name} kernel's result differs from that of plain torch")
+            _trusted.add(kind)
             if failures:
                 _failures.pop(kind, None)
             return
@@ -168,21 +203,41 @@ def run_checked(
             _failures[kind] += 1
             if _failures[kind] == 1:
                 warnings.warn(
-                    f"{name.title()} can't run on {out.device}: {cause(error)[:200]}. Such batches are made in plain "
-                    "torch, which is slower. Pass backend='torch' to choose that without this warning.",
+                    f"{name.title()} can't run on {output.device}: {cause(error)[:200]}. Such batches are made in "
+                    "plain torch, which is slower. Pass backend='torch' to choose that without this warning.",
                     stacklevel=2,
                 )
-    backends.load("torch").run(planes, plan, out, along)
+    getattr(backends.load("torch"), job)(*arguments)
 
 
-def _compare(name: str, source: PlaneSource, plan: Plan, out: Tensor) -> None:
-    """Raise unless the first and the last sample are those of plain torch. This waits for the device."""
+def _mostly(agrees: Tensor) -> bool:
+    """Whether nearly all pixels agree. Rounding can put one on the other side of an edge."""
+    return bool(agrees.float().mean() >= 0.999)
+
+
+def _compare(source: PlaneSource, plan: Plan, out: Tensor) -> bool:
+    """Whether the first and the last sample are those of plain torch."""
     samples = [0, len(out) - 1]
     part = plan.take(samples)
     expected = torch.empty(part.shape, dtype=torch.float32, device=out.device)
     backends.load("torch").run(source.locate(part.planes), part, expected, None)
     found = torch.stack([out[sample] for sample in samples]).float()
     tolerance = _TOLERANCE * float(abs(plan.tones[..., 2]).max())
-    close = torch.isclose(found, expected, rtol=torch.finfo(out.dtype).eps, atol=tolerance)
-    if close.float().mean() < 0.999:  # rounding can put a pixel on the other side of an edge
-        raise DicomprepError(f"The {name} kernel's result differs from that of plain torch")
+    return _mostly(torch.isclose(found, expected, rtol=torch.finfo(out.dtype).eps, atol=tolerance))
+
+
+def _compare_masks(source: TiledPlanes, plan: MaskPlan, out: Tensor) -> bool:
+    """Whether the first and the last sample are those of plain torch."""
+    samples = [0, len(out) - 1]
+    part = plan.take(samples)
+    expected = out.new_empty(part.shape)
+    backends.load("torch").run_masks(source.locate(part.planes), part, expected)
+    return _mostly((torch.stack([out[sample] for sample in samples]) == expected).all(dim=1))
+
+
+def _compare_scores(sums: Tensor, plan: ScorePlan, out: Tensor) -> bool:
+    """Whether the middle plane is that of plain torch."""
+    middle = slice(len(out) // 2, len(out) // 2 + 1)
+    expected = out[middle].clone()  # with the pixels of other slabs
+    backends.load("torch").run_scores(sums, plan._replace(matrices=plan.matrices[middle]), expected)
+    return _mostly(torch.isclose(out[middle].float(), expected.float(), rtol=1e-4, atol=_TOLERANCE, equal_nan=True))

@@ -19,8 +19,10 @@ from dicomprep.engine.threads import in_parallel
 from dicomprep.jit import kernel
 from dicomprep.pixels.intrinsics import pointer
 from dicomprep.pixels.planes import Planes
+from dicomprep.pixels.tiles import TiledPlanes
 
 _PIXEL_TYPES: dict[int, np.dtype] = {1: np.dtype(np.uint8), 2: np.dtype(np.int16)}
+_TILED_MULTIPLE = 1 << 16  # of the length of tiled planes that are uploaded, so that pinned buffers serve again
 #: The shape and the dtype of an array.
 form_of = attrgetter("shape", "dtype")
 
@@ -156,6 +158,16 @@ def move(planes: Planes, device: torch.device) -> Planes:
         return ArraySource(gather(planes, device)).locate(in_order(*planes.addresses.shape))
     distinct, numbers = np.unique(planes.addresses, return_inverse=True)  # the slices of stacks, which often repeat
     return ArraySource(gather(planes._replace(addresses=distinct), device)).locate(numbers)
+
+
+def move_tiled(planes: TiledPlanes, device: torch.device) -> TiledPlanes:
+    """The same tiled planes in a tensor on `device`, copied only if they lie elsewhere."""
+    if isinstance(planes.data, Tensor):
+        devices.keep_for(devices.current_stream(planes.data.device), [planes.data])
+        return planes._replace(data=planes.data.to(device))
+    if device != CPU:
+        planes = planes.compacted(_TILED_MULTIPLE)
+    return planes._replace(data=upload([planes.data], device)[0])
 
 
 def gather(planes: Planes, device: torch.device) -> Tensor:

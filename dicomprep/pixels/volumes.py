@@ -1,7 +1,7 @@
 """The CPU kernels that sample a stack on a grid, by the rule in `space/stack_geometry.py`.
 
 `_sample_anywhere` follows that rule point by point. The other two are for straight stacks, in which a pixel's
-indices are linear in the grid's.
+indices are linear in the grid's. A `bend` is as `bends.py` has it.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dicomprep.arrays import Floats32
 from dicomprep.jit import kernel
+from dicomprep.pixels.bends import NO_BEND, sum_waves, wave, waves
 from dicomprep.pixels.intrinsics import pointer, prefetch, wide_vectors
 from dicomprep.space.stack_geometry import (
     BOTTOM,
@@ -31,15 +32,17 @@ from dicomprep.space.stack_geometry import (
     SHIFT_X,
     SHIFT_Y,
     TOP,
+    WAVES,
 )
 
 Shape = tuple[int, ...]
 Addresses = NDArray[np.int64]
 SliceTable = NDArray[np.float64]
 
+RUN = 512  #: voxels that pass through the stages of `_sample_turned` together
+
 _FAST = {"nnan", "nsz", "contract"}
 _ALIGNED = 1e-7  # pixels or millimetres for each step of the grid
-_RUN = 512  # voxels that pass through the three stages of `_sample_turned` together
 _f: Any = np.float32  # in a kernel these are casts, and what they give is a number like any other
 _i: Any = np.int32
 _u = np.uint64
@@ -47,7 +50,14 @@ _u = np.uint64
 
 @kernel(nogil=True)
 def sample(
-    addresses: Addresses, word: np.integer, shape: Shape, slices: SliceTable, grid: SliceTable, out: Floats32, z0: int
+    addresses: Addresses,
+    word: np.integer,
+    shape: Shape,
+    slices: SliceTable,
+    grid: SliceTable,
+    bend: Floats32,
+    out: Floats32,
+    z0: int,
 ) -> None:
     """Fill (D, H, W) `out` with the slices of a grid from `z0` on. `addresses` and `slices` are of all stacks."""
     first = int(grid[FIRST])
@@ -57,17 +67,58 @@ def sample(
     matrix = grid[:FIRST].reshape(3, 4).copy()
     matrix[:, 3] += matrix[:, 2] * z0
     if grid[FORM] == IRREGULAR:
-        _sample_anywhere(addresses, word, shape, slices, matrix, out)
+        _sample_anywhere(addresses, word, shape, slices, matrix, bend, out)
         return
-    for axis, scale, shift in ((0, SCALE_X, SHIFT_X), (1, SCALE_Y, SHIFT_Y)):  # from millimetres to pixels
+    to_pixels(matrix, slices)
+    if not len(bend) and max(abs(matrix[0, 1]), abs(matrix[1, 0]), abs(matrix[2, 0]), abs(matrix[2, 1])) < _ALIGNED:
+        _sample_aligned(addresses, word, shape, slices, matrix, out)
+    else:
+        _sample_turned(addresses, word, shape, slices, matrix, bend, grid[FORM] == EVEN, out)
+
+
+@kernel(nogil=True)
+def to_pixels(matrix: SliceTable, slices: SliceTable) -> None:
+    """Change a grid's matrix, so that in a straight stack it gives a pixel's column and row in place of a and b."""
+    for axis, scale, shift in ((0, SCALE_X, SHIFT_X), (1, SCALE_Y, SHIFT_Y)):
         shear = slices[-1, axis] / slices[-1, DEPTH]
         for column in range(4):
             matrix[axis, column] = (matrix[axis, column] - shear * matrix[2, column]) * slices[0, scale]
         matrix[axis, 3] += slices[0, shift]
-    if max(abs(matrix[0, 1]), abs(matrix[1, 0]), abs(matrix[2, 0]), abs(matrix[2, 1])) < _ALIGNED:
-        _sample_aligned(addresses, word, shape, slices, matrix, out)
-    else:
-        _sample_turned(addresses, word, shape, slices, matrix, grid[FORM] == EVEN, out)
+
+
+@kernel(nogil=True)
+def offsets(matrix: SliceTable, bend: Floats32, height: int, width: int) -> Floats32:
+    """For each voxel of a grid's slice, its offset from the first, and then what each wave along z adds to that."""
+    within = np.empty((1 + WAVES if len(bend) else 1, 3, height * width), np.float32)
+    for axis, y in np.ndindex(3, height):
+        for x in range(width):
+            within[0, axis, y * width + x] = matrix[axis, 0] * x + matrix[axis, 1] * y
+    if len(bend):
+        down = waves(np.arange(height), height)
+        across = waves(np.arange(width), width)
+        for mode, axis in np.ndindex(WAVES, 3):
+            weights = np.zeros((WAVES, WAVES), np.float32)
+            for along, j, k in np.ndindex(3, WAVES, WAVES):
+                weights[j, k] += matrix[axis, along] * bend[along, mode, j, k]
+            sum_waves(weights, down, across, within[1 + mode, axis])
+    return within
+
+
+@kernel(nogil=True)
+def trace(within: Floats32, matrix: SliceTable, start: int, count: int, z: int, depth: int, points: Floats32) -> None:
+    """Fill (3, RUN) `points` with where a run of voxels of slice `z` lies. `within` is from `offsets`."""
+    wide_vectors()
+    for axis in range(3):
+        corner = _f(matrix[axis, 2] * z + matrix[axis, 3])
+        straight = within[0, axis, start:]
+        for i in range(count):
+            points[axis, i] = straight[i] + corner
+    for mode in range(len(within) - 1):
+        height = wave(mode, z, depth)
+        for axis in range(3):
+            added = within[1 + mode, axis, start:]
+            for i in range(count):
+                points[axis, i] += height * added[i]
 
 
 @njit(inline="always")
@@ -88,25 +139,53 @@ def _tap(position: float, first: float, last: float, length: int) -> tuple[int, 
     return pixel, held - _f(pixel), abs(position - held) <= _f(REACH)
 
 
+@njit(inline="always")
+def between_slices(slices: SliceTable, a: float, b: float, depth: float, gap: int) -> tuple:
+    """A point's slice below, its offsets from the origins, the share of the slice above, and whether it is in reach."""
+    gap, t = _find_gap(slices, depth, gap)
+    from_a = a - (slices[gap, ORIGIN_A] + t * (slices[gap + 1, ORIGIN_A] - slices[gap, ORIGIN_A]))
+    from_b = b - (slices[gap, ORIGIN_B] + t * (slices[gap + 1, ORIGIN_B] - slices[gap, ORIGIN_B]))
+    share = min(max(t, 0.0), 1.0)
+    return gap, from_a, from_b, share, abs(t - share) <= REACH
+
+
+@njit(inline="always")
+def within_slice(slices: SliceTable, k: int, a: float, b: float, shape: Shape) -> tuple:
+    """For offsets from the origin of slice `k`: the `_tap` of their column, that of their row, and if both are in."""
+    column = a * slices[k, SCALE_X] + slices[k, SHIFT_X]
+    row = b * slices[k, SCALE_Y] + slices[k, SHIFT_Y]
+    left, across, in_width = _tap(column, slices[k, LEFT], slices[k, RIGHT], shape[1])
+    top, down, in_height = _tap(row, slices[k, TOP], slices[k, BOTTOM], shape[0])
+    return left, across, top, down, in_width and in_height
+
+
 @kernel(nogil=True, error_model="numpy")
 def _sample_anywhere(
-    addresses: Addresses, word: np.integer, shape: Shape, slices: SliceTable, matrix: SliceTable, out: Floats32
+    addresses: Addresses,
+    word: np.integer,
+    shape: Shape,
+    slices: SliceTable,
+    matrix: SliceTable,
+    bend: Floats32,
+    out: Floats32,
 ) -> None:
+    depth, height, width = out.shape
+    added = offsets(matrix, bend, height, width)[1:]
+    deep = waves(np.arange(depth), depth)
     gap = 0
     for z, y, x in np.ndindex(out.shape):
         a = matrix[0, 0] * x + matrix[0, 1] * y + matrix[0, 2] * z + matrix[0, 3]
         b = matrix[1, 0] * x + matrix[1, 1] * y + matrix[1, 2] * z + matrix[1, 3]
-        gap, t = _find_gap(slices, matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2] * z + matrix[2, 3], gap)
-        a -= slices[gap, ORIGIN_A] + t * (slices[gap + 1, ORIGIN_A] - slices[gap, ORIGIN_A])
-        b -= slices[gap, ORIGIN_B] + t * (slices[gap + 1, ORIGIN_B] - slices[gap, ORIGIN_B])
-        share = min(max(t, 0.0), 1.0)
+        c = matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2] * z + matrix[2, 3]
+        for mode in range(len(added)):
+            a += deep[mode, z] * added[mode, 0, y * width + x]
+            b += deep[mode, z] * added[mode, 1, y * width + x]
+            c += deep[mode, z] * added[mode, 2, y * width + x]
+        gap, a, b, share, in_depth = between_slices(slices, a, b, c, gap)
         total = 0.0
         for k in range(gap, gap + 2):
-            column = a * slices[k, SCALE_X] + slices[k, SHIFT_X]
-            row = b * slices[k, SCALE_Y] + slices[k, SHIFT_Y]
-            left, across, in_width = _tap(column, slices[k, LEFT], slices[k, RIGHT], shape[1])
-            top, down, in_height = _tap(row, slices[k, TOP], slices[k, BOTTOM], shape[0])
-            if in_width and in_height and abs(t - share) <= REACH:
+            left, across, top, down, inside = within_slice(slices, k, a, b, shape)
+            if inside and in_depth:
                 plane = carray(pointer(addresses[k], word), shape)
                 upper = plane[top, left] * (1 - across) + plane[top, left + 1] * across
                 lower = plane[top + 1, left] * (1 - across) + plane[top + 1, left + 1] * across
@@ -175,57 +254,53 @@ def _sample_turned(
     shape: Shape,
     slices: SliceTable,
     matrix: SliceTable,
+    bend: Floats32,
     even: bool,
     out: Floats32,
 ) -> None:
-    """Three stages for each run of voxels, so that only the loads are left to scalar code, with no work between."""
+    """Four stages for each run of voxels, so that only the loads are left to scalar code, with no work between."""
     wide_vectors()
     depth, height, width = out.shape
     area = height * width
-    within = np.empty((3, area), np.float32)  # a voxel's offset from the first of its slice
-    for y, x in np.ndindex(height, width):
-        for axis in range(3):
-            within[axis, y * width + x] = matrix[axis, 0] * x + matrix[axis, 1] * y
-    places = np.empty((2, _RUN), np.uint32)  # a voxel's slice, and its pixel in that
-    shares = np.empty((4, _RUN), np.float32)  # across, down and deep; and 1 inside the stack
-    pairs = np.empty((4, _RUN), np.uint32)  # two neighbouring pixels each
+    within = offsets(matrix, bend, height, width)
+    points = np.empty((3, RUN), np.float32)
+    places = np.empty((3, RUN), np.uint32)
+    shares = np.empty((4, RUN), np.float32)
+    pairs = np.empty((4, RUN), np.uint32)  # two neighbouring pixels each
     flat = out.reshape(depth, area)
-    for start in range(0, area, _RUN):
-        count = min(_RUN, area - start)
+    for start in range(0, area, RUN):
+        count = min(RUN, area - start)
         for z in range(depth):  # innermost, since a run's next slice needs nearly the same lines of the cache
-            corner = (
-                _f(matrix[0, 2] * z + matrix[0, 3]),
-                _f(matrix[1, 2] * z + matrix[1, 3]),
-                _f(matrix[2, 2] * z + matrix[2, 3]),
-            )
-            _place(within, start, count, corner, shape, slices, even, places, shares)
+            trace(within, matrix, start, count, z, depth, points)
+            place(points, count, shape, slices, even, places, shares)
             _fetch(addresses, word, shape[1], places, count, pairs)
             _blend(pairs, shares, word, flat[z, start : start + count])
 
 
 @kernel(nogil=True, fastmath=_FAST, error_model="numpy")
-def _place(
-    within: Floats32,
-    start: int,
+def place(
+    points: Floats32,
     count: int,
-    corner: tuple[float, float, float],
     shape: Shape,
     slices: SliceTable,
     even: bool,
     places: NDArray[np.uint32],
     shares: Floats32,
 ) -> None:
+    """Find the eight pixels around each of a run's points, which are a column, a row and a depth in a straight stack.
+
+    `places` gets the slice, the row and the column of the first of them. `shares` gets those of the next pixels across,
+    down and deep; and then 1 inside the stack.
+    """
     wide_vectors()
     last = len(slices) - 1
     per_millimetre = _f(last / slices[last, DEPTH])
-    columns = within[0, start:]
-    rows = within[1, start:]
-    depths = within[2, start:]
+    columns, rows, depths = points[0], points[1], points[2]
     deep = shares[2]
     for i in range(count):
-        deep[i] = (depths[i] + corner[2]) * per_millimetre
+        deep[i] = depths[i] * per_millimetre
     for i in range(0 if even else count):
-        gap, t = _find_gap(slices, depths[i] + corner[2], int(min(max(deep[i], 0), last - 1)))
+        gap, t = _find_gap(slices, depths[i], int(min(max(deep[i], 0), last - 1)))
         deep[i] = gap + t
     inside = shares[3]
     for i in range(count):
@@ -236,14 +311,16 @@ def _place(
     down = shares[1]
     x0, x1, y0, y1 = _f(slices[0, LEFT]), _f(slices[0, RIGHT]), _f(slices[0, TOP]), _f(slices[0, BOTTOM])
     for i in range(count):
-        left, across[i], in_width = _tap(columns[i] + corner[0], x0, x1, shape[1])
-        top, down[i], in_height = _tap(rows[i] + corner[1], y0, y1, shape[0])
-        places[1, i] = top * _i(shape[1]) + left
-        inside[i] = inside[i] if in_width & in_height else _f(0)
+        places[1, i], down[i], in_height = _tap(rows[i], y0, y1, shape[0])
+        inside[i] = inside[i] if in_height else _f(0)
+    for i in range(count):
+        places[2, i], across[i], in_width = _tap(columns[i], x0, x1, shape[1])
+        inside[i] = inside[i] if in_width else _f(0)
 
 
 @njit(inline="always")
-def _pair_at(address: int, word: np.integer) -> np.uint32:
+def pair_at(address: int, word: np.integer) -> np.uint32:
+    """Two neighbouring pixels as one number, with the first in its low bits."""
     if isinstance(word, np.uint8):
         return np.uint32(pointer(address, np.uint16(0))[0])
     return pointer(address, np.uint32(0))[0]
@@ -258,15 +335,18 @@ def _fetch(
     count: int,
     pairs: NDArray[np.uint32],
 ) -> None:
+    wide_vectors()
     size = np.iinfo(word).bits // 8
+    for i in range(count):
+        places[1, i] = _i(places[1, i]) * _i(width) + _i(places[2, i])
     for i in range(count):
         offset = places[1, i] * size
         below = addresses[places[0, i]] + offset
         above = addresses[_u(places[0, i]) + _u(1)] + offset
-        pairs[0, i] = _pair_at(below, word)
-        pairs[1, i] = _pair_at(below + width * size, word)
-        pairs[2, i] = _pair_at(above, word)
-        pairs[3, i] = _pair_at(above + width * size, word)
+        pairs[0, i] = pair_at(below, word)
+        pairs[1, i] = pair_at(below + width * size, word)
+        pairs[2, i] = pair_at(above, word)
+        pairs[3, i] = pair_at(above + width * size, word)
 
 
 @njit(inline="always")
@@ -306,5 +386,7 @@ def sample_mask(
     planes = np.ascontiguousarray(planes)
     places = (np.arange(len(slices)) - first).clip(0, len(planes) - 1)
     shares = np.empty(size, np.float32)
-    sample(planes.ctypes.data + places * planes[0].nbytes, np.uint8(0), planes.shape[1:], slices, grid, shares, 0)
+    sample(
+        planes.ctypes.data + places * planes[0].nbytes, np.uint8(0), planes.shape[1:], slices, grid, NO_BEND, shares, 0
+    )
     return shares >= 0.5

@@ -16,7 +16,7 @@ from dicomprep.labels.base import Annotation, Annotations, Regions, values_of
 from dicomprep.labels.boxes import Boxes, join_boxes
 from dicomprep.labels.labels import Labels, join_labels
 from dicomprep.labels.masks.join import join_masks
-from dicomprep.labels.masks.storage import Masks
+from dicomprep.labels.masks.storage import LabelMap, Masks
 
 #: In a layer, 0 is clear and 1 + n is a tint of the palette's n-th colour. With EDGE added, that colour is solid.
 EDGE = 128
@@ -100,7 +100,7 @@ def _checked(cache: Cache, part: Annotation) -> Labels | Regions | NDArray:
     if not isinstance(part, Labels | Regions):
         return values_of(cache, np.arange(len(cache)), part)
     part.check_cache(cache)
-    return part
+    return part.masks if isinstance(part, LabelMap) else part
 
 
 def _rim(inside: NDArray[np.bool_]) -> NDArray[np.bool_]:

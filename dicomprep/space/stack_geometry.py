@@ -4,6 +4,10 @@ A point's *stack coordinates* are `(a, b, depth)`: millimetres from the first sl
 y and the normal. Between two slices, at the share `t` of their gap, the point lies at `(a, b) - origin(t)` in both,
 where `origin(t)` runs along the line that joins their origins. Its value is bilinear in each, and linear in `t`.
 The outer pixels and slices hold their value up to their edges. Beyond those it is 0.
+
+A grid may have a *bend*, which is added to each voxel's indices before the grid's matrix is applied. It is 0 on the
+grid's faces. Along x, y or z it is the sum of `weights[i, j, k] * wave(i, z) * wave(j, y) * wave(k, x)`, where
+`wave(i, z)` is `sin((i + 1) pi (z + 0.5) / depth)`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.arrays import Floats
+from dicomprep.arrays import Floats, Floats32
 from dicomprep.errors import DicomprepError
 from dicomprep.space import geometry
 from dicomprep.space.patient import plane_placement, source_placement
@@ -33,6 +37,9 @@ GRID = 16
 IRREGULAR, STRAIGHT, EVEN = range(3)
 #: Half a pixel or slice, and a little more, so that rounding doesn't decide about a point on the very edge.
 REACH = 0.501
+#: A mask's share of a voxel is rounded to so many steps, so that rounding doesn't decide about exactly a half.
+SHARE_STEPS = 4096
+WAVES = 3  #: of a bend, along each axis
 
 _EXACT = 1e-4  # of a pixel or a gap
 
@@ -154,11 +161,12 @@ class StackGeometry:
         lines[:, FIRST : FORM + 1] = first, len(self.rows), self.form
         return lines
 
-    def reach(self, grids: Floats, size: Sequence[int]) -> range:
-        """The slices that grids of (D, H, W) voxels may read."""
+    def reach(self, grids: Floats, size: Sequence[int], bends: Floats32 | None = None) -> range:
+        """The slices that grids of (D, H, W) voxels may read. `bends` are (B, 3, WAVES, WAVES, WAVES)."""
         spans = grids[:, 8:11] * (np.array(size[::-1]) - 1)
-        low = (grids[:, 11] + spans.clip(max=0).sum(axis=1)).min()
-        high = (grids[:, 11] + spans.clip(min=0).sum(axis=1)).max()
+        bent = 0 if bends is None else np.abs(np.einsum("ba,baijk->bijk", grids[:, 8:11], bends)).sum(axis=(1, 2, 3))
+        low = (grids[:, 11] + spans.clip(max=0).sum(axis=1) - bent).min()
+        high = (grids[:, 11] + spans.clip(min=0).sum(axis=1) + bent).max()
         below, above = np.searchsorted(self.slices[:, DEPTH], [low, high]).tolist()
         return range(max(below - 2, 0), min(above + 2, len(self.rows)))
 

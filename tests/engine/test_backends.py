@@ -80,6 +80,12 @@ def compare_volumes(backend, device, cases, folder):
             assert_alike(
                 dp.BatchTransform(**settings, backend=backend).to(device).render(source, views, size), expected, effects
             )
+        bent = dp.Patches((5, 6, 7), 3.0, count=2, rotate=40 * (case % 2), elastic=1.5)
+        found, expected = (
+            next(iter(dp.Loader(cache, 2, True, dp.BatchTransform(**settings, backend=name), on, sample=bent))).images
+            for name, on in ((backend, device), ("torch", "cpu"))
+        )
+        assert_alike(found, expected, effects)
     return cases
 
 
@@ -112,21 +118,21 @@ def test_the_triton_kernels_in_their_interpreter(tmp_path):
 def compile_for(
     capability, itemsize, floats, geometry, effects=False, planar=True, packed=False, side=224, channels_each=3
 ):
-    """The kernel that such a batch launches, built as a launch would build it."""
+    """The kernel that such a batch launches."""
+    from dicomprep.engine.backends.gpu.images import prepare
+
+    source = (side, side), itemsize, packed, not packed
+    launch = prepare(*source, geometry, effects, channels_each, (3, side, side), planar)
+    return compiled(launch, capability, "fp32" if not packed else "u8" if itemsize == 1 else "i16", floats)
+
+
+def compiled(launch, capability, pool, out):
+    """A launch's kernel, built as the launch would build it for tensors of these types."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from dicomprep.engine.backends import gpu
-
-    launch = gpu.prepare(
-        (side, side), itemsize, packed, not packed, geometry, effects, channels_each, (3, side, side), planar
-    )
     kernel = launch.kernel
-    pointers = {
-        "pool": "*fp32" if not packed else "*u8" if itemsize == 1 else "*i16",
-        "table": "*fp32",
-        "out": f"*{floats}",
-    }
+    pointers = {"pool": f"*{pool}", "table": "*fp32", "out": f"*{out}"}
     areas = {name: value for name, value in launch.arguments.items() if name.endswith("area")}
     constants = {name: value for name, value in launch.arguments.items() if name.isupper() or areas.get(name) == 1}
     signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
@@ -144,14 +150,24 @@ def compile_for(
         (1, "fp32", None, False, True, True, 1),
         (2, "bf16", ("crops", False, False), True, False),
         (1, "fp16", ("crops", True, True), True),
-        (2, "fp32", ("grids",), True),
-        (1, "bf16", ("grids",), False, False),
+        (2, "fp32", ("grids", True), True),
+        (1, "bf16", ("grids", False), False, False),
     ],
 )
 def test_the_triton_kernels_compile(capability, kind):
-    compiled = compile_for(capability, *kind)
-    assert compiled["cubin"].startswith(b"\x7fELF")
-    assert not re.search(r"div\.(full|approx)|rcp\.approx", compiled["ptx"])  # which would change a view's integers
+    code = compile_for(capability, *kind)
+    assert code["cubin"].startswith(b"\x7fELF")
+    assert not re.search(r"div\.(full|approx)|rcp\.approx", code["ptx"])  # which would change a view's integers
+
+
+@needs_triton
+def test_a_turned_plane_is_resized_once_and_then_read_four_times():
+    from dicomprep.engine.backends.gpu.images import prepare_resizing
+
+    first = compiled(prepare_resizing((1024, 1024), 1, False, True, 3, (1, 224, 224)), 90, "fp32", "fp32")["ptx"]
+    second = compile_for(90, 1, "fp32", ("crops", True, False))["ptx"]
+    assert not re.search(r"div\.(full|approx)|rcp\.approx", first) and "ld.global.b8" in first
+    assert "ld.global.b8" not in second and " bra" not in second  # no pixel of the plane, and no loop
 
 
 @needs_triton
@@ -172,7 +188,7 @@ def test_whole_planes_are_stored_in_vectors(capability, packed, planar):
         ("fp32", ("crops", False, False), 3),
         ("bf16", ("crops", False, False), 1),
         ("bf16", None, 1),
-        ("bf16", ("grids",), 3),
+        ("bf16", ("grids", False), 3),
     ],
     ids=["a crop", "in float32", "of three slices", "whole slices", "a patch"],
 )

@@ -111,7 +111,7 @@ def test_no_memory_is_kept_for_large_copies():
 @needs_triton
 def test_a_settled_launch_is_the_one_that_triton_would_make(monkeypatch):
     """Also where the pointers, the batch's size or its dtype change, for which Triton may compile another kernel."""
-    from dicomprep.engine.backends import gpu as backend
+    from dicomprep.engine.backends.gpu import launch as backend
 
     start = backend.Launch.start
 

@@ -17,12 +17,13 @@ from tests.common import ROOT, noise, python
 from tests.engine.test_backends import needs_triton
 from tests.stacks import SmoothStack
 
-THREE_TIMES = "+".join(["upload", "launch"] * 3)
+#: Planes and views that are turned take a second launch. An observation is not augmented.
+EXPECTED = [f"{sample}+{sample}+upload+launch" for sample in ("upload+launch+launch",) * 2 + ("upload+launch",)]
 
 
 def count_for_samples(device, folder):
     """The uploads and launches of a sample, a refill and an observation: of planes, views and volume views."""
-    from dicomprep.engine.backends import gpu
+    from dicomprep.engine.backends.gpu.launch import Launch
 
     rng = np.random.default_rng(0)
     stack = SmoothStack(rng)
@@ -32,10 +33,10 @@ def count_for_samples(device, folder):
         ({"cache": cache, "size": 8}, lambda n: dp.View(n, (0, n, 9, 19))),
         ({"cache": cache, "size": (2, 4, 4)}, lambda n: dp.VolumeView(0, stack.middle + n)),
     ]
-    calls, send, start = [], pinned.PinnedLayout.send, gpu.Launch.start
+    calls, send, start = [], pinned.PinnedLayout.send, Launch.start
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pinned.PinnedLayout, "send", lambda *arguments: calls.append("upload") or send(*arguments))
-        patch.setattr(gpu.Launch, "start", lambda *arguments: calls.append("launch") or start(*arguments))
+        patch.setattr(Launch, "start", lambda *arguments: calls.append("launch") or start(*arguments))
         for options, frame in kinds:
             transform = dp.BatchTransform(0.5, 0.2, augment=dp.Augment(hflip=0.5, rotate=5), backend="triton")
             settings = {"n_step": 2, "history": 2, "prioritized": True, "seed": 0} | options
@@ -57,7 +58,7 @@ def count_for_samples(device, folder):
 
 
 @needs_triton
-def test_a_sample_is_one_upload_and_one_launch_in_the_interpreter(tmp_path):
+def test_a_sample_is_one_upload_and_one_launch_for_each_pass_in_the_interpreter(tmp_path):
     script = f"""
 from benchmarks.cuda_stand_in import standing_in
 from tests.gpu.test_transfers import count_for_samples
@@ -65,12 +66,12 @@ with standing_in():
     print(*count_for_samples("cpu", {str(tmp_path)!r}))
 """
     result = python("-c", script, env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
-    assert (result.returncode, result.stdout.split()) == (0, [THREE_TIMES] * 3), result.stderr
+    assert (result.returncode, result.stdout.split()) == (0, EXPECTED), result.stderr
 
 
 @pytest.mark.gpu
 def test_on_a_card_too(tmp_path):
-    assert list(count_for_samples("cuda", tmp_path)) == [THREE_TIMES] * 3
+    assert list(count_for_samples("cuda", tmp_path)) == EXPECTED
 
 
 @pytest.mark.gpu

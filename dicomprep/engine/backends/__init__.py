@@ -1,4 +1,4 @@
-"""The back ends that carry a plan out, one in each file."""
+"""The back ends that carry a plan out, one in each module."""
 
 import os
 from functools import cache
@@ -8,12 +8,13 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from dicomprep.engine.plan import Plan
+from dicomprep.engine.plan import MaskPlan, Plan, ScorePlan
 from dicomprep.engine.transfer import DeviceUpload
 from dicomprep.errors import SettingError
 from dicomprep.pixels.planes import Planes
+from dicomprep.pixels.tiles import TiledPlanes
 
-#: Each back end's file, by the name that users give.
+#: Each back end's module, by the name that users give.
 MODULES = {"cpu": "cpu", "torch": "plain", "triton": "gpu"}
 #: The default for each kind of device. All others get plain torch.
 DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
@@ -23,10 +24,16 @@ NAMES = ("auto", *MODULES)
 
 
 class Backend(Protocol):
-    """What the file of a back end provides."""
+    """What the module of a back end provides."""
 
     def run(self, planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None) -> None:
         """Fill `out`, which is contiguous or channels-last. A back end that uploads a table sends `along` with it."""
+
+    def run_masks(self, planes: TiledPlanes, plan: MaskPlan, out: Tensor) -> None:
+        """Fill contiguous `out`, of bool or for a label map of int64. The planes have a last axis for their layers."""
+
+    def run_scores(self, sums: Tensor, plan: ScorePlan, out: Tensor) -> None:
+        """Write some pixels of contiguous (planes, C, H, W) `out`. The others stay as they are."""
 
 
 @cache

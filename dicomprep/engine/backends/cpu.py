@@ -1,6 +1,7 @@
 """The fused CPU back end: from planes wherever they lie to the finished batch, in one pass.
 
-The kernels take the output by its address. It is float32, and holds whole channels or, for `_LAST`, whole pixels.
+The kernels for images take the output by its address. It is float32, and holds whole channels or, for `_LAST`, whole
+pixels.
 """
 
 import math
@@ -14,11 +15,24 @@ from torch import Tensor
 from dicomprep.arrays import Floats32
 from dicomprep.engine.autotune import Autotuner
 from dicomprep.engine.devices import CPU
-from dicomprep.engine.plan import EFFECT, GAMMA, HASH, HASH_DEVIATION, HASH_MEAN, NOISE, SEED, Grids, Plan
+from dicomprep.engine.plan import (
+    EFFECT,
+    GAMMA,
+    HASH,
+    HASH_DEVIATION,
+    HASH_MEAN,
+    NOISE,
+    SEED,
+    Grids,
+    MaskPlan,
+    Plan,
+    ScorePlan,
+)
 from dicomprep.engine.threads import in_parallel
-from dicomprep.engine.transfer import DeviceUpload, move
+from dicomprep.engine.transfer import DeviceUpload, move, move_tiled
 from dicomprep.jit import kernel
-from dicomprep.pixels import crops, volumes
+from dicomprep.pixels import crops, mask_volumes, scores, tiles, volumes
+from dicomprep.pixels.bends import NO_BEND
 from dicomprep.pixels.intrinsics import (
     LINE,
     clip,
@@ -32,7 +46,8 @@ from dicomprep.pixels.intrinsics import (
     wide_vectors,
 )
 from dicomprep.pixels.planes import Planes
-from dicomprep.space.warps import MODES
+from dicomprep.pixels.tiles import LAYER, TiledPlanes
+from dicomprep.space.warps import MODES, PLACE
 
 #: The output's address, its layout, and its channels.
 OutputPlace = tuple[int, int, int]
@@ -47,6 +62,8 @@ _PIXEL_TYPES: dict[int, np.integer] = {
 }  # their type tells a kernel what the planes hold
 _NO_EFFECTS = np.empty((0, EFFECT), np.float32)
 _NO_BENDS = np.empty((1, 0, MODES, MODES), np.float32)
+_NO_GRID_BENDS = NO_BEND[None]
+_NO_PLACES = np.empty((0, PLACE))
 # Whether large outputs are faster written through the cache or past it differs from one CPU to the next.
 _stores = Autotuner([_STREAMED, _PLANAR])
 _f = np.float32
@@ -76,13 +93,83 @@ def _run(planes: Planes, plan: Plan, out: Tensor, layout: int) -> None:
         loop = partial(_shade_planes, addresses, word, pixels, plan.tones, target)
     elif isinstance(plan.geometry, Grids):
         grids = plan.geometry.grids.reshape(images, -1)
-        stacks = planes.shape, (1, *plan.size)[-3:], plan.geometry.slices, grids
+        stacks = planes.shape, (1, *plan.size)[-3:], plan.geometry.slices, grids, _bends_of(plan.geometry)
         loop = partial(_sample_stacks, addresses, word, *stacks, plan.tones, effects, target)
     else:
         places, bends, _ = plan.geometry
         geometry = planes.shape, plan.size, places, _NO_BENDS if bends is None else bends
         loop = partial(_crop_planes, addresses, word, *geometry, plan.tones, effects, target)
     in_parallel(loop, images, images * (pixels * channels_each + planes.shape[0] * planes.shape[1]))
+
+
+def _bends_of(geometry: Grids) -> Floats32:
+    return _NO_GRID_BENDS if geometry.bends is None else geometry.bends
+
+
+def run_masks(planes: TiledPlanes, plan: MaskPlan, out: Tensor) -> None:
+    planes = move_tiled(planes, CPU)
+    data = planes.data.numpy()
+    word = _PIXEL_TYPES[planes.itemsize]
+    target = out.numpy().view(np.uint8) if plan.bits else out.numpy()
+    if isinstance(plan.geometry, Grids):
+        addresses = np.ascontiguousarray(data.ctypes.data + 4 * planes.starts.T)
+        stacks = planes.shape, plan.geometry.slices, plan.geometry.grids[:, 0], _bends_of(plan.geometry)
+        loop = partial(_sample_masks, addresses, word, *stacks, target)
+    else:
+        places, bends, _ = plan.geometry or (_NO_PLACES, None, False)
+        geometry = planes.shape, places, _NO_BENDS if bends is None else bends
+        loop = partial(_crop_masks, data, planes.starts, word, *geometry, target)
+    in_parallel(loop, len(out) * planes.starts.shape[-1], 2 * out.numel())
+
+
+def run_scores(sums: Tensor, plan: ScorePlan, out: Tensor) -> None:
+    loop = partial(scores.to_planes, sums.numpy(), *plan, out.numpy())
+    in_parallel(loop, len(out), out[:, 0].numel() * len(sums))
+
+
+@kernel(nogil=True)
+def _crop_masks(
+    data: NDArray[np.int32],
+    starts: NDArray[np.int64],
+    word: np.integer,
+    shape: tuple[int, ...],
+    places: NDArray[np.float64],
+    bends: Floats32,
+    out: NDArray,
+    start: int,
+    stop: int,
+) -> None:
+    """Make some layers of a batch, counted through all its samples."""
+    plane = np.full((1, *shape), word)
+    moved = np.full((1, *out.shape[2:]), word) if len(places) else plane
+    for i in range(start, stop):
+        sample, layer = divmod(i, starts.shape[2])
+        plane[:] = 0
+        for first in starts[sample, :, layer]:
+            tiles.unpack(data[first:], plane[0], out.itemsize == 1)
+        if len(places):
+            crops.pick_nearest(plane, places[sample], bends[sample % len(bends)], moved)
+        for channel in range(layer * LAYER, min((layer + 1) * LAYER, out.shape[1])):
+            mask_volumes.write(moved.reshape(-1), channel % LAYER, out[sample, channel].reshape(-1))
+
+
+@kernel(nogil=True)
+def _sample_masks(
+    addresses: NDArray[np.int64],
+    word: np.integer,
+    shape: tuple[int, ...],
+    slices: NDArray[np.float64],
+    grids: NDArray[np.float64],
+    bends: Floats32,
+    out: NDArray,
+    start: int,
+    stop: int,
+) -> None:
+    """Make some layers of a batch, counted through all its samples."""
+    for i in range(start, stop):
+        sample, layer = divmod(i, len(addresses))
+        channels = out[sample][layer * LAYER : (layer + 1) * LAYER]
+        mask_volumes.sample(addresses[layer], word, shape, slices, grids[sample], bends[sample % len(bends)], channels)
 
 
 @kernel(nogil=True)
@@ -132,6 +219,7 @@ def _sample_stacks(
     size: tuple[int, ...],
     slices: NDArray[np.float64],
     grids: NDArray[np.float64],
+    bends: Floats32,
     tones: Floats32,
     effects: Floats32,
     target: OutputPlace,
@@ -140,7 +228,7 @@ def _sample_stacks(
 ) -> None:
     image = np.empty(size, np.float32)
     for i in range(start, stop):
-        volumes.sample(addresses, word, shape, slices, grids[i], image, 0)
+        volumes.sample(addresses, word, shape, slices, grids[i], bends[i % len(bends)], image, 0)
         _finish(image.ravel(), size[1:], tones[i % len(tones)], effects, target, i)
 
 

@@ -400,7 +400,7 @@ def _local_blob(path: Path) -> Blob:
 def _reader(blob: Blob, path: Path) -> MaskFile:
     """The reader for a file's format, which its content tells."""
     # These load the decoders, which masks from an array or a saved file don't need.
-    from dicomprep.labels.masks.label_maps import LabelMap
+    from dicomprep.labels.masks.label_maps import LabelMapFile
     from dicomprep.labels.masks.picture_masks import PictureMask
     from dicomprep.labels.masks.rtstruct import StructureSet
     from dicomprep.labels.masks.seg import SegFile
@@ -411,7 +411,7 @@ def _reader(blob: Blob, path: Path) -> MaskFile:
     blob = inflate(blob, gzip=True) if sniff(blob.peek(0, HEAD)) == "gzip" else blob
     kind = sniff(blob.peek(0, HEAD))
     if kind in VOLUMES:
-        return LabelMap(open_volume(blob, kind, Limits()))
+        return LabelMapFile(open_volume(blob, kind, Limits()))
     if kind in PICTURES:
         return PictureMask(path)
     if kind != "dicom" and has_mask_suffix(path):

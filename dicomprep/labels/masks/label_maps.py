@@ -13,7 +13,7 @@ _MOST_LABELS = 400
 _NEARLY_WHOLE = 1e-3  # as a scale factor leaves a label
 
 
-class LabelMap(MaskFile):
+class LabelMapFile(MaskFile):
     """A volume in which each structure has a value."""
 
     by_value = True

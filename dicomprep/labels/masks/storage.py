@@ -1,23 +1,28 @@
 """Masks on the planes of a cache, kept as the packed bits of their bounding boxes."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from dicomprep.arrays import Int64s, Pixels, Rows
 from dicomprep.cache.identity import RowIdentities
 from dicomprep.cache.reader import Cache
+from dicomprep.checks import suggest
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.labels import base
-from dicomprep.labels.base import Regions
+from dicomprep.labels.base import ClassName, Regions, several
 from dicomprep.labels.boxes import Boxes
-from dicomprep.text import count
+from dicomprep.text import count, printable
+
+if TYPE_CHECKING:
+    from dicomprep.pixels.tiles import TiledPlanes
 
 _ROW = 0
 _CLASS = 1
@@ -123,7 +128,7 @@ class Masks(Regions):
         """The masks of some rows, as (*rows.shape, classes, H, W).
 
         Args:
-            rows: Regions rows, in any shape.
+            rows: Annotated rows, in any shape.
             classes: Some places in `names`; by default all.
         """
         places = self._places(rows)
@@ -143,7 +148,7 @@ class Masks(Regions):
         """Count the pixels of each class, as (*rows.shape, classes).
 
         Args:
-            rows: Regions rows, in any shape.
+            rows: Annotated rows, in any shape.
         """
         return self._areas[self._places(rows)]
 
@@ -156,6 +161,76 @@ class Masks(Regions):
 
     def present(self, rows: ArrayLike) -> NDArray[np.bool_]:
         return self.areas(rows) > 0
+
+    def pixels(self, row: int, kind: int) -> tuple[Int64s, Int64s]:
+        """The rows and the columns of a class's pixels, as `np.nonzero` gives them.
+
+        Args:
+            row: An annotated row.
+            kind: A place in `names`.
+        """
+        pieces = self._pieces_at(int(self._places(row)))
+        for number in pieces.start + np.flatnonzero(self._pieces[pieces, _CLASS] == kind):
+            x0, y0, x1, y1 = self._pieces[number, _BOX].tolist()
+            bits = self._bits[self._offsets[number] : self._offsets[number + 1]]
+            ys, xs = np.divmod(np.flatnonzero(_unpacked(bits, x0, y0, x1, y1)), x1 - x0)
+            return ys + y0, xs + x0
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+
+    def label_map(self, order: ClassName | Sequence[ClassName] = ()) -> "LabelMap":
+        """Make a label map: one integer for each pixel, as softmax losses take it.
+
+        The background is 0, and the classes count from 1, as in `names`. Classes that overlap are refused, unless
+        `order` says which one a shared pixel takes.
+
+        Args:
+            order: Classes that are painted over the others, in this order: `["liver", "tumour"]`, or just `"tumour"`.
+
+        Examples:
+            >>> hu = dp.to_hu(ct[:])
+            >>> masks = dp.join_masks(ct, np.stack([hu > -500, hu > 300], axis=1), ["head", "bone"])
+            >>> labels = next(iter(dp.Loader(ct, 4, labels=masks.label_map(order="bone")))).labels
+            >>> labels.shape, labels.dtype, labels.unique()
+            (torch.Size([4, 224, 224]), torch.int64, tensor([0, 1, 2]))
+        """
+        return LabelMap(self, [str(name) for name in several(order)])
+
+    def painted(self, row: int, codes: Int64s, unordered: int, plane: Pixels) -> tuple[int, int]:
+        """Paint a row's masks on an empty plane, for a label map. A pixel gets the highest code among its classes.
+
+        Args:
+            row: An annotated row.
+            codes: For each class.
+            unordered: The classes whose codes are no higher than this should not overlap.
+            plane: At least as large as the masks.
+
+        Returns:
+            The codes of two such classes that do, or two zeros.
+        """
+        from dicomprep.pixels.tiles import paint_codes
+
+        pieces = self._pieces_at(int(self._places(row)))
+        return paint_codes(plane, codes[self._pieces[pieces, _CLASS]], unordered, *self._packed(pieces))
+
+    @cached_property
+    def tiled(self) -> "TiledPlanes":
+        """The masks as the engine samples them, with a bit for each class."""
+        from dicomprep.pixels.tiles import LAYER, paint_bits
+
+        def paint(place: int, layers: Pixels) -> Int64s:
+            pieces = self._pieces_at(place)
+            paint_bits(layers, self._pieces[pieces, _CLASS], *self._packed(pieces))
+            return np.unique(self._pieces[pieces, _CLASS] // LAYER)
+
+        return _tiled(self, -(-len(self.names) // LAYER), 1, paint)
+
+    def _pieces_at(self, place: int) -> slice:
+        """The pieces of the row at a place in `rows`."""
+        return slice(*self._starts[place : place + 2].tolist())
+
+    def _packed(self, pieces: slice) -> tuple[Int64s, Int64s, NDArray[np.uint8]]:
+        """The boxes, offsets and bits of some pieces, as the kernels that paint take them."""
+        return self._pieces[pieces, _BOX].copy(), self._offsets[pieces.start : pieces.stop + 1], self._bits
 
     def boxes(self, *, islands: bool = True) -> Boxes:
         """Make the tightest boxes around the masks.
@@ -211,6 +286,101 @@ class Masks(Regions):
 
     def classes_in_use(self) -> NDArray[np.bool_]:
         return np.isin(np.arange(len(self.names)), self._pieces[:, _CLASS])
+
+
+class LabelMap(Regions):
+    """Masks as one integer for each pixel, as `Masks.label_map` gives them. A loader takes it for its `labels`.
+
+    Attributes:
+        masks: Those that it was made of.
+        names: The names of the labels from 1 on.
+        rows: The annotated rows.
+        order: The classes that are painted over the others.
+
+    Examples:
+        >>> masks = dp.join_masks(ct, dp.to_hu(ct[:])[:, None] > 300, ["bone"])
+        >>> masks.label_map().take([5, 6]).shape
+        (2, 224, 224)
+    """
+
+    def __init__(self, masks: Masks, order: list[str]) -> None:
+        super().__init__(masks.names, masks.images)
+        self.masks = masks
+        self.shape = masks.shape
+        self.order = order
+        for name in order:
+            if name not in self.names or order.count(name) > 1:
+                problem = "twice" if name in self.names else f"but the masks don't. {suggest(name, self.names)}"
+                raise SettingError(printable(f"order has the class {name!r}, {problem}"))
+        # The engine lets the higher code win. So codes count the classes in the order in which they are painted.
+        by_code = [name for name in self.names if name not in order] + order
+        self._names_by_code = dict(enumerate(by_code, 1))
+        self._codes = np.array([by_code.index(name) + 1 for name in self.names])
+        #: The label of each code, or None where they are the same.
+        self.labels = None if by_code == self.names else np.append(0, np.argsort(self._codes) + 1)
+        self._itemsize = 1 if len(self.names) < 256 else 2
+        #: The codes, as the engine samples them.
+        self.tiled = _tiled(masks, 1, self._itemsize, self._paint)
+
+    def _paint(self, place: int, layers: Pixels) -> Int64s:
+        row = int(self.rows[place])
+        overlap = self.masks.painted(row, self._codes, len(self.names) - len(self.order), layers[0])
+        if any(overlap):
+            one, other = map(self._names_by_code.get, overlap)
+            raise SettingError(
+                printable(f"The classes {one!r} and {other!r} overlap in row {row}, but a label map has one class for ")
+                + printable(f"each pixel. Say which lies on top, as in label_map(order={[one, other, *self.order]}).")
+            )
+        return np.zeros(1, np.int64)
+
+    def __repr__(self) -> str:
+        return f"LabelMap({self.names[:20]} on {count(len(self), 'row')})"
+
+    def take(self, rows: ArrayLike) -> Pixels:
+        """The label maps of some rows, as (*rows.shape, H, W) uint8, or with over 255 classes uint16.
+
+        Args:
+            rows: Annotated rows, in any shape.
+        """
+        places = self._places(rows)
+        codes = np.zeros((*places.shape, *self.shape), f"u{self._itemsize}")
+        for row, plane in zip(self.rows[places.ravel()].tolist(), codes.reshape(-1, *self.shape), strict=True):
+            self.masks.painted(row, self._codes, 0, plane)
+        return codes if self.labels is None else self.labels.astype(codes.dtype)[codes]
+
+    def present(self, rows: ArrayLike) -> NDArray[np.bool_]:
+        return self.masks.present(rows)
+
+    def moved_to(self, cache: Cache, rows: Rows) -> "LabelMap":
+        return LabelMap(self.masks.moved_to(cache, rows), self.order)
+
+    def classes_in_use(self) -> NDArray[np.bool_]:
+        return self.masks.classes_in_use()
+
+    @property
+    def _noun(self) -> str:
+        return "masks"
+
+
+def _tiled(masks: Masks, layers: int, itemsize: int, paint: Callable[[int, Pixels], Int64s]) -> "TiledPlanes":
+    """The tiled planes of each annotated row, and then those of an empty one, as (rows + 1, layers).
+
+    `paint` draws the row at a place in `rows` on a canvas, and says which of its layers it has used.
+    """
+    from dicomprep.pixels import tiles
+
+    canvas = tiles.canvas(layers, masks.shape, itemsize)
+    data = bytearray(tiles.pack(canvas[0]).data)  # all empty planes share the first. A bytearray grows in place
+    starts = np.zeros((len(masks) + 1, layers), np.int64)
+    lengths = np.full_like(starts, len(data) // 4)
+    for place in np.flatnonzero(masks.present(masks.rows).any(axis=1)).tolist():
+        for layer in paint(place, canvas).tolist():
+            packed = tiles.pack(canvas[layer])
+            canvas[layer] = 0
+            starts[place, layer] = len(data) // 4
+            lengths[place, layer] = len(packed)
+            data += packed.data
+    return tiles.TiledPlanes(np.frombuffer(data, np.int32), starts, lengths, masks.shape, itemsize)
 
 
 def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Sequence[object] | None) -> Masks:

@@ -1,14 +1,14 @@
-"""The fused CUDA back end, in Triton: one table goes up, and one kernel makes the batch.
+"""The Triton kernels for images.
 
 The table has a line of float32 for each image: its plane's address in two words, its tones, its place, its bend and
-its effects, as far as the plan has them. For volumes, a line is tones, grid and effects, and after those lines come the
-slices, each with its address first.
+its effects, as far as the plan has them. For volumes, a line is tones, grid, bend and effects, and after those lines
+come the slices.
 
-Triton's `/` is approximate on a GPU, and exact in its interpreter. Views are rounded to integers, so `div_rn` divides.
+Planes that are turned or bent take two launches. The first resizes them, and the second samples that result.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import lru_cache
 
 import numpy as np
@@ -20,6 +20,16 @@ from torch import Tensor
 
 from dicomprep.engine import devices
 from dicomprep.engine import plan as plans
+from dicomprep.engine.backends.gpu.geometry import (
+    address_in,
+    clip,
+    divide,
+    grid_lines,
+    slice_lines,
+    slices_around,
+    turned,
+)
+from dicomprep.engine.backends.gpu.launch import Launch
 from dicomprep.engine.integers import as_int16
 from dicomprep.engine.plan import Crops, Grids, Plan
 from dicomprep.engine.transfer import DeviceUpload, move, upload
@@ -38,43 +48,11 @@ _NO_PLACES = np.empty((1, 0))
 _NO_BENDS = np.empty((1, 0, warps.MODES, warps.MODES), np.float32)
 _NO_EFFECTS = np.empty((1, 0), np.float32)
 
-_PLACE = tl.constexpr(warps.PLACE)
 _EFFECT = tl.constexpr(plans.EFFECT)
 _SLICE = tl.constexpr(2 + stack_geometry.SLICE)
-_REACH = tl.constexpr(stack_geometry.REACH)
-_MODES = tl.constexpr(warps.MODES)
 _HASH_0, _HASH_1, _HASH_2 = map(tl.constexpr, plans.HASH)
 _HASH_MEAN = tl.constexpr(plans.HASH_MEAN)
 _HASH_SCALE = tl.constexpr(1 / plans.HASH_DEVIATION)
-
-
-class Launch:
-    """A kernel, with those of its arguments that are the same for every batch of one kind.
-
-    Triton's own launch inspects every argument to find the compiled kernel, which takes longer than a small batch does.
-    So the compiled kernels are kept here, by all else that Triton compiles them for: the GPU, the output's dtype, and
-    whether the pointers are multiples of 16. A table's pointer always is, and Triton ignores `lines` and `columns`.
-    """
-
-    def __init__(self, kernel: triton.JITFunction, programs: int, arguments: dict[str, object]) -> None:
-        self.kernel = kernel
-        self.programs = programs  #: for each sample
-        self.arguments = arguments
-        self._in_order = [arguments[name] for name in kernel.arg_names[-len(arguments) :]]
-        self._runners: dict[Hashable, Callable[..., object]] = {}
-
-    def start(self, pool: Tensor, table: Tensor, out: Tensor, lines: int, columns: int, stream: int) -> None:
-        """Queue the kernel on a stream of the current GPU, which is given by its handle."""
-        arguments = pool, table, out, lines, columns, *self._in_order
-        key = out.device, out.dtype, out.shape[0], out.data_ptr() % 16, pool is table or not pool.data_ptr() % 16
-        if key not in self._runners:
-            grid = out.shape[0] * self.programs, 1, 1
-            compiled = self.kernel.warmup(*arguments, grid=grid)
-            if compiled is None or torch.version.hip:  # the interpreter; and ROCm, which compiles for more
-                self.kernel[grid](*arguments)
-                return
-            self._runners[key] = compiled[grid]
-        self._runners[key](*arguments, stream=stream)
 
 
 def run(planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None) -> None:
@@ -91,20 +69,16 @@ def run(planes: Planes, plan: Plan, out: Tensor, along: DeviceUpload | None) -> 
         on_host, aligned = _table(planes, plan, lines)
         columns = on_host.size // lines
         if type(plan.geometry) is Grids:
-            addresses = np.ascontiguousarray(planes.addresses).view(np.float32).reshape(-1, 2)
-            slices = np.concatenate([addresses, plan.geometry.slices], axis=1, dtype=np.float32)
-            on_host = np.concatenate([on_host, slices.ravel()])
+            on_host = np.concatenate([on_host, slice_lines(plan.geometry, planes.addresses)])
         table = along.send_with(on_host, device) if along else upload([on_host], device)[0]
     pool = as_int16(planes.memory[0]) if planes.packed else table
     source = planes.shape, planes.itemsize, planes.packed, aligned
     steps = plan.geometry and plan.geometry.kind, plan.effects is not None, channels_each
-    launch = prepare(*source, *steps, out.shape[1:], out.is_contiguous())
-    stream = devices.current_stream(device)
-    if devices.is_one_of_several(device):
-        with devices.using(device):
-            launch.start(pool, table, out, lines, columns, stream.cuda_stream)
-    else:
-        launch.start(pool, table, out, lines, columns, stream.cuda_stream)
+    if type(plan.geometry) is Crops and plan.geometry.turns:
+        resized = torch.empty((samples, channels // channels_each, *plan.size), dtype=torch.float32, device=device)
+        prepare_resizing(*source, channels_each, resized.shape[1:]).queue(pool, table, resized, lines, columns)
+        pool = resized
+    stream = prepare(*source, *steps, out.shape[1:], out.is_contiguous()).queue(pool, table, out, lines, columns)
     devices.keep_for(stream, planes.memory)
 
 
@@ -137,11 +111,24 @@ def prepare(
     programs = tiles * images if planar else tiles
     shared |= {"height": shape[0], "width": shape[1], "out_height": size[-2], "out_width": size[-1], "tiles": tiles}
     shared |= {"IMAGES": 1 if planar else images, "LANES": lanes, "BLOCK": block, "EFFECTS": effects}
-    if geometry == ("grids",):
-        return Launch(volume_kernel, programs, shared)
+    if geometry and geometry[0] == "grids":
+        return Launch(volume_kernel, programs, shared | {"BEND": geometry[1]})
     _, turns, bends = geometry or (None, False, False)
     steps = {"area": shape[0] * shape[1], "CROP": geometry is not None, "TURN": turns, "BEND": bends}
     return Launch(transform_kernel, programs, shared | source | steps)
+
+
+@lru_cache(maxsize=64)
+def prepare_resizing(
+    shape: tuple[int, int], itemsize: int, packed: bool, aligned: bool, channels_each: int, sample: tuple[int, ...]
+) -> Launch:
+    """Settle the first launch of planes that are turned. `sample` is the shape of one sample's resized images."""
+    images, out_height, out_width = sample
+    tiles = triton.cdiv(out_height * out_width, WARPED_TILE)
+    sizes = {"area": shape[0] * shape[1], "out_area": out_height * out_width, "height": shape[0], "width": shape[1]}
+    sizes |= {"out_height": out_height, "out_width": out_width, "tiles": tiles, "BLOCK": WARPED_TILE}
+    source = {"WORD": tl.uint8 if itemsize == 1 else tl.int16, "GATHER": not packed, "ALIGNED": aligned}
+    return Launch(resize_kernel, tiles * images, sizes | source | {"CHANNELS_EACH": channels_each})
 
 
 def _table(planes: Planes, plan: Plan, images: int) -> tuple[NDArray[np.float32], bool]:
@@ -151,7 +138,7 @@ def _table(planes: Planes, plan: Plan, images: int) -> tuple[NDArray[np.float32]
     bends = _NO_BENDS
     if type(plan.geometry) is Grids:
         addresses = _NO_ADDRESSES
-        places = plan.geometry.grids.reshape(images, -1)
+        places = grid_lines(plan.geometry)
     elif type(plan.geometry) is Crops:
         places = plan.geometry.places
         bends = _NO_BENDS if plan.geometry.bends is None else plan.geometry.bends
@@ -237,11 +224,6 @@ def _read(plane: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.cast(a, tl.float32), tl.cast(b, tl.float32))
-
-
-@triton.jit
 def _weight(j: tl.tensor, centre: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.maximum(1 - tl.abs(j + 0.5 - centre) * slope, 0.0)
 
@@ -256,10 +238,10 @@ def _axis(place: tl.tensor, i: tl.tensor, size: tl.tensor, length: tl.tensor) ->
     low = tl.load(place)
     high = tl.load(place + 2)
     flip = tl.load(place + 4)
-    step = _divide(high - low, size)
+    step = divide(high - low, size)
     stretch = tl.maximum(step, 1.0)
     centre = low + (tl.where(flip > 0, size - 1 - i, i) + 0.5) * step
-    slope = _divide(1.0, stretch)
+    slope = divide(1.0, stretch)
     first = tl.maximum(tl.floor(centre - stretch + 0.5), tl.floor(low)).to(tl.int32)
     end = tl.maximum(tl.ceil(high), tl.floor(low) + 1).to(tl.int32)
     taps = tl.ceil(2 * stretch).to(tl.int32)
@@ -299,47 +281,32 @@ def _resample(
             across += 1
         total += line * _weight(row, centre_y, slope_y)
         down += 1
-    return _divide(total, tl.maximum(sum_x * sum_y, 1e-12))
+    return divide(total, tl.maximum(sum_x * sum_y, 1e-12))
 
 
 @triton.jit
 def _turn(
-    plane: tl.tensor,
+    image: tl.tensor,
     place: tl.tensor,
     y: tl.tensor,
     x: tl.tensor,
     live: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
     BEND: tl.constexpr,
 ) -> tl.tensor:
-    """`_resample`, then turned and bent."""
-    dx = x + 0.5 - out_width * 0.5
-    dy = y + 0.5 - out_height * 0.5
-    if BEND:
-        for i in tl.static_range(_MODES):
-            down = tl.sin((i + 1) * 3.14159265 * _divide(y + 0.5, out_height))
-            for j in tl.static_range(_MODES):
-                wave = down * tl.sin((j + 1) * 3.14159265 * _divide(x + 0.5, out_width))
-                dx += tl.load(place + _PLACE + i * _MODES + j) * wave
-                dy += tl.load(place + _PLACE + (_MODES + i) * _MODES + j) * wave
-    u = tl.load(place + 6) * dx + tl.load(place + 7) * dy + out_width * 0.5 - 0.5
-    v = tl.load(place + 8) * dx + tl.load(place + 9) * dy + out_height * 0.5 - 0.5
+    """A resized image, turned and bent."""
+    dx, dy = turned(place, y, x, out_height, out_width, BEND)
+    u = dx + out_width * 0.5 - 0.5
+    v = dy + out_height * 0.5 - 0.5
     value = tl.zeros_like(u)
     for corner in tl.static_range(4):
         near_x = tl.floor(u) + corner % 2
         near_y = tl.floor(v) + corner // 2
         inside = live & (near_x >= 0) & (near_x < out_width) & (near_y >= 0) & (near_y < out_height)
         share = (1 - tl.abs(u - near_x)) * (1 - tl.abs(v - near_y))
-        value += share * _resample(plane, place, near_y, near_x, inside, height, width, out_height, out_width)
+        value += share * tl.load(image + near_y.to(tl.int32) * out_width + near_x.to(tl.int32), mask=inside, other=0.0)
     return value
-
-
-@triton.jit
-def _clip(value: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(value, 0.0), 1.0)
 
 
 @triton.jit
@@ -351,7 +318,7 @@ def _affect(unit: tl.tensor, effect: tl.tensor, pixel: tl.tensor, y: tl.tensor, 
     hashed = (hashed ^ hashed >> 15) * _HASH_2
     hashed = hashed ^ hashed >> 15
     total = (hashed & 255) + (hashed >> 8 & 255) + (hashed >> 16 & 255) + (hashed >> 24)
-    unit = _clip(unit + (total.to(tl.float32) - _HASH_MEAN) * _HASH_SCALE * tl.load(effect + 1))
+    unit = clip(unit + (total.to(tl.float32) - _HASH_MEAN) * _HASH_SCALE * tl.load(effect + 1))
     across = (x >= tl.load(effect + 3)) & (x < tl.load(effect + 5))
     down = (y >= tl.load(effect + 4)) & (y < tl.load(effect + 6))
     return tl.where(across & down, 0.0, unit)
@@ -368,7 +335,7 @@ def _shade(
     EFFECTS: tl.constexpr,
 ) -> tl.tensor:
     """Window, effects and normalisation."""
-    unit = _clip(value * tl.load(tone) + tl.load(tone + 1))
+    unit = clip(value * tl.load(tone) + tl.load(tone + 1))
     if EFFECTS:
         unit = _affect(unit, effect, pixel, y, x)
     return unit * tl.load(tone + 2) + tl.load(tone + 3)
@@ -453,8 +420,9 @@ def transform_kernel(
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One tile of `IMAGES` images. `pool` is read only where the table has no addresses.
+    """One tile of `IMAGES` images.
 
+    `pool` holds the planes where the table has no addresses, or under `TURN` the resized images.
     `LANES` is 1, or for channels-last the number of channels, rounded up to a power of two.
     """
     group = tl.program_id(0) // tiles
@@ -467,21 +435,52 @@ def transform_kernel(
     for image in range(IMAGES):
         number = (group * IMAGES + image).to(tl.int64)  # pools and batches can pass 2**31 values
         line = table + (group * IMAGES + image) % lines * columns
-        plane = _plane(pool, line, number, area, WORD, GATHER, ALIGNED)
         tone = line + 2 * GATHER
         place = tone + 4 * CHANNELS_EACH
         if TURN:
-            value = _turn(plane, place, y, x, live, height, width, out_height, out_width, BEND)
+            value = _turn(pool + number * out_area, place, y, x, live, out_height, out_width, BEND)
         elif CROP:
+            plane = _plane(pool, line, number, area, WORD, GATHER, ALIGNED)
             value = _resample(plane, place, y, x, live, height, width, out_height, out_width)
         else:
-            value = _read(plane, pixel, live)
+            value = _read(_plane(pool, line, number, area, WORD, GATHER, ALIGNED), pixel, live)
         effect = line + columns - _EFFECT
         tile = _emit(
             value, tone, effect, out, number, pixel, y, x, out_area, tile, CHANNELS_EACH, IMAGES, LANES, EFFECTS
         )
     if LANES > 1:
         _store_pixels(tile, out, group.to(tl.int64), first, out_area, CHANNELS_EACH * IMAGES, LANES, BLOCK)
+
+
+@triton.jit(do_not_specialize=["lines", "columns", "height", "width", "out_height", "out_width", "tiles"])
+def resize_kernel(
+    pool: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    lines: tl.tensor,
+    columns: tl.tensor,
+    area: tl.tensor,
+    out_area: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    tiles: tl.tensor,
+    CHANNELS_EACH: tl.constexpr,
+    WORD: tl.constexpr,
+    GATHER: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One tile of an image that is resized and flipped, but still has its stored values."""
+    number = (tl.program_id(0) // tiles).to(tl.int64)
+    pixel = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
+    live = pixel < out_area
+    line = table + tl.program_id(0) // tiles % lines * columns
+    plane = _plane(pool, line, number, area, WORD, GATHER, ALIGNED)
+    place = line + 2 * GATHER + 4 * CHANNELS_EACH
+    value = _resample(plane, place, pixel // out_width, pixel % out_width, live, height, width, out_height, out_width)
+    tl.store(out + number * out_area + pixel, value, mask=live)
 
 
 @triton.jit(do_not_specialize=["lines", "columns", "tiles"])
@@ -518,78 +517,21 @@ def interleave_kernel(
     shift = tl.load(tone + 3)
     for store in tl.static_range(STORES):
         live = value < tl.minimum(out_area - first - store * BLOCK, BLOCK) * CHANNELS_EACH
-        unit = _clip(_read(source, store * BLOCK + value // CHANNELS_EACH, live) * gain + offset)
+        unit = clip(_read(source, store * BLOCK + value // CHANNELS_EACH, live) * gain + offset)
         tl.store(
             target + store * BLOCK * CHANNELS_EACH + value, (unit * scale + shift).to(out.dtype.element_ty), mask=live
         )
 
 
 @triton.jit
-def _tap(offset: tl.tensor, axis: tl.tensor, bounds: tl.tensor, length: tl.tensor) -> tuple:
-    """The first of the two pixels around a point, the second's share, and whether it is in the picture at all."""
-    position = offset * tl.load(axis) + tl.load(axis + 1)
-    held = tl.minimum(tl.maximum(position, tl.load(bounds)), tl.load(bounds + 1))
-    pixel = tl.minimum(held.to(tl.int32), length - 2)
-    return pixel, held - pixel, tl.abs(position - held) <= _REACH
-
-
-@triton.jit
-def _bilinear(
-    line: tl.tensor,
-    a: tl.tensor,
-    b: tl.tensor,
-    live: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    WORD: tl.constexpr,
-) -> tl.tensor:
-    """The values of slices, each at its `line` of the table, at offsets from their origins."""
-    plane = tl.load(line.to(tl.pointer_type(tl.int64))).to(tl.pointer_type(WORD))
-    left, across, in_width = _tap(a, line + 5, line + 9, width)
-    top, down, in_height = _tap(b, line + 7, line + 11, height)
-    inside = live & in_width & in_height
+def _bilinear(side: tl.tuple, width: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+    """What one of their two slices gives some voxels."""
+    line, left, top, across, down, share = side
+    plane = address_in(line, 0).to(tl.pointer_type(WORD))
     at = top * width + left
-    upper = _read(plane, at, inside) * (1 - across) + _read(plane, at + 1, inside) * across
-    lower = _read(plane, at + width, inside) * (1 - across) + _read(plane, at + width + 1, inside) * across
-    return upper * (1 - down) + lower * down
-
-
-@triton.jit
-def _along(row: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
-    return tl.load(row) * x + tl.load(row + 1) * y + tl.load(row + 2) * z + tl.load(row + 3)
-
-
-@triton.jit
-def _trilinear(
-    grid: tl.tensor,
-    all_slices: tl.tensor,
-    x: tl.tensor,
-    y: tl.tensor,
-    z: tl.tensor,
-    live: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    WORD: tl.constexpr,
-) -> tl.tensor:
-    """The values of a grid's voxels, by the rule in `space/stack_geometry.py`."""
-    slices = all_slices + tl.load(grid + 12).to(tl.int32) * _SLICE
-    last_gap = tl.load(grid + 13).to(tl.int32) - 2
-    depth = _along(grid + 8, x, y, z)
-    gap = tl.zeros_like(x)
-    step = last_gap + 1
-    while step > 1:  # a binary search for the slice below
-        step = (step + 1) // 2
-        further = tl.minimum(gap + step, last_gap)
-        gap = tl.where(tl.load(slices + further * _SLICE + 4) <= depth, further, gap)
-    below = slices + gap * _SLICE
-    above = below + _SLICE
-    t = _divide(depth - tl.load(below + 4), tl.load(above + 4) - tl.load(below + 4))
-    a = _along(grid, x, y, z) - tl.load(below + 2) * (1 - t) - tl.load(above + 2) * t
-    b = _along(grid + 4, x, y, z) - tl.load(below + 3) * (1 - t) - tl.load(above + 3) * t
-    share = _clip(t)
-    inside = live & (tl.abs(t - share) <= _REACH)
-    value = _bilinear(below, a, b, inside, height, width, WORD) * (1 - share)
-    return value + _bilinear(above, a, b, inside, height, width, WORD) * share
+    upper = _read(plane, at, share > 0) * (1 - across) + _read(plane, at + 1, share > 0) * across
+    lower = _read(plane, at + width, share > 0) * (1 - across) + _read(plane, at + width + 1, share > 0) * across
+    return (upper * (1 - down) + lower * down) * share
 
 
 @triton.jit(do_not_specialize=["lines", "columns", "height", "width", "out_height", "out_width", "tiles"])
@@ -607,6 +549,7 @@ def volume_kernel(
     tiles: tl.tensor,
     CHANNELS_EACH: tl.constexpr,
     WORD: tl.constexpr,
+    BEND: tl.constexpr,
     EFFECTS: tl.constexpr,
     IMAGES: tl.constexpr,
     LANES: tl.constexpr,
@@ -618,14 +561,14 @@ def volume_kernel(
     voxel = first + tl.arange(0, BLOCK)
     x = voxel % out_width
     y = voxel // out_width % out_height
-    z = voxel // (out_width * out_height)
+    slices = table + lines * columns
     tile = tl.zeros((BLOCK, LANES), tl.float32)
     for image in range(IMAGES):
         number = group * IMAGES + image
         line = table + number * columns
-        value = _trilinear(
-            line + 4 * CHANNELS_EACH, table + lines * columns, x, y, z, voxel < out_area, height, width, WORD
-        )
+        grid = line + 4 * CHANNELS_EACH
+        below, above = slices_around(grid, slices, voxel, out_area, out_height, out_width, height, width, _SLICE, BEND)
+        value = _bilinear(below, width, WORD) + _bilinear(above, width, WORD)
         effect = line + columns - _EFFECT
         tile = _emit(
             value, line, effect, out, number, voxel, y, x, out_area, tile, CHANNELS_EACH, IMAGES, LANES, EFFECTS
