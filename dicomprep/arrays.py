@@ -11,3 +11,5 @@ Int64s = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Floats32 = NDArray[np.float32]
 Booleans = NDArray[np.bool_]
+#: Inside a kernel, a number of any width.
+Integer = int | np.integer

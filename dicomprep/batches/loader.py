@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from dicomprep.arrays import Int64s
-from dicomprep.batches.channels import NONE, SEVERAL, Channel, Partner, check_channels, find_partners, maker_beside
+from dicomprep.batches.channels import Channel, check_channels, maker_beside
 from dicomprep.batches.labelling import BatchLabels, Labelling, by_name, per_sample
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.order import Order
+from dicomprep.batches.partners import NONE, SEVERAL, Partner, describe_on, find_partners
 from dicomprep.batches.patches import PatchWarp
 from dicomprep.batches.ranks import PassState, first_answer, is_distributed
 from dicomprep.batches.samplers import RowSamples, Sample, Samples, with_channels
@@ -154,22 +155,32 @@ class Loader:
 
     def _paired(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Find the partners of some rows, and return those rows that have one in each channel."""
-        self._partners = [find_partners(self.cache, rows, channel.cache, channel.rows) for channel in self._channels]
+        self._partners = [
+            find_partners(self.cache, rows, channel.cache, channel.rows, channel.on) for channel in self._channels
+        ]
         has_all = np.ones(len(rows), bool)
         for number, (other, partners) in enumerate(self._partners):
             if (partners[rows] == SEVERAL).any():
                 raise DicomprepError(
                     f"The stack of row {rows[partners[rows] == SEVERAL][0]} has several possible partners in "
-                    f"{other.path}. Choose among them with the rows= of beside[{number}]."
+                    f"{other.path}. Choose among them with the rows= or the on= of beside[{number}]."
                 )
             has_all &= partners[rows] != NONE
         self.unpaired = 0 if has_all.all() else len(np.unique(self.cache.stack_index.number[rows[~has_all]]))
+        lacking = [
+            describe_on(channel.on)
+            for channel, partner in zip(self._channels, self._partners, strict=True)
+            if (partner.rows[rows] == NONE).any()
+        ]
         if not has_all.any():
-            raise DicomprepError("No stack has a partner in each channel, of its patient and its frame of reference.")
+            raise DicomprepError(
+                f"No stack has a partner in each channel: one of {lacking[0]} that overlaps it. Say what partners have "
+                "in common with the channel's on=, such as on='folder' or on='case' for NIfTI."
+            )
         if self.unpaired:
             warnings.warn(
-                f"Left out {count(self.unpaired, 'stack')} without a partner of the same patient and frame of "
-                f"reference, such as that of row {rows[~has_all][0]}.",
+                f"Left out {count(self.unpaired, 'stack')} without a partner of {lacking[0]} that overlaps it, "
+                f"such as that of row {rows[~has_all][0]}.",
                 stacklevel=3,
             )
         for other, partners in self._partners:

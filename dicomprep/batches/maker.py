@@ -61,6 +61,7 @@ class BatchMaker(NamedTuple):
     units: str = "hu"
     slices: tuple[int, ...] | None = None
     zscore: bool = False
+    count_padding: bool = False
     augment: Augment | None = None  #: None in evaluation mode
 
     def planes(
@@ -92,7 +93,8 @@ class BatchMaker(NamedTuple):
         channels_each = _channels_each(self.mean, self.windows, numbers.shape[1] // history, history)
         plan = self._plan_planes(numbers, *form, warp, channels_each)
         if self.zscore:
-            plan = _standardised(plan, _statistics(source, numbers) if statistics is None else statistics, warp)
+            statistics = _statistics(source, numbers, self.count_padding) if statistics is None else statistics
+            plan = _standardised(plan, statistics, warp)
         return self.renderer.render(source, plan, self.output, out, along)
 
     def views(
@@ -121,7 +123,7 @@ class BatchMaker(NamedTuple):
         """
         plan = self._plan_views(cache, rows, numbers, size, warp)
         if self.zscore:
-            plan = _standardised(plan, cache.statistics(rows), warp)
+            plan = _standardised(plan, cache.statistics(rows, self.count_padding), warp)
         return self._render(cache if source is None else source, plan, cache, out, along)
 
     def volumes(
@@ -144,7 +146,9 @@ class BatchMaker(NamedTuple):
             bends: Of the patches, as `Grids` has them.
         """
         plan = self._plan_grids(cache, rows[:, None], affines[:, None], size, tones, bends)
-        return self._render(cache, _standardised(plan, cache.statistics(rows), tones) if self.zscore else plan, cache)
+        if self.zscore:
+            plan = _standardised(plan, cache.statistics(rows, self.count_padding), tones)
+        return self._render(cache, plan, cache)
 
     def _render(
         self,
@@ -343,10 +347,10 @@ def _fixed_crops(size: Size | None, crop: Size | None, shape: Size, images: int)
     return warp.size, Crops.of(warp.places())
 
 
-def _statistics(source: PlaneSource, numbers: Rows) -> Floats:
+def _statistics(source: PlaneSource, numbers: Rows, count_padding: bool) -> Floats:
     """The mean and the deviation of each plane's stack, where the source knows them; or else of its own pixels."""
     if hasattr(source, "statistics"):
-        return source.statistics(numbers)
+        return source.statistics(numbers, count_padding)
     refuse_capture("A z-score of a tensor's own pixels", "Call the transform outside the graph, with out=images.")
     planes = source.locate(numbers)
     pixels = to_float(gather(planes, CPU)).reshape(numbers.size, math.prod(planes.shape)).numpy()

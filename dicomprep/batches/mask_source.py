@@ -7,7 +7,7 @@ from torch import Tensor
 from dicomprep.arrays import Rows
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.warp import Warp
-from dicomprep.engine.devices import check_room
+from dicomprep.engine.devices import CPU, check_room
 from dicomprep.engine.plan import Crops, Grids, MaskPlan
 from dicomprep.engine.transfer import upload
 from dicomprep.labels.masks.storage import LabelMap, Masks
@@ -26,7 +26,7 @@ class MaskSource:
         self.masks = masks
         self._rows = np.unique(rows)
         self._planes = masks.tiled.locate(np.append(np.searchsorted(masks.rows, self._rows), -1))
-        if device is not None and device.type != "cpu":
+        if device is not None and device != CPU:
             planes = self._planes.compacted()
             check_room(planes.data.nbytes, device, "Keeping the masks", "Keep fewer with rows=, or pass keep='disk'.")
             with torch.inference_mode(False):  # a blocking copy, so that any stream may read them afterwards

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from dicomprep.arrays import Floats, Floats32, Rows
-from dicomprep.batches.channels import Partner, warp_with_new_tones
+from dicomprep.batches.channels import warp_with_new_tones
 from dicomprep.batches.maker import BatchMaker, stack_grids
 from dicomprep.batches.mask_source import MaskSource
+from dicomprep.batches.partners import Partner
 from dicomprep.batches.samplers import DetectionTarget, Sample, Sampled, Samples, clipped, draw_warp
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.reader import Cache

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dicomprep.arrays import Rows
-from dicomprep.batches.channels import Partner, PartnerPlanes, warp_with_new_tones
+from dicomprep.batches.channels import PartnerPlanes, warp_with_new_tones
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.mask_source import MaskSource
+from dicomprep.batches.partners import Partner
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.identity import patients
 from dicomprep.cache.reader import Cache
@@ -279,7 +280,7 @@ class _SliceSamples(Samples[Warp | None]):
             images = plane_images(maker, cache, shown, cache.recipe, warp)
         else:
             projected = ArraySource(self._project(shown, maker, cache))
-            statistics = cache.statistics(shown) if maker.zscore else None
+            statistics = cache.statistics(shown, maker.count_padding) if maker.zscore else None
             images = plane_images(maker, projected, in_order(*shown.shape), cache.recipe, warp, statistics)
         images = images.unflatten(0, (samples, n))
         if maker.integers:

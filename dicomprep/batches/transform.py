@@ -1,5 +1,6 @@
 """From integer planes to model input, for a whole batch at once."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -16,6 +17,7 @@ from dicomprep.batches.augment import Augment
 from dicomprep.batches.maker import SETTINGS, BatchMaker
 from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD, Statistic, find_statistics, parse_statistics
 from dicomprep.batches.warp import Warp
+from dicomprep.cache.parquet import PADDING_SINCE
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.checks import one_of, whole
 from dicomprep.engine import backends, devices
@@ -52,6 +54,8 @@ class BatchTransform(torch.nn.Module):
             fetched: in `gather`, `Loader`, `CacheDataset` and a replay buffer of views.
         zscore: Give one channel, normalised by the mean and the deviation of the plane's whole stack without its
             padding. It takes the place of `mean`, `std` and `windows`. Planes that come as an array use their own.
+        count_padding: Let pixels that a file marks with Pixel Padding Value count in `zscore`. They always do in a
+            cache of version 0.2, so a model that was trained on one has this set.
         augment: What to vary in training mode.
         seed: Fixes `augment`. A loader or a buffer combines it with its own. By default, direct calls take one from
             torch's generator.
@@ -78,6 +82,7 @@ class BatchTransform(torch.nn.Module):
         units: str = "hu",
         slices: Sequence[int] | None = None,
         zscore: bool = False,
+        count_padding: bool = False,
         augment: Augment | None = None,
         seed: int | None = None,
         dtype: torch.dtype | str = torch.float32,
@@ -87,6 +92,7 @@ class BatchTransform(torch.nn.Module):
         super().__init__()
         self.mean, self.std = parse_statistics(mean, std)
         self.zscore = bool(zscore)
+        self.count_padding = self.zscore and bool(count_padding)
         if self.zscore:
             if windows or (self.mean, self.std) not in ((IMAGENET_MEAN, IMAGENET_STD), ((0,), (1,))):
                 raise SettingError("zscore finds its own mean and deviation, so it takes no mean, std or windows.")
@@ -133,11 +139,12 @@ class BatchTransform(torch.nn.Module):
         return state | {"augment": self.augment and dataclasses.asdict(self.augment)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Agents of version 0.1 hold an `Augment` and a renderer or a recycler, and may lack the newer settings."""
+        """Agents of version 0.1 hold an `Augment` and a renderer or a recycler. Earlier ones lack newer settings."""
         settings = {name: value for name, value in state.items() if not isinstance(value, Renderer | Recycler)}
         if isinstance(state["augment"], dict):
             settings["augment"] = Augment(**state["augment"])
-        super().__setstate__({"units": "hu", "zscore": False, "seeded": False, "_renderer": Renderer()} | settings)
+        earlier = {"units": "hu", "zscore": False, "count_padding": state.get("zscore", False), "seeded": False}
+        super().__setstate__(earlier | settings | {"_renderer": Renderer()})
 
     @classmethod
     def from_stats(cls, source: object, **settings: Any) -> "BatchTransform":
@@ -229,11 +236,23 @@ class BatchTransform(torch.nn.Module):
         Args:
             settings: What `to_dict` returned.
         """
-        arguments = dict(settings)
+        arguments = {"count_padding": True, **settings}  # version 0.2 always did, and didn't say so
         seeded = arguments.pop("seeded", False)
         augment = arguments.pop("augment", None)
         transform = cls(**arguments, augment=Augment(**augment) if augment else None)
         transform.seeded = seeded
+        return transform
+
+    def as_trained_on(self, cache: Cache) -> "BatchTransform":
+        """The transform that treats new files as this one treats a cache: itself, unless that is of version 0.2.
+
+        Args:
+            cache: One that a model was trained on.
+        """
+        if not self.zscore or cache.read_before(PADDING_SINCE)[cache.rows].sum() <= len(cache.rows) / 2:
+            return self
+        transform = copy.deepcopy(self)
+        transform.count_padding = True
         return transform
 
     def extra_repr(self) -> str:

@@ -16,6 +16,8 @@ from dicomprep.errors import SettingError
 
 Texts = str | Iterable[str]
 Where = Texts | Mapping[str, object]
+#: No attribute, but tested like one: a file's path within its source.
+PATH = "Path"
 #: The attributes that every index has a column for: that column, and their VR.
 INDEXED = {
     "PatientID": ("patient_id", "LO"),
@@ -36,6 +38,7 @@ INDEXED = {
     "ManufacturerModelName": ("model", "LO"),
     "SeriesDescription": ("series_description", "LO"),
     "SliceThickness": ("slice_thickness", "DS"),
+    PATH: ("path", "LO"),
 }
 _KEYWORDS = {name.lower(): keyword for keyword, (column, _) in INDEXED.items() for name in (keyword, column)}
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {

@@ -92,6 +92,9 @@ INDEX = pa.schema(
         "series_description": _TEXT,
         "sop_class": _TEXT,
         "frame_time": _REAL,
+        "padding": pa.float32(),
+        "inner_mean": pa.float32(),
+        "inner_std": pa.float32(),
     }
 )
 
@@ -127,6 +130,8 @@ ORIGINS = pa.schema({"origin": pa.uint64()})
 RULES = 5
 #: Files that were read under earlier rules than these never have the flag "recognizable".
 RECOGNIZABLE_SINCE = 5
+#: Files that were read under earlier rules than these have no `padding`, whatever their pixels.
+PADDING_SINCE = 5
 #: The columns that are null for files which were read under earlier rules than these.
 ADDED_BY_RULES = dict.fromkeys(
     ("issuer", "age", "sex", "study_date", "manufacturer", "model", "series_description", "sop_class", "patient"), 4

@@ -391,13 +391,14 @@ class Cache:
         planes = self._version.locate(geometry.rows)
         return resampling.resample(geometry, planes, resampling.parse_spacing(spacing), antialias)
 
-    def statistics(self, rows: ArrayLike) -> NDArray[np.float64]:
+    def statistics(self, rows: ArrayLike, count_padding: bool = False) -> NDArray[np.float64]:
         """The mean and the deviation that `zscore` takes for each of some rows, on the scale 0..1, along a last axis.
 
         Args:
             rows: Row numbers, in any shape.
+            count_padding: As for a transform.
         """
-        return self.stack_index.statistics[self._snapshot.check_rows(rows)]
+        return self.stack_index.statistics(count_padding)[self._snapshot.check_rows(rows)]
 
     def mean_std(self, rows: ArrayLike | None = None) -> tuple[float, float]:
         """The mean and standard deviation of the pixels, on the scale 0..1, from the index alone.

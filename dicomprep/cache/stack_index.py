@@ -35,6 +35,7 @@ class StackIndex:
 
     def __init__(self, snapshot: Snapshot, bridge: bool) -> None:
         self._snapshot = snapshot
+        self._statistics: dict[bool, NDArray[np.float64]] = {}
         self._bridge = bridge
         self._geometries: dict[int, StackGeometry] = {}
         batches = snapshot.columns(*COLUMNS).take(snapshot.live_rows).to_batches(4096)
@@ -57,15 +58,19 @@ class StackIndex:
         """The stack that holds a row."""
         return self.stacks[self.number[row]]
 
-    @cached_property
-    def statistics(self) -> NDArray[np.float64]:
+    def statistics(self, count_padding: bool) -> NDArray[np.float64]:
         """(rows, 2): the mean and the deviation of each row's stack, or of its own plane if it has no position."""
+        if count_padding not in self._statistics:
+            self._statistics[count_padding] = self._find_statistics(count_padding)
+        return self._statistics[count_padding]
+
+    def _find_statistics(self, count_padding: bool) -> NDArray[np.float64]:
         rows = self._snapshot.live_rows
         is_placed = booleans(self._snapshot.columns("position")[0].is_valid())
         counted = rows[~is_placed[rows] | (self.order[self.place[rows]] == rows)]  # a copy is not counted again
         found = np.zeros((len(self.place), 2))
         groups = np.where(is_placed[counted], self.number[counted], -1 - counted)
-        found[counted] = mean_and_std(self._snapshot, counted, groups)
+        found[counted] = mean_and_std(self._snapshot, counted, groups, count_padding)
         copies = np.setdiff1d(rows, counted)
         found[copies] = found[self.order[self.place[copies]]]
         return found
@@ -147,19 +152,29 @@ class StackIndex:
         return self._geometries[number]
 
 
-def mean_and_std(snapshot: Snapshot, rows: NDArray[np.int64], groups: NDArray[np.int64]) -> NDArray[np.float64]:
-    """The mean and the deviation of groups of rows without their padding, from the index alone.
+def mean_and_std(
+    snapshot: Snapshot, rows: NDArray[np.int64], groups: NDArray[np.int64], count_padding: bool = False
+) -> NDArray[np.float64]:
+    """The mean and the deviation of groups of rows, from the index alone.
+
+    The margin around a picture never counts, and its pixel padding only with `count_padding`.
 
     Returns:
         (N, 2) on the scale 0..1: for each row, those of all rows that have its number in `groups`.
     """
-    table = snapshot.columns("mean", "std", *geometry.COLUMNS).take(rows)
-    mean, std, *placing = (column.to_numpy().astype(np.float64) for column in table.columns)
+    table = snapshot.columns("mean", "std", "padding", "inner_mean", "inner_std", *geometry.COLUMNS).take(rows)
+    mean, std, padding, inner_mean, inner_std, *placing = (
+        column.to_numpy().astype(np.float64) for column in table.columns
+    )
     _, firsts, kinds = np.unique(np.column_stack(placing), axis=0, return_index=True, return_inverse=True)
     shown = np.array([math.prod(geometry.geometry_of(record).inner) for record in table.take(firsts).to_pylist()])
+    is_padded = ~np.isnan(padding) & (not count_padding)
+    # The share of each plane that counts. The margin around its picture is 0, so it adds to neither sum.
+    counted = shown[kinds.ravel()] / math.prod(snapshot.manifest.recipe.shape) * np.where(is_padded, 1 - padding, 1)
+    sums = np.where(is_padded, inner_mean * counted, mean)
+    squares = np.where(is_padded, (inner_std**2 + inner_mean**2) * counted, std**2 + mean**2)
     groups = np.unique(groups, return_inverse=True)[1]
-    # Padding is 0, so it adds to neither sum, but only to the number of pixels.
-    shares = np.bincount(groups, shown[kinds.ravel()] / math.prod(snapshot.manifest.recipe.shape))
-    means = np.bincount(groups, mean) / shares
-    variances = np.bincount(groups, std**2 + mean**2) / shares - means**2
+    shares = np.bincount(groups, counted).clip(min=np.finfo(float).tiny)
+    means = np.bincount(groups, sums) / shares
+    variances = np.bincount(groups, squares) / shares - means**2
     return np.column_stack([means, np.sqrt(variances.clip(0))])[groups]

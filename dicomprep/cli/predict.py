@@ -36,7 +36,7 @@ def command(
     rows: common.RowList = None,
     model: common.Model = None,
     formats: common.Formats = None,
-    batch_size: Annotated[int | None, Option(metavar="N", min=1, help="32 images, or 4 for a segmenter.")] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", min=1, help="32 images, or up to 4 for a segmenter.")] = None,
     device: common.Device = "auto",
     workers: common.Workers = None,
     limit: common.Limit = None,
@@ -65,7 +65,7 @@ def command(
         segmenter = Segmenter.load(checkpoint, common.build_user_model(model)).to(as_device(device))
         tests = [*(where or ()), *([f"Modality={','.join(modality)}"] if modality else ())]
         chosen = common.open_cache(sources[0], None, rows).rows if rows else None
-        results = segmenter.predict(sources, chosen, batch_size or 4, where=tests, note=common.note, **options)
+        results = segmenter.predict(sources, chosen, batch_size, where=tests, note=common.note, **options)
         folder = output and output_path(output)
         written = write_segmentations(
             results, segmenter.names, folder, form, report, common.note, common.pairs(storage)

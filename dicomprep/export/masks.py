@@ -17,7 +17,7 @@ from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.export.colours import PALETTE
 from dicomprep.export.nifti import GRIDS, NoVolume, grid_of, write_volume
 from dicomprep.glossary import Record
-from dicomprep.labels.masks.storage import Masks, as_masks
+from dicomprep.labels.masks.storage import LabelMap, Masks, as_masks
 from dicomprep.labels.patterns import without_suffix
 from dicomprep.space import geometry, raster
 from dicomprep.space.patient import source_shape
@@ -30,7 +30,7 @@ _VOLUMES = (".nii", ".nii.gz", ".nrrd")
 def export_masks(
     cache: Cache | PathLike,
     rows: ArrayLike,
-    masks: Masks | ArrayLike,
+    masks: Masks | LabelMap | ArrayLike,
     path: PathLike,
     *,
     names: Sequence[str] | None = None,
@@ -42,8 +42,8 @@ def export_masks(
     Args:
         cache: A `Cache` or its folder.
         rows: The rows that the masks are of. For a volume they are of one stack, and for a SEG of one series.
-        masks: Joined `Masks`; or on the cache's planes, (rows, classes, H, W) of bools or a label map (rows, H, W)
-            with 0 for none.
+        masks: Joined `Masks`, or their label map; or on the cache's planes, (rows, classes, H, W) of bools or a label
+            map (rows, H, W) with 0 for none.
         path: Its suffix chooses the format. `.nii.gz`, `.nii` and `.nrrd` get a label map of the whole stack, in which
             the classes count from 1. `.dcm` gets a DICOM SEG, which needs the source files and the extra `seg`. `.png`
             gets one row's label map, and a new folder one for each row, at its source's path. The URL of a PACS
@@ -66,9 +66,11 @@ def export_masks(
     rows = cache.check_rows(rows)
     if rows.ndim != 1 or not rows.size or len(np.unique(rows)) < len(rows):
         raise SettingError(f"rows must be a flat list of different rows, not {rows.tolist()!r:.100}.")
-    if isinstance(masks, Masks):
+    if isinstance(masks, Masks | LabelMap):
         masks.check_cache(cache)
-    else:
+    if isinstance(masks, LabelMap):
+        masks = as_masks(cache, rows, masks.take(rows), masks.names)
+    elif not isinstance(masks, Masks):
         masks = as_masks(cache, rows, masks, [names] if isinstance(names, str) else names)
     records = cache.index.take(rows).to_pylist()
     name = path.name.lower()
@@ -104,13 +106,10 @@ def _classes_of(masks: Masks, row: int) -> Iterator[tuple[int, Mask]]:
 
 
 def _overlap(masks: Masks, records: list[Record]) -> bool:
-    for record in records:
-        union = np.zeros(masks.shape, bool)
-        for _, mask in _classes_of(masks, record["row"]):
-            union |= mask
-        if union.sum() < masks.areas(record["row"]).sum():
-            return True
-    return False
+    classes = np.arange(len(masks.names)) + 1
+    return any(
+        any(masks.painted(record["row"], classes, len(classes), np.zeros(masks.shape, np.uint16))) for record in records
+    )
 
 
 def _blank(masks: Masks, shape: tuple[int, ...], overlap: bool) -> NDArray[np.unsignedinteger]:

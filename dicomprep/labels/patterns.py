@@ -97,6 +97,13 @@ def case_of(path: str) -> str:
     return _ENDS_IN_SEQUENCE.sub("", _STARTS_WITH_IMAGE_WORD.sub("", stem))
 
 
+def ending_of(path: str) -> str:
+    """What `case_of` takes off the end of an image's stem, such as `_0000`, `_flair`, or all of `CT`; or nothing."""
+    stem = without_suffix(posixpath.basename(path))
+    case = case_of(path)
+    return stem[stem.rindex(case) + len(case) :] if case else stem
+
+
 def path_parts(path: str) -> list[str]:
     """The folders and the name of a path, which may have been written on Windows."""
     return unicodedata.normalize("NFC", path).replace("\\", "/").split("/")

@@ -1,5 +1,6 @@
 """Matching series to a segmenter's channels, by filters that are learnt from its training rows."""
 
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -8,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from dicomprep.arrays import Rows
+from dicomprep.batches.channels import Channel
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.conditions import parse_conditions
+from dicomprep.cache.conditions import PATH, parse_conditions
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
+from dicomprep.labels.patterns import ending_of, without_suffix
+from dicomprep.readers.sniff import FORMATS, VOLUMES
 from dicomprep.recipe import Recipe
 
-_DISTINGUISHING_COLUMNS = ("modality", "echo", "series_description")  # in the order in which they are tried
+_DISTINGUISHING_COLUMNS = ("modality", "echo", "series_description", "time_point")  # in the order of trial
+_NOTED_COLUMNS = (*_DISTINGUISHING_COLUMNS, "encoding")
 
 
 @dataclass
@@ -24,12 +29,16 @@ class Input:
     Attributes:
         values: By index column, the values that its rows may have.
         where: A test that they pass too, as `--where` takes it.
+        on: What it has in common with the first series, as a `Channel` has it.
+        formats: Those of its training files, besides DICOM.
     """
 
     recipe: Recipe
     transform: BatchTransform
     values: dict[str, list]
     where: str | None
+    on: tuple[str, ...]
+    formats: tuple[str, ...]
 
     def rows_in(self, cache: Cache) -> Rows:
         """The rows of a cache that pass this input's filter."""
@@ -38,44 +47,86 @@ class Input:
             rows = rows[np.array([value in values for value in cache.columns(column)[0].take(rows).to_pylist()], bool)]
         return cache.select(self.where, rows=rows) if self.where else rows
 
+    def describe(self) -> str:
+        """Its modality, or without one its test, for a message."""
+        return ",".join(filter(None, self.values["modality"])) or self.where or "series without a modality"
+
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"recipe": self.recipe.to_dict(), "transform": self.transform.to_dict()}
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Input":
         transform = BatchTransform.from_dict(saved["transform"]).float()
-        return cls(Recipe(**saved["recipe"]), transform, saved["values"], saved["where"])
+        on, formats = (tuple(saved.get(name, ())) for name in ("on", "formats"))  # which version 1 lacks
+        return cls(Recipe(**saved["recipe"]), transform, saved["values"], saved["where"], on, formats)
 
 
-def learn_inputs(trained: list[tuple[Cache, BatchTransform, Rows]], where: Sequence[str | None] | None) -> list[Input]:
+def learn_inputs(trained: list[tuple[Channel, Rows]], where: Sequence[str | None] | None) -> list[Input]:
     """Derive each input's filter from its training rows, using only the columns that distinguish it from the others."""
-    tests = [None] * len(trained) if where is None else [where] if isinstance(where, str) else list(where)
-    if len(tests) != len(trained):
+    given = [None] * len(trained) if where is None else [where] if isinstance(where, str) else list(where)
+    if len(given) != len(trained):
         raise SettingError(f"where needs a test or None for each of the {len(trained)} series, not {where!r}.")
-    for test in filter(None, tests):
+    for test in filter(None, given):
         parse_conditions(test)
     seen = [
-        {name: cache.columns(name)[0].take(rows).unique().to_pylist() for name in _DISTINGUISHING_COLUMNS}
-        for cache, _, rows in trained
+        {name: channel.cache.columns(name)[0].take(rows).unique().to_pylist() for name in _NOTED_COLUMNS}
+        for channel, rows in trained
     ]
     for column_values in seen:
         column_values["modality"] = [name for name in column_values["modality"] if name != "SEG"]
-    series = [set(cache.columns("series_uid")[0].take(rows).unique().to_pylist()) for cache, _, rows in trained]
+    endings = [_endings(channel.cache, rows) if len(trained) > 1 else set() for channel, rows in trained]
     needed = [{"modality"} for _ in trained]
     for one, other in combinations(range(len(trained)), 2):
+        if endings[one] and endings[other] and endings[one].isdisjoint(endings[other]):
+            continue
         distinguishing = next(
             (name for name in _DISTINGUISHING_COLUMNS if not set(seen[one][name]) & set(seen[other][name])), None
         )
-        is_one_series = series[one] == series[other] and trained[one][0].recipe != trained[other][0].recipe
-        if distinguishing is None and not is_one_series and not (tests[one] and tests[other]):
+        is_told = distinguishing or (given[one] and given[other])
+        if not is_told and not _is_one_series(*trained[one], *trained[other]):
             raise SettingError(
                 f"Series {one} and {other} of the input share a modality, an echo and a description, so new images "
                 "couldn't be told apart. Give rows= for the first, or a test for each, as in "
-                "where=['SeriesDescription=*T1*', 'SeriesDescription=*T2*']."
+                "where=['SeriesDescription=*T1*', 'SeriesDescription=*T2*'] or where=['Path=*t1/*', 'Path=*t2/*']."
             )
         for number in (one, other):
-            needed[number] |= {distinguishing} if distinguishing and not tests[number] else set()
+            needed[number] |= {distinguishing} if distinguishing and not given[number] else set()
     return [
-        Input(cache.recipe, transform, {name: column_values[name] for name in sorted(names)}, test)
-        for (cache, transform, _), column_values, names, test in zip(trained, seen, needed, tests, strict=True)
+        Input(
+            channel.cache.recipe,
+            channel.transform.as_trained_on(channel.cache),
+            {name: column_values[name] for name in sorted(names)},
+            test or (f"{PATH}={','.join(sorted(patterns))}" if patterns else None),
+            channel.on,
+            tuple(name for name in FORMATS if name in column_values["encoding"]),
+        )
+        for (channel, _), column_values, names, test, patterns in zip(
+            trained, seen, needed, given, endings, strict=True
+        )
     ]
+
+
+def _is_one_series(one: Channel, rows: Rows, other: Channel, other_rows: Rows) -> bool:
+    """Whether two channels are the same images under two recipes."""
+    return one.cache.recipe != other.cache.recipe and _series(one.cache, rows) == _series(other.cache, other_rows)
+
+
+def _series(cache: Cache, rows: Rows) -> set[str]:
+    """The UIDs of some rows' series; or without one, the whole path of a row's file."""
+    columns = cache.columns("series_uid", "source", "path").take(rows).to_pydict().values()
+    return {uid or posixpath.join(cache.sources[source], path) for uid, source, path in zip(*columns, strict=True)}
+
+
+def _endings(cache: Cache, rows: Rows) -> set[str]:
+    """Patterns for the paths of volume files whose names all end in their channel, such as `_0001` or `_flair`."""
+    if not set(cache.columns("encoding")[0].take(rows).unique().to_pylist()) <= set(VOLUMES):
+        return set()
+    patterns = set()
+    for source, path in set(zip(*cache.columns("source", "path").take(rows).to_pydict().values(), strict=True)):
+        ending = ending_of(posixpath.join(cache.sources[source], path)).lower()
+        if not ending:
+            return set()
+        suffix = path.removeprefix(without_suffix(path)).lower().removesuffix(".gz")
+        name = f"{ending}{suffix}*"
+        patterns |= {name, f"*/{name}"} if ending[0].isalnum() else {f"*{name}"}
+    return patterns

@@ -24,7 +24,7 @@ from dicomprep.models.weights import State
 KEY = "dicomprep"  #: of the file's metadata
 PLAIN = "plain"
 OWN = "own"
-VERSION = 3
+VERSION = 4
 _SMALL = {2: (64, 64), 3: (32, 32, 32)}
 _MOST_OUTPUTS = 4096  # of a map, which is thinned beyond them
 

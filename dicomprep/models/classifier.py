@@ -71,10 +71,10 @@ class Classifier(nn.Module):
             raise SettingError(f"transform must be the dp.BatchTransform used in training, not {transform!r}.")
         if not isinstance(model, nn.Module):
             raise SettingError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-        self.transform = transform
-        self.model = model
         if isinstance(recipe, str | os.PathLike) and names_a_cache(recipe):
             recipe = Cache(recipe)
+        self.transform = transform.as_trained_on(recipe) if isinstance(recipe, Cache) else transform
+        self.model = model
         self.recipe = recipe.recipe if isinstance(recipe, Cache) else as_recipe(recipe)
         self.modalities = _parse_modalities(modalities, recipe if isinstance(recipe, Cache) else None)
         self.names = [str(name) for name in names]

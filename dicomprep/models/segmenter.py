@@ -1,29 +1,26 @@
 """`dp.Segmenter`: a segmentation network bundled with its preprocessing, which goes from DICOM files to masks."""
 
-import itertools
+import math
 import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from dicomprep import temporary
 from dicomprep.arrays import Rows
-from dicomprep.batches.channels import SEVERAL, Channel, Partner, check_channels, find_partners, maker_beside
-from dicomprep.batches.loader import Batch
-from dicomprep.batches.maker import BatchMaker
+from dicomprep.batches.channels import Channel, check_channels, maker_beside
+from dicomprep.batches.partners import SEVERAL, Partner, find_partners
 from dicomprep.batches.patches import Patches
-from dicomprep.batches.samplers import RowSamples, Sampled, Samples, with_channels
-from dicomprep.batches.stitcher import Stitcher
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.conditions import Where, parse_conditions
+from dicomprep.cache.conditions import PATH, Where, parse_conditions, split_commas
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.resampling import parse_spacing
@@ -32,21 +29,25 @@ from dicomprep.checks import check_version, whole
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.glossary import ERASED, FAILURES
+from dicomprep.labels.masks.mask_array import MaskArray
 from dicomprep.models import checkpoints
 from dicomprep.models.channel_filters import Input, learn_inputs
+from dicomprep.models.sliding_window import SlidingWindow
 from dicomprep.recipe import differences
 from dicomprep.text import commonest, count, printable
 
-VERSION = 1
-_OVERLAP = 0.25  # of the crops of a 2D network
+VERSION = 2
+_USUAL_LOGITS = 512_000_000  # bytes in a batch
+_LARGEST_ARRAY = 1 << 30  # bytes of a stack's masks. Larger ones stay packed
 
 SegmenterSources = Cache | PathLike | Sequence[Cache | PathLike]
-#: Runs the network on some samples, and gives the probabilities of the classes.
-_Run = Callable[[Samples, Sampled], Tensor]
 
 
 class Segmentation(NamedTuple):
     """The masks of one stack, as the first arguments of `export_masks`.
+
+    Masks that would take over 1 GiB stay packed, in a read-only stand-in for their array. That unpacks only what you
+    index, such as `masks[:, 0]`, and `export_masks` and `label_map` never need it whole.
 
     Examples:
         >>> network = torch.nn.Conv2d(1, 1, 1)
@@ -58,6 +59,19 @@ class Segmentation(NamedTuple):
     cache: Cache  #: where the sources were files, it lasts only as long as the loop
     rows: Rows
     masks: NDArray[np.bool_]  #: (rows, classes, H, W)
+
+    def label_map(self) -> NDArray[np.unsignedinteger]:
+        """One integer for each pixel, as (rows, H, W). The classes count from 1. Raises if they overlap."""
+        masks: Any = self.masks
+        if isinstance(masks, MaskArray) and not masks.as_bits:
+            return masks.codes[:, 0].copy()
+        labels = np.zeros((len(masks), *masks.shape[2:]), np.min_scalar_type(masks.shape[1]))
+        for row, plane, of_row in zip(self.rows, labels, masks, strict=True):
+            for label, mask in enumerate(of_row, 1):
+                np.copyto(plane, label, where=mask)
+            if np.count_nonzero(plane) < np.count_nonzero(of_row):
+                raise DicomprepError(f"Some classes overlap in row {row}, so they make no label map. Use `masks`.")
+        return labels
 
 
 class Segmenter(nn.Module):
@@ -73,7 +87,8 @@ class Segmenter(nn.Module):
         beside: The loader's further series.
         rows: The rows that it is trained on; by default those that no channel has taken.
         where: For each series, the first included, a test by which to know it among new images, or None. By default
-            the modality tells, or else the echo, or else the series descriptions that were seen in training.
+            the modality tells, or else the echo, or else the series descriptions that were seen in training. NIfTI
+            files are known by the ends of their names, such as `_0001` or `_flair`.
 
     Examples:
         >>> transform = dp.BatchTransform([0.5], [0.25], windows=["bone"])
@@ -96,13 +111,13 @@ class Segmenter(nn.Module):
     ) -> None:
         first = Channel(as_cache(cache), transform, rows)
         trained = [
-            (channel.cache, channel.transform, channel.cache.rows if channel.rows is None else channel.rows)
+            (channel, channel.cache.rows if channel.rows is None else channel.rows)
             for channel in check_channels(beside)
         ]
-        taken = [channel_rows for other, _, channel_rows in trained if other.path == first.cache.path]
+        taken = [channel_rows for channel, channel_rows in trained if channel.cache.path == first.cache.path]
         free = np.setdiff1d(first.cache.rows, np.concatenate([np.empty(0, np.int64), *taken]))
         rows = first.rows if first.rows is not None else free if free.size else first.cache.rows
-        self._set_up(model, learn_inputs([(first.cache, transform, rows), *trained], where), names, patches)
+        self._set_up(model, learn_inputs([(first, rows), *trained], where), names, patches)
 
     def _set_up(self, model: nn.Module, inputs: list[Input], names: Sequence[str], patches: Patches | None) -> None:
         super().__init__()
@@ -128,6 +143,7 @@ class Segmenter(nn.Module):
                 f"The model has {tried.outputs.shape[1]} outputs, so it needs as many different names, or one fewer "
                 f"where the first is the background; not {self.names[:20]}."
             )
+        self._usual_batch_size = min(max(_USUAL_LOGITS // (4 * tried.outputs.shape[1] * math.prod(size)), 1), 4)
         self._has_background = tried.outputs.shape[1] > len(self.names)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -167,7 +183,7 @@ class Segmenter(nn.Module):
         self,
         sources: SegmenterSources,
         rows: ArrayLike | None = None,
-        batch_size: int = 4,
+        batch_size: int | None = None,
         *,
         where: Where = (),
         note: Callable[[str], None] = warnings.warn,
@@ -178,18 +194,21 @@ class Segmenter(nn.Module):
         Args:
             sources: What `ingest` takes; or a cache, or a list of caches, that have the recipes of the input.
             rows: For caches: only the stacks of these rows, of the first series' cache.
-            batch_size: Patches or planes in each batch.
+            batch_size: Patches or planes in each batch; by default 4, or fewer if their logits would take over 512 MB.
             where: Only the stacks that pass these tests, as `Cache.select` takes them.
             note: Is told what was left out.
             **options: For `ingest`, such as `workers`.
         """
         left_out: Counter[str] = Counter()
         done = 0
+        batch_size = self._usual_batch_size if batch_size is None else whole("batch_size", batch_size)
         with self._caches(sources, rows is not None, options) as (cache, *others):
             chosen = cache.select(where, rows=self.inputs[0].rows_in(cache))
             chosen = chosen if rows is None else np.intersect1d(chosen, cache.check_rows(rows))
             pairs = zip(others, self.inputs[1:], strict=True)
-            partners = [find_partners(cache, chosen, other, series.rows_in(other)) for other, series in pairs]
+            partners = [
+                find_partners(cache, chosen, other, series.rows_in(other), series.on) for other, series in pairs
+            ]
             for number in np.unique(cache.stack_index.number[chosen]).tolist():
                 stack = cache.stack_index.stacks[number]
                 is_erased = cache.is_erased(stack.rows, lately=True).any()
@@ -197,14 +216,14 @@ class Segmenter(nn.Module):
                     left_out[obstacle] += 1
                     continue
                 with checkpoints.evaluating(self.model), torch.no_grad():
-                    masks = self._segment(stack, cache, partners, whole("batch_size", batch_size))
+                    masks = self._segment(stack, cache, partners, batch_size)
                 done += 1
                 yield Segmentation(cache, np.array(stack.rows), masks)
             if rows is None and not where:
                 left_out += Counter({"without the first series": self._unused(partners)})
         account = f"Left out {count(left_out.total(), 'stack')}: {commonest(left_out)}." if left_out else ""
         if not done:
-            wanted = " with ".join(",".join(map(str, series.values["modality"])) for series in self.inputs)
+            wanted = " with ".join(series.describe() for series in self.inputs)
             raise DicomprepError(f"There is no stack to segment. The model takes {wanted}. {account}".strip())
         if left_out:
             note(account)
@@ -222,30 +241,12 @@ class Segmenter(nn.Module):
             return
         if has_rows or any(isinstance(source, Cache) for source in given):
             raise SettingError("Give either caches, or DICOM sources. rows are those of a cache.")
-        from dicomprep.pipeline.ingest import ingest  # only now, since segmenting a cache needs no decoder
-
         with temporary.Folder() as scratch:
-            made = {}
-            for number, recipe in enumerate(dict.fromkeys(series.recipe for series in self.inputs)):
-                modalities = [
-                    name for series in self.inputs if series.recipe == recipe for name in series.values["modality"]
-                ]
-                tags = [keyword for series in self.inputs if series.where for keyword in _keywords(series.where)]
-                settings = {"progress": False, "modality": modalities if all(modalities) else (), "tags": tags}
-                ingest(given, scratch / str(number), recipe, **settings | options)  # type: ignore[arg-type]
-                made[recipe] = Cache(scratch / str(number))
-            failed = {
-                skip["path"]
-                for cache in made.values()
-                for skip in cache.skipped.to_pylist()
-                if skip["reason"] in FAILURES
-            }
-            if failed:  # a series that lacks its last slices would pass for whole
-                raise DicomprepError(
-                    printable(f"{count(len(failed), 'file')} can't be read, such as {min(failed)}. ")
-                    + "A series may be incomplete without them. Mend them, or leave their studies out of the sources."
-                )
-            yield [made[series.recipe] for series in self.inputs]
+            made: dict[object, Cache] = {}
+            for key in dict.fromkeys(map(_ingest_key, self.inputs)):
+                alike = [series for series in self.inputs if _ingest_key(series) == key]
+                made[key] = _ingest(given, scratch / str(len(made)), alike, options)
+            yield [made[_ingest_key(series)] for series in self.inputs]
 
     def _unused(self, partners: list[Partner]) -> int:
         """Count the stacks of the further series that were paired with no stack of the first.
@@ -277,64 +278,52 @@ class Segmenter(nn.Module):
         maker = self.inputs[0].transform.maker(False)
         maker = maker._replace(output=maker.output._replace(device=weight.device, dtype=weight.dtype))
         makers = [maker_beside(series.transform, maker, False) for series in self.inputs[1:]]
-        beside = list(zip(makers, partners, strict=True))
+        window = SlidingWindow(cache, stack, self.patches, maker, list(zip(makers, partners, strict=True)))
+        codes = window.run(self, len(self.names), self._has_background, batch_size)
+        masks = MaskArray(codes, len(self.names), as_bits=not self._has_background)
+        if len(self.names) == 1:
+            return codes.view(bool)
+        return cast(NDArray[np.bool_], masks) if masks.nbytes > _LARGEST_ARRAY else masks[:]
 
-        def run(samples: Samples, drawn: Sampled) -> Tensor:
-            logits = self(with_channels(samples.images(drawn, maker, cache), samples, drawn, beside, None)).float()
-            return logits.softmax(1) if self._has_background else logits.sigmoid()
 
-        by = self._by_patches if self.patches else self._by_planes
-        masks = np.empty((len(stack), len(self.names), *cache.recipe.shape), bool)
-        for out, scores in zip(masks, by(stack, cache, maker, run, batch_size), strict=True):
-            if self._has_background:
-                np.equal(scores.argmax(axis=0), np.arange(1, len(scores))[:, None, None], out=out)
-            else:
-                np.greater(scores, 0.5, out=out)
-        return masks
+def _path_test(series: Input) -> str | None:
+    """An input's test, if that is one of its files' paths."""
+    return series.where if series.where and parse_conditions(series.where)[0].keyword == PATH else None
 
-    def _by_patches(self, stack: Stack, cache: Cache, maker: BatchMaker, run: _Run, size: int) -> Iterator[NDArray]:
-        """The probabilities on each plane of a stack, from overlapping 3D patches."""
-        assert self.patches
-        samples = self.patches.bind(cache, np.array(stack.rows), [])
-        stitcher = Stitcher(cache)
-        for numbers in np.split(np.arange(len(samples)), range(size, len(samples), size)):
-            drawn = samples.draw(numbers, maker, np.random.default_rng(0), False)
-            scores = run(samples, drawn)
-            stitcher.add(Batch(scores, None, torch.from_numpy(drawn.rows), drawn.warp), scores)
-        return stitcher.each_plane(stack)
 
-    def _by_planes(self, stack: Stack, cache: Cache, maker: BatchMaker, run: _Run, size: int) -> Iterator[NDArray]:
-        """The probabilities on each plane of a stack, from a 2D network.
+def _ingest_key(series: Input) -> object:
+    """Equal for the inputs that share one ingest."""
+    return series.recipe, _path_test(series)
 
-        If the network was trained on crops, overlapping crops cover the plane.
-        """
-        shape = cache.recipe.shape
-        crop = np.array(maker.crop or shape)
-        starts = (
-            np.linspace(0, spare, 1 + int(np.ceil(spare / (side * (1 - _OVERLAP))))).round()
-            if spare > 0
-            else [spare // 2]
-            for spare, side in zip(shape - crop, crop, strict=True)
+
+def _ingest(sources: list, folder: Path, alike: list[Input], options: dict[str, Any]) -> Cache:
+    """Cache the files of some inputs that have one `_ingest_key`. Raises if any of those can't be read."""
+    from dicomprep.pipeline.ingest import ingest  # only now, since segmenting a cache needs no decoder
+
+    modalities = [name for series in alike for name in series.values["modality"]]
+    conditions = [condition for series in alike if series.where for condition in parse_conditions(series.where)]
+    path_test = _path_test(alike[0])
+    settings: dict[str, Any] = {
+        "progress": False,
+        "modality": modalities if all(modalities) else (),
+        "tags": [condition.keyword for condition in conditions if condition.keyword != PATH],
+        "where": path_test or (),
+    }
+    formats = [*split_commas(options.get("formats")), *(name for series in alike for name in series.formats)]
+    settings |= options
+    settings["formats"] = formats
+    ingest(sources, folder, alike[0].recipe, **settings)
+    cache = Cache(folder)
+    failed = [skip for skip in cache.skipped.to_pylist() if skip["reason"] in FAILURES]
+    if path_test:
+        failed = [skip for skip in failed if conditions[0].holds(skip["path"])]
+    if failed:  # a series that lacks its last slices would pass for whole
+        first = min(failed, key=lambda skip: skip["path"])
+        raise DicomprepError(
+            printable(f"{count(len(failed), 'file')} can't be read, such as {first['path']}: {first['detail']}. ")
+            + "A series may be incomplete without them. Mend them, or leave their studies out of the sources."
         )
-        corners = np.array(list(itertools.product(*starts)), np.int64)
-        y, x = (np.sin((np.arange(side) + 0.5) * np.pi / side).astype(np.float32) for side in crop)
-        samples = RowSamples(cache, np.array(stack.rows))
-        for rows in np.split(samples.rows, range(size, len(stack), size)):
-            sums = np.zeros((len(rows), len(self.names) + self._has_background, *shape), np.float32)
-            weights = np.zeros(shape, np.float32)
-            for corner in corners:
-                boxes = np.tile([*corner[::-1], *(corner + crop)[::-1]], (len(rows), 1))
-                scores = run(samples, Sampled(rows, maker.draw(len(rows), shape, boxes)))
-                values = F.interpolate(scores, crop.tolist(), mode="bilinear", antialias=True).cpu().numpy()
-                (top, left), (bottom, right) = np.maximum(corner, 0), np.minimum(corner + crop, shape)
-                down, across = slice(top - corner[0], bottom - corner[0]), slice(left - corner[1], right - corner[1])
-                sums[..., top:bottom, left:right] += (values * y[:, None] * x)[..., down, across]
-                weights[top:bottom, left:right] += y[down, None] * x[across]
-            yield from sums / weights
-
-
-def _keywords(test: str) -> list[str]:
-    return [condition.keyword for condition in parse_conditions(test)]
+    return cache
 
 
 def _cache_for(series: Input, caches: list[Cache]) -> Cache:
@@ -342,7 +331,7 @@ def _cache_for(series: Input, caches: list[Cache]) -> Cache:
     fitting = [cache for cache in caches if cache.recipe == series.recipe]
     if not fitting:
         raise DicomprepError(
-            f"No cache has the recipe of the model's {series.values['modality']}: "
+            f"No cache has the recipe of the model's {series.describe()}: "
             f"{differences(caches[0].recipe, series.recipe)}. Give a cache for each series, or the DICOM files."
         )
     holding = [cache for cache in fitting if series.rows_in(cache).size]

@@ -13,7 +13,15 @@ from dicomprep.glossary import ERASED, Record
 from dicomprep.pipeline.tasks import Convert, History, Job, Measure, Result, Survey, Unpack
 from dicomprep.pixels import ranges
 from dicomprep.pixels.frame import Frame
-from dicomprep.pixels.render import ContentCache, RenderSteps, goes_by_content, prepare, statistics, survey_frames
+from dicomprep.pixels.render import (
+    ContentCache,
+    RenderSteps,
+    goes_by_content,
+    prepare,
+    statistics,
+    survey_frames,
+    without_padding,
+)
 from dicomprep.readers.blame import blaming_the_file, internal_error
 from dicomprep.readers.blob import WORTH_MAPPING, Blob
 from dicomprep.readers.image import Image, SuspectPixels
@@ -75,7 +83,7 @@ class Converter:
         if _is_unchanged(blob, task.history):
             return Result(unchanged=True)
         yield
-        image = self._open(blob, task.history)
+        image = self._open(blob, task)
         span = image.pixel_span() if store else None
         yield
         if store:  # before the pixels, so that a file which changes meanwhile is read again
@@ -93,6 +101,7 @@ class Converter:
                 continue
             mean, std, flags = statistics(plane, picture)
             measures = {"mean": mean, "std": std, "checksum": checksum(plane.data), "slot": store(plane)}
+            measures |= without_padding(frame, steps, picture)
             fingerprints.append(frame.fingerprint(result.digest.of_pixels))
             del frame, words, plane, picture  # or a group would hold them all
             if image.frames == 1:
@@ -108,15 +117,15 @@ class Converter:
         with self._reading:
             return task.file.blob(self.job.mapped)
 
-    def _open(self, blob: Blob, history: History) -> Image:
+    def _open(self, blob: Blob, task: Convert | Survey | Measure) -> Image:
         """The file as an image. Raises `Skip` if it is none, or is not wanted."""
         selection = self.job.selection
         if self.job.erased.tokens and (patient := self._patient(blob)) and self.job.erased.has_patient(patient):
             raise Skip(ERASED, "its patient was erased")
         with self._reading:
-            image = open_image(blob, self.job.limits, FORMATS if history.has_rows else selection.formats)
-            if not history.has_rows:
-                selection.check(image)
+            image = open_image(blob, self.job.limits, FORMATS if task.history.has_rows else selection.formats)
+            if not task.history.has_rows:
+                selection.check(image, task.file.path)
         return image
 
     def _frames(self, image: Image) -> range:
@@ -187,13 +196,13 @@ class Converter:
     def _survey(self, task: Survey, blob: Blob) -> Result:
         if _is_unchanged(blob, task.history):
             return Result(unchanged=True)
-        image = self._open(blob, task.history)
+        image = self._open(blob, task)
         with self._reading:
             return Result(records=[image.describe(0) | {"frames": len(self._frames(image))}])
 
     def _measure(self, task: Measure, blob: Blob) -> Result:
         result = Result()
-        image = self._open(blob, task.history)
+        image = self._open(blob, task)
         bins = max(task.bins // image.frames, _FEWEST_BINS)
         for index in self._frames(image):
             frame = self._decode(task.history, blob, image, index)

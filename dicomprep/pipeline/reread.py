@@ -142,6 +142,7 @@ def _differs(old: Record, new: Record) -> bool:
     return (
         bool(flags_differ)
         or old["checksum"] != new["checksum"]
+        or (old["padding"] is None) != (new["padding"] is None)  # z-scores go by it
         or not all(_is_same(old[name], new[name]) for name in _PLACING)
     )
 

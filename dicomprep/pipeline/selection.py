@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from dicomprep.cache.conditions import Condition, Texts, Where, parse_conditions, split_commas
+from dicomprep.cache.conditions import PATH, Condition, Texts, Where, parse_conditions, split_commas
 from dicomprep.checks import one_of
 from dicomprep.errors import Skip
 from dicomprep.readers.sniff import FORMATS
@@ -32,10 +32,10 @@ class Selection(NamedTuple):
             conditions.append(Condition("Modality", "=", tuple(modalities)))
         return cls(tuple(f for f in FORMATS if f in names or "all" in names), tuple(conditions), localizers)
 
-    def check(self, image: "Image") -> None:
-        """Raise `Skip` for an image that is not wanted."""
+    def check(self, image: "Image", path: str) -> None:
+        """Raise `Skip` for an image that is not wanted. `path` is its file's, within the source."""
         for condition in self.conditions:
-            if not condition.holds(image.tag(condition.keyword)):
+            if not condition.holds(path if condition.keyword == PATH else image.tag(condition.keyword)):
                 raise Skip("filtered", f"it fails the test on {condition.keyword}")  # a value could name a patient
         if not self.localizers and image.is_localizer():
             raise Skip("filtered", "a localizer")

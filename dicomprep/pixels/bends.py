@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from dicomprep.arrays import Floats32, Int64s
+from dicomprep.arrays import Floats32, Int64s, Integer
 from dicomprep.jit import kernel
 from dicomprep.space.stack_geometry import WAVES
 
@@ -21,7 +21,7 @@ _f: Any = np.float32  # in a kernel this is a cast, and what it gives is a numbe
 
 
 @njit(inline="always")
-def wave(mode: int, index: int, length: int) -> np.float32:
+def wave(mode: int, index: Integer, length: int) -> np.float32:
     """One wave of a bend at a voxel of an axis."""
     return _f(np.sin((mode + 1) * np.pi * (index + 0.5) / length))
 
@@ -30,8 +30,9 @@ def wave(mode: int, index: int, length: int) -> np.float32:
 def waves(indices: Int64s, length: int) -> Floats32:
     """The (WAVES, N) waves of a bend at some voxels of an axis."""
     found = np.empty((WAVES, len(indices)), np.float32)
-    for mode, i in np.ndindex(found.shape):
-        found[mode, i] = wave(mode, indices[i], length)
+    for mode in range(WAVES):
+        for i, index in enumerate(indices):
+            found[mode, i] = wave(mode, index, length)
     return found
 
 

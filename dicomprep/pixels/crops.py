@@ -101,6 +101,7 @@ def _trace_row(
     y: int, place: NDArray[np.float64], bend: NDArray[np.float32], down: NDArray, across: NDArray, points: NDArray
 ) -> None:
     """Fill (2, width) `points` with where the pixels of output row `y` lie before they are turned and bent."""
+    wide_vectors()
     height = down.shape[1]
     width = across.shape[1]
     dx = points[0]
@@ -151,6 +152,7 @@ def turn(image: NDArray[np.float32], place: NDArray[np.float64], bend: NDArray[n
 @kernel(nogil=True)
 def pick_nearest(masks: NDArray, place: NDArray[np.float64], bend: NDArray[np.float32], out: NDArray) -> None:
     """Warp (K, H, W) masks into (K, h, w) by nearest neighbour, with 0 where the image shows nothing."""
+    wide_vectors()
     count, height, width = out.shape
     x0, y0, x1, y1 = place[:4]
     step_x = (x1 - x0) / width * (-1 if place[4] else 1)
@@ -164,11 +166,15 @@ def pick_nearest(masks: NDArray, place: NDArray[np.float64], bend: NDArray[np.fl
     down_waves = _waves(height)
     across_waves = _waves(width)
     points = np.empty((2, width))
+    pixels = np.empty(width, np.int32)  # -1 where the image shows nothing
+    flat = masks.reshape(count, -1)
     for y in range(height):
         _trace_row(y, place, bend, down_waves, across_waves, points)
         for x in range(width):
             u = start_x + points[0, x] * step_x
             v = start_y + points[1, x] * step_y
             inside = (u >= left) & (u < right) & (v >= top) & (v < bottom)
-            for k in range(count):
-                out[k, y, x] = masks[k, np.uint32(v), np.uint32(u)] if inside else 0
+            pixels[x] = np.int32(v) * np.int32(masks.shape[2]) + np.int32(u) if inside else -1
+        for k in range(count):
+            for x in range(width):
+                out[k, y, x] = flat[k, np.uint32(pixels[x])] if pixels[x] >= 0 else 0

@@ -233,3 +233,48 @@ def describe(plane: np.ndarray, top: int) -> tuple[int, int, int]:
         squares += int(line_squares)
         clipped += int(line_clipped)
     return total, squares, clipped
+
+
+@kernel(nogil=True)
+def _outer_taps(starts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(2, N): the first and the last source pixel that counts for each output pixel."""
+    taps = np.empty((2, len(starts)), np.uint32)
+    for i in range(len(starts)):
+        first = 0
+        last = weights.shape[1] - 1
+        while first < last and weights[i, first] == 0:
+            first += 1
+        while last > first and weights[i, last] == 0:
+            last -= 1
+        taps[0, i] = starts[i] + first
+        taps[1, i] = starts[i] + last
+    return taps
+
+
+@kernel(nogil=True)
+def describe_unmarked(
+    picture: np.ndarray,
+    marked: np.ndarray,
+    row_starts: np.ndarray,
+    row_weights: np.ndarray,
+    column_starts: np.ndarray,
+    column_weights: np.ndarray,
+) -> tuple[int, int, int]:
+    """The number, sum and sum of squares of a picture's pixels whose filter has no marked source pixel at a corner."""
+    wide_vectors()
+    rows = _outer_taps(row_starts, row_weights)
+    columns = _outer_taps(column_starts, column_weights)
+    either = np.empty(marked.shape[1], np.bool_)
+    count = total = squares = 0
+    for y in range(picture.shape[0]):
+        upper = marked[rows[0, y]]
+        lower = marked[rows[1, y]]
+        for x in range(len(either)):
+            either[x] = upper[x] | lower[x]
+        for x in range(picture.shape[1]):
+            counts = 1 - (either[columns[0, x]] | either[columns[1, x]])
+            value = counts * np.int64(picture[y, x])
+            count += counts
+            total += value
+            squares += value * value
+    return count, total, squares

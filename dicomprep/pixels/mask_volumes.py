@@ -10,13 +10,26 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from dicomprep.arrays import Floats32, Int64s
+from dicomprep.arrays import Floats32, Int64s, Integer
 from dicomprep.jit import kernel
 from dicomprep.pixels import volumes
-from dicomprep.pixels.intrinsics import pointer, wide_vectors
+from dicomprep.pixels.intrinsics import LINE, pointer, wide_vectors
 from dicomprep.pixels.tiles import STEP, TILE
-from dicomprep.pixels.volumes import RUN, Shape, SliceTable
-from dicomprep.space.stack_geometry import COUNT, EVEN, FIRST, FORM, IRREGULAR, SHARE_STEPS
+from dicomprep.pixels.volumes import ALIGNED, RUN, Shape, SliceTable
+from dicomprep.space.stack_geometry import (
+    BOTTOM,
+    COUNT,
+    DEPTH,
+    EVEN,
+    FIRST,
+    FORM,
+    IRREGULAR,
+    LEFT,
+    REACH,
+    RIGHT,
+    SHARE_STEPS,
+    TOP,
+)
 
 Codes = NDArray[np.uint32]
 
@@ -60,19 +73,27 @@ def sample(
     bits = channels if out.itemsize == 1 else 0
     flat = out.reshape(channels, depth, height * width)
     within = volumes.offsets(matrix, bend, height, width)
+    off_axis = np.abs(matrix[:, :3] * (1 - np.eye(3))).max()
+    is_aligned = grid[FORM] != IRREGULAR and not len(bend) and off_axis < ALIGNED
+    columns, across = _columns(matrix, slices, shape[1], width)
     points = np.empty((3, RUN), np.float32)
     places = np.empty((3, RUN), np.uint32)
     shares = np.empty((4, RUN), np.float32)
     integers = np.empty(_INTEGERS, np.uint32)
-    floats = np.empty(_FLOATS, np.float32)
+    floats = np.zeros(_FLOATS, np.float32)
     codes = np.empty(RUN, np.uint32)
     for start in range(0, height * width, RUN):
         count = min(RUN, height * width - start)
         for z in range(depth):
-            volumes.trace(within, matrix, start, count, z, depth, points)
-            if grid[FORM] == IRREGULAR:
+            if is_aligned:
+                mixed = _fetch_aligned(
+                    addresses, word, shape, slices, matrix, columns, across, start, count, z, codes, integers, floats
+                )
+            elif grid[FORM] == IRREGULAR:
+                volumes.trace(within, matrix, start, count, z, depth, points)
                 mixed = _fetch_anywhere(addresses, word, shape, slices, points, count, codes, integers, floats)
             else:
+                volumes.trace(within, matrix, start, count, z, depth, points)
                 volumes.place(points, count, shape, slices, grid[FORM] == EVEN, places, shares)
                 mixed = _fetch(addresses, word, shape[1], places, shares, count, codes, integers, floats)
             if mixed:
@@ -90,12 +111,12 @@ def write(codes: NDArray, bit: int, out: NDArray) -> None:
 
 
 @njit(inline="always")
-def _entry(address: int, tile: int) -> np.int32:
+def _entry(address: Integer, tile: Integer) -> np.int32:
     return pointer(address, _i(0))[tile]
 
 
 @njit(inline="always")
-def _pairs(address: int, entry: int, pixel: int, word: np.integer) -> tuple[np.uint32, np.uint32]:
+def _pairs(address: Integer, entry: Integer, pixel: Integer, word: np.integer) -> tuple[np.uint32, np.uint32]:
     """The pair of codes that begins at a pixel of a tile, and the pair beneath it."""
     size = np.iinfo(word).bits // 8
     if entry < 0:
@@ -111,6 +132,28 @@ def _tile_and_pixel(left: int, top: int, across: int) -> tuple[np.uint32, np.uin
     column = _u(_u(left) // _u(STEP))
     row = _u(_u(top) // _u(STEP))
     return _u(row * _u(across) + column), _u(_u(top - row * STEP) * TILE + _u(left - column * STEP))
+
+
+@njit(inline="always")
+def _note(pairs: tuple, word: np.integer, voxel: Integer, cell: Integer, codes: Codes, integers: Codes) -> np.uint64:
+    """Give a voxel its first pixel's code, and write its pairs to the next cell. Returns 1 if it needs that cell."""
+    p0, p1, p2, p3 = pairs
+    codes[voxel] = code = p0 & np.iinfo(word).max
+    integers[cell] = p0
+    integers[cell + np.uint64(RUN)] = p1
+    integers[cell + np.uint64(2 * RUN)] = p2
+    integers[cell + np.uint64(3 * RUN)] = p3
+    integers[cell + np.uint64(_VOXEL)] = voxel
+    return np.uint64((p0 ^ p1 | p0 ^ p2 | p0 ^ p3 | p0 >> np.iinfo(word).bits ^ code) != 0)
+
+
+@njit(inline="always")
+def _weigh(floats: Floats32, cell: int, across: float, down: float, deep: float, inside: float) -> None:
+    """Write the shares of a cell whose two slices have one geometry."""
+    floats[cell] = floats[_ABOVE + cell] = across
+    floats[RUN + cell] = floats[_ABOVE + RUN + cell] = down
+    floats[2 * RUN + cell] = (_f(1) - deep) * inside
+    floats[_ABOVE + 2 * RUN + cell] = deep * inside
 
 
 @kernel(nogil=True, error_model="numpy")
@@ -143,24 +186,85 @@ def _fetch(
         codes[i] = ~entry_below
         if entry_below < 0 and entry_below == entry_above:
             continue
-        p0, p1 = _pairs(below, entry_below, pixels[i], word)
-        p2, p3 = _pairs(above, entry_above, pixels[i], word)
-        codes[i] = code = p0 & np.iinfo(word).max
-        integers[mixed] = p0
-        integers[mixed + np.uint64(RUN)] = p1
-        integers[mixed + np.uint64(2 * RUN)] = p2
-        integers[mixed + np.uint64(3 * RUN)] = p3
-        integers[mixed + np.uint64(_VOXEL)] = i
-        mixed += np.uint64((p0 ^ p1 | p0 ^ p2 | p0 ^ p3 | p0 >> np.iinfo(word).bits ^ code) != 0)
+        pairs = _pairs(below, entry_below, pixels[i], word) + _pairs(above, entry_above, pixels[i], word)
+        mixed += _note(pairs, word, i, mixed, codes, integers)
     for i in range(count):
         codes[i] = codes[i] if inside[i] else 0
     for cell in range(np.int64(mixed)):
         voxel = integers[_VOXEL + cell]
-        floats[cell] = floats[_ABOVE + cell] = shares[0, voxel]
-        floats[RUN + cell] = floats[_ABOVE + RUN + cell] = shares[1, voxel]
-        floats[2 * RUN + cell] = (_f(1) - shares[2, voxel]) * inside[voxel]
-        floats[_ABOVE + 2 * RUN + cell] = shares[2, voxel] * inside[voxel]
-    return np.int64(mixed)
+        _weigh(floats, cell, shares[0, voxel], shares[1, voxel], shares[2, voxel], inside[voxel])
+    return int(np.int64(mixed))
+
+
+@kernel(nogil=True)
+def _columns(matrix: SliceTable, slices: SliceTable, length: int, width: int) -> tuple[Int64s, Floats32]:
+    """Where each column of an aligned grid lies in planes of a `length`.
+
+    Returns:
+        (3, width): its tile, or -1 outside; its pixel in that; and the next column that is in another tile. And then
+        the share of the next pixel.
+    """
+    columns = np.empty((3, width), np.int64)
+    shares = np.empty(width, np.float32)
+    for x in range(width - 1, -1, -1):
+        left, shares[x], inside = volumes.tap(
+            matrix[0, 0] * x + matrix[0, 3], slices[0, LEFT], slices[0, RIGHT], length
+        )
+        columns[0, x] = left // STEP if inside else -1
+        columns[1, x] = left % STEP
+        columns[2, x] = columns[2, x + 1] if x + 1 < width and columns[0, x + 1] == columns[0, x] else x + 1
+    return columns, shares
+
+
+@kernel(nogil=True, error_model="numpy", _nrt=False)
+def _fetch_aligned(
+    addresses: Int64s,
+    word: np.integer,
+    shape: Shape,
+    slices: SliceTable,
+    matrix: SliceTable,
+    columns: Int64s,
+    across: Floats32,
+    start: int,
+    count: int,
+    z: int,
+    codes: Codes,
+    integers: Codes,
+    floats: Floats32,
+) -> int:
+    """As `_fetch`, for a grid along the stack's axes. The voxels of a row that lie in one tile go together."""
+    width = len(across)
+    depth = matrix[2, 2] * z + matrix[2, 3]
+    guess = int(min(max(depth / slices[-1, DEPTH], 0), 1) * (len(slices) - 2))
+    gap, t = volumes.find_gap(slices, depth, guess)
+    deep = min(max(t, 0.0), 1.0)
+    below = addresses[gap]
+    above = addresses[gap + 1]
+    mixed = np.uint64(0)
+    for y in range(start // width, (start + count - 1) // width + 1):
+        top, down, inside = volumes.tap(matrix[1, 1] * y + matrix[1, 3], slices[0, TOP], slices[0, BOTTOM], shape[0])
+        first_tile, first_pixel = _tile_and_pixel(0, top, -(-shape[1] // STEP))
+        first_cell = mixed
+        offset = y * width - start  # from a column to its place in the run
+        x = max(-offset, 0)
+        while x < min(width, count - offset):
+            end = min(columns[2, x], count - offset)
+            entry_below = entry_above = _i(~0)
+            if inside and abs(t - deep) <= REACH and columns[0, x] >= 0:
+                entry_below = _entry(below, first_tile + columns[0, x])
+                entry_above = _entry(above, first_tile + columns[0, x])
+            if entry_below < 0 and entry_below == entry_above:
+                for voxel in range(np.uint64(x + offset), np.uint64(end + offset)):
+                    codes[voxel] = ~entry_below
+            else:
+                for column in range(np.uint64(x), np.uint64(end)):
+                    pixel = first_pixel + columns[1, column]
+                    pairs = _pairs(below, entry_below, pixel, word) + _pairs(above, entry_above, pixel, word)
+                    mixed += _note(pairs, word, np.uint64(np.int64(column) + offset), mixed, codes, integers)
+            x = end
+        for cell in range(np.int64(first_cell), np.int64(mixed)):
+            _weigh(floats, cell, across[integers[_VOXEL + cell] - offset], _f(down), _f(deep), _f(1))
+    return int(np.int64(mixed))
 
 
 @kernel(nogil=True, error_model="numpy")
@@ -224,14 +328,15 @@ def _steps_with(codes: tuple, weights: tuple, mask: int, value: int) -> np.int32
 def _decide(integers: Codes, floats: Floats32, count: int, word: np.integer, bits: int, codes: Codes) -> None:
     """Give the voxels of some cells their codes: so many bits, or with none, a label."""
     wide_vectors()
+    padded = -(-count // LINE) * LINE  # whole vectors cost less than the last few cells one by one
     for bit in range(bits):
-        for i in range(count):
+        for i in range(padded):
             corners = _four_codes(integers, i, word) + _four_codes(integers, 2 * RUN + i, word)
             weights = _four_weights(floats, i) + _four_weights(floats, _ABOVE + i)
             is_inside = _steps_with(corners, weights, 1 << bit, 1 << bit) >= SHARE_STEPS // 2
             earlier = integers[_DECIDED + i] if bit else _u(0)
             integers[_DECIDED + i] = earlier | _u(1 << bit) if is_inside else earlier
-    for i in range(0 if bits else count):
+    for i in range(0 if bits else padded):
         corners = _four_codes(integers, i, word) + _four_codes(integers, 2 * RUN + i, word)
         weights = _four_weights(floats, i) + _four_weights(floats, _ABOVE + i)
         best = _i(0)  # a label's steps, and in the low half the label itself

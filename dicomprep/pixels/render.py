@@ -9,7 +9,7 @@ import numpy as np
 
 from dicomprep.errors import Skip
 from dicomprep.pixels import kernels
-from dicomprep.pixels.curves import Ramp, Rescale, Tone
+from dicomprep.pixels.curves import Ramp, Rescale, Tone, is_padding
 from dicomprep.pixels.filters import axis_weights
 from dicomprep.pixels.frame import Frame
 from dicomprep.pixels.tone import ChosenTone, choose_tone, fixed_tone
@@ -140,6 +140,20 @@ def statistics(plane: np.ndarray, picture: np.ndarray) -> tuple[float, float, li
     elif clipped >= _SATURATED * picture.size:
         flags.append("saturated")
     return total / plane.size / top, math.sqrt(squares * plane.size - total * total) / plane.size / top, flags
+
+
+def without_padding(frame: Frame, steps: RenderSteps, picture: np.ndarray) -> dict[str, float]:
+    """For a frame with pixel padding, the index columns that describe the part of its picture that is free of it."""
+    if frame.padding is None:
+        return {}
+    count, total, squares = kernels.describe_unmarked(
+        picture, is_padding(frame.stored(), frame.padding), *steps.arguments[2:]
+    )
+    if count == picture.size:
+        return {}
+    scale = max(count, 1) * ((1 << 8 * picture.itemsize) - 1)
+    deviation = math.sqrt(squares * count - total * total) / scale
+    return {"padding": 1 - count / picture.size, "inner_mean": total / scale, "inner_std": deviation}
 
 
 def _kernel_source(frame: Frame, tone: Tone) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -17,6 +17,8 @@ SCORES, LABEL, BITS = range(3)
 #: A half, and a little more, so that rounding doesn't decide about a network's output of exactly 0.
 HALF = 0.50001
 
+Columns = NDArray[np.uint32]
+
 _ALIGNED = 1e-7  # voxels for each pixel
 _FAST = {"nsz", "contract"}
 _f: Any = np.float32  # in a kernel this is a cast, and what it gives is a number like any other
@@ -31,19 +33,21 @@ def _taps(position: float, length: int) -> tuple[int, int, np.float32, bool]:
 
 
 @njit(inline="always")
-def _write(scores: Floats32, decision: int, out: NDArray, y: int, x: int) -> None:
-    """Give a pixel of (C, H, W) `out` what its scores decide."""
-    best = bits = 0
-    for kind in range(len(scores)):
+def _with_bit(code: Any, kind: int, score: Any) -> np.uint8:
+    """A code with the bits of the classes before one, and then with that one's."""
+    bit = np.uint8(1 << kind % LAYER)
+    return np.uint8(np.uint8(code) & np.uint8(bit - 1) | (bit if score > _f(HALF) else np.uint8(0)))
+
+
+@kernel(nogil=True, _nrt=False)
+def _write(scores: Floats32, kind: int, decision: int, out: NDArray) -> None:
+    """Write a class's scores for some pixels, or its bit."""
+    wide_vectors()
+    for x in range(len(out)):
         if decision == SCORES:
-            out[kind, y, x] = scores[kind]
-        elif decision == BITS:
-            bits = (bits if kind % LAYER else 0) | int(scores[kind] > HALF) << kind % LAYER
-            out[kind // LAYER, y, x] = bits
-        elif scores[kind] > scores[best]:
-            best = kind
-    if decision == LABEL:
-        out[0, y, x] = best
+            out[x] = scores[x]
+        else:
+            out[x] = _with_bit(out[x], kind, scores[x])
 
 
 @kernel(nogil=True)
@@ -73,7 +77,6 @@ def _anywhere(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int],
     flat = sums.reshape(len(sums), -1)
     voxels = np.empty(8, np.uint64)
     weights = np.empty(8, np.float32)
-    scores = np.empty(classes, np.float32)
     for y, x in np.ndindex(out.shape[1:]):
         below, above, deep, in_depth = _taps(matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 3], depth)
         if not in_depth or not slab[0] <= below < slab[1]:
@@ -89,20 +92,23 @@ def _anywhere(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int],
                     voxels[corner] = (z * height + row) * width + column
                     weights[corner] = of_slice * of_row * of_column / flat[classes, voxels[corner]]
                     corner += 1
+        highest = _f(-np.inf)
         for kind in range(classes):
             score = _f(0)
             for corner in range(8):
                 score += weights[corner] * flat[kind, voxels[corner]]
-            scores[kind] = score
-        _write(scores, decision, out, y, x)
+            if decision == SCORES:
+                out[kind, y, x] = score
+            elif decision == BITS:
+                out[kind // LAYER, y, x] = _with_bit(out[kind // LAYER, y, x], kind, score)
+            elif score > highest:
+                out[0, y, x] = kind
+                highest = score
 
 
 @kernel(nogil=True, fastmath=_FAST, error_model="numpy")
 def _along_rows(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int], decision: int, out: NDArray) -> None:
-    """For a plane whose rows run along the grid's: blend four rows of voxels in vectors, and pick along that line.
-
-    A label that is the highest in two neighbouring voxels is so between them too. So few pixels look at all scores.
-    """
+    """For a plane whose rows run along the grid's: blend four rows of voxels in vectors, and pick along that line."""
     classes = len(sums) - 1
     _, ring, height, width = sums.shape
     lefts, rights = np.empty((2, out.shape[2]), np.uint32)
@@ -117,7 +123,7 @@ def _along_rows(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int
     weights = np.empty((4, width), np.float32)
     highest = np.empty(width, np.float32)
     labels = np.empty(width, np.int32)
-    scores = np.empty(classes, np.float32)
+    scores = np.empty(out.shape[2], np.float32)
     for y in range(out.shape[1]):
         below, above, deep, in_depth = _taps(matrix[2, 1] * y + matrix[2, 3], depth)
         top, bottom, down, in_height = _taps(matrix[1, 1] * y + matrix[1, 3], height)
@@ -126,15 +132,35 @@ def _along_rows(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int
         _blend(sums, below % ring, above % ring, deep, top, bottom, down, weights, line)
         if decision == LABEL:
             _find_highest(line, highest, labels)
-        for x in range(np.uint64(first), np.uint64(end)):
-            left = lefts[x]
-            right = rights[x]
-            if decision == LABEL and labels[left] == labels[right]:
-                out[0, y, x] = labels[left]
-                continue
-            for kind in range(classes):
-                scores[kind] = line[kind, left] + (line[kind, right] - line[kind, left]) * shares[x]
-            _write(scores, decision, out, y, x)
+            _pick_labels(line, labels, lefts[first:end], rights[first:end], shares[first:end], out[0, y, first:end])
+            continue
+        for kind in range(classes):
+            _pick(line[kind], lefts, rights, shares, scores)
+            _write(scores[first:end], kind, decision, out[kind if decision == SCORES else kind // LAYER, y, first:end])
+
+
+@kernel(nogil=True, fastmath=_FAST, _nrt=False)
+def _pick(line: Floats32, lefts: Columns, rights: Columns, shares: Floats32, scores: Floats32) -> None:
+    for x in range(len(scores)):
+        scores[x] = line[lefts[x]] + (line[rights[x]] - line[lefts[x]]) * shares[x]
+
+
+@kernel(nogil=True, fastmath=_FAST, _nrt=False)
+def _pick_labels(
+    line: Floats32, labels: NDArray[np.int32], lefts: Columns, rights: Columns, shares: Floats32, out: NDArray
+) -> None:
+    """A label that is the highest in two neighbouring voxels is so between them too. So few pixels try all classes."""
+    for x in range(len(out)):
+        left = lefts[x]
+        right = rights[x]
+        best = labels[left]
+        if best != labels[right]:
+            highest = _f(-np.inf)
+            for kind in range(len(line)):
+                score = line[kind, left] + (line[kind, right] - line[kind, left]) * shares[x]
+                best = kind if score > highest else best
+                highest = max(highest, score)
+        out[x] = best
 
 
 @kernel(nogil=True, fastmath=_FAST, error_model="numpy", _nrt=False)
@@ -142,10 +168,10 @@ def _blend(
     sums: Floats32,
     below: int,
     above: int,
-    deep: float,
+    deep: np.float32,
     top: int,
     bottom: int,
-    down: float,
+    down: np.float32,
     weights: Floats32,
     line: Floats32,
 ) -> None:

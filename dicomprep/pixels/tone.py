@@ -31,7 +31,7 @@ def fixed_tone(frame: Frame, recipe: Recipe) -> ChosenTone | None:
     rule = recipe.window
     if rule == "suv":
         if frame.suv_factor is None or frame.colour:
-            raise Skip("missing-tag", "SUV needs a grey DICOM image with Units (0054,1001)")
+            raise Skip("missing-tag", "SUV needs a grey DICOM image with Units (0054,1001), or a volume file")
         return ChosenTone(
             Tone(frame.modality, Ramp(0.0, SCALES["suv"].high / frame.suv_factor), False, frame.padding), "suv"
         )

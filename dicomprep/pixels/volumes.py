@@ -10,7 +10,7 @@ import numpy as np
 from numba import carray, njit
 from numpy.typing import NDArray
 
-from dicomprep.arrays import Floats32
+from dicomprep.arrays import Floats32, Integer
 from dicomprep.jit import kernel
 from dicomprep.pixels.bends import NO_BEND, sum_waves, wave, waves
 from dicomprep.pixels.intrinsics import pointer, prefetch, wide_vectors
@@ -39,10 +39,10 @@ Shape = tuple[int, ...]
 Addresses = NDArray[np.int64]
 SliceTable = NDArray[np.float64]
 
+ALIGNED = 1e-7  #: pixels or millimetres for each step of the grid, below which it runs along an axis
 RUN = 512  #: voxels that pass through the stages of `_sample_turned` together
 
 _FAST = {"nnan", "nsz", "contract"}
-_ALIGNED = 1e-7  # pixels or millimetres for each step of the grid
 _f: Any = np.float32  # in a kernel these are casts, and what they give is a number like any other
 _i: Any = np.int32
 _u = np.uint64
@@ -70,7 +70,7 @@ def sample(
         _sample_anywhere(addresses, word, shape, slices, matrix, bend, out)
         return
     to_pixels(matrix, slices)
-    if not len(bend) and max(abs(matrix[0, 1]), abs(matrix[1, 0]), abs(matrix[2, 0]), abs(matrix[2, 1])) < _ALIGNED:
+    if not len(bend) and max(abs(matrix[0, 1]), abs(matrix[1, 0]), abs(matrix[2, 0]), abs(matrix[2, 1])) < ALIGNED:
         _sample_aligned(addresses, word, shape, slices, matrix, out)
     else:
         _sample_turned(addresses, word, shape, slices, matrix, bend, grid[FORM] == EVEN, out)
@@ -122,7 +122,7 @@ def trace(within: Floats32, matrix: SliceTable, start: int, count: int, z: int, 
 
 
 @njit(inline="always")
-def _find_gap(slices: SliceTable, depth: float, gap: int) -> tuple[int, float]:
+def find_gap(slices: SliceTable, depth: float, gap: int) -> tuple[int, float]:
     """The slice below a depth, searched from `gap` on, and the share of the way to the next. The ends extrapolate."""
     while gap > 0 and depth < slices[gap, DEPTH]:
         gap -= 1
@@ -132,7 +132,7 @@ def _find_gap(slices: SliceTable, depth: float, gap: int) -> tuple[int, float]:
 
 
 @njit(inline="always")
-def _tap(position: float, first: float, last: float, length: int) -> tuple[int, float, bool]:
+def tap(position: float, first: float, last: float, length: int) -> tuple[int, float, bool]:
     """The first of the two pixels around a position, the second's share, and whether it is in the picture at all."""
     held = min(max(position, first), last)
     pixel = min(_i(held), _i(length - 2))
@@ -142,7 +142,7 @@ def _tap(position: float, first: float, last: float, length: int) -> tuple[int, 
 @njit(inline="always")
 def between_slices(slices: SliceTable, a: float, b: float, depth: float, gap: int) -> tuple:
     """A point's slice below, its offsets from the origins, the share of the slice above, and whether it is in reach."""
-    gap, t = _find_gap(slices, depth, gap)
+    gap, t = find_gap(slices, depth, gap)
     from_a = a - (slices[gap, ORIGIN_A] + t * (slices[gap + 1, ORIGIN_A] - slices[gap, ORIGIN_A]))
     from_b = b - (slices[gap, ORIGIN_B] + t * (slices[gap + 1, ORIGIN_B] - slices[gap, ORIGIN_B]))
     share = min(max(t, 0.0), 1.0)
@@ -151,11 +151,11 @@ def between_slices(slices: SliceTable, a: float, b: float, depth: float, gap: in
 
 @njit(inline="always")
 def within_slice(slices: SliceTable, k: int, a: float, b: float, shape: Shape) -> tuple:
-    """For offsets from the origin of slice `k`: the `_tap` of their column, that of their row, and if both are in."""
+    """For offsets from the origin of slice `k`: the `tap` of their column, that of their row, and if both are in."""
     column = a * slices[k, SCALE_X] + slices[k, SHIFT_X]
     row = b * slices[k, SCALE_Y] + slices[k, SHIFT_Y]
-    left, across, in_width = _tap(column, slices[k, LEFT], slices[k, RIGHT], shape[1])
-    top, down, in_height = _tap(row, slices[k, TOP], slices[k, BOTTOM], shape[0])
+    left, across, in_width = tap(column, slices[k, LEFT], slices[k, RIGHT], shape[1])
+    top, down, in_height = tap(row, slices[k, TOP], slices[k, BOTTOM], shape[0])
     return left, across, top, down, in_width and in_height
 
 
@@ -209,7 +209,7 @@ def _sample_aligned(
         if z == 0 or matrix[0, 2] != 0:
             for x in range(width):
                 column = matrix[0, 0] * x + matrix[0, 2] * z + matrix[0, 3]
-                lefts[x], across, inside = _tap(column, slices[0, LEFT], slices[0, RIGHT], shape[1])
+                lefts[x], across, inside = tap(column, slices[0, LEFT], slices[0, RIGHT], shape[1])
                 shares[0, x] = (1 - across) * inside
                 shares[1, x] = across * inside
             start = int(min(lefts[0], lefts[-1]))
@@ -217,14 +217,14 @@ def _sample_aligned(
             start = min(start, shape[1] - span)
             for x in range(width):
                 lefts[x] -= start
-        gap, t = _find_gap(slices, matrix[2, 2] * z + matrix[2, 3], gap)
+        gap, t = find_gap(slices, matrix[2, 2] * z + matrix[2, 3], gap)
         share = min(max(t, 0.0), 1.0)
         below = carray(pointer(addresses[gap], word), shape[0] * shape[1])
         above = carray(pointer(addresses[gap + 1], word), shape[0] * shape[1])
-        ahead = _find_gap(slices, matrix[2, 2] * (z + 1) + matrix[2, 3], gap)[0]
+        ahead = find_gap(slices, matrix[2, 2] * (z + 1) + matrix[2, 3], gap)[0]
         for y in range(height):
             row = matrix[1, 1] * y + matrix[1, 2] * z + matrix[1, 3]
-            top, down, inside = _tap(row, slices[0, TOP], slices[0, BOTTOM], shape[0])
+            top, down, inside = tap(row, slices[0, TOP], slices[0, BOTTOM], shape[0])
             if not inside or abs(t - share) > REACH:
                 out[z, y] = 0
                 continue
@@ -300,26 +300,26 @@ def place(
     for i in range(count):
         deep[i] = depths[i] * per_millimetre
     for i in range(0 if even else count):
-        gap, t = _find_gap(slices, depths[i], int(min(max(deep[i], 0), last - 1)))
+        gap, t = find_gap(slices, depths[i], int(min(max(deep[i], 0), last - 1)))
         deep[i] = gap + t
     inside = shares[3]
     for i in range(count):
-        gap, deep[i], in_depth = _tap(deep[i], _f(0), _f(last), last + 1)
+        gap, deep[i], in_depth = tap(deep[i], _f(0), _f(last), last + 1)
         places[0, i] = gap
         inside[i] = _f(1) if in_depth else _f(0)
     across = shares[0]
     down = shares[1]
     x0, x1, y0, y1 = _f(slices[0, LEFT]), _f(slices[0, RIGHT]), _f(slices[0, TOP]), _f(slices[0, BOTTOM])
     for i in range(count):
-        places[1, i], down[i], in_height = _tap(rows[i], y0, y1, shape[0])
+        places[1, i], down[i], in_height = tap(rows[i], y0, y1, shape[0])
         inside[i] = inside[i] if in_height else _f(0)
     for i in range(count):
-        places[2, i], across[i], in_width = _tap(columns[i], x0, x1, shape[1])
+        places[2, i], across[i], in_width = tap(columns[i], x0, x1, shape[1])
         inside[i] = inside[i] if in_width else _f(0)
 
 
 @njit(inline="always")
-def pair_at(address: int, word: np.integer) -> np.uint32:
+def pair_at(address: Integer, word: np.integer) -> np.uint32:
     """Two neighbouring pixels as one number, with the first in its low bits."""
     if isinstance(word, np.uint8):
         return np.uint32(pointer(address, np.uint16(0))[0])

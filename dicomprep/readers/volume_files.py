@@ -17,6 +17,7 @@ from dicomprep.errors import Skip
 from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame, luma_frame
+from dicomprep.pixels.units import SCALES
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.image import Image
 from dicomprep.recipe import Recipe
@@ -28,6 +29,7 @@ _ITK_READERS = {"nrrd": ("NrrdImageIO", ".nrrd"), "metaimage": ("MetaImageIO", "
 _DATA_FILE = re.compile(rb"^\s*(?:ElementDataFile\s*=|data ?file\s*:)\s*(.*?)\s*$", re.MULTILINE | re.IGNORECASE)
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI's code for metres and for micrometres
 _CHUNK = 1 << 22
+_MOST_BEYOND_SUV = 0.005  # of a volume's voxels, as at the site of an injection
 
 
 def open_volume(blob: Blob, kind: str, limits: Limits) -> "VolumeImage":
@@ -73,12 +75,24 @@ class VolumeImage(Image):
             frame = luma_frame(samples, 8)
         else:
             raise Skip("unsupported", f"voxels of {samples.shape[2]} x {samples.dtype} are not supported")
+        if recipe.window == "suv":
+            frame.suv_factor = self._suv_factor
         across, down = self._spacing[:2].tolist()
         frame.spacing = down, across
         frame.aspect = down / across
         if recipe.orient:
             frame.turn = self.display_turn(index)
         return frame
+
+    @cached_property
+    def _suv_factor(self) -> float:
+        """Such a file states no units, so the recipe says that they are SUV. Refused where they plainly are not."""
+        highest = SCALES["suv"].high
+        beyond = np.count_nonzero(self.volumes > highest) + np.count_nonzero(self.volumes < -highest)
+        if beyond > _MOST_BEYOND_SUV * self.volumes.size:
+            share = f"{beyond / self.volumes.size:.0%} of its voxels are beyond ±{highest:.0f}"
+            raise Skip("unsupported", f"it is not in SUV, since {share}; convert it from Bq/ml, or leave it out")
+        return 1.0
 
     def display_turn(self, index: int) -> Turn:
         cosines = self.describe(index).get("orientation")

@@ -103,14 +103,24 @@ def to_source(mask: Mask, geometry: Geometry, shape: tuple[int, int]) -> Mask:
 def _half_covered(mask: Mask, ys: Floats, xs: Floats) -> Mask:
     """For the cells between some edges, whether the mask covers at least half."""
     rows = np.flatnonzero(mask.any(axis=1))
-    columns = np.flatnonzero(mask.any(axis=0))
+    covered = np.zeros((len(ys) - 1, len(xs) - 1), bool)
     if not rows.size:
-        return np.zeros((len(ys) - 1, len(xs) - 1), bool)
+        return covered
+    columns = np.flatnonzero(mask[rows[0] : rows[-1] + 1].any(axis=0))
     part = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-    shares = _means(_means(part.T, xs - columns[0]).T, ys - rows[0])
-    covered = shares >= 0.5 - _TIE
-    covered.flat[shares.argmax()] = shares.max() > _TIE**2
+    top, bottom = _cells_over(ys, rows[0], rows[-1] + 1)
+    left, right = _cells_over(xs, columns[0], columns[-1] + 1)
+    shares = _means(_means(part.T, xs[left : right + 1] - columns[0]).T, ys[top : bottom + 1] - rows[0])
+    near = covered[top:bottom, left:right]
+    near[:] = shares >= 0.5 - _TIE
+    near.flat[shares.argmax()] = shares.max() > _TIE**2
     return covered
+
+
+def _cells_over(edges: Floats, start: int, end: int) -> tuple[int, int]:
+    """The first and the end of the cells that a span touches. There is at least one."""
+    first = min(max(int(np.searchsorted(edges, start, "right")) - 1, 0), len(edges) - 2)
+    return first, min(max(int(np.searchsorted(edges, end)), first + 1), len(edges) - 1)
 
 
 def _means(values: NDArray, edges: Floats) -> Floats:

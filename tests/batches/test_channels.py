@@ -8,7 +8,7 @@ import torch
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
 from tests.builders import cached, ct_slice, dicom
-from tests.common import cli, noise, write
+from tests.common import ROOT, cli, noise, write
 from tests.stacks import SmoothStack
 
 WINDOW = {"mean": [0], "std": [1], "windows": [(1000.5, 4001)]}  # from -1000 to 3000 HU
@@ -170,3 +170,34 @@ def test_info_shows_spacings_and_intensities(hu):
     assert json.loads(cli("info", hu.path, "--json").stdout)["volumes"]["CT"]["mean"][::2] == pytest.approx(
         means, abs=0.01
     )
+
+
+@pytest.mark.parametrize("size", [64, 40, 100])
+def test_z_scores_leave_pixel_padding_out(tmp_path, size):
+    y, x = np.indices((64, 48))
+    radius = np.hypot(y - 31.5, x - 23.5)
+    for z in range(3):
+        units = np.where(radius < 10 + 6 * z, noise(z, (64, 48), 60) + 20 * z, -2000).astype("i2")
+        write(tmp_path / f"in/{z}", ct_slice(units, z, PixelPaddingValue=-2000))
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(size, window="hu"))
+    y, x = (np.indices((size, size)) + 0.5) * 64 / size - 32
+    is_tissue = np.hypot(y, x) < np.array([10, 16, 22])[:, None, None] - 2
+    tissue = dp.BatchTransform(zscore=True).gather(cache, range(3))[:, 0].numpy()[is_tissue]
+    assert (tissue.mean(), tissue.std()) == pytest.approx((0, 1), abs=0.06)
+    picture = cache[:][:, :, (size - size * 3 // 4) // 2 :][..., : size * 3 // 4].astype(float)
+    settings = dp.BatchTransform(zscore=True).to_dict()
+    del settings["count_padding"]  # as version 0.2 saved it
+    earlier = dp.BatchTransform.from_dict(settings).gather(cache, range(3))[:, 0]
+    assert np.allclose(earlier, (cache[:] - picture.mean()) / picture.std(), atol=1e-4)
+
+
+def test_a_model_counts_pixel_padding_if_its_cache_did(hu):
+    transform = dp.BatchTransform(zscore=True)
+    head = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(1, 2))
+    for cache, counts in (hu, False), (dp.Cache(ROOT / "tests/stored/v2/cache"), True):
+        segmenter = dp.Segmenter(torch.nn.Conv2d(1, 1, 1), cache, transform, "a")
+        classifier = dp.Classifier(head, cache, transform, "ab")
+        assert segmenter.inputs[0].transform.count_padding == classifier.transform.count_padding == counts
+    assert not transform.count_padding
+    with pytest.raises(dp.DicomprepError, match="rows is empty"):
+        dp.Channel(hu, transform, [])

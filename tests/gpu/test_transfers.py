@@ -11,7 +11,8 @@ import torch
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
 from dicomprep import machine
-from dicomprep.engine import devices, pinned, prefetch
+from dicomprep.engine import devices, pinned, prefetch, transfer
+from dicomprep.pixels.tiles import TiledPlanes
 from dicomprep.replay import view_store
 from tests.common import ROOT, noise, python
 from tests.engine.test_backends import needs_triton
@@ -198,3 +199,15 @@ def test_a_resident_whose_refresh_was_refused_is_empty(cache, monkeypatch):
     with pytest.raises(dp.DicomprepError, match="is free"):
         planes.refresh()
     assert len(planes.rows) == 0
+
+
+@pytest.mark.parametrize("keep", ["disk", "device"])
+def test_masks_travel_with_each_batch_unless_they_are_kept(device, keep, tmp_path, monkeypatch):
+    cache = SmoothStack(np.random.default_rng(0)).write_planes(tmp_path)
+    labels = noise(0, (len(cache), *cache.recipe.shape), 4)
+    transform = dp.BatchTransform(0, 1, backend="torch")
+    loader = dp.Loader(cache, 2, False, transform, device, labels=dp.join_masks(cache, labels).label_map(), keep=keep)
+    copies, compacted = [], TiledPlanes.compacted
+    monkeypatch.setattr(TiledPlanes, "compacted", lambda *given: copies.append(1) or compacted(*given))
+    assert np.array_equal(torch.cat([batch.labels for batch in loader]).cpu(), labels)
+    assert len(copies) == (len(loader) if keep == "disk" and loader.device != transfer.CPU else 0)

@@ -1,14 +1,17 @@
 import csv
 import io
+import tracemalloc
 
 import highdicom
 import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+import torch
 from torch import nn
 
 import dicomprep as dp
+from benchmarks.synthetic import write_cache
 from tests.builders import cached, ct_slice
 from tests.common import ROOT, cli, write
 from tests.networks import both_bright
@@ -106,3 +109,57 @@ def test_a_series_whose_last_file_is_cut_short_does_not_pass_for_whole(mr, tmp_p
     (tmp_path / "113").write_bytes((tmp_path / "113").read_bytes()[:-100])
     with pytest.raises(dp.DicomprepError, match="1 file can't be read, such as 113"):
         list(segmenter(mr, both_bright(), dp.Patches(8)).predict(tmp_path))
+
+
+def test_masks_that_are_too_large_stay_packed_and_are_exported(mr, tmp_path, monkeypatch):
+    network = nn.Conv3d(2, 4, 1).requires_grad_(False)
+    network.weight[:, :, 0, 0, 0] = torch.tensor([[-9, -9], [9, -9], [-9, 9], [9, 9]])
+    network.bias[:] = torch.tensor([9, 0, 0, -9])
+    model = segmenter(mr, network, dp.Patches((4, 10, 12), 1.0), ["first", "second", "both"])
+    (whole,) = model.predict(mr, [0])
+    monkeypatch.setattr("dicomprep.models.segmenter._LARGEST_ARRAY", 0)
+    (packed,) = model.predict(mr, [0])
+    assert type(whole.masks) is np.ndarray and not isinstance(packed.masks, np.ndarray)
+    assert np.array_equal(packed.masks[:, 2, 4:28], BOTH) and np.array_equal(packed.label_map(), whole.label_map())
+    monkeypatch.setattr(type(packed.masks), "__array__", None)
+    dp.export_masks(*packed, tmp_path / "a.nii")
+    expected = (FIRST > 0) + 2 * (SECOND > 0).repeat(2, 0).repeat(2, 1).repeat(2, 2)
+    assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "a.nii")), expected)
+
+
+def test_the_guard_counts_a_slab_and_not_the_volume(tmp_path, monkeypatch):
+    """On the CPU the sums come from NumPy, whose memory can be traced."""
+    grid = {"orientation": [1, 0, 0, 0, 1, 0], "spacing_x": 1, "spacing_y": 1}
+    cache = write_cache(tmp_path, 64, np.zeros((100, 64, 64), "u1"), lambda z: grid | {"position": [0, 0, z]})
+    model = dp.Segmenter(nn.Conv3d(1, 101, 1), cache, dp.BatchTransform(**UNIT), range(100), dp.Patches((8, 32, 32)))
+    slab, batch = 4 * 102 * 9 * 64 * 64, 4 * 4 * 101 * 8 * 32 * 32
+    monkeypatch.setattr("dicomprep.models.segmenter._LARGEST_ARRAY", 0)
+    monkeypatch.setattr("dicomprep.machine.free_memory", lambda: slab + batch)
+    with pytest.raises(dp.DicomprepError, match="into 101 outputs needs.*batch_size"):
+        next(model.predict(cache))
+    monkeypatch.setattr("dicomprep.machine.free_memory", lambda: slab + 2 * batch)
+    next(model.predict(cache))  # which compiles the kernels
+    tracemalloc.start()
+    (found,) = model.predict(cache)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert slab < peak < 1.3 * slab
+    monkeypatch.setattr("dicomprep.machine.free_memory", lambda: slab)
+    with pytest.raises(dp.DicomprepError, match="one class at a time"):
+        np.asarray(found.masks)
+
+
+def test_classes_that_overlap_make_no_label_map(mr):
+    network = nn.Conv3d(2, 2, 1)
+    nn.init.constant_(network.bias, 99)
+    (found,) = segmenter(mr, network, dp.Patches(8), ["a", "b"]).predict(mr, [0])
+    with pytest.raises(dp.DicomprepError, match="overlap in row 0"):
+        found.label_map()
+
+
+def test_a_stored_segmenter_of_version_2(tmp_path):
+    """It pairs NIfTI files by their case, and knows its channels by `_0000` and `_0001`."""
+    for channel, voxels in enumerate([FIRST, (SECOND > 0).repeat(2, 0).repeat(2, 1).repeat(2, 2) * np.uint8(255)]):
+        sitk.WriteImage(sitk.GetImageFromArray(voxels), tmp_path / f"case1_000{channel}.nii.gz")
+    (found,) = dp.Segmenter.load(ROOT / "tests/stored/v4/segmenter.safetensors", nn.Conv3d(2, 1, 1)).predict(tmp_path)
+    assert np.array_equal(found.masks[:, 0, 4:28], BOTH)

@@ -141,13 +141,13 @@ def _indices(size: tuple[int, ...], bend: np.ndarray | None, device: torch.devic
     deep, down, across = (torch.sin(modes * math.pi * (axis + 0.5) / len(axis)) for axis in axes)
     steps = upload([bend], device)[0]
     for waves in (deep, down, across):  # no matrix product, which autocast or TF32 would round to ten bits
-        steps = sum(steps[:, mode, ..., None] * waves[mode] for mode in range(WAVES))
+        steps = (steps.movedim(1, -1)[..., None] * waves).sum(dim=-2)
     return [index + step for index, step in zip(indices, steps, strict=True)]
 
 
 def _sides(position: Tensor, first: Tensor | int, last: Tensor | int, length: int) -> list[tuple[Tensor, Tensor]]:
     """The two pixels around each position, with their weights. Those are 0 beyond the `first` and the `last` pixel."""
-    held = position.clamp(first, last)
+    held = position.clamp(min=first).clamp(max=last)
     pixel = held.long().clamp(max=max(length - 2, 0))
     share = held - pixel
     inside = (position - held).abs() <= REACH

@@ -1,7 +1,7 @@
 """Masks on the planes of a cache, kept as the packed bits of their bounding boxes."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,6 +19,7 @@ from dicomprep.errors import SettingError
 from dicomprep.labels import base
 from dicomprep.labels.base import ClassName, Regions, several
 from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.masks.mask_array import MaskArray
 from dicomprep.text import count, printable
 
 if TYPE_CHECKING:
@@ -39,9 +40,9 @@ class Piece(NamedTuple):
     def of(cls, mask: NDArray[np.bool_]) -> "Piece | None":
         """The piece of a 2D mask, or None if the mask is empty."""
         ys = np.flatnonzero(mask.any(axis=1))
-        xs = np.flatnonzero(mask.any(axis=0))
         if not ys.size:
             return None
+        xs = np.flatnonzero(mask[ys[0] : ys[-1] + 1].any(axis=0))
         x0, y0, x1, y1 = box = int(xs[0]), int(ys[0]), int(xs[-1]) + 1, int(ys[-1]) + 1
         return cls(box, zlib.compress(np.packbits(mask[y0:y1, x0:x1]).data, 1))
 
@@ -387,7 +388,7 @@ def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Seq
     """Masks from (rows, classes, H, W), or from a label map (rows, H, W) with 0 for none."""
     if hasattr(given, "detach"):  # NumPy has no bfloat16
         given = given.detach().cpu().float() if given.is_floating_point() else given.detach().cpu()  # type: ignore[union-attr]
-    array = np.asarray(given)
+    array = given if isinstance(given, MaskArray) else np.asarray(given)
     shape = cache.recipe.shape
     fits = array.ndim in (3, 4) and len(array) == len(rows) and array.shape[-2:] == shape
     if not fits or array.dtype.kind not in "biuf":
@@ -396,9 +397,9 @@ def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Seq
             f"{(len(rows), *shape)}, not {array.dtype} of shape {array.shape}. Undo a transform's crop or size with "
             "its warp's inverse()."
         )
-    values = [np.array([0, 1]) if array.dtype == bool else np.unique(of_row) for of_row in array]
+    values = [np.array([0, 1])] * len(array) if array.dtype == bool else list(map(np.unique, array))
     found = np.unique(np.concatenate([[0], *values]))
-    as_picture = found.tolist() == [0, 255]
+    as_picture = found.tolist() == [0, 255] and len(names or ()) < 255
     highest = 1 if as_picture else max(int(np.nan_to_num(found, posinf=0).max()), 1)
     top = 1 if array.ndim == 4 else highest if names is None else len(names)
     if not as_picture and not np.isin(found, np.arange(top + 1)).all():
@@ -412,7 +413,7 @@ def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Seq
     pieces: dict[tuple[int, int], Piece] = {}
     for row, of_row, present in zip(rows.tolist(), array, values, strict=True):
         if array.ndim == 4:
-            masks = ((kind, mask != 0) for kind, mask in enumerate(of_row))
+            masks: Iterable[tuple[int, NDArray]] = enumerate(of_row.astype(bool, copy=False))
         else:
             masks = ((0 if as_picture else int(value) - 1, of_row == value) for value in present if value)
         pieces.update(((row, kind), piece) for kind, mask in masks if (piece := Piece.of(mask)))

@@ -122,9 +122,11 @@ def score_kernel(
             code = tl.where(score > highest, kind, code)
             highest = tl.maximum(highest, score)
         elif DECISION == _BITS:
-            code = tl.where(kind % _LAYER > 0, code, 0) | (score > _HALF).to(tl.int32) << kind % _LAYER
-            is_full = (kind % _LAYER == _LAYER - 1) | (kind == CLASSES - 1)
-            tl.store(target + kind // _LAYER * out_area, code.to(tl.uint8), mask=live & is_full)
+            layer = tl.cast(kind, tl.int32) // _LAYER
+            bit = kind - layer * _LAYER
+            code = tl.where(bit > 0, code, 0) | (score > _HALF).to(tl.int32) << bit
+            is_full = (bit == _LAYER - 1) | (kind == CLASSES - 1)
+            tl.store(target + layer * out_area, code.to(tl.uint8), mask=live & is_full)
         else:
             tl.store(target + kind * out_area, score, mask=live)
     if DECISION == _LABEL:

@@ -1,0 +1,146 @@
+"""Running a segmentation network over one stack, tile by tile, and finishing its masks a slab at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dicomprep.arrays import Int64s
+from dicomprep.batches.maker import BatchMaker
+from dicomprep.batches.partners import Partner
+from dicomprep.batches.patches import Patches
+from dicomprep.batches.samplers import RowSamples, Sampled, Samples, with_channels
+from dicomprep.batches.stitcher import ScoreGrid, ScoreSums
+from dicomprep.cache.reader import Cache
+from dicomprep.cache.resampling import parse_spacing
+from dicomprep.cache.stacks import Stack
+from dicomprep.engine.devices import CPU, check_room
+from dicomprep.engine.integers import as_uint16, storage_dtype
+from dicomprep.pixels.scores import BITS, LABEL
+from dicomprep.pixels.tiles import LAYER
+from dicomprep.text import count
+
+#: From a batch of images to its logits.
+Network = Callable[[Tensor], Tensor]
+#: The first voxels (z, y, x) of some tiles, and their (K, D, H, W) logits.
+_Tiles = tuple[Int64s, Tensor]
+
+_OVERLAP = 0.25  # of the crops of a 2D network
+
+
+class SlidingWindow:
+    """Covers one stack with the tiles that a network takes: 3D patches; or without those, planes or crops of them.
+
+    Args:
+        cache: That holds the stack.
+        stack: What is segmented.
+        patches: A grid of them, for a 3D network.
+        maker: Of the first series' images, on the network's device.
+        beside: The further series.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        stack: Stack,
+        patches: Patches | None,
+        maker: BatchMaker,
+        beside: list[tuple[BatchMaker, Partner]],
+    ) -> None:
+        self._cache = cache
+        self._rows = np.array(stack.rows)
+        self._patches = patches
+        self._maker = maker
+        self._beside = beside
+        self._grid = ScoreGrid(cache, stack, parse_spacing(patches.spacing) if patches else None)
+
+    def run(self, network: Network, classes: int, has_background: bool, batch_size: int) -> NDArray:
+        """The codes of the stack's planes, as a `MaskArray` takes them.
+
+        With a background they are the labels that a softmax chooses. Otherwise each class has a sigmoid, and a bit.
+        """
+        outputs = classes + has_background
+        device = self._maker.output.device
+        tile = self._patches.shape if self._patches else (batch_size, *self._crop)
+        ring = tile[0] + 1
+        layers = 1 if has_background else -(-classes // LAYER)
+        dtype = storage_dtype(2 if has_background and classes > 255 else 1)
+        shape = len(self._rows), layers, *self._grid.plane
+        self._check_room(outputs, ring, batch_size, math.prod(shape) * dtype.itemsize)
+        codes = torch.zeros(shape, dtype=dtype, device=device)
+        sums = ScoreSums(self._grid, outputs, ring, device, self._maker.output.backend)
+        decision = LABEL if has_background else BITS
+        activation = partial(torch.softmax, dim=0) if has_background else torch.sigmoid
+        for corners, logits in (self._of_patches if self._patches else self._of_planes)(network, batch_size):
+            for number, corner in enumerate(corners.tolist()):
+                sums.finish(corner[0], decision, codes)
+                if self._patches:
+                    sums.add(corner, logits[number], activation)
+                else:
+                    sums.add(corner, self._resized(activation(logits[number].float())))
+            del logits  # or two batches would be held while the network runs
+        sums.finish(self._grid.shape[0], decision, codes)
+        return as_uint16(codes.to(CPU)).numpy()
+
+    @property
+    def _crop(self) -> tuple[int, int]:
+        return self._maker.crop or self._grid.plane
+
+    def _resized(self, scores: Tensor) -> Tensor:
+        """The (K, planes, h, w) scores of a 2D network, on the pixels of the crop that it was shown."""
+        if scores.shape[2:] == self._crop:
+            return scores
+        return F.interpolate(scores, self._crop, mode="bilinear", antialias=True)
+
+    def _check_room(self, outputs: int, ring: int, batch_size: int, code_bytes: int) -> None:
+        """Raise unless all fits, but for what the network needs within."""
+        maker = self._maker
+        device = maker.output.device
+        voxels = (
+            math.prod(self._patches.shape) if self._patches else max(map(math.prod, (self._crop, maker.size or ())))
+        )
+        channels = len(maker.mean) + sum(len(other.mean) for other, _ in self._beside)
+        images = 2 * channels * batch_size  # they are there twice while their channels are joined
+        working = outputs * (2 if self._patches else 3 * batch_size)  # a tile as float32, its scores, and those resized
+        batch = 4 * voxels * (images + outputs * batch_size + working)
+        what = f"Segmenting the stack of row {self._rows[0]} into {count(outputs, 'output')}"
+        mend = "Take a smaller batch_size, smaller patches or a larger spacing."
+        check_room(ScoreSums.size(self._grid, outputs, ring) + batch + code_bytes, device, what, mend)
+        check_room(code_bytes, CPU, what, "Segment it in parts.")
+
+    def _images(self, samples: Samples, drawn: Sampled) -> Tensor:
+        return with_channels(samples.images(drawn, self._maker, self._cache), samples, drawn, self._beside, None)
+
+    def _of_patches(self, network: Network, batch_size: int) -> Iterator[_Tiles]:
+        """Overlapping 3D patches, in order of depth."""
+        assert self._patches
+        samples = self._patches.bind(self._cache, self._rows, [])
+        for numbers in np.split(np.arange(len(samples)), range(batch_size, len(samples), batch_size)):
+            drawn = samples.draw(numbers, self._maker, np.random.default_rng(0), False)
+            yield self._grid.corners(drawn.warp.affines), network(self._images(samples, drawn))
+
+    def _of_planes(self, network: Network, batch_size: int) -> Iterator[_Tiles]:
+        """A batch of planes is one tile. If the network was trained on crops, overlapping crops cover them."""
+        shape = self._grid.plane
+        height, width = self._crop
+        samples = RowSamples(self._cache, self._rows)
+        for first in range(0, len(self._rows), batch_size):
+            rows = self._rows[first : first + batch_size]
+            for top, left in itertools.product(_starts(shape[0], height), _starts(shape[1], width)):
+                boxes = np.tile([left, top, left + width, top + height], (len(rows), 1))
+                logits = network(self._images(samples, Sampled(rows, self._maker.draw(len(rows), shape, boxes))))
+                yield np.array([[first, top, left]]), logits.transpose(0, 1)[None]
+
+
+def _starts(length: int, side: int) -> list[int]:
+    """Where crops of a side begin that cover a length. One that is too large lies about its middle."""
+    spare = length - side
+    if spare <= 0:
+        return [spare // 2]
+    return np.linspace(0, spare, 1 + math.ceil(spare / (side * (1 - _OVERLAP)))).round().astype(int).tolist()
