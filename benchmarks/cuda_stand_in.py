@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
@@ -160,7 +161,7 @@ def triton_driver() -> Iterator[list[tuple]]:
     from triton.backends.compiler import GPUTarget
 
     from dicomprep.engine import backends, renderer
-    from dicomprep.engine.backends.gpu import images
+    from dicomprep.engine.backends.gpu import images, masks, scores
 
     launches: list[tuple] = []
     utils = SimpleNamespace(
@@ -174,19 +175,28 @@ def triton_driver() -> Iterator[list[tuple]]:
         launcher_cls=lambda *_: lambda *arguments: launches.append(arguments),
         utils=utils,
     )
+    checks = "_compare", "_compare_masks", "_compare_scores"
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.compiler.CompiledKernel, "_init_handles", _loaded_once()),
         mock.patch.object(backends, "choose", cache(lambda name, device: "triton")),
-        mock.patch.multiple(renderer, _compare=lambda *_: True, _trusted=set()),
+        mock.patch.multiple(renderer, _trusted=set(), **dict.fromkeys(checks, _unchecked)),
         mock.patch.object(images, "_kept", {}),
     ):
         try:
             yield launches
         finally:
-            images.prepare.cache_clear()
-            for kernel in (images.transform_kernel, images.interleave_kernel, images.volume_kernel):
-                kernel.device_caches.clear()
+            for value in (value for module in (images, masks, scores) for value in vars(module).values()):
+                if hasattr(value, "cache_clear"):
+                    value.cache_clear()
+                elif isinstance(value, triton.JITFunction):
+                    value.device_caches.clear()
+
+
+def _unchecked(*given: Any) -> bool:
+    """In place of a first-use check, which no kernel that is only recorded would pass."""
+    given[-1]()
+    return True
 
 
 def _loaded_once() -> Callable:

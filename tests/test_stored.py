@@ -354,3 +354,10 @@ def test_a_release_of_version_3_is_read_and_brought_up_to_date(tmp_path):
     assert [true_rows[rows].tolist() for rows in dp.split(release, file=release.path / "split.csv")] == [[0], [3]]
     assert dp.copy_cache(V3 / "erased", release.path, key=key).added == 1
     assert dp.reveal_rows(V3 / "erased", key, release.path).tolist() == [*true_rows, 2]
+
+
+def test_masks_of_version_3():
+    """Each pixel stands for four of the source. The upper left one is of three classes, and the next of two."""
+    masks = dp.Masks.load(V4 / "masks.npz")
+    assert masks.take(0).astype(int).tolist() == [[[0, 1], [0, 0]], [[0, 1], [0, 0]], [[0, 0], [1, 0]]]
+    assert masks.label_map().take(0).tolist() == [[3, 2], [3, 0]]

@@ -1,5 +1,6 @@
 """The labels of a loader's batches: classes and numbers, masks and boxes, alone or by name."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ from dicomprep.labels.masks.storage import LabelMap, Masks
 
 #: A batch's labels: a tensor, a list of detection targets, or a dict of those.
 BatchLabels = Any
+
+_LIKE_MASKS = "The labels look like masks, but an array doesn't move with the images. Pass it through dp.join_masks."
 
 
 def by_name(labels: Annotations | None) -> dict[str | None, Annotation]:
@@ -71,6 +74,8 @@ class Labelling:
                 found[name] = targets = self._samples.boxes(drawn, part)
                 arrays += [array for target in targets for array in target.values()]
             else:
+                if drawn.warp and part.shape[1:][-2:] == self._samples.cache.recipe.shape:
+                    warnings.warn(_LIKE_MASKS, stacklevel=2)
                 found[name] = part[numbers]
                 arrays.append(found[name])
         tensors = upload_by_dtype(arrays, maker.output.device)

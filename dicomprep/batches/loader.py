@@ -17,7 +17,7 @@ from dicomprep.batches.channels import Channel, check_channels, maker_beside
 from dicomprep.batches.labelling import BatchLabels, Labelling, by_name, per_sample
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.order import Order
-from dicomprep.batches.partners import NONE, SEVERAL, Partner, describe_on, find_partners
+from dicomprep.batches.partners import AMBIGUOUS, Partner, find_partners, why_unpaired
 from dicomprep.batches.patches import PatchWarp
 from dicomprep.batches.ranks import PassState, first_answer, is_distributed
 from dicomprep.batches.samplers import RowSamples, Sample, Samples, with_channels
@@ -159,30 +159,24 @@ class Loader:
             find_partners(self.cache, rows, channel.cache, channel.rows, channel.on) for channel in self._channels
         ]
         has_all = np.ones(len(rows), bool)
-        for number, (other, partners) in enumerate(self._partners):
-            if (partners[rows] == SEVERAL).any():
-                raise DicomprepError(
-                    f"The stack of row {rows[partners[rows] == SEVERAL][0]} has several possible partners in "
-                    f"{other.path}. Choose among them with the rows= or the on= of beside[{number}]."
-                )
-            has_all &= partners[rows] != NONE
+        reasons = []
+        for number, (channel, partner) in enumerate(zip(self._channels, self._partners, strict=True)):
+            found = partner.rows[rows]
+            for reason in np.unique(found[found < 0]).tolist():
+                example = f"{why_unpaired(reason, channel.on)}, such as that of row {rows[found == reason][0]}"
+                if reason in AMBIGUOUS:
+                    raise DicomprepError(f"For beside[{number}], there is a stack {example}. {AMBIGUOUS[reason]}")
+                stacks = np.unique(self.cache.stack_index.number[rows[has_all & (found == reason)]])
+                reasons += [f"{count(len(stacks), 'stack')} {example}"] if stacks.size else []
+            has_all &= found >= 0
         self.unpaired = 0 if has_all.all() else len(np.unique(self.cache.stack_index.number[rows[~has_all]]))
-        lacking = [
-            describe_on(channel.on)
-            for channel, partner in zip(self._channels, self._partners, strict=True)
-            if (partner.rows[rows] == NONE).any()
-        ]
         if not has_all.any():
             raise DicomprepError(
-                f"No stack has a partner in each channel: one of {lacking[0]} that overlaps it. Say what partners have "
-                "in common with the channel's on=, such as on='folder' or on='case' for NIfTI."
+                f"No stack has a partner in each channel: {'; '.join(reasons)}. A channel's on= says what partners "
+                "have in common. For NIfTI that is 'case', 'folder' or 'stem'."
             )
         if self.unpaired:
-            warnings.warn(
-                f"Left out {count(self.unpaired, 'stack')} without a partner of {lacking[0]} that overlaps it, "
-                f"such as that of row {rows[~has_all][0]}.",
-                stacklevel=3,
-            )
+            warnings.warn(f"Left out {'; and '.join(reasons)}.", stacklevel=3)
         for other, partners in self._partners:
             for row in np.unique(partners[rows[has_all]]).tolist():
                 other.stack_index.volume_of(row)  # raises now, and not in the middle of an epoch

@@ -49,6 +49,6 @@ class MaskSource:
         rendered = maker.renderer.render_masks(self._planes, plan, maker.output)
         if isinstance(masks, Masks):
             return rendered
-        if masks.labels is None:
+        if masks.label_of_code is None:
             return rendered[:, 0]
-        return upload([masks.labels], rendered.device)[0].take(rendered[:, 0])
+        return upload([masks.label_of_code], rendered.device)[0].take(rendered[:, 0])

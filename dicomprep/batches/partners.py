@@ -12,11 +12,23 @@ from dicomprep.cache.reader import Cache
 from dicomprep.checks import suggest
 from dicomprep.errors import SettingError
 from dicomprep.glossary import Record
-from dicomprep.labels.patterns import case_of, folded, without_suffix
+from dicomprep.labels.patterns import case_folder, case_of, folded, without_suffix
 from dicomprep.space.geometry import geometry_of
 from dicomprep.space.patient import is_placed, source_placement
 
-NONE, SEVERAL = -1, -2  #: in place of a partner's row
+# In place of a partner's row, why there is none:
+NONE = -1
+STRANGER = -2
+ELSEWHERE = -3
+SEVERAL = -4
+SHARED = -5
+MUTUAL = -6
+#: Those that the user must settle, each with how.
+AMBIGUOUS = {
+    SEVERAL: "Choose among them with the channel's rows= or on=.",
+    SHARED: "Choose the first series with rows=, or give the channel an on= that tells the cases apart.",
+    MUTUAL: "Choose the first series with rows=, and the other with the channel's rows=.",
+}
 #: What `on=` may name besides the index's columns.
 OF_PATHS = ("case", "folder", "stem")
 
@@ -27,7 +39,7 @@ class Partner(NamedTuple):
     """A channel's cache, and the stack in it that is paired with each row of the loader's cache."""
 
     cache: Cache
-    rows: Rows  #: for each row of that other cache, the first row of its partner's stack; or NONE, or SEVERAL
+    rows: Rows  #: for each row of that other cache, the first row of its partner's stack; or a negative reason
 
 
 def check_on(on: Sequence[str], cache: Cache) -> None:
@@ -39,11 +51,23 @@ def check_on(on: Sequence[str], cache: Cache) -> None:
                 f"on must be 'case', 'folder', 'stem' or a column of the index of {cache.path}, not {name!r}. "
                 f"{suggest(str(name), known)}".strip()
             )
+        if name in OF_PATHS and cache.is_pseudonymised:
+            raise SettingError(
+                f"{cache.path} is a copy with a key, which has no paths. So it has no {name} to pair by."
+            )
 
 
-def describe_on(on: Sequence[str]) -> str:
-    """What partners have in common, for a message."""
-    return f"the same {' and '.join(on) or 'patient, study and frame of reference'}"
+def why_unpaired(reason: int, on: Sequence[str]) -> str:
+    """What is the matter with a stack that has no partner, as in "1 stack without a partner of the same folder"."""
+    same = f"the same {' and '.join(on) or 'patient, study and frame of reference'}"
+    return {
+        NONE: f"without a partner of {same}",
+        STRANGER: f"whose only partner of {same} has another Patient ID",
+        ELSEWHERE: f"whose only partner of {same} doesn't overlap it",
+        SEVERAL: "with several possible partners",
+        SHARED: "whose partner is that of another file too",
+        MUTUAL: "that is the partner of its own partner",
+    }[reason]
 
 
 def find_partners(cache: Cache, rows: Rows, other: Cache, among: Rows | None, on: Sequence[str] = ()) -> Partner:
@@ -62,25 +86,44 @@ def find_partners(cache: Cache, rows: Rows, other: Cache, among: Rows | None, on
     shares_sources = not set(cache.sources).isdisjoint(other.sources)
     stacks = _by_key(cache, rows, on, shares_sources)
     candidates = _by_key(other, among[~other.is_erased(among, stacks=True)], on, shares_sources)
-    is_by_file_name = not {"case", "stem"}.isdisjoint(on)
     index = cache.stack_index
     found = np.full(len(index.stacks) + 1, NONE)
     for key, records in stacks.items():
         volumes = [record for record in candidates.get(key, ()) if other.stack_index.stack_of(record["row"]).spacing]
-        # A name such as scan_t1.nii, which recurs in each patient's folder, says nothing without that folder.
-        recurs = is_by_file_name and any(len({record["folder"] for record in side}) > 1 for side in (records, volumes))
-        for record in records:
-            fitting = [
-                volume["row"]
-                for volume in volumes
-                if (other.path, volume["row"]) != (cache.path, record["row"])
-                and (not recurs or volume["folder"] == record["folder"])
-                and _may_be_one_patient(record, volume)
-                and _overlap(_Extent.of(cache, record["row"]), _Extent.of(other, volume["row"]))
-            ]
-            if fitting:
-                found[index.number[record["row"]]] = fitting[0] if len(fitting) == 1 else SEVERAL
+        partners = [_choose(cache, record, other, volumes) for record in records]
+        for record, partner in zip(records, partners, strict=True):
+            found[index.number[record["row"]]] = (
+                _conflict(record, partner, records, partners, cache.path == other.path) or partner
+            )
     return Partner(other, found[index.number])
+
+
+def _choose(cache: Cache, record: Record, other: Cache, volumes: list[Record]) -> int:
+    """The row of a stack's partner among the volumes that share its key, or the reason why it has none."""
+    others = [volume for volume in volumes if (other.path, volume["row"]) != (cache.path, record["row"])]
+    own = [volume["row"] for volume in others if _may_be_one_patient(record, volume)]
+    if not own:
+        return STRANGER if others else NONE
+    extent = _Extent.of(cache, record["row"])
+    overlapping = [row for row in own if _overlap(extent, _Extent.of(other, row))]
+    if not overlapping:
+        return ELSEWHERE
+    return overlapping[0] if len(overlapping) == 1 else SEVERAL
+
+
+def _conflict(record: Record, partner: int, records: list[Record], partners: list[int], is_one_cache: bool) -> int:
+    """The reason why a stack can't have the partner that it chose, given the choices of the others with its key; or 0.
+
+    Series with a Patient ID may share a partner, as two reconstructions share a PET. Other files may be of other cases.
+    """
+    for rival, its_partner in zip(records, partners, strict=True) if partner >= 0 else ():
+        if is_one_cache and (rival["row"], its_partner) == (partner, record["row"]):
+            return MUTUAL
+        is_known = record["patient_id"] or record["study_uid"]
+        is_same_file = (rival["source"], rival["path"]) == (record["source"], record["path"])
+        if its_partner == partner and not is_known and not is_same_file:
+            return SHARED
+    return 0
 
 
 def _by_key(cache: Cache, rows: Rows, on: Sequence[str], shares_sources: bool) -> dict[str, list[Record]]:
@@ -89,22 +132,22 @@ def _by_key(cache: Cache, rows: Rows, on: Sequence[str], shares_sources: bool) -
     firsts = index.order[index.starts[np.unique(index.number[rows])]]
     columns = dict.fromkeys([*_NAMING, *(name for name in on if name not in OF_PATHS)])
     found = defaultdict(list)
+    root = "" if shares_sources else cache.common_source
     for record, placing in zip(cache.columns(*columns).take(firsts).to_pylist(), cache.placings(firsts), strict=True):
-        record |= _of_path(cache.sources[record["source"]], record["path"], shares_sources)
+        record |= _of_path(posixpath.join(cache.sources[record["source"]], record["path"]), root)
         values = [record[name] for name in on] or _usual_key(record)
         if is_placed(placing) and not any(value in (None, "") for value in values):
             found[repr(values)].append(record)
     return found
 
 
-def _of_path(source: str, path: str, shares_sources: bool) -> dict[str, str]:
-    """A file's case, stem and folder. Between caches of different sources, a folder is its path within the source."""
-    whole = posixpath.join(source, path)
-    within = posixpath.dirname(path) or posixpath.basename(source.rstrip("/"))
+def _of_path(path: str, root: str) -> dict[str, str]:
+    """A file's case, stem and folder. Folders count from `root` on, so that those of different sources compare."""
+    within = path.removeprefix(root)
     return {
-        "case": folded(case_of(whole)),
+        "case": folded(f"{case_folder(within)}/{case_of(path)}"),
         "stem": folded(without_suffix(posixpath.basename(path))),
-        "folder": posixpath.dirname(whole) if shares_sources else within,
+        "folder": f"{posixpath.dirname(within)}/",
     }
 
 

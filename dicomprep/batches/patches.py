@@ -78,7 +78,12 @@ class Patches(Sample):
             raise SettingError(f"rotate must be one number or three, not {self.rotate!r}.")
         for degrees in np.ravel(self.rotate).tolist():
             within("rotate", degrees, 0, 180)
-        within("elastic", self.elastic, 0, float(min(parse_spacing(self.spacing) * self.shape[::-1])) / 8)
+        within(
+            "elastic, in mm and up to an eighth of the shortest side,",
+            self.elastic,
+            0,
+            float(min(parse_spacing(self.spacing) * self.shape[::-1])) / 8,
+        )
         within("foreground", self.foreground, 0, 1)
         within("overlap", self.overlap, 0, 0.9)
         span("scale", self.scale, 100)

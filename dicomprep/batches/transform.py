@@ -17,7 +17,6 @@ from dicomprep.batches.augment import Augment
 from dicomprep.batches.maker import SETTINGS, BatchMaker
 from dicomprep.batches.statistics import IMAGENET_MEAN, IMAGENET_STD, Statistic, find_statistics, parse_statistics
 from dicomprep.batches.warp import Warp
-from dicomprep.cache.parquet import PADDING_SINCE
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.checks import one_of, whole
 from dicomprep.engine import backends, devices
@@ -55,7 +54,7 @@ class BatchTransform(torch.nn.Module):
         zscore: Give one channel, normalised by the mean and the deviation of the plane's whole stack without its
             padding. It takes the place of `mean`, `std` and `windows`. Planes that come as an array use their own.
         count_padding: Let pixels that a file marks with Pixel Padding Value count in `zscore`. They always do in a
-            cache of version 0.2, so a model that was trained on one has this set.
+            cache with rows of version 0.2, so a model that is given such a cache sets this.
         augment: What to vary in training mode.
         seed: Fixes `augment`. A loader or a buffer combines it with its own. By default, direct calls take one from
             torch's generator.
@@ -244,16 +243,28 @@ class BatchTransform(torch.nn.Module):
         return transform
 
     def as_trained_on(self, cache: Cache) -> "BatchTransform":
-        """The transform that treats new files as this one treats a cache: itself, unless that is of version 0.2.
+        """The transform that treats new files as this one treats a cache: itself, unless version 0.2 read that.
 
         Args:
             cache: One that a model was trained on.
         """
-        if not self.zscore or cache.read_before(PADDING_SINCE)[cache.rows].sum() <= len(cache.rows) / 2:
+        if not self.zscore or cache.stack_index.knows_padding:
             return self
         transform = copy.deepcopy(self)
         transform.count_padding = True
         return transform
+
+    def check_predicting_on(self, cache: Cache) -> None:
+        """Raise if a model that was trained with this transform would get other z-scores from a cache.
+
+        Args:
+            cache: One that the model is to see.
+        """
+        if self.zscore and not self.count_padding and not cache.stack_index.knows_padding:
+            raise SettingError(
+                f"The model's z-scores leave pixel padding out, which {cache.path} doesn't know, since version 0.2 "
+                "read some of its files. Ingest them again with --renew, or give the model the files."
+            )
 
     def extra_repr(self) -> str:
         shown = self.to_dict() | {"augment": self.augment, "seed": None, "seeded": None, "backend": self.backend}

@@ -17,7 +17,7 @@ from dicomprep.cache import parquet, resampling
 from dicomprep.cache.conditions import Condition, Where, parse_conditions
 from dicomprep.cache.erasures import Erasures
 from dicomprep.cache.grouping import COLUMNS, group_rows
-from dicomprep.cache.manifest import Release, is_cache
+from dicomprep.cache.manifest import WITHHELD, Release, is_cache
 from dicomprep.cache.packed.pack import is_packed
 from dicomprep.cache.resampling import Volume
 from dicomprep.cache.snapshot import Snapshot
@@ -423,6 +423,12 @@ class Cache:
     def store(self) -> ShardStore:
         """Where the planes come from."""
         return self._version.store
+
+    @property
+    def common_source(self) -> str:
+        """The folder or URL that holds all of its sources, with its last slash."""
+        shared = os.path.commonprefix([f"{source.rstrip('/')}/" for source in self.sources if source != WITHHELD])
+        return shared[: shared.rfind("/") + 1]
 
     @property
     def is_pseudonymised(self) -> bool:

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from dicomprep.arrays import Rows
 from dicomprep.cache.grouping import COLUMNS, group_rows
-from dicomprep.cache.parquet import booleans
+from dicomprep.cache.parquet import PADDING_SINCE, booleans
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.cache.stacks import Stack
 from dicomprep.errors import DicomprepError
+from dicomprep.recipe import UNITS
 from dicomprep.space import geometry
 from dicomprep.space.stack_geometry import StackGeometry
 from dicomprep.text import count
@@ -61,8 +62,15 @@ class StackIndex:
     def statistics(self, count_padding: bool) -> NDArray[np.float64]:
         """(rows, 2): the mean and the deviation of each row's stack, or of its own plane if it has no position."""
         if count_padding not in self._statistics:
-            self._statistics[count_padding] = self._find_statistics(count_padding)
+            self._statistics[count_padding] = self._find_statistics(count_padding or not self.knows_padding)
         return self._statistics[count_padding]
+
+    @cached_property
+    def knows_padding(self) -> bool:
+        """Whether the index has the pixel padding of all rows. Until it does, that counts in all of them alike."""
+        from dicomprep.cache.selecting import read_before
+
+        return not read_before(self._snapshot, PADDING_SINCE)[self._snapshot.live_rows].any()
 
     def _find_statistics(self, count_padding: bool) -> NDArray[np.float64]:
         rows = self._snapshot.live_rows
@@ -71,9 +79,23 @@ class StackIndex:
         found = np.zeros((len(self.place), 2))
         groups = np.where(is_placed[counted], self.number[counted], -1 - counted)
         found[counted] = mean_and_std(self._snapshot, counted, groups, count_padding)
+        self._warn_of_windows(counted, groups)
         copies = np.setdiff1d(rows, counted)
         found[copies] = found[self.order[self.place[copies]]]
         return found
+
+    def _warn_of_windows(self, rows: NDArray[np.int64], groups: NDArray[np.int64]) -> None:
+        """Warn if the slices of a stack have scales of their own, since one mean and deviation can't serve them."""
+        if self._snapshot.manifest.recipe.window in UNITS:
+            return
+        ends = [column.to_numpy()[rows] for column in self._snapshot.columns("window_low", "window_high").columns]
+        windows = np.nan_to_num(np.column_stack([groups, *ends]))
+        if len(np.unique(windows, axis=0)) > len(np.unique(groups)):
+            warnings.warn(
+                f"The slices of some stacks in {self._snapshot.path} were windowed differently, so their z-scores "
+                "don't compare. For one scale, ingest with scope='series', as the recipe 'mr' does.",
+                stacklevel=2,
+            )
 
     def whole_stacks(self, rows: Rows) -> Rows:
         """All rows of the stacks that hold some rows."""

@@ -29,6 +29,10 @@ _TRIES = 3  # failures in a row after which a kind of batch stays with plain tor
 _TOLERANCE = 4e-3  # on the scale 0..1: one level of uint8
 _trusted: set[Hashable] = set()
 _failures: Counter[Hashable] = Counter()
+_FEWEST_MARKED = 16  # pixels by which a kernel for masks or scores can be told from one that writes nothing
+
+#: Runs a kernel, and raises if its result is not that of plain torch. It says whether there was enough to compare.
+_Check = Callable[[Callable[[], None]], bool]
 
 
 class Output(NamedTuple):
@@ -169,7 +173,7 @@ def fill(out: Tensor, result: Tensor) -> Tensor:
     return out
 
 
-def _run_checked(output: Output, kind: Hashable, job: str, arguments: tuple, is_right: Callable[[], bool]) -> None:
+def _run_checked(output: Output, kind: Hashable, job: str, arguments: tuple, check: _Check) -> None:
     """Call a function of the output's back end. If that fails, raise if it was chosen, or else warn and use torch.
 
     Args:
@@ -177,7 +181,7 @@ def _run_checked(output: Output, kind: Hashable, job: str, arguments: tuple, is_
         kind: All else that can make a back end compile another kernel.
         job: The function's name in `Backend`.
         arguments: Its arguments.
-        is_right: Compares the result with that of plain torch. This waits for the device.
+        check: For a kind that isn't trusted yet. It waits for the device.
     """
     name = backends.choose(output.backend, output.device)
     if name not in backends.CHECKED:
@@ -190,10 +194,11 @@ def _run_checked(output: Output, kind: Hashable, job: str, arguments: tuple, is_
         if is_new:
             devices.refuse_capture("The first batch of a kind", "Make the same call once before you capture it.")
         try:
-            getattr(backends.load(name), job)(*arguments)
-            if is_new and not is_right():
-                raise DicomprepError(f"The {name} kernel's result differs from that of plain torch")
-            _trusted.add(kind)
+            run = getattr(backends.load(name), job)
+            if not is_new:
+                run(*arguments)
+            elif check(partial(run, *arguments)):
+                _trusted.add(kind)
             if failures:
                 _failures.pop(kind, None)
             return
@@ -210,34 +215,55 @@ def _run_checked(output: Output, kind: Hashable, job: str, arguments: tuple, is_
     getattr(backends.load("torch"), job)(*arguments)
 
 
-def _mostly(agrees: Tensor) -> bool:
-    """Whether nearly all pixels agree. Rounding can put one on the other side of an edge."""
-    return bool(agrees.float().mean() >= 0.999)
+def _require(agrees: bool) -> None:
+    if not agrees:
+        raise DicomprepError("The kernel's result differs from that of plain torch")
 
 
-def _compare(source: PlaneSource, plan: Plan, out: Tensor) -> bool:
-    """Whether the first and the last sample are those of plain torch."""
+def _compare(source: PlaneSource, plan: Plan, out: Tensor, run: Callable[[], None]) -> bool:
+    """The check of images, by their first and their last sample. Rounding can put a pixel across an edge."""
+    run()
     samples = [0, len(out) - 1]
     part = plan.take(samples)
     expected = torch.empty(part.shape, dtype=torch.float32, device=out.device)
     backends.load("torch").run(source.locate(part.planes), part, expected, None)
     found = torch.stack([out[sample] for sample in samples]).float()
     tolerance = _TOLERANCE * float(abs(plan.tones[..., 2]).max())
-    return _mostly(torch.isclose(found, expected, rtol=torch.finfo(out.dtype).eps, atol=tolerance))
+    is_close = torch.isclose(found, expected, rtol=torch.finfo(out.dtype).eps, atol=tolerance)
+    _require(bool(is_close.float().mean() >= 0.999))
+    return True
 
 
-def _compare_masks(source: TiledPlanes, plan: MaskPlan, out: Tensor) -> bool:
-    """Whether the first and the last sample are those of plain torch."""
-    samples = [0, len(out) - 1]
-    part = plan.take(samples)
-    expected = out.new_empty(part.shape)
-    backends.load("torch").run_masks(source.locate(part.planes), part, expected)
-    return _mostly((torch.stack([out[sample] for sample in samples]) == expected).all(dim=1))
+def _compare_masks(source: TiledPlanes, plan: MaskPlan, out: Tensor, run: Callable[[], None]) -> bool:
+    """The check of masks. They are mostly empty, so all samples count."""
+    run()
+    marked = differing = 0
+    for sample, found in enumerate(out.split(1)):
+        part = plan.take([sample])
+        expected = torch.empty_like(found)
+        backends.load("torch").run_masks(source.locate(part.planes), part, expected)
+        marked += int(expected.count_nonzero())
+        differing += int((found != expected).count_nonzero())
+    return _judge(marked, differing)
 
 
-def _compare_scores(sums: Tensor, plan: ScorePlan, out: Tensor) -> bool:
-    """Whether the middle plane is that of plain torch."""
-    middle = slice(len(out) // 2, len(out) // 2 + 1)
-    expected = out[middle].clone()  # with the pixels of other slabs
-    backends.load("torch").run_scores(sums, plan._replace(matrices=plan.matrices[middle]), expected)
-    return _mostly(torch.isclose(out[middle].float(), expected.float(), rtol=1e-4, atol=_TOLERANCE, equal_nan=True))
+def _compare_scores(sums: Tensor, plan: ScorePlan, out: Tensor, run: Callable[[], None]) -> bool:
+    """The check of a slab's planes. These get what plain torch gives, so that a wrong kernel spoils no other slab."""
+    expected = out.clone()
+    backends.load("torch").run_scores(sums, plan, expected)
+    marked = int((expected != out).count_nonzero())
+    try:
+        run()
+        differing = sum(
+            int((~torch.isclose(found.float(), plane.float(), 1e-4, _TOLERANCE, equal_nan=True)).count_nonzero())
+            for found, plane in zip(out, expected, strict=True)
+        )
+    finally:
+        fill(out, expected)
+    return _judge(marked, differing)
+
+
+def _judge(marked: int, differing: int) -> bool:
+    """Raise if more pixels differ than rounding can put across an edge. Says whether enough were marked to tell."""
+    _require(differing <= 2 + marked // 20)
+    return marked >= _FEWEST_MARKED

@@ -35,7 +35,9 @@ def make_seg(
         import highdicom
     except ImportError as error:
         raise DicomprepError("Writing a SEG needs highdicom. Install dicomprep with its seg extra.") from error
-    if len({record["series_uid"] for record in records}) > 1 or not all(record["sop_uid"] for record in records):
+    if not all(record["sop_uid"] for record in records):
+        raise SettingError("A SEG refers to DICOM images, and these have no UIDs. Write NIfTI, as with --format nifti.")
+    if len({record["series_uid"] for record in records}) > 1:
         raise SettingError("A SEG refers to the DICOM images of one series. Export each series by itself.")
     for name in names:
         if not name.strip() or len(name) > _LONGEST_LABEL or "\\" in name or not name.isprintable():
@@ -59,6 +61,7 @@ def make_seg(
         ]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* intended person name")  # it would print the patient's
+            warnings.filterwarnings("ignore", module="pydicom")  # about values that are copied from the images
             seg = highdicom.seg.Segmentation(
                 list(images.values()),
                 pixels,

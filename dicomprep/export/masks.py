@@ -1,27 +1,30 @@
 """Masks on planes, written back on the grid of their sources."""
 
+import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
+from dicomprep import machine
+from dicomprep.arrays import Rows
 from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.cache.writer import safe_output
 from dicomprep.checks import one_of
 from dicomprep.disk import PathLike, filling, replacing
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.export.colours import PALETTE
-from dicomprep.export.nifti import GRIDS, NoVolume, grid_of, write_volume
+from dicomprep.export.nifti import GRIDS, NoVolume, VolumeGrid, grid_of, write_volume
 from dicomprep.glossary import Record
 from dicomprep.labels.masks.storage import LabelMap, Masks, as_masks
 from dicomprep.labels.patterns import without_suffix
 from dicomprep.space import geometry, raster
 from dicomprep.space.patient import source_shape
-from dicomprep.space.raster import Mask
+from dicomprep.text import byte_size
 from dicomprep.urls import is_pacs
 
 _VOLUMES = (".nii", ".nii.gz", ".nrrd")
@@ -68,10 +71,10 @@ def export_masks(
         raise SettingError(f"rows must be a flat list of different rows, not {rows.tolist()!r:.100}.")
     if isinstance(masks, Masks | LabelMap):
         masks.check_cache(cache)
-    if isinstance(masks, LabelMap):
-        masks = as_masks(cache, rows, masks.take(rows), masks.names)
-    elif not isinstance(masks, Masks):
+    else:
         masks = as_masks(cache, rows, masks, [names] if isinstance(names, str) else names)
+    if isinstance(masks, Masks) and not any(masks.overlaps(rows)):
+        masks = masks.label_map(order=masks.names)  # whatever overlaps in other rows
     records = cache.index.take(rows).to_pylist()
     name = path.name.lower()
     if name.endswith(_VOLUMES):
@@ -81,8 +84,8 @@ def export_masks(
         from dicomprep.export.dicom_seg import make_seg, write_seg
         from dicomprep.sources.base import Access
 
-        overlap = _overlap(masks, records)
-        frames = [_labels(masks, record, overlap) for record in records]
+        _check_room(masks, sum(math.prod(source_shape(record)) for record in records), copies=2)
+        frames = [_frame(masks, record) for record in records]
         access = Access(dict(storage_options or {}))
         delivery = Delivery(pacs, access) if pacs else None
         seg = make_seg(cache, records, frames, masks.names, access)
@@ -100,42 +103,26 @@ def export_masks(
         _write_pictures(cache, records, masks, path)
 
 
-def _classes_of(masks: Masks, row: int) -> Iterator[tuple[int, Mask]]:
-    """The classes that a row has, one at a time."""
-    return ((kind, masks.take(row, [kind])[0]) for kind in np.flatnonzero(masks.present(row)).tolist())
+def _check_room(masks: Masks | LabelMap, pixels: int, copies: int = 1) -> None:
+    """Raise unless there is memory for a mask of each class, which only classes that overlap need."""
+    size = copies * pixels * len(masks.names)
+    if isinstance(masks, Masks) and size > (free := machine.free_memory()):
+        raise DicomprepError(
+            f"Some classes overlap, so each needs a mask of its own. That takes {byte_size(size)} of memory, and "
+            f"{byte_size(free)} is free. Export fewer classes at a time, or a label map: label_map(order=...)."
+        )
 
 
-def _overlap(masks: Masks, records: list[Record]) -> bool:
-    classes = np.arange(len(masks.names)) + 1
-    return any(
-        any(masks.painted(record["row"], classes, len(classes), np.zeros(masks.shape, np.uint16))) for record in records
-    )
+def _frame(masks: Masks | LabelMap, record: Record, grid: str = "source") -> NDArray[np.unsignedinteger]:
+    """One row on its source frame or on its plane: a label map, or masks as (classes, H, W)."""
+    plane: NDArray = masks.take(record["row"])
+    placing = geometry.geometry_of(record), source_shape(record)
+    if isinstance(masks, LabelMap):
+        return raster.labels_to_source(plane, *placing) if grid == "source" else plane
+    return np.array([raster.to_source(mask, *placing) for mask in plane] if grid == "source" else plane, np.uint8)
 
 
-def _blank(masks: Masks, shape: tuple[int, ...], overlap: bool) -> NDArray[np.unsignedinteger]:
-    """An empty label map; or where classes overlap, an empty mask for each along a first axis."""
-    if overlap:
-        return np.zeros((len(masks.names), *shape), np.uint8)
-    return np.zeros(shape, np.uint8 if len(masks.names) < 256 else np.uint16)
-
-
-def _paint(labels: NDArray, kind: int, mask: Mask) -> None:
-    if labels.ndim > mask.ndim:
-        labels[kind] = mask
-    else:
-        labels[mask] = kind + 1
-
-
-def _labels(masks: Masks, record: Record, overlap: bool, grid: str = "source") -> NDArray[np.unsignedinteger]:
-    """One row's masks on its source frame or on its plane, in the form of `_blank`."""
-    shape = source_shape(record) if grid == "source" else masks.shape
-    labels = _blank(masks, shape, overlap)
-    for kind, mask in _classes_of(masks, record["row"]):
-        _paint(labels, kind, raster.to_source(mask, geometry.geometry_of(record), shape) if grid == "source" else mask)
-    return labels
-
-
-def _write_volume(cache: Cache, records: list[Record], masks: Masks, path: Path, grid: str) -> None:
+def _write_volume(cache: Cache, records: list[Record], masks: Masks | LabelMap, path: Path, grid: str) -> None:
     index = cache.stack_index
     rows = np.array([record["row"] for record in records])
     numbers = np.unique(index.number[rows])
@@ -149,28 +136,33 @@ def _write_volume(cache: Cache, records: list[Record], masks: Masks, path: Path,
         raise DicomprepError(
             f"A volume can't have the grid of {records[0]['path']!r}: {problem}. Write a .dcm or pictures."
         ) from None
-    if overlap := _overlap(masks, records):
+    if isinstance(masks, Masks):
+        _check_room(masks, math.prod(voxel_grid.shape))
         warnings.warn(f"Some classes overlap, so {path} has a mask for each in place of one label map.", stacklevel=3)
-    voxels = _blank(masks, voxel_grid.shape, overlap)
     if voxel_grid.irregular:
-        from dicomprep.pixels.volumes import sample_mask
-
-        placed = cache.stack_index.geometry(stack)
-        planes = np.zeros((len(stack), *masks.shape), bool)
-        for kind in np.flatnonzero(masks.present(rows).any(axis=0)).tolist():
-            planes[places] = masks.take(rows, [kind])[:, 0]
-            _paint(
-                voxels,
-                kind,
-                sample_mask(planes, 0, placed.slices, placed.grids(voxel_grid.affine[None, :3])[0], voxel_grid.shape),
-            )
+        voxels = _resampled(cache, rows, masks, voxel_grid)
     else:
+        first = _frame(masks, records[0], grid)
+        voxels = np.zeros((*first.shape[:-2], *voxel_grid.shape), first.dtype)
         for place, record in zip(places.tolist(), records, strict=True):
-            voxels[..., place, :, :] = _labels(masks, record, overlap, grid)
-    write_volume(voxels, voxel_grid.affine, path)
+            voxels[..., place, :, :] = _frame(masks, record, grid)
+    write_volume(*voxel_grid.as_stored(voxels), path)
 
 
-def _write_pictures(cache: Cache, records: list[Record], masks: Masks, folder: Path) -> None:
+def _resampled(cache: Cache, rows: Rows, masks: Masks | LabelMap, grid: VolumeGrid) -> NDArray[np.unsignedinteger]:
+    """Some rows of a stack on a grid along the patient's axes, as a loader's patch has them."""
+    from dicomprep.batches.maker import stack_grids  # only now, since these load torch
+    from dicomprep.batches.mask_source import MaskSource
+    from dicomprep.batches.transform import maker_of
+    from dicomprep.engine.devices import CPU
+
+    slices, grids = stack_grids(cache, rows[:1, None], grid.affine[None, None, :3], grid.shape)
+    shown = np.where(np.isin(slices, rows), slices, -1)
+    voxels = MaskSource(masks, rows).volumes(maker_of(None, CPU), shown, grid.shape, grids)[0].numpy()
+    return voxels.view(np.uint8) if isinstance(masks, Masks) else voxels.astype(np.min_scalar_type(len(masks.names)))
+
+
+def _write_pictures(cache: Cache, records: list[Record], masks: Masks | LabelMap, folder: Path) -> None:
     files = cache.columns("source", "path").take(cache.rows)
     frames = Counter(zip(*(column.to_pylist() for column in files.columns), strict=True))
     paths = []
@@ -188,11 +180,11 @@ def _write_pictures(cache: Cache, records: list[Record], masks: Masks, folder: P
             _picture(masks, record).save(path)
 
 
-def _picture(masks: Masks, record: Record) -> Image.Image:
+def _picture(masks: Masks | LabelMap, record: Record) -> Image.Image:
     """One row's label map. Its values are the labels, and a palette makes them visible."""
-    if _overlap(masks, [record]):
+    if isinstance(masks, Masks):
         raise DicomprepError("Some classes overlap, which a picture can't show. Export one at a time, or write a SEG.")
-    labels = _labels(masks, record, overlap=False)
+    labels = _frame(masks, record)
     picture = Image.fromarray(labels)
     if labels.itemsize == 1:
         picture.putpalette(np.concatenate([[0, 0, 0], np.resize(PALETTE, 3 * 255)]).tolist())

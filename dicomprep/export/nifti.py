@@ -17,6 +17,7 @@ from dicomprep.disk import filling, replacing
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.glossary import Record
 from dicomprep.pixels.units import SCALES, to_units
+from dicomprep.readers.sniff import VOLUMES
 from dicomprep.space import geometry, patient
 from dicomprep.space.patient import source_shape
 from dicomprep.text import write_table
@@ -35,6 +36,15 @@ class VolumeGrid(NamedTuple):
     affine: Floats  #: from the indices (x, y, z) of voxel centres to the patient
     shape: tuple[int, ...]  #: (D, H, W)
     irregular: str | None = None  #: a clause that says why the stack is resampled along the patient's axes
+    is_reversed: bool = False  #: the stack is of one volume file, which has its slices in the other order
+
+    def as_stored(self, voxels: NDArray) -> tuple[NDArray, Floats]:
+        """Voxels of this grid and their affine, in the order of the source file, so that the two arrays match."""
+        if not self.is_reversed:
+            return voxels, self.affine
+        from_the_end = np.diag([1.0, 1.0, -1.0, 1.0])
+        from_the_end[2, 3] = self.shape[0] - 1
+        return voxels[..., ::-1, :, :], self.affine @ from_the_end
 
 
 def write_volumes(cache: Cache, folder: Path, note: Callable[[str], None], grid: str = "source") -> int:
@@ -60,8 +70,9 @@ def write_volumes(cache: Cache, folder: Path, note: Callable[[str], None], grid:
             window = str(cache.recipe.window)
             if len({(record["window_low"], record["window_high"]) for record in records}) > 1 and window != "suv":
                 note(f"The slices of {name} were windowed differently. For one scale, use the recipe ct-hu or mr.")
-            write_volume(to_units(voxels, window) if window in SCALES else voxels, voxel_grid.affine, folder / name)
-            listing.append([name, stack.series_uid, records[0]["path"], stack.echo, stack.time_point, stack.rows])
+            write_volume(*voxel_grid.as_stored(to_units(voxels, window) if window in SCALES else voxels), folder / name)
+            rows = stack.rows[::-1] if voxel_grid.is_reversed else stack.rows
+            listing.append([name, stack.series_uid, records[0]["path"], stack.echo, stack.time_point, rows])
         if listing:
             write_table(folder / "stacks.csv", ["file", "series_uid", "path", "echo", "time_point", "rows"], listing)
     return len(listing)
@@ -101,7 +112,9 @@ def grid_of(cache: Cache, stack: Stack, records: list[Record], grid: str) -> Vol
     gap = float(np.mean(stack.gaps)) if stack.gaps else abs(first["slice_thickness"] or 1.0)
     axes = np.array([*(corners[0, 1:] - corners[0, 0]), patient.source_placement(first).normal * gap])
     if (irregular := _irregularity(stack, corners, axes, max(shape))) is None:
-        return VolumeGrid(np.vstack([np.column_stack([*axes, corners[0, 0]]), (0, 0, 0, 1)]), (len(stack), *shape))
+        affine = np.vstack([np.column_stack([*axes, corners[0, 0]]), (0, 0, 0, 1)])
+        is_reversed = first["encoding"] in VOLUMES and first["frame"] > records[-1]["frame"]
+        return VolumeGrid(affine, (len(stack), *shape), is_reversed=is_reversed)
     if len(stack) == 1:
         raise NoVolume(irregular)
     placed = cache.stack_index.geometry(stack)

@@ -1,12 +1,15 @@
-"""A segmenter's results as files: one for each stack, named after its series."""
+"""A segmenter's results as files: one for each stack, named after its series or its case."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.export.masks import export_masks
+from dicomprep.labels.patterns import case_of, without_suffix
 from dicomprep.models.segmenter import Segmentation
 from dicomprep.text import count, printable
 
@@ -29,9 +32,10 @@ def write_segmentations(
     used: Counter[str] = Counter()
     for cache, rows, masks in results:
         (first,) = cache.columns("patient_id", "study_uid", "series_uid", "path").take(rows[:1]).to_pylist()
-        stem = re.sub(r"^\.|[^A-Za-z0-9.]", "_", first["series_uid"] or "series")[:64]
-        used[stem] += 1
-        path = folder and folder / f"{stem}{f'-{used[stem]}' * (used[stem] > 1)}{SUFFIXES[form]}"
+        stem = _stem(cache, int(rows[0]))
+        used[stem.casefold()] += 1
+        number = used[stem.casefold()]
+        path = folder and folder / f"{stem}{f'-{number}' * (number > 1)}{SUFFIXES[form]}"
         targets: list[Path | str | None] = [path, pacs]
         try:
             for target in filter(None, targets):
@@ -43,3 +47,14 @@ def write_segmentations(
         written = str(path) if path and path.exists() else None
         records.append(first | {"slices": len(rows), "file": written, "problem": problem})
     return records
+
+
+def _stem(cache: Cache, row: int) -> str:
+    """What a stack's file is called: its series' UID; or without one, its case in the folders that its source has."""
+    (record,) = cache.columns("series_uid", "source", "path").take([row]).to_pylist()
+    if record["series_uid"]:
+        return re.sub(r"^\.|[^A-Za-z0-9.]", "_", record["series_uid"])[:64]
+    path = posixpath.join(cache.sources[record["source"]], record["path"])
+    *folders, name = path.removeprefix(cache.common_source).split("/")
+    parts = [*folders, case_of(path) or without_suffix(name)]
+    return "/".join(re.sub(r"^\.|[^\w .()-]", "_", part)[:128] for part in parts if part)

@@ -28,7 +28,7 @@ from dicomprep.text import printable
 from dicomprep.urls import is_url
 
 #: The version of each kind of file that is written.
-VERSIONS = {"labels": 1, "boxes": 1, "masks": 2}
+VERSIONS = {"labels": 1, "boxes": 1, "masks": 3}
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError)
 
 
@@ -150,7 +150,7 @@ def values_of(cache: Cache, rows: Rows, labels: Annotation) -> NDArray:
         found = type(labels).__name__ if values.dtype == object else f"{values.dtype} of shape {values.shape}"
         raise SettingError(
             f"labels must come from dp.join_labels, or be numbers for each of the cache's {len(cache)} rows, "
-            f"not {found}."
+            f"not {found}.{' For those, use dp.Loader.' * isinstance(labels, Regions)}"
         )
     return values[rows].astype(np.float32 if values.dtype.kind == "f" else np.int64)
 

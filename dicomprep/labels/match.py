@@ -35,6 +35,7 @@ from dicomprep.labels.patterns import (
     PICTURE_PATTERNS,
     InFront,
     Pattern,
+    case_folder,
     case_of,
     folded,
     has_mask_suffix,
@@ -270,7 +271,7 @@ class ImageIndex:
         if patient := self._patients[row] or self.column("study_uid")[row]:
             return patient
         file = self._files(row)[0]
-        return file.root, posixpath.dirname(file.path), file.case
+        return case_folder(file.whole_path), file.case
 
     def series_of(self, row: int) -> Hashable:
         """A key that is equal for the rows of one series; or without a Series Instance UID, of one file."""

@@ -37,7 +37,7 @@ _STARTS_WITH_IMAGE_WORD = re.compile(r"^(?:volume|image|img)[ _.-]?(?=\d)", re.I
 _ENDS_IN_SEQUENCE = re.compile(
     r"(?:^|[ _.-])(?:t[12][a-z]{0,2}|flair|dwi|adc|ct|ctres|pet|pt|suv|mri?|image|img|imaging|volume)$", re.IGNORECASE
 )
-_NNUNET_CHANNEL = re.compile(r"(.+)_000\d")
+_NNUNET_CHANNEL = re.compile(r"(.+)(_000\d)")
 _NNUNET_FOLDERS = ("imagesTr", "imagesTs", "labelsTr", "labelsTs")
 _LONGEST_SHORT_NUMBER = 4  # digits; series, slices and lesions are numbered so too
 
@@ -90,18 +90,33 @@ def is_short_number(text: str) -> bool:
 
 def case_of(path: str) -> str:
     """An image's stem without what tells the images of one case apart: `a_0000`, `a_t1` and `a_flair` all give `a`."""
-    stem = without_suffix(posixpath.basename(path))
-    channel = _NNUNET_CHANNEL.fullmatch(stem)
-    if channel and (re.search(r"\d", channel[1]) or is_in_nnunet_folder(path)):
-        return channel[1]
-    return _ENDS_IN_SEQUENCE.sub("", _STARTS_WITH_IMAGE_WORD.sub("", stem))
+    return _case_and_ending(path)[0]
 
 
 def ending_of(path: str) -> str:
     """What `case_of` takes off the end of an image's stem, such as `_0000`, `_flair`, or all of `CT`; or nothing."""
+    return _case_and_ending(path)[1]
+
+
+def _case_and_ending(path: str) -> tuple[str, str]:
     stem = without_suffix(posixpath.basename(path))
-    case = case_of(path)
-    return stem[stem.rindex(case) + len(case) :] if case else stem
+    channel = _NNUNET_CHANNEL.fullmatch(stem)
+    if channel and (re.search(r"\d", channel[1]) or is_in_nnunet_folder(path)):
+        return channel[1], channel[2]
+    stem = _STARTS_WITH_IMAGE_WORD.sub("", stem)
+    sequence = _ENDS_IN_SEQUENCE.search(stem)
+    return (stem[: sequence.start()], sequence[0]) if sequence else (stem, "")
+
+
+def case_folder(path: str) -> str:
+    """An image's folder, without those that are named after its series: `t1/A/scan.nii` gives `A`.
+
+    The channels of nnU-Net lie side by side. Elsewhere `a_0001` may be a case of its own, so it keeps its whole folder.
+    """
+    folder = posixpath.dirname(path)
+    if ending_of(path).startswith("_000"):
+        return folder
+    return "/".join(part for part in folder.split("/") if not _ENDS_IN_SEQUENCE.fullmatch(part))
 
 
 def path_parts(path: str) -> list[str]:

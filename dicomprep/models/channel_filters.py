@@ -14,9 +14,10 @@ from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.conditions import PATH, parse_conditions
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
-from dicomprep.labels.patterns import ending_of, without_suffix
+from dicomprep.labels.patterns import case_folder, case_of, ending_of, without_suffix
 from dicomprep.readers.sniff import FORMATS, VOLUMES
 from dicomprep.recipe import Recipe
+from dicomprep.text import printable
 
 _DISTINGUISHING_COLUMNS = ("modality", "echo", "series_description", "time_point")  # in the order of trial
 _NOTED_COLUMNS = (*_DISTINGUISHING_COLUMNS, "encoding")
@@ -48,8 +49,9 @@ class Input:
         return cache.select(self.where, rows=rows) if self.where else rows
 
     def describe(self) -> str:
-        """Its modality, or without one its test, for a message."""
-        return ",".join(filter(None, self.values["modality"])) or self.where or "series without a modality"
+        """Its modality, or without one its files, for a message."""
+        files = f"{' or '.join(self.formats) or 'DICOM'} files" + (f" that pass {self.where}" if self.where else "")
+        return ",".join(filter(None, self.values["modality"])) or files
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"recipe": self.recipe.to_dict(), "transform": self.transform.to_dict()}
@@ -74,7 +76,7 @@ def learn_inputs(trained: list[tuple[Channel, Rows]], where: Sequence[str | None
     ]
     for column_values in seen:
         column_values["modality"] = [name for name in column_values["modality"] if name != "SEG"]
-    endings = [_endings(channel.cache, rows) if len(trained) > 1 else set() for channel, rows in trained]
+    endings = [_endings(channel.cache, rows) for channel, rows in trained]
     needed = [{"modality"} for _ in trained]
     for one, other in combinations(range(len(trained)), 2):
         if endings[one] and endings[other] and endings[one].isdisjoint(endings[other]):
@@ -85,8 +87,8 @@ def learn_inputs(trained: list[tuple[Channel, Rows]], where: Sequence[str | None
         is_told = distinguishing or (given[one] and given[other])
         if not is_told and not _is_one_series(*trained[one], *trained[other]):
             raise SettingError(
-                f"Series {one} and {other} of the input share a modality, an echo and a description, so new images "
-                "couldn't be told apart. Give rows= for the first, or a test for each, as in "
+                f"Series {one} and {other} of the input couldn't be told apart among new images: not by a modality, an "
+                "echo, a description or the end of a file's name. Choose each with its rows=, or give tests, as in "
                 "where=['SeriesDescription=*T1*', 'SeriesDescription=*T2*'] or where=['Path=*t1/*', 'Path=*t2/*']."
             )
         for number in (one, other):
@@ -106,6 +108,14 @@ def learn_inputs(trained: list[tuple[Channel, Rows]], where: Sequence[str | None
     ]
 
 
+def check_one_series_each(cache: Cache, rows: Rows) -> None:
+    """Raise if some rows have several files of one case, such as its T1 and its T2, which can't all be one input."""
+    seen: dict[tuple[str, str], str] = {}
+    for path in sorted(_volume_paths(cache, rows)):
+        if (other := seen.setdefault((case_folder(path), case_of(path)), path)) != path:
+            raise SettingError(printable(f"Both {other} and {path} would be the first series. Choose it with rows=."))
+
+
 def _is_one_series(one: Channel, rows: Rows, other: Channel, other_rows: Rows) -> bool:
     """Whether two channels are the same images under two recipes."""
     return one.cache.recipe != other.cache.recipe and _series(one.cache, rows) == _series(other.cache, other_rows)
@@ -117,13 +127,19 @@ def _series(cache: Cache, rows: Rows) -> set[str]:
     return {uid or posixpath.join(cache.sources[source], path) for uid, source, path in zip(*columns, strict=True)}
 
 
-def _endings(cache: Cache, rows: Rows) -> set[str]:
-    """Patterns for the paths of volume files whose names all end in their channel, such as `_0001` or `_flair`."""
+def _volume_paths(cache: Cache, rows: Rows) -> set[str]:
+    """The whole paths of some rows' files, if those are all NIfTI, NRRD or MetaImage; or else none."""
     if not set(cache.columns("encoding")[0].take(rows).unique().to_pylist()) <= set(VOLUMES):
         return set()
+    files = zip(*cache.columns("source", "path").take(rows).to_pydict().values(), strict=True)
+    return {posixpath.join(cache.sources[source], path) for source, path in set(files)}
+
+
+def _endings(cache: Cache, rows: Rows) -> set[str]:
+    """Patterns for the paths of volume files whose names all end in their channel, such as `_0001` or `_flair`."""
     patterns = set()
-    for source, path in set(zip(*cache.columns("source", "path").take(rows).to_pydict().values(), strict=True)):
-        ending = ending_of(posixpath.join(cache.sources[source], path)).lower()
+    for path in _volume_paths(cache, rows):
+        ending = ending_of(path).lower()
         if not ending:
             return set()
         suffix = path.removeprefix(without_suffix(path)).lower().removesuffix(".gz")

@@ -25,7 +25,7 @@ KEY = "dicomprep"  #: of the file's metadata
 PLAIN = "plain"
 OWN = "own"
 VERSION = 4
-_SMALL = {2: (64, 64), 3: (32, 32, 32)}
+SMALL = {2: (64, 64), 3: (32, 32, 32)}  #: by its axes, an input that most networks take
 _MOST_OUTPUTS = 4096  # of a map, which is thinned beyond them
 
 
@@ -38,7 +38,7 @@ class Probe(NamedTuple):
 
 def probe(model: nn.Module, channels: int, size: tuple[int, ...]) -> Probe | None:
     """Run a network on a fixed input, a small one if it accepts that. None if it takes no batch of images at all."""
-    for shape in ((1, channels, *_SMALL[len(size)]), (1, channels, *size)):
+    for shape in ((1, channels, *SMALL[len(size)]), (1, channels, *size)):
         with suppress(Exception):  # networks object to an input in every way
             if isinstance(outputs := _run(model, shape), Tensor):
                 return Probe(shape, outputs)

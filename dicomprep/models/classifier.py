@@ -270,7 +270,8 @@ class Classifier(nn.Module):
         return {"classes": logits.softmax(1), "multilabel": logits.sigmoid(), "numbers": logits}[self.kind].numpy()
 
     def check_cache(self, cache: Cache) -> None:
-        """Raise unless a cache has the model's recipe."""
+        """Raise unless a cache has the model's recipe, and can give its z-scores."""
+        self.transform.check_predicting_on(cache)
         if cache.recipe != self.recipe:
             raise DicomprepError(
                 f"{cache.path} was made with another recipe than the model's: "

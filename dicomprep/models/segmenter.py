@@ -14,10 +14,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from dicomprep import temporary
+from dicomprep import machine, temporary
 from dicomprep.arrays import Rows
 from dicomprep.batches.channels import Channel, check_channels, maker_beside
-from dicomprep.batches.partners import SEVERAL, Partner, find_partners
+from dicomprep.batches.partners import AMBIGUOUS, NONE, Partner, find_partners, why_unpaired
 from dicomprep.batches.patches import Patches
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.conditions import PATH, Where, parse_conditions, split_commas
@@ -27,11 +27,12 @@ from dicomprep.cache.resampling import parse_spacing
 from dicomprep.cache.stacks import Stack
 from dicomprep.checks import check_version, whole
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.glossary import ERASED, FAILURES
 from dicomprep.labels.masks.mask_array import MaskArray
 from dicomprep.models import checkpoints
-from dicomprep.models.channel_filters import Input, learn_inputs
+from dicomprep.models.architectures import on_cpu
+from dicomprep.models.channel_filters import Input, check_one_series_each, learn_inputs
 from dicomprep.models.sliding_window import SlidingWindow
 from dicomprep.recipe import differences
 from dicomprep.text import commonest, count, printable
@@ -46,8 +47,8 @@ SegmenterSources = Cache | PathLike | Sequence[Cache | PathLike]
 class Segmentation(NamedTuple):
     """The masks of one stack, as the first arguments of `export_masks`.
 
-    Masks that would take over 1 GiB stay packed, in a read-only stand-in for their array. That unpacks only what you
-    index, such as `masks[:, 0]`, and `export_masks` and `label_map` never need it whole.
+    Masks that would take over 1 GiB, or half of the free memory, stay packed in a read-only stand-in for their array.
+    That unpacks only what you index, such as `masks[:, 0]`. `export_masks` and `label_map` never need it whole.
 
     Examples:
         >>> network = torch.nn.Conv2d(1, 1, 1)
@@ -117,9 +118,18 @@ class Segmenter(nn.Module):
         taken = [channel_rows for channel, channel_rows in trained if channel.cache.path == first.cache.path]
         free = np.setdiff1d(first.cache.rows, np.concatenate([np.empty(0, np.int64), *taken]))
         rows = first.rows if first.rows is not None else free if free.size else first.cache.rows
+        if first.rows is None and trained:
+            check_one_series_each(first.cache, rows)
         self._set_up(model, learn_inputs([(first, rows), *trained], where), names, patches)
 
-    def _set_up(self, model: nn.Module, inputs: list[Input], names: Sequence[str], patches: Patches | None) -> None:
+    def _set_up(
+        self,
+        model: nn.Module,
+        inputs: list[Input],
+        names: Sequence[str],
+        patches: Patches | None,
+        may_stretch: bool = False,
+    ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module) or not isinstance(patches, Patches | None):
             raise SettingError("model must be a torch.nn.Module, and patches a dp.Patches or None.")
@@ -135,16 +145,14 @@ class Segmenter(nn.Module):
         size = patches.shape if patches else first.size or first.crop or inputs[0].recipe.shape
         self._input = sum(len(series.transform.mean) for series in inputs), size
         checkpoints.check_state(model)
-        tried = checkpoints.try_copy(model, *self._input)[1]
-        if tried is None or tried.outputs.ndim != 2 + len(size):
-            raise SettingError(f"The model gives no map of logits for {self._input[0]} channels of {size}.")
-        if tried.outputs.shape[1] - len(self.names) not in (0, 1) or not 0 < len(set(self.names)) == len(self.names):
+        outputs = _count_outputs(model, *self._input, may_stretch)
+        if outputs - len(self.names) not in (0, 1) or not 0 < len(set(self.names)) == len(self.names):
             raise SettingError(
-                f"The model has {tried.outputs.shape[1]} outputs, so it needs as many different names, or one fewer "
+                f"The model has {outputs} outputs, so it needs as many different names, or one fewer "
                 f"where the first is the background; not {self.names[:20]}."
             )
-        self._usual_batch_size = min(max(_USUAL_LOGITS // (4 * tried.outputs.shape[1] * math.prod(size)), 1), 4)
-        self._has_background = tried.outputs.shape[1] > len(self.names)
+        self._usual_batch_size = min(max(_USUAL_LOGITS // (4 * outputs * math.prod(size)), 1), 4)
+        self._has_background = outputs > len(self.names)
 
     def forward(self, images: Tensor) -> Tensor:
         """Give the logits of a loader's images."""
@@ -176,7 +184,9 @@ class Segmenter(nn.Module):
             segmenter = cls.__new__(cls)
             inputs = list(map(Input.from_dict, settings["inputs"]))
             patches = settings["patches"] and Patches(**settings["patches"])
-            cls._set_up(segmenter, checkpoints.unpack(state, about, model, path), inputs, about["names"], patches)
+            network = checkpoints.unpack(state, about, model, path)
+            # Version 1 took a 2D network with a smaller output, and stretched that over the plane.
+            cls._set_up(segmenter, network, inputs, about["names"], patches, may_stretch=not patches)
             return segmenter.eval()
 
     def predict(
@@ -203,6 +213,8 @@ class Segmenter(nn.Module):
         done = 0
         batch_size = self._usual_batch_size if batch_size is None else whole("batch_size", batch_size)
         with self._caches(sources, rows is not None, options) as (cache, *others):
+            for series, its_cache in zip(self.inputs, (cache, *others), strict=True):
+                series.transform.check_predicting_on(its_cache)
             chosen = cache.select(where, rows=self.inputs[0].rows_in(cache))
             chosen = chosen if rows is None else np.intersect1d(chosen, cache.check_rows(rows))
             pairs = zip(others, self.inputs[1:], strict=True)
@@ -251,21 +263,22 @@ class Segmenter(nn.Module):
     def _unused(self, partners: list[Partner]) -> int:
         """Count the stacks of the further series that were paired with no stack of the first.
 
-        A series is not counted if any stack had several possible partners in it.
+        A series is not counted if any stack had no clear partner in it.
         """
         return sum(
             np.setdiff1d(
                 other.stack_index.number[series.rows_in(other)], other.stack_index.number[rows[rows >= 0]]
             ).size
             for series, (other, rows) in zip(self.inputs[1:], partners, strict=True)
-            if SEVERAL not in rows
+            if not np.isin(rows, list(AMBIGUOUS)).any()
         )
 
     def _obstacle(self, stack: Stack, cache: Cache, partners: list[Partner]) -> str | None:
         """The reason why a stack can't be segmented, if there is one."""
         found = [(other, int(rows[stack.rows[0]])) for other, rows in partners]
-        if missing := [row for _, row in found if row < 0]:
-            return "with several possible partners" if SEVERAL in missing else "without a channel"
+        for series, (_, row) in zip(self.inputs[1:], found, strict=True):
+            if row < 0:
+                return "without a channel" if row == NONE else why_unpaired(row, series.on)
         try:
             for other, row in found + [(cache, stack.rows[0])] * bool(self.patches):
                 other.stack_index.volume_of(row)
@@ -283,7 +296,27 @@ class Segmenter(nn.Module):
         masks = MaskArray(codes, len(self.names), as_bits=not self._has_background)
         if len(self.names) == 1:
             return codes.view(bool)
-        return cast(NDArray[np.bool_], masks) if masks.nbytes > _LARGEST_ARRAY else masks[:]
+        stays_packed = masks.nbytes > min(_LARGEST_ARRAY, machine.free_memory() // 2)
+        return cast(NDArray[np.bool_], masks) if stays_packed else masks[:]
+
+
+def _count_outputs(model: nn.Module, channels: int, size: tuple[int, ...], may_stretch: bool) -> int:
+    """How many logits a network gives each pixel. Raises unless they lie on its input's pixels, or `may_stretch`."""
+    # A small input spares time. Two samples keep a 3D network from taking a 2D batch for one volume.
+    for shape in ((2, channels, *checkpoints.SMALL[len(size)]), (4 - len(size), channels, *size)):
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                logits = checkpoints.logits_of(on_cpu(model)(torch.zeros(shape, device="cpu")))
+        except Exception as error:  # networks object to an input in every way
+            problem = f"it fails with: {cause(error)}. Check `beside` for its channels, and `patches` for 2D or 3D"
+            continue
+        if not isinstance(logits, Tensor):
+            problem = f"it gives a {type(logits).__name__}. Wrap it in a module that returns one tensor"
+        elif logits.ndim != len(shape) or (logits.shape[2:] != shape[2:] and not may_stretch):
+            problem = f"it gives {tuple(logits.shape)}. Pad its convolutions, or upsample its output in its `forward`"
+        else:
+            return logits.shape[1]
+    raise SettingError(f"The model gives no map of logits for an input of {shape}: {problem}.")
 
 
 def _path_test(series: Input) -> str | None:

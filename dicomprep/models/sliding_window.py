@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.arrays import Int64s
+from dicomprep.arrays import Int64s, Rows
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.partners import Partner
 from dicomprep.batches.patches import Patches
@@ -19,9 +19,12 @@ from dicomprep.batches.samplers import RowSamples, Sampled, Samples, with_channe
 from dicomprep.batches.stitcher import ScoreGrid, ScoreSums
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.resampling import parse_spacing
+from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.stacks import Stack
+from dicomprep.engine import backends
 from dicomprep.engine.devices import CPU, check_room
 from dicomprep.engine.integers import as_uint16, storage_dtype
+from dicomprep.engine.resident import Resident
 from dicomprep.pixels.scores import BITS, LABEL
 from dicomprep.pixels.tiles import LAYER
 from dicomprep.text import count
@@ -32,6 +35,7 @@ Network = Callable[[Tensor], Tensor]
 _Tiles = tuple[Int64s, Tensor]
 
 _OVERLAP = 0.25  # of the crops of a 2D network
+_PLAIN_COPIES = 5  # of a plane's scores, which plain torch holds while it samples them
 
 
 class SlidingWindow:
@@ -73,6 +77,8 @@ class SlidingWindow:
         dtype = storage_dtype(2 if has_background and classes > 255 else 1)
         shape = len(self._rows), layers, *self._grid.plane
         self._check_room(outputs, ring, batch_size, math.prod(shape) * dtype.itemsize)
+        if device != CPU:
+            self._keep_planes(device)
         codes = torch.zeros(shape, dtype=dtype, device=device)
         sums = ScoreSums(self._grid, outputs, ring, device, self._maker.output.backend)
         decision = LABEL if has_background else BITS
@@ -87,6 +93,20 @@ class SlidingWindow:
             del logits  # or two batches would be held while the network runs
         sums.finish(self._grid.shape[0], decision, codes)
         return as_uint16(codes.to(CPU)).numpy()
+
+    def _stacks(self) -> list[tuple[Cache, Rows]]:
+        """The cache and the rows of each series, the first included."""
+        firsts = [(self._cache, self._rows[:1]), *((other, rows[self._rows[:1]]) for _, (other, rows) in self._beside)]
+        return [(cache, cache.stack_index.whole_stacks(first)) for cache, first in firsts]
+
+    def _keep_planes(self, device: torch.device) -> None:
+        """Copy each series to the device once. Otherwise every batch would take its slices along."""
+        self._cache, *others = (
+            cache if isinstance(cache, Resident) else Resident(cache, device, rows) for cache, rows in self._stacks()
+        )
+        self._beside = [
+            (maker, partner._replace(cache=other)) for (maker, partner), other in zip(self._beside, others, strict=True)
+        ]
 
     @property
     def _crop(self) -> tuple[int, int]:
@@ -109,9 +129,13 @@ class SlidingWindow:
         images = 2 * channels * batch_size  # they are there twice while their channels are joined
         working = outputs * (2 if self._patches else 3 * batch_size)  # a tile as float32, its scores, and those resized
         batch = 4 * voxels * (images + outputs * batch_size + working)
+        planes = sum(len(rows) * plane_bytes(cache.recipe) for cache, rows in self._stacks()) * (device != CPU)
+        is_fused = backends.choose(maker.output.backend, device) == "cpu"  # others are, or are checked by, plain torch
+        sampling = 0 if is_fused else _PLAIN_COPIES * 4 * (outputs + 1) * math.prod(self._grid.plane) + 2 * code_bytes
+        size = ScoreSums.size(self._grid, outputs, ring) + batch + planes + sampling + code_bytes
         what = f"Segmenting the stack of row {self._rows[0]} into {count(outputs, 'output')}"
         mend = "Take a smaller batch_size, smaller patches or a larger spacing."
-        check_room(ScoreSums.size(self._grid, outputs, ring) + batch + code_bytes, device, what, mend)
+        check_room(size, device, what, mend)
         check_room(code_bytes, CPU, what, "Segment it in parts.")
 
     def _images(self, samples: Samples, drawn: Sampled) -> Tensor:

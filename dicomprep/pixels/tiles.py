@@ -99,33 +99,19 @@ def paint_bits(layers: Pixels, classes: Int64s, boxes: Int64s, offsets: Int64s, 
 
 
 @kernel(nogil=True)
-def paint_codes(
-    plane: Pixels, codes: Int64s, unordered: int, boxes: Int64s, offsets: Int64s, bits: NDArray[np.uint8]
-) -> tuple[int, int]:
-    """Give each pixel the highest code among its masks, which are given as for `paint_bits`.
-
-    Returns:
-        Two codes up to `unordered` whose masks overlap, or two zeros.
-    """
+def paint_codes(plane: Pixels, codes: Pixels, boxes: Int64s, offsets: Int64s, bits: NDArray[np.uint8]) -> None:
+    """Give each pixel the highest code among its masks, which are given as for `paint_bits`."""
     wide_vectors()
     word = plane.dtype.type
-    overlap = 0, 0
     for i in range(len(codes)):
         x0, y0, x1, y1 = boxes[i]
         is_set = _unpacked(bits[offsets[i] : offsets[i + 1]])
         code = word(codes[i])
-        highest = word(unordered if codes[i] <= unordered else 0)
-        covered = word(0)
         for y in range(y0, y1):
             line = plane[y, x0:x1]
             flags = is_set[(y - y0) * (x1 - x0) :]
             for x in range(x1 - x0):
-                earlier = line[x]
-                covered = max(covered, earlier if (flags[x] != 0) & (earlier <= highest) else word(0))
-                line[x] = max(earlier, code if flags[x] else word(0))
-        if covered:
-            overlap = int(covered), codes[i]
-    return overlap
+                line[x] = max(line[x], code if flags[x] else word(0))
 
 
 @kernel(nogil=True)

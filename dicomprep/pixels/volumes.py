@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dicomprep.arrays import Floats32, Integer
 from dicomprep.jit import kernel
-from dicomprep.pixels.bends import NO_BEND, sum_waves, wave, waves
+from dicomprep.pixels.bends import sum_waves, wave, waves
 from dicomprep.pixels.intrinsics import pointer, prefetch, wide_vectors
 from dicomprep.space.stack_geometry import (
     BOTTOM,
@@ -374,19 +374,3 @@ def round_into(values: Floats32, out: NDArray[np.unsignedinteger]) -> None:
     target = out.ravel()
     for i in range(source.size):
         target[i] = _i(source[i] + _f(0.5))
-
-
-def sample_mask(
-    planes: np.ndarray, first: int, slices: np.ndarray, grid: np.ndarray, size: tuple[int, ...]
-) -> np.ndarray:
-    """A mask sampled as its image is, and set where that gives a half or more.
-
-    `planes` are the masks of a stack's slices from the `first` on, as far as the grid reaches.
-    """
-    planes = np.ascontiguousarray(planes)
-    places = (np.arange(len(slices)) - first).clip(0, len(planes) - 1)
-    shares = np.empty(size, np.float32)
-    sample(
-        planes.ctypes.data + places * planes[0].nbytes, np.uint8(0), planes.shape[1:], slices, grid, NO_BEND, shares, 0
-    )
-    return shares >= 0.5

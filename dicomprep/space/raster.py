@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.arrays import Floats
+from dicomprep.arrays import Floats, Int64s, Pixels
 from dicomprep.space.geometry import Geometry
 from dicomprep.space.patient import Placement
 
@@ -77,12 +77,21 @@ def to_plane(mask: Mask, geometry: Geometry, shape: tuple[int, int]) -> Mask:
 
     A pixel is set when at least half of its area is. A mask that would vanish keeps its best pixel.
     """
-    height, width = geometry.scaled
-    ys = np.linspace(geometry.crop_y0, geometry.crop_y1, height + 1)
-    xs = np.linspace(geometry.crop_x0, geometry.crop_x1, width + 1)
-    plane = np.zeros(shape, bool)
-    geometry.picture_in(plane)[...] = geometry.turn.apply(_half_covered(mask, ys, xs))
-    return plane
+    return _on_plane(_half_covered(mask, *_plane_edges(geometry)), geometry, shape)
+
+
+def junctions_on_plane(labels: Pixels, covered: Mask, geometry: Geometry) -> Pixels:
+    """The labels of a plane's *junctions*: pixels of which no class has half, but the classes together do.
+
+    Each takes the class with the largest share, or of equal ones the higher. All other pixels are 0.
+
+    Args:
+        labels: A label map of the source frame.
+        covered: The pixels of the plane that some class has.
+        geometry: Of the plane.
+    """
+    found = _junctions(labels, _picture(covered, geometry), *_plane_edges(geometry))
+    return _on_plane(found, geometry, covered.shape)
 
 
 def is_cut(mask: Mask, geometry: Geometry) -> bool:
@@ -94,10 +103,67 @@ def is_cut(mask: Mask, geometry: Geometry) -> bool:
 
 def to_source(mask: Mask, geometry: Geometry, shape: tuple[int, int]) -> Mask:
     """A mask of a plane on its source frame, by the same rule."""
-    picture = geometry.turn.undo(geometry.picture_in(mask))
+    return _half_covered(_picture(mask, geometry), *_source_edges(geometry, shape))
+
+
+def labels_to_source(labels: Pixels, geometry: Geometry, shape: tuple[int, int]) -> Pixels:
+    """A label map of a plane on its source frame: each class as by `to_source`, and then the junctions."""
+    picture = _picture(labels, geometry)
+    edges = _source_edges(geometry, shape)
+    found = np.zeros(shape, labels.dtype)
+    for label in np.flatnonzero(np.bincount(picture.ravel())[1:]).tolist():
+        found[_half_covered(picture == label + 1, *edges)] = label + 1
+    return found + _junctions(picture, found > 0, *edges)
+
+
+def _picture(plane: NDArray, geometry: Geometry) -> NDArray:
+    """The part of a plane that shows its source frame, turned as that is."""
+    return geometry.turn.undo(geometry.picture_in(plane))
+
+
+def _on_plane(picture: NDArray, geometry: Geometry, shape: tuple[int, ...]) -> NDArray:
+    plane = np.zeros(shape, picture.dtype)
+    geometry.picture_in(plane)[...] = geometry.turn.apply(picture)
+    return plane
+
+
+def _plane_edges(geometry: Geometry) -> tuple[Floats, Floats]:
+    """Where the rows and the columns of a picture's pixels begin and end, on its source frame."""
+    height, width = geometry.scaled
+    ys = np.linspace(geometry.crop_y0, geometry.crop_y1, height + 1)
+    xs = np.linspace(geometry.crop_x0, geometry.crop_x1, width + 1)
+    return ys, xs
+
+
+def _source_edges(geometry: Geometry, shape: tuple[int, int]) -> tuple[Floats, Floats]:
+    """The same for a source frame's pixels, on its picture."""
     ys = (np.arange(shape[0] + 1) - geometry.crop_y0) * geometry.scale_y
     xs = (np.arange(shape[1] + 1) - geometry.crop_x0) * geometry.scale_x
-    return _half_covered(picture, ys, xs)
+    return ys, xs
+
+
+def _junctions(labels: Pixels, covered: Mask, ys: Floats, xs: Floats) -> Pixels:
+    """For the cells between some edges, the label of each junction."""
+    found = np.zeros(covered.shape, labels.dtype)
+    y, x = np.nonzero(_half_covered(labels > 0, ys, xs) & ~covered)
+    if not y.size:
+        return found
+    rows, heights = _pixels_under(ys[y], ys[y + 1], labels.shape[0])
+    columns, widths = _pixels_under(xs[x], xs[x + 1], labels.shape[1])
+    areas = np.zeros((len(y), int(labels.max()) + 1))
+    cells = np.arange(len(y))[:, None, None]
+    np.add.at(areas, (cells, labels[rows[:, :, None], columns[:, None]]), heights[:, :, None] * widths[:, None])
+    highest_first = areas[:, :0:-1]
+    is_largest = highest_first >= highest_first.max(axis=1, keepdims=True) - _TIE
+    found[y, x] = highest_first.shape[1] - is_largest.argmax(axis=1)
+    return found
+
+
+def _pixels_under(starts: Floats, ends: Floats, length: int) -> tuple[Int64s, Floats]:
+    """Along one axis, the pixels that each of some cells may touch, and how much of each it has."""
+    pixels = np.floor(starts).astype(np.int64)[:, None] + np.arange(int((ends - starts).max()) + 2)
+    parts = np.minimum(pixels + 1, ends.clip(max=length)[:, None]) - np.maximum(pixels, starts.clip(min=0)[:, None])
+    return pixels.clip(0, length - 1), parts.clip(min=0)
 
 
 def _half_covered(mask: Mask, ys: Floats, xs: Floats) -> Mask:

@@ -199,5 +199,29 @@ def test_a_model_counts_pixel_padding_if_its_cache_did(hu):
         classifier = dp.Classifier(head, cache, transform, "ab")
         assert segmenter.inputs[0].transform.count_padding == classifier.transform.count_padding == counts
     assert not transform.count_padding
+    with pytest.raises(dp.DicomprepError, match="leave pixel padding out.*--renew"):
+        dp.Classifier(head, cache.recipe, transform, "ab").predict(cache)
     with pytest.raises(dp.DicomprepError, match="rows is empty"):
         dp.Channel(hu, transform, [])
+
+
+def test_pixel_padding_counts_in_all_rows_while_some_are_of_earlier_rules(tmp_path, monkeypatch):
+    for series in (1, 2):
+        units = np.where(np.arange(16) < 8, noise(series, (16, 16), 60), -2000).astype("i2")
+        write(tmp_path / f"in/{series}", ct_slice(units, 0, PixelPaddingValue=-2000, SeriesInstanceUID=f"1.{series}"))
+        with monkeypatch.context() as patch:
+            patch.setattr("dicomprep.pipeline.file_table.RULES", 3 + series)
+            cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(16, window="hu"))
+    transform = dp.BatchTransform(zscore=True)
+    assert transform.gather(cache, [0, 1]).mean(dim=(1, 2, 3)).abs().max() < 1e-3
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(16, window="hu"), renew=True)
+    assert transform.gather(cache, [0, 1])[..., :8].mean(dim=(1, 2, 3)).abs().max() < 1e-3
+
+
+def test_z_scores_warn_of_slices_that_have_scales_of_their_own(tmp_path):
+    for z in range(2):
+        write(tmp_path / f"in/{z}", ct_slice(noise(z, (8, 8), 100 + 900 * z), z))
+    with pytest.warns(UserWarning, match="windowed differently.*scope='series'"):
+        dp.BatchTransform(zscore=True).gather(
+            cached(tmp_path / "in", tmp_path / "a", dp.Recipe(8, window="minmax")), [0]
+        )

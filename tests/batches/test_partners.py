@@ -33,7 +33,7 @@ def pairs(cache, first, other=None, among=None, **on):
 @pytest.mark.parametrize("away", [{"z": 500}, {"x": -500}, {"z": 2}])
 def test_a_series_that_lies_elsewhere_is_no_partner(tmp_path, away):
     cache = series(tmp_path, {}, {"patient_id": "b"}, away, {"patient_id": "b", "z": 1}, {"patient_id": "b"} | away)
-    with pytest.warns(UserWarning, match="Left out 1 stack without a partner of the same patient, study.*overlaps"):
+    with pytest.warns(UserWarning, match="Left out 1 stack whose only partner of the same patient.*doesn't overlap"):
         loader = dp.Loader(cache, transform=PLAIN, rows=[1, 3], beside=[dp.Channel(cache, PLAIN, range(4, 10))])
     assert loader.unpaired == 1 and [batch.images[0, 1, 0, 0].item() * 255 for batch in loader] == [pytest.approx(3)]
 
@@ -120,8 +120,10 @@ def test_nifti_layouts_train_and_predict_as_channels(tmp_path, layout):
     )
     flags = ["-o", tmp_path / "out", "--format", "nifti", "--model", "tests.networks:both_bright"]
     result = cli("predict", tmp_path / "model", tmp_path / "in", *flags)
-    assert "Left out 2 stacks" in result.stderr and len(list((tmp_path / "out").iterdir())) == 2, result.stderr
-    for path in (tmp_path / "out").iterdir():
+    written = sorted((tmp_path / "out").rglob("*.nii.gz"))
+    assert "Left out 2 stacks" in result.stderr and len(written) == 2, result.stderr
+    for case, path in zip("03", written, strict=True):
+        assert case in str(path.relative_to(tmp_path / "out"))
         assert np.array_equal(nibabel.load(path).dataobj, np.broadcast_to(np.arange(8)[:, None, None] >= 4, (8, 8, 4)))
 
 
@@ -136,3 +138,87 @@ def test_folders_of_two_sources_pair_by_their_paths_within_those(tmp_path):
     with pytest.warns(UserWarning, match="Left out 1 stack"):
         (batch,) = dp.Loader(ct, transform=window, beside=[dp.Channel(pet, window, on="folder")])
     assert np.allclose(batch.images[:, :, 0, 0] * 100, [[2, 20]] * 4, atol=1e-3)
+
+
+HU = dp.BatchTransform(0, 1, windows=[(500.5, 1001)])
+
+
+def nifti_cache(tmp_path, files, *sources):
+    """Each file is filled with its place in the list."""
+    for value, name in enumerate(files):
+        save(tmp_path / "in" / name, value)
+    folders = [tmp_path / "in" / source for source in sources or [""]]
+    return cached(folders, tmp_path / f"cache{len(sources)}", dp.Recipe(8, window="hu"), formats="nifti")
+
+
+def paired_files(cache, first, channel):
+    (batch,) = dp.Loader(cache, transform=HU, rows=first, beside=[channel])
+    return dict((batch.images[:, :, 0, 0] * 1000).round().int().tolist())
+
+
+@pytest.mark.parametrize(
+    ("files", "on", "expected"),
+    [
+        (["A/t1.nii", "A/t2.nii"], "case", {0: 1}),
+        (["t1/A.nii", "t2/A.nii"], "case", {0: 1}),
+        (["ct/A/A_ct.nii", "pet/A/A_suv.nii"], "case", {0: 1}),
+        (["imagesTr/001_0000.nii", "imagesTr/001_0001.nii"], "case", {0: 1}),
+        (["A/scan_t1.nii", "B/scan_t2.nii"], "case", "without a partner of the same case"),
+        (["ct/site1_0001.nii", "pet/site1_0002.nii"], "case", "without a partner of the same case"),
+        (["c1_0000.nii", "c2_0000.nii", "c2_0001.nii"], "folder", "partner is that of another file too"),
+        (["A_t1.nii", "A_t2.nii", "A_flair.nii"], "case", "partner is that of another file too.*rows="),
+    ],
+)
+def test_no_case_gets_the_series_of_another(tmp_path, files, on, expected):
+    cache = nifti_cache(tmp_path, files)
+    channel = dp.Channel(cache, HU, cache.select(f"Path={files[-1]}"), on=on)
+    first = cache.select(f"Path!={files[-1]}")
+    if isinstance(expected, dict):
+        assert paired_files(cache, first, channel) == expected
+    else:
+        with pytest.raises(dp.DicomprepError, match=expected):
+            paired_files(cache, first, channel)
+
+
+def test_folders_of_several_sites_are_told_apart(tmp_path):
+    files = ["ct/A/1/i.nii", "ct/B/1/i.nii", "pet/A/1/i.nii", "pet/C/1/i.nii"]
+    ct = nifti_cache(tmp_path / "ct", files, "ct/A", "ct/B")
+    pet = nifti_cache(tmp_path / "pet", files, "pet/A", "pet/C")
+    with pytest.warns(UserWarning, match="Left out 1 stack"):
+        assert paired_files(ct, None, dp.Channel(pet, HU, on="folder")) == {0: 2}
+
+
+def test_channels_are_never_swapped_or_paired_by_paths_that_are_gone(tmp_path):
+    cache = nifti_cache(tmp_path, ["1_t1ce.nii", "1_t2.nii", "1_flair.nii"])
+    two = cache.select("Path=*_t*")
+    with pytest.raises(dp.DicomprepError, match="partner of its own partner.*rows="):
+        paired_files(cache, two, dp.Channel(cache, HU, two, on="case"))
+    flair = dp.Channel(cache, HU, cache.select("Path=*flair*"), on="case")
+    network = torch.nn.Conv2d(2, 1, 1)
+    with pytest.raises(dp.DicomprepError, match="would be the first series. Choose it with rows="):
+        dp.Segmenter(network, cache, HU, ["a"], beside=[flair])
+    segmenter = dp.Segmenter(network, cache, HU, ["a"], beside=[flair], rows=cache.select("Path=*t1ce*"))
+    assert [series.where for series in segmenter.inputs] == ["Path=*_t1ce.nii*", "Path=*_flair.nii*"]
+    dp.copy_cache(cache, tmp_path / "copy", key=tmp_path / "key")
+    with pytest.raises(dp.DicomprepError, match="copy with a key, which has no paths"):
+        dp.Channel(tmp_path / "copy", HU, on="folder")
+
+
+def test_a_model_of_one_series_takes_only_its_kind_of_file_and_names_masks_after_their_case(tmp_path):
+    files = [f"{case}/{name}.nii.gz" for case in ("P1/a", "P2/a") for name in ("CTres", "SEG", "x_ctres")]
+    cache = nifti_cache(tmp_path, files)
+    network = torch.nn.Conv3d(2, 1, 1)
+    transform = dp.BatchTransform([0, 0], 1, windows=["lung", "bone"])
+    rows = cache.select("Path=*ctres.nii.gz")
+    dp.Segmenter(network, cache, transform, ["a"], dp.Patches(4), rows=rows).save(tmp_path / "model")
+    flags = ["-o", tmp_path / "out", "--format", "nifti", "--model", "tests.networks:both_bright"]
+    cli("predict", tmp_path / "model", tmp_path / "in/P1/a", tmp_path / "in/P2/a", *flags)
+    written = sorted(path.relative_to(tmp_path / "out").as_posix() for path in (tmp_path / "out").rglob("*.gz"))
+    assert written == ["P1/a/CTres.nii.gz", "P1/a/x.nii.gz", "P2/a/CTres.nii.gz", "P2/a/x.nii.gz"]
+
+
+def test_a_folder_for_each_sequence_takes_its_labels(tmp_path):
+    cache = nifti_cache(tmp_path, ["t1/p0.nii", "t1/p1.nii", "t2/p0.nii", "t2/p1.nii"])
+    save(tmp_path / "labels/p1.nii", 1)
+    masks = dp.join_masks(cache, tmp_path / "labels", rows=cache.select("Path=t1/*"))
+    assert np.array_equal(masks.rows, cache.select("Path=t1/p1.nii"))

@@ -36,6 +36,18 @@ def annotate(rng, cache, classes):
     return masks, masks.label_map([masks.names[kind] for kind in order]), dense, ranks, np.append(0, order + 1)
 
 
+def under_centres(masks, warp):
+    """For each output pixel, the plane's pixel that the inverse warp takes its centre to; 0 beyond the crop."""
+    centres = np.stack(np.meshgrid(*map(np.arange, warp.size[::-1])), axis=-1).reshape(1, -1, 2) + 0.5
+    points = warp.inverse().move_points(centres.repeat(len(warp), axis=0))
+    moved = []
+    for mask, xy, box in zip(masks, points, warp.boxes, strict=True):
+        inside = ((xy >= box[:2].clip(0)) & (xy < np.minimum(box[2:], mask.shape[:-3:-1]))).all(axis=1)
+        x, y = xy.T.astype(int) * inside
+        moved.append((mask[..., y, x] * inside).reshape(*mask.shape[:-2], *warp.size))
+    return np.stack(moved)
+
+
 def compare_planes(backend, device, cases, folder):
     rng = np.random.default_rng(0)
     for case in range(cases):
@@ -54,7 +66,7 @@ def compare_planes(backend, device, cases, folder):
         if case % 4:
             expected["masks"] = expected["masks"].swapaxes(1, 2)
         for name, values in expected.items():
-            values = torch.from_numpy(batch.warp.move_masks(values) if batch.warp else values)
+            values = torch.from_numpy(under_centres(values, batch.warp) if batch.warp else values)
             found = batch.labels[name].cpu()
             assert (found.shape, found.dtype) == (values.shape, values.dtype) and found.is_contiguous()
             # The GPU's float32 may put a centre that lies within 0.0005 pixels of an edge on its other side.

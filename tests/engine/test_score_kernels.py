@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import dicomprep as dp
+from benchmarks.synthetic import write_cache
+from dicomprep.batches.partners import Partner
 from dicomprep.engine import backends, renderer
+from dicomprep.models.sliding_window import SlidingWindow
 from dicomprep.pixels.scores import BITS, LABEL, SCORES
 from tests.common import ROOT, python
 from tests.engine.test_backends import compiled, needs_triton
@@ -99,25 +102,44 @@ def test_the_triton_kernel_divides_exactly_and_keeps_its_scores_in_registers(cap
     assert ptx.count("st.global") <= 2
 
 
+@pytest.mark.parametrize("fault", ["none", "does nothing", "inverts"])
 @pytest.mark.parametrize("job", ["run_masks", "run_scores"])
-def test_a_wrong_kernel_for_masks_or_scores_is_found_on_first_use(job, tmp_path, monkeypatch):
-    cache = SmoothStack(np.random.default_rng(0)).write_planes(tmp_path)
-    masks = dp.join_masks(cache, dp.to_hu(cache[:]) > 1000)
+def test_a_wrong_kernel_for_masks_or_scores_is_found_on_first_use(job, fault, tmp_path, monkeypatch, recwarn):
+    """The lesion is small, and in neither the first batch nor the first slab."""
+    lesion = np.zeros((24, 200, 200), bool)
+    lesion[17:19, 50:55, 50:55] = True
+    grid = {"orientation": [1, 0, 0, 0, 1, 0], "spacing_x": 1, "spacing_y": 1}
+    cache = write_cache(tmp_path, 200, lesion * np.uint8(255), lambda z: grid | {"position": [0, 0, z]})
     network = torch.nn.Conv3d(1, 1, 1, bias=False)
-    segmenter = dp.Segmenter(network, cache, dp.BatchTransform(**WINDOW), ["a"], dp.Patches(16, 2.0))
-
-    def work():
-        return (
-            next(iter(dp.Loader(cache, labels=masks))).labels
-            if job == "run_masks"
-            else next(segmenter.predict(cache)).masks
-        )
-
-    expected = work()
+    torch.nn.init.ones_(network.weight)
     real = getattr(backends.load("cpu"), job)
-    monkeypatch.setattr(backends.load("cpu"), job, lambda *given: real(*given) or given[-1].copy_(given[-1] == 0))
+    kernels = {
+        "none": real,
+        "does nothing": lambda *given: given[-1].zero_(),
+        "inverts": lambda *given: real(*given) or given[-1].copy_(given[-1] == 0),
+    }
+    monkeypatch.setattr(backends.load("cpu"), job, kernels[fault])
     monkeypatch.setattr(backends, "CHECKED", {"cpu"})
     monkeypatch.setattr(renderer, "_trusted", set())
     monkeypatch.setattr(renderer, "_failures", type(renderer._failures)())
-    with pytest.warns(UserWarning, match="differs from that of plain torch"):
-        assert np.mean(np.asarray(work()) != np.asarray(expected)) < 0.002
+    if job == "run_masks":
+        found = torch.cat([batch.labels for batch in dp.Loader(cache, 8, labels=dp.join_masks(cache, lesion))])
+    else:
+        segmenter = dp.Segmenter(network, cache, dp.BatchTransform([0.5], [0.1]), ["a"], dp.Patches((4, 200, 200)))
+        found = next(segmenter.predict(cache)).masks
+    assert np.array_equal(found[:, 0], lesion)
+    assert any("differs from that of plain torch" in str(warning.message) for warning in recwarn) == (fault != "none")
+    assert any(job in kind for kind in renderer._trusted) == (fault == "none")
+
+
+def test_a_stack_and_its_partner_are_copied_to_the_device_once(tmp_path):
+    cache = SmoothStack(np.random.default_rng(0)).write_planes(tmp_path)
+    transform = dp.BatchTransform(**WINDOW)
+    maker = transform.maker()
+    beside = [(maker, Partner(cache, np.zeros(len(cache), int)))]
+    window = SlidingWindow(cache, cache.stacks()[0], dp.Patches(16, 2.0, grid=True), maker, beside)
+    network = torch.nn.Conv3d(2, 3, 1).requires_grad_(False)
+    expected = window.run(network, 2, True, 4)
+    window._keep_planes(torch.device("cpu"))
+    assert all(isinstance(kept, dp.Resident) for kept, _ in window._stacks())
+    assert np.array_equal(window.run(network, 2, True, 4), expected)

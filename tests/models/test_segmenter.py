@@ -77,7 +77,7 @@ def test_a_2d_network_with_a_background_covers_the_plane(mr, settings):
 def test_what_could_not_work_is_refused_before_training(mr):
     with pytest.raises(dp.DicomprepError, match="needs as many different names"):
         segmenter(mr, both_bright(), dp.Patches(8), names=["a", "b"])
-    with pytest.raises(dp.DicomprepError, match="no map of logits for 2 channels"):
+    with pytest.raises(dp.DicomprepError, match="no map of logits.*but got 2 channels"):
         segmenter(mr, nn.Conv3d(3, 1, 1), dp.Patches(8))
     arguments = (
         both_bright(),
@@ -163,3 +163,17 @@ def test_a_stored_segmenter_of_version_2(tmp_path):
         sitk.WriteImage(sitk.GetImageFromArray(voxels), tmp_path / f"case1_000{channel}.nii.gz")
     (found,) = dp.Segmenter.load(ROOT / "tests/stored/v4/segmenter.safetensors", nn.Conv3d(2, 1, 1)).predict(tmp_path)
     assert np.array_equal(found.masks[:, 0, 4:28], BOTH)
+
+
+@pytest.mark.parametrize(
+    ("network", "patches", "problem"),
+    [
+        (nn.Conv3d(1, 1, 5), dp.Patches(16), r"gives \(1, 1, 12, 12, 12\). Pad"),
+        (nn.Conv2d(1, 1, 2, stride=2), None, "upsample"),
+        (nn.Conv3d(1, 1, 1), None, "`patches` for 2D or 3D"),
+        (nn.Conv3d(2, 1, 1), dp.Patches(16), "to have 2 channels"),
+    ],
+)
+def test_a_network_must_give_logits_on_the_pixels_of_its_input(mr, network, patches, problem):
+    with pytest.raises(dp.DicomprepError, match=problem):
+        dp.Segmenter(network, mr, dp.BatchTransform(**UNIT), ["a"], patches)

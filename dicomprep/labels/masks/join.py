@@ -28,6 +28,7 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.glossary import Record
 from dicomprep.labels.base import ClassChoice, Classes, absent_is_empty, select_rows, several
+from dicomprep.labels.masks.contacts import Contacts
 from dicomprep.labels.masks.mask_file import MaskFile, NotItsMask, Structure, Truncated
 from dicomprep.labels.masks.placing import CachedImages, Placed, Placer, confirm_by_grid
 from dicomprep.labels.masks.run_lengths import read_run_lengths
@@ -543,7 +544,9 @@ class _Combiner:
         dropped: dict[int, str | list[str]] = {}
         cut = defaultdict(set)
         pieces = {}
-        for row, files in files_of_rows.items():
+        contacts = []
+        cache = self._images.cache
+        for row, files in sorted(files_of_rows.items()):
             if lacking := self._rows_to_drop.get(row) or [
                 name for name in names if not self._is_known(name, row, files)
             ]:
@@ -551,15 +554,21 @@ class _Combiner:
                 continue
             record = self._images.records[row]
             placing = geometry.geometry_of(record)
+            on_frame = {}
+            covered = np.zeros(cache.recipe.shape, bool)
             for kind, name in enumerate(names):
                 if drawing := [file for file in files if self._draws(file, name, row)]:
-                    mask = self._on_frame(record, name, files)
+                    mask = on_frame[kind] = self._on_frame(record, name, files)
                     for file in drawing if raster.is_cut(mask, placing) else ():
                         cut[file].add(row)
-                    if piece := Piece.of(raster.to_plane(mask, placing, self._images.cache.recipe.shape)):
+                    on_plane = raster.to_plane(mask, placing, cache.recipe.shape)
+                    covered |= on_plane
+                    if piece := Piece.of(on_plane):
                         pieces[row, kind] = piece
+            if len(on_frame) > 1:
+                contacts.append(Contacts.of_row(row, on_frame, covered, placing))
         kept = [row for row in files_of_rows if row not in dropped]
-        return _Combined(Masks.of_pieces(self._images.cache, names, kept, pieces), dropped, cut)
+        return _Combined(Masks.of_pieces(cache, names, kept, pieces, Contacts.joined(contacts)), dropped, cut)
 
     def _members_of(self, file: Placed) -> _Members:
         path_names = _path_names(file.match) if file.by_value else []

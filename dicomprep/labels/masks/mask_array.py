@@ -13,6 +13,8 @@ from dicomprep.arrays import Booleans
 from dicomprep.errors import DicomprepError
 from dicomprep.text import byte_size
 
+_BITS = np.iinfo(np.uint8).bits
+
 
 class MaskArray(NDArrayOperatorsMixin):
     """Stands in for a read-only (rows, classes, H, W) array of bools.
@@ -64,7 +66,7 @@ class MaskArray(NDArrayOperatorsMixin):
         for of_row, place in zip(masks, places, strict=True):
             for mask, kind in zip(of_row, classes, strict=True):
                 if self.as_bits:
-                    layer, bit = divmod(kind, 8)
+                    layer, bit = divmod(kind, _BITS)
                     np.not_equal(self.codes[place, layer] & 1 << bit, 0, out=mask)
                 else:
                     np.equal(self.codes[place, 0], kind + 1, out=mask)

@@ -1,7 +1,7 @@
 """Masks on the planes of a cache, kept as the packed bits of their bounding boxes."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,6 +19,7 @@ from dicomprep.errors import SettingError
 from dicomprep.labels import base
 from dicomprep.labels.base import ClassName, Regions, several
 from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.masks.contacts import Contacts, overlapping_pairs
 from dicomprep.labels.masks.mask_array import MaskArray
 from dicomprep.text import count, printable
 
@@ -98,18 +99,25 @@ class Masks(Regions):
         shape: tuple[int, int],
         pieces: NDArray[np.int64],
         bits: NDArray[np.uint8],
+        contacts: Contacts | None = None,
     ) -> None:
         super().__init__(names, images)
         self.shape = shape
         self.report: pa.Table | None = None
         self._pieces = pieces  # (N, 6): row, class and box, in order
         self._bits = bits
+        self._contacts = contacts  # None where the planes are all that is known
         self._offsets = _offsets(pieces)
         self._starts = np.append(np.searchsorted(pieces[:, _ROW], self.rows), len(pieces))  # of each row's pieces
 
     @classmethod
     def of_pieces(
-        cls, cache: Cache, names: list[str], rows: ArrayLike, pieces: Mapping[tuple[int, int], Piece]
+        cls,
+        cache: Cache,
+        names: list[str],
+        rows: ArrayLike,
+        pieces: Mapping[tuple[int, int], Piece],
+        contacts: Contacts | None = None,
     ) -> "Masks":
         """Gather pieces, which are keyed by row and class."""
         keys = sorted(pieces)
@@ -119,7 +127,8 @@ class Masks(Regions):
         for key, (start, end) in zip(keys, pairwise(offsets), strict=True):
             bits[start:end] = pieces[key].bits
         annotated = np.unique(np.asarray(rows, np.int64))
-        return cls(names, RowIdentities.of_frames(cache, annotated, drawn=True), cache.recipe.shape, table, bits)
+        images = RowIdentities.of_frames(cache, annotated, drawn=True)
+        return cls(names, images, cache.recipe.shape, table, bits, contacts)
 
     def __repr__(self) -> str:
         marked = len(np.unique(self._pieces[:, _ROW]))
@@ -181,8 +190,8 @@ class Masks(Regions):
     def label_map(self, order: ClassName | Sequence[ClassName] = ()) -> "LabelMap":
         """Make a label map: one integer for each pixel, as softmax losses take it.
 
-        The background is 0, and the classes count from 1, as in `names`. Classes that overlap are refused, unless
-        `order` says which one a shared pixel takes.
+        The background is 0, and the classes count from 1, as in `names`. Classes that overlap where they were drawn are
+        refused, unless `order` says which one a shared pixel takes.
 
         Args:
             order: Classes that are painted over the others, in this order: `["liver", "tumour"]`, or just `"tumour"`.
@@ -196,22 +205,40 @@ class Masks(Regions):
         """
         return LabelMap(self, [str(name) for name in several(order)])
 
-    def painted(self, row: int, codes: Int64s, unordered: int, plane: Pixels) -> tuple[int, int]:
-        """Paint a row's masks on an empty plane, for a label map. A pixel gets the highest code among its classes.
+    def overlaps(self, rows: ArrayLike) -> Iterator[tuple[int, int, int]]:
+        """Yield each row and two places in `names` for which the classes overlap, as they were drawn.
+
+        Args:
+            rows: A flat list of annotated rows.
+        """
+        places = self._places(rows)
+        for row in self.rows[places[self.present(rows).sum(axis=1) > 1]].tolist():
+            pairs = self._contacts.overlaps_in(row) if self._contacts else self._overlaps_on_plane(row)
+            yield from ((row, one, other) for one, other in pairs.tolist())
+
+    def _overlaps_on_plane(self, row: int) -> Int64s:
+        union = self.painted(row, np.ones(len(self.names), np.uint8))
+        if np.count_nonzero(union) == self.areas(row).sum():
+            return np.empty((0, 2), np.int64)
+        kinds = np.flatnonzero(self.areas(row)).tolist()
+        return overlapping_pairs(dict(zip(kinds, self.take(row, kinds), strict=True)))
+
+    def painted(self, row: int, codes: Pixels) -> Pixels:
+        """A plane in which each pixel has the highest code among its classes, and each junction the code of its class.
 
         Args:
             row: An annotated row.
-            codes: For each class.
-            unordered: The classes whose codes are no higher than this should not overlap.
-            plane: At least as large as the masks.
-
-        Returns:
-            The codes of two such classes that do, or two zeros.
+            codes: For each class, in the plane's dtype.
         """
         from dicomprep.pixels.tiles import paint_codes
 
         pieces = self._pieces_at(int(self._places(row)))
-        return paint_codes(plane, codes[self._pieces[pieces, _CLASS]], unordered, *self._packed(pieces))
+        plane = np.zeros(self.shape, codes.dtype)
+        paint_codes(plane, codes[self._pieces[pieces, _CLASS]], *self._packed(pieces))
+        if self._contacts:
+            kinds, xs, ys = self._contacts.junctions_in(row).T
+            plane[ys, xs] = codes[kinds]
+        return plane
 
     @cached_property
     def tiled(self) -> "TiledPlanes":
@@ -259,7 +286,8 @@ class Masks(Regions):
             path: Such as "masks.npz".
         """
         about = {"names": self.names, "shape": self.shape}
-        base.save(path, "masks", self.images, about, pieces=self._pieces, bits=self._bits)
+        contacts = self._contacts._asdict() if self._contacts else {}
+        base.save(path, "masks", self.images, about, pieces=self._pieces, bits=self._bits, **contacts)
 
     @classmethod
     def load(cls, path: PathLike, cache: Cache | PathLike | None = None) -> "Masks":
@@ -271,19 +299,23 @@ class Masks(Regions):
         """
         with base.loading(path, "masks") as (about, images, arrays):
             height, width = about["shape"]
-            masks = cls(about["names"], images, (height, width), arrays["pieces"], arrays["bits"])
+            contacts = Contacts(arrays["overlaps"], arrays["junctions"]) if "overlaps" in arrays else None
+            masks = cls(about["names"], images, (height, width), arrays["pieces"], arrays["bits"], contacts)
         return masks._loaded_for(cache)
 
     def moved_to(self, cache: Cache, rows: NDArray[np.int64]) -> "Masks":
-        order, new_rows = self._order_on(rows, self._pieces[:, _ROW])
-        pieces = self._pieces[order]
-        pieces[:, _ROW] = new_rows
+        def moved(table: Int64s) -> tuple[Int64s, Int64s]:
+            order, new_rows = self._order_on(rows, table[:, _ROW])
+            return order, np.column_stack([new_rows, table[order, 1:]])
+
+        order, pieces = moved(self._pieces)
+        contacts = self._contacts and Contacts(*(moved(table)[1] for table in self._contacts))
         bits = self._bits
         if not np.array_equal(order, np.arange(len(self._pieces))):
             spans = zip(self._offsets[order].tolist(), self._offsets[order + 1].tolist(), strict=True)
             bits = np.concatenate([bits[:0], *(bits[start:end] for start, end in spans)])
         images = RowIdentities.of_frames(cache, np.sort(rows[rows >= 0]), drawn=True)
-        return Masks(list(self.names), images, self.shape, pieces, bits)
+        return Masks(list(self.names), images, self.shape, pieces, bits, contacts)
 
     def classes_in_use(self) -> NDArray[np.bool_]:
         return np.isin(np.arange(len(self.names)), self._pieces[:, _CLASS])
@@ -308,31 +340,45 @@ class LabelMap(Regions):
         super().__init__(masks.names, masks.images)
         self.masks = masks
         self.shape = masks.shape
-        self.order = order
-        for name in order:
-            if name not in self.names or order.count(name) > 1:
-                problem = "twice" if name in self.names else f"but the masks don't. {suggest(name, self.names)}"
-                raise SettingError(printable(f"order has the class {name!r}, {problem}"))
+        self.order = [self._class_called(name) for name in order]
+        if twice := [name for name in self.order if self.order.count(name) > 1]:
+            raise SettingError(printable(f"order has the class {twice[0]!r} twice."))
+        self._check_overlaps()
         # The engine lets the higher code win. So codes count the classes in the order in which they are painted.
-        by_code = [name for name in self.names if name not in order] + order
-        self._names_by_code = dict(enumerate(by_code, 1))
-        self._codes = np.array([by_code.index(name) + 1 for name in self.names])
-        #: The label of each code, or None where they are the same.
-        self.labels = None if by_code == self.names else np.append(0, np.argsort(self._codes) + 1)
-        self._itemsize = 1 if len(self.names) < 256 else 2
-        #: The codes, as the engine samples them.
-        self.tiled = _tiled(masks, 1, self._itemsize, self._paint)
+        by_code = [name for name in self.names if name not in self.order] + self.order
+        self._codes = np.array([by_code.index(name) + 1 for name in self.names], np.min_scalar_type(len(by_code)))
+        #: For each code its label, or None where they are the same.
+        self.label_of_code = None if by_code == self.names else np.append(0, np.argsort(self._codes) + 1)
 
-    def _paint(self, place: int, layers: Pixels) -> Int64s:
-        row = int(self.rows[place])
-        overlap = self.masks.painted(row, self._codes, len(self.names) - len(self.order), layers[0])
-        if any(overlap):
-            one, other = map(self._names_by_code.get, overlap)
+    def _class_called(self, name: str) -> str:
+        alike = [name] if name in self.names else [own for own in self.names if own.casefold() == name.casefold()]
+        if len(alike) != 1:
             raise SettingError(
-                printable(f"The classes {one!r} and {other!r} overlap in row {row}, but a label map has one class for ")
-                + printable(f"each pixel. Say which lies on top, as in label_map(order={[one, other, *self.order]}).")
+                printable(f"order has the class {name!r}, but the masks don't. {suggest(name, self.names)}")
             )
-        return np.zeros(1, np.int64)
+        return alike[0]
+
+    def _check_overlaps(self) -> None:
+        unordered = set(self.names) - set(self.order)
+        for row, *kinds in self.masks.overlaps(self.rows) if len(unordered) > 1 else ():
+            one, other = (self.names[kind] for kind in kinds)
+            if {one, other} <= unordered:
+                raise SettingError(
+                    printable(
+                        f"The classes {one!r} and {other!r} overlap in row {row}, but a label map has one class for "
+                        f"each pixel. Say which lies on top, as in label_map(order={[one, other, *self.order]})."
+                    )
+                )
+
+    @cached_property
+    def tiled(self) -> "TiledPlanes":
+        """The codes, as the engine samples them."""
+
+        def paint(place: int, layers: Pixels) -> Int64s:
+            layers[0, : self.shape[0], : self.shape[1]] = self.masks.painted(self.rows[place], self._codes)
+            return np.zeros(1, np.int64)
+
+        return _tiled(self.masks, 1, self._codes.itemsize, paint)
 
     def __repr__(self) -> str:
         return f"LabelMap({self.names[:20]} on {count(len(self), 'row')})"
@@ -344,10 +390,10 @@ class LabelMap(Regions):
             rows: Annotated rows, in any shape.
         """
         places = self._places(rows)
-        codes = np.zeros((*places.shape, *self.shape), f"u{self._itemsize}")
+        codes = np.zeros((*places.shape, *self.shape), self._codes.dtype)
         for row, plane in zip(self.rows[places.ravel()].tolist(), codes.reshape(-1, *self.shape), strict=True):
-            self.masks.painted(row, self._codes, 0, plane)
-        return codes if self.labels is None else self.labels.astype(codes.dtype)[codes]
+            plane[:] = self.masks.painted(row, self._codes)
+        return codes if self.label_of_code is None else self.label_of_code.astype(codes.dtype)[codes]
 
     def present(self, rows: ArrayLike) -> NDArray[np.bool_]:
         return self.masks.present(rows)

@@ -215,8 +215,8 @@ def test_saving_and_empty_rows_and_other_caches(study, hu, tmp_path):
     script = f"import sys, dicomprep as dp; dp.Masks.load({str(path)!r}).take([1]); dp.join_masks; print(*sys.modules)"
     assert not {"pydicom", "imagecodecs", "SimpleITK", "torch"} & set(python("-c", script).stdout.split())
     arrays = dict(np.load(path))
-    np.savez(path, **arrays | {"about": json.dumps(json.loads(arrays["about"].item()) | {"version": 3})})
-    with pytest.raises(dp.DicomprepError, match="format version 3"):
+    np.savez(path, **arrays | {"about": json.dumps(json.loads(arrays["about"].item()) | {"version": 4})})
+    with pytest.raises(dp.DicomprepError, match="format version 4"):
         dp.Masks.load(path)
 
 

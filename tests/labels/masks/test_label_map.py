@@ -10,6 +10,7 @@ import torch
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
 from dicomprep.labels.masks.mask_array import MaskArray
+from tests.builders import cached
 from tests.stacks import SmoothStack
 
 
@@ -91,3 +92,75 @@ def test_packed_masks_behave_as_their_array(as_bits):
     assert (packed.shape, packed.sum(), np.count_nonzero(packed)) == (dense.shape, dense.sum(), dense.sum())
     with pytest.raises(dp.DicomprepError, match="in place"):
         packed &= dense
+
+
+def scaled(tmp_path, labels, size, affine=None):
+    """A cache of a volume of the shape of (W, H, D) labels, and the masks that their file gives."""
+    affine = np.eye(4) if affine is None else affine
+    nibabel.save(nibabel.Nifti1Image(labels.astype("i2"), affine), tmp_path / "a.nii")
+    nibabel.save(nibabel.Nifti1Image(labels.astype("u1"), affine), tmp_path / "a_seg.nii")
+    cache = cached(tmp_path / "a.nii", tmp_path / "scaled", dp.Recipe(size), formats="nifti")
+    return cache, dp.join_masks(cache, tmp_path / "a_seg.nii", [1, 2, 3, 4, 5])
+
+
+def by_largest_share(labels, size):
+    """(D, H, W) square label maps at another size, by counting the pixels of a common finer grid."""
+    side = labels.shape[-1]
+    fine = labels.repeat(size, axis=1).repeat(size, axis=2).reshape(-1, size, side, size, side)
+    counts = np.stack([(fine == label).sum(axis=(2, 4)) for label in range(5, 0, -1)])
+    return (5 - counts.argmax(axis=0)) * (2 * counts.sum(axis=0) >= side**2)
+
+
+@pytest.mark.parametrize("size", [12, 8, 10, 24, 31])
+def test_classes_that_only_touch_stay_apart_and_leave_no_holes_at_any_size(tmp_path, size):
+    blocks = np.random.default_rng(size).integers(6, size=(2, 8, 8))
+    blocks[:, 1, 1:7] = np.arange(6)  # so that no class vanishes, and keeps its best pixel
+    labels = np.roll(blocks.repeat(3, axis=1).repeat(3, axis=2), 1, axis=(1, 2))
+    cache, masks = scaled(tmp_path, labels.T, size)
+    masks.save(tmp_path / "masks.npz")
+    expected = by_largest_share(labels, size)
+    for label_map in (masks.label_map(), dp.Masks.load(tmp_path / "masks.npz", cache).label_map()):
+        assert np.array_equal(label_map.take(cache.rows), expected)
+        assert np.array_equal(next(iter(dp.Loader(cache, labels=label_map))).labels, expected)
+    dp.export_masks(cache, cache.rows, masks, tmp_path / "back.nii")
+    assert np.array_equal(np.asarray(nibabel.load(tmp_path / "back.nii").dataobj).T, by_largest_share(expected, 24))
+
+
+def test_an_overlap_is_found_beneath_an_ordered_class_and_where_the_planes_hide_it(cache, tmp_path):
+    dense = np.zeros((3, 3, 2, 6), bool)
+    dense[1, :, 0, 0] = True
+    for names in ("abT", "aTb", "Tab"):
+        with pytest.raises(dp.DicomprepError, match="'a' and 'b' overlap in row 1"):
+            dp.join_masks(cache, dense, list(names)).label_map("t")
+    left = np.arange(24)[:, None, None] < np.full((24, 24, 2), 13)
+    small, _ = scaled(tmp_path, left, 6)
+    for name, mask in {"left": left, "right": left[::-1]}.items():
+        nibabel.save(nibabel.Nifti1Image(mask.astype("u1"), np.eye(4)), tmp_path / f"{name}.nii")
+    masks = dp.join_masks(small, [tmp_path / "left.nii", tmp_path / "right.nii"])
+    assert masks.take(small.rows).sum(axis=1).max() == 1
+    with pytest.raises(dp.DicomprepError, match="'left' and 'right' overlap"):
+        masks.label_map()
+
+
+@pytest.mark.parametrize("signs", [(1, 1, 1), (-1, 1, 1), (-1, -1, 1), (1, 1, -1), (-1, -1, -1)])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2, 0)])
+def test_a_volume_file_gets_its_masks_in_its_own_order_of_voxels(tmp_path, signs, axes):
+    labels = np.random.default_rng(0).integers(6, size=(8, 8, 5))
+    affine = np.eye(4)
+    affine[:3] = np.column_stack([np.diag(np.multiply(signs, (1, 1, 3)))[list(axes)], (4, -7, 9)])
+    cache, masks = scaled(tmp_path, labels, 8, affine)
+    dp.export_masks(cache, cache.rows, masks, tmp_path / "back.nii")
+    back = nibabel.load(tmp_path / "back.nii")
+    assert np.array_equal(back.dataobj, labels) and np.allclose(back.affine, affine)
+
+
+def test_masks_that_overlap_and_cant_fit_are_refused(cache, masks, tmp_path, monkeypatch):
+    monkeypatch.setattr("dicomprep.machine.free_memory", lambda: 100)
+    with pytest.raises(dp.DicomprepError, match="each needs a mask of its own.*label_map"):
+        dp.export_masks(cache, cache.rows, masks, tmp_path / "a.nii")
+
+
+def test_an_array_like_masks_warns_that_it_doesnt_move(cache, masks):
+    transform = dp.BatchTransform(0, 1, augment=dp.Augment(hflip=1))
+    with pytest.warns(UserWarning, match="doesn't move with the images"):
+        next(iter(dp.Loader(cache, 3, True, transform, labels=masks.take(cache.rows))))
