@@ -118,7 +118,7 @@ def plain(value: object) -> object:
     if isinstance(value, np.ndarray):
         return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()[:16]]
     if is_dataclass(value):
-        value = vars(value)
+        value = {name: field for name, field in vars(value).items() if field is not None}
     if isinstance(value, dict):
         return {str(key): plain(part) for key, part in value.items()}
     return [plain(part) for part in value] if isinstance(value, list | tuple) else value

@@ -84,7 +84,8 @@ class Tone:
 
 def is_padding(stored: np.ndarray, padding: tuple[float, float] | None) -> np.ndarray:
     """C.7.5.1.1.2. NaN counts as padding too."""
-    marked = np.isnan(stored)
-    if padding is not None:
-        marked |= (stored >= padding[0]) & (stored <= padding[1])
-    return marked
+    if padding is None:
+        return np.isnan(stored)
+    low, high = padding
+    marked = stored == low if low == high else (stored >= low) & (stored <= high)
+    return marked | np.isnan(stored) if stored.dtype.kind == "f" else marked

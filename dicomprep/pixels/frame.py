@@ -70,7 +70,8 @@ class Frame:
         if self.words.dtype.kind == "f":
             return self.words
         spare = 8 * self.words.itemsize - self.bits
-        return (self.words.view(f"{'i' if self.signed else 'u'}{self.words.itemsize}") << spare) >> spare
+        words = self.words.view(f"{'i' if self.signed else 'u'}{self.words.itemsize}")
+        return (words << spare) >> spare if spare else words
 
     def fingerprint(self, as_in_file: int | None = None) -> int:
         """A hash that is equal for equal pixels, whichever decoder gave them.

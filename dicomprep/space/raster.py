@@ -110,6 +110,8 @@ def labels_to_source(labels: Pixels, geometry: Geometry, shape: tuple[int, int])
     """A label map of a plane on its source frame: each class as by `to_source`, and then the junctions."""
     picture = _picture(labels, geometry)
     edges = _source_edges(geometry, shape)
+    if all(np.array_equal(along, np.arange(side + 1)) for along, side in zip(edges, picture.shape, strict=True)):
+        return picture.copy()
     found = np.zeros(shape, labels.dtype)
     for label in np.flatnonzero(np.bincount(picture.ravel())[1:]).tolist():
         found[_half_covered(picture == label + 1, *edges)] = label + 1

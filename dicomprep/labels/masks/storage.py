@@ -434,6 +434,9 @@ def as_masks(cache: Cache, rows: NDArray[np.int64], given: ArrayLike, names: Seq
     """Masks from (rows, classes, H, W), or from a label map (rows, H, W) with 0 for none."""
     if hasattr(given, "detach"):  # NumPy has no bfloat16
         given = given.detach().cpu().float() if given.is_floating_point() else given.detach().cpu()  # type: ignore[union-attr]
+    if isinstance(given, MaskArray) and not given.as_bits:
+        names = range(1, given.shape[1] + 1) if names is None else names
+        given = given.codes[:, 0] if len(names) == given.shape[1] else given
     array = given if isinstance(given, MaskArray) else np.asarray(given)
     shape = cache.recipe.shape
     fits = array.ndim in (3, 4) and len(array) == len(rows) and array.shape[-2:] == shape
