@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from dicomprep.errors import DicomprepError
+from dicomprep.text import byte_size
+
 MEMBERSHIPS = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
 #: In versions 2 and 1: the files of the limit and of the usage, and the statistic of the files that can be dropped.
@@ -29,6 +32,16 @@ def free_memory() -> int:
                 used = int((group / usage).read_text()) - sum(int(statistics.get(name, 0)) for name in droppable)
                 free = min(free, max(most - used, 0))
     return free
+
+
+def check_memory(size: int, what: str, mend: str, free: int | None = None, where: str = "memory") -> None:
+    """Raise if `size` bytes don't fit in RAM, or in what is `free` elsewhere.
+
+    The message begins with `what` needs them, and ends with the `mend`.
+    """
+    free = free_memory() if free is None else free
+    if size > free:
+        raise DicomprepError(f"{what} needs {byte_size(size)} of {where}, and {byte_size(free)} is free. {mend}")
 
 
 def usable_cpus() -> int:

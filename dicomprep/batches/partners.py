@@ -116,10 +116,12 @@ def _conflict(record: Record, partner: int, records: list[Record], partners: lis
 
     Series with a Patient ID may share a partner, as two reconstructions share a PET. Other files may be of other cases.
     """
-    for rival, its_partner in zip(records, partners, strict=True) if partner >= 0 else ():
+    if partner < 0:
+        return 0
+    is_known = record["patient_id"] or record["study_uid"]
+    for rival, its_partner in zip(records, partners, strict=True):
         if is_one_cache and (rival["row"], its_partner) == (partner, record["row"]):
             return MUTUAL
-        is_known = record["patient_id"] or record["study_uid"]
         is_same_file = (rival["source"], rival["path"]) == (record["source"], record["path"])
         if its_partner == partner and not is_known and not is_same_file:
             return SHARED
@@ -134,7 +136,8 @@ def _by_key(cache: Cache, rows: Rows, on: Sequence[str], shares_sources: bool) -
     found = defaultdict(list)
     root = "" if shares_sources else cache.common_source
     for record, placing in zip(cache.columns(*columns).take(firsts).to_pylist(), cache.placings(firsts), strict=True):
-        record |= _of_path(posixpath.join(cache.sources[record["source"]], record["path"]), root)
+        if not set(on).isdisjoint(OF_PATHS):
+            record |= _of_path(posixpath.join(cache.sources[record["source"]], record["path"]), root)
         values = [record[name] for name in on] or _usual_key(record)
         if is_placed(placing) and not any(value in (None, "") for value in values):
             found[repr(values)].append(record)

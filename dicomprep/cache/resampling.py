@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dicomprep import machine
-from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.errors import SettingError
 from dicomprep.pixels.planes import Planes
 from dicomprep.space.stack_geometry import StackGeometry
-from dicomprep.text import byte_size
 
 _SLACK = 1e-3  # of a voxel, by which the grid may fall short of the stack: headers round their numbers
 
@@ -56,11 +55,9 @@ def resample(geometry: StackGeometry, planes: Planes, spacing: NDArray[np.float6
     from dicomprep.pixels.bends import NO_BEND
 
     shape, affine = covering_grid(geometry, spacing)
-    if (size := math.prod(shape) * planes.itemsize) > (free := machine.free_memory()):
-        raise DicomprepError(
-            f"A volume of {' x '.join(f'{side:,}' for side in shape)} voxels needs {byte_size(size)} of memory, and "
-            f"{byte_size(free)} is free. Choose a larger spacing, or render parts of it as dp.VolumeView."
-        )
+    what = f"A volume of {' x '.join(f'{side:,}' for side in shape)} voxels"
+    mend = "Choose a larger spacing, or render parts of it as dp.VolumeView."
+    machine.check_memory(math.prod(shape) * planes.itemsize, what, mend)
     voxels = np.empty(shape, f"u{planes.itemsize}")
     word = voxels.dtype.type(0)
     grids = geometry.grids(_taps(geometry, affine, spacing) if antialias else affine[None, :3])

@@ -14,7 +14,6 @@ from torch import Tensor, cuda
 
 from dicomprep import machine
 from dicomprep.errors import DicomprepError, SettingError, cause
-from dicomprep.text import byte_size
 
 CPU = torch.device("cpu")
 #: A point in a stream's queue.
@@ -47,10 +46,9 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def check_room(size: int, device: torch.device, what: str, mend: str) -> None:
-    """Raise if `size` bytes don't fit. The message begins with `what` needs them, and ends with the `mend`."""
-    if (free := free_bytes(device)) is not None and size > free:
-        where = "memory" if device.type == "cpu" else f"memory on {device}"
-        raise DicomprepError(f"{what} needs {byte_size(size)} of {where}, and {byte_size(free)} is free. {mend}")
+    """As `machine.check_memory`, for the memory of a device."""
+    if (free := free_bytes(device)) is not None:
+        machine.check_memory(size, what, mend, free, "memory" if device.type == "cpu" else f"memory on {device}")
 
 
 def pinned_bytes(size: int, device: torch.device) -> Tensor:

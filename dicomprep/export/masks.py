@@ -24,7 +24,6 @@ from dicomprep.labels.masks.storage import LabelMap, Masks, as_masks
 from dicomprep.labels.patterns import without_suffix
 from dicomprep.space import geometry, raster
 from dicomprep.space.patient import source_shape
-from dicomprep.text import byte_size
 from dicomprep.urls import is_pacs
 
 _VOLUMES = (".nii", ".nii.gz", ".nrrd")
@@ -105,12 +104,14 @@ def export_masks(
 
 def _check_room(masks: Masks | LabelMap, pixels: int, copies: int = 1) -> None:
     """Raise unless there is memory for a mask of each class, which only classes that overlap need."""
-    size = copies * pixels * len(masks.names)
-    if isinstance(masks, Masks) and size > (free := machine.free_memory()):
-        raise DicomprepError(
-            f"Some classes overlap, so each needs a mask of its own. That takes {byte_size(size)} of memory, and "
-            f"{byte_size(free)} is free. Export fewer classes at a time, or a label map: label_map(order=...)."
-        )
+    if isinstance(masks, Masks):
+        what = "Some classes overlap, so each needs a mask of its own. That"
+        mend = "Export fewer classes at a time, or a label map: label_map(order=...)."
+        machine.check_memory(copies * pixels * len(masks.names), what, mend)
+
+
+def _dtype_of(masks: Masks | LabelMap) -> np.dtype:
+    return np.min_scalar_type(len(masks.names) if isinstance(masks, LabelMap) else 1)
 
 
 def _frame(masks: Masks | LabelMap, record: Record, grid: str = "source") -> NDArray[np.unsignedinteger]:
@@ -142,8 +143,8 @@ def _write_volume(cache: Cache, records: list[Record], masks: Masks | LabelMap, 
     if voxel_grid.irregular:
         voxels = _resampled(cache, rows, masks, voxel_grid)
     else:
-        first = _frame(masks, records[0], grid)
-        voxels = np.zeros((*first.shape[:-2], *voxel_grid.shape), first.dtype)
+        classes = (len(masks.names),) if isinstance(masks, Masks) else ()
+        voxels = np.zeros((*classes, *voxel_grid.shape), _dtype_of(masks))
         for place, record in zip(places.tolist(), records, strict=True):
             voxels[..., place, :, :] = _frame(masks, record, grid)
     write_volume(*voxel_grid.as_stored(voxels), path)
@@ -158,8 +159,9 @@ def _resampled(cache: Cache, rows: Rows, masks: Masks | LabelMap, grid: VolumeGr
 
     slices, grids = stack_grids(cache, rows[:1, None], grid.affine[None, None, :3], grid.shape)
     shown = np.where(np.isin(slices, rows), slices, -1)
-    voxels = MaskSource(masks, rows).volumes(maker_of(None, CPU), shown, grid.shape, grids)[0].numpy()
-    return voxels.view(np.uint8) if isinstance(masks, Masks) else voxels.astype(np.min_scalar_type(len(masks.names)))
+    own = masks.moved_to(cache, np.where(np.isin(masks.rows, rows), masks.rows, -1))  # or all stacks would be tiled
+    voxels = MaskSource(own, rows).volumes(maker_of(None, CPU), shown, grid.shape, grids)[0].numpy()
+    return voxels.view(np.uint8) if isinstance(masks, Masks) else voxels.astype(_dtype_of(masks))
 
 
 def _write_pictures(cache: Cache, records: list[Record], masks: Masks | LabelMap, folder: Path) -> None:

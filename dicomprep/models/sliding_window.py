@@ -96,8 +96,10 @@ class SlidingWindow:
 
     def _stacks(self) -> list[tuple[Cache, Rows]]:
         """The cache and the rows of each series, the first included."""
-        firsts = [(self._cache, self._rows[:1]), *((other, rows[self._rows[:1]]) for _, (other, rows) in self._beside)]
-        return [(cache, cache.stack_index.whole_stacks(first)) for cache, first in firsts]
+        stacks = [(self._cache, self._rows)]
+        for _, (other, partners) in self._beside:
+            stacks.append((other, np.array(other.stack_index.stack_of(partners[self._rows[0]]).rows)))
+        return stacks
 
     def _keep_planes(self, device: torch.device) -> None:
         """Copy each series to the device once. Otherwise every batch would take its slices along."""

@@ -158,12 +158,10 @@ def _sample_stacks(planes: Planes, geometry: Grids, size: tuple[int, ...], devic
     distinct, numbers = np.unique(planes.addresses, return_inverse=True)
     words = gather(planes._replace(addresses=distinct), device)
     (places,) = upload([numbers], device)
-    images = [
-        torch.stack([to_float(words[places[plane], row, column]) * weight for plane, row, column, weight in taps]).sum(
-            0
-        )
-        for taps in _taps(geometry, size, planes.shape, device)
-    ]
+    images = []
+    for taps in _taps(geometry, size, planes.shape, device):
+        parts = [to_float(words[places[plane], row, column]) * weight for plane, row, column, weight in taps]
+        images.append(torch.stack(parts).sum(dim=0))
     return torch.stack(images)
 
 

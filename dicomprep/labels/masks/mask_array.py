@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike, NDArray
 from dicomprep import machine
 from dicomprep.arrays import Booleans
 from dicomprep.errors import DicomprepError
-from dicomprep.text import byte_size
 
 _BITS = np.iinfo(np.uint8).bits
 
@@ -57,11 +56,8 @@ class MaskArray(NDArrayOperatorsMixin):
 
     def _unpacked(self, places: list[int], classes: list[int]) -> Booleans:
         shape = len(places), len(classes), *self.shape[2:]
-        if (size := math.prod(shape)) > (free := machine.free_memory()):
-            raise DicomprepError(
-                f"Masks of {shape} need {byte_size(size)} of memory, and {byte_size(free)} is free. Take some rows or "
-                "one class at a time, as in masks[:, 0]; or take the segmentation's label_map()."
-            )
+        mend = "Take some rows or one class at a time, as in masks[:, 0]; or take the segmentation's label_map()."
+        machine.check_memory(math.prod(shape), f"An array of masks of {shape}", mend)
         masks = np.empty(shape, bool)
         for of_row, place in zip(masks, places, strict=True):
             for mask, kind in zip(of_row, classes, strict=True):
