@@ -1,6 +1,5 @@
 """The labels of a loader's batches: classes and numbers, masks and boxes, alone or by name."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,8 +22,6 @@ from dicomprep.labels.masks.storage import LabelMap, Masks
 
 #: A batch's labels: a tensor, a list of detection targets, or a dict of those.
 BatchLabels = Any
-
-_LIKE_MASKS = "The labels look like masks, but an array doesn't move with the images. Pass it through dp.join_masks."
 
 
 def by_name(labels: Annotations | None) -> dict[str | None, Annotation]:
@@ -50,12 +47,15 @@ class Labelling:
                         "patches and slabs to stacks that are annotated throughout."
                     )
                 self._parts[name] = part if isinstance(part, Boxes) else MaskSource(part, needed, keep_on)
-            elif self._named and np.shape(getattr(part, "values", part))[1:][-2:] == samples.cache.recipe.shape:  # type: ignore[arg-type]
-                raise SettingError(
-                    f"labels[{name!r}] looks like masks. To move it with the images, pass it through dp.join_masks."
-                )
             else:
+                if self._named:
+                    self._refuse_masks(f"labels[{name!r}]", getattr(part, "values", part))
                 self._parts[name] = per_sample(samples, values_of(samples.cache, samples.rows, part))
+
+    def _refuse_masks(self, name: str, values: Any) -> None:
+        """Raise for an array that lies on the planes, since it wouldn't move with them."""
+        if np.shape(values)[1:][-2:] == self._samples.cache.recipe.shape:
+            raise SettingError(f"{name} looks like masks. To move it with the images, pass it through dp.join_masks.")
 
     @property
     def values(self) -> list[NDArray]:
@@ -74,8 +74,8 @@ class Labelling:
                 found[name] = targets = self._samples.boxes(drawn, part)
                 arrays += [array for target in targets for array in target.values()]
             else:
-                if drawn.warp and part.shape[1:][-2:] == self._samples.cache.recipe.shape:
-                    warnings.warn(_LIKE_MASKS, stacklevel=2)
+                if drawn.warp:
+                    self._refuse_masks("labels", part)
                 found[name] = part[numbers]
                 arrays.append(found[name])
         tensors = upload_by_dtype(arrays, maker.output.device)

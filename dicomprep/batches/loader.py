@@ -143,6 +143,7 @@ class Loader:
         self._order()
         maker = maker_of(transform, self.device)
         maker.check_recipe(self.cache.recipe)
+        self._check_z_scores()
         self._keep_planes(maker)
         if self._keep != "disk":
             self._partners = [self._kept(partner) for partner in self._partners]
@@ -181,6 +182,15 @@ class Loader:
             for row in np.unique(partners[rows[has_all]]).tolist():
                 other.stack_index.volume_of(row)  # raises now, and not in the middle of an epoch
         return rows[has_all]
+
+    def _check_z_scores(self) -> None:
+        """Raise now, and not in the middle of an epoch, if a stack has none."""
+        series = [(self.transform, self.cache, self.rows)]
+        for channel, (other, partners) in zip(self._channels, self._partners, strict=True):
+            series.append((channel.transform, other, partners[self.rows]))
+        for transform, cache, rows in series:
+            if transform and transform.zscore:
+                cache.statistics(rows, transform.count_padding)
 
     def _take_version(self) -> None:
         """Pin the cache's present version, so that a `refresh` changes no pass that is running."""

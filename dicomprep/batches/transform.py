@@ -53,8 +53,8 @@ class BatchTransform(torch.nn.Module):
             fetched: in `gather`, `Loader`, `CacheDataset` and a replay buffer of views.
         zscore: Give one channel, normalised by the mean and the deviation of the plane's whole stack without its
             padding. It takes the place of `mean`, `std` and `windows`. Planes that come as an array use their own.
-        count_padding: Let pixels that a file marks with Pixel Padding Value count in `zscore`. They always do in a
-            cache with rows of version 0.2, so a model that is given such a cache sets this.
+        count_padding: Take `zscore` as version 0.2 did, for a model that was trained so: Pixel Padding Value counts,
+            and slices that were windowed differently are not refused. A model that is given a cache of 0.2 sets this.
         augment: What to vary in training mode.
         seed: Fixes `augment`. A loader or a buffer combines it with its own. By default, direct calls take one from
             torch's generator.

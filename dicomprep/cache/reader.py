@@ -398,7 +398,13 @@ class Cache:
             rows: Row numbers, in any shape.
             count_padding: As for a transform.
         """
-        return self.stack_index.statistics(count_padding)[self._snapshot.check_rows(rows)]
+        rows = self._snapshot.check_rows(rows)
+        if not count_padding and (mixed := rows[~self.stack_index.has_one_scale[rows]]).size:
+            raise DicomprepError(
+                f"The slices of the stack of row {mixed[0]} in {self.path} were windowed differently, so no z-score "
+                "holds for all of them. Ingest with scope='series', as the recipe 'mr' does."
+            )
+        return self.stack_index.statistics(count_padding)[rows]
 
     def mean_std(self, rows: ArrayLike | None = None) -> tuple[float, float]:
         """The mean and standard deviation of the pixels, on the scale 0..1, from the index alone.

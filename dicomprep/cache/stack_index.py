@@ -79,23 +79,20 @@ class StackIndex:
         found = np.zeros((len(self.place), 2))
         groups = np.where(is_placed[counted], self.number[counted], -1 - counted)
         found[counted] = mean_and_std(self._snapshot, counted, groups, count_padding)
-        self._warn_of_windows(counted, groups)
         copies = np.setdiff1d(rows, counted)
         found[copies] = found[self.order[self.place[copies]]]
         return found
 
-    def _warn_of_windows(self, rows: NDArray[np.int64], groups: NDArray[np.int64]) -> None:
-        """Warn if the slices of a stack have scales of their own, since one mean and deviation can't serve them."""
+    @cached_property
+    def has_one_scale(self) -> NDArray[np.bool_]:
+        """For each row, whether the slices of its stack share one window. A row without a position stands alone."""
         if self._snapshot.manifest.recipe.window in UNITS:
-            return
-        ends = [column.to_numpy()[rows] for column in self._snapshot.columns("window_low", "window_high").columns]
-        windows = np.nan_to_num(np.column_stack([groups, *ends]))
-        if len(np.unique(windows, axis=0)) > len(np.unique(groups)):
-            warnings.warn(
-                f"The slices of some stacks in {self._snapshot.path} were windowed differently, so their z-scores "
-                "don't compare. For one scale, ingest with scope='series', as the recipe 'mr' does.",
-                stacklevel=2,
-            )
+            return np.ones(len(self.number), bool)
+        position, *ends = self._snapshot.columns("position", "window_low", "window_high").columns
+        is_placed = booleans(position.is_valid())
+        windows = np.column_stack([self.number, *(end.to_numpy() for end in ends)])
+        stacks = np.unique(windows[is_placed & ~np.isnan(windows).any(axis=1)], axis=0)[:, 0]
+        return ~is_placed | ~np.isin(self.number, stacks[1:][np.diff(stacks) == 0])
 
     def whole_stacks(self, rows: Rows) -> Rows:
         """All rows of the stacks that hold some rows."""

@@ -40,6 +40,7 @@ from dicomprep.text import commonest, count, printable
 VERSION = 2
 _USUAL_LOGITS = 512_000_000  # bytes in a batch
 _LARGEST_ARRAY = 1 << 30  # bytes of a stack's masks. Larger ones stay packed
+_KEEP_THE_SIZE = "Pad its convolutions, or upsample its output in its `forward`"
 
 SegmenterSources = Cache | PathLike | Sequence[Cache | PathLike]
 
@@ -134,6 +135,7 @@ class Segmenter(nn.Module):
         if not isinstance(model, nn.Module) or not isinstance(patches, Patches | None):
             raise SettingError("model must be a torch.nn.Module, and patches a dp.Patches or None.")
         self.model = model
+        self._may_stretch = may_stretch
         self.inputs = inputs
         self.names = [names] if isinstance(names, str) else [str(name) for name in names]
         self.patches = patches and Patches(
@@ -167,6 +169,7 @@ class Segmenter(nn.Module):
         state, network = checkpoints.pack(self.model, checkpoints.OWN, *self._input)
         patches = self.patches and {name: getattr(self.patches, name) for name in ("size", "spacing", "overlap")}
         settings = {"version": VERSION, "inputs": [series.to_dict() for series in self.inputs], "patches": patches}
+        settings["may_stretch"] = self._may_stretch
         checkpoints.write(path, state, network | {"names": self.names, "segmenter": settings})
 
     @classmethod
@@ -186,7 +189,8 @@ class Segmenter(nn.Module):
             patches = settings["patches"] and Patches(**settings["patches"])
             network = checkpoints.unpack(state, about, model, path)
             # Version 1 took a 2D network with a smaller output, and stretched that over the plane.
-            cls._set_up(segmenter, network, inputs, about["names"], patches, may_stretch=not patches)
+            may_stretch = settings.get("may_stretch", settings["version"] == 1 and not patches)
+            cls._set_up(segmenter, network, inputs, about["names"], patches, may_stretch)
             return segmenter.eval()
 
     def predict(
@@ -284,6 +288,10 @@ class Segmenter(nn.Module):
                 other.stack_index.volume_of(row)
         except DicomprepError:
             return "no whole volume"
+        for series, (other, row) in zip(self.inputs, [(cache, stack.rows[0]), *found], strict=True):
+            needs_one_scale = series.transform.zscore and not series.transform.count_padding
+            if needs_one_scale and not other.stack_index.has_one_scale[row]:
+                return "with slices that were windowed differently"
         return None
 
     def _segment(self, stack: Stack, cache: Cache, partners: list[Partner], batch_size: int) -> NDArray[np.bool_]:
@@ -292,12 +300,24 @@ class Segmenter(nn.Module):
         maker = maker._replace(output=maker.output._replace(device=weight.device, dtype=weight.dtype))
         makers = [maker_beside(series.transform, maker, False) for series in self.inputs[1:]]
         window = SlidingWindow(cache, stack, self.patches, maker, list(zip(makers, partners, strict=True)))
-        codes = window.run(self, len(self.names), self._has_background, batch_size)
+        codes = window.run(self._checked_logits, len(self.names), self._has_background, batch_size)
         masks = MaskArray(codes, len(self.names), as_bits=not self._has_background)
         if len(self.names) == 1:
             return codes.view(bool)
         stays_packed = masks.nbytes > min(_LARGEST_ARRAY, machine.free_memory() // 2)
         return cast(NDArray[np.bool_], masks) if stays_packed else masks[:]
+
+    def _checked_logits(self, images: Tensor) -> Tensor:
+        """A network that kept the size of a small input may still change another, such as an odd one."""
+        logits = self(images)
+        if not _lies_on(logits, images.shape, self._may_stretch):
+            raise SettingError(f"The model gives {tuple(logits.shape)} for {tuple(images.shape)}. {_KEEP_THE_SIZE}.")
+        return logits
+
+
+def _lies_on(logits: Tensor, shape: Sequence[int], may_stretch: bool) -> bool:
+    """Whether logits have a value for each pixel of an input of some shape."""
+    return logits.ndim == len(shape) and (may_stretch or logits.shape[2:] == tuple(shape[2:]))
 
 
 def _count_outputs(model: nn.Module, channels: int, size: tuple[int, ...], may_stretch: bool) -> int:
@@ -312,8 +332,8 @@ def _count_outputs(model: nn.Module, channels: int, size: tuple[int, ...], may_s
             continue
         if not isinstance(logits, Tensor):
             problem = f"it gives a {type(logits).__name__}. Wrap it in a module that returns one tensor"
-        elif logits.ndim != len(shape) or (logits.shape[2:] != shape[2:] and not may_stretch):
-            problem = f"it gives {tuple(logits.shape)}. Pad its convolutions, or upsample its output in its `forward`"
+        elif not _lies_on(logits, shape, may_stretch):
+            problem = f"it gives {tuple(logits.shape)}. {_KEEP_THE_SIZE}"
         else:
             return logits.shape[1]
     raise SettingError(f"The model gives no map of logits for an input of {shape}: {problem}.")

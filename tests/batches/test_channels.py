@@ -115,7 +115,7 @@ def sequences(tmp_path_factory):
         for z in range(2):
             own = {"PatientID": patient, "SeriesInstanceUID": f"2.{number}", "FrameOfReferenceUID": f"3.{frame}"}
             write(folder / f"in/{number}{z}", ct_slice(noise([number, z], (8, 8)), z, Modality="MR", **own))
-    return cached(folder / "in", folder / "cache", dp.Recipe(8))
+    return cached(folder / "in", folder / "cache", dp.Recipe(8, window="minmax", scope="series"))
 
 
 def test_partners_are_never_guessed(sequences):
@@ -218,10 +218,19 @@ def test_pixel_padding_counts_in_all_rows_while_some_are_of_earlier_rules(tmp_pa
     assert transform.gather(cache, [0, 1])[..., :8].mean(dim=(1, 2, 3)).abs().max() < 1e-3
 
 
-def test_z_scores_warn_of_slices_that_have_scales_of_their_own(tmp_path):
-    for z in range(2):
-        write(tmp_path / f"in/{z}", ct_slice(noise(z, (8, 8), 100 + 900 * z), z))
-    with pytest.warns(UserWarning, match="windowed differently.*scope='series'"):
-        dp.BatchTransform(zscore=True).gather(
-            cached(tmp_path / "in", tmp_path / "a", dp.Recipe(8, window="minmax")), [0]
-        )
+def test_z_scores_refuse_slices_that_have_scales_of_their_own(tmp_path):
+    """The slices of the first stack have different ranges, and those of the second one."""
+    for z, top in enumerate([100, 1000, 500, 500]):
+        pixels = noise(z, (8, 8), top)
+        pixels[0, :2] = 0, top
+        write(tmp_path / f"in/{z}", ct_slice(pixels, z, SeriesInstanceUID=f"1.{z // 2}"))
+    cache = cached(tmp_path / "in", tmp_path / "a", dp.Recipe(8, window="minmax"))
+    transform = dp.BatchTransform(zscore=True)
+    for use in (lambda: transform.gather(cache, [0]), lambda: dp.Loader(cache, transform=transform)):
+        with pytest.raises(dp.DicomprepError, match="row 0.*windowed differently.*scope='series'"):
+            use()
+    assert transform.gather(cache, [2, 3]).mean().abs() < 1e-3
+    assert dp.BatchTransform(zscore=True, count_padding=True).gather(cache, [0, 1]).mean().abs() < 1e-3
+    with pytest.warns(UserWarning, match="Left out 1 stack.*windowed differently"):
+        (found,) = dp.Segmenter(torch.nn.Conv2d(1, 1, 1), cache, transform, "a").predict(cache)
+    assert found.rows.tolist() == [2, 3]

@@ -177,3 +177,12 @@ def test_a_stored_segmenter_of_version_2(tmp_path):
 def test_a_network_must_give_logits_on_the_pixels_of_its_input(mr, network, patches, problem):
     with pytest.raises(dp.DicomprepError, match=problem):
         dp.Segmenter(network, mr, dp.BatchTransform(**UNIT), ["a"], patches)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_a_network_that_loses_a_pixel_of_an_odd_size_is_refused(mr, axes, tmp_path):
+    convolution, patches, crop = (nn.Conv2d, None, 15) if axes == 2 else (nn.Conv3d, dp.Patches(15), None)
+    network = nn.Sequential(convolution(1, 1, 2, stride=2), nn.Upsample(scale_factor=2))
+    dp.Segmenter(network, mr, dp.BatchTransform(**UNIT, crop=crop), ["a"], patches).save(tmp_path / "model")
+    with pytest.raises(dp.DicomprepError, match=r"14, 14\) for .*15, 15\). Pad"):
+        next(dp.Segmenter.load(tmp_path / "model", network).predict(mr))

@@ -160,7 +160,8 @@ def test_masks_that_overlap_and_cant_fit_are_refused(cache, masks, tmp_path, mon
         dp.export_masks(cache, cache.rows, masks, tmp_path / "a.nii")
 
 
-def test_an_array_like_masks_warns_that_it_doesnt_move(cache, masks):
+def test_an_array_like_masks_is_refused_where_the_images_move(cache, masks):
     transform = dp.BatchTransform(0, 1, augment=dp.Augment(hflip=1))
-    with pytest.warns(UserWarning, match="doesn't move with the images"):
+    with pytest.raises(dp.DicomprepError, match="looks like masks.*join_masks"):
         next(iter(dp.Loader(cache, 3, True, transform, labels=masks.take(cache.rows))))
+    assert np.array_equal(next(iter(dp.Loader(cache, labels=masks.take(cache.rows)))).labels, masks.take(cache.rows))
