@@ -5,6 +5,7 @@ Kernels run at once, but copies to and from pinned memory stay under way for a w
 """
 
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,12 +47,14 @@ class Event:
 
     def query(self) -> bool:
         assert not self._gpu.is_capturing, "CUDA refuses a query during a capture"
-        return self.past.isdisjoint(self._gpu.copies)
+        with self._gpu.lock:
+            return self.past.isdisjoint(self._gpu.copies)
 
     def synchronize(self) -> None:
-        while not self.query():
-            self._gpu.waits += 1
-            self._gpu.finish_a_copy()
+        with self._gpu.lock:
+            while not self.query():
+                self._gpu.waits += 1
+                self._gpu.finish_a_copy()
 
 
 class Gpu:
@@ -63,13 +66,24 @@ class Gpu:
 
     def __init__(self, lag: int) -> None:
         self.lag = lag
-        self.current = Stream(self)
+        self.lock = threading.RLock()  #: over `copies`, so that no thread takes a copy for finished while it ends
+        self._default_stream = Stream(self)
+        self._thread = threading.local()
         self.is_capturing = False
         self.copies: deque[Callable[[], None]] = deque()  #: for each that is under way, what happens at its end
         self.captured: list[Callable[[], None]] = []  #: the same for those in a graph, which never end for good
         self.pinned: dict[int, Tensor] = {}  #: all pinned memory that was ever made, by its address
         self.uploads = 0
         self.waits = 0
+
+    @property
+    def current(self) -> Stream:
+        """The current stream. As in CUDA, each thread has its own."""
+        return getattr(self._thread, "stream", self._default_stream)
+
+    @current.setter
+    def current(self, stream: Stream) -> None:
+        self._thread.stream = stream
 
     @contextmanager
     def on(self, stream: Stream) -> Iterator[None]:
@@ -112,10 +126,11 @@ class Gpu:
             def finish() -> None:
                 torch._C.TensorBase.copy_(target, values)
 
-        (self.captured if self.is_capturing else self.copies).append(finish)
-        self.current.past.add(finish)
-        while len(self.copies) > self.lag:
-            self.finish_a_copy()
+        with self.lock:
+            (self.captured if self.is_capturing else self.copies).append(finish)
+            self.current.past.add(finish)
+            while len(self.copies) > self.lag:
+                self.finish_a_copy()
         return target
 
 

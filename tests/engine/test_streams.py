@@ -1,5 +1,6 @@
 """Streams, pinned buffers and launches, on a stand-in for CUDA that knows what is ordered before what."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
 import numpy as np
@@ -76,6 +77,14 @@ def test_the_stand_in_notices_a_buffer_that_is_written_too_soon(monkeypatch):
     with pytest.raises(AssertionError, match="before its copy had finished"), standing_in():
         for number in range(2):
             transfer.upload([np.full(3, number)], GPU)
+
+
+def test_each_thread_has_its_own_current_stream_in_the_stand_in():
+    with standing_in() as gpu, ThreadPoolExecutor(1) as other:
+        default = gpu.current
+        with gpu.on(Stream(gpu)):
+            assert gpu.current is not default
+            assert other.submit(lambda: gpu.current).result() is default
 
 
 def test_a_download_has_the_values_of_its_moment():
