@@ -11,9 +11,11 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 from torch.utils.data._utils.collate import default_collate_fn_map  # as the docs of `default_collate` name it
 
-from dicomprep.batches.transform import BatchTransform, check_transform
+from dicomprep.batches.labelling import refuse_masks
+from dicomprep.batches.transform import BatchTransform, check_transform, maker_of
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
+from dicomprep.engine.devices import CPU
 from dicomprep.errors import DicomprepError, ErasedError, RowError, SettingError
 from dicomprep.labels.base import Annotation, select
 
@@ -65,6 +67,8 @@ class CacheDataset(torch.utils.data.Dataset):
         self.cache = as_cache(cache)
         self.transform = check_transform(transform)
         selected, self._labels = select(self.cache, rows, labels)
+        if transform and maker_of(transform, CPU, True).warps:
+            refuse_masks("labels", self._labels, self.cache.recipe.shape)
         self._length = len(selected)
         self._rows = None if np.array_equal(selected, np.arange(self._length)) else selected  # keeps pickles small
         self._images_hash = self._hash_of_images()

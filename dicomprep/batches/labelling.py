@@ -1,6 +1,7 @@
 """The labels of a loader's batches: classes and numbers, masks and boxes, alone or by name."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,14 @@ def by_name(labels: Annotations | None) -> dict[str | None, Annotation]:
     return {} if labels is None else {None: labels}
 
 
+def refuse_masks(name: str, values: Any, plane: tuple[int, int]) -> None:
+    """Raise for an array that lies on the planes, with channels first or last, since it wouldn't move with them."""
+    if plane in pairwise(np.shape(values)[1:]):
+        raise SettingError(
+            f"{name} looks like masks. To move it with the images, pass it through dp.join_masks to a dp.Loader."
+        )
+
+
 class Labelling:
     """Makes the labels of some samples. With a device to keep them on, masks are copied there once."""
 
@@ -49,13 +58,8 @@ class Labelling:
                 self._parts[name] = part if isinstance(part, Boxes) else MaskSource(part, needed, keep_on)
             else:
                 if self._named:
-                    self._refuse_masks(f"labels[{name!r}]", getattr(part, "values", part))
+                    refuse_masks(f"labels[{name!r}]", getattr(part, "values", part), samples.cache.recipe.shape)
                 self._parts[name] = per_sample(samples, values_of(samples.cache, samples.rows, part))
-
-    def _refuse_masks(self, name: str, values: Any) -> None:
-        """Raise for an array that lies on the planes, since it wouldn't move with them."""
-        if np.shape(values)[1:][-2:] == self._samples.cache.recipe.shape:
-            raise SettingError(f"{name} looks like masks. To move it with the images, pass it through dp.join_masks.")
 
     @property
     def values(self) -> list[NDArray]:
@@ -75,7 +79,7 @@ class Labelling:
                 arrays += [array for target in targets for array in target.values()]
             else:
                 if drawn.warp:
-                    self._refuse_masks("labels", part)
+                    refuse_masks("labels", part, self._samples.cache.recipe.shape)
                 found[name] = part[numbers]
                 arrays.append(found[name])
         tensors = upload_by_dtype(arrays, maker.output.device)

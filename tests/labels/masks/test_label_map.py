@@ -165,3 +165,15 @@ def test_an_array_like_masks_is_refused_where_the_images_move(cache, masks):
     with pytest.raises(dp.DicomprepError, match="looks like masks.*join_masks"):
         next(iter(dp.Loader(cache, 3, True, transform, labels=masks.take(cache.rows))))
     assert np.array_equal(next(iter(dp.Loader(cache, labels=masks.take(cache.rows)))).labels, masks.take(cache.rows))
+
+
+@pytest.mark.parametrize("moves", [{"augment": dp.Augment(hflip=1)}, {"crop": 2}, {"size": 2}])
+@pytest.mark.parametrize("layout", [np.s_[:], np.s_[:, None], np.s_[..., None]])
+def test_loaders_and_datasets_refuse_it_in_any_layout(cache, moves, layout):
+    array = np.ones((len(cache), *cache.recipe.shape), bool)[layout]
+    transform = dp.BatchTransform(0, 1, **moves)
+    with pytest.raises(dp.DicomprepError, match="looks like masks"):
+        next(iter(dp.Loader(cache, 3, True, transform, labels=array)))
+    with pytest.raises(dp.DicomprepError, match="looks like masks"):
+        dp.CacheDataset(cache, transform, labels=array)
+    assert np.array_equal(dp.CacheDataset(cache, dp.BatchTransform(0, 1), labels=array)[0][1], array[0])
