@@ -402,7 +402,7 @@ class Cache:
         if not count_padding and (mixed := rows[~self.stack_index.has_one_scale[rows]]).size:
             raise DicomprepError(
                 f"The slices of the stack of row {mixed[0]} in {self.path} were windowed differently, so no z-score "
-                "holds for all of them. Ingest with scope='series', as the recipe 'mr' does."
+                "holds for all of them. Ingest with the recipe 'mr', or with window='minmax' and scope='series'."
             )
         return self.stack_index.statistics(count_padding)[rows]
 

@@ -40,7 +40,7 @@ from dicomprep.text import commonest, count, printable
 VERSION = 2
 _USUAL_LOGITS = 512_000_000  # bytes in a batch
 _LARGEST_ARRAY = 1 << 30  # bytes of a stack's masks. Larger ones stay packed
-_KEEP_THE_SIZE = "Pad its convolutions, or upsample its output in its `forward`"
+_KEEP_THE_SIZE = "Pad its convolutions, or upsample or crop its output to its input's size in its `forward`"
 
 SegmenterSources = Cache | PathLike | Sequence[Cache | PathLike]
 
