@@ -71,6 +71,12 @@ class Augment:
         settings["scale"] = span("scale", self.scale, 1)
         settings["ratio"] = span("ratio", self.ratio, 100)
 
+    @property
+    def moves(self) -> bool:
+        """Whether it moves pixels, and doesn't only change their values."""
+        amounts = self.hflip, self.vflip, self.rotate, self.zoom_out, self.translate, self.shear, self.elastic
+        return any(amounts) or self.scale != (1, 1) or self.ratio != (1, 1)
+
     def draw(self, boxes: NDArray[np.float64], size: tuple[int, int], rng: np.random.Generator) -> Warp:
         """Draw a warp that starts from each of the (B, 4) boxes and gives images of `size`.
 

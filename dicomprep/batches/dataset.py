@@ -67,7 +67,7 @@ class CacheDataset(torch.utils.data.Dataset):
         self.cache = as_cache(cache)
         self.transform = check_transform(transform)
         selected, self._labels = select(self.cache, rows, labels)
-        if transform and maker_of(transform, CPU, True).warps:
+        if transform and maker_of(transform, CPU, True).moves(self.cache.recipe.shape):
             refuse_masks("labels", self._labels, self.cache.recipe.shape)
         self._length = len(selected)
         self._rows = None if np.array_equal(selected, np.arange(self._length)) else selected  # keeps pickles small

@@ -12,7 +12,7 @@ from torch import Tensor
 from dicomprep.arrays import Rows
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.mask_source import MaskSource
-from dicomprep.batches.samplers import Sampled, Samples
+from dicomprep.batches.samplers import RowSamples, Sampled, Samples
 from dicomprep.batches.transform import maker_of
 from dicomprep.engine.devices import CPU
 from dicomprep.engine.transfer import upload_by_dtype
@@ -36,7 +36,8 @@ def refuse_masks(name: str, values: Any, plane: tuple[int, int]) -> None:
     """Raise for an array that lies on the planes, with channels first or last, since it wouldn't move with them."""
     if plane in pairwise(np.shape(values)[1:]):
         raise SettingError(
-            f"{name} looks like masks. To move it with the images, pass it through dp.join_masks to a dp.Loader."
+            f"{name} looks like masks. To move it with the images, pass it through dp.join_masks to a dp.Loader. "
+            "For a map of floats on planes, index it by batch.rows, and move it with batch.warp.move_masks."
         )
 
 
@@ -59,12 +60,21 @@ class Labelling:
             else:
                 if self._named:
                     refuse_masks(f"labels[{name!r}]", getattr(part, "values", part), samples.cache.recipe.shape)
-                self._parts[name] = per_sample(samples, values_of(samples.cache, samples.rows, part))
+                values = values_of(samples.cache, samples.rows, part)
+                if not isinstance(samples, RowSamples):
+                    refuse_masks("labels", values, samples.cache.recipe.shape)
+                self._parts[name] = per_sample(samples, values)
 
     @property
     def values(self) -> list[NDArray]:
         """The per-sample values of each kind of label other than masks and boxes."""
         return [part for part in self._parts.values() if isinstance(part, np.ndarray)]
+
+    def check_moving(self, maker: BatchMaker) -> None:
+        """Raise if the maker moves the images, and a plain array that lies on them would stay behind."""
+        plane = self._samples.cache.recipe.shape
+        for values in self.values if maker.moves(plane) else ():
+            refuse_masks("labels", values, plane)
 
     def batch(self, numbers: Rows, drawn: Sampled, maker: BatchMaker) -> tuple[BatchLabels, list[Tensor]]:
         """The labels of some samples on the maker's device, and all the tensors in them."""
@@ -78,8 +88,6 @@ class Labelling:
                 found[name] = targets = self._samples.boxes(drawn, part)
                 arrays += [array for target in targets for array in target.values()]
             else:
-                if drawn.warp:
-                    refuse_masks("labels", part, self._samples.cache.recipe.shape)
                 found[name] = part[numbers]
                 arrays.append(found[name])
         tensors = upload_by_dtype(arrays, maker.output.device)

@@ -141,8 +141,9 @@ class Loader:
         sizes = len(self._samples), whole("batch_size", batch_size)
         self._whole_order = Order(*sizes, shuffle, block, drop_last, whole("seed", seed, 0), rank=0, world_size=1)
         self._order()
-        maker = maker_of(transform, self.device)
+        maker = maker_of(transform, self.device, train)
         maker.check_recipe(self.cache.recipe)
+        self._labelling.check_moving(maker)
         self._check_z_scores()
         self._keep_planes(maker)
         if self._keep != "disk":
@@ -406,6 +407,7 @@ class Loader:
         # A generator, so nothing is settled before the first batch is asked for. Lightning sets the epoch in between.
         training = self._is_training()
         maker = maker_of(self.transform, self.device, training)
+        self._labelling.check_moving(maker)
         self._begin_pass(maker, self._epoch + self._begun)
         makers = [maker_beside(channel.transform, maker, training) for channel in self._channels]
         beside = list(zip(makers, self._partners, strict=True))

@@ -169,6 +169,10 @@ class BatchMaker(NamedTuple):
         """Whether the images are cropped, resized or augmented."""
         return bool(self.size or self.crop or self.augment)
 
+    def moves(self, plane: Size) -> bool:
+        """Whether a pixel of a plane of some size may lie elsewhere in its image."""
+        return not {self.size, self.crop} <= {None, plane} or bool(self.augment and self.augment.moves)
+
     def check_recipe(self, recipe: Recipe) -> None:
         """Raise if the windows can't apply to a recipe's planes. Warn if those need windows to be seen."""
         if recipe.window in UNITS and not self.windows and USUAL_STD < min(self.std) < 1:

@@ -160,11 +160,28 @@ def test_masks_that_overlap_and_cant_fit_are_refused(cache, masks, tmp_path, mon
         dp.export_masks(cache, cache.rows, masks, tmp_path / "a.nii")
 
 
-def test_an_array_like_masks_is_refused_where_the_images_move(cache, masks):
-    transform = dp.BatchTransform(0, 1, augment=dp.Augment(hflip=1))
+@pytest.mark.parametrize("sample", [dp.Patches(2), dp.Slices(2), dp.Groups("source")])
+def test_an_array_like_masks_is_refused_in_samples_of_several_rows(cache, masks, sample):
     with pytest.raises(dp.DicomprepError, match="looks like masks.*join_masks"):
-        next(iter(dp.Loader(cache, 3, True, transform, labels=masks.take(cache.rows))))
-    assert np.array_equal(next(iter(dp.Loader(cache, labels=masks.take(cache.rows)))).labels, masks.take(cache.rows))
+        dp.Loader(cache, labels=masks.take(cache.rows), sample=sample)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"size": (2, 6), "crop": (2, 6)}, {"augment": dp.Augment(brightness=0.5, noise=0.1, cutout=1)}]
+)
+def test_an_array_like_masks_is_taken_where_nothing_moves(cache, masks, settings):
+    array, transform = masks.take(cache.rows), dp.BatchTransform(0, 1, **settings)
+    assert np.array_equal(next(iter(dp.Loader(cache, transform=transform, labels=array, train=True))).labels, array)
+    assert np.array_equal(dp.CacheDataset(cache, transform, labels=array)[2][1], array[2])
+
+
+def test_an_array_like_masks_is_refused_once_the_transform_begins_to_move(cache, masks):
+    transform = dp.BatchTransform(0, 1, augment=dp.Augment(hflip=1)).eval()
+    loader = dp.Loader(cache, 3, True, transform, labels=masks.take(cache.rows))
+    assert len(list(loader)) == 1
+    transform.train()
+    with pytest.raises(dp.DicomprepError, match="looks like masks"):
+        next(iter(loader))
 
 
 @pytest.mark.parametrize("moves", [{"augment": dp.Augment(hflip=1)}, {"crop": 2}, {"size": 2}])
@@ -173,7 +190,7 @@ def test_loaders_and_datasets_refuse_it_in_any_layout(cache, moves, layout):
     array = np.ones((len(cache), *cache.recipe.shape), bool)[layout]
     transform = dp.BatchTransform(0, 1, **moves)
     with pytest.raises(dp.DicomprepError, match="looks like masks"):
-        next(iter(dp.Loader(cache, 3, True, transform, labels=array)))
+        dp.Loader(cache, 3, True, transform, labels=array)
     with pytest.raises(dp.DicomprepError, match="looks like masks"):
         dp.CacheDataset(cache, transform, labels=array)
     assert np.array_equal(dp.CacheDataset(cache, dp.BatchTransform(0, 1), labels=array)[0][1], array[0])
