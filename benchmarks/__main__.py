@@ -21,6 +21,7 @@ SUITES = (
     "scale",
     "privacy",
     "audit",
+    "validation",
     "memory",
     "learning",
     "gpu",

@@ -15,6 +15,7 @@ CHESTS = EXAMPLES.parent.parent / "shared/chests"
 GOALS = [
     ("dqn.py", "percent of masses found", r"DQN +(\d+)%", 80),
     ("landmark.py", "percent of episodes within 5 mm", r"DQN +(\d+)%", 80),
+    ("studies.py", "AUC", r"auc on .*patients: (\S+)", 0.9),
     ("segment.py", "Dice", r"patients: (\S+),", 0.9),
     ("pet_ct.py", "Dice", r"patients: (\S+),", 0.9),
 ]

@@ -1,11 +1,11 @@
 from .batches.augment import Augment as Augment
 from .batches.channels import Channel as Channel
 from .batches.dataset import CacheDataset as CacheDataset
+from .batches.groups import Groups as Groups
 from .batches.loader import Batch as Batch
 from .batches.loader import Loader as Loader
 from .batches.patches import Patches as Patches
 from .batches.patches import PatchWarp as PatchWarp
-from .batches.samplers import Groups as Groups
 from .batches.samplers import Slices as Slices
 from .batches.stitcher import Stitcher as Stitcher
 from .batches.transform import BatchTransform as BatchTransform
@@ -15,6 +15,7 @@ from .cache.resampling import Volume as Volume
 from .cache.stacks import Stack as Stack
 from .engine.resident import Resident as Resident
 from .errors import DicomprepError as DicomprepError
+from .evaluation.evaluate import evaluate as evaluate
 from .export.masks import export_masks as export_masks
 from .labels.boxes import Boxes as Boxes
 from .labels.boxes import join_boxes as join_boxes
@@ -25,8 +26,8 @@ from .labels.masks.storage import LabelMap as LabelMap
 from .labels.masks.storage import Masks as Masks
 from .limits import Limits as Limits
 from .models.classifier import Classifier as Classifier
-from .models.networks import load_network as load_network
-from .models.networks import load_resnet as load_resnet
+from .models.load_network import load_network as load_network
+from .models.load_network import load_resnet as load_resnet
 from .models.segmenter import Segmentation as Segmentation
 from .models.segmenter import Segmenter as Segmenter
 from .pipeline.ingest import ingest as ingest

@@ -29,7 +29,7 @@ def _steps(folder: Path) -> Iterator[str]:
 
     import torch
 
-    from dicomprep.models.weights import DEFAULT_WEIGHTS
+    from dicomprep.models.fetch_weights import DEFAULT_WEIGHTS
 
     yield f"Loaded torch {torch.__version__}."
 

@@ -222,6 +222,11 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled("configs").glob("*.toml"))}
 
 
+def preset_name(recipe: Recipe) -> str | None:
+    """The preset that a recipe equals, if there is one."""
+    return next((name for name, path in presets().items() if Recipe.load(path) == recipe), None)
+
+
 def parse_size(size: object, name: str = "size") -> tuple[int, int]:
     """Height and width from 224, (256, 128) or "256x128"."""
     sides = size

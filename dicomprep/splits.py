@@ -157,6 +157,11 @@ def stored_parts(cache: Cache, file: PathLike) -> Rows:
     return parts
 
 
+def parts_in(file: PathLike) -> int:
+    """How many parts a stored split has."""
+    return _read(Path(file).expanduser(), None)[0]
+
+
 def _values(cache: Cache, rows: Rows, annotation: Annotation) -> NDArray:
     return annotation.present(rows) if isinstance(annotation, Regions) else values_of(cache, rows, annotation)
 

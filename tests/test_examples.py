@@ -13,7 +13,7 @@ from PIL import Image
 import dicomprep as dp
 from examples.phantoms import write_samples
 from tests.builders import SAMPLES, tree
-from tests.common import ROOT, in_this_process, python, write
+from tests.common import ROOT, cli, in_this_process, python, write
 
 
 def test_the_samples_are_what_their_script_makes(tmp_path):
@@ -39,6 +39,13 @@ def test_finetune(weights, tmp_path):
     result = example("finetune", "--weights", weights, "--size", 64, cwd=tmp_path)
     assert share(r"Epoch 12: loss (\S+)", result) < share(r"Epoch 1: loss (\S+)", result) / 2
     assert dp.Classifier.load(tmp_path / "model.safetensors").names == ["mass", "normal"]
+
+
+def test_studies_end_in_a_checkpoint_with_a_threshold_and_a_page(tmp_path):
+    result = example("studies", "--patients", 20, "--epochs", 1, cwd=tmp_path)
+    assert "auc on 4 studies" in result.stdout, result.stderr
+    assert "Thresholds   mass" in cli("info", tmp_path / "studies.safetensors").stdout
+    assert "Each case is one study" in (tmp_path / "studies.html").read_text()
 
 
 def test_lightning_ends_in_a_checkpoint_and_an_onnx_file_that_agree(samples, weights, tmp_path):

@@ -26,7 +26,7 @@ LAYERS = [
     {"batches"},
     {"models"},
     {"replay"},
-    {"preview", "export", "demo"},
+    {"evaluation", "preview", "export", "demo"},
     {"cli", "__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -22,7 +22,7 @@ from tests.privacy.traces import SHAPE, marked_slice
 STOPPER = """
 import json, os, signal, sys
 from pathlib import Path
-import dicomprep.models.embed, dicomprep.models.predictions, dicomprep.models.segmenter
+import dicomprep.models.embed, dicomprep.models.classifier, dicomprep.models.segmenter
 from dicomprep import cli
 from tests.privacy.traces import traces
 
@@ -85,8 +85,8 @@ COMMANDS = {
     "erase cache --rows rows.txt --yes": False,
     "readmit cache --all-rows": False,
     "embed packed --weights classifier.safetensors -o OUT.npy": True,
-    "predict classifier.safetensors in": True,
-    "predict segmenter.safetensors in -o OUT --model tests.networks:pixel_by_pixel": True,
+    "predict classifier.safetensors in --workers 1": True,
+    "predict segmenter.safetensors in --workers 1 -o OUT --model tests.networks:pixel_by_pixel": True,
 }
 
 

@@ -19,6 +19,7 @@ from dicomprep.engine.transfer import upload_by_dtype
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.base import Annotation, Annotations, values_of
 from dicomprep.labels.boxes import Boxes
+from dicomprep.labels.labels import ImageLabels
 from dicomprep.labels.masks.storage import LabelMap, Masks
 
 #: A batch's labels: a tensor, a list of detection targets, or a dict of those.
@@ -47,7 +48,7 @@ class Labelling:
     def __init__(self, labels: Annotations | None, samples: Samples, keep_on: torch.device | None = None) -> None:
         self._samples = samples
         self._named = isinstance(labels, Mapping)
-        self._parts: dict[str | None, MaskSource | Boxes | NDArray] = {}
+        self._parts: dict[str | None, MaskSource | Boxes | ImageLabels | NDArray] = {}
         for name, part in by_name(labels).items():
             if isinstance(part, Masks | LabelMap | Boxes):
                 needed = samples.needed(maker_of(None, CPU))
@@ -57,6 +58,11 @@ class Labelling:
                         "patches and slabs to stacks that are annotated throughout."
                     )
                 self._parts[name] = part if isinstance(part, Boxes) else MaskSource(part, needed, keep_on)
+            elif isinstance(part, ImageLabels) and not isinstance(samples, RowSamples):
+                if samples.image_axis is None:
+                    raise SettingError("A patch has no single images to label. Use dp.Groups or dp.Slices.")
+                part[samples.rows]  # raises now for a row without a label, and not in the middle of an epoch
+                self._parts[name] = part
             else:
                 if self._named:
                     refuse_masks(f"labels[{name!r}]", getattr(part, "values", part), samples.cache.recipe.shape)
@@ -88,7 +94,7 @@ class Labelling:
                 found[name] = targets = self._samples.boxes(drawn, part)
                 arrays += [array for target in targets for array in target.values()]
             else:
-                found[name] = part[numbers]
+                found[name] = part.padded(drawn.rows) if isinstance(part, ImageLabels) else part[numbers]
                 arrays.append(found[name])
         tensors = upload_by_dtype(arrays, maker.output.device)
         arrived = iter(tensors)
@@ -109,6 +115,7 @@ def per_sample(samples: Samples, values: NDArray) -> NDArray:
         place = differs.argmax()
         raise DicomprepError(
             f"Rows {samples.rows[firsts[samples.owners[place]]]} and {samples.rows[place]} are in one sample, but "
-            "their weights or labels differ. Join labels at the sample's level, as with on='series_uid'."
+            "their weights or labels differ. Join labels at the sample's level, as with on='series_uid'; or for one "
+            "on each image, pass labels.per_image()."
         )
     return values[firsts][samples.units]

@@ -361,6 +361,11 @@ class Loader:
         return f"Loader({len(self.rows):,} rows in {len(self):,} batches to {self.device}, epoch {self._epoch})"
 
     @property
+    def samples(self) -> Samples:
+        """The sampler as it is bound to the loader's rows. It serves the other layers, and not users."""
+        return self._samples
+
+    @property
     def sampler(self) -> Self:
         """The loader itself, since trainers call `loader.sampler.set_epoch`."""
         return self

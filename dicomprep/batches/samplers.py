@@ -1,4 +1,4 @@
-"""Samplers, which define what one sample of a loader is: a row, slices through a stack, or a group of images."""
+"""Samplers, which define what one sample of a loader is: their interface, a row, and slices through a stack."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.mask_source import MaskSource
 from dicomprep.batches.partners import Partner
 from dicomprep.batches.warp import Warp
-from dicomprep.cache.identity import patients
+from dicomprep.cache.levels import members_of
 from dicomprep.cache.reader import Cache
 from dicomprep.checks import whole
 from dicomprep.engine.integers import as_int16, as_uint16
 from dicomprep.engine.sources import ArraySource, PlaneSource, in_order
 from dicomprep.engine.transfer import gather, upload
-from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.errors import SettingError
 from dicomprep.labels.boxes import Boxes
 from dicomprep.labels.masks.storage import LabelMap, Masks
 from dicomprep.recipe import Recipe
@@ -44,6 +44,8 @@ class Samples(ABC, Generic[W]):
 
     augments = False  #: whether they are varied at random in training, whatever the transform does
     channel_axis = 1  #: of their images
+    image_axis: int | None = None  #: along which a sample's planes follow one another, as in its `rows`
+    pads = False  #: whether a batch pads its samples at their end, to the size of the largest
 
     def __init__(self, cache: Cache, rows: Rows, owners: Rows, units: Rows | None = None) -> None:
         self.cache = cache
@@ -54,6 +56,12 @@ class Samples(ABC, Generic[W]):
 
     def __len__(self) -> int:
         return len(self.units)
+
+    def sample_of(self, rows: Rows) -> Rows:
+        """The unit that each of some rows belongs to, or -1. Unless they are patches, that is its sample."""
+        units = np.full(len(self.cache), -1)
+        units[self.rows] = self.owners
+        return units[rows]
 
     def needed(self, maker: BatchMaker) -> Rows:
         """All rows that may be read."""
@@ -171,34 +179,44 @@ def clipped(
     return {name: values[kept] for name, values in columns.items()}
 
 
-def members_of(owners: Rows, rows: Rows) -> list[Rows]:
-    """Group rows by their unit, such as a stack. Within a unit they keep the given order."""
-    order = np.argsort(owners, kind="stable")
-    return np.split(rows[order], np.flatnonzero(np.diff(owners[order])) + 1)
+def padded_rows(samples: list[Rows]) -> Rows:
+    """The rows of some samples as one array, with -1 after the end of the shorter ones."""
+    rows = np.full((len(samples), max(map(len, samples))), -1)
+    for line, members in zip(rows, samples, strict=True):
+        line[: len(members)] = members
+    return rows
 
 
-def _masks_of_several(rows: Rows, warp: Warp | None, maker: BatchMaker, source: MaskSource) -> Tensor:
+def padded_images(images: Tensor, present: NDArray[np.bool_]) -> Tensor:
+    """Some images in the (B, N) places that are present, and zeros in the others."""
+    if not present.all():
+        words = as_int16(images)
+        (places,) = upload([np.flatnonzero(present)], words.device)
+        images = as_uint16(words.new_zeros(present.size, *words.shape[1:]).index_copy_(0, places, words))
+    return images.unflatten(0, present.shape)
+
+
+def masks_of_several(rows: Rows, warp: Warp | None, maker: BatchMaker, source: MaskSource) -> Tensor:
     """The masks of samples with several images, whose rows are (B, N, slab). They begin with the axes B and N."""
     samples, images, slab = rows.shape
     warp = warp and warp.take(np.arange(samples).repeat(images))
     return source.planes(maker, rows.reshape(-1, slab), warp).unflatten(0, (samples, images))
 
 
-def boxes_of_several(
-    rows: list[Rows], boxes: Boxes, warp: Warp | None, shape: tuple[int, ...]
-) -> list[DetectionTarget]:
+def boxes_of_several(rows: Rows, boxes: Boxes, warp: Warp | None, shape: tuple[int, ...]) -> list[DetectionTarget]:
     """The detection targets of samples with several images.
 
-    Each image shows one line of a sample's rows, and a box's "image" is the number of that line.
+    Each image shows one line of a sample's (N, slab) rows, and a box's "image" is the number of that line.
     """
     found: list[NDArray] = []
     classes = []
     images = []
     for lines in rows:
-        boxes_by_row = boxes.take(lines.ravel())
+        present = lines >= 0
+        boxes_by_row = boxes.take(lines[present])
         found.append(np.concatenate(boxes_by_row))
-        classes.append(np.concatenate(boxes.classes(lines.ravel())))
-        images.append(np.repeat(np.arange(lines.size) // lines.shape[1], list(map(len, boxes_by_row))))
+        classes.append(np.concatenate(boxes.classes(lines[present])))
+        images.append(np.repeat(present.nonzero()[0], list(map(len, boxes_by_row))))
     return move_boxes(found, classes, warp, shape, image=images)
 
 
@@ -210,7 +228,7 @@ class Slices(Sample):
     slices of a sample.
 
     Args:
-        n: How many slices.
+        n: How many slices; or None for all. A batch is then padded with zeros, and with -1 in `rows`.
         slab: Show each as the maximum over this many neighbouring slices: a maximum intensity projection.
         jitter: In training, take a random slice from each n-th of the stack, and not the middle one.
 
@@ -220,12 +238,15 @@ class Slices(Sample):
         torch.Size([1, 3, 4, 224, 224])
     """
 
-    n: int
+    n: int | None
     slab: int = 1
     jitter: bool = False
 
     def __post_init__(self) -> None:
-        whole("n", self.n)
+        if self.n is not None:
+            whole("n", self.n)
+        elif self.jitter:
+            raise SettingError("A whole stack leaves no slice to choose, so it takes no jitter.")
         whole("slab", self.slab)
 
     def bind(self, cache: Cache, rows: Rows, masks: list[Masks | LabelMap]) -> Samples:
@@ -241,17 +262,25 @@ class Slices(Sample):
 
 
 class _SliceSamples(Samples[Warp | None]):
+    image_axis = 2
+
     def __init__(self, settings: Slices, cache: Cache, rows: Rows) -> None:
         index = cache.stack_index
         rows = index.order[np.unique(index.place[rows])]
         super().__init__(cache, rows, np.unique(index.number[rows], return_inverse=True)[1])
         self._settings = settings
         self.augments = settings.jitter
+        self.pads = settings.n is None
         self._stacks = members_of(self.owners, rows)
+
+    def sample_of(self, rows: Rows) -> Rows:
+        index = self.cache.stack_index
+        return super().sample_of(index.order[index.place[rows]])  # a copy of a slice goes with its original
 
     def _slabs(self, rows: Rows) -> Rows:
         slab = self._settings.slab
-        return self.cache.stack_index.neighbours(rows, np.arange(slab) - slab // 2)
+        neighbours = self.cache.stack_index.neighbours(rows, np.arange(slab) - slab // 2)
+        return np.where(rows[..., None] < 0, -1, neighbours)
 
     def needed(self, maker: BatchMaker) -> Rows:
         return self._slabs(super().needed(maker))
@@ -262,10 +291,12 @@ class _SliceSamples(Samples[Warp | None]):
     def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Sampled[Warp | None]:
         n = self._settings.n
         warp = draw_warp(maker, len(samples), self.cache.recipe.shape, rng)
+        stacks = [self._stacks[sample] for sample in samples]
+        if n is None:
+            return Sampled(padded_rows(stacks), warp)
         within = (
             rng.random((len(samples), n)) if self._settings.jitter and training else np.full((len(samples), n), 0.5)
         )
-        stacks = [self._stacks[sample] for sample in samples]
         rows = [
             stack[((np.arange(n) + offsets) * len(stack) / n).astype(int)]
             for stack, offsets in zip(stacks, within, strict=True)
@@ -273,16 +304,16 @@ class _SliceSamples(Samples[Warp | None]):
         return Sampled(np.array(rows), warp)
 
     def images(self, drawn: Sampled[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
-        samples, n = drawn.rows.shape
-        shown = maker.rows_shown(self.cache, drawn.rows.ravel())
-        warp = drawn.warp and drawn.warp.take(np.arange(samples).repeat(n))
+        present = drawn.rows >= 0
+        shown = maker.rows_shown(self.cache, drawn.rows[present])
+        warp = drawn.warp and drawn.warp.take(present.nonzero()[0])
         if self._settings.slab == 1:
             images = plane_images(maker, cache, shown, cache.recipe, warp)
         else:
             projected = ArraySource(self._project(shown, maker, cache))
             statistics = cache.statistics(shown, maker.count_padding) if maker.zscore else None
             images = plane_images(maker, projected, in_order(*shown.shape), cache.recipe, warp, statistics)
-        images = images.unflatten(0, (samples, n))
+        images = padded_images(images, present)
         if maker.integers:
             return images
         layout = torch.channels_last_3d if maker.output.channels_last else torch.contiguous_format
@@ -299,83 +330,11 @@ class _SliceSamples(Samples[Warp | None]):
         return brightest
 
     def masks(self, drawn: Sampled[Warp | None], maker: BatchMaker, source: MaskSource) -> Tensor:
-        masks = _masks_of_several(self._slabs(drawn.rows), drawn.warp, maker, source)
+        masks = masks_of_several(self._slabs(drawn.rows), drawn.warp, maker, source)
         return masks.movedim(1, -3).contiguous()
 
     def boxes(self, drawn: Sampled[Warp | None], boxes: Boxes) -> list[DetectionTarget]:
-        return boxes_of_several(list(self._slabs(drawn.rows)), boxes, drawn.warp, self.cache.recipe.shape)
-
-
-@dataclass(frozen=True)
-class Groups(Sample):
-    """Each sample is all rows of one patient that share a value of an index column.
-
-    Images are (B, N, C, H, W), where N is the size of the batch's largest group. Smaller ones are padded with zeros,
-    and with -1 in `rows`, so `batch.rows >= 0` is the mask. One warp serves all images of a sample.
-
-    Args:
-        by: The column, such as "study_uid" or "patient_id".
-        order: Columns by which a group's images are sorted, such as ("laterality", "view_position"); else by row.
-
-    Examples:
-        >>> batch = next(iter(dp.Loader(ct, sample=dp.Groups("study_uid"))))
-        >>> is_image = batch.rows >= 0
-        >>> is_image.sum(dim=1)
-        tensor([12])
-    """
-
-    by: str = "study_uid"
-    order: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.by, str) or not isinstance(self.order, tuple | list):
-            raise SettingError(f"by must name one index column, and order be a list of them, not {self}.")
-
-    def bind(self, cache: Cache, rows: Rows, masks: list[Masks | LabelMap]) -> Samples:
-        rows = np.unique(rows)
-        if self.order:
-            table = cache.columns("row", *self.order).take(rows)
-            rows = table.sort_by([(name, "ascending") for name in (*self.order, "row")])["row"].to_numpy()
-        values = cache.columns(self.by)[0].take(rows).to_pylist()
-        people = map(patients(cache).__getitem__, rows.tolist())
-        if None in values:
-            raise DicomprepError(
-                f"Row {rows[values.index(None)]} has no {self.by} to group it by. Leave it out with rows=."
-            )
-        numbers: dict[object, int] = {}
-        owners = [numbers.setdefault(key, len(numbers)) for key in zip(people, map(repr, values), strict=True)]
-        return _GroupSamples(cache, rows, np.array(owners))
-
-
-class _GroupSamples(Samples[Warp | None]):
-    channel_axis = 2
-
-    def __init__(self, cache: Cache, rows: Rows, owners: Rows) -> None:
-        super().__init__(cache, rows, owners)
-        self._groups = members_of(owners, rows)
-
-    def draw(self, samples: Rows, maker: BatchMaker, rng: np.random.Generator, training: bool) -> Sampled[Warp | None]:
-        groups = [self._groups[sample] for sample in samples]
-        rows = np.full((len(groups), max(map(len, groups))), -1)
-        for line, group in zip(rows, groups, strict=True):
-            line[: len(group)] = group
-        return Sampled(rows, draw_warp(maker, len(groups), self.cache.recipe.shape, rng))
-
-    def images(self, drawn: Sampled[Warp | None], maker: BatchMaker, cache: Cache) -> Tensor:
-        present = drawn.rows >= 0
-        warp = drawn.warp and drawn.warp.take(present.nonzero()[0])
-        images = as_int16(plane_images(maker, cache, maker.rows_shown(cache, drawn.rows[present]), cache.recipe, warp))
-        if not present.all():
-            (places,) = upload([np.flatnonzero(present)], images.device)
-            images = images.new_zeros(present.size, *images.shape[1:]).index_copy_(0, places, images)
-        return as_uint16(images).unflatten(0, present.shape)
-
-    def masks(self, drawn: Sampled[Warp | None], maker: BatchMaker, source: MaskSource) -> Tensor:
-        return _masks_of_several(drawn.rows[..., None], drawn.warp, maker, source)
-
-    def boxes(self, drawn: Sampled[Warp | None], boxes: Boxes) -> list[DetectionTarget]:
-        rows = [line[line >= 0, None] for line in drawn.rows]
-        return boxes_of_several(rows, boxes, drawn.warp, self.cache.recipe.shape)
+        return boxes_of_several(self._slabs(drawn.rows), boxes, drawn.warp, self.cache.recipe.shape)
 
 
 def with_channels(

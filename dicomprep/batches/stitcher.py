@@ -1,7 +1,7 @@
 """Putting a network's scores for overlapping tiles back together: 3D patches of a stack, or crops of its planes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels.scores import SCORES
 
 _ON_THE_GRID = 1e-3  # of a voxel
+_A_LITTLE_MORE = 1.00002  # than a threshold, so that rounding doesn't decide about scores that are exactly on it
 _CACHED_BYTES = 2 << 20  # of scores that are added at a time on the CPU, so that they stay in its cache
 
 
@@ -122,20 +123,21 @@ class ScoreSums:
             (self._tile_weights[size],) = upload([z[:, None, None] * y[:, None] * x], self.sums.device)
         return self._tile_weights[size]
 
-    def finish(self, end: int, decision: int, out: Tensor) -> None:
+    def finish(self, end: int, outputs: Mapping[int, Tensor], threshold: float) -> None:
         """Bring the slices before `end` on to the planes, and free their room. No later tile may reach them.
 
         Args:
             end: The first slice of the next tile, or the grid's depth.
-            decision: What the pixels get, as in a `ScorePlan`.
-            out: (planes, C, H, W), for the whole stack.
+            outputs: By what its pixels get, as in a `ScorePlan`, each (planes, C, H, W) tensor of the whole stack.
+            threshold: The score above which a bit is set.
         """
         is_last = end >= self.grid.shape[0]
         slab = self._first, end if is_last else end - 1  # the last slice is needed again, with the one after it
         if slab[0] >= slab[1]:
             return
         planes = self.grid.planes_in(slab)
-        self.render(planes, slab, decision, out[planes])
+        for decision, out in outputs.items():
+            self.render(planes, slab, decision, out[planes], threshold)
         if not is_last:
             ring = self.sums.shape[1]
             start = slab[0] % ring
@@ -144,9 +146,9 @@ class ScoreSums:
             self.sums[:, : max(stop - ring, 0)] = 0
         self._first = slab[1]
 
-    def render(self, planes: slice, slab: tuple[int, int], decision: int, out: Tensor) -> None:
+    def render(self, planes: slice, slab: tuple[int, int], decision: int, out: Tensor, threshold: float = 0.5) -> None:
         """Write those pixels of some planes that lie in a slab."""
-        plan = ScorePlan(self.grid.matrices[planes], self.grid.shape[0], slab, decision)
+        plan = ScorePlan(self.grid.matrices[planes], self.grid.shape[0], slab, decision, threshold * _A_LITTLE_MORE)
         Renderer().render_scores(self.sums, plan, out, self._backend)
 
 

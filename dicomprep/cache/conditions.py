@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dicomprep.errors import SettingError
 
 Texts = str | Iterable[str]
-Where = Texts | Mapping[str, object]
+Where = Texts | Iterable["str | Condition"] | Mapping[str, object]
 #: No attribute, but tested like one: a file's path within its source.
 PATH = "Path"
 #: The attributes that every index has a column for: that column, and their VR.
@@ -133,6 +133,13 @@ class Condition(NamedTuple):
         return bounds if all(_is_valid(self.vr, bound) for _, bound in bounds) else []
 
 
+class Expectation(Condition):
+    """A condition that only an image which says otherwise fails. One that lacks the attribute passes."""
+
+    def holds(self, value: str | None) -> bool:
+        return not value or super().holds(value)
+
+
 def _number(text: str) -> float | None:
     try:
         return float(text)
@@ -176,7 +183,8 @@ def parse_conditions(where: Where) -> list[Condition]:
     """The conditions in one test, in several, or in a dict of the values that attributes must have."""
     if isinstance(where, Mapping):
         where = [f"{k}={','.join(map(str, v)) if isinstance(v, list | tuple | set) else v}" for k, v in where.items()]
-    return [_parse_condition(text) for text in ([where] if isinstance(where, str) else where)]
+    tests = [where] if isinstance(where, str) else where
+    return [test if isinstance(test, Condition) else _parse_condition(test) for test in tests]
 
 
 def _parse_condition(text: str) -> Condition:

@@ -17,7 +17,7 @@ from dicomprep.cache.erasures import Patient
 from dicomprep.cache.manifest import Part
 from dicomprep.disk import sync
 from dicomprep.errors import DicomprepError
-from dicomprep.glossary import Record
+from dicomprep.glossary import OF_FAILED_FILES, Record
 
 _TEXT = pa.string()
 _INT = pa.int32()
@@ -117,7 +117,9 @@ FILES = pa.schema(
         "pixels_end": pa.int64(),
         "corrupt_archive": pa.bool_(),
         "patient": pa.uint64(),
+        "frames": pa.int64(),
     }
+    | dict.fromkeys(OF_FAILED_FILES, _TEXT)
 )
 
 #: One record for each token by which an erased patient or image is known again.

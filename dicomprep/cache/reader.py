@@ -17,13 +17,13 @@ from dicomprep.cache import parquet, resampling
 from dicomprep.cache.conditions import Condition, Where, parse_conditions
 from dicomprep.cache.erasures import Erasures
 from dicomprep.cache.grouping import COLUMNS, group_rows
-from dicomprep.cache.manifest import WITHHELD, Release, is_cache
+from dicomprep.cache.manifest import WITHHELD, Manifest, Part, Release, is_cache, shard_name
 from dicomprep.cache.packed.pack import is_packed
 from dicomprep.cache.resampling import Volume
-from dicomprep.cache.snapshot import Snapshot
+from dicomprep.cache.snapshot import Snapshot, SnapshotInMemory
 from dicomprep.cache.stack_index import StackIndex
 from dicomprep.cache.stacks import Stack
-from dicomprep.cache.store import ShardStore
+from dicomprep.cache.store import ShardInMemory, ShardStore
 from dicomprep.cache.version import Address, Version, VersionTag
 from dicomprep.disk import PathLike, output_path
 from dicomprep.errors import DicomprepError, SettingError
@@ -526,6 +526,29 @@ class CacheTables(Cache):
 
     def _open(self) -> Version:
         return self.address.newest_tables()
+
+
+class CacheInMemory(Cache):
+    """A cache that has no folder, and so never changes.
+
+    Args:
+        manifest: Its recipe, sources and tags.
+        index: A record for each plane.
+        files: Its file table.
+        planes: (rows, H, W).
+    """
+
+    def __init__(self, manifest: Manifest, index: pa.Table, files: pa.Table, planes: Pixels) -> None:
+        manifest = replace(manifest, rows=len(planes), shards=[Part(shard_name(0), len(planes), "")])
+        name = f"<cache in memory at {id(self):#x}>"  # caches are told apart by their paths
+        self._only = Version(SnapshotInMemory(name, manifest, index, files), ShardInMemory(planes), bridge=False)
+        super().__init__(name)
+
+    def _open(self) -> Version:
+        return self._only
+
+    def reopened(self) -> Cache:
+        return self
 
 
 def snapshot_of(cache: Cache) -> Snapshot:

@@ -224,3 +224,18 @@ class Snapshot:
         if rows.size != 1:
             raise SettingError(f"row must be one row's number, not {row!r}.")
         return self.geometries.slice(rows.item(), 1).to_pylist()[0]
+
+
+class SnapshotInMemory(Snapshot):
+    """The tables of a cache that has no folder."""
+
+    def __init__(self, name: str, manifest: Manifest, index: pa.Table, files: pa.Table) -> None:
+        super().__init__(name, manifest, {})
+        self.index = index
+        self.files = files
+
+    def columns(self, *names: str) -> pa.Table:
+        return self.index.select(names) if names else self.index
+
+    def file_columns(self, *names: str) -> pa.Table:
+        return self.files.select(names)

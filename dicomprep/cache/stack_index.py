@@ -110,11 +110,21 @@ class StackIndex:
             self.check_aligned(rows)
         return self.neighbours(rows, offsets)
 
+    def are_unaligned(self, rows: Rows) -> NDArray[np.bool_]:
+        """For each of some rows, whether the slices of its stack were trimmed or flipped differently."""
+        recipe = self._snapshot.manifest.recipe
+        return (
+            self._unaligned[self.number[rows]] if recipe.trim or recipe.flip != "none" else np.zeros(rows.shape, bool)
+        )
+
+    def have_holes(self, rows: Rows) -> NDArray[np.bool_]:
+        """For each of some rows, whether its stack has a hole that isn't bridged."""
+        return self._is_broken[self.number[rows]]
+
     def check_aligned(self, rows: Rows) -> None:
         """Raise if the slices of any of these rows' stacks were trimmed or flipped differently."""
-        recipe = self._snapshot.manifest.recipe
         folder = self._snapshot.name
-        if (recipe.trim or recipe.flip != "none") and (wrong := self._unaligned[self.number[rows]]).any():
+        if (wrong := self.are_unaligned(rows)).any():
             raise DicomprepError(
                 f"The slices of the stack of row {rows[wrong][0]} of {folder} were each trimmed or flipped by "
                 "themselves, so they don't line up. Ingest without trim and flip, or use dp.Patches, which places each "
@@ -145,7 +155,7 @@ class StackIndex:
 
     def without_holes(self, rows: Rows) -> Rows:
         """Some rows without those whose stacks have holes. It warns of those, and raises if none is left."""
-        broken = self._is_broken[self.number[rows]]
+        broken = self.have_holes(rows)
         if broken.all():
             self.check_whole(self.stacks[self.number[rows[0]]])
         if broken.any():

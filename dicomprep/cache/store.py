@@ -1,6 +1,7 @@
 """The shard store: where the planes of one version of a cache come from, and which of them may still be shown.
 
-There are three: `MappedShards` for a folder, `PackedStore` for a packed cache, and that of a `Resident`.
+`MappedShards` is for a folder, `PackedStore` for a packed cache, and `ShardInMemory` for a few files that are scored.
+A `Resident` has one of its own.
 """
 
 import os
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dicomprep.arrays import Pixels
 from dicomprep.cache import shards
 from dicomprep.cache.manifest import NAME, shard_number
 from dicomprep.cache.snapshot import Snapshot
@@ -52,6 +54,26 @@ class NoShards:
 
     def lost(self, lately: bool) -> NDArray[np.bool_]:
         return self._snapshot.is_absent
+
+    def layout(self) -> None:
+        return None
+
+
+class ShardInMemory:
+    """The store of a cache that has no folder: one array, with a plane for each row."""
+
+    def __init__(self, planes: Pixels) -> None:
+        self._planes = planes
+        self._lost = np.zeros(len(planes), bool)
+
+    def locate(self, rows: NDArray[np.int64]) -> Planes:
+        planes = self._planes
+        _, height, width = planes.shape
+        addresses = planes.ctypes.data + rows * (height * width * planes.itemsize)
+        return Planes(addresses, (height, width), planes.itemsize, (planes,))
+
+    def lost(self, lately: bool) -> NDArray[np.bool_]:
+        return self._lost
 
     def layout(self) -> None:
         return None

@@ -58,7 +58,19 @@ Storage = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An fsspe
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The encoding of text files, such as cp1251 or shift_jis.")
 ]
-BatchSize = Annotated[int, Option(metavar="N", help="Images in each batch.")]
+BatchSize = Annotated[
+    int | None, Option(metavar="N", min=1, help="Samples in each batch.  [default: 32 images, or up to 4 patches]")
+]
+PoolLevel = Annotated[str | None, Option(metavar="LEVEL", help="One result for each series, study or patient.")]
+Reduce = Annotated[str, Option(metavar="HOW", help="For --pool: mean or max.")]
+Positive = Annotated[str | None, Option(metavar="NAME", help="The class that is looked for.")]
+Tta = Annotated[
+    bool | None, Option("--tta/--no-tta", help="Average over the flips of training.  [default: as it was calibrated]")
+]
+Allow = Annotated[
+    list[str] | None,
+    Option(metavar="TEST", help="Replace a test of the model's, as with BodyPartExamined=CHEST,THORAX. Repeatable."),
+]
 Model = Annotated[
     str | None,
     Option(metavar="MODULE:NAME", help="For a checkpoint of your own network: the class or function that builds it."),

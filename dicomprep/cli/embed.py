@@ -23,7 +23,7 @@ def command(
     where: common.WhereTests = None,
     rows: common.RowList = None,
     model: common.Model = None,
-    batch_size: common.BatchSize = 32,
+    batch_size: common.BatchSize = None,
     device: common.Device = "auto",
 ) -> None:
     """Write a pretrained network's features for every row."""
@@ -39,5 +39,7 @@ def command(
     with closing(Progress(True, "images")) as progress:
         progress.start("Embedding", len(opened.rows))
         network = common.build_user_model(model)
-        lines, width = write_features(opened, output, weights, batch_size, as_device(device), progress.advance, network)
+        lines, width = write_features(
+            opened, output, weights, batch_size, as_device(device), progress.advance, network, common.note
+        )
     print(printable(f"Wrote {lines:,} x {width} features to {output}."))

@@ -1,4 +1,5 @@
 import json
+import os
 from typing import Annotated
 
 from typer import Option
@@ -9,7 +10,8 @@ from dicomprep.text import printable
 EXAMPLES = """\
   dicomprep info cache
   dicomprep info cache --where "PatientAge>=65" --where PatientSex=F
-  dicomprep info cache --skipped --json"""
+  dicomprep info cache --skipped --json
+  dicomprep info model.safetensors"""
 
 
 def command(
@@ -19,7 +21,11 @@ def command(
     rows: common.RowList = None,
     as_json: common.Json = False,
 ) -> None:
-    """Say what a cache holds, and who is in it."""
+    """Say what a cache holds, and who is in it; or what a checkpoint is for."""
+    if os.path.isfile(cache) and cache.lower().endswith(".safetensors"):
+        from dicomprep.models.summary import CheckpointSummary
+
+        return common.show(CheckpointSummary.of(cache), as_json)
     from dicomprep.cache.summary import Summary
 
     opened = common.open_cache(cache, where, rows)

@@ -15,6 +15,7 @@ from dicomprep.cli import (
     demo,
     embed,
     erase,
+    evaluate,
     export,
     info,
     ingest,
@@ -47,6 +48,7 @@ for _module in (
     readmit,
     embed,
     predict,
+    evaluate,
     recipes,
     demo,
 ):

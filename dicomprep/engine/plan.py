@@ -147,3 +147,4 @@ class ScorePlan(NamedTuple):
     depth: int  #: of the whole grid
     slab: tuple[int, int]  #: its first slice, and its end
     decision: int  #: SCORES, LABEL or BITS of `pixels/scores.py`
+    threshold: float  #: the score above which a bit is set

@@ -2,8 +2,9 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pydicom
@@ -11,14 +12,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from dicomprep import __version__
+from dicomprep.batches.groups import Groups
+from dicomprep.cache.levels import parse_level
 from dicomprep.cache.parquet import integers
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.export.delivery import Delivery, steady_uid
 from dicomprep.export.originals import read_headers
 from dicomprep.glossary import Record
-from dicomprep.models.classifier import Classifier
-from dicomprep.models.predictions import Scored
+from dicomprep.models.predictions import Predictions
+from dicomprep.quality.decisions import DecisionRule
 from dicomprep.sources.base import Access
 from dicomprep.text import count, printable
 
@@ -29,11 +32,17 @@ except ImportError as error:
 
 _SCHEME = "99DICOMPREP"  # private schemes begin with 99, by PS3.3 8.2
 _COLUMNS = ("row", "source", "path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid", "sop_class")
+_PRESENCE = {True: ("52101004", "SCT", "Present"), False: ("2667000", "SCT", "Absent")}  # PS3.16 CID 240
 _LONGEST_NAME = 64
 _STUDIES_AT_ONCE = 256  # whose headers are held
 
-#: The index records of the frames that were scored together, and their scores.
-_Group = tuple[list[Record], NDArray[np.float32]]
+
+class _Result(NamedTuple):
+    """What was scored together, and what came of it."""
+
+    records: list[Record]  #: of its frames, from the index
+    scores: NDArray[np.float32]
+    calls: NDArray[np.bool_]
 
 
 @dataclass
@@ -42,22 +51,25 @@ class Reporter:
 
     Attributes:
         model: The columns `model` and `model_sha256` of the checkpoint.
-        pooling: Such as "mean of the series"; or "" where each image has its own scores.
+        pooling: Such as "mean of the series"; or "" where each sample has its own scores.
+        variations: What else the scores depend on besides the checkpoint, such as "averaged over flips".
     """
 
-    classifier: Classifier
+    rule: DecisionRule
     model: Record
     pooling: str
+    variations: list[str]
     delivery: Delivery
     access: Access
     note: Callable[[str], None]
 
-    def __call__(self, cache: Cache, results: Sequence[Scored]) -> None:
+    def __call__(self, found: Predictions) -> None:
+        cache = found.cache
         index = cache.columns(*_COLUMNS).combine_chunks()
-        studies: dict[tuple, dict[object, list[_Group]]] = defaultdict(lambda: defaultdict(list))
+        studies: dict[tuple, dict[object, list[_Result]]] = defaultdict(lambda: defaultdict(list))
         clips = set(index["sop_uid"].filter(integers(index["frame"], missing=0) > 0).to_pylist())
         nameless = 0
-        for number, (rows, values) in enumerate(results):
+        for number, rows in enumerate(found.members):
             records = [
                 row_record | {"is_of_clip": row_record["sop_uid"] in clips}
                 for row_record in index.take(rows).to_pylist()
@@ -66,22 +78,24 @@ class Reporter:
                 nameless += len(records)
                 continue
             first = records[0]
-            report = number if self.pooling else (first["source"], first["path"])  # the frames of a file share one
-            studies[first["study_uid"], first["patient_id"]][report].append((records, values))
+            report = number if found.units else (first["source"], first["path"])  # the frames of a file share one
+            studies[first["study_uid"], first["patient_id"]][report].append(
+                _Result(records, found.scores[number], found.calls[number])
+            )
         if nameless:
             self.note(f"No report can refer to {count(nameless, 'image')} without DICOM UIDs.")
         listed = [list(reports.values()) for reports in studies.values()]
         for start in range(0, len(listed), _STUDIES_AT_ONCE):
             self._deliver(cache, listed[start : start + _STUDIES_AT_ONCE])
 
-    def _deliver(self, cache: Cache, studies: list[list[list[_Group]]]) -> None:
+    def _deliver(self, cache: Cache, studies: list[list[list[_Result]]]) -> None:
         """Each study's first file gives the patient. The index knows the rest, unless an earlier release made it."""
         firsts = [reports[0][0][0][0] for reports in studies]
         records = [
             record
             for reports in studies
             for groups in reports
-            for group_records, _ in groups
+            for group_records, *_ in groups
             for record in group_records
         ]
         unknown = [record for record in records if not record["sop_class"]]
@@ -98,11 +112,11 @@ class Reporter:
                     raise DicomprepError(f"No report can be made for {first['path']!r}: {cause(error)}.") from error
                 self.delivery.send(report)
 
-    def _report(self, header: pydicom.Dataset, groups: list[_Group]) -> pydicom.Dataset:
-        records = [record for group_records, _ in groups for record in group_records]
+    def _report(self, header: pydicom.Dataset, groups: list[_Result]) -> pydicom.Dataset:
+        records = [record for group_records, *_ in groups for record in group_records]
         digest = self.model["model_sha256"]
         frames = sorted((record["sop_uid"], record["frame"]) for record in records)
-        uid = steady_uid("SR", digest, self.pooling, *frames)
+        uid = steady_uid("SR", digest, self.pooling, *self.variations, *frames)
         device = sr.DeviceObserverIdentifyingAttributes(steady_uid("model", digest), _name(self.model["model"]))
         observer = sr.ObserverContext(sr.CodedConcept("121007", "DCM", "Device"), device)
         content = sr.MeasurementReport(
@@ -113,7 +127,9 @@ class Reporter:
         report = sr.ComprehensiveSR(
             list({record["sop_uid"]: _evidence(header, record) for record in records}.values()),
             content,
-            series_instance_uid=steady_uid("SR series", digest, self.pooling, records[0]["study_uid"]),
+            series_instance_uid=steady_uid(
+                "SR series", digest, self.pooling, *self.variations, records[0]["study_uid"]
+            ),
             series_number=400,
             sop_instance_uid=uid,
             instance_number=1,
@@ -132,13 +148,16 @@ class Reporter:
         return report
 
     def _measurements(
-        self, uid: str, records: list[Record], values: NDArray
+        self, uid: str, records: list[Record], values: NDArray, calls: NDArray
     ) -> "sr.MeasurementsAndQualitativeEvaluations":
-        parameters = [f"pooled as the {self.pooling}"] if self.pooling else None
-        algorithm = sr.AlgorithmIdentification(printable(self.model["model"]), self.model["model_sha256"], parameters)
+        parameters = [f"pooled as the {self.pooling}"] if self.pooling else []
+        parameters += self.variations
+        parameters += [printable(f"{name} from a score of {least:.6g}") for name, least in self.rule.thresholds.items()]
+        algorithm = sr.AlgorithmIdentification(
+            printable(self.model["model"]), self.model["model_sha256"], parameters or None
+        )
         unit = sr.CodedConcept("1", "UCUM", "no units")
-        names = self.classifier.names
-        prediction = sr.QualitativeEvaluation(_code("Prediction"), _code(names[values.argmax()]))
+        names = self.rule.names
         clips = {record["sop_uid"] for record in records if record["is_of_clip"]}
         frames = defaultdict(list)
         for record in records:
@@ -149,16 +168,32 @@ class Reporter:
             measurements=[
                 sr.Measurement(_code(name), float(str(value)), unit) for name, value in zip(names, values, strict=True)
             ],
-            qualitative_evaluations=[prediction] if self.classifier.kind == "classes" else None,
+            qualitative_evaluations=self._evaluations(calls) or None,
             source_images=[
                 sr.SourceImageForMeasurementGroup(*uids, frame_numbers if uids[1] in clips else None)
                 for uids, frame_numbers in frames.items()
             ],
         )
 
+    def _evaluations(self, calls: NDArray) -> "list[sr.QualitativeEvaluation]":
+        """The class that is predicted; or for each finding with a threshold, whether it is present."""
+        pairs = zip(self.rule.names, calls.tolist(), strict=True)
+        if self.rule.kind == "classes":
+            return [
+                sr.QualitativeEvaluation(_code("Prediction"), _code(name)) for name, is_called in pairs if is_called
+            ]
+        return [
+            sr.QualitativeEvaluation(_code(name), sr.CodedConcept(*_PRESENCE[is_called]))
+            for name, is_called in pairs
+            if name in self.rule.thresholds
+        ]
 
-def check_level(pool: str | None) -> None:
-    if pool is not None and pool.lower().startswith("patient"):
+
+def check_level(pool: str | None, sample: object) -> None:
+    """Raise if a result could be of several studies."""
+    if isinstance(sample, Groups) and not {"study_uid", "series_uid", "sop_uid", "path"} & set(sample.columns):
+        raise SettingError(f"A report lies in one study, and this model scores all images of one {sample.by} together.")
+    if pool is not None and parse_level(pool) == "patient":
         raise SettingError("A report lies in one study, so it can't pool a patient's. Use --pool study or series.")
 
 

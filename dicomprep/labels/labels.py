@@ -23,6 +23,7 @@ from dicomprep.tables import Table, TableSource, as_number, holds_numbers, numbe
 from dicomprep.text import count, printable
 
 KINDS = ("classes", "multilabel", "numbers")
+_IGNORED = -100  # the class that torch's losses pass over
 _MERGES = ("any", "majority", "mean")
 _UNCERTAIN = {"positive": 1.0, "negative": 0.0, "ignore": math.nan}
 #: What people write where they have no label, and what spreadsheets show for a failed formula.
@@ -61,6 +62,19 @@ class Labels(RowAnnotations):
 
     def __getitem__(self, rows: ArrayLike) -> NDArray:
         return self.values[self._places(rows)]
+
+    def per_image(self) -> "ImageLabels":
+        """The same labels for a loader of `Groups` or `Slices`, which then gives one for each image of a sample.
+
+        They have the shape of `batch.rows`. Where that has -1, a class is -100, which torch's losses ignore, and a
+        finding or a number is NaN.
+
+        Examples:
+            >>> labels = dp.join_labels(cache, "archive/labels.csv", "finding")
+            >>> next(iter(dp.Loader(cache, 2, labels=labels.per_image(), sample=dp.Groups()))).labels.tolist()
+            [[1], [0]]
+        """
+        return ImageLabels(**vars(self))
 
     def save(self, path: PathLike) -> None:
         """Write one file that `np.load` can open too. To give it out, include it in a copy with a key.
@@ -106,6 +120,17 @@ class Labels(RowAnnotations):
             f"{count(len(self.unlabelled_rows), 'row')} without a label; "
             f"{count(len(self.unmatched_keys), 'key')} without a row{examples})"
         )
+
+
+class ImageLabels(Labels):
+    """Labels that a loader gives for each image of a sample, and not once for the whole sample."""
+
+    def padded(self, rows: Rows) -> NDArray:
+        """The labels of some rows in any shape, among which -1 stands for no image."""
+        filling = _IGNORED if self.kind == "classes" else np.nan
+        labels = np.full((*rows.shape, *self.values.shape[1:]), filling, self.values.dtype)
+        labels[rows >= 0] = self[rows[rows >= 0]]
+        return labels
 
 
 class _Targets(NamedTuple):

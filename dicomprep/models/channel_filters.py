@@ -15,52 +15,55 @@ from dicomprep.cache.conditions import PATH, parse_conditions
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
 from dicomprep.labels.patterns import case_folder, case_of, ending_of, without_suffix
+from dicomprep.models.population import SERIES_COLUMNS, Population, of_modalities
 from dicomprep.readers.sniff import FORMATS, VOLUMES
 from dicomprep.recipe import Recipe
 from dicomprep.text import printable
 
-_DISTINGUISHING_COLUMNS = ("modality", "echo", "series_description", "time_point")  # in the order of trial
+_DISTINGUISHING_COLUMNS = ("modality", *SERIES_COLUMNS)  # in the order of trial
 _NOTED_COLUMNS = (*_DISTINGUISHING_COLUMNS, "encoding")
 
 
 @dataclass
 class Input:
-    """One input series of a segmenter: its preprocessing, and the filter that finds it among new images.
+    """One input series of a segmenter: its preprocessing, and the population that finds it among new images.
 
     Attributes:
-        values: By index column, the values that its rows may have.
-        where: A test that they pass too, as `--where` takes it.
         on: What it has in common with the first series, as a `Channel` has it.
         formats: Those of its training files, besides DICOM.
     """
 
     recipe: Recipe
     transform: BatchTransform
-    values: dict[str, list]
-    where: str | None
+    population: Population
     on: tuple[str, ...]
     formats: tuple[str, ...]
 
-    def rows_in(self, cache: Cache) -> Rows:
-        """The rows of a cache that pass this input's filter."""
-        rows = cache.rows
-        for column, values in self.values.items():
-            rows = rows[np.array([value in values for value in cache.columns(column)[0].take(rows).to_pylist()], bool)]
-        return cache.select(self.where, rows=rows) if self.where else rows
-
     def describe(self) -> str:
-        """Its modality, or without one its files, for a message."""
-        files = f"{' or '.join(self.formats) or 'DICOM'} files" + (f" that pass {self.where}" if self.where else "")
-        return ",".join(filter(None, self.values["modality"])) or files
+        """Its population, or without a modality its files, for a message."""
+        if any(self.population.modalities or ()):
+            return str(self.population)
+        tests = " and ".join(str(test) for test in self.population.conditions if test.keyword != "Modality")
+        return f"{' or '.join(self.formats) or 'DICOM'} files" + (f" that pass {tests}" if tests else "")
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"recipe": self.recipe.to_dict(), "transform": self.transform.to_dict()}
+        return vars(self) | {name: getattr(self, name).to_dict() for name in ("recipe", "transform", "population")}
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Input":
         transform = BatchTransform.from_dict(saved["transform"]).float()
         on, formats = (tuple(saved.get(name, ())) for name in ("on", "formats"))  # which version 1 lacks
-        return cls(Recipe(**saved["recipe"]), transform, saved["values"], saved["where"], on, formats)
+        if "population" in saved:
+            population = Population.from_dict(saved["population"])
+        else:
+            population = _population(saved["values"], saved["where"])
+        return cls(Recipe(**saved["recipe"]), transform, population, on, formats)
+
+
+def _population(values: dict[str, list], test: str | None) -> Population:
+    """The population of a series that has some values in some index columns, its modality among them."""
+    series = {column: seen for column, seen in values.items() if column != "modality"}
+    return Population((of_modalities(values["modality"]), *parse_conditions(test or ())), series)
 
 
 def learn_inputs(trained: list[tuple[Channel, Rows]], where: Sequence[str | None] | None) -> list[Input]:
@@ -68,8 +71,7 @@ def learn_inputs(trained: list[tuple[Channel, Rows]], where: Sequence[str | None
     given = [None] * len(trained) if where is None else [where] if isinstance(where, str) else list(where)
     if len(given) != len(trained):
         raise SettingError(f"where needs a test or None for each of the {len(trained)} series, not {where!r}.")
-    for test in filter(None, given):
-        parse_conditions(test)
+    parse_conditions(filter(None, given))
     seen = [
         {name: channel.cache.columns(name)[0].take(rows).unique().to_pylist() for name in _NOTED_COLUMNS}
         for channel, rows in trained
@@ -93,19 +95,19 @@ def learn_inputs(trained: list[tuple[Channel, Rows]], where: Sequence[str | None
             )
         for number in (one, other):
             needed[number] |= {distinguishing} if distinguishing and not given[number] else set()
-    return [
-        Input(
-            channel.cache.recipe,
-            channel.transform.as_trained_on(channel.cache),
-            {name: column_values[name] for name in sorted(names)},
-            test or (f"{PATH}={','.join(sorted(patterns))}" if patterns else None),
-            channel.on,
-            tuple(name for name in FORMATS if name in column_values["encoding"]),
-        )
-        for (channel, _), column_values, names, test, patterns in zip(
-            trained, seen, needed, given, endings, strict=True
-        )
-    ]
+    inputs = []
+    for number, (channel, rows) in enumerate(trained):
+        test = given[number] or (f"{PATH}={','.join(sorted(endings[number]))}" if endings[number] else None)
+        population = _population({name: seen[number][name] for name in sorted(needed[number])}, test)
+        if not test:
+            others = [its_rows for other, its_rows in trained if other.cache.path == channel.cache.path]
+            population = population.with_series_of(channel.cache, rows, np.concatenate(others))
+        if number == 0:
+            population = population.with_anatomy_of(channel.cache, rows)
+        formats = tuple(name for name in FORMATS if name in seen[number]["encoding"])
+        transform = channel.transform.as_trained_on(channel.cache)
+        inputs.append(Input(channel.cache.recipe, transform, population, channel.on, formats))
+    return inputs
 
 
 def check_one_series_each(cache: Cache, rows: Rows) -> None:

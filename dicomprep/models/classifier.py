@@ -1,52 +1,76 @@
-"""`dp.Classifier`: a network bundled with its preprocessing, so that inference can't differ from training."""
+"""`dp.Classifier`: networks bundled with their preprocessing, so that inference can't differ from training."""
 
-import copy
+import dataclasses
 import json
+import math
 import os
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import overload
+from typing import Any, Self, overload
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from dicomprep.batches.loader import Loader
+from dicomprep.arrays import Int64s, Rows
+from dicomprep.batches.groups import Groups
+from dicomprep.batches.samplers import Slices
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.conditions import Texts, split_commas
+from dicomprep.cache.conditions import Texts, Where, split_commas
+from dicomprep.cache.levels import parse_level
 from dicomprep.cache.packed.pack import names_a_cache
-from dicomprep.cache.reader import Cache
+from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.checks import one_of
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.labels import KINDS
-from dicomprep.models import checkpoints, inputs
-from dicomprep.models.architectures import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
-from dicomprep.models.hugging_face import TransformersNetwork, as_tensor
+from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.labels.labels import KINDS, Labels
+from dicomprep.models import calibration, checkpoints, inputs, running
+from dicomprep.models.calibration import Aim, Calibration, as_scores
+from dicomprep.models.checkpoints import InputForm, Probe
+from dicomprep.models.left_out import LeftOut, Note
+from dicomprep.models.named_networks import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
+from dicomprep.models.obstacles import NOT_A_NUMBER, Units, usable_rows, without_obstacles
+from dicomprep.models.population import SEGMENTATION, Population, cohort_of, of_modalities, stated_values
+from dicomprep.models.predictions import Predictions, ScoreArray, in_order_of_coming
+from dicomprep.models.running import Flip, Networks, SampleBatch, SampleBatches
 from dicomprep.pipeline.selection import Selection
-from dicomprep.recipe import Recipe, as_recipe, differences
+from dicomprep.quality.decisions import REDUCTIONS, DecisionRule, check_name
+from dicomprep.quality.scores import check_labels, check_names, shared_targets
+from dicomprep.recipe import Recipe, as_recipe, preset_name
 
-ScoreArray = NDArray[np.float32]
+_SAMPLES: dict[str, Any] = {"slices": Slices, "groups": Groups}
+_TRIED_IMAGES = {Slices: 32, Groups: 3}  # in a sample of any length
 
 
 class Classifier(nn.Module):
-    """A model bundled with its preprocessing and class names. Called on planes, it gives logits.
+    """A model bundled with its preprocessing, its class names and what it is for. Called on planes, it gives logits.
 
     A model that can't be saved is refused here, and not after training.
 
     Args:
-        model: Any network with one output for each name. Those of timm, torchvision and transformers are saved by
-            name, and any other is given back to `load`.
-        recipe: The cache that it is trained on, from which it remembers the recipe and the modalities. Or a recipe
-            alone.
+        model: Any network with one logit for each name; or a list of them, such as those of several folds, whose
+            probabilities are averaged. Those of timm, torchvision and transformers are saved by name, and any other is
+            given back to `load`.
+        recipe: The cache that it is trained on, or a recipe alone.
         transform: The one that it is trained with.
         names: The names of the classes or targets.
         kind: "classes" gives softmax scores, "multilabel" sigmoid scores, and "numbers" the outputs as they are.
         own: Never save the model by name. One of timm's or torchvision's needs this if its strides or pooling were
             changed.
-        modalities: Those that `predict` scores, such as "CR,DX". By default those in the cache; with a recipe, all.
+        modalities: Those that `predict` scores, such as "CR,DX". By default those of `rows`; with a recipe, all.
+        sample: The `Slices` or `Groups` that it is trained on. A network whose `forward` has a second argument that is
+            required, or is called `mask`, gets `batch.rows >= 0` there.
+        rows: Those that it is trained on; by default the whole cache. It remembers their modalities, body parts and
+            views, and `predict` leaves out an image that says it is something else.
+        where: Further tests of that kind, such as "PatientAge>=18". One of a body part or a view replaces what `rows`
+            show.
+
+    Attributes:
+        cohort: How many images, studies and patients it was trained on; or None if that is not known.
 
     Examples:
         >>> model = dp.load_resnet("timm/resnet18.a1_in1k", outputs=2)
@@ -57,7 +81,7 @@ class Classifier(nn.Module):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Networks,
         recipe: Cache | Recipe | PathLike,
         transform: BatchTransform,
         names: Sequence[str],
@@ -65,99 +89,210 @@ class Classifier(nn.Module):
         *,
         own: bool = False,
         modalities: Texts | None = None,
+        sample: Slices | Groups | None = None,
+        rows: ArrayLike | None = None,
+        where: Where = (),
     ) -> None:
-        super().__init__()
         if not isinstance(transform, BatchTransform):
             raise SettingError(f"transform must be the dp.BatchTransform used in training, not {transform!r}.")
-        if not isinstance(model, nn.Module):
-            raise SettingError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        if not isinstance(sample, Slices | Groups | None):
+            raise SettingError(f"sample must be the dp.Slices or the dp.Groups used in training, not {sample!r}.")
         if isinstance(recipe, str | os.PathLike) and names_a_cache(recipe):
             recipe = Cache(recipe)
-        self.transform = transform.as_trained_on(recipe) if isinstance(recipe, Cache) else transform
-        self.model = model
-        self.recipe = recipe.recipe if isinstance(recipe, Cache) else as_recipe(recipe)
-        self.modalities = _parse_modalities(modalities, recipe if isinstance(recipe, Cache) else None)
-        self.names = [str(name) for name in names]
-        self.kind = one_of("kind", kind, KINDS)
+        cache = recipe if isinstance(recipe, Cache) else None
+        if cache is None and rows is not None:
+            raise SettingError("rows are those of a cache. Give the cache in place of its recipe.")
+        self._set_up(
+            running.as_networks(model),
+            recipe.recipe if isinstance(recipe, Cache) else as_recipe(recipe),
+            transform if cache is None else transform.as_trained_on(cache),
+            [str(name) for name in names],
+            one_of("kind", kind, KINDS),
+            sample,
+        )
         self.own = own
+        self.population = Population(() if modalities is None else (of_modalities(_parse_modalities(modalities)),))
+        if cache is not None:
+            self._remember(cache, cache.rows if rows is None else cache.check_rows(rows).ravel())
+        self.population = self.population.replacing(where)
+        self.population.check_anonymous()
         transform.maker().check_recipe(self.recipe)
-        self._network()
+        for network in self.networks:
+            self._architecture(network, is_new=True)
         if self.kind == "classes" and len(self.names) < 2:
             raise SettingError(
                 "One class would always score 1. For a single output, use kind 'multilabel' or 'numbers'."
             )
 
+    def _set_up(
+        self,
+        networks: list[nn.Module],
+        recipe: Recipe,
+        transform: BatchTransform,
+        names: list[str],
+        kind: str,
+        sample: Slices | Groups | None,
+    ) -> None:
+        super().__init__()
+        self.transform = transform
+        self.model = networks[0] if len(networks) == 1 else nn.ModuleList(networks)
+        self.recipe = recipe
+        self.names = names
+        self.kind = kind
+        self.sample = sample
+        self.cohort: dict[str, int] | None = None
+        self.calibration: Calibration | None = None
+        self._scores_each_image = False  # of a group
+
+    @classmethod
+    def _unchecked(cls, *parts: Any) -> Self:
+        """A classifier of the arguments of `_set_up`, which have been checked before."""
+        self = cls.__new__(cls)
+        self._set_up(*parts)
+        return self
+
+    def _remember(self, cache: Cache, rows: Rows) -> None:
+        """Take the population and the size of the cohort from the training rows."""
+        if not rows.size:
+            raise SettingError(f"There is no row of {cache.path} that the model could have been trained on.")
+        rows = rows[~np.array(Population().why_not(cache, rows), bool)]
+        self.cohort = cohort_of(cache, rows)
+        seen = stated_values(cache, rows, "modality") - {SEGMENTATION}
+        if self.modalities is None and seen - {""}:
+            self.population = Population((of_modalities(seen),))
+        self.population = self.population.with_anatomy_of(cache, rows)
+        if isinstance(self.sample, Slices) or (self.sample and "series_uid" in self.sample.columns):
+            self.population = self.population.with_series_of(cache, rows, rows)
+
     @property
-    def _input(self) -> tuple[int, tuple[int, int]]:
-        """The channels and the size of what the model is given."""
-        return len(self.transform.mean), self.transform.size or self.transform.crop or self.recipe.shape
+    def networks(self) -> list[nn.Module]:
+        """The one network, or those of the ensemble."""
+        return running.as_networks(self.model)
 
-    def _network(self) -> Architecture | str:
-        """The architecture under which the model is saved.
+    @property
+    def modalities(self) -> list[str] | None:
+        """Those that the model is for, or None for all."""
+        return self.population.modalities
 
-        Raises if the model can't be saved, or doesn't fit the transform and the names.
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """By class or finding, the lowest score that counts as positive. `calibrate` sets them."""
+        return dict(self.calibration.thresholds) if self.calibration else {}
+
+    def rule(self, positive: str | None = None) -> DecisionRule:
+        """How its scores become predictions. This serves the commands, and not users."""
+        return DecisionRule(self.names, self.kind, self.thresholds, positive and check_name(positive, self.names))
+
+    # Saving
+
+    @property
+    def _fixed_images(self) -> int | None:
+        """How many images each sample has, unless that varies."""
+        return self.sample.n if isinstance(self.sample, Slices) else self.sample.slot_count if self.sample else 1
+
+    @property
+    def _form(self) -> InputForm:
+        form = InputForm(len(self.transform.mean), self.transform.size or self.transform.crop or self.recipe.shape)
+        if self.sample is None:
+            return form
+        images = self._fixed_images or _TRIED_IMAGES[type(self.sample)]
+        return form._replace(image_axis=2 if isinstance(self.sample, Slices) else 1, images=images)
+
+    def _architecture(self, network: nn.Module, is_new: bool = False) -> Architecture | str:
+        """The architecture under which a network is saved.
+
+        Raises if it can't be saved, or doesn't fit the transform, the sample and the names.
         """
-        checkpoints.check_state(self.model)
-        channels, size = self._input
-        model, tried = checkpoints.try_copy(self.model, channels, size)
-        layer = first_convolution(model)
-        if tried is None and layer and layer.in_channels != channels:
-            raise SettingError(f"The model takes {layer.in_channels} channels, but the transform gives {channels}.")
-        if tried is None and type(unwrapped(model)).__module__.startswith(LIBRARIES) and not self.own:
-            raise SettingError(
-                f"The model gives no logits for images of {size}. Give the transform the size that it takes."
-            )
-        outputs = len(self.names) if tried is None else tried.outputs.numel()
+        checkpoints.check_state(network)
+        form = self._form
+        model, tried = checkpoints.try_copy(network, form)
+        if isinstance(tried, str):
+            self._refuse_misfit(model, tried)
+        outputs = len(self.names)
+        if isinstance(tried, Probe):
+            self._scores_each_image = form.image_axis == 1 and tried.outputs.shape == (1, form.images, outputs)
+            outputs = outputs if self._scores_each_image else tried.outputs.numel()
         if len(set(self.names)) != len(self.names) or outputs != len(self.names):
             raise SettingError(
                 f"The model has {outputs} outputs, so it needs as many different names, not {self.names[:20]}."
             )
-        return checkpoints.OWN if self.own or tried is None else checkpoints.recognise(model, tried)
+        if not isinstance(tried, Probe):
+            return checkpoints.OWN
+        run = partial(checkpoints.run_fixed, model, tried.shape, form.image_axis)
+        if is_new and self.kind != "numbers" and (last := running.with_final_activation(run)[1]):
+            raise SettingError(
+                f"The model ends in a {last}, and its scores would go through another. Leave that layer out."
+            )
+        return checkpoints.OWN if self.own or self.sample else checkpoints.recognise(model, tried)
 
-    def forward(self, planes: ArrayLike | Tensor) -> Tensor:
-        """Give the logits of integer planes, as `BatchTransform` takes them."""
-        return as_tensor(self.model(self.transform(planes)))
+    def _refuse_misfit(self, model: nn.Module, problem: str) -> None:
+        """Raise if a network that fails on the CPU surely doesn't fit. Another may still work on its own device."""
+        form = self._form
+        layer = first_convolution(model)
+        if layer and layer.in_channels != form.channels and not self.sample:
+            raise SettingError(
+                f"The model takes {layer.in_channels} channels, but the transform gives {form.channels}."
+            )
+        if not layer and not self.sample and any(isinstance(module, nn.Conv3d) for module in model.modules()):
+            raise SettingError("A 3D network needs the sample that it is trained on, such as sample=dp.Slices(32).")
+        if self.sample and self._fixed_images:
+            raise SettingError(f"The model gives no logits for a batch of {self.sample}: {problem}.")
+        if type(unwrapped(model)).__module__.startswith(LIBRARIES) and not self.own:
+            mend = "Wrap it in a module that pools them" if self.sample else "Give the transform the size that it takes"
+            raise SettingError(f"The model gives no logits for these images: {problem}. {mend}.")
 
     def _about(self) -> dict[str, object]:
+        sample = self.sample and {"kind": type(self.sample).__name__.lower()} | dataclasses.asdict(self.sample)
         return {
             "recipe": self.recipe.to_dict(),
+            "recipe_name": preset_name(self.recipe),
             "transform": self.transform.to_dict(),
             "names": self.names,
             "kind": self.kind,
             "modalities": self.modalities,
+            "population": self.population.to_dict(),
+            "cohort": self.cohort,
+            "sample": sample,
+            "scores_each_image": self._scores_each_image,
+            "calibration": self.calibration and self.calibration._asdict(),
         }
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, whose metadata holds the recipe, the transform and the names.
+        """Write one safetensors file, whose metadata holds all that `predict` goes by. It names no patient.
 
         Args:
             path: Such as "model.safetensors".
         """
-        state, network = checkpoints.pack(self.model, self._network(), *self._input)
-        checkpoints.write(path, state, network | self._about())
+        state, networks = checkpoints.pack(self.networks, list(map(self._architecture, self.networks)), self._form)
+        checkpoints.write(path, state, networks | self._about())
 
     @classmethod
-    def load(cls, path: PathLike, model: nn.Module | None = None) -> "Classifier":
+    def load(cls, path: PathLike, model: Networks | None = None) -> "Classifier":
         """Open a checkpoint: on the CPU, in float32 and in evaluation mode.
 
         Args:
             path: What `save` wrote.
-            model: A module of the kind that was saved, to fill with the weights. Only your own kinds need it.
+            model: A module of the kind that was saved, to fill with the weights. Only your own kinds need it. For an
+                ensemble it is copied; or give a list.
         """
         with checkpoints.reading(path) as (state, about):
             if "segmenter" in about:
                 raise DicomprepError(f"{path} holds a segmenter. Open it with dp.Segmenter.load.")
-            network = checkpoints.unpack(state, about, model, path)
+            networks = checkpoints.unpack(state, about, model, path)
             transform = BatchTransform.from_dict(about["transform"]).float()
-            is_user_module = about.get("network", {}).get("library") == checkpoints.OWN
-            classifier = cls(
-                network, Recipe(**about["recipe"]), transform, about["names"], about["kind"], own=is_user_module
-            )
-            classifier.modalities = about.get("modalities")  # versions 1 and 2 don't say
-            return classifier.eval()
+            settings = dict(about.get("sample") or {})
+            sample = _SAMPLES[settings.pop("kind")](**settings) if settings else None
+            self = cls._unchecked(networks, Recipe(**about["recipe"]), transform, about["names"], about["kind"], sample)
+            parts = about.get("ensemble", [about])
+            self.own = any(part.get("network", {}).get("library") == checkpoints.OWN for part in parts)
+            self.population = population_in(about)
+            self.cohort = about.get("cohort")
+            self.calibration = Calibration(**about["calibration"]) if about.get("calibration") else None
+            self._scores_each_image = about.get("scores_each_image", False)
+            return self.eval()
 
     def export_onnx(self, path: PathLike) -> None:
-        """Write the transform and the model as one ONNX file. This needs the extra `onnx`.
+        """Write the transform, the networks and any calibration as one ONNX file. This needs the extra `onnx`.
 
         Its input `planes` has the cache's dtype and the shape (B, H, W), or (B, S, H, W) for a transform with
         `slices`. Its output is `logits`, and its metadata has what a checkpoint's has.
@@ -169,10 +304,14 @@ class Classifier(nn.Module):
             import onnxscript  # noqa: F401
         except ImportError as error:
             raise DicomprepError("Export to ONNX needs onnxscript. Install dicomprep with its onnx extra.") from error
+        self._refuse_samples("exported")
         slices = (len(self.transform.slices),) if self.transform.slices else ()
         example = torch.from_numpy(np.zeros((2, *slices, *self.recipe.shape), self.recipe.dtype))
+        transform: Any = on_cpu(self.transform)
+        twin = self._unchecked(list(map(on_cpu, self.networks)), self.recipe, transform, self.names, self.kind, None)
+        twin.calibration = self.calibration
         program = torch.onnx.export(
-            nn.Sequential(on_cpu(self.transform), TransformersNetwork(on_cpu(self.model))).eval(),
+            twin.eval(),
             (example,),
             input_names=["planes"],
             output_names=["logits"],
@@ -185,118 +324,258 @@ class Classifier(nn.Module):
         with replacing(Path(path).expanduser()) as temporary:
             temporary.write_bytes(program.model_proto.SerializeToString())
 
-    @overload
-    def predict(
-        self,
-        cache: inputs.Images,
-        rows: ArrayLike | None = None,
-        batch_size: int = 32,
-        *,
-        modality: Texts = (),
-        formats: Texts = (),
-    ) -> ScoreArray: ...
+    # Logits
 
-    @overload
-    def predict(
-        self,
-        cache: inputs.Images,
-        rows: ArrayLike | None = None,
-        batch_size: int = 32,
-        *,
-        pool: str,
-        reduce: str = "mean",
-        modality: Texts = (),
-        formats: Texts = (),
-    ) -> dict[str, ScoreArray]: ...
+    def forward(self, planes: ArrayLike | Tensor) -> Tensor:
+        """Give the logits of integer planes, as `BatchTransform` takes them. Their softmax or sigmoid is the score."""
+        self._refuse_samples("called on planes")
+        logits = self._logits(self.transform(planes), None, self.flips(None))
+        return self.calibration.apply(self._flat(logits)) if self.calibration else logits
 
-    def predict(
+    def _refuse_samples(self, what: str) -> None:
+        if self.sample:
+            raise SettingError(
+                f"A classifier of {self.sample} needs their headers, so it can't be {what}. Use predict."
+            )
+
+    def flips(self, tta: bool | None) -> list[Flip]:
+        """The mirrorings that `predict` averages over. This serves the commands, and not users."""
+        is_on = bool(self.calibration and self.calibration.tta) if tta is None else tta
+        return running.mirrorings(running.flips_of(self.transform) if is_on else ())
+
+    def _logits(self, images: Tensor, present: Tensor | None, flips: list[Flip]) -> Tensor:
+        """The logits of the mean probability over all networks and flips; for numbers, the mean."""
+        outputs = [output for _, output in running.each_output(self.networks, flips, images, present)]
+        if len(outputs) == 1:
+            return outputs[0]
+        logits = torch.stack([self._flat(output.float()) for output in outputs])
+        if self.kind == "classes":
+            return logits.log_softmax(-1).logsumexp(0) - math.log(len(outputs))
+        if self.kind == "multilabel":
+            return F.logsigmoid(logits).logsumexp(0) - F.logsigmoid(-logits).logsumexp(0)
+        return logits.mean(0)
+
+    def _flat(self, logits: Tensor) -> Tensor:
+        """Logits with one axis for the names, as their last."""
+        return logits if self._scores_each_image else logits.reshape(logits.shape[0], -1)
+
+    def _logits_of_batch(self, batch: SampleBatch, flips: list[Flip]) -> Tensor:
+        """The logits of a batch on the CPU, with a line for each sample, or for each of their images."""
+        shape = tuple(batch.images.shape)
+        try:
+            logits = self._logits(batch.images, batch.present, flips)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise SettingError(f"The model fails on a batch of {shape}: {cause(error)}.") from error
+        lines = batch.rows.shape if self._scores_each_image else shape[:1]
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        if found[: len(lines)] != lines or logits.numel() != math.prod(lines) * len(self.names):
+            raise SettingError(f"The model gives {found} for {shape}, and not {(*lines, len(self.names))}.")
+        return logits.reshape(-1, len(self.names)).float().cpu()
+
+    def _run(
+        self, cache: Cache, rows: Rows, levels: list[Units], batch_size: int | None, tta: bool | None
+    ) -> tuple[Int64s, Tensor]:
+        """The uncalibrated logits of some rows' samples, and before them the line of each row, or -1."""
+        largest = self._fixed_images or np.bincount(levels[0].numbers[rows]).max()
+        batches = SampleBatches(cache, rows, self.transform, self.sample, self.networks[0], batch_size, largest)
+        flips = self.flips(tta)
+        logits = []
+        subjects = []  # of each line: its sample, or its row
+        with running.evaluating(self.model):
+            for batch in batches:
+                logits.append(self._logits_of_batch(batch, flips))
+                subjects.append(batch.rows.ravel() if self._scores_each_image else batch.numbers)
+        lines = np.full(len(cache) + 1, -1)  # the last is for an empty slot
+        lines[np.concatenate(subjects)] = np.arange(sum(map(len, subjects)))
+        return lines[rows if self._scores_each_image else batches.owners], torch.cat(logits)
+
+    # Predicting
+
+    @contextmanager
+    def _scoring(
         self,
-        cache: inputs.Images,
+        images: inputs.Images,
+        left_out: LeftOut,
         rows: ArrayLike | None = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
+        pool: str | None = None,
+        tta: bool | None = None,
+        modality: Texts = (),
+        where: Where = (),
+        allow: Where = (),
+        **options: Any,
+    ) -> Iterator[tuple[inputs.Inputs, Int64s, Tensor, list[Units]]]:
+        """Yield the inputs with the rows that were scored, the sample of each, the samples' logits, and the units."""
+        population = self.population.replacing(allow)
+        filters = Selection.parse(modality=modality, where=where).conditions
+        if isinstance(self.sample, Groups):
+            options["tags"] = self.sample.tags
+        with inputs.opened(images, self.recipe, population, left_out, rows, filters, **options) as opened:
+            cache = opened.cache
+            self.transform.check_predicting_on(cache)
+            _check_some(opened.rows, left_out)
+            rows, levels = usable_rows(cache, opened.rows, self.transform, self.sample, pool, population, left_out)
+            _check_some(rows, left_out)
+            lines, logits = self._run(cache, rows, levels, batch_size, tta)
+            line_of_row = np.full(len(cache), -1)
+            line_of_row[rows] = lines
+            rows = inputs.without_images(
+                cache, rows, ["a repeated view" if line < 0 else None for line in lines], left_out
+            )
+            is_sound = (
+                np.isfinite(as_scores(logits, self.kind, self.calibration)).all(axis=1)
+                & logits.amax(1).isfinite().numpy()
+            )
+            obstacles = dict.fromkeys(rows[~is_sound[line_of_row[rows]]].tolist(), NOT_A_NUMBER)
+            rows = without_obstacles(cache, rows, obstacles, levels, left_out)
+            _check_some(rows, left_out)
+            owners = in_order_of_coming(line_of_row[rows])
+            firsts = rows[np.unique(owners, return_index=True)[1]]
+            yield opened._replace(rows=rows), owners, logits[line_of_row[firsts]], levels
+
+    @contextmanager
+    def predicting(
+        self,
+        images: inputs.Images,
+        left_out: LeftOut,
+        rule: DecisionRule,
         *,
         pool: str | None = None,
         reduce: str = "mean",
-        modality: Texts = (),
-        formats: Texts = (),
-    ) -> ScoreArray | dict[str, ScoreArray]:
-        """Score images, without augmentation.
+        **settings: Any,
+    ) -> Iterator[Predictions]:
+        """Yield the results of `predict` while their cache lasts. This serves the commands, and not users."""
+        pool = None if pool is None else parse_level(pool)
+        reduce = one_of("reduce", reduce, REDUCTIONS)
+        with self._scoring(images, left_out, pool=pool, **settings) as (opened, owners, logits, levels):
+            scores = as_scores(logits, self.kind, self.calibration)
+            units = levels[0] if self.sample and not self._scores_each_image else None
+            found = Predictions(opened, rule, opened.rows, owners, scores, rule.calls(scores), units)
+            yield found.pooled(levels[-1], reduce) if pool else found
 
-        Segmentations, and images of other modalities than the model's, are left out, and a warning counts them.
+    @overload
+    def predict(
+        self,
+        cache: inputs.Images,
+        rows: ArrayLike | None = ...,
+        batch_size: int | None = ...,
+        *,
+        pool: str,
+        **more: Any,
+    ) -> dict[str, ScoreArray]: ...
+
+    @overload
+    def predict(
+        self, cache: inputs.Images, rows: ArrayLike | None = ..., batch_size: int | None = ..., **more: Any
+    ) -> ScoreArray: ...
+
+    def predict(
+        self,
+        cache: inputs.Images,
+        rows: ArrayLike | None = None,
+        batch_size: int | None = None,
+        *,
+        pool: str | None = None,
+        reduce: str = "mean",
+        tta: bool | None = None,
+        modality: Texts = (),
+        where: Where = (),
+        allow: Where = (),
+        strict: bool = False,
+        note: Note | None = None,
+        **options: Any,
+    ) -> ScoreArray | dict[str, ScoreArray]:
+        """Score images, or the samples that they make, without augmentation and with any calibration.
+
+        An image that the model isn't for is left out, and so is a sample with a file that fails. A warning counts them.
 
         Args:
             cache: A cache of the model's recipe, or its folder. Or files: paths or bytes, one or a list, whose frames
                 are scored in that order. A folder or an archive is scored in the order of its cache.
-            rows: A subset of a cache; by default all rows that have pixels.
-            batch_size: Images in each batch.
+            rows: A subset of a cache; by default all rows that have pixels. Samples are made of these alone.
+            batch_size: Samples in each batch; by default as many as have 32 images.
             pool: "series", "study" or "patient", for one line of scores for each. Unlike modalities are never pooled.
             reduce: How scores are pooled: "mean" or "max".
+            tta: Average over the flips that training used. By default only if the model was calibrated so.
             modality: Leave out all but these, such as "CR,DX".
-            formats: For files: formats to read besides DICOM, such as "png".
+            where: Leave out all but the images that pass these tests, as `ingest` takes them.
+            allow: Tests that replace the model's own of the same attribute, such as "BodyPartExamined=CHEST,THORAX".
+            strict: Raise if any file or sample fails.
+            note: Is told of each that was left out, with its reason, in place of the warning.
+            **options: For files, those of `ingest`, such as `formats="png"` or `workers`.
 
         Returns:
-            An array (images, names), with NaN for those that were left out. With `pool`, a dict from each UID or ID to
-            an array (names,).
+            An array (images, names), in which each image has its sample's scores, or NaN if it was left out. With
+            `pool`, a dict from each UID or ID to an array (names,). One that has unlike modalities has a key for each,
+            such as "1.2.3/US".
         """
-        if pool is not None:  # a wrong word is told before a long ingest
-            inputs.columns_of(pool)
-        inputs.reduction(reduce)
-        with inputs.opened(cache, self.recipe, formats=formats, progress=False) as (images, ingested):
-            self.check_cache(images)
-            if ingested and rows is not None:
-                raise SettingError("rows are those of a cache. For files, give only the ones to be scored.")
-            rows = inputs.rows_in_order(images, ingested) if ingested else images.rows if rows is None else rows
-            rows = images.check_rows(rows)
-            if rows.ndim != 1:
-                raise SettingError(f"rows must be a flat list, not of shape {rows.shape}.")
-            chosen, left_out = inputs.choose(images, rows, self.modalities, Selection.parse(modality=modality))
-            account = inputs.describe_left_out(left_out, self.modalities) if left_out else ""
-            if not chosen.any():
-                raise DicomprepError(f"There is no image to predict on. {account}".strip())
-            if left_out.keys() - {inputs.FILTERED}:
-                warnings.warn(account if pool else f"{account} Their scores are NaN.", stacklevel=2)
-            if pool is not None:
-                scored = np.unique(rows[chosen]) if ingested else rows[chosen]
-                return inputs.pool_by_name(images, scored, self._scores(images, scored, batch_size), pool, reduce)
-            scores = np.full((len(rows), len(self.names)), np.nan, np.float32)
-            scores[chosen] = self._scores(images, rows[chosen], batch_size)
-            return scores
+        left_out = LeftOut()
+        options |= {"rows": rows, "batch_size": batch_size, "modality": modality, "where": where, "allow": allow}
+        with self.predicting(cache, left_out, self.rule(), pool=pool, reduce=reduce, tta=tta, **options) as found:
+            if strict:
+                left_out.check_strict()
+            scores = found.by_name() if pool else found.for_each_row()
+        left_out.tell(note, "" if pool else "Their scores are NaN.")
+        return scores
 
-    def _scores(self, cache: Cache, rows: NDArray[np.int64], batch_size: int) -> ScoreArray:
-        logits = torch.cat([out for _, out in outputs(self.model, self.transform, cache, rows, batch_size)])
-        if len(logits) != len(rows):
-            raise DicomprepError(f"Rows were erased from {cache.path} while it was being scored. Predict again.")
-        logits = logits.reshape(len(logits), -1)
-        return {"classes": logits.softmax(1), "multilabel": logits.sigmoid(), "numbers": logits}[self.kind].numpy()
+    def calibrate(
+        self,
+        cache: Cache | PathLike,
+        labels: Labels,
+        rows: ArrayLike | None = None,
+        *,
+        sensitivity: Aim | None = None,
+        specificity: Aim | None = None,
+        positive: str | None = None,
+        tta: bool = False,
+        batch_size: int | None = None,
+    ) -> Self:
+        """Fit the scores to how often they are right, and choose a threshold. `predict` and `save` then follow both.
 
-    def check_cache(self, cache: Cache) -> None:
-        """Raise unless a cache has the model's recipe, and can give its z-scores."""
-        self.transform.check_predicting_on(cache)
-        if cache.recipe != self.recipe:
-            raise DicomprepError(
-                f"{cache.path} was made with another recipe than the model's: "
-                f"{differences(cache.recipe, self.recipe)}. Predict from the DICOM files instead."
-            )
+        Call it after training, on patients that were not trained on. It replaces any earlier calibration.
+
+        Args:
+            cache: A cache of the model's recipe, or its folder.
+            labels: From `join_labels`.
+            rows: The validation rows; by default all that have a label.
+            sensitivity: The threshold is the most specific one that finds at least this share of the positives there.
+                For findings, it may be a dict by name. Without this or `specificity`, no threshold is set.
+            specificity: Instead, the threshold is the most sensitive one that spares this share of the negatives.
+            positive: The class or finding that gets the threshold. By default each finding does; or of two classes,
+                the one that is not called "normal", "0" or the like.
+            tta: Average over the flips that training used, now and in `predict`.
+            batch_size: As for `predict`.
+
+        Returns:
+            The classifier itself.
+        """
+        aims = calibration.parse_aims(self.rule(positive), sensitivity, specificity)
+        cache = as_cache(cache)
+        rows = check_labels(cache, labels, rows)
+        check_names(labels, self.names, self.kind)
+        left_out = LeftOut()
+        with self._scoring(cache, left_out, rows, batch_size, tta=tta) as (opened, owners, logits, _):
+            targets = shared_targets(labels, self.names, self.kind, opened.rows, owners)
+        self.calibration = calibration.calibrate(logits.double(), targets, self.names, self.kind, aims, bool(tta))
+        left_out.tell(None)
+        return self
 
 
-def _parse_modalities(given: Texts | None, cache: Cache | None) -> list[str] | None:
-    """The modalities that a model is for: those given, else those of the training cache, else None."""
-    if given is not None:
-        if not split_commas(given):
-            raise SettingError("modalities must name at least one, such as 'CR,DX'.")
-        return sorted({word.upper() for word in split_commas(given)})
-    found = set() if cache is None else set(inputs.modalities_of(cache, cache.rows)) - {inputs.SEGMENTATION}
-    return sorted(found) if found - {inputs.UNKNOWN} else None
+def population_in(about: Mapping[str, Any]) -> Population:
+    """The population in a checkpoint's metadata. Version 3 has only its modalities, and earlier ones nothing."""
+    if "population" in about:
+        return Population.from_dict(about["population"])
+    return Population((of_modalities(about["modalities"]),) if about.get("modalities") else ())
 
 
-def outputs(
-    model: nn.Module, transform: BatchTransform, cache: Cache, rows: ArrayLike | None, batch_size: int
-) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Each batch's rows and float32 outputs, without augmentation. The model's mode is left as it was."""
-    weight = next(model.parameters())
-    transform = copy.deepcopy(transform).eval().to(weight.dtype)
-    with checkpoints.evaluating(model):
-        for batch in Loader(cache, batch_size, transform=transform, device=weight.device, rows=rows, world_size=1):
-            with torch.no_grad():
-                out = as_tensor(model(batch.images)).float().cpu()
-            yield batch.rows.numpy(), out
+def _parse_modalities(given: Texts) -> list[str]:
+    if not split_commas(given):
+        raise SettingError("modalities must name at least one, such as 'CR,DX'.")
+    return split_commas(given)
+
+
+def _check_some(rows: Rows, left_out: LeftOut) -> None:
+    if not rows.size:
+        raise DicomprepError(f"There is no image to predict on. {left_out.in_short()}".strip())

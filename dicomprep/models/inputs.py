@@ -1,181 +1,289 @@
-"""What a classifier scores: the rows of a cache or of files, and their pooling by series, study or patient."""
+"""From the sources that a user names to the rows that a model is shown. Every model and command goes this way.
+
+Files are cached just as the training files were, so that their stacks and ranges come out the same. A few are cached in
+memory, and more in a temporary folder.
+"""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from dicomprep import temporary
-from dicomprep.cache.identity import patients
+from dicomprep.arrays import Rows
+from dicomprep.cache.conditions import INDEXED, Condition
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
-from dicomprep.checks import one_of
 from dicomprep.disk import File
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.glossary import ERASED, FAILURES
-from dicomprep.pipeline.selection import Selection
-from dicomprep.recipe import Recipe
-from dicomprep.text import commonest, count, printable
+from dicomprep.glossary import ARCHIVE, ERASED, FAILURES, OF_FILTERED_FILES, Record
+from dicomprep.limits import Limits
+from dicomprep.models.checkpoints import is_checkpoint
+from dicomprep.models.left_out import LeftOut, Omission
+from dicomprep.models.population import Population, reason_for
+from dicomprep.pipeline.selection import FAILS_THE_TEST, Selection, keywords
+from dicomprep.recipe import Recipe, differences
+from dicomprep.urls import is_url
 
 #: A cache or its folder; or one or several of what `ingest` takes, and of files' bytes.
 Images = Cache | File | Iterable[File]
 
-UNKNOWN = ""  #: the modality of a file that names none, such as a PNG
-SEGMENTATION = "SEG"
-FILTERED = "by the filters"
-#: The index columns that the rows of each level share. The last names them.
-LEVELS = {
-    "patient": ("patient_id",),
-    "study": ("patient_id", "study_uid"),
-    "series": ("patient_id", "study_uid", "series_uid"),
-}
-_REDUCTIONS: dict[str, Callable[..., NDArray]] = {"mean": np.mean, "max": np.max}
-_ALIKE = {"DX": "CR"}  # both are plain radiographs
+_BYTES = "bytes-{}"  # the name of a file that was given as bytes, by its place in the list
+_OF_BYTES = "(the given bytes)"
+_WITHOUT_WORKERS = {"formats", "where", "localizers", "tags", "limits", "progress", "storage_options"}
+_NO_IMAGES = (None, ARCHIVE, "duplicate", "litter")  # reasons that nobody needs to be told
 
 
-class Opened(NamedTuple):
+class Inputs(NamedTuple):
+    """The images that were asked for, as rows of a cache."""
+
     cache: Cache
-    sources: list[str] | None  #: what was ingested into it, if it is a temporary one
+    asked: Rows  #: in the order of the results, with -1 for each image of a file that has no row
+    rows: Rows  #: those that pass the filters and are of the population, rising and each once
+    is_temporary: bool
 
 
 @contextmanager
-def opened(images: Images, recipe: Recipe, **options: Any) -> Iterator[Opened]:
-    """Yield the images to score as a cache.
+def opened(
+    images: Images,
+    recipe: Recipe,
+    population: Population | None,
+    left_out: LeftOut,
+    rows: ArrayLike | None = None,
+    filters: Sequence[Condition] = (),
+    **options: Any,
+) -> Iterator[Inputs]:
+    """Yield some images as the rows of a cache, and note the others in `left_out`.
 
-    Files are ingested just as a training cache is, so that their stacks and ranges come out the same.
+    Args:
+        images: A cache or files.
+        recipe: The model's.
+        population: What the model is for, or None to take all.
+        left_out: The account.
+        rows: For a cache, those to choose from.
+        filters: The user's own. Like the population, they apply before a file is decoded.
+        **options: For `ingest`.
     """
-    if isinstance(images, Cache):
-        yield Opened(images, None)
+    caches = caches_among(images := images if isinstance(images, Cache) else as_list(images), options)
+    if len(caches) > 1:
+        raise SettingError("Give either one cache, or DICOM sources.")
+    if caches:
+        yield _of_cache(caches[0], recipe, population, left_out, rows, filters)
         return
-    given = _as_list(images)
-    storage_options = options.get("storage_options")
-    if any(isinstance(one, str) and names_a_cache(one, storage_options) for one in given):
-        if len(given) > 1:
-            raise SettingError("Give either one cache, or DICOM sources.")
-        yield Opened(Cache(str(given[0]), storage_options=storage_options), None)
-        return
-    from dicomprep.pipeline.ingest import ingest  # only now, since scoring a cache needs no decoder
-
-    with temporary.Folder() as folder:
-        sources = []
-        for number, one in enumerate(given):
-            if isinstance(one, bytes):
-                (folder / f"bytes-{number}").write_bytes(one)
-            sources.append(one if isinstance(one, str) else os.path.join(folder, f"bytes-{number}"))
-        ingest(sources, folder / "cache", recipe, **options)
-        yield Opened(Cache(folder / "cache"), sources)
+    if rows is not None:
+        raise SettingError("rows are those of a cache. For files, give only the ones to be scored.")
+    assert population is not None and isinstance(images, list)
+    options |= {"where": [*filters, *population.tests], "localizers": population.localizers}
+    with _cached(images, recipe, options) as (cache, names):
+        files = cache.files.to_pylist()
+        named = _named_files(cache, files, names)
+        _note_skips(files, recipe, population, filters, left_out)
+        asked = _asked(files, named, recipe)
+        yield Inputs(cache, asked, _of_population(cache, cache.rows, population, left_out, tested=True), True)
 
 
-def _as_list(images: object) -> list[str | bytes]:
-    is_one = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | np.ndarray)
-    given: list[str | bytes] = []
+def as_list(images: object) -> list[Any]:
+    """One source or several as a list of caches, of paths as text, and of bytes."""
+    is_one = isinstance(images, Cache | str | os.PathLike | bytes | bytearray | memoryview | np.ndarray)
+    given: list[Cache | str | bytes] = []
     for one in images if isinstance(images, Iterable) and not is_one else [images]:
-        if not isinstance(one, str | os.PathLike | bytes | bytearray | memoryview):
+        if isinstance(one, str | os.PathLike):
+            given.append(os.fspath(one))
+        elif isinstance(one, Cache | bytes | bytearray | memoryview):
+            given.append(one if isinstance(one, Cache) else bytes(one))
+        else:
             raise SettingError(
                 f"predict takes a cache, paths or files' bytes, not {type(one).__name__}. Planes go to `forward`."
             )
-        given.append(os.fspath(one) if isinstance(one, str | os.PathLike) else bytes(one))
     return given
 
 
-def rows_in_order(cache: Cache, sources: list[str]) -> NDArray[np.int64]:
-    """The rows of a temporary cache.
+def caches_among(images: Images, options: dict[str, Any]) -> list[Cache]:
+    """The sources as open caches, if they are caches; or none, if they are files. Raises for a mix."""
+    given = as_list(images)
+    storage = options.get("storage_options")
+    for name in (one for one in given if isinstance(one, str) and one.lower().endswith(".safetensors")):
+        if is_checkpoint(name):
+            raise SettingError(
+                f"{name} is a checkpoint, and no source. To use several networks together, save them as one, as in "
+                "dp.Classifier([first.model, second.model], ...)."
+            )
+    are_caches = [isinstance(one, Cache) or (isinstance(one, str) and names_a_cache(one, storage)) for one in given]
+    if not any(are_caches):
+        return []
+    if not all(are_caches):
+        raise SettingError("Give either one cache, or DICOM sources.")
+    return [one if isinstance(one, Cache) else Cache(one, storage_options=storage) for one in given]
 
-    If each source is one file, the rows follow the order of the sources, and a duplicate repeats its original's rows.
-    """
+
+def check_recipe(cache: Cache, recipe: Recipe) -> None:
+    """Raise unless a cache has a model's recipe."""
+    if cache.recipe != recipe:
+        raise DicomprepError(
+            f"{cache.path} was made with another recipe than the model's: "
+            f"{differences(cache.recipe, recipe)}. Predict from the DICOM files instead."
+        )
+
+
+# A cache
+
+
+def _of_cache(
+    cache: Cache,
+    recipe: Recipe,
+    population: Population | None,
+    left_out: LeftOut,
+    given: ArrayLike | None,
+    filters: Sequence[Condition],
+) -> Inputs:
+    check_recipe(cache, recipe)
+    asked = cache.check_rows(cache.rows if given is None else given)
+    if asked.ndim != 1:
+        raise SettingError(f"rows must be a flat list, not of shape {asked.shape}.")
+    rows = np.unique(asked)
+    passes = cache.passes(filters, rows)
+    left_out.filtered += int((~passes).sum())
+    rows = rows[passes]
+    is_erased = cache.is_erased(rows)
+    left_out.omissions += [Omission(f"row {row}", ERASED) for row in rows[is_erased].tolist()]
+    rows = rows[~is_erased]
+    return Inputs(cache, asked, _of_population(cache, rows, population, left_out) if population else rows, False)
+
+
+def _of_population(cache: Cache, rows: Rows, population: Population, left_out: LeftOut, tested: bool = False) -> Rows:
+    reasons = population.why_not(cache, rows, tested)
+    if any(reasons):
+        left_out.purpose = population.purpose
+    return without_images(cache, rows, reasons, left_out)
+
+
+def without_images(cache: Cache, rows: Rows, reasons: Sequence[str | None], left_out: LeftOut) -> Rows:
+    """The rows that have no reason to be left out. The others are noted, with the frames of a file together."""
+    is_out = np.array(reasons, bool)
+    if is_out.any():
+        paths = cache.columns("path")[0].take(rows[is_out]).to_pylist()
+        files = Counter(zip(paths, filter(None, reasons), strict=True))
+        left_out.omissions += [Omission(path, reason, number=frames) for (path, reason), frames in files.items()]
+    return rows[~is_out]
+
+
+# Files
+
+
+@contextmanager
+def _cached(given: list[str | bytes], recipe: Recipe, options: dict[str, Any]) -> Iterator[tuple[Cache, list[str]]]:
+    """Yield a cache of some files, and the name under which it knows each."""
+    from dicomprep.pipeline.ingest import ingest  # only now, since scoring a cache needs no decoder
+
+    def names_in(folder: str) -> list[str]:
+        return [one if isinstance(one, str) else f"{folder}/{_BYTES.format(n)}" for n, one in enumerate(given)]
+
+    options = {"progress": False} | {name: value for name, value in options.items() if value is not None}
+    if options.keys() <= _WITHOUT_WORKERS and (cache := _in_memory(given, recipe, options)) is not None:
+        yield cache, names_in(_OF_BYTES)
+        return
+    with temporary.Folder() as folder:
+        for number, one in enumerate(given):
+            if isinstance(one, bytes):
+                (folder / _BYTES.format(number)).write_bytes(one)
+        ingest(names_in(str(folder)), folder / "cache", recipe, **options)
+        yield Cache(folder / "cache"), names_in(str(folder))
+
+
+def _in_memory(given: list[str | bytes], recipe: Recipe, options: dict[str, Any]) -> Cache | None:
+    """A cache in memory, if the files are few and local."""
+    from dicomprep.pipeline.in_memory import FEW, cache_in_memory
+    from dicomprep.pipeline.tasks import Job
+    from dicomprep.sources.base import Access, SourceFile
+    from dicomprep.sources.listing import list_files, number_roots, resolve
+    from dicomprep.sources.local import LocalFolder
+
+    paths = [one for one in given if isinstance(one, str)]
+    if not 0 < len(given) <= FEW or any(map(is_url, paths)):
+        return None
+    access = Access(dict(options.get("storage_options", {})))
+    locations = resolve(paths, access) if paths else []
+    roots = number_roots(locations)
+    if any(map(is_url, roots)):
+        return None
+    of_bytes = LocalFolder(_OF_BYTES, len(roots), access)
+    carried = [
+        SourceFile(of_bytes, _BYTES.format(number), size=len(one), data=one)
+        for number, one in enumerate(given)
+        if isinstance(one, bytes)
+    ]
+    selection = Selection.parse(options.get("formats", ()), (), options["where"], options["localizers"])
+    job = Job(recipe, options.get("limits", Limits()), selection, tuple(keywords(options.get("tags", ()))), access)
+    sources = [*roots, _OF_BYTES] if carried else list(roots)
+    return cache_in_memory(chain(list_files(locations, access, roots), carried), sources, job)
+
+
+def _named_files(cache: Cache, files: list[Record], names: list[str]) -> list[Record] | None:
+    """The record of each source, if each is one file; or None if any is a folder, an archive or the like."""
     roots = cache.sources
-    files = cache.files.select(["source", "path", "reason", "detail", "rows", "duplicate_of"]).to_pylist()
     by_path = {os.path.join(roots[file["source"]], file["path"]): file for file in files}
-    by_first_row = {file["rows"][0]: file["rows"] for file in files if file["rows"]}
-    rows = []
-    for source in sources:
+    named = []
+    for source in names:
         folder, name = os.path.split(os.path.expanduser(source))
         file = by_path.get(source) or by_path.get(os.path.join(os.path.realpath(folder), name))
-        if file is None or file["reason"] == "archive":
-            return _all_rows(cache)
-        if file["reason"] not in (None, "duplicate"):
-            raise DicomprepError(printable(f"Can't predict on {file['path']}: {file['detail'].splitlines()[0]}."))
-        rows += file["rows"] or by_first_row[file["duplicate_of"]]
+        if file is None or file["reason"] == ARCHIVE:
+            return None
+        named.append(file)
+    return named
+
+
+def _asked(files: list[Record], named: list[Record] | None, recipe: Recipe) -> Rows:
+    """The rows in the order of the results, with -1 for an image that has none.
+
+    Each file that was named has its place, and a duplicate repeats its original's rows. Otherwise the places are those
+    that the rows would have in a cache without any filter.
+    """
+    by_first_row = {file["rows"][0]: file["rows"] for file in files if file["rows"]}
+    rows = []
+    for file in named or files:
+        if file["reason"] is None:
+            rows += file["rows"]
+        elif named and file["reason"] == "duplicate":
+            rows += by_first_row[file["duplicate_of"]]
+        elif named or file["reason"] == "filtered":
+            rows += [-1] * _images_in(file, recipe)
     return np.array(rows, np.int64)
 
 
-def _all_rows(cache: Cache) -> NDArray[np.int64]:
-    """All rows of a temporary cache. Raises if a file failed, since an array of scores can't show which is missing."""
-    for skip in cache.skipped.to_pylist():
-        if skip["reason"] in FAILURES:
-            raise DicomprepError(
-                printable(f"Can't predict on {skip['path']}: {skip['detail'].splitlines()[0]}. ")
-                + "To score the others, ingest them, or use `dicomprep predict`."
-            )
-    return cache.rows
+def _images_in(file: Record, recipe: Recipe) -> int:
+    """How many rows a file would have had, as far as its header says."""
+    frames = min(max(file["frames"] or 1, 1), Limits().frames)
+    return len(range(0, frames, recipe.every))
 
 
-def modalities_of(cache: Cache, rows: NDArray[np.int64]) -> list[str]:
-    """The modality of each of some rows."""
-    return [(name or UNKNOWN).upper() for name in cache.columns("modality")[0].take(rows).to_pylist()]
+def _note_skips(
+    files: list[Record], recipe: Recipe, population: Population, filters: Sequence[Condition], left_out: LeftOut
+) -> None:
+    for file in (file for file in files if file["reason"] not in _NO_IMAGES):
+        path, reason, detail = (file[name] for name in ("path", "reason", "detail"))
+        if reason != "filtered":
+            is_failure = reason in FAILURES and population.may_have(file)
+            left_out.omissions.append(Omission(path, reason, detail, "file", is_failure=is_failure))
+        elif _failed_test(file, filters):
+            left_out.filtered += _images_in(file, recipe)
+        else:
+            test = _failed_test(file, population.tests)
+            reason = reason_for(test, file) if test else detail
+            left_out.omissions.append(Omission(path, reason, number=_images_in(file, recipe)))
+            left_out.purpose = population.purpose
 
 
-def choose(
-    cache: Cache, rows: NDArray[np.int64], modalities: Collection[str] | None, selection: Selection
-) -> tuple[NDArray[np.bool_], Counter[str]]:
-    """Which of some rows are to be scored; and how many are left out, by modality, as erased or as `FILTERED`.
-
-    `modalities` are those that the model is for, or None if that isn't known.
-    """
-    chosen = cache.passes(selection.conditions, rows)
-    left_out = Counter({FILTERED: int((~chosen).sum())})
-    is_erased = chosen & cache.is_erased(rows)
-    left_out[ERASED] = int(is_erased.sum())
-    chosen &= ~is_erased
-    for place, modality in enumerate(modalities_of(cache, rows)):
-        if chosen[place] and (modality == SEGMENTATION or (modalities is not None and modality not in modalities)):
-            chosen[place] = False
-            left_out[modality or "no modality"] += 1
-    return chosen, +left_out
-
-
-def describe_left_out(left_out: Counter[str], modalities: Collection[str] | None) -> str:
-    meant = f" The model is for {', '.join(name or 'no modality' for name in modalities)}." if modalities else ""
-    return printable(f"Left out {count(left_out.total(), 'image')}: {commonest(left_out)}.{meant}")
-
-
-def columns_of(level: str) -> tuple[str, ...]:
-    return LEVELS[one_of("pool", level.removesuffix("_uid").removesuffix("_id"), LEVELS)]
-
-
-def reduction(name: str) -> Callable[..., NDArray]:
-    return _REDUCTIONS[one_of("reduce", name, _REDUCTIONS)]
-
-
-def groups_of(cache: Cache, rows: NDArray[np.int64], level: str) -> dict[tuple[str, str | None], list[int]]:
-    """Group rows for pooling: their positions in `rows`, by the UID or ID of `level` and by modality."""
-    column = columns_of(level)[-1]
-    groups = defaultdict(list)
-    owners: dict[str, str | None] = {}
-    people = patients(cache)
-    for place, record in enumerate(cache.columns(*{column, "row", "path", "modality"}).take(rows).to_pylist()):
-        patient = people[record["row"]]
-        record["patient_id"] = patient and str(patient)
-        if (name := record[column]) is None:
-            raise DicomprepError(f"Can't pool by {level}: {record['path']!r} has no {column}.")
-        if owners.setdefault(name, record["patient_id"]) != record["patient_id"]:
-            raise DicomprepError(f"Can't pool by {level}: several patients have the {column} {name!r}.")
-        groups[name, _ALIKE.get(record["modality"], record["modality"])].append(place)
-    return dict(groups)
-
-
-def pool_by_name(cache: Cache, rows: NDArray[np.int64], scores: NDArray, level: str, reduce: str) -> dict[str, NDArray]:
-    """The pooled scores of some rows, by UID or ID. Raises if one of those has unlike modalities."""
-    pooled = {}
-    for (name, modality), places in groups_of(cache, rows, level).items():
-        if name in pooled:
-            raise DicomprepError(
-                f"Can't pool by {level}: {name!r} has images of {modality or 'no modality'} and of another modality. "
-                "Choose one with modality=."
-            )
-        pooled[name] = reduction(reduce)(scores[places], axis=0)
-    return pooled
+def _failed_test(file: Record, tests: Sequence[Condition]) -> Condition | None:
+    """The one among some tests that has kept a file from being read."""
+    for test in tests:
+        column = INDEXED[test.keyword][0] if test.keyword in INDEXED else None
+        if file["detail"] == FAILS_THE_TEST + test.keyword and not (
+            column in OF_FILTERED_FILES and test.holds(file[column])
+        ):
+            return test
+    return None

@@ -1,33 +1,137 @@
-"""Scores as a table, for a cache or for files that are ingested on the way."""
+"""A classifier's scores for some samples: pooled by series, study or patient, and as the lines of a table."""
 
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.cache.conditions import Texts, Where
-from dicomprep.cache.identity import identity_text
+from dicomprep.arrays import Booleans, Int64s, Rows
+from dicomprep.cache.identity import identity_text, patients
+from dicomprep.cache.levels import members_of
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError
 from dicomprep.glossary import Record
-from dicomprep.models import inputs
-from dicomprep.models.classifier import Classifier, ScoreArray
-from dicomprep.pipeline.selection import Selection
+from dicomprep.models.inputs import Inputs
+from dicomprep.models.obstacles import Units
+from dicomprep.quality.decisions import DecisionRule
 from dicomprep.text import write_csv
 
-_COLUMNS = ("path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid", "modality", "row")
+ScoreArray = NDArray[np.float32]
+
+_OF_AN_IMAGE = ("source", "path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid", "modality", "row")
 
 
-class Scored(NamedTuple):
-    """The scores of one frame, or of several that were pooled."""
+class Predictions(NamedTuple):
+    """The results of a classifier: one for each image, or for each sample or pool of several."""
 
-    rows: NDArray[np.int64]
-    values: ScoreArray
+    inputs: Inputs
+    rule: DecisionRule
+    rows: Rows  #: that were scored, rising
+    owners: Int64s  #: the result of each. Results are in the order of their first rows
+    scores: ScoreArray  #: (results, names)
+    calls: Booleans  #: (results, names): what is predicted
+    units: Units | None  #: what a result is of, unless it is of one image
+    is_pooled: bool = False
+
+    @property
+    def cache(self) -> Cache:
+        return self.inputs.cache
+
+    @property
+    def members(self) -> list[Rows]:
+        """The rows of each result."""
+        return members_of(self.owners, self.rows)
+
+    def pooled(self, units: Units, reduce: str) -> "Predictions":
+        """One result for each of some larger units. Each sample counts once, however many images it has."""
+        owners = in_order_of_coming(units.numbers[self.rows])
+        samples = [np.unique(numbers) for numbers in members_of(owners, self.owners)]
+        scores, calls = self.rule.pooled(self.scores, samples, reduce)
+        return self._replace(owners=owners, scores=scores, calls=calls, units=units, is_pooled=True)
+
+    def for_each_row(self) -> ScoreArray:
+        """The scores of each image that was asked for, or NaN."""
+        of_rows = np.full((len(self.cache) + 1, self.scores.shape[1]), np.nan, np.float32)  # the last is for -1
+        of_rows[self.rows] = self.scores[self.owners]
+        return of_rows[self.inputs.asked]
+
+    def by_name(self) -> dict[str, ScoreArray]:
+        """The pooled scores by UID or ID. Where one has unlike modalities, each follows a slash."""
+        assert self.units
+        column = self.units.columns[-1]
+        people = patients(self.cache)
+        records = self._of_units()
+        firsts = [rows[0] for rows in self.members]
+        names = [
+            str(people[row] or record[column]) if column == "patient_id" else record[column]
+            for row, record in zip(firsts, records, strict=True)
+        ]
+        times = Counter(names)
+        keys = [
+            name if times[name] == 1 else f"{name}/{record['modality']}"
+            for name, record in zip(names, records, strict=True)
+        ]
+        shared = [name for name, _ in {(name, people[row]) for name, row in zip(names, firsts, strict=True)}]
+        if len(shared) > len(times):
+            name = Counter(shared).most_common(1)[0][0]
+            raise DicomprepError(f"Can't pool by {self.units.noun}: several patients have the {column} {name!r}.")
+        return dict(zip(keys, self.scores, strict=True))
+
+    def prediction(self, number: int) -> str | None:
+        """What is predicted for a result: a class, or the findings that reach their thresholds with | between them."""
+        rule = self.rule
+        called = [name for name, is_called in zip(rule.names, self.calls[number], strict=True) if is_called]
+        return "|".join(name for name in called if rule.kind == "classes" or name in rule.thresholds) or None
+
+    def records(self) -> list[Record]:
+        """A line of the table for each result. A file that was dropped as a copy repeats the lines of its original."""
+        cache = self.cache
+        records = self._of_units() if self.units else cache.columns(*_OF_AN_IMAGE).take(self.rows).to_pylist()
+        firsts = self.rows[np.unique(self.owners, return_index=True)[1]]
+        copies = defaultdict(list)
+        for skip in () if self.units else cache.skipped.to_pylist():
+            if skip["duplicate_of"] is not None:
+                copies[skip["duplicate_of"]].append({"source": skip["source"], "path": skip["path"]})
+        originals = cache.columns("source", "path").take(np.array(list(copies), np.int64)).to_pylist()
+        of_files = {tuple(file.values()): found for file, found in zip(originals, copies.values(), strict=True)}
+        roots = cache.sources
+        lines = []
+        for number, (record, row) in enumerate(zip(records, firsts.tolist(), strict=True)):
+            if not self.is_pooled:
+                record["row"] = None if self.inputs.is_temporary else row
+                record["identity"] = identity_text(int(cache.identities(row)))
+            if self.rule.kind == "classes" or self.rule.thresholds:
+                record["prediction"] = self.prediction(number)
+            scores = zip(self.rule.names, self.scores[number], strict=True)
+            record["scores"] = {name: float(str(score)) for name, score in scores}
+            if self.units:
+                lines.append(record)
+                continue
+            for file in (record, *of_files.get((record["source"], record["path"]), ())):
+                lines.append(record | {"source": roots[file["source"]], "path": file["path"]})
+        return lines
+
+    def _of_units(self) -> list[Record]:
+        """What names each unit, its modalities and how many images it has."""
+        assert self.units
+        members = self.members
+        columns = self.units.columns if self.is_pooled else dict.fromkeys((*self.units.columns, "path"))
+        records = self.cache.columns(*columns).take([rows[0] for rows in members]).to_pylist()
+        modalities = np.array(self.cache.columns("modality")[0].fill_null("").to_pylist())
+        return [
+            record | {"modality": ",".join(np.unique(modalities[rows])).upper() or None, "images": len(rows)}
+            for record, rows in zip(records, members, strict=True)
+        ]
+
+
+def in_order_of_coming(numbers: Int64s) -> Int64s:
+    """The same division, numbered from 0 in the order in which each number first comes."""
+    _, firsts, places = np.unique(numbers, return_index=True, return_inverse=True)
+    return firsts.argsort().argsort()[places]
 
 
 def name_model(checkpoint: Path) -> Record:
@@ -36,88 +140,10 @@ def name_model(checkpoint: Path) -> Record:
         return {"model": checkpoint.name, "model_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
-def predict(
-    classifier: Classifier,
-    sources: Cache | Sequence[str],
-    batch_size: int,
-    note: Callable[[str], None],
-    pool: str | None = None,
-    reduce: str = "mean",
-    modality: Texts = (),
-    where: Where = (),
-    report: Callable[[Cache, list[Scored]], None] | None = None,
-    **options: Any,
-) -> list[Record]:
-    """Score a cache or files. `note` hears what is left out, and `report` the scores. `options` go to `ingest`."""
-    if pool:  # a wrong word is told before a long ingest
-        inputs.columns_of(pool)
-        inputs.reduction(reduce)
-    with inputs.opened(sources, classifier.recipe, modality=modality, where=where, **options) as (cache, ingested):
-        classifier.check_cache(cache)
-        selection = Selection() if ingested else Selection.parse(modality=modality, where=where)
-        chosen, left_out = inputs.choose(cache, cache.rows, classifier.modalities, selection)
-        for skip in cache.skipped.to_pylist() if ingested else ():
-            if skip["reason"] == "filtered":
-                left_out[inputs.FILTERED] += 1
-            elif skip["reason"] not in ("duplicate", "litter"):
-                note(f"Skipped {skip['path']}: {skip['detail']}")
-        if left_out:
-            note(inputs.describe_left_out(left_out, classifier.modalities))
-        rows = cache.rows[chosen]
-        if not rows.size:
-            raise DicomprepError("The sources hold no image to predict on.")
-        scores = classifier.predict(cache, rows, batch_size)
-        if pool:
-            groups = inputs.groups_of(cache, rows, pool).values()
-            results = [Scored(rows[places], inputs.reduction(reduce)(scores[places], axis=0)) for places in groups]
-        else:
-            results = list(map(Scored, rows[:, None], scores))
-        if report:
-            report(cache, results)
-        if pool:
-            return _pooled(classifier, cache, results, pool)
-        records = _records(classifier, cache, rows, scores)
-        return [record | {"row": None} for record in records] if ingested else records
-
-
-def _pooled(classifier: Classifier, cache: Cache, results: list[Scored], pool: str) -> list[Record]:
-    """A record for each modality of each series, study or patient."""
-    index = cache.columns(*inputs.columns_of(pool)).take([rows[0] for rows, _ in results]).to_pylist()
-    modalities = np.array(inputs.modalities_of(cache, np.arange(len(cache))))
-    records = []
-    for record, (rows, values) in zip(index, results, strict=True):
-        pooled = {"modality": ",".join(np.unique(modalities[rows])) or None, "images": len(rows)}
-        records.append(record | pooled | _scored(classifier, values))
-    return records
-
-
-def _scored(classifier: Classifier, values: ScoreArray) -> Record:
-    record: Record = {"prediction": classifier.names[values.argmax()]} if classifier.kind == "classes" else {}
-    return record | {"scores": {name: float(str(value)) for name, value in zip(classifier.names, values, strict=True)}}
-
-
-def _records(classifier: Classifier, cache: Cache, rows: NDArray[np.int64], scores: ScoreArray) -> list[Record]:
-    """A record for each frame. A dropped copy gets the row and the scores of the image that was kept."""
-    index = cache.columns("source", *_COLUMNS).to_pylist()
-    copies = defaultdict(list)
-    roots = cache.sources
-    for skip in cache.skipped.to_pylist():
-        if (row := skip["duplicate_of"]) is not None:
-            copy = {"source": roots[skip["source"]], "path": skip["path"]}
-            copies[index[row]["source"], index[row]["path"]].append(copy)
-    records = []
-    for row, values in zip(rows.tolist(), scores, strict=True):
-        record = {"source": roots[index[row]["source"]]} | {name: index[row][name] for name in _COLUMNS}
-        record["identity"] = identity_text(int(cache.identities(row)))
-        record |= _scored(classifier, values)
-        records.append(record)
-        records += [record | copy for copy in copies.get((index[row]["source"], record["path"]), ())]
-    return records
-
-
 def write_records(file: IO[str], records: list[Record], as_json: bool) -> None:
+    """Write the lines of a table as JSON; or as CSV, with a column for each of any `scores`."""
     if as_json:
-        file.write("[\n" + ",\n".join(map(json.dumps, records)) + "\n]\n")
+        file.write("[\n" + ",\n".join(json.dumps(record, default=str) for record in records) + "\n]\n")
         return
     names = [name for name in records[0] if name != "scores"]
     header = names + [f"score_{name}" for name in records[0].get("scores", ())]

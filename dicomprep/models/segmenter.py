@@ -1,12 +1,9 @@
 """`dp.Segmenter`: a segmentation network bundled with its preprocessing, which goes from DICOM files to masks."""
 
 import math
-import os
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,42 +11,59 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from dicomprep import machine, temporary
-from dicomprep.arrays import Rows
+from dicomprep import machine
+from dicomprep.arrays import Floats32, Rows
 from dicomprep.batches.channels import Channel, check_channels, maker_beside
-from dicomprep.batches.partners import AMBIGUOUS, NONE, Partner, find_partners, why_unpaired
+from dicomprep.batches.partners import Partner
 from dicomprep.batches.patches import Patches
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.conditions import PATH, Where, parse_conditions, split_commas
-from dicomprep.cache.packed.pack import names_a_cache
+from dicomprep.cache.conditions import Texts, Where
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.cache.resampling import parse_spacing
 from dicomprep.cache.stacks import Stack
-from dicomprep.checks import check_version, whole
+from dicomprep.checks import check_version, one_of, whole, within
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, cause
-from dicomprep.glossary import ERASED, FAILURES
 from dicomprep.labels.masks.mask_array import MaskArray
-from dicomprep.models import checkpoints
-from dicomprep.models.architectures import on_cpu
+from dicomprep.models import checkpoints, inputs, obstacles, running
 from dicomprep.models.channel_filters import Input, check_one_series_each, learn_inputs
-from dicomprep.models.sliding_window import SlidingWindow
-from dicomprep.recipe import differences
-from dicomprep.text import commonest, count, printable
+from dicomprep.models.checkpoints import InputForm
+from dicomprep.models.left_out import LeftOut, Note
+from dicomprep.models.named_networks import on_cpu
+from dicomprep.models.population import cohort_of
+from dicomprep.models.running import Flip, Networks
+from dicomprep.models.sliding_window import Marking, SlidingWindow
+from dicomprep.models.stack_choice import StackChoice
+from dicomprep.pipeline.selection import Selection
+from dicomprep.tables import plain_name
 
 VERSION = 2
 _USUAL_LOGITS = 512_000_000  # bytes in a batch
 _LARGEST_ARRAY = 1 << 30  # bytes of a stack's masks. Larger ones stay packed
 _KEEP_THE_SIZE = "Pad its convolutions, or upsample or crop its output to its input's size in its `forward`"
+_ACTIVATIONS = ("sigmoid", "softmax", "none")
+_BACKGROUND = ("background", "bg")
 
-SegmenterSources = Cache | PathLike | Sequence[Cache | PathLike]
+SegmenterSources = inputs.Images | Sequence[Cache | PathLike]
 
 
-class Segmentation(NamedTuple):
+class _StackMasks(NamedTuple):
+    cache: Cache
+    rows: Rows
+    masks: NDArray[np.bool_]
+
+
+class Segmentation(_StackMasks):
     """The masks of one stack, as the first arguments of `export_masks`.
 
     Masks that would take over 1 GiB, or half of the free memory, stay packed in a read-only stand-in for their array.
     That unpacks only what you index, such as `masks[:, 0]`. `export_masks` and `label_map` never need it whole.
+
+    Attributes:
+        cache: Where the sources were files, it lasts only as long as the loop.
+        rows: Those of the stack.
+        masks: (rows, classes, H, W).
+        probabilities: The same as floats, if `predict` was asked for them. They are not a part of the tuple.
 
     Examples:
         >>> network = torch.nn.Conv2d(1, 1, 1)
@@ -58,9 +72,7 @@ class Segmentation(NamedTuple):
         [(12, 1, 224, 224)]
     """
 
-    cache: Cache  #: where the sources were files, it lasts only as long as the loop
-    rows: Rows
-    masks: NDArray[np.bool_]  #: (rows, classes, H, W)
+    probabilities: Floats32 | None = None
 
     def label_map(self) -> NDArray[np.unsignedinteger]:
         """One integer for each pixel, as (rows, H, W). The classes count from 1. Raises if they overlap."""
@@ -80,17 +92,22 @@ class Segmenter(nn.Module):
     """A segmentation network bundled with its preprocessing, its series and its class names.
 
     Args:
-        model: A 2D or 3D network. With an output for each name, classes may overlap, and each has a sigmoid. With one
-            more, the first is the background, and a softmax chooses.
-        cache: The one that it is trained on. It remembers the recipe and the modality.
+        model: A 2D or 3D network; or a list of them, such as those of several folds, whose probabilities are averaged.
+        cache: The one that it is trained on. It remembers the recipe.
         transform: The one that it is trained with.
         names: The names of the classes.
         patches: For a 3D network, those that it is trained on. Their size, spacing and overlap count.
         beside: The loader's further series.
-        rows: The rows that it is trained on; by default those that no channel has taken.
+        rows: The rows that it is trained on; by default those that no channel has taken. It remembers their modalities,
+            body parts and views; and their kind of series, if their patients have others.
         where: For each series, the first included, a test by which to know it among new images, or None. By default
             the modality tells, or else the echo, or else the series descriptions that were seen in training. NIfTI
             files are known by the ends of their names, such as `_0001` or `_flair`.
+        activation: What turns its outputs into probabilities. With "sigmoid" there is an output for each name, and
+            classes may overlap. With "softmax" the first output is the background, which `names` leave out or call
+            "background". "none" is for a network that ends in either. By default the number of outputs tells.
+        threshold: Mark each class wherever its probability is above this. By default it is a half; or with a
+            background, the likeliest class is chosen.
 
     Examples:
         >>> transform = dp.BatchTransform([0.5], [0.25], windows=["bone"])
@@ -101,7 +118,7 @@ class Segmenter(nn.Module):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Networks,
         cache: Cache | PathLike,
         transform: BatchTransform,
         names: Sequence[str],
@@ -110,6 +127,8 @@ class Segmenter(nn.Module):
         *,
         rows: ArrayLike | None = None,
         where: Sequence[str | None] | None = None,
+        activation: str | None = None,
+        threshold: float | None = None,
     ) -> None:
         first = Channel(as_cache(cache), transform, rows)
         trained = [
@@ -121,44 +140,63 @@ class Segmenter(nn.Module):
         rows = first.rows if first.rows is not None else free if free.size else first.cache.rows
         if first.rows is None and trained:
             check_one_series_each(first.cache, rows)
-        self._set_up(model, learn_inputs([(first, rows), *trained], where), names, patches)
+        if not isinstance(patches, Patches | None):
+            raise SettingError(f"patches must be the dp.Patches used in training, or None, not {patches!r}.")
+        series = learn_inputs([(first, rows), *trained], where)
+        for population in (one.population for one in series):
+            population.check_anonymous(paths=True)
+        names = [names] if isinstance(names, str) else [str(name) for name in names]
+        outputs, last = self._set_up(running.as_networks(model), series, patches)
+        activation = activation and one_of("activation", activation, _ACTIVATIONS)
+        self._take_names(names, outputs, _settle_activation(activation, names, outputs, last))
+        self.threshold = _parse_threshold(threshold)
+        self.cohort: dict[str, int] | None = cohort_of(first.cache, rows)
+        self._flipped_axes = running.flips_of(transform, patches)
 
     def _set_up(
-        self,
-        model: nn.Module,
-        inputs: list[Input],
-        names: Sequence[str],
-        patches: Patches | None,
-        may_stretch: bool = False,
-    ) -> None:
+        self, networks: list[nn.Module], series: list[Input], patches: Patches | None, may_stretch: bool = False
+    ) -> tuple[int, str | None]:
+        """Returns how many outputs the networks have, and the activation that they end in, if any."""
         super().__init__()
-        if not isinstance(model, nn.Module) or not isinstance(patches, Patches | None):
-            raise SettingError("model must be a torch.nn.Module, and patches a dp.Patches or None.")
-        self.model = model
+        self.model = networks[0] if len(networks) == 1 else nn.ModuleList(networks)
         self._may_stretch = may_stretch
-        self.inputs = inputs
-        self.names = [names] if isinstance(names, str) else [str(name) for name in names]
+        self.inputs = series
         self.patches = patches and Patches(
             patches.shape, parse_spacing(patches.spacing).tolist(), grid=True, overlap=patches.overlap
         )
-        first = inputs[0].transform
-        if patches and (first.size or first.crop or any(series.transform.slices for series in inputs)):
+        first = series[0].transform
+        if patches and (first.size or first.crop or any(one.transform.slices for one in series)):
             raise SettingError("With patches, the transform takes no size, crop or slices. The patches have the size.")
-        size = patches.shape if patches else first.size or first.crop or inputs[0].recipe.shape
-        self._input = sum(len(series.transform.mean) for series in inputs), size
-        checkpoints.check_state(model)
-        outputs = _count_outputs(model, *self._input, may_stretch)
-        if outputs - len(self.names) not in (0, 1) or not 0 < len(set(self.names)) == len(self.names):
-            raise SettingError(
-                f"The model has {outputs} outputs, so it needs as many different names, or one fewer "
-                f"where the first is the background; not {self.names[:20]}."
-            )
+        size = patches.shape if patches else first.size or first.crop or series[0].recipe.shape
+        self._form = InputForm(sum(len(one.transform.mean) for one in series), size)
+        for network in networks:
+            checkpoints.check_state(network)
+        (outputs, last), *others = {_describe_outputs(network, self._form, may_stretch) for network in networks}
+        if others:
+            raise SettingError("The networks of an ensemble must have equally many outputs, and end alike.")
         self._usual_batch_size = min(max(_USUAL_LOGITS // (4 * outputs * math.prod(size)), 1), 4)
+        return outputs, last
+
+    def _take_names(self, names: list[str], outputs: int, activation: str) -> None:
+        self.activation = activation
+        names_the_background = activation != "sigmoid" and len(names) == outputs > 1 and _is_background(names[0])
+        self.names = names[names_the_background:]
         self._has_background = outputs > len(self.names)
+        allowed = {"sigmoid": [0], "softmax": [1], "none": [0, 1]}[activation]
+        if outputs - len(self.names) not in allowed or not 0 < len(set(self.names)) == len(self.names):
+            raise SettingError(
+                f"The model has {outputs} outputs, so it needs as many different names under a sigmoid, or one fewer "
+                f"under a softmax, whose first output is the background; not {names[:20]}."
+            )
+
+    @property
+    def networks(self) -> list[nn.Module]:
+        """The one network, or those of the ensemble."""
+        return running.as_networks(self.model)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Give the logits of a loader's images."""
-        return checkpoints.logits_of(self.model(images))
+        """Give the network's outputs for a loader's images. An ensemble gives its mean probabilities."""
+        return self._outputs(images, [()])
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, whose metadata holds all but the network's code.
@@ -166,32 +204,45 @@ class Segmenter(nn.Module):
         Args:
             path: Such as "model.safetensors".
         """
-        state, network = checkpoints.pack(self.model, checkpoints.OWN, *self._input)
-        patches = self.patches and {name: getattr(self.patches, name) for name in ("size", "spacing", "overlap")}
-        settings = {"version": VERSION, "inputs": [series.to_dict() for series in self.inputs], "patches": patches}
-        settings["may_stretch"] = self._may_stretch
-        checkpoints.write(path, state, network | {"names": self.names, "segmenter": settings})
+        state, networks = checkpoints.pack(self.networks, [checkpoints.OWN] * len(self.networks), self._form)
+        settings = {
+            "version": VERSION,
+            "inputs": [series.to_dict() for series in self.inputs],
+            "patches": self.patches and {name: getattr(self.patches, name) for name in ("size", "spacing", "overlap")},
+            "may_stretch": self._may_stretch,
+            "activation": self.activation,
+            "threshold": self.threshold,
+            "flipped_axes": self._flipped_axes,
+        }
+        checkpoints.write(path, state, networks | {"names": self.names, "cohort": self.cohort, "segmenter": settings})
 
     @classmethod
-    def load(cls, path: PathLike, model: nn.Module | None = None) -> "Segmenter":
+    def load(cls, path: PathLike, model: Networks | None = None) -> "Segmenter":
         """Open a checkpoint: on the CPU, in float32 and in evaluation mode.
 
         Args:
             path: What `save` wrote.
-            model: A module of the kind that was saved, to fill with the weights.
+            model: A module of the kind that was saved, to fill with the weights. For an ensemble it is copied; or give
+                a list.
         """
         with checkpoints.reading(path) as (state, about):
             if (settings := about.get("segmenter")) is None:
                 raise DicomprepError(f"{path} holds a classifier. Open it with dp.Classifier.load.")
             check_version(path, settings["version"], VERSION)
-            segmenter = cls.__new__(cls)
-            inputs = list(map(Input.from_dict, settings["inputs"]))
+            self = cls.__new__(cls)
+            series = list(map(Input.from_dict, settings["inputs"]))
             patches = settings["patches"] and Patches(**settings["patches"])
-            network = checkpoints.unpack(state, about, model, path)
             # Version 1 took a 2D network with a smaller output, and stretched that over the plane.
             may_stretch = settings.get("may_stretch", settings["version"] == 1 and not patches)
-            cls._set_up(segmenter, network, inputs, about["names"], patches, may_stretch)
-            return segmenter.eval()
+            outputs, last = cls._set_up(
+                self, checkpoints.unpack(state, about, model, path), series, patches, may_stretch
+            )
+            unstated = "none" if last else _by_the_count(outputs, about["names"])
+            self._take_names(about["names"], outputs, settings.get("activation", unstated))
+            self.threshold = settings.get("threshold")
+            self.cohort = about.get("cohort")
+            self._flipped_axes = settings.get("flipped_axes", running.flips_of(series[0].transform))
+            return self.eval()
 
     def predict(
         self,
@@ -200,119 +251,169 @@ class Segmenter(nn.Module):
         batch_size: int | None = None,
         *,
         where: Where = (),
-        note: Callable[[str], None] = warnings.warn,
+        allow: Where = (),
+        threshold: float | None = None,
+        tta: bool = False,
+        probabilities: bool = False,
+        strict: bool = False,
+        note: Note | None = None,
         **options: Any,
     ) -> Iterator[Segmentation]:
-        """Segment one stack at a time, without augmentation. A stack that lacks a channel is left out and counted.
+        """Segment one stack at a time, without augmentation.
+
+        A stack that lacks a channel, or has a file that fails, is left out. A warning counts those after the last one.
 
         Args:
             sources: What `ingest` takes; or a cache, or a list of caches, that have the recipes of the input.
             rows: For caches: only the stacks of these rows, of the first series' cache.
             batch_size: Patches or planes in each batch; by default 4, or fewer if their logits would take over 512 MB.
             where: Only the stacks that pass these tests, as `Cache.select` takes them.
-            note: Is told what was left out.
+            allow: Tests that replace the first series' own of the same attribute, such as "BodyPartExamined=*".
+            threshold: In place of the segmenter's own.
+            tta: Average over the flips that training used.
+            probabilities: Give each result its `probabilities` too. They take 4 bytes for each voxel and class.
+            strict: Raise if any file or stack fails.
+            note: Is told of each that was left out, with its reason, in place of the warning.
             **options: For `ingest`, such as `workers`.
         """
-        left_out: Counter[str] = Counter()
-        done = 0
+        left_out = LeftOut()
+        options |= {"where": where, "allow": allow, "threshold": threshold, "tta": tta, "probabilities": probabilities}
+        yield from self.segmenting(sources, left_out, rows, batch_size, strict=strict, **options)
+        left_out.tell(note)
+
+    def segmenting(
+        self,
+        sources: SegmenterSources,
+        left_out: LeftOut,
+        rows: ArrayLike | None = None,
+        batch_size: int | None = None,
+        *,
+        modality: Texts = (),
+        where: Where = (),
+        allow: Where = (),
+        threshold: float | None = None,
+        tta: bool = False,
+        probabilities: bool = False,
+        strict: bool = False,
+        **options: Any,
+    ) -> Iterator[Segmentation]:
+        """The results of `predict`, with an account of what is left out. This serves the commands, and not users."""
         batch_size = self._usual_batch_size if batch_size is None else whole("batch_size", batch_size)
-        with self._caches(sources, rows is not None, options) as (cache, *others):
-            for series, its_cache in zip(self.inputs, (cache, *others), strict=True):
-                series.transform.check_predicting_on(its_cache)
-            chosen = cache.select(where, rows=self.inputs[0].rows_in(cache))
-            chosen = chosen if rows is None else np.intersect1d(chosen, cache.check_rows(rows))
-            pairs = zip(others, self.inputs[1:], strict=True)
-            partners = [
-                find_partners(cache, chosen, other, series.rows_in(other), series.on) for other, series in pairs
-            ]
-            for number in np.unique(cache.stack_index.number[chosen]).tolist():
-                stack = cache.stack_index.stacks[number]
+        flips = running.mirrorings(self._flipped_axes if tta else ())
+        marking = self._marking(_parse_threshold(threshold) or self.threshold, len(flips), probabilities)
+        filters = Selection.parse(modality=modality, where=where).conditions
+        first = replace(self.inputs[0], population=self.inputs[0].population.replacing(allow))
+        choice = StackChoice([first, *self.inputs[1:]], bool(self.patches), left_out)
+        done = 0
+        with choice.opened(sources, rows, filters, options) as (cache, stacks, partners):
+            for stack in stacks:
+                if strict:
+                    left_out.check_strict()
                 is_erased = cache.is_erased(stack.rows, lately=True).any()
-                if obstacle := ERASED if is_erased else self._obstacle(stack, cache, partners):
-                    left_out[obstacle] += 1
+                found = None if is_erased else self._segment(stack, cache, partners, marking, flips, batch_size)
+                if found is None:
+                    obstacle = obstacles.ERASURE if is_erased else obstacles.NOT_A_NUMBER
+                    left_out.omissions += obstacles.omissions_of(cache, {stack.rows[0]: obstacle}, "stack")
                     continue
-                with checkpoints.evaluating(self.model), torch.no_grad():
-                    masks = self._segment(stack, cache, partners, batch_size)
                 done += 1
-                yield Segmentation(cache, np.array(stack.rows), masks)
-            if rows is None and not where:
-                left_out += Counter({"without the first series": self._unused(partners)})
-        account = f"Left out {count(left_out.total(), 'stack')}: {commonest(left_out)}." if left_out else ""
+                yield found
         if not done:
-            wanted = " with ".join(series.describe() for series in self.inputs)
-            raise DicomprepError(f"There is no stack to segment. The model takes {wanted}. {account}".strip())
-        if left_out:
-            note(account)
+            wanted = " with ".join(one.describe() for one in self.inputs)
+            left_out.purpose = ""
+            raise DicomprepError(
+                f"There is no stack to segment. The model takes {wanted}. {left_out.in_short()}".strip()
+            )
+        if strict:
+            left_out.check_strict()
 
-    @contextmanager
-    def _caches(self, sources: SegmenterSources, has_rows: bool, options: dict[str, Any]) -> Iterator[list[Cache]]:
-        """Yield a cache for each input. Files are ingested just as a training cache is, once for each recipe."""
-        given = [sources] if isinstance(sources, Cache | str | os.PathLike) else list(sources)
-        storage = options.get("storage_options")
-        if all(isinstance(source, Cache) or names_a_cache(source, storage) for source in given):
-            caches = [
-                source if isinstance(source, Cache) else Cache(source, storage_options=storage) for source in given
-            ]
-            yield [_cache_for(series, caches) for series in self.inputs]
-            return
-        if has_rows or any(isinstance(source, Cache) for source in given):
-            raise SettingError("Give either caches, or DICOM sources. rows are those of a cache.")
-        with temporary.Folder() as scratch:
-            made: dict[object, Cache] = {}
-            for key in dict.fromkeys(map(_ingest_key, self.inputs)):
-                alike = [series for series in self.inputs if _ingest_key(series) == key]
-                made[key] = _ingest(given, scratch / str(len(made)), alike, options)
-            yield [made[_ingest_key(series)] for series in self.inputs]
+    def _marking(self, threshold: float | None, flips: int, with_probabilities: bool) -> Marking:
+        is_averaged = flips * len(self.networks) > 1
+        activation = (lambda scores: scores) if is_averaged else partial(self._probabilities, axis=0)
+        as_bits = threshold is not None or not self._has_background
+        return Marking(len(self.names), activation, as_bits, threshold or 0.5, with_probabilities)
 
-    def _unused(self, partners: list[Partner]) -> int:
-        """Count the stacks of the further series that were paired with no stack of the first.
+    def _probabilities(self, outputs: Tensor, axis: int) -> Tensor:
+        if self.activation == "none":
+            return outputs
+        return outputs.softmax(axis) if self.activation == "softmax" else outputs.sigmoid()
 
-        A series is not counted if any stack had no clear partner in it.
-        """
-        return sum(
-            np.setdiff1d(
-                other.stack_index.number[series.rows_in(other)], other.stack_index.number[rows[rows >= 0]]
-            ).size
-            for series, (other, rows) in zip(self.inputs[1:], partners, strict=True)
-            if not np.isin(rows, list(AMBIGUOUS)).any()
-        )
+    def _outputs(self, images: Tensor, flips: list[Flip]) -> Tensor:
+        """The outputs of the one network; or of several networks or flips, their mean probabilities."""
+        runs = len(self.networks) * len(flips)
+        total: Any = 0
+        for flip, outputs in running.each_output(self.networks, flips, images):
+            if not _lies_on(outputs, images.shape, self._may_stretch):  # as some do only for an odd size
+                raise SettingError(
+                    f"The model gives {tuple(outputs.shape)} for {tuple(images.shape)}. {_KEEP_THE_SIZE}."
+                )
+            if runs == 1:
+                return outputs
+            total = total + self._probabilities(outputs.float(), 1).flip(flip)
+        return total / runs
 
-    def _obstacle(self, stack: Stack, cache: Cache, partners: list[Partner]) -> str | None:
-        """The reason why a stack can't be segmented, if there is one."""
-        found = [(other, int(rows[stack.rows[0]])) for other, rows in partners]
-        for series, (_, row) in zip(self.inputs[1:], found, strict=True):
-            if row < 0:
-                return "without a channel" if row == NONE else why_unpaired(row, series.on)
-        try:
-            for other, row in found + [(cache, stack.rows[0])] * bool(self.patches):
-                other.stack_index.volume_of(row)
-        except DicomprepError:
-            return "no whole volume"
-        for series, (other, row) in zip(self.inputs, [(cache, stack.rows[0]), *found], strict=True):
-            needs_one_scale = series.transform.zscore and not series.transform.count_padding
-            if needs_one_scale and not other.stack_index.has_one_scale[row]:
-                return "with slices that were windowed differently"
-        return None
-
-    def _segment(self, stack: Stack, cache: Cache, partners: list[Partner], batch_size: int) -> NDArray[np.bool_]:
-        weight = next(self.model.parameters())
+    def _segment(
+        self, stack: Stack, cache: Cache, partners: list[Partner], marking: Marking, flips: list[Flip], batch_size: int
+    ) -> Segmentation | None:
+        """The masks of a stack, or None if the network gives NaN."""
+        device, dtype = running.placing_of(self.networks[0], self.inputs[0].transform)
         maker = self.inputs[0].transform.maker(False)
-        maker = maker._replace(output=maker.output._replace(device=weight.device, dtype=weight.dtype))
+        maker = maker._replace(output=maker.output._replace(device=device, dtype=dtype))
         makers = [maker_beside(series.transform, maker, False) for series in self.inputs[1:]]
         window = SlidingWindow(cache, stack, self.patches, maker, list(zip(makers, partners, strict=True)))
-        codes = window.run(self._checked_logits, len(self.names), self._has_background, batch_size)
-        masks = MaskArray(codes, len(self.names), as_bits=not self._has_background)
-        if len(self.names) == 1:
-            return codes.view(bool)
-        stays_packed = masks.nbytes > min(_LARGEST_ARRAY, machine.free_memory() // 2)
-        return cast(NDArray[np.bool_], masks) if stays_packed else masks[:]
+        extremes: list[Tensor] = []  # they are looked at last, so that a GPU is never waited for
 
-    def _checked_logits(self, images: Tensor) -> Tensor:
-        """A network that kept the size of a small input may still change another, such as an odd one."""
-        logits = self(images)
-        if not _lies_on(logits, images.shape, self._may_stretch):
-            raise SettingError(f"The model gives {tuple(logits.shape)} for {tuple(images.shape)}. {_KEEP_THE_SIZE}.")
-        return logits
+        def network(images: Tensor) -> Tensor:
+            outputs = self._outputs(images, flips)
+            extremes.extend(outputs.aminmax() if self.activation == "none" else [outputs.amax()])
+            return outputs
+
+        with running.evaluating(self.model):
+            codes, probabilities = window.run(network, marking, batch_size)
+        low, high = map(float, torch.stack(extremes).float().aminmax())
+        if not math.isfinite(high):
+            return None
+        if self.activation == "none" and not -0.01 <= low <= high <= 1.01:
+            raise SettingError(
+                f"With activation='none' the network must give probabilities, but it gives {low:.3g} to {high:.3g}."
+            )
+        masks: Any = MaskArray(codes, len(self.names), marking.as_bits)
+        if len(self.names) == 1:
+            masks = codes.view(bool)
+        elif masks.nbytes <= min(_LARGEST_ARRAY, machine.free_memory() // 2):
+            masks = masks[:]
+        found = Segmentation(cache, np.array(stack.rows), cast(NDArray[np.bool_], masks))
+        found.probabilities = probabilities
+        return found
+
+
+def _is_background(name: str) -> bool:
+    return plain_name(name) in _BACKGROUND
+
+
+def _by_the_count(outputs: int, names: list[str]) -> str:
+    return "softmax" if outputs > len(names) else "sigmoid"
+
+
+def _settle_activation(stated: str | None, names: list[str], outputs: int, last: str | None) -> str:
+    """The activation, as it is stated or as the number of outputs tells. Raises where that is in doubt."""
+    if last and stated != "none":
+        raise SettingError(f"The network ends in a {last}, so it gives probabilities already. Pass activation='none'.")
+    if not stated and len(names) == outputs > 1 and _is_background(names[0]):
+        raise SettingError(
+            f"The first name is {names[0]!r}, so the network may have been trained with a softmax. Say which it was, "
+            "with activation='softmax' or activation='sigmoid'."
+        )
+    if last == "softmax" and len(names) == outputs and not _is_background(names[0]):
+        raise SettingError(
+            "A softmax's first output is the background. Leave it out of names, or call it 'background'."
+        )
+    return stated or _by_the_count(outputs, names)
+
+
+def _parse_threshold(threshold: float | None) -> float | None:
+    if threshold is not None and not 0 < within("threshold", threshold, 0, 1) < 1:
+        raise SettingError(f"A threshold of {threshold} would mark every voxel or none. Give one between 0 and 1.")
+    return threshold and float(threshold)
 
 
 def _lies_on(logits: Tensor, shape: Sequence[int], may_stretch: bool) -> bool:
@@ -320,13 +421,16 @@ def _lies_on(logits: Tensor, shape: Sequence[int], may_stretch: bool) -> bool:
     return logits.ndim == len(shape) and (may_stretch or logits.shape[2:] == tuple(shape[2:]))
 
 
-def _count_outputs(model: nn.Module, channels: int, size: tuple[int, ...], may_stretch: bool) -> int:
-    """How many logits a network gives each pixel. Raises unless they lie on its input's pixels, or `may_stretch`."""
-    # A small input spares time. Two samples keep a 3D network from taking a 2D batch for one volume.
-    for shape in ((2, channels, *checkpoints.SMALL[len(size)]), (4 - len(size), channels, *size)):
+def _describe_outputs(model: nn.Module, form: InputForm, may_stretch: bool) -> tuple[int, str | None]:
+    """How many outputs a network gives each pixel, and the activation that it ends in, if any.
+
+    Raises unless they lie on its input's pixels, or `may_stretch`.
+    """
+    model = on_cpu(model)
+    # Two samples keep a 3D network from taking a 2D batch for one volume.
+    for shape in (next(form.shapes(2)), (4 - len(form.size), form.channels, *form.size)):
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                logits = checkpoints.logits_of(on_cpu(model)(torch.zeros(shape, device="cpu")))
+            logits, last = running.with_final_activation(partial(checkpoints.run_fixed, model, shape))
         except Exception as error:  # networks object to an input in every way
             problem = f"it fails with: {cause(error)}. Check `beside` for its channels, and `patches` for 2D or 3D"
             continue
@@ -335,59 +439,5 @@ def _count_outputs(model: nn.Module, channels: int, size: tuple[int, ...], may_s
         elif not _lies_on(logits, shape, may_stretch):
             problem = f"it gives {tuple(logits.shape)}. {_KEEP_THE_SIZE}"
         else:
-            return logits.shape[1]
+            return logits.shape[1], last
     raise SettingError(f"The model gives no map of logits for an input of {shape}: {problem}.")
-
-
-def _path_test(series: Input) -> str | None:
-    """An input's test, if that is one of its files' paths."""
-    return series.where if series.where and parse_conditions(series.where)[0].keyword == PATH else None
-
-
-def _ingest_key(series: Input) -> object:
-    """Equal for the inputs that share one ingest."""
-    return series.recipe, _path_test(series)
-
-
-def _ingest(sources: list, folder: Path, alike: list[Input], options: dict[str, Any]) -> Cache:
-    """Cache the files of some inputs that have one `_ingest_key`. Raises if any of those can't be read."""
-    from dicomprep.pipeline.ingest import ingest  # only now, since segmenting a cache needs no decoder
-
-    modalities = [name for series in alike for name in series.values["modality"]]
-    conditions = [condition for series in alike if series.where for condition in parse_conditions(series.where)]
-    path_test = _path_test(alike[0])
-    settings: dict[str, Any] = {
-        "progress": False,
-        "modality": modalities if all(modalities) else (),
-        "tags": [condition.keyword for condition in conditions if condition.keyword != PATH],
-        "where": path_test or (),
-    }
-    formats = [*split_commas(options.get("formats")), *(name for series in alike for name in series.formats)]
-    settings |= options
-    settings["formats"] = formats
-    ingest(sources, folder, alike[0].recipe, **settings)
-    cache = Cache(folder)
-    failed = [skip for skip in cache.skipped.to_pylist() if skip["reason"] in FAILURES]
-    if path_test:
-        failed = [skip for skip in failed if conditions[0].holds(skip["path"])]
-    if failed:  # a series that lacks its last slices would pass for whole
-        first = min(failed, key=lambda skip: skip["path"])
-        raise DicomprepError(
-            printable(f"{count(len(failed), 'file')} can't be read, such as {first['path']}: {first['detail']}. ")
-            + "A series may be incomplete without them. Mend them, or leave their studies out of the sources."
-        )
-    return cache
-
-
-def _cache_for(series: Input, caches: list[Cache]) -> Cache:
-    """The one among some caches that has a series under its recipe."""
-    fitting = [cache for cache in caches if cache.recipe == series.recipe]
-    if not fitting:
-        raise DicomprepError(
-            f"No cache has the recipe of the model's {series.describe()}: "
-            f"{differences(caches[0].recipe, series.recipe)}. Give a cache for each series, or the DICOM files."
-        )
-    holding = [cache for cache in fitting if series.rows_in(cache).size]
-    if len(holding) > 1:
-        raise SettingError(f"{holding[0].path} and {holding[1].path} hold the same kind of series. Give one of them.")
-    return (holding or fitting)[0]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dicomprep.arrays import Int64s, Rows
+from dicomprep.arrays import Floats32, Int64s, Rows
 from dicomprep.batches.maker import BatchMaker
 from dicomprep.batches.partners import Partner
 from dicomprep.batches.patches import Patches
@@ -25,7 +25,7 @@ from dicomprep.engine import backends
 from dicomprep.engine.devices import CPU, check_room
 from dicomprep.engine.integers import as_uint16, storage_dtype
 from dicomprep.engine.resident import Resident
-from dicomprep.pixels.scores import BITS, LABEL
+from dicomprep.pixels.scores import BITS, LABEL, SCORES
 from dicomprep.pixels.tiles import LAYER
 from dicomprep.text import count
 
@@ -36,6 +36,16 @@ _Tiles = tuple[Int64s, Tensor]
 
 _OVERLAP = 0.25  # of the crops of a 2D network
 _PLAIN_COPIES = 5  # of a plane's scores, which plain torch holds while it samples them
+
+
+class Marking(NamedTuple):
+    """How a network's outputs become masks."""
+
+    classes: int
+    activation: Callable[[Tensor], Tensor]  #: from a tile's outputs to probabilities, with any background's first
+    as_bits: bool  #: each class is marked where it is above the threshold; or else the likeliest is chosen
+    threshold: float
+    with_probabilities: bool
 
 
 class SlidingWindow:
@@ -64,35 +74,42 @@ class SlidingWindow:
         self._beside = beside
         self._grid = ScoreGrid(cache, stack, parse_spacing(patches.spacing) if patches else None)
 
-    def run(self, network: Network, classes: int, has_background: bool, batch_size: int) -> NDArray:
-        """The codes of the stack's planes, as a `MaskArray` takes them.
-
-        With a background they are the labels that a softmax chooses. Otherwise each class has a sigmoid, and a bit.
-        """
-        outputs = classes + has_background
+    def run(self, network: Network, marking: Marking, batch_size: int) -> tuple[NDArray, Floats32 | None]:
+        """The codes of the stack's planes, as a `MaskArray` takes them; and if they are wanted, its probabilities."""
+        classes = marking.classes
         device = self._maker.output.device
         tile = self._patches.shape if self._patches else (batch_size, *self._crop)
         ring = tile[0] + 1
-        layers = 1 if has_background else -(-classes // LAYER)
-        dtype = storage_dtype(2 if has_background and classes > 255 else 1)
-        shape = len(self._rows), layers, *self._grid.plane
-        self._check_room(outputs, ring, batch_size, math.prod(shape) * dtype.itemsize)
+        kept = classes + (not marking.as_bits)  # only the choice of a label needs the background's scores
+        layers = -(-classes // LAYER) if marking.as_bits else 1
+        dtype = storage_dtype(1 if marking.as_bits or classes < 256 else 2)
+        wanted = {BITS if marking.as_bits else LABEL: (layers, dtype)}
+        if marking.with_probabilities:
+            wanted[SCORES] = kept, torch.float32
+        pixel_bytes = sum(channels * dtype.itemsize for channels, dtype in wanted.values())
+        self._check_room(kept, ring, batch_size, len(self._rows) * math.prod(self._grid.plane) * pixel_bytes)
         if device != CPU:
             self._keep_planes(device)
-        codes = torch.zeros(shape, dtype=dtype, device=device)
-        sums = ScoreSums(self._grid, outputs, ring, device, self._maker.output.backend)
-        decision = LABEL if has_background else BITS
-        activation = partial(torch.softmax, dim=0) if has_background else torch.sigmoid
+        results = {
+            decision: torch.zeros((len(self._rows), channels, *self._grid.plane), dtype=dtype, device=device)
+            for decision, (channels, dtype) in wanted.items()
+        }
+        sums = ScoreSums(self._grid, kept, ring, device, self._maker.output.backend)
+
+        def activation(outputs: Tensor) -> Tensor:
+            return marking.activation(outputs)[-kept:]
+
         for corners, logits in (self._of_patches if self._patches else self._of_planes)(network, batch_size):
             for number, corner in enumerate(corners.tolist()):
-                sums.finish(corner[0], decision, codes)
+                sums.finish(corner[0], results, marking.threshold)
                 if self._patches:
                     sums.add(corner, logits[number], activation)
                 else:
                     sums.add(corner, self._resized(activation(logits[number].float())))
             del logits  # or two batches would be held while the network runs
-        sums.finish(self._grid.shape[0], decision, codes)
-        return as_uint16(codes.to(CPU)).numpy()
+        sums.finish(self._grid.shape[0], results, marking.threshold)
+        codes, *scores = (result.to(CPU) for result in results.values())
+        return as_uint16(codes).numpy(), scores[0].numpy()[:, -classes:] if scores else None
 
     def _stacks(self) -> list[tuple[Cache, Rows]]:
         """The cache and the rows of each series, the first included."""
@@ -136,7 +153,7 @@ class SlidingWindow:
         sampling = 0 if is_fused else _PLAIN_COPIES * 4 * (outputs + 1) * math.prod(self._grid.plane) + 2 * code_bytes
         size = ScoreSums.size(self._grid, outputs, ring) + batch + planes + sampling + code_bytes
         what = f"Segmenting the stack of row {self._rows[0]} into {count(outputs, 'output')}"
-        mend = "Take a smaller batch_size, smaller patches or a larger spacing."
+        mend = "Take a smaller batch_size, smaller patches or a larger spacing, or do without probabilities."
         check_room(size, device, what, mend)
         check_room(code_bytes, CPU, what, "Segment it in parts.")
 

@@ -9,7 +9,7 @@ import numpy as np
 from dicomprep.cache.erasures import Patient, patient_hash
 from dicomprep.cache.shards import checksum
 from dicomprep.errors import Skip
-from dicomprep.glossary import ERASED, Record
+from dicomprep.glossary import ERASED, FAILURES, OF_FAILED_FILES, OF_FILTERED_FILES, Record
 from dicomprep.pipeline.tasks import Convert, History, Job, Measure, Result, Survey, Unpack
 from dicomprep.pixels import ranges
 from dicomprep.pixels.frame import Frame
@@ -25,7 +25,7 @@ from dicomprep.pixels.render import (
 from dicomprep.readers.blame import blaming_the_file, internal_error
 from dicomprep.readers.blob import WORTH_MAPPING, Blob
 from dicomprep.readers.image import Image, SuspectPixels
-from dicomprep.readers.open import open_image, patient_in
+from dicomprep.readers.open import columns_in, open_image
 from dicomprep.readers.sniff import FORMATS
 from dicomprep.recipe import CT_WINDOWS
 from dicomprep.sources.archives import Unpacker
@@ -132,15 +132,27 @@ class Converter:
         """The frames that the recipe keeps."""
         return range(0, image.frames, self.job.recipe.every)
 
-    def _patient(self, blob: Blob) -> Patient | None:
+    def _columns(self, blob: Blob, *names: str) -> Record:
         with suppress(Skip), self._reading:
-            return patient_in(blob, self.job.limits)
-        return None
+            return columns_in(blob, self.job.limits, names)
+        return {}
+
+    def _patient(self, blob: Blob) -> Patient | None:
+        found = self._columns(blob, "patient_id", "issuer")
+        return Patient(found["patient_id"], found["issuer"]) if found.get("patient_id") else None
 
     def _skipped(self, skip: Skip, blob: Blob) -> Result:
-        """The result for a file without planes. It says whose the file is, so that an erasure can find its record."""
+        """The result for a file without planes.
+
+        It says whose the file is, so that an erasure can find its record, and a model knows which series is incomplete.
+        """
         patient = self._patient(blob)
-        return Result(skip.with_traceback(None), patient=patient and patient_hash(patient.id))
+        about: Record = {"patient": patient and patient_hash(patient.id)}
+        if skip.reason in FAILURES:
+            about |= self._columns(blob, *OF_FAILED_FILES)
+        elif skip.reason == "filtered":
+            about |= self._columns(blob, *OF_FILTERED_FILES, "frames")
+        return Result(skip.with_traceback(None), about=about)
 
     def _decode(self, history: History, blob: Blob, image: Image, index: int) -> Frame:
         """One frame. Pixels that may be damaged are refused, unless the cache accepted these very bytes before."""

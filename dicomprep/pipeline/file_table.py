@@ -204,8 +204,8 @@ class FileTable:
             "pixels_end": result.digest.pixels_end,
             "identity": result.content,
             "rules": RULES,
-            "patient": result.patient,
         }
+        entry |= result.about or {}
         if result.skip:
             self._enter_skip(key, entry, old, result.skip)
         elif not entry["rows"] and (original := self._originals.get(result.content)) is not None:
@@ -235,7 +235,7 @@ class FileTable:
             return False
         if not self._job.erased.tokens or key in self._holders:
             return True
-        is_known = entry["patient"] is not None or entry["reason"] == "duplicate"
+        is_known = entry.get("patient") is not None or entry["reason"] == "duplicate"
         return is_known and not self._names_an_erased_patient(key)
 
     def _enter_skip(self, key: FileKey, entry: Record, old: Record | None, skip: Skip) -> None:

@@ -92,7 +92,7 @@ def ingest(
         recipe=as_recipe(recipe, encoding),
         limits=limits or Limits(),
         selection=selection,
-        access=Access(dict(storage_options or {}), avoid=folder, conditions=selection.conditions),
+        access=Access(dict(storage_options or {}), avoid=folder, conditions=selection.queries),
         adopt=client is not None and not dry_run,
         mapped=True,
         renew=renew,

@@ -59,7 +59,7 @@ def preprocess(
     converter = Converter(job)
     tasks = [Convert(_source_file(number, file, job.access)) for number, file in enumerate(given)]
     if job.recipe.scope == "series":
-        tasks = _with_stack_ranges(tasks, converter, with_siblings=given[0] is source)
+        tasks = with_stack_ranges(tasks, converter, with_siblings=given[0] is source)
     planes = []
     for task, result in zip(tasks, converter.convert(tasks), strict=True):
         if result.skip:
@@ -84,8 +84,8 @@ def _source_file(number: int, file: object, access: Access) -> SourceFile:
     return next(open_source(root, number, access).list(path))._replace(path=name)
 
 
-def _with_stack_ranges(tasks: list[Convert], converter: Converter, with_siblings: bool) -> list[Convert]:
-    """A file that can't be measured is refused later, when it is converted."""
+def with_stack_ranges(tasks: list[Convert], converter: Converter, with_siblings: bool) -> list[Convert]:
+    """The tasks with the ranges of their stacks. A file that can't be measured is refused when it is converted."""
 
     def series_of(file: SourceFile) -> str | None:
         records = converter.inspect(Survey(file)).records

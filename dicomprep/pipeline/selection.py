@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from dicomprep.cache.conditions import PATH, Condition, Texts, Where, parse_conditions, split_commas
+from dicomprep.cache.conditions import PATH, Condition, Expectation, Texts, Where, parse_conditions, split_commas
 from dicomprep.checks import one_of
 from dicomprep.errors import Skip
 from dicomprep.readers.sniff import FORMATS
@@ -11,6 +11,9 @@ from dicomprep.readers.sniff import FORMATS
 if TYPE_CHECKING:
     from dicomprep.readers.image import Image
 
+#: The details of a file that was filtered. A keyword follows the first.
+FAILS_THE_TEST = "it fails the test on "
+LOCALIZER = "a localizer"
 _ALIASES = {"jpg": "jpeg", "tif": "tiff", "nii": "nifti", "mha": "metaimage", "mhd": "metaimage"}
 
 
@@ -32,13 +35,18 @@ class Selection(NamedTuple):
             conditions.append(Condition("Modality", "=", tuple(modalities)))
         return cls(tuple(f for f in FORMATS if f in names or "all" in names), tuple(conditions), localizers)
 
+    @property
+    def queries(self) -> tuple[Condition, ...]:
+        """The conditions that a server may apply. It would leave out the files that lack an expected attribute."""
+        return tuple(condition for condition in self.conditions if not isinstance(condition, Expectation))
+
     def check(self, image: "Image", path: str) -> None:
         """Raise `Skip` for an image that is not wanted. `path` is its file's, within the source."""
         for condition in self.conditions:
             if not condition.holds(path if condition.keyword == PATH else image.tag(condition.keyword)):
-                raise Skip("filtered", f"it fails the test on {condition.keyword}")  # a value could name a patient
+                raise Skip("filtered", f"{FAILS_THE_TEST}{condition.keyword}")  # a value could name a patient
         if not self.localizers and image.is_localizer():
-            raise Skip("filtered", "a localizer")
+            raise Skip("filtered", LOCALIZER)
 
 
 def keywords(tags: Texts) -> list[str]:

@@ -89,7 +89,7 @@ class Result:
     """What came of one task."""
 
     skip: Skip | None = None
-    patient: int | None = None  # for a skip, the hash of the Patient ID, if the file has one
+    about: Record | None = None  # for a skip, the columns of the file table that come from its header
     unchanged: bool = False  # the file's record still holds
     records: list[Record] = field(default_factory=list)  # one for each frame
     digest: Digest = Digest(0)

@@ -12,10 +12,8 @@ from dicomprep.pixels.intrinsics import wide_vectors
 from dicomprep.pixels.tiles import LAYER
 from dicomprep.space.stack_geometry import REACH
 
-#: What a pixel gets: its scores; the number of the highest; or a bit for each that is above a half.
+#: What a pixel gets: its scores; the number of the highest; or a bit for each that is above a threshold.
 SCORES, LABEL, BITS = range(3)
-#: A half, and a little more, so that rounding doesn't decide about a network's output of exactly 0.
-HALF = 0.50001
 
 Columns = NDArray[np.uint32]
 
@@ -33,21 +31,21 @@ def _taps(position: float, length: int) -> tuple[int, int, np.float32, bool]:
 
 
 @njit(inline="always")
-def _with_bit(code: Any, kind: int, score: Any) -> np.uint8:
+def _with_bit(code: Any, kind: int, is_set: bool) -> np.uint8:
     """A code with the bits of the classes before one, and then with that one's."""
     bit = np.uint8(1 << kind % LAYER)
-    return np.uint8(np.uint8(code) & np.uint8(bit - 1) | (bit if score > _f(HALF) else np.uint8(0)))
+    return np.uint8(np.uint8(code) & np.uint8(bit - 1) | (bit if is_set else np.uint8(0)))
 
 
 @kernel(nogil=True, _nrt=False)
-def _write(scores: Floats32, kind: int, decision: int, out: NDArray) -> None:
+def _write(scores: Floats32, kind: int, decision: int, threshold: float, out: NDArray) -> None:
     """Write a class's scores for some pixels, or its bit."""
     wide_vectors()
     for x in range(len(out)):
         if decision == SCORES:
             out[x] = scores[x]
         else:
-            out[x] = _with_bit(out[x], kind, scores[x])
+            out[x] = _with_bit(out[x], kind, scores[x] > _f(threshold))
 
 
 @kernel(nogil=True)
@@ -57,6 +55,7 @@ def to_planes(
     depth: int,
     slab: tuple[int, int],
     decision: int,
+    threshold: float,
     out: NDArray,
     start: int,
     stop: int,
@@ -65,13 +64,15 @@ def to_planes(
     for plane in range(start, stop):
         matrix = matrices[plane]
         if max(abs(matrix[1, 0]), abs(matrix[2, 0])) < _ALIGNED and abs(matrix[0, 1]) < _ALIGNED:
-            _along_rows(sums, matrix, depth, slab, decision, out[plane])
+            _along_rows(sums, matrix, depth, slab, decision, threshold, out[plane])
         else:
-            _anywhere(sums, matrix, depth, slab, decision, out[plane])
+            _anywhere(sums, matrix, depth, slab, decision, threshold, out[plane])
 
 
 @kernel(nogil=True, fastmath=_FAST, error_model="numpy")
-def _anywhere(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int], decision: int, out: NDArray) -> None:
+def _anywhere(
+    sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int], decision: int, threshold: float, out: NDArray
+) -> None:
     classes = len(sums) - 1
     _, ring, height, width = sums.shape
     flat = sums.reshape(len(sums), -1)
@@ -100,14 +101,16 @@ def _anywhere(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int],
             if decision == SCORES:
                 out[kind, y, x] = score
             elif decision == BITS:
-                out[kind // LAYER, y, x] = _with_bit(out[kind // LAYER, y, x], kind, score)
+                out[kind // LAYER, y, x] = _with_bit(out[kind // LAYER, y, x], kind, score > _f(threshold))
             elif score > highest:
                 out[0, y, x] = kind
                 highest = score
 
 
 @kernel(nogil=True, fastmath=_FAST, error_model="numpy")
-def _along_rows(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int], decision: int, out: NDArray) -> None:
+def _along_rows(
+    sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int], decision: int, threshold: float, out: NDArray
+) -> None:
     """For a plane whose rows run along the grid's: blend four rows of voxels in vectors, and pick along that line."""
     classes = len(sums) - 1
     _, ring, height, width = sums.shape
@@ -136,7 +139,8 @@ def _along_rows(sums: Floats32, matrix: Floats, depth: int, slab: tuple[int, int
             continue
         for kind in range(classes):
             _pick(line[kind], lefts, rights, shares, scores)
-            _write(scores[first:end], kind, decision, out[kind if decision == SCORES else kind // LAYER, y, first:end])
+            channel = kind if decision == SCORES else kind // LAYER
+            _write(scores[first:end], kind, decision, threshold, out[channel, y, first:end])
 
 
 @kernel(nogil=True, fastmath=_FAST, _nrt=False)

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 
 import jinja2
@@ -45,7 +46,8 @@ def _plain(value: object) -> object:
     return value if isinstance(value, Markup) else shortened(value)
 
 
-def _render(template: str, scripts: Sequence[str], **values: object) -> str:
+def render_page(template: str, scripts: Sequence[str], **values: object) -> str:
+    """Fill in one of the templates beside this file."""
     loader = jinja2.FileSystemLoader(_FOLDER)
     templates = jinja2.Environment(loader=loader, autoescape=True, finalize=_plain, undefined=jinja2.StrictUndefined)
     templates.filters |= {"thousands": "{:,}".format, "count": count, "bytes": byte_size, "data_url": data_url}
@@ -89,7 +91,7 @@ def cache_page(cache: Cache, most: int | None, display: Display, overlay: Overla
         "routine": ROUTINE,
     }
     charts = {"Modality": summary.modalities, "Source size": summary.source_sizes, "Window rule": summary.window_rules}
-    return _render(
+    return render_page(
         "cache.html",
         _SCRIPTS,
         data=data,
@@ -100,7 +102,7 @@ def cache_page(cache: Cache, most: int | None, display: Display, overlay: Overla
         has_all_stacks=has_all_stacks,
         subgroups={
             target: list(target_records)
-            for target, target_records in groupby(review.subgroups, lambda record: record["target"])
+            for target, target_records in groupby(review.subgroups, itemgetter("target", "side"))
         },
         charts={title: _bars(counts) for title, counts in charts.items()},
         histogram=_histogram(cache, display.units),
@@ -126,7 +128,7 @@ def _packed(cache: Cache, stacks: list[Stack], overlay: Overlay) -> list[Record]
 
 def comparison_page(headings: Mapping[str, str], files: Mapping[str, Sequence[Tile]], note: str) -> str:
     """A line for each file, with a picture for each recipe."""
-    return _render("comparison.html", (), headings=headings, files=files, note=note)
+    return render_page("comparison.html", (), headings=headings, files=files, note=note)
 
 
 def _bars(counts: Mapping[str, int]) -> list[tuple[str, int]]:

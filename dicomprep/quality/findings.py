@@ -136,7 +136,7 @@ def audit(
 def examine(cache: Cache, rows: ArrayLike | None = None, split: Split | None = None, shown: bool = False) -> Audit:
     """Audit some rows, and return the full result. `shown` turns the progress display on."""
     given = cache.rows if rows is None else np.unique(cache.check_rows(rows))
-    parts = None if split is None else _parts(cache, split)
+    parts = None if split is None else parts_of(cache, split)
     flags = cache.columns("flags")[0]
     audited = given[~(has_flag(flags, "blank") | has_flag(flags, "segmentation"))[given]]
     result = Audit(len(given), has_split=split is not None)
@@ -165,7 +165,7 @@ def examine(cache: Cache, rows: ArrayLike | None = None, split: Split | None = N
     return result
 
 
-def _parts(cache: Cache, split: Split) -> Rows:
+def parts_of(cache: Cache, split: Split) -> Rows:
     """The number of the split's part that each row of the cache is in, or -1."""
     if not isinstance(split, Sequence) or isinstance(split, str):
         return stored_parts(cache, split)

@@ -10,7 +10,7 @@ from dicomprep.errors import SettingError
 from dicomprep.glossary import Record
 from dicomprep.labels.base import Annotations
 from dicomprep.labels.labels import Labels
-from dicomprep.quality.findings import Audit, Split, examine
+from dicomprep.quality.findings import Audit, Split, examine, parts_of
 from dicomprep.quality.scores import Scores, read_scores
 from dicomprep.quality.subgroups import describe_subgroups, subgroup_records
 from dicomprep.tables import TableSource
@@ -23,7 +23,7 @@ class Review(NamedTuple):
     audit: Audit
     labels: Labels | None
     scores: Scores | None
-    subgroups: list[Record]
+    subgroups: list[Record]  #: each with the `side` of the split that it is of, or ""
 
     def __str__(self) -> str:
         lines = list(map(printable, describe_subgroups(self.subgroups)))
@@ -50,5 +50,21 @@ def review(
     rows = cache.rows
     if most and len(rows) > most and split is None:
         rows = np.random.default_rng(0).choice(rows, most, replace=False)
-    subgroups = [] if labels is None else list(subgroup_records(cache, labels, read))
+    subgroups = []
+    if labels is not None:
+        for side, of_side in _by_side(cache, read, split).items():
+            subgroups += [record | {"side": side} for record in subgroup_records(cache, labels, of_side)]
     return Review(examine(cache, rows, split, progress), labels, read, subgroups)
+
+
+def _by_side(cache: Cache, scores: Scores | None, split: Split | None) -> dict[str, Scores | None]:
+    """The scores of each part of a split, the last first. Training rows would flatter a figure of them all."""
+    if scores is None or split is None:
+        return {"": scores}
+    parts = parts_of(cache, split)[scores.rows]
+    return {
+        f"in part {part} of the split" if part >= 0 else "outside the split": Scores(
+            *(of_rows[parts == part] for of_rows in scores)
+        )
+        for part in np.unique(parts)[::-1].tolist()
+    }

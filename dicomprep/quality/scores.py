@@ -1,18 +1,20 @@
-"""Reading the scores that `dicomprep predict` wrote, and comparing them with the labels of a cache."""
+"""A model's scores beside a cache's labels: reading what `dicomprep predict` wrote, and finding the targets."""
 
 import json
 import math
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from dicomprep.arrays import Rows
+from dicomprep.arrays import Int64s, Rows
 from dicomprep.cache.identity import identity_text
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.labels.base import select_rows
 from dicomprep.labels.labels import Labels
 from dicomprep.tables import Table, TableSource, read_table, rows_of
 from dicomprep.text import printable, read_text
@@ -32,6 +34,56 @@ def targets_of(labels: Labels, rows: Rows) -> NDArray[np.float64]:
     return np.eye(len(labels.names))[values] if labels.kind == "classes" else values.astype(np.float64)
 
 
+def check_labels(cache: Cache, labels: object, rows: ArrayLike | None) -> Rows:
+    """The rows to hold scores against some labels on: those given that have a label, or else all that have one."""
+    if not isinstance(labels, Labels):
+        raise SettingError(f"labels must come from dp.join_labels, not be {type(labels).__name__}.")
+    labelled = np.intersect1d(select_rows(cache, rows, [labels]), labels.rows)
+    if not labelled.size:
+        raise SettingError("None of the rows has a label.")
+    return labelled
+
+
+def check_names(labels: Labels, names: Sequence[str], kind: str) -> None:
+    """Raise unless some labels say what a model of some names should have scored."""
+    if kind == "classes":
+        is_covered = labels.kind == kind and set(labels.names) <= set(names)
+    else:
+        is_covered = (kind == "numbers") == (labels.kind == "numbers") and not set(names).isdisjoint(labels.names)
+    if not is_covered:
+        ours = f"The model gives the {kind} {list(names)[:20]}"
+        theirs = f"the labels are the {labels.kind} {labels.names[:20]}"
+        raise SettingError(printable(f"{ours}, but {theirs}. Join them as those of its training were."))
+
+
+def shared_targets(labels: Labels, names: Sequence[str], kind: str, rows: Rows, owners: Int64s) -> NDArray[np.float64]:
+    """What a perfect model of some names would score for each sample. `owners` numbers the samples of `rows` from 0.
+
+    Raises if the labels differ within a sample.
+    """
+    columns = [labels.names.index(name) if name in labels.names else -1 for name in names]
+    absent = np.full(len(rows), 0 if kind == "classes" else np.nan)
+    targets = np.column_stack([targets_of(labels, rows), absent])[:, columns]
+    firsts = np.unique(owners, return_index=True)[1]
+    if (differs := ~np.isclose(targets, targets[firsts][owners], equal_nan=True).all(axis=1)).any():
+        place = differs.argmax()
+        raise DicomprepError(
+            f"Rows {rows[firsts[owners[place]]]} and {rows[place]} are scored together, but their labels differ. Join "
+            "labels at that level, as with on='study_uid'."
+        )
+    return targets[firsts]
+
+
+def check_probabilities(values: NDArray[np.float64], kind: str, place_of: Callable[[int], str]) -> None:
+    """Raise unless some (lines, names) scores are NaN or from 0 to 1; or for numbers, are not infinite."""
+    is_wrong = np.isinf(values) if kind == "numbers" else (values < 0) | (values > 1)
+    if is_wrong.any():
+        raise SettingError(
+            f"{place_of(int(is_wrong.any(axis=1).argmax()))}: {values[is_wrong][0]:g} is no probability. Scores lie "
+            "from 0 to 1, so take the softmax or the sigmoid of any logits."
+        )
+
+
 def read_scores(source: TableSource, cache: Cache, labels: Labels) -> Scores:
     """Read scores from a table. Raises if they are for another cache, or for other classes than the labels have."""
     table = _table(source)
@@ -43,6 +95,7 @@ def read_scores(source: TableSource, cache: Cache, labels: Labels) -> Scores:
         )
     rows = _rows(table, cache)
     values = np.array([[_score(table, *cell) for cell in enumerate(table.column(name))] for name in names]).T
+    check_probabilities(values, labels.kind, table.at)
     rows, first, same = np.unique(rows, return_index=True, return_inverse=True)
     if (differs := ~np.isclose(values, values[first][same], equal_nan=True).all(axis=1)).any():
         raise DicomprepError(f"{table.at(int(differs.argmax()))}: an earlier line has other scores for this image.")

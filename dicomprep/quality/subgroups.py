@@ -1,21 +1,28 @@
 """`dp.subgroups`: how labels, and a model's figures, vary with view, sex, age and scanner."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.arrays import Rows
+from dicomprep.cache.conditions import Texts, split_commas
 from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.glossary import Record
 from dicomprep.labels.labels import Labels
 from dicomprep.quality.scores import Scores, read_scores, targets_of
-from dicomprep.tables import TableSource
+from dicomprep.tables import TableSource, is_gap
 
+#: Index columns; or by name, a value for each row of the cache.
+Attributes = Texts | Mapping[str, ArrayLike]
+
+_USUAL = {"view": ["view_position"], "sex": ["sex"], "age": ["age"], "scanner": ["manufacturer", "model"]}
+_UNKNOWN = "unknown"
+_MOST_VALUES = 100  # of an attribute
 _AGES = (18, 40, 60, 80)
 _AGE_NAMES = ("under 18", "18 to 39", "40 to 59", "60 to 79", "80 and over")
 _SMALLEST = 10  # rarer values are pooled, or each would seem to predict its own few labels
@@ -58,8 +65,11 @@ def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None) -> Ite
 
     With two classes, only the second is reported, since the first is its complement.
     """
+    from dicomprep.quality.figures import auc  # only now, since scikit-learn takes long to load
+
     rows = scores.rows if scores else np.intersect1d(labels.rows, cache.rows)
-    attributes = _attributes(cache, rows)
+    attributes = {"all": np.full(len(rows), "all")}
+    attributes |= {name: values[rows] for name, values in subgroups_by(cache, rows).items()}
     targets = targets_of(labels, rows)
     first = int(labels.kind == "classes" and len(labels.names) == 2)
     for column, name in list(enumerate(labels.names))[first:]:
@@ -74,7 +84,7 @@ def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None) -> Ite
                 continue
             means = np.bincount(groups, values) / np.bincount(groups)
             alone = auc(means[groups], is_positive) if attribute != "all" else None
-            for group in sorted(range(len(kinds)), key=lambda group: _rank(str(kinds[group]))):
+            for group in sorted(range(len(kinds)), key=lambda group: rank_of_value(str(kinds[group]))):
                 inside = groups == group
                 record = {
                     "target": name,
@@ -90,38 +100,52 @@ def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None) -> Ite
                 yield record
 
 
-def _attributes(cache: Cache, rows: Rows) -> dict[str, NDArray[np.str_]]:
-    """For each attribute, such as view or sex, the subgroup that each row is in."""
-    index = cache.columns("view_position", "sex", "age", "manufacturer", "model").take(rows).to_pydict()
-    found = {
-        "view": [view and view.upper() for view in index["view_position"]],
-        "sex": [sex and sex.upper() for sex in index["sex"]],
-        "scanner": [" ".join(filter(None, pair)) for pair in zip(index["manufacturer"], index["model"], strict=True)],
-    }
+def subgroups_by(cache: Cache, rows: Rows, by: Attributes | None = None) -> dict[str, NDArray[np.str_]]:
+    """For each attribute, the subgroup of each of the cache's rows. Only those of `rows` count.
+
+    By default the attributes are the view, sex, age and scanner, as far as any row states them.
+    """
+    if isinstance(by, Mapping):
+        if any(np.shape(values) != (len(cache),) for values in by.values()):
+            raise SettingError(f"Each attribute in by must have a value for each of the cache's {len(cache)} rows.")
+        found = {str(name): np.asarray(values, object)[rows].tolist() for name, values in by.items()}
+    else:
+        found = {name: _values_of(cache, rows, name) for name in (_USUAL if by is None else split_commas(by))}
+    subgroups = {}
     for name, values in found.items():
-        counts = Counter(values)
-        is_many = sum(number < _SMALLEST for number in counts.values()) > 2
-        found[name] = [value and ("other" if is_many and counts[value] < _SMALLEST else value) for value in values]
-    found["age"] = [None if age is None else _AGE_NAMES[sum(age >= least for least in _AGES)] for age in index["age"]]
-    named = {
-        name: np.array([value or "unknown" for value in found[name]]) for name in ("view", "sex", "age", "scanner")
-    }
-    return {"all": np.full(len(rows), "all")} | named
+        texts = [_UNKNOWN if value is None or is_gap(str(value)) else str(value) for value in values]
+        counts = Counter(texts)
+        if by is None and counts.keys() == {_UNKNOWN}:
+            continue
+        if by is None and name != "age":
+            rare = {value for value, number in counts.items() if number < _SMALLEST}
+            pooled = (rare if len(rare) > 2 else set()) | {value for value, _ in counts.most_common()[_MOST_VALUES:]}
+            texts = ["other" if text in pooled and text != _UNKNOWN else text for text in texts]
+        elif len(counts) > _MOST_VALUES:
+            raise SettingError(
+                f"{name} has {len(counts):,} values, and subgroups take up to {_MOST_VALUES}. Sort them into ranges, "
+                "and give those as by={'name': values}."
+            )
+        subgroups[name] = np.full(len(cache), _UNKNOWN, np.array([_UNKNOWN, *set(texts)]).dtype)
+        subgroups[name][rows] = texts
+    return subgroups
 
 
-def _rank(value: str) -> tuple[int, str]:
-    last = (*_AGE_NAMES, "other", "unknown")
+def _values_of(cache: Cache, rows: Rows, attribute: str) -> list:
+    """Some rows' values of an index column, or of one of the usual attributes."""
+    columns = cache.columns(*_USUAL.get(attribute, [attribute])).take(rows).to_pydict().values()
+    if attribute == "scanner":
+        return [" ".join(filter(None, pair)) for pair in zip(*columns, strict=True)]
+    (values,) = columns
+    if attribute == "age":
+        return [None if age is None else _AGE_NAMES[sum(age >= least for least in _AGES)] for age in values]
+    return [value and value.upper() for value in values] if attribute in _USUAL else values
+
+
+def rank_of_value(value: str) -> tuple[int, str]:
+    """A key that sorts subgroups: by name, but ages by their number, and the unnamed last."""
+    last = (*_AGE_NAMES, "mixed", "other", _UNKNOWN)
     return last.index(value) if value in last else -1, value
-
-
-def auc(scores: NDArray, is_positive: NDArray[np.bool_]) -> float | None:
-    """The area under the ROC curve: how often a positive scores above a negative, with a tie counting half."""
-    negatives = np.sort(scores[~is_positive])
-    positives = scores[is_positive]
-    if not negatives.size or not positives.size:
-        return None
-    beaten = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-    return float(beaten.mean() / 2 / len(negatives))
 
 
 def describe_subgroups(records: list[Record]) -> list[str]:
@@ -129,9 +153,11 @@ def describe_subgroups(records: list[Record]) -> list[str]:
     aucs: dict[str, dict[str, float]] = {}
     for record in records:
         if record["attribute_auc"] is not None:
-            aucs.setdefault(record["target"], {})[record["attribute"]] = record["attribute_auc"]
+            aucs.setdefault(f"{record['target']!r} {record['side']}".strip(), {})[record["attribute"]] = record[
+                "attribute_auc"
+            ]
     return [
-        f"The label {target!r} follows from one attribute alone with an AUC of: "
+        f"The label {target} follows from one attribute alone with an AUC of: "
         + ", ".join(f"{name} {value:.2f}" for name, value in Counter(by_attribute).most_common())
         + "."
         for target, by_attribute in aucs.items()

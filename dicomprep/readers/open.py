@@ -1,11 +1,12 @@
 """Opening any file by its content."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from dicomprep.cache.erasures import Patient
 from dicomprep.errors import Skip
+from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob, inflate
+from dicomprep.readers.dicom.columns import naming_columns
 from dicomprep.readers.dicom.dicom_image import DicomImage
 from dicomprep.readers.dicom.parse import parse
 from dicomprep.readers.image import Image
@@ -38,14 +39,10 @@ def open_image(blob: Blob, limits: Limits, formats: Collection[str]) -> Image:
     return open_volume(blob, kind, limits)
 
 
-def patient_in(blob: Blob, limits: Limits) -> Patient | None:
-    """Whom a file's header names, also where it holds no image, or a damaged one."""
+def columns_in(blob: Blob, limits: Limits, names: Iterable[str]) -> Record:
+    """Some `naming_columns` of a file's header, also where it holds no image, or a damaged one."""
     blob, kind = _unwrapped(blob)
-    if kind != "dicom":
-        return None
-    header = parse(blob, limits).header
-    patient_id = header.text("PatientID")
-    return Patient(patient_id, header.text("IssuerOfPatientID")) if patient_id else None
+    return naming_columns(parse(blob, limits).header, names) if kind == "dicom" else {}
 
 
 def _unwrapped(blob: Blob) -> tuple[Blob, str | None]:

@@ -198,7 +198,10 @@ def test_channels_are_never_swapped_or_paired_by_paths_that_are_gone(tmp_path):
     with pytest.raises(dp.DicomprepError, match="would be the first series. Choose it with rows="):
         dp.Segmenter(network, cache, HU, ["a"], beside=[flair])
     segmenter = dp.Segmenter(network, cache, HU, ["a"], beside=[flair], rows=cache.select("Path=*t1ce*"))
-    assert [series.where for series in segmenter.inputs] == ["Path=*_t1ce.nii*", "Path=*_flair.nii*"]
+    assert [str(series.population.conditions[1]) for series in segmenter.inputs] == [
+        "Path=*_t1ce.nii*",
+        "Path=*_flair.nii*",
+    ]
     dp.copy_cache(cache, tmp_path / "copy", key=tmp_path / "key")
     with pytest.raises(dp.DicomprepError, match="copy with a key, which has no paths"):
         dp.Channel(tmp_path / "copy", HU, on="folder")

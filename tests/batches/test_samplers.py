@@ -59,10 +59,11 @@ def test_a_slab_of_uint16_takes_the_true_maximum(tmp_path):
 
 
 def test_groups_are_padded_and_ordered(numbered):
+    """Within a side, the slices are in spatial order, which runs against their rows."""
     (batch,) = dp.Loader(
         numbered, rows=range(6, 13), sample=dp.Groups("study_uid", ("laterality",)), transform=dp.BatchTransform(0.5, 1)
     )
-    assert batch.rows.tolist() == [[7, 9, 6, 8], [11, 10, 12, -1]] and batch.images.shape == (2, 4, 1, 4, 4)
+    assert batch.rows.tolist() == [[9, 7, 8, 6], [11, 12, 10, -1]] and batch.images.shape == (2, 4, 1, 4, 4)
     assert not batch.images[1, 3].any() and batch.images[1, 0, 0, 0, 0] == pytest.approx(11 / 255 - 0.5)
 
 

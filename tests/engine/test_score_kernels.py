@@ -11,7 +11,7 @@ import dicomprep as dp
 from benchmarks.synthetic import write_cache
 from dicomprep.batches.partners import Partner
 from dicomprep.engine import backends, renderer
-from dicomprep.models.sliding_window import SlidingWindow
+from dicomprep.models.sliding_window import Marking, SlidingWindow
 from dicomprep.pixels.scores import BITS, LABEL, SCORES
 from tests.common import ROOT, python
 from tests.engine.test_backends import compiled, needs_triton
@@ -139,7 +139,8 @@ def test_a_stack_and_its_partner_are_copied_to_the_device_once(tmp_path):
     beside = [(maker, Partner(cache, np.zeros(len(cache), int)))]
     window = SlidingWindow(cache, cache.stacks()[0], dp.Patches(16, 2.0, grid=True), maker, beside)
     network = torch.nn.Conv3d(2, 3, 1).requires_grad_(False)
-    expected = window.run(network, 2, True, 4)
+    marking = Marking(2, lambda logits: logits.softmax(0), False, 0.5, False)
+    expected, _ = window.run(network, marking, 4)
     window._keep_planes(torch.device("cpu"))
     assert all(isinstance(kept, dp.Resident) for kept, _ in window._stacks())
-    assert np.array_equal(window.run(network, 2, True, 4), expected)
+    assert np.array_equal(window.run(network, marking, 4)[0], expected)

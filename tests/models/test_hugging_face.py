@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 import dicomprep as dp
 from dicomprep.models.embed import write_features
+from dicomprep.models.transformers_models import TransformersNetwork
 from tests.common import noise
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
@@ -125,3 +126,30 @@ def test_published_models(samples, name, mean, size):
         torch.testing.assert_close(
             model(x), expected["pooler_output" if "dinov2" in name else "logits"], atol=1e-4, rtol=0
         )
+
+
+STAGES = {"num_encoder_blocks": 1, "depths": [1], "hidden_sizes": [8], "patch_sizes": [3], "strides": [4]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("IJepa", SMALL | {"intermediate_size": 8}),
+        ("PoolFormer", STAGES | {"padding": [1]}),
+        ("Segformer", STAGES | {"sr_ratios": [1], "num_attention_heads": [1], "mlp_ratios": [1]}),
+    ],
+)
+def test_a_model_without_a_class_token_is_pooled_as_its_own_head_pools(samples, tmp_path, kind, settings):
+    whole = getattr(transformers, f"{kind}ForImageClassification")(getattr(transformers, f"{kind}Config")(**settings))
+    whole.classifier = whole.norm = torch.nn.Identity()
+    whole.eval().base_model.save_pretrained(tmp_path / "hub")
+    config = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"height": 32, "width": 32}}
+    (tmp_path / "hub/preprocessor_config.json").write_text(json.dumps(config))
+    expected = whole(dp.BatchTransform([0.5] * 3, 0.5, size=32)(samples[:])).logits
+    torch.testing.assert_close(features(samples, tmp_path, tmp_path / "hub"), expected)
+
+
+def test_a_model_whose_pooling_is_not_known_is_refused():
+    model = transformers.PvtV2Model(transformers.PvtV2Config(**STAGES, num_attention_heads=[1]))
+    with pytest.raises(dp.DicomprepError, match="no head, no pooler and no class token"):
+        TransformersNetwork(model)(torch.zeros(1, 3, 32, 32))

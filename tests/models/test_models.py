@@ -11,7 +11,6 @@ import torchvision
 from safetensors.torch import save_file
 
 import dicomprep as dp
-from dicomprep.models import predictions
 from dicomprep.models.embed import write_features
 from tests.builders import CORPUS, SAMPLES, cached, column, dicom, needs_corpus
 from tests.common import cli, noise, write
@@ -96,9 +95,7 @@ def test_files_and_their_cache_get_the_same_scores(checkpoint, samples, tmp_path
     assert "Skipped labels.csv" in result.stderr
     table = list(csv.DictReader(io.StringIO(result.stdout)))
     assert (table[0]["path"], table[0]["patient_id"]) == ("'=evil.dcm", "'@SUM(A1)")
-    file = io.StringIO()
-    predictions.write_records(file, predictions.predict(classifier, [str(cache.path)], 32, print), as_json=True)
-    records = json.loads(file.getvalue())
+    records = json.loads(cli("predict", checkpoint, cache.path, "--json").stdout)
     assert [float(line["score_yes"]) for line in table] == [record["scores"]["yes"] for record in records]
     by_path = {record["path"]: record["scores"] for record in records}
     assert len(by_path) == 30 and by_path["twin.dcm"] == by_path["ct/03.dcm"] != by_path["ct/04.dcm"]

@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 import dicomprep as dp
-from dicomprep.models import predictions
 from dicomprep.models.embed import write_features
 from tests.builders import column
 from tests.common import cli, write
@@ -129,8 +128,7 @@ def test_pooling(hu):
         assert list(pooled) == ["1.1", "1.2"] and pooled["1.2"] == pytest.approx(
             getattr(np, reduce)(scores[uids == "1.2"], axis=0)
         )
-    assert [line["images"] for line in predictions.predict(classifier, [str(hu.path)], 32, print, "series")] == [4, 3]
-    with pytest.raises(dp.DicomprepError, match="has no study_uid"):
+    with pytest.raises(dp.DicomprepError, match="no image.*without a study_uid"):
         classifier.predict(hu, pool="study")
 
 

@@ -3,14 +3,15 @@
 import csv
 import hashlib
 import io
+import json
 
 import numpy as np
 import pytest
 import torch
 
 import dicomprep as dp
-from dicomprep.models import predictions
-from tests.builders import cached, dicom
+from dicomprep.readers.dicom.dicom_image import DicomImage
+from tests.builders import CORPUS, cached, dicom
 from tests.common import cli, write
 
 RECIPE = dp.Recipe(4, window="full")
@@ -18,8 +19,8 @@ RECIPE = dp.Recipe(4, window="full")
 GREYS = {"CR-AP": 10, "CR-PA": 20, "DX-PA": 60, "SEG-": 255, "US-": 200}
 
 
-def image(grey, modality="CR", view=None):
-    ids = {"PatientID": "7", "StudyInstanceUID": "1.1"}
+def image(grey, modality="CR", view=None, **more):
+    ids = {"PatientID": "7", "StudyInstanceUID": "1.1"} | more
     return dicom(
         np.full(np.shape(grey) + (4, 4), np.reshape(grey, (*np.shape(grey), 1, 1)), "u1"),
         Modality=modality,
@@ -36,6 +37,21 @@ def mean_grey():
 
 def classifier(recipe, **options):
     return dp.Classifier(mean_grey(), recipe, dp.BatchTransform(0, 1), ["grey"], "numbers", **options)
+
+
+def lines_of(model, tmp_path, *arguments):
+    """What the command writes, and its result."""
+    model.save(tmp_path / "model.safetensors")
+    builder = f"{__name__}:{'mean_grey' if len(model.names) == 1 else 'two_classes'}"
+    result = cli("predict", tmp_path / "model.safetensors", *arguments, "--model", builder, "--json")
+    return json.loads(result.stdout or "[]"), result
+
+
+def two_classes():
+    """The logit of the second is a tenth of the grey, less 10; and NaN for black."""
+    model = torch.nn.Sequential(mean_grey(), torch.nn.Threshold(0.5, np.nan), torch.nn.Linear(1, 2))
+    model[2].weight.data[:, 0], model[2].bias.data[:] = torch.tensor([0, 0.1]), torch.tensor([0, -10.0])
+    return model
 
 
 @pytest.fixture(scope="module")
@@ -60,47 +76,145 @@ def test_a_checkpoint_remembers_its_modalities_and_leaves_others_out(mixed, tmp_
 
 
 @pytest.mark.filterwarnings("ignore:Left out")
-def test_any_checkpoint_leaves_segmentations_out_and_keeps_modalities_apart(mixed):
+def test_any_checkpoint_leaves_segmentations_out_and_keeps_modalities_apart(mixed, tmp_path):
     for model in (classifier(RECIPE), classifier(mixed)):
         assert np.isnan(model.predict(mixed)[:, 0]).tolist() == [False, False, False, True, False]
-        with pytest.raises(dp.DicomprepError, match="images of US and of another.*modality="):
-            model.predict(mixed, pool="patient")
+        assert model.predict(mixed, pool="patient") == {"7/CR,DX": pytest.approx([30]), "7/US": pytest.approx([200])}
         assert model.predict(mixed, pool="patient", modality="US,SEG") == {"7": pytest.approx([200])}
-        lines = predictions.predict(model, [str(mixed.path)], 32, print, "study")
+        lines, _ = lines_of(model, tmp_path, mixed.path, "--pool", "study")
         found = [(line["modality"], line["images"], round(line["scores"]["grey"])) for line in lines]
         assert found == [("CR,DX", 3, 30), ("US", 1, 200)]
 
 
-def test_files_and_bytes_are_scored_in_the_order_given(mixed, tmp_path):
+@pytest.mark.parametrize("workers", [None, 1])
+def test_files_and_bytes_are_scored_in_the_order_given(mixed, tmp_path, workers):
     model, folder = classifier(RECIPE, modalities="CR,DX"), mixed.sources[0]
     clip = write(tmp_path / "clip", image([1, 2]))
-    assert model.predict(image(5))[:, 0] == pytest.approx([5])
-    given = [f"{folder}/DX-PA", image(5), clip, clip.read_bytes(), f"{folder}/CR-AP", clip]
-    assert model.predict(given)[:, 0] == pytest.approx([60, 5, 1, 2, 1, 2, 10, 1, 2])
+    given = [f"{folder}/DX-PA", image(5), clip, b"junk", clip.read_bytes(), image([3, 4], "US"), image(6)[:-4], clip]
+    notes = []
+    expected = [60, 5, 1, 2, np.nan, 1, 2, np.nan, np.nan, np.nan, 1, 2]
+    assert model.predict(given, note=notes.append, workers=workers)[:, 0] == pytest.approx(expected, nan_ok=True)
+    assert [note.split(":")[0] for note in notes[:3]] == ["Skipped bytes-3", "Skipped bytes-5", "Skipped bytes-6"]
+    assert notes[3].startswith("Left out 2 files: not-dicom (1), truncated (1). Left out 2 images: US (2).")
     with pytest.warns(UserWarning, match="Left out 2"):
-        assert model.predict(folder, pool="study") == {"1.1": pytest.approx([30])}
-    write(tmp_path / "cut", image(5)[:-4])
-    for source, message in [
-        ([clip, b"junk"], "Can't predict on bytes-1"),
-        (tmp_path, "cut"),
-        (mixed[:], "not ndarray"),
+        assert model.predict(folder, workers=workers)[:, 0] == pytest.approx([10, 20, 60, np.nan, np.nan], nan_ok=True)
+
+
+def test_what_cant_be_scored_at_all_is_an_error(mixed):
+    model = classifier(RECIPE)
+    for source, options, message in [
+        (image(5)[:-4], {}, "no image to predict on.*bytes-0: the file is truncated"),
+        ([image(1), image(5)[:-4]], {"strict": True}, "1 input failed, the first bytes-1"),
+        (mixed[:], {}, "not ndarray"),
+        ([mixed, image(1)], {}, "either one cache, or DICOM"),
+        (image(1), {"rows": [0]}, "rows are those of a cache"),
     ]:
         with pytest.raises(dp.DicomprepError, match=message):
-            model.predict(source)
+            model.predict(source, **options)
 
 
-def test_filters_choose_alike_from_files_and_from_a_cache(mixed):
+def test_a_few_files_need_no_worker_and_no_folder_and_a_stranger_is_never_decoded(mixed, monkeypatch):
+    for name in ("temporary.Folder", "pipeline.ingest.LocalPool"):
+        monkeypatch.setattr(f"dicomprep.{name}", None)
+    decoded = []
+    decode = DicomImage.frame
+    monkeypatch.setattr(
+        DicomImage, "frame", lambda self, *more: decoded.append(self.tag("Modality")) or decode(self, *more)
+    )
+    scores = classifier(RECIPE, modalities="CR,DX").predict(mixed.sources[0], where="ViewPosition=PA", note=print)
+    assert scores[:, 0] == pytest.approx([np.nan, 20, 60, np.nan, np.nan], nan_ok=True) and decoded == ["CR", "DX"]
+
+
+def test_filters_choose_alike_from_files_and_from_a_cache(mixed, tmp_path):
     for source in (mixed.sources[0], str(mixed.path)):
-        notes = []
-        lines = predictions.predict(
-            classifier(RECIPE), [source], 32, notes.append, modality="CR,US", where="ViewPosition!=AP"
+        lines, result = lines_of(
+            classifier(RECIPE), tmp_path, source, "--modality", "CR,US", "--where", "ViewPosition!=AP"
         )
         assert [(line["path"], line["row"] is None) for line in lines] == [
             (name, source in mixed.sources) for name in ("CR-PA", "US-")
         ]
-        assert notes == ["Left out 3 images: by the filters (3)."]
+        assert result.stderr == "Left out 3 images: by the filters (3).\n"
     with pytest.raises(dp.DicomprepError, match="--tag StationName"):
-        predictions.predict(classifier(RECIPE), [str(mixed.path)], 32, print, where="StationName=A")
+        classifier(RECIPE).predict(mixed, where="StationName=A")
+
+
+@pytest.fixture(scope="module")
+def anatomy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("anatomy")
+    kinds = [("CHEST", "PA", "050Y"), ("chest", "AP", "060Y"), (None, None, None), ("HAND", "PA", "050Y")]
+    for grey, (part, view, age) in enumerate([*kinds, ("CHEST", "LL", "050Y"), ("CHEST", "PA", "006Y")]):
+        write(
+            folder / "in" / str(grey),
+            image(grey, "CR", view, BodyPartExamined=part, PatientAge=age, PatientID=f"ID{grey}x"),
+        )
+    return cached(folder / "in", folder / "cache", RECIPE)
+
+
+def test_an_image_that_says_it_is_something_else_is_left_out(anatomy, tmp_path):
+    classifier(anatomy, rows=[0, 1], where="PatientAge>=18").save(tmp_path / "model.safetensors")
+    model = dp.Classifier.load(tmp_path / "model.safetensors", mean_grey())
+    for source in (anatomy, anatomy.sources[0]):
+        with pytest.warns(
+            UserWarning, match=r"3 images: body part HAND \(1\), view LL \(1\), not PatientAge>=18 \(1\)"
+        ):
+            assert model.predict(source)[:, 0] == pytest.approx([0, 1, 2, np.nan, np.nan, np.nan], nan_ok=True)
+        allowed = model.predict(source, allow=["BodyPartExamined=*", "PatientAge>=1"], note=print)
+        assert allowed[:, 0] == pytest.approx([0, 1, 2, 3, np.nan, 5], nan_ok=True)
+    assert not np.isnan(classifier(anatomy, rows=[2]).predict(anatomy)).any()  # its own rows state nothing
+    assert model.cohort == {"images": 2, "studies": 1, "patients": 2}
+    assert b"ID0x" not in (tmp_path / "model.safetensors").read_bytes()
+    described = cli("info", tmp_path / "model.safetensors").stdout
+    assert "CR (BodyPartExamined=CHEST and ViewPosition=AP,PA and PatientAge>=18)" in described
+    for test in ("PatientID=ID0x", "StudyInstanceUID=1.1", "PatientName=A*"):
+        with pytest.raises(dp.DicomprepError, match="names no patient"):
+            classifier(anatomy, where=test)
+
+
+def test_a_chest_model_files_no_report_on_a_leg(samples, tmp_path):
+    if not CORPUS.is_dir():
+        pytest.skip("the corpus is absent")
+    model = classifier(samples, rows=samples.select("Modality=CR"))
+    _, result = lines_of(model, tmp_path, CORPUS / "xray/RG3_J2KR.dcm", "--report", tmp_path / "reports")
+    assert result.returncode == 1 and "body part EXTREMITY (1)" in result.stderr and not (tmp_path / "reports").exists()
+
+
+@pytest.mark.parametrize(
+    ("names", "flags", "prediction"),
+    [
+        (["normal", "pneumonia"], [], "pneumonia"),
+        (["0", "1"], [], "1"),
+        (["mass", "No Finding"], [], "mass"),
+        (["a", "b"], ["--positive", "b"], "b"),
+        (["a", "b"], [], None),
+    ],
+)
+def test_one_image_with_a_finding_is_enough_under_max(tmp_path, names, flags, prediction):
+    """The second class scores 0.01 on one image, and 0.90 on the other."""
+    files = [write(tmp_path / str(grey), image(grey)) for grey in (54, 122)]
+    model = dp.Classifier(two_classes(), RECIPE, dp.BatchTransform(0, 1), names)
+    (line,), result = lines_of(model, tmp_path, *files, "--pool", "study", "--reduce", "max", *flags)
+    assert list(line["scores"].values()) == pytest.approx([0.99, 0.90], abs=1e-3)
+    assert line["prediction"] == prediction and ("--positive" in result.stderr) == (prediction is None)
+
+
+def test_nan_is_a_failure_and_no_prediction(tmp_path):
+    files = [write(tmp_path / str(grey), image(grey)) for grey in (0, 122)]
+    other = write(tmp_path / "other", image(9, StudyInstanceUID="1.2"))
+    model = dp.Classifier(two_classes(), RECIPE, dp.BatchTransform(0, 1), "ab")
+    lines, result = lines_of(model, tmp_path, *files)
+    assert (
+        [line["path"] for line in lines] == ["122"]
+        and result.returncode == 1
+        and "0: the network gives NaN" in result.stderr
+    )
+    with pytest.warns(UserWarning, match="Left out 1 study"):
+        assert list(model.predict([*files, other], pool="study")) == ["1.2"]
+
+
+def test_a_second_checkpoint_is_no_source(mixed, tmp_path):
+    classifier(RECIPE).save(tmp_path / "b.safetensors")
+    _, result = lines_of(classifier(RECIPE), tmp_path, tmp_path / "b.safetensors", mixed.sources[0])
+    assert result.returncode == 2 and "b.safetensors is a checkpoint" in result.stderr
 
 
 def test_the_commands_scores_name_the_row_and_the_model(mixed, weights, tmp_path):

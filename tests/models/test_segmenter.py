@@ -8,6 +8,7 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 import torch
+from scipy.special import expit
 from torch import nn
 
 import dicomprep as dp
@@ -103,12 +104,20 @@ def test_a_stored_segmenter_of_version_1(mr):
         dp.Classifier.load(path)
 
 
-def test_a_series_whose_last_file_is_cut_short_does_not_pass_for_whole(mr, tmp_path):
-    write_series(tmp_path, 1, 0, "T1")
-    write_series(tmp_path, 1, 1, "T2")
-    (tmp_path / "113").write_bytes((tmp_path / "113").read_bytes()[:-100])
-    with pytest.raises(dp.DicomprepError, match="1 file can't be read, such as 113"):
-        list(segmenter(mr, both_bright(), dp.Patches(8)).predict(tmp_path))
+@pytest.mark.parametrize("victim", ["107", "113"])
+def test_a_file_that_is_cut_short_costs_only_its_own_stack(mr, tmp_path, victim):
+    for patient in (1, 4):
+        write_series(tmp_path / "in", patient, 0, "T1")
+        write_series(tmp_path / "in", patient, 1, "T2")
+    (tmp_path / "in" / victim).write_bytes((tmp_path / "in" / victim).read_bytes()[:-100])
+    model = segmenter(mr, both_bright(), dp.Patches(8))
+    for source in (tmp_path / "in", cached(tmp_path / "in", tmp_path / "cache", mr.recipe)):
+        with pytest.warns(
+            UserWarning, match=f"stack of 100: it is incomplete, since {victim} can't be read .*truncated"
+        ):
+            assert [found.cache.index["patient_id"][found.rows[0]].as_py() for found in model.predict(source)] == ["P4"]
+        with pytest.raises(dp.DicomprepError, match="failed, the first"):
+            list(model.predict(source, strict=True))
 
 
 def test_masks_that_are_too_large_stay_packed_and_are_exported(mr, tmp_path, monkeypatch):
@@ -186,3 +195,121 @@ def test_a_network_that_loses_a_pixel_of_an_odd_size_is_refused(mr, axes, tmp_pa
     dp.Segmenter(network, mr, dp.BatchTransform(**UNIT, crop=crop), ["a"], patches).save(tmp_path / "model")
     with pytest.raises(dp.DicomprepError, match=r"14, 14\) for .*15, 15\). Pad"):
         next(dp.Segmenter.load(tmp_path / "model", network).predict(mr))
+
+
+def ramp(weight=8.0, bias=-4.0, axes=2):
+    """Its logit is `bias` for black, and `weight` more for white."""
+    network = (nn.Conv2d if axes == 2 else nn.Conv3d)(1, 1, 1)
+    nn.init.constant_(network.weight, weight)
+    nn.init.constant_(network.bias, bias)
+    return network
+
+
+def of_t1(mr, model, names=("bright",), augment=None, **settings):
+    rows = mr.select("SeriesDescription=T1")
+    return dp.Segmenter(model, mr, dp.BatchTransform(**UNIT, augment=augment), names, rows=rows, **settings)
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+def test_it_takes_the_kind_of_series_that_it_was_trained_on(mr, tmp_path):
+    of_t1(mr, ramp()).save(tmp_path / "model")
+    model = dp.Segmenter.load(tmp_path / "model", ramp())
+    for source in (mr, mr.sources[0]):
+        notes = []
+        assert [len(found.rows) for found in model.predict(source, note=notes.append)] == [8, 8, 8]
+        assert "Left out 12 images: series description 'T2' (12)" in notes[-1]
+    assert [len(found.rows) for found in model.predict(mr, allow="SeriesDescription=T2")] == [4, 4, 4]
+    of_some_patients = dp.Segmenter(ramp(), mr, dp.BatchTransform(**UNIT), ["a"], rows=mr.select("PatientID=P2"))
+    assert len(list(of_some_patients.predict(mr))) == 6  # nothing says that it was kept from T2
+
+
+def test_an_uncorrected_pet_costs_only_itself(tmp_path):
+    def write_pet(folder, number, units):
+        for z in range(3):
+            own = {"Modality": "PT", "Units": units, "SeriesInstanceUID": f"5.{number}", "PatientID": "P"}
+            write(folder / f"{number}{z}", ct_slice(np.full((8, 8), z, "u2"), z, **own))
+
+    write_pet(tmp_path / "in", 0, "GML")
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(8, window="suv"))
+    write_pet(tmp_path / "in", 1, "PROPCNTS")
+    model = dp.Segmenter(ramp(), cache, dp.BatchTransform(**UNIT, windows=[(5, 10)], units="suv"), ["a"])
+    with pytest.warns(UserWarning, match="Left out 3 files.*PROPCNTS"):
+        assert [len(found.rows) for found in model.predict(tmp_path / "in")] == [3]
+
+
+def two_outputs(*last):
+    network = nn.Conv2d(1, 2, 1)
+    network.weight.data[:, 0, 0, 0], network.bias.data[:] = torch.tensor([0.0, 8]), torch.tensor([9.0, 5])
+    return nn.Sequential(network, *last)
+
+
+@pytest.mark.parametrize(
+    ("network", "names", "activation", "doubt"),
+    [
+        (two_outputs(), ["Background", "bright"], "softmax", "first name is 'Background'"),
+        (two_outputs(nn.Softmax(1)), ["background", "bright"], "none", "ends in a softmax"),
+        (two_outputs(nn.Softmax(1)), ["bright"], "none", "ends in a softmax"),
+        (nn.Sequential(ramp(), nn.Sigmoid()), ["bright"], "none", "ends in a sigmoid"),
+    ],
+)
+def test_the_activation_is_stated_where_it_is_in_doubt(mr, tmp_path, network, names, activation, doubt):
+    with pytest.raises(dp.DicomprepError, match=f"{doubt}.*activation="):
+        of_t1(mr, network, names)
+    of_t1(mr, network, names, activation=activation).save(tmp_path / "model")
+    model = dp.Segmenter.load(tmp_path / "model", network)
+    (found,) = model.predict(mr, [0], probabilities=True)
+    assert model.names == ["bright"] and np.array_equal(found.masks[:, 0, 4:28], FIRST > 0)
+    assert found.probabilities[:, 0, 4:28] == pytest.approx(expit(np.where(FIRST, 4, -4)), abs=1e-5)
+
+
+def test_logits_do_not_pass_for_probabilities(mr):
+    with pytest.raises(dp.DicomprepError, match="must give probabilities, but it gives -4 to 4"):
+        list(of_t1(mr, ramp(), activation="none").predict(mr, [0]))
+    with pytest.raises(dp.DicomprepError, match="one fewer under a softmax"):
+        of_t1(mr, two_outputs(), ["liver", "tumour"], activation="softmax")
+
+
+@pytest.mark.parametrize("network", [ramp(), two_outputs()])
+def test_a_threshold(mr, tmp_path, network):
+    """Black has a probability of 0.018, and white of 0.982."""
+    of_t1(mr, network, threshold=0.01).save(tmp_path / "model")
+    model = dp.Segmenter.load(tmp_path / "model", network)
+    marked = [next(model.predict(mr, [0], threshold=least)).masks.sum() for least in (None, 0.02, 0.98, 0.99)]
+    assert marked == [8 * 32 * 32, (FIRST > 0).sum(), (FIRST > 0).sum(), 0]
+    with pytest.raises(dp.DicomprepError, match="every voxel or none"):
+        next(model.predict(mr, threshold=1))
+
+
+class Leaning(nn.Module):
+    """Its logit is the image, moved one pixel along an axis."""
+
+    def __init__(self, axis, gain=1.0):
+        super().__init__()
+        self.axis, self.gain = axis, nn.Parameter(torch.tensor(gain))
+
+    def forward(self, images):
+        return images.roll(1, self.axis) * self.gain
+
+
+def test_an_ensemble_and_its_flips_average_probabilities(mr, tmp_path):
+    of_t1(mr, [Leaning(-1, 2.0), Leaning(-1, -1.0)], augment=dp.Augment(hflip=0.5)).save(tmp_path / "model")
+    model = dp.Segmenter.load(tmp_path / "model", Leaning(-1))
+    planes = mr[:8][:, None] / 255
+    for tta, shifts in ((False, [1]), (True, [1, -1])):
+        expected = np.mean([expit(gain * np.roll(planes, shift, -1)) for gain in (2, -1) for shift in shifts], axis=0)
+        found = next(model.predict(mr, [0], tta=tta, probabilities=True))
+        assert found.probabilities == pytest.approx(expected, abs=1e-5) and len(found) == 3
+        assert np.array_equal(found.masks, expected > 0.501)
+
+
+def test_patches_are_flipped_along_the_axes_of_training(mr):
+    patches = dp.Patches((8, 32, 32), 1.0, flip=(0, 0, 0.5))
+    found = next(of_t1(mr, Leaning(2), patches=patches).predict(mr, [0], tta=True, probabilities=True))
+    planes = mr[:8][:, None] / 255
+    expected = (expit(np.roll(planes, 1, 0)) + expit(np.roll(planes, -1, 0))) / 2
+    assert found.probabilities[:, :, 4:28] == pytest.approx(expected[:, :, 4:28], abs=1e-5)
+
+
+def test_a_network_that_gives_nan_marks_nothing(mr):
+    with pytest.raises(dp.DicomprepError, match="no stack to segment.*NaN"):
+        list(of_t1(mr, ramp(bias=np.nan)).predict(mr, [0]))

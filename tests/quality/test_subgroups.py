@@ -7,7 +7,8 @@ import pytest
 from scipy.stats import mannwhitneyu
 
 import dicomprep as dp
-from dicomprep.quality.subgroups import auc
+from dicomprep.quality.figures import auc
+from dicomprep.quality.review import review
 from tests.common import cli, write
 
 
@@ -74,9 +75,19 @@ def test_what_predict_writes_is_read_by_its_own_cache_alone(faulty, labels, samp
         ("row,score_a,score_b\n0,1,0", "has no score_fine"),
         ("patient_id,score_fine,score_ill\nP00,1,0", "without --pool"),
         ("row,score_fine,score_ill\n0,high,0", "line 2: 'high' is no score"),
+        ("row,score_fine,score_ill\n0,1,0\n1,-2e6,2e6", "line 3: -2e.06 is no probability"),
         ("row,score_fine,score_ill\n0,1,0\n0,0,1", "line 3: an earlier line has other scores"),
     ],
 )
 def test_wrong_scores_are_refused(faulty, labels, tmp_path, text, message):
     with pytest.raises(dp.DicomprepError, match=message):
         dp.subgroups(faulty, labels, write(tmp_path / "scores.csv", text.encode()))
+
+
+def test_each_side_of_a_split_has_its_own_figures(faulty, labels):
+    """The model is right about all of the first part, and wrong about all of the second."""
+    parts = np.array_split(labels.rows, 2)
+    ill = np.where(np.isin(labels.rows, parts[0]), labels.values, 1 - labels.values)
+    found = review(faulty, labels, {"row": labels.rows, "score_fine": 1 - ill, "score_ill": ill}, parts)
+    overall = [(own["side"], own["images"], own["model_auc"]) for own in found.subgroups if own["attribute"] == "all"]
+    assert overall == [("in part 1 of the split", 21, 0), ("in part 0 of the split", 21, 1)]

@@ -15,7 +15,7 @@ from dicomprep.engine.integers import to_float
 from dicomprep.engine.plan import Crops, Grids, MaskPlan, Plan, ScorePlan
 from dicomprep.engine.transfer import DeviceUpload, gather, move_tiled, upload
 from dicomprep.pixels.planes import Planes
-from dicomprep.pixels.scores import BITS, HALF, LABEL
+from dicomprep.pixels.scores import BITS, LABEL
 from dicomprep.pixels.tiles import LAYER, STEP, TILE, TiledPlanes
 from dicomprep.space import stack_geometry
 from dicomprep.space.stack_geometry import REACH, SHARE_STEPS, WAVES
@@ -262,13 +262,13 @@ def run_scores(sums: Tensor, plan: ScorePlan, out: Tensor) -> None:
                 total += of_slice * of_row * of_column
             below = slices[0][0]
             is_written = (total > 0) & (below >= plan.slab[0]) & (below < plan.slab[1])
-            plane.copy_(torch.where(is_written, _decided(scores, plan.decision), plane))
+            plane.copy_(torch.where(is_written, _decided(scores, plan), plane))
 
 
-def _decided(scores: Tensor, decision: int) -> Tensor:
-    if decision == LABEL:
+def _decided(scores: Tensor, plan: ScorePlan) -> Tensor:
+    if plan.decision == LABEL:
         return scores.argmax(dim=0, keepdim=True)
-    if decision == BITS:
-        bits = (scores > HALF) << torch.arange(len(scores), device=scores.device)[:, None, None] % LAYER
+    if plan.decision == BITS:
+        bits = (scores > plan.threshold) << torch.arange(len(scores), device=scores.device)[:, None, None] % LAYER
         return torch.stack([layer.sum(dim=0) for layer in bits.split(LAYER)])
     return scores

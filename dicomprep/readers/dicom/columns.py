@@ -1,6 +1,7 @@
 """The index columns that come from a DICOM header. None holds a name, a birth date or an address."""
 
 import math
+from collections.abc import Callable, Iterable
 from datetime import date, datetime, timedelta
 
 import numpy as np
@@ -151,6 +152,16 @@ def steady_columns(header: Header, index: int) -> Record:
     }
     record["flags"] = [flag for flag, marked in marks.items() if marked]
     return record
+
+
+def naming_columns(header: Header, names: Iterable[str]) -> Record:
+    """Some of the text columns that say whose image a file is and of what kind, or its number of `frames`."""
+    readers: dict[str, Callable[[], object]] = {
+        "sop_uid": lambda: header.text("SOPInstanceUID"),
+        "laterality": lambda: laterality(FrameHeader(header, 0)),
+        "frames": lambda: header.integer("NumberOfFrames"),
+    }
+    return {name: readers[name]() if name in readers else header.text(_TEXT[name]) for name in names}
 
 
 def age(header: Header) -> str | None:

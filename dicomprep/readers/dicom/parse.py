@@ -42,7 +42,7 @@ def parse_plainly(blob: Blob, limits: Limits) -> Parsed:
     offset, implicit, little = start or (132, False, True)
     repairs: set[str] = set()
     blob.stream.seek(offset)
-    meta_set = Walker(blob.stream, blob.size, True, repairs, limits).data_set(False, stop=lambda tag: tag >> 16 != 2)
+    meta_set = Walker(blob.stream, blob.size, True, repairs, limits).whole_elements(False, lambda tag: tag >> 16 != 2)
     meta = Header(meta_set.get, True, repairs)
     offset = blob.stream.tell()
     syntax = meta.text("TransferSyntaxUID")
@@ -55,7 +55,7 @@ def parse_plainly(blob: Blob, limits: Limits) -> Parsed:
         little = first[0] > first[1] if any(first) else syntax != _BIG_ENDIAN
     blob.stream.seek(offset)
     walker = Walker(blob.stream, blob.size, little, repairs, limits)
-    header = Header(walker.data_set(implicit, stop=PIXEL_TAGS.__contains__).get, little, repairs)
+    header = Header(walker.whole_elements(implicit, PIXEL_TAGS.__contains__).get, little, repairs)
     if start and start.offset % 4:
         repairs.add("stray bytes before the data set")
     if walker.stopped_at is None and walker.cut_short:

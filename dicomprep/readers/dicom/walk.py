@@ -48,6 +48,7 @@ class Walker:
         self._repairs = repairs
         self._limits = limits
         self.cut_short = False  #: the stream ended within an element
+        self._cut_in: int | None = None  # that element's tag, if it ended within its value
         self.stopped_at: Head | None = None
 
     @classmethod
@@ -73,7 +74,13 @@ class Walker:
                 break
             zeros += head.tag == 0
             elements[head.tag] = Element(head.vr, self._value(head, implicit, depth), implicit)
+            if self.cut_short and not depth:
+                self._cut_in = head.tag
         return elements
+
+    def whole_elements(self, implicit: bool, stop: Callable[[int], bool]) -> Elements:
+        """The same without an element that the stream ends in, since half an ID or a UID could pass for another."""
+        return {tag: element for tag, element in self.data_set(implicit, stop).items() if tag != self._cut_in}
 
     def items(self, implicit: bool, depth: int = 0) -> list[Item]:
         """Read up to the end of the stream or of the sequence."""

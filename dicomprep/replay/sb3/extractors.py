@@ -19,7 +19,7 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.disk import PathLike
 from dicomprep.engine.integers import as_uint16, storage_dtype
 from dicomprep.errors import SettingError
-from dicomprep.models.networks import DEFAULT_WEIGHTS, load_resnet
+from dicomprep.models.load_network import DEFAULT_WEIGHTS, load_resnet
 from dicomprep.recipe import parse_view_size
 from dicomprep.replay.env.spaces import numbers_in_view
 from dicomprep.replay.sb3.packing import holds_planes

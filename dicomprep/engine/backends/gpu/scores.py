@@ -20,13 +20,12 @@ BLOCK_OF_SCORES = 256  # output pixels of each program
 
 _LABEL = tl.constexpr(scores.LABEL)
 _BITS = tl.constexpr(scores.BITS)
-_HALF = tl.constexpr(scores.HALF)
 _LAYER = tl.constexpr(tiles.LAYER)
 
 
 def run_scores(sums: Tensor, plan: ScorePlan, out: Tensor) -> None:
     _, ring, height, width = sums.shape
-    grid = np.tile((width, height, plan.depth, ring, *plan.slab), (len(out), 1))
+    grid = np.tile((width, height, plan.depth, ring, *plan.slab, plan.threshold), (len(out), 1))
     table = np.concatenate([plan.matrices.reshape(len(out), -1), grid], axis=1, dtype=np.float32)
     launch = prepare(len(sums) - 1, plan.decision, out.shape[1:])
     launch.queue(sums, upload([table.ravel()], out.device)[0], out, *table.shape)
@@ -115,6 +114,7 @@ def score_kernel(
     target = out + plane.to(tl.int64) * CHANNELS * out_area + pixel
     highest = tl.full((BLOCK,), float("-inf"), tl.float32)
     code = tl.zeros_like(pixel)
+    threshold = tl.load(line + 18)
     for kind in range(CLASSES):
         sums = pool + area * ring * kind
         score = _weighted(sums, below, of_below, live) + _weighted(sums, above, of_above, live)
@@ -124,7 +124,7 @@ def score_kernel(
         elif DECISION == _BITS:
             layer = tl.cast(kind, tl.int32) // _LAYER
             bit = kind - layer * _LAYER
-            code = tl.where(bit > 0, code, 0) | (score > _HALF).to(tl.int32) << bit
+            code = tl.where(bit > 0, code, 0) | (score > threshold).to(tl.int32) << bit
             is_full = (bit == _LAYER - 1) | (kind == CLASSES - 1)
             tl.store(target + layer * out_area, code.to(tl.uint8), mask=live & is_full)
         else:

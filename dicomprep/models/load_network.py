@@ -12,9 +12,9 @@ from dicomprep.batches.statistics import processor_statistics
 from dicomprep.checks import whole
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, cause
-from dicomprep.models import architectures, hugging_face
-from dicomprep.models.architectures import Architecture, set_channels, unwrapped
-from dicomprep.models.weights import DEFAULT_WEIGHTS, Config, State, fetch
+from dicomprep.models import named_networks, transformers_models
+from dicomprep.models.fetch_weights import DEFAULT_WEIGHTS, Config, State, fetch
+from dicomprep.models.named_networks import Architecture, set_channels, unwrapped
 
 #: Options of transformers' ResNet that change the network but not its weights, with their usual values.
 _PLAIN_IN_TRANSFORMERS = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False, "hidden_act": "relu"}
@@ -50,7 +50,7 @@ def load_network(weights: PathLike, outputs: int | None = None, channels: int | 
         elif "torchvision" in config:
             model = _from_torchvision(state, config, outputs)
         else:
-            model = hugging_face.from_state(state, config, outputs)
+            model = transformers_models.from_state(state, config, outputs)
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise DicomprepError(f"{weights} doesn't hold the weights of its network, {name}: {cause(error)}.") from error
     if channels is not None:
@@ -64,13 +64,13 @@ def _is_plain_resnet(state: State, config: Config) -> bool:
     """Whether the network is one of torchvision's ResNets, which needs no extra. Weights without a config must be."""
     if name := config.get("architecture") or config.get("torchvision"):
         return (
-            name in architectures.ARCHITECTURES
+            name in named_networks.ARCHITECTURES
             and not config.get("model_args")
             and config.get("global_pool", "avg") == "avg"
         )
     if config.get("model_type") == "resnet":
         usual = all(config.get(option, value) == value for option, value in _PLAIN_IN_TRANSFORMERS.items())
-        return usual and "classifier.1.weight" in state and architectures.depth_of(state) is not None
+        return usual and "classifier.1.weight" in state and named_networks.depth_of(state) is not None
     return "model_type" not in config
 
 
@@ -94,7 +94,7 @@ def _input_of_processor(processor: Config, model: nn.Module) -> Config:
 
 
 def _plain_resnet(state: State, outputs: int | None, origin: object) -> nn.Module:
-    model = architectures.from_state(state, origin)
+    model = named_networks.from_state(state, origin)
     if outputs is not None:
         model.fc = nn.Linear(model.fc.in_features, outputs)
     return model

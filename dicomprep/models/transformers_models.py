@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from dicomprep import temporary
 from dicomprep.errors import DicomprepError
-from dicomprep.models.weights import Config, State
+from dicomprep.models.fetch_weights import Config, State
 
 _HEAD = "classifier."
 _POOLER = "pooler."
+#: The kinds that have neither a pooler nor a class token, and whose heads take the mean over all positions.
+_AVERAGED = ("ijepa", "poolformer", "segformer")
 
 
 class TransformersNetwork(nn.Module):
@@ -26,18 +28,27 @@ class TransformersNetwork(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        return as_tensor(self.model(images))
+        return as_tensor(self.model(images), self.model)
 
 
-def as_tensor(output: Any) -> Any:
+def as_tensor(output: Any, model: nn.Module) -> Any:
     """The logits in a transformers model's output, or else its pooled features. Other outputs pass through."""
     if getattr(output, "logits", None) is not None:
         return output.logits
     if getattr(output, "pooler_output", None) is not None:
         return output.pooler_output.flatten(1)
-    if hasattr(output, "last_hidden_state"):
-        return output.last_hidden_state[:, 0]  # the class token
-    return output
+    if not hasattr(output, "last_hidden_state"):
+        return output
+    states = output.last_hidden_state
+    kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+    if kind in _AVERAGED:
+        return states.mean(dim=(2, 3) if states.ndim == 4 else 1)
+    if states.ndim == 3 and any(name.endswith("cls_token") for name, _ in model.named_parameters()):
+        return states[:, 0]
+    raise DicomprepError(
+        f"This {kind} has no head, no pooler and no class token, so it gives no one vector for an image. Load it with "
+        "outputs=, or wrap it in a module that pools its last_hidden_state."
+    )
 
 
 def is_transformers(model: nn.Module) -> bool:

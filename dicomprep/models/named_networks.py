@@ -14,8 +14,8 @@ from torch import nn
 from torchvision import models
 
 from dicomprep.errors import DicomprepError
-from dicomprep.models import hugging_face
-from dicomprep.models.weights import State, torchvision_names
+from dicomprep.models import transformers_models
+from dicomprep.models.fetch_weights import State, torchvision_names
 
 #: The modules of the libraries whose networks have names.
 LIBRARIES = ("timm.", "torchvision.", "transformers.")
@@ -49,7 +49,7 @@ class Architecture(NamedTuple):
     def with_state(self, state: State, outputs: int) -> nn.Module:
         if self.library == "transformers":
             with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-                return hugging_face.from_state(state, self.options)
+                return transformers_models.from_state(state, self.options)
         model = self.build(outputs)
         model.load_state_dict(state)
         return model
@@ -80,7 +80,7 @@ def set_channels(model: nn.Module, channels: int) -> None:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The network inside the wrappers of torch.compile, of data parallelism and of `load_network`."""
-    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel, hugging_face.TransformersNetwork
+    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel, transformers_models.TransformersNetwork
     while isinstance(model, wrappers) or hasattr(model, "_orig_mod"):
         model = next(model.children())
     return model
@@ -103,8 +103,8 @@ def candidates(model: nn.Module, channels: int) -> Iterator[Architecture]:
         yield Architecture(
             "timm", name, {k: v for k, v in options.items() if isinstance(v, str | tuple | bool)}, channels
         )
-    elif hugging_face.is_transformers(model) and hasattr(model, "config"):
-        yield Architecture("transformers", type(model).__name__, hugging_face.config_of(model), channels)
+    elif transformers_models.is_transformers(model) and hasattr(model, "config"):
+        yield Architecture("transformers", type(model).__name__, transformers_models.config_of(model), channels)
     elif home.startswith("torchvision.models."):
         options = {name: getattr(model, name) for name in _TORCHVISION_OPTIONS if hasattr(model, name)}
         for name in (name for name in torchvision_names() if models.get_model_builder(name).__module__ == home):

@@ -1,0 +1,1 @@
+"""Judging a classifier or a segmenter on labelled rows."""

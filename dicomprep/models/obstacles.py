@@ -1,0 +1,179 @@
+"""What keeps a sample from being predicted on, such as a file of its series that has failed."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dicomprep.arrays import Int64s, Rows
+from dicomprep.batches.groups import Groups
+from dicomprep.batches.samplers import Slices
+from dicomprep.batches.transform import BatchTransform
+from dicomprep.cache.erasures import patient_hash
+from dicomprep.cache.levels import LEVELS, group_numbers
+from dicomprep.cache.parquet import booleans
+from dicomprep.cache.reader import Cache
+from dicomprep.glossary import ERASED, FAILURES, OF_FAILED_FILES, Record
+from dicomprep.models.inputs import without_images
+from dicomprep.models.left_out import NOT_FINITE, LeftOut, Omission
+from dicomprep.models.population import Population
+
+
+class Obstacle(NamedTuple):
+    """Why a row, and with it its sample, gets no prediction."""
+
+    reason: str
+    detail: str = ""
+    is_failure: bool = True
+
+
+#: By row.
+Obstacles = dict[int, Obstacle]
+
+NO_VOLUME = Obstacle("no whole volume", "slices are missing from it, or it is no volume", is_failure=False)
+NOT_A_NUMBER = Obstacle(NOT_FINITE, "the network gives NaN or infinity for it")
+ERASURE = Obstacle(ERASED, is_failure=False)
+_MIXED_WINDOWS = Obstacle(
+    "with slices that were windowed differently",
+    "its slices were windowed differently, so it has no z-scores. To take such series, train the model on a cache of "
+    "the recipe 'mr', or of window='minmax' and scope='series'",
+)
+_UNALIGNED = Obstacle("with slices that don't line up", "its slices were each trimmed or flipped by themselves")
+
+
+class Units(NamedTuple):
+    """A division of some rows into what is scored or pooled together."""
+
+    noun: str  #: such as "study"
+    numbers: Int64s  #: for each row of the cache, its unit or -1
+    columns: tuple[str, ...]  #: of the index, that a unit's rows share
+
+    @classmethod
+    def of_stacks(cls, cache: Cache) -> "Units":
+        return cls("stack", cache.stack_index.number, LEVELS["series"])
+
+    @classmethod
+    def of_groups(cls, cache: Cache, rows: Rows, columns: Sequence[str], by_modality: bool = False) -> "Units":
+        """Rows by their values in some columns. They are called a series or a study if they are no more than that."""
+        level = next((level for level, shared in reversed(LEVELS.items()) if shared[-1] in columns), "patient")
+        shared = tuple(dict.fromkeys((*LEVELS[level], *columns)))
+        numbers = np.full(len(cache), -1)
+        numbers[rows] = group_numbers(cache, rows, columns, by_modality)
+        return cls(level if shared == LEVELS[level] else "group", numbers, shared)
+
+
+def usable_rows(
+    cache: Cache,
+    rows: Rows,
+    transform: BatchTransform,
+    sample: Slices | Groups | None,
+    pool: str | None,
+    population: Population,
+    left_out: LeftOut,
+) -> tuple[Rows, list[Units]]:
+    """The rows of the samples that can be scored, and their units: first any of the sample, then any of the pool."""
+    levels = []
+    if isinstance(sample, Groups):
+        rows = without_images(
+            cache, rows, ["without a slot" if s < 0 else None for s in sample.slot_of(cache, rows)], left_out
+        )
+        levels.append((Units.of_groups(cache, rows, sample.columns), sample.columns))
+    elif sample:
+        levels.append((Units.of_stacks(cache), ()))
+    if pool:
+        levels.append((Units.of_groups(cache, rows, LEVELS[pool][-1:], by_modality=True), LEVELS[pool][-1:]))
+    for units, columns in levels:
+        lacks = f"without a {' or a '.join(columns)}"
+        rows = without_images(cache, rows, [lacks if number < 0 else None for number in units.numbers[rows]], left_out)
+    obstacles = of_stacks(cache, rows, transform, lays_slices=isinstance(sample, Slices))
+    for units, _ in levels:
+        obstacles |= of_failed_files(cache, rows, units, population)
+    divisions = [units for units, _ in levels]
+    return without_obstacles(cache, rows, obstacles, divisions, left_out), divisions
+
+
+def without_obstacles(cache: Cache, rows: Rows, obstacles: Obstacles, levels: list[Units], left_out: LeftOut) -> Rows:
+    """Some rows without those that have an obstacle, and without the others of their units. Each is noted once."""
+    if not obstacles:
+        return rows
+    named = obstacles
+    for units in levels:
+        of_units = {units.numbers.item(row): obstacle for row, obstacle in obstacles.items()}
+        blocked = rows[np.isin(units.numbers[rows], list(of_units))]
+        obstacles = {row: of_units[units.numbers.item(row)] for row in blocked.tolist()}
+        firsts = blocked[np.unique(units.numbers[blocked], return_index=True)[1]]
+        named = {row: obstacles[row] for row in firsts.tolist()}
+    noun = levels[-1].noun if levels else "image"
+    left_out.omissions += omissions_of(cache, named, noun)
+    return np.setdiff1d(rows, list(obstacles))
+
+
+def omissions_of(cache: Cache, obstacles: Obstacles, noun: str) -> list[Omission]:
+    """The omission of each of some rows' units, which is named by that row's file."""
+    paths = cache.columns("path")[0].take(np.array(list(obstacles), np.int64)).to_pylist()
+    omissions = []
+    for (row, obstacle), path in zip(obstacles.items(), paths, strict=True):
+        name = f"row {row}" if obstacle is ERASURE else path
+        name = name if noun == "image" else f"the {noun} of {name}"
+        omissions.append(Omission(name, obstacle.reason, obstacle.detail, noun, is_failure=obstacle.is_failure))
+    return omissions
+
+
+def of_stacks(cache: Cache, rows: Rows, transform: BatchTransform, lays_slices: bool) -> Obstacles:
+    """The obstacles that lie in some rows' stacks. `lays_slices` says that a sample is made of a whole stack."""
+    blocked = []
+    if transform.zscore and not transform.count_padding:
+        blocked.append((~cache.stack_index.has_one_scale[rows], _MIXED_WINDOWS))
+    if lays_slices or any(transform.slices or ()):
+        blocked.append((cache.stack_index.are_unaligned(rows), _UNALIGNED))
+    if lays_slices:
+        blocked.append((cache.stack_index.have_holes(rows), NO_VOLUME))
+    if lays_slices or transform.slices:
+        blocked.append((cache.is_erased(rows, stacks=True), ERASURE))
+    return {row: obstacle for is_blocked, obstacle in blocked for row in rows[is_blocked].tolist()}
+
+
+def of_failed_files(cache: Cache, rows: Rows, units: Units, population: Population) -> Obstacles:
+    """The obstacles of the rows whose units may lack a file, since it has failed.
+
+    A failed file belongs to the units that agree with all that could be read of its header. If that doesn't even name
+    a patient or a study, it may belong to any DICOM series in its folder.
+    """
+    failed = cache.files.filter(pc.is_in(cache.files["reason"], pa.array(list(FAILURES))))
+    if not len(failed):
+        return {}
+    has_a_sound_copy = booleans(
+        pc.is_in(failed["sop_uid"], cache.columns("sop_uid")[0].filter(cache.has_pixels()), skip_nulls=True)
+    )
+    files = [file for file in failed.filter(~has_a_sound_copy).to_pylist() if population.may_have(file)]
+    by_evidence: dict[tuple[str, ...], dict[tuple, Record]] = defaultdict(dict)
+    for file in files:
+        file["folder"] = file["source"], posixpath.dirname(file["path"])
+        known = [name for name in ("patient", *units.columns) if name in ("patient", *OF_FAILED_FILES) and file[name]]
+        evidence = tuple(known) if {"patient", "study_uid", "series_uid"} & set(known) else ("folder",)
+        by_evidence[evidence].setdefault(tuple(file[name] for name in evidence), file)
+    obstacles = {}
+    for record in (
+        cache.columns("row", "source", "path", "patient_id", "position", *OF_FAILED_FILES).take(rows).to_pylist()
+        if files
+        else ()
+    ):
+        if units.noun == "stack" and not record["position"]:
+            continue  # each of its images is a stack, or stands alone
+        record["patient"] = record["patient_id"] and patient_hash(record["patient_id"])
+        record["folder"] = record["series_uid"] and (record["source"], posixpath.dirname(record["path"]))
+        for evidence, failures in by_evidence.items():
+            if file := failures.get(tuple(record[name] for name in evidence)):
+                obstacles[record["row"]] = _incomplete(file, is_certain=evidence != ("folder",))
+    return obstacles
+
+
+def _incomplete(file: Record, is_certain: bool) -> Obstacle:
+    failure = f"{file['path']} can't be read ({file['detail'].splitlines()[0]})"
+    if is_certain:
+        return Obstacle("incomplete", f"it is incomplete, since {failure}")
+    return Obstacle("incomplete", f"it may be incomplete, since {failure}. Mend that file, or move it away")
