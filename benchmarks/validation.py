@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections import Counter
+from collections import defaultdict
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -25,22 +25,25 @@ from dicomprep.quality.figures import FindingFigures, with_intervals
 
 CHESTS = inputs.CORPUS.parent / "chests"
 NAMES = ["normal", "ill"]
+DRAWS = 2000
 
 
-def simulated_cases(rng: np.random.Generator, people: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def simulated_cases(
+    rng: np.random.Generator, people: int, separation: float = 1.2, prevalence: float = 0.35
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Scores, their truth and their patients. Each has one to five images, which share the truth and most noise.
 
-    The logits are normal, so the true ones are 0.8 times as large, and the true calibration slope is 0.8.
+    The logits are normal, with a deviation of 1.5, and `separation` deviations between the two classes.
     """
     patients = np.repeat(np.arange(people), rng.integers(1, 6, people))
-    truth = (rng.random(people) < 0.35)[patients]
+    truth = (rng.random(people) < prevalence)[patients]
     noise = 0.8 * rng.normal(size=people)[patients] + 0.6 * rng.normal(size=len(patients))
-    return expit(1.5 * (1.2 * truth + noise) - 1.2), truth, patients
+    return expit(1.5 * (separation * truth + noise) - separation), truth, patients
 
 
-def true_figures() -> dict[str, float]:
+def true_figures(separation: float, prevalence: float = 0.35) -> dict[str, float]:
     """The figures of the simulation's population, from so many patients that their own error doesn't count."""
-    scores, truth, _ = simulated_cases(np.random.default_rng(99), 150_000)
+    scores, truth, _ = simulated_cases(np.random.default_rng(99), 150_000, separation, prevalence)
     calls = scores >= 0.5
     return {
         "auc": metrics.roc_auc_score(truth, scores),
@@ -51,28 +54,33 @@ def true_figures() -> dict[str, float]:
         "npv": 1 - truth[~calls].mean(),
         "brier": np.mean((scores - truth) ** 2),
         "calibration_bias": np.mean(scores - truth),
-        "calibration_slope": 0.8,
+        "calibration_slope": separation / 1.5,
     }
 
 
 def coverage() -> None:
-    truths = true_figures()
-    heading("How often 2,000 intervals of 95% cover the truth", "Patients", *truths, "Target")
+    metrics_in_order = list(true_figures(1))
+    heading(
+        f"How often {DRAWS:,} intervals of 95% cover the truth", "Patients", "Ill", "AUC", *metrics_in_order, "Target"
+    )
     rng = np.random.default_rng(1)
-    for people in (50, 150, 500):
-        covered: Counter[str] = Counter()
-        for seed in range(2000):
-            scores, truth, patients = simulated_cases(rng, people)
+    for people, prevalence, separation in (
+        (50, 0.35, 1.2),
+        (500, 0.35, 1.2),
+        (100, 0.3, 2.8),
+        (300, 0.07, 1.8),
+        (300, 0.07, 2.8),
+    ):
+        truths = true_figures(separation, prevalence)
+        covered = defaultdict(list)
+        for seed in range(DRAWS):
+            scores, truth, patients = simulated_cases(rng, people, separation, prevalence)
             (found,) = with_intervals([FindingFigures(scores, truth, scores >= 0.5, patients, people)], people, seed)
-            covered.update(
-                one.metric for one in found if one.low is not None and one.low <= truths[one.metric] <= one.high
-            )
-        shares = [covered[metric] / 2000 for metric in truths]
-        line(
-            people,
-            *(f"{share:.1%}" for share in shares),
-            verdict("92 to 98%", 0.92 <= min(shares) <= max(shares) <= 0.98),
-        )
+            for figure in (figure for figure in found if figure.low is not None):
+                covered[figure.metric].append(figure.low <= truths[figure.metric] <= figure.high)
+        shares = [np.mean(covered[metric]) for metric in truths]
+        judged = verdict("92 to 98%", 0.92 <= min(shares) <= max(shares) <= 0.98)
+        line(people, f"{prevalence:.0%}", f"{truths['auc']:.2f}", *(f"{share:.1%}" for share in shares), judged)
 
 
 def predicting(folder: Path) -> None:

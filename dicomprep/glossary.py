@@ -11,6 +11,8 @@ Record = dict[str, Any]
 ARCHIVE = "archive"  # the `reason` of an archive whose members all have their own records
 ERASED = "erased"  # the flag of an erased row, and the `reason` of a file that would bring one back
 LEFT_OUT = "left-out"  # the flag of a row that a copy doesn't have
+#: By level, the flag of the rows in a copy whose series or study had a file that failed.
+INCOMPLETE = {"series": "incomplete-series", "study": "incomplete-study"}
 
 FLAGS = {
     "blank": "the plane is one flat value; check that the window suits these images",
@@ -30,6 +32,8 @@ FLAGS = {
     "mosaic": "many slices tiled in one image; convert to NIfTI first to get a volume",
     "gap": "several slices are missing from its stack, which 3D samples leave out; ingest the rest",
     "uid-conflict": "different images share one SOP Instance UID; all were kept",
+    "incomplete-series": "a file of its series had failed when this copy was made; models of stacks leave it out",
+    "incomplete-study": "a file of its study had failed when this copy was made; models of studies leave it out",
     "stale": "the source changed and no longer gives this frame; the row has no pixels",
 }
 

@@ -1,7 +1,6 @@
 """`dp.Groups`: samples of several images, such as a study, a series, or the four views of a mammography."""
 
 import math
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -38,7 +37,7 @@ from dicomprep.text import count, printable
 
 SlotValue = str | int
 _POSITION = "position"
-_TIMING = ("study_date", "acquired", "instance_number", "sop_uid", "frame")
+_TIMING = ("study_date", "acquired", "instance_number", "frame", "checksum")
 
 
 @dataclass(frozen=True)
@@ -175,11 +174,13 @@ def _plain(value: object) -> str:
 
 
 def _timing(record: Record) -> tuple:
-    """A key that sorts images by when they were acquired. Where headers don't say, their numbers and UIDs decide."""
+    """A key that sorts images by when they were acquired. Where headers don't say, their numbers decide.
+
+    The pixels' checksum comes last, since it is the same in every copy and in any order of the files.
+    """
     day = record["study_date"] or date.min
-    uid = [int(digits) for digits in re.findall("[0-9]+", record["sop_uid"] or "")]
     seconds, number = (-math.inf if record[name] is None else record[name] for name in ("acquired", "instance_number"))
-    return day, seconds, number, uid, record["frame"]
+    return day, seconds, number, record["frame"], record["checksum"]
 
 
 def _in_spatial_order(cache: Cache, rows: Rows) -> Rows:

@@ -116,6 +116,6 @@ def per_sample(samples: Samples, values: NDArray) -> NDArray:
         raise DicomprepError(
             f"Rows {samples.rows[firsts[samples.owners[place]]]} and {samples.rows[place]} are in one sample, but "
             "their weights or labels differ. Join labels at the sample's level, as with on='series_uid'; or for one "
-            "on each image, pass labels.per_image()."
+            "on each image, pass labels.per_image(). Masks go through dp.join_masks."
         )
     return values[firsts][samples.units]

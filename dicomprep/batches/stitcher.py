@@ -24,7 +24,7 @@ from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.pixels.scores import SCORES
 
 _ON_THE_GRID = 1e-3  # of a voxel
-_A_LITTLE_MORE = 1.00002  # than a threshold, so that rounding doesn't decide about scores that are exactly on it
+_THRESHOLD_MARGIN = 1.00002  # so that rounding doesn't decide about scores that are exactly on it
 _CACHED_BYTES = 2 << 20  # of scores that are added at a time on the CPU, so that they stay in its cache
 
 
@@ -148,7 +148,7 @@ class ScoreSums:
 
     def render(self, planes: slice, slab: tuple[int, int], decision: int, out: Tensor, threshold: float = 0.5) -> None:
         """Write those pixels of some planes that lie in a slab."""
-        plan = ScorePlan(self.grid.matrices[planes], self.grid.shape[0], slab, decision, threshold * _A_LITTLE_MORE)
+        plan = ScorePlan(self.grid.matrices[planes], self.grid.shape[0], slab, decision, threshold * _THRESHOLD_MARGIN)
         Renderer().render_scores(self.sums, plan, out, self._backend)
 
 

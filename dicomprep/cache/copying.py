@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dicomprep.arrays import Booleans, Rows
 from dicomprep.cache import parquet, shards
+from dicomprep.cache.incomplete import with_losses_flagged
 from dicomprep.cache.manifest import NAME, PACKED, WITHHELD, Manifest, Part, Release, is_cache, shard_name, shard_number
 from dicomprep.cache.packed.pack import Pack, is_packed
 from dicomprep.cache.packed.upload import PackUpload
@@ -92,6 +93,7 @@ def draft_subset(source: Cache, chosen: Booleans, is_whole: bool, target: CopyTa
     index = parquet.with_columns(snapshot.index, slot=slot)
     files = snapshot.files
     if not is_whole:
+        index = with_losses_flagged(index, source)
         index = parquet.without_rows(index, ~chosen & ~snapshot.is_absent, LEFT_OUT, snapshot.lineage)
         gave_rows = parquet.files_with_rows(files, chosen)
         files = files.filter(gave_rows | parquet.copies_of(files, gave_rows))

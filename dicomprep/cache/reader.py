@@ -442,6 +442,11 @@ class Cache:
         return self._snapshot.manifest.withheld is not None
 
     @property
+    def withheld(self) -> list[str]:
+        """The index columns that a copy with a key has dropped."""
+        return list(self._snapshot.manifest.withheld or ())
+
+    @property
     def has_erasures(self) -> bool:
         """Whether anything was ever erased from it, or anybody kept out."""
         return bool(self._snapshot.manifest.salt or self._snapshot.flagged_erased.any())

@@ -17,8 +17,6 @@ EXAMPLES = """\
   dicomprep evaluate scores.csv cache --labels labels.npz --by manufacturer --threshold 0.3 -o figures.csv
   dicomprep evaluate segmenter.safetensors cache --masks masks.npz --rows test.txt --model networks:unet"""
 
-_TABLES = (".csv", ".tsv", ".txt", ".json", ".parquet", ".gz")
-
 
 def command(
     checkpoint: Annotated[
@@ -80,7 +78,7 @@ def command(
     chosen, whose = _test_rows(opened, where, rows, split, part)
     options: dict[str, Any] = {"tta": tta, "allow": allow, "batch_size": batch_size, "beside": beside}
     options = {name: value for name, value in options.items() if value is not None}
-    scores = checkpoint if checkpoint.suffix.lower() in _TABLES else _load(checkpoint, model, device)
+    scores = _load(checkpoint, model, device) if _is_safetensors(checkpoint) else checkpoint
 
     from dicomprep.evaluation.evaluate import run_evaluation
     from dicomprep.preview.evaluation_page import write_evaluation_page
@@ -122,6 +120,12 @@ def _test_rows(
     if not rows.size:
         raise SettingError(f"No chosen row of {cache.path} is in part {part} of {split}.")
     return rows, " and ".join([f"part {part} of {split.name}", *names])
+
+
+def _is_safetensors(path: Path) -> bool:
+    """Such a file begins with the length of its header, in eight bytes, and then that header's JSON."""
+    with path.expanduser().open("rb") as file:
+        return file.read(9)[7:] == b"\0{"
 
 
 def _load(checkpoint: Path, model: str | None, device: str) -> object:

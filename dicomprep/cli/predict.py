@@ -14,8 +14,8 @@ from dicomprep.urls import is_pacs
 if TYPE_CHECKING:
     from dicomprep.export.reports import Reporter
     from dicomprep.glossary import Record
-    from dicomprep.models.classifier import Classifier
     from dicomprep.models.left_out import LeftOut
+    from dicomprep.models.scorer import Scorer
 
 EXAMPLES = """\
   dicomprep predict model.safetensors new-scans/ -o scores.csv
@@ -88,22 +88,20 @@ def command(
             "--format and --threshold are for a segmenter. A classifier's threshold comes from calibrate."
         )
     output = output and safe_output(output, inputs=[checkpoint, *sources])
-    classifier = Classifier.load(checkpoint, common.build_user_model(model)).to(as_device(device))
+    scorer = Classifier.load(checkpoint, common.build_user_model(model)).to(as_device(device)).scorer()
     model_columns = name_model(checkpoint)
     reporter = None
     if report is not None:
-        reporter = _reporter(classifier, model_columns, report, sources, storage, pool, reduce, positive, tta)
-    rule = classifier.rule(positive)
-    with classifier.predicting(sources, left_out, rule, pool=pool, reduce=reduce, tta=tta, **options) as found:
+        reporter = _reporter(scorer, model_columns, report, sources, storage, pool, reduce, positive, tta)
+    rule = scorer.rule(positive)
+    with scorer.predicting(sources, left_out, rule, pool=pool, reduce=reduce, tta=tta, **options) as found:
         if strict:
             left_out.check_strict()
         if reporter:
             reporter(found)
         _write([record | model_columns for record in found.records()], output, as_json, left_out)
     if rule.kind == "classes" and not found.calls.any(axis=1).all():
-        common.note(
-            "Where the images of a pool differ, it has no prediction. Name the class to look for with --positive."
-        )
+        common.note("A pool of different classes has no prediction. Name the class to look for with --positive.")
     if reporter:
         delivery = reporter.delivery
         for remark in (*delivery.remarks, f"Reports for {delivery.name}: {commonest(delivery.counts)}."):
@@ -113,7 +111,7 @@ def command(
 
 
 def _reporter(
-    classifier: "Classifier",
+    scorer: "Scorer",
     model_columns: "Record",
     target: str,
     sources: list[str],
@@ -128,14 +126,14 @@ def _reporter(
     from dicomprep.export.reports import Reporter, check_level
     from dicomprep.sources.base import Access
 
-    check_level(pool, classifier.sample)
+    check_level(pool, scorer.sample)
     access = Access(common.pairs(storage))
     for source in sources:
         access.admit(source)
     pooling = f"{reduce.lower()} of the {parse_level(pool)}" if pool else ""
-    variations = ["averaged over flips"] if len(classifier.flips(tta)) > 1 else []
+    variations = ["averaged over flips"] if len(scorer.flips(tta)) > 1 else []
     variations += [f"looking for {printable(positive)}"] if positive else []
-    rule = classifier.rule(positive)
+    rule = scorer.rule(positive)
     return Reporter(rule, model_columns, pooling, variations, Delivery(target, access), access, common.note)
 
 

@@ -1,6 +1,7 @@
 """`dp.evaluate`: the figures of a classifier or a segmenter on labelled rows, in all and in subgroups."""
 
 import json
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -17,7 +18,7 @@ from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.checks import whole
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
-from dicomprep.evaluation.scored_cases import Judging, ScoredCases, Threshold, cases_of_classifier, cases_of_scores
+from dicomprep.evaluation.scored_cases import CaseSettings, ScoredCases, Threshold, cases_of_classifier, cases_of_scores
 from dicomprep.evaluation.segmented_cases import SegmentedCases, cases_of_masks
 from dicomprep.glossary import Record
 from dicomprep.labels.base import select_rows
@@ -102,7 +103,7 @@ def evaluate(
             else the highest class counts, and a finding from 0.5.
         positive: The one class or finding to give figures for.
         pool: "series", "study" or "patient", to count each of those as one case.
-        reduce: How their scores are pooled: "mean" or "max".
+        reduce: How their scores are pooled: "mean" or "max". Under "max", a pool is positive if any of its images is.
         patients: For files without a Patient ID: a name for each row of the cache. Otherwise each study or file of
             those counts as a patient.
         seed: Fixes the resamples.
@@ -126,10 +127,11 @@ def evaluate(
 
         page = check_page_path(page)
     found = run_evaluation(cache, scores, labels, rows, patients=patients, seed=seed, **settings, **options)
-    for remark in found.remarks:
-        warnings.warn(remark, stacklevel=2)
+    if found.remarks:
+        warnings.warn(" ".join(found.remarks), stacklevel=2)
     if page is not None:
-        write_evaluation_page(page, found)
+        whose = "all labelled rows" if rows is None else count(np.size(rows), "chosen row")
+        write_evaluation_page(page, found, f"{whose.capitalize()} of {os.path.basename(found.cache.path)}.")
     return found.table
 
 
@@ -166,11 +168,11 @@ def run_evaluation(
         masks = labels if isinstance(labels, Masks) else labels.masks
         cases = cases_of_masks(cache, scores, masks, chosen, remarks, options | {"threshold": threshold})
     else:
-        judging = Judging(threshold, positive, pool, reduce)
+        settings = CaseSettings(threshold, positive, pool, reduce)
         if is_model:
-            cases = cases_of_classifier(cache, scores, labels, chosen, judging, remarks, options)
+            cases = cases_of_classifier(cache, scores, labels, chosen, settings, remarks, options)
         else:
-            cases = cases_of_scores(cache, scores, labels, rows, judging, remarks)
+            cases = cases_of_scores(cache, scores, labels, rows, settings, remarks)
     names = cases.names if positive is None else [check_name(positive, cases.names)]
     records = _records(cases, names, _groups(cases.members, subgroups), people, seed)
     return Evaluation(cache, cases, pa.Table.from_pylist(list(records), SCHEMA), remarks)
@@ -212,10 +214,10 @@ def _records(
 ) -> Iterator[Record]:
     of_cases = people[[rows[0] for rows in cases.members]]
     for group, chosen in groups:
-        everyone, patients = np.unique(of_cases[chosen], return_inverse=True)
-        found = {name: cases.figures(cases.names.index(name), chosen, patients, len(everyone)) for name in names}
+        headcount, patients = np.unique(of_cases[chosen], return_inverse=True)
+        found = {name: cases.figures(cases.names.index(name), chosen, patients, len(headcount)) for name in names}
         known = {name: pair for name, pair in found.items() if pair}
-        intervals = with_intervals([figures for figures, _ in known.values()], len(everyone), seed)
+        intervals = with_intervals([figures for figures, _ in known.values()], len(headcount), seed)
         for (name, (_, shared)), figures in zip(known.items(), intervals, strict=True):
             for figure in figures:
                 notes = [figure.note, figure.metric != "dice" and shared.get("note")]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from dicomprep.arrays import Booleans, Floats, Int64s, Rows
 from dicomprep.cache.levels import LEVELS, group_numbers, members_of, parse_level
@@ -16,7 +16,15 @@ from dicomprep.glossary import Record
 from dicomprep.labels.labels import Labels
 from dicomprep.quality.decisions import REDUCTIONS, DecisionRule, check_name
 from dicomprep.quality.figures import Figures, FindingFigures, MeanFigures
-from dicomprep.quality.scores import check_labels, check_names, check_probabilities, read_scores, shared_targets
+from dicomprep.quality.scores import (
+    check_labels,
+    check_names,
+    check_probabilities,
+    read_scores,
+    score_table,
+    shared_targets,
+    thresholds_in,
+)
 from dicomprep.text import count
 
 Threshold = float | Mapping[str, float]
@@ -38,7 +46,7 @@ class ScoredCases(NamedTuple):
     def names(self) -> Sequence[str]:
         return self.rule.names
 
-    def figures(self, column: int, cases: Int64s, patients: Int64s, everyone: int) -> tuple[Figures, Record] | None:
+    def figures(self, column: int, cases: Int64s, patients: Int64s, headcount: int) -> tuple[Figures, Record] | None:
         """The figures of one name on some cases, and the columns of the table that they share."""
         known = ~np.isnan(self.targets[cases, column])
         if not known.any():
@@ -49,13 +57,13 @@ class ScoredCases(NamedTuple):
         if self.rule.kind == "numbers":
             errors = scores - targets
             values = {"mae": np.abs(errors), "rmse": errors**2, "bias": errors}
-            return MeanFigures(values, patients, everyone, roots=["rmse"]), shared
+            return MeanFigures(values, patients, headcount, roots=["rmse"]), shared
         truth = targets >= 0.5
         shared |= {"positives": int(truth.sum()), "threshold": self.rule.threshold_of(self.names[column])}
-        return FindingFigures(scores, truth, calls, patients, everyone), shared
+        return FindingFigures(scores, truth, calls, patients, headcount), shared
 
 
-class Judging(NamedTuple):
+class CaseSettings(NamedTuple):
     """The arguments of `evaluate` that say what a case is, and when it counts as positive."""
 
     threshold: Threshold | None
@@ -76,14 +84,48 @@ class Judging(NamedTuple):
         given = {check_name(name, names): within("threshold", least, 0, 1) for name, least in threshold.items()}
         return rule._replace(thresholds={**stored, **given} if kind == "multilabel" else given)
 
-    def checked(self, cases: ScoredCases) -> ScoredCases:
-        """Some cases. Raises if the user has given a threshold that none of their scores reaches."""
-        columns = [cases.names.index(name) for name in cases.rule.thresholds]
-        if self.threshold is not None and columns and not cases.calls[:, columns].any():
-            name, least = next(iter(cases.rule.thresholds.items()))
-            highest = cases.scores[:, columns[0]].max()
-            raise SettingError(f"No score reaches the threshold {least:g}: the highest of {name!r} is {highest:.4g}.")
+    def cases(
+        self, labels: Labels, rule: DecisionRule, members: list[Rows], noun: str, scores: NDArray, calls: Booleans
+    ) -> ScoredCases:
+        """The cases that some rows make, with their targets. Raises if they can't be judged as the user has asked."""
+        scores = scores.astype(np.float64)
+        rows = np.concatenate(members)
+        owners = np.repeat(np.arange(len(members)), list(map(len, members)))
+        is_by_max = self.pool is not None and self.reduce.lower() == "max"
+        targets = shared_targets(labels, rule.names, rule.kind, rows, np.arange(len(rows)) if is_by_max else owners)
+        cases = ScoredCases(members, noun, rule, scores, calls, targets)
+        cases = _by_any_image(cases, owners) if is_by_max else cases
+        if isinstance(self.threshold, Mapping):
+            for name in self.threshold:
+                _check_reached(cases, [str(name)])
+        elif self.threshold is not None:
+            _check_reached(cases, list(rule.thresholds))
         return cases
+
+
+def _by_any_image(cases: ScoredCases, owners: Int64s) -> ScoredCases:
+    """Cases that are pooled by "max", given a target for each of their images: one image with a finding is enough."""
+    rule = cases.rule
+    lines = members_of(owners, np.arange(len(owners)))
+    if rule.kind != "classes":
+        return cases._replace(targets=np.fmax.reduceat(cases.targets, [some[0] for some in lines]))
+    truth = rule._replace(thresholds={}, positive=rule.finding).pooled(cases.targets, lines, "max")[1]
+    if not (cases.calls.any(axis=1) & truth.any(axis=1)).all():
+        raise SettingError("The images of a pool have different classes. Name the one to look for with positive=.")
+    scores = cases.scores
+    if len(rule.names) == 2 and rule.finding:  # the other class is that no image has the finding
+        is_finding = np.array(rule.names) == rule.finding
+        scores = np.where(is_finding, scores, 1 - scores[:, is_finding])
+    return cases._replace(scores=scores, targets=truth.astype(np.float64))
+
+
+def _check_reached(cases: ScoredCases, names: list[str]) -> None:
+    """Raise unless some score of these names reaches its threshold."""
+    columns = list(map(cases.names.index, names))
+    if not cases.calls[:, columns].any():
+        least = cases.rule.thresholds[names[0]]
+        highest = cases.scores[:, columns[0]].max()
+        raise SettingError(f"No score reaches the threshold {least:g}: the highest of {names[0]!r} is {highest:.4g}.")
 
 
 def cases_of_classifier(
@@ -91,7 +133,7 @@ def cases_of_classifier(
     classifier: Any,
     labels: Labels,
     rows: Rows,
-    judging: Judging,
+    settings: CaseSettings,
     remarks: list[str],
     options: dict[str, Any],
 ) -> ScoredCases:
@@ -103,55 +145,61 @@ def cases_of_classifier(
         raise SettingError(
             f"Labels are for a dp.Classifier, not a {type(classifier).__name__}. A segmenter takes masks."
         )
-    rule = judging.rule(classifier.names, classifier.kind, classifier.thresholds)
+    rule = settings.rule(classifier.names, classifier.kind, classifier.thresholds)
     check_names(labels, rule.names, rule.kind)
     left_out = LeftOut()
-    options = options | {"rows": rows, "pool": judging.pool, "reduce": judging.reduce}
-    with classifier.predicting(cache, left_out, rule, **options) as found:
-        targets = shared_targets(labels, rule.names, rule.kind, found.rows, found.owners)
-    remarks += [left_out.in_short()] if left_out.omissions else []
-    noun = found.units.noun if found.units else "image"
-    return judging.checked(ScoredCases(found.members, noun, rule, found.scores.astype(float), found.calls, targets))
+    options = options | {"rows": rows, "pool": settings.pool, "reduce": settings.reduce}
+    with classifier.scorer().predicting(cache, left_out, rule, **options) as found:
+        remarks += left_out.remarks()
+        noun = found.units.noun if found.units else "image"
+        return settings.cases(labels, rule, found.members, noun, found.scores, found.calls)
 
 
 def cases_of_scores(
-    cache: Cache, scores: Any, labels: Labels, given: ArrayLike | None, judging: Judging, remarks: list[str]
+    cache: Cache, scores: Any, labels: Labels, given: ArrayLike | None, settings: CaseSettings, remarks: list[str]
 ) -> ScoredCases:
     """Hold an array or a table of scores against the labels of the `given` rows. `remarks` gets what has none."""
-    rule = judging.rule(labels.names, labels.kind, {})
+    is_table = isinstance(scores, str | os.PathLike | Mapping) or hasattr(scores, "columns")
+    table = score_table(scores) if is_table else None
+    rule = settings.rule(labels.names, labels.kind, thresholds_in(table, labels.names) if table else {})
     labelled = check_labels(cache, labels, given)
-    scored, values = _scores_by_row(cache, scores, labels, given, rule)
+    scored, values = read_scores(table, cache, labels)[:2] if table else _scores_by_row(cache, scores, given, rule)
+    noun = "sample" if table and table.has("images") else "image"  # a line of such a table names its first row
     is_kept = np.isin(scored, labelled) & ~np.isnan(values).any(axis=1)
     rows, places = np.unique(scored[is_kept], return_index=True)
     values = values[is_kept][places]
     if not rows.size:
         raise SettingError("None of the rows to evaluate has a score.")
-    if unscored := len(labelled) - len(rows):
+    if noun == "image" and (unscored := len(labelled) - len(rows)):
         remarks.append(f"Left out {count(unscored, 'image')} without a score.")
     if rule.kind == "classes" and (wrong := np.abs(values.sum(axis=1) - 1) > _ROUNDING).any():
         raise SettingError(
             f"The scores of row {rows[wrong][0]} add up to {values[wrong][0].sum():.3g}, so they are not the "
             "probabilities of classes. Take the softmax of the logits."
         )
-    if judging.pool is None:
+    if settings.pool is None:
         remarks += _remark_on_samples(cache, rows, values)
-        targets = shared_targets(labels, rule.names, rule.kind, rows, np.arange(len(rows)))
-        return judging.checked(ScoredCases(list(rows[:, None]), "image", rule, values, rule.calls(values), targets))
-    level = parse_level(judging.pool)
-    owners = group_numbers(cache, rows, LEVELS[level][-1:], by_modality=True)
-    if (owners < 0).any():
-        raise SettingError(f"Can't pool by {level}: row {rows[owners < 0][0]} has no {LEVELS[level][-1]}.")
-    pooled = rule.pooled(values, members_of(owners, np.arange(len(rows))), one_of("reduce", judging.reduce, REDUCTIONS))
-    targets = shared_targets(labels, rule.names, rule.kind, rows, owners)
-    return judging.checked(ScoredCases(members_of(owners, rows), level, rule, *pooled, targets))
+        return settings.cases(labels, rule, list(rows[:, None]), noun, values, rule.calls(values))
+    level = parse_level(settings.pool)
+    asked = labelled if noun == "image" else rows
+    pools = group_numbers(cache, asked, LEVELS[level][-1:], by_modality=True)
+    is_scored = np.isin(asked, rows)
+    is_whole = (pools >= 0) & ~np.isin(pools, pools[~is_scored])  # as in `predict`, a pool that lacks a score has none
+    if not is_whole.any():
+        raise SettingError(
+            f"Can't pool by {level}: each row lacks its {LEVELS[level][-1]}, or is beside one without a score."
+        )
+    if unpooled := int((is_scored & ~is_whole).sum()):
+        remarks.append(f"Left out {count(unpooled, noun)} without a {level}, or of one that lacks a score.")
+    members = members_of(pools[is_whole], asked[is_whole])
+    lines = [rows.searchsorted(some) for some in members]
+    return settings.cases(
+        labels, rule, members, level, *rule.pooled(values, lines, one_of("reduce", settings.reduce, REDUCTIONS))
+    )
 
 
-def _scores_by_row(
-    cache: Cache, scores: Any, labels: Labels, given: ArrayLike | None, rule: DecisionRule
-) -> tuple[Rows, Floats]:
-    """The rows that some scores are of, and those as (rows, names)."""
-    if isinstance(scores, str | os.PathLike | Mapping) or hasattr(scores, "columns"):
-        return read_scores(scores, cache, labels)[:2]
+def _scores_by_row(cache: Cache, scores: Any, given: ArrayLike | None, rule: DecisionRule) -> tuple[Rows, Floats]:
+    """The rows that an array of scores is of, and the scores as (rows, names)."""
     try:
         values = np.asarray(scores.detach().cpu().double() if hasattr(scores, "detach") else scores, np.float64)
     except (TypeError, ValueError):
@@ -178,12 +226,13 @@ def _scores_by_row(
 
 
 def _remark_on_samples(cache: Cache, rows: Rows, values: Floats) -> list[str]:
-    """A remark if scores look like those of whole series, each of which would count as often as it has images."""
-    series = group_numbers(cache, rows, ["series_uid"])
-    firsts = np.unique(series, return_index=True)[1]
-    if (series < 0).any() or len(firsts) == len(rows) or not np.array_equal(values, values[firsts][series]):
-        return []
-    return [
-        "All images of each series have the same scores, and each image counts as a case. For a model of series or "
-        "studies, pass the classifier in place of its scores, or pool=."
-    ]
+    """A remark if scores look like those of whole studies or series, each of which counts as often as it has images."""
+    for level in ("study", "series"):
+        groups = group_numbers(cache, rows, LEVELS[level][-1:])
+        firsts = np.unique(groups, return_index=True)[1]
+        if (groups >= 0).all() and len(firsts) < len(rows) and np.array_equal(values, values[firsts][groups]):
+            return [
+                f"All images of each {level} have the same scores, and each image counts as a case. To count each "
+                f"{level} once, pass pool={level!r}, or the classifier in place of its scores."
+            ]
+    return []

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,6 @@ from dicomprep.text import count
 _Prediction = tuple[Rows, Callable[[int], Booleans]]
 
 _WORST = 12  # stacks whose masks are kept for the page
-_FAR = 1e6  # millimetres between images that lie nowhere, so that no distance is measured across them
 
 
 class WorstSlice(NamedTuple):
@@ -61,22 +61,23 @@ class SegmentedCases:
         self.values.append(np.array(values))
         self.present.append(np.array(present))
 
-    def figures(self, column: int, cases: Int64s, patients: Int64s, everyone: int) -> tuple[Figures, Record]:
+    def figures(self, column: int, cases: Int64s, patients: Int64s, headcount: int) -> tuple[Figures, Record]:
         """The figures of one name on some cases, and the columns of the table that they share."""
         values = np.array([self.values[case][column] for case in cases])
         is_there = np.array([self.present[case][column] for case in cases])
         shared: Record = {"cases": len(cases), "positives": int(is_there.sum()), "patients": len(np.unique(patients))}
         if unmeasured := int((is_there & np.isnan(values[:, 1])).sum()):
             shared["note"] = f"no distance for {count(unmeasured, 'stack')} without a predicted mask or a pixel spacing"
-        return MeanFigures(dict(zip(overlap.METRICS, values.T, strict=True)), patients, everyone, ["dice"]), shared
+        return MeanFigures(dict(zip(overlap.METRICS, values.T, strict=True)), patients, headcount, ["dice"]), shared
 
 
-def _depths(cache: Cache, rows: Rows) -> Floats:
-    """The millimetres from the first slice of a stack to each of some of its rows."""
+def _depths(cache: Cache, rows: Rows) -> Floats | None:
+    """The millimetres from the first slice of a stack to each of some of its rows, or None if it is no volume."""
     index = cache.stack_index
     stack = index.stack_of(rows[0])
-    gaps = stack.gaps or [_FAR] * (len(stack) - 1)
-    return np.cumsum([0.0, *gaps])[index.place[rows] - index.place[stack.rows[0]]]
+    if not stack.gaps:
+        return None
+    return np.cumsum([0.0, *stack.gaps])[index.place[rows] - index.place[stack.rows[0]]]
 
 
 def cases_of_masks(
@@ -87,18 +88,23 @@ def cases_of_masks(
     if not rows.size:
         raise SettingError("None of the rows has a mask.")
     given = given.masks if isinstance(given, LabelMap) else given
-    names = getattr(given, "names", truth.names)
+    if isinstance(given, Iterable) and not isinstance(given, np.ndarray | str) and not hasattr(given, "names"):
+        results = iter(given)
+        first = list(islice(results, 1))
+        if not first or not hasattr(first[0], "names"):
+            raise SettingError("These are not the results of Segmenter.predict, or they have been used up.")
+        names = first[0].names
+        given = chain(first, results)
+    elif hasattr(given, "segmenting") or isinstance(given, Masks):
+        names = given.names
+    else:
+        raise SettingError(f"Masks are for a dp.Segmenter, its results or other masks, not a {type(given).__name__}.")
     cases = SegmentedCases([name for name in names if name in truth.names])
     if not cases.names:
         raise SettingError(f"The masks have none of the model's classes {names[:20]}, but {truth.names[:20]}.")
     if hasattr(given, "segmenting"):
-        predictions = _of_results(cache, _run(given, cache, rows, remarks, options), names)
-    elif isinstance(given, Masks):
-        predictions = _of_masks(cache, given, rows)
-    elif isinstance(given, Iterable) and not isinstance(given, np.ndarray | str):
-        predictions = _of_results(cache, given, names)
-    else:
-        raise SettingError(f"Masks are for a dp.Segmenter, its results or other masks, not a {type(given).__name__}.")
+        given = _run(given, cache, rows, remarks, options)
+    predictions = _of_masks(cache, given, rows) if isinstance(given, Masks) else _of_results(cache, given)
     for stack_rows, masks_of in predictions:
         if (places := np.flatnonzero(np.isin(stack_rows, rows))).size:
             judged = stack_rows[places]
@@ -118,15 +124,13 @@ def _run(segmenter: Any, cache: Cache, rows: Rows, remarks: list[str], options: 
     left_out = LeftOut()
     caches = [cache, *options.pop("beside", ())]
     yield from segmenter.segmenting(caches, left_out, rows, **options)
-    remarks += [left_out.in_short()] if left_out.omissions else []
+    remarks += left_out.remarks()
 
 
-def _of_results(cache: Cache, results: Iterable[Any], names: list[str]) -> Iterator[_Prediction]:
+def _of_results(cache: Cache, results: Iterable[Any]) -> Iterator[_Prediction]:
     for its_cache, rows, masks in results:
         if rows.max() >= len(cache) or (its_cache.identities(rows) != cache.identities(rows)).any():
             raise SettingError(f"These predictions are of another cache than {cache.path}. Predict on that.")
-        if masks.shape[1] != len(names):
-            raise SettingError(f"The predictions have {masks.shape[1]} classes, and the masks {names[:20]}.")
         yield rows, partial(lambda masks, kind: masks[:, kind], masks)
 
 

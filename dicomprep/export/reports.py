@@ -10,6 +10,7 @@ import numpy as np
 import pydicom
 import xxhash
 from numpy.typing import NDArray
+from pydicom.sr.codedict import codes
 
 from dicomprep import __version__
 from dicomprep.batches.groups import Groups
@@ -32,7 +33,6 @@ except ImportError as error:
 
 _SCHEME = "99DICOMPREP"  # private schemes begin with 99, by PS3.3 8.2
 _COLUMNS = ("row", "source", "path", "frame", "patient_id", "study_uid", "series_uid", "sop_uid", "sop_class")
-_PRESENCE = {True: ("52101004", "SCT", "Present"), False: ("2667000", "SCT", "Absent")}  # PS3.16 CID 240
 _LONGEST_NAME = 64
 _STUDIES_AT_ONCE = 256  # whose headers are held
 
@@ -116,7 +116,11 @@ class Reporter:
         records = [record for group_records, *_ in groups for record in group_records]
         digest = self.model["model_sha256"]
         frames = sorted((record["sop_uid"], record["frame"]) for record in records)
-        uid = steady_uid("SR", digest, self.pooling, *self.variations, *frames)
+        # Version 0.2 always predicted the highest score. A report that says otherwise must not pass for one of those.
+        calls = [
+            one.calls.tolist() for one in groups if self.rule.kind == "classes" and not one.calls[one.scores.argmax()]
+        ]
+        uid = steady_uid("SR", digest, self.pooling, *self.variations, *frames, *calls)
         device = sr.DeviceObserverIdentifyingAttributes(steady_uid("model", digest), _name(self.model["model"]))
         observer = sr.ObserverContext(sr.CodedConcept("121007", "DCM", "Device"), device)
         content = sr.MeasurementReport(
@@ -183,7 +187,7 @@ class Reporter:
                 sr.QualitativeEvaluation(_code("Prediction"), _code(name)) for name, is_called in pairs if is_called
             ]
         return [
-            sr.QualitativeEvaluation(_code(name), sr.CodedConcept(*_PRESENCE[is_called]))
+            sr.QualitativeEvaluation(_code(name), codes.cid240.Present if is_called else codes.cid240.Absent)
             for name, is_called in pairs
             if name in self.rule.thresholds
         ]

@@ -52,7 +52,7 @@ def parse_aims(rule: DecisionRule, sensitivity: Aim | None, specificity: Aim | N
     if rule.kind == "numbers":
         raise SettingError("A model of numbers gives no probabilities, so there is nothing to calibrate.")
     if sensitivity is not None and specificity is not None:
-        raise SettingError("Give either sensitivity or specificity. The threshold has the most of the other.")
+        raise SettingError("Give either sensitivity or specificity, and not both. One threshold can't fix two figures.")
     metric, aim = ("specificity", specificity) if sensitivity is None else ("sensitivity", sensitivity)
     if aim is None:
         if rule.positive is not None:

@@ -1,8 +1,9 @@
 """Matching series to a segmenter's channels, by filters that are learnt from its training rows."""
 
 import posixpath
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -11,11 +12,11 @@ import numpy as np
 from dicomprep.arrays import Rows
 from dicomprep.batches.channels import Channel
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.conditions import PATH, parse_conditions
+from dicomprep.cache.conditions import PATH, Where, parse_conditions
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import SettingError
 from dicomprep.labels.patterns import case_folder, case_of, ending_of, without_suffix
-from dicomprep.models.population import SERIES_COLUMNS, Population, of_modalities
+from dicomprep.models.population import SERIES_COLUMNS, Population, of_modalities, series_values
 from dicomprep.readers.sniff import FORMATS, VOLUMES
 from dicomprep.recipe import Recipe
 from dicomprep.text import printable
@@ -62,7 +63,7 @@ class Input:
 
 def _population(values: dict[str, list], test: str | None) -> Population:
     """The population of a series that has some values in some index columns, its modality among them."""
-    series = {column: seen for column, seen in values.items() if column != "modality"}
+    series = {column: series_values(column, seen) for column, seen in values.items() if column != "modality"}
     return Population((of_modalities(values["modality"]), *parse_conditions(test or ())), series)
 
 
@@ -99,15 +100,29 @@ def learn_inputs(trained: list[tuple[Channel, Rows]], where: Sequence[str | None
     for number, (channel, rows) in enumerate(trained):
         test = given[number] or (f"{PATH}={','.join(sorted(endings[number]))}" if endings[number] else None)
         population = _population({name: seen[number][name] for name in sorted(needed[number])}, test)
+        if number == 0:
+            population = population.with_anatomy_of(channel.cache, rows).with_kinds_of(
+                channel.cache, rows, by_plane=False
+            )
         if not test:
             others = [its_rows for other, its_rows in trained if other.cache.path == channel.cache.path]
             population = population.with_series_of(channel.cache, rows, np.concatenate(others))
-        if number == 0:
-            population = population.with_anatomy_of(channel.cache, rows)
         formats = tuple(name for name in FORMATS if name in seen[number]["encoding"])
         transform = channel.transform.as_trained_on(channel.cache)
         inputs.append(Input(channel.cache.recipe, transform, population, channel.on, formats))
     return inputs
+
+
+def allowing(series: list[Input], allow: Where) -> list[Input]:
+    """Some inputs with other tests of some attributes. A test is for the first input, unless it begins like "1:"."""
+    by_input: dict[int, list[Any]] = {number: [] for number in range(len(series))}
+    for test in [allow] if isinstance(allow, str) else parse_conditions(allow) if isinstance(allow, Mapping) else allow:
+        numbered = re.fullmatch(r"(\d{1,2}):(.*)", test) if isinstance(test, str) else None
+        number = int(numbered[1]) if numbered else 0
+        if number not in by_input:
+            raise SettingError(f"The model has the series 0 to {len(series) - 1}, so it can't allow {test!r}.")
+        by_input[number].append(numbered[2] if numbered else test)
+    return [replace(one, population=one.population.replacing(by_input[number])) for number, one in enumerate(series)]
 
 
 def check_one_series_each(cache: Cache, rows: Rows) -> None:

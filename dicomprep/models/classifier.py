@@ -2,43 +2,38 @@
 
 import dataclasses
 import json
-import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, overload
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from dicomprep.arrays import Int64s, Rows
+from dicomprep.arrays import Rows
 from dicomprep.batches.groups import Groups
 from dicomprep.batches.samplers import Slices
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.conditions import Texts, Where, split_commas
-from dicomprep.cache.levels import parse_level
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.checks import one_of
 from dicomprep.disk import PathLike, replacing
-from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.labels.labels import KINDS, Labels
 from dicomprep.models import calibration, checkpoints, inputs, running
-from dicomprep.models.calibration import Aim, Calibration, as_scores
+from dicomprep.models.activations import with_final_activation
+from dicomprep.models.calibration import Aim, Calibration
 from dicomprep.models.checkpoints import InputForm, Probe
 from dicomprep.models.left_out import LeftOut, Note
 from dicomprep.models.named_networks import LIBRARIES, Architecture, first_convolution, on_cpu, unwrapped
-from dicomprep.models.obstacles import NOT_A_NUMBER, Units, usable_rows, without_obstacles
 from dicomprep.models.population import SEGMENTATION, Population, cohort_of, of_modalities, stated_values
-from dicomprep.models.predictions import Predictions, ScoreArray, in_order_of_coming
-from dicomprep.models.running import Flip, Networks, SampleBatch, SampleBatches
-from dicomprep.pipeline.selection import Selection
-from dicomprep.quality.decisions import REDUCTIONS, DecisionRule, check_name
+from dicomprep.models.predictions import ScoreArray
+from dicomprep.models.running import Networks
+from dicomprep.models.scorer import Scorer
 from dicomprep.quality.scores import check_labels, check_names, shared_targets
 from dicomprep.recipe import Recipe, as_recipe, preset_name
 
@@ -60,7 +55,7 @@ class Classifier(nn.Module):
         names: The names of the classes or targets.
         kind: "classes" gives softmax scores, "multilabel" sigmoid scores, and "numbers" the outputs as they are.
         own: Never save the model by name. One of timm's or torchvision's needs this if its strides or pooling were
-            changed.
+            changed, and so does a network of samples that can't run on a CPU.
         modalities: Those that `predict` scores, such as "CR,DX". By default those of `rows`; with a recipe, all.
         sample: The `Slices` or `Groups` that it is trained on. A network whose `forward` has a second argument that is
             required, or is called `mask`, gets `batch.rows >= 0` there.
@@ -140,6 +135,7 @@ class Classifier(nn.Module):
         self.names = names
         self.kind = kind
         self.sample = sample
+        self.population = Population()
         self.cohort: dict[str, int] | None = None
         self.calibration: Calibration | None = None
         self._scores_each_image = False  # of a group
@@ -160,8 +156,9 @@ class Classifier(nn.Module):
         seen = stated_values(cache, rows, "modality") - {SEGMENTATION}
         if self.modalities is None and seen - {""}:
             self.population = Population((of_modalities(seen),))
-        self.population = self.population.with_anatomy_of(cache, rows)
-        if isinstance(self.sample, Slices) or (self.sample and "series_uid" in self.sample.columns):
+        is_of_stacks = isinstance(self.sample, Slices) or bool(self.sample and "series_uid" in self.sample.columns)
+        self.population = self.population.with_anatomy_of(cache, rows).with_kinds_of(cache, rows, is_of_stacks)
+        if is_of_stacks:
             self.population = self.population.with_series_of(cache, rows, rows)
 
     @property
@@ -179,9 +176,10 @@ class Classifier(nn.Module):
         """By class or finding, the lowest score that counts as positive. `calibrate` sets them."""
         return dict(self.calibration.thresholds) if self.calibration else {}
 
-    def rule(self, positive: str | None = None) -> DecisionRule:
-        """How its scores become predictions. This serves the commands, and not users."""
-        return DecisionRule(self.names, self.kind, self.thresholds, positive and check_name(positive, self.names))
+    def scorer(self) -> Scorer:
+        """The classifier's present parts, for the commands and for `evaluate`."""
+        parts = self.model, self.transform, self.recipe, self.names, self.kind, self.sample
+        return Scorer(*parts, self.population, self.calibration, self._scores_each_image)
 
     # Saving
 
@@ -204,6 +202,8 @@ class Classifier(nn.Module):
         Raises if it can't be saved, or doesn't fit the transform, the sample and the names.
         """
         checkpoints.check_state(network)
+        if is_new and isinstance(self.sample, Groups) and self.sample.slots:
+            running.check_takes_mask(network)
         form = self._form
         model, tried = checkpoints.try_copy(network, form)
         if isinstance(tried, str):
@@ -219,7 +219,7 @@ class Classifier(nn.Module):
         if not isinstance(tried, Probe):
             return checkpoints.OWN
         run = partial(checkpoints.run_fixed, model, tried.shape, form.image_axis)
-        if is_new and self.kind != "numbers" and (last := running.with_final_activation(run)[1]):
+        if is_new and self.kind != "numbers" and (last := with_final_activation(model, run)[1]):
             raise SettingError(
                 f"The model ends in a {last}, and its scores would go through another. Leave that layer out."
             )
@@ -235,7 +235,7 @@ class Classifier(nn.Module):
             )
         if not layer and not self.sample and any(isinstance(module, nn.Conv3d) for module in model.modules()):
             raise SettingError("A 3D network needs the sample that it is trained on, such as sample=dp.Slices(32).")
-        if self.sample and self._fixed_images:
+        if self.sample and self._fixed_images and not self.own:
             raise SettingError(f"The model gives no logits for a batch of {self.sample}: {problem}.")
         if type(unwrapped(model)).__module__.startswith(LIBRARIES) and not self.own:
             mend = "Wrap it in a module that pools them" if self.sample else "Give the transform the size that it takes"
@@ -324,136 +324,20 @@ class Classifier(nn.Module):
         with replacing(Path(path).expanduser()) as temporary:
             temporary.write_bytes(program.model_proto.SerializeToString())
 
-    # Logits
+    # Predicting
 
     def forward(self, planes: ArrayLike | Tensor) -> Tensor:
         """Give the logits of integer planes, as `BatchTransform` takes them. Their softmax or sigmoid is the score."""
         self._refuse_samples("called on planes")
-        logits = self._logits(self.transform(planes), None, self.flips(None))
-        return self.calibration.apply(self._flat(logits)) if self.calibration else logits
+        scorer = self.scorer()
+        logits = scorer.logits(self.transform(planes), None, scorer.flips(None))
+        return self.calibration.apply(logits.reshape(logits.shape[0], -1)) if self.calibration else logits
 
     def _refuse_samples(self, what: str) -> None:
         if self.sample:
             raise SettingError(
                 f"A classifier of {self.sample} needs their headers, so it can't be {what}. Use predict."
             )
-
-    def flips(self, tta: bool | None) -> list[Flip]:
-        """The mirrorings that `predict` averages over. This serves the commands, and not users."""
-        is_on = bool(self.calibration and self.calibration.tta) if tta is None else tta
-        return running.mirrorings(running.flips_of(self.transform) if is_on else ())
-
-    def _logits(self, images: Tensor, present: Tensor | None, flips: list[Flip]) -> Tensor:
-        """The logits of the mean probability over all networks and flips; for numbers, the mean."""
-        outputs = [output for _, output in running.each_output(self.networks, flips, images, present)]
-        if len(outputs) == 1:
-            return outputs[0]
-        logits = torch.stack([self._flat(output.float()) for output in outputs])
-        if self.kind == "classes":
-            return logits.log_softmax(-1).logsumexp(0) - math.log(len(outputs))
-        if self.kind == "multilabel":
-            return F.logsigmoid(logits).logsumexp(0) - F.logsigmoid(-logits).logsumexp(0)
-        return logits.mean(0)
-
-    def _flat(self, logits: Tensor) -> Tensor:
-        """Logits with one axis for the names, as their last."""
-        return logits if self._scores_each_image else logits.reshape(logits.shape[0], -1)
-
-    def _logits_of_batch(self, batch: SampleBatch, flips: list[Flip]) -> Tensor:
-        """The logits of a batch on the CPU, with a line for each sample, or for each of their images."""
-        shape = tuple(batch.images.shape)
-        try:
-            logits = self._logits(batch.images, batch.present, flips)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise SettingError(f"The model fails on a batch of {shape}: {cause(error)}.") from error
-        lines = batch.rows.shape if self._scores_each_image else shape[:1]
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        if found[: len(lines)] != lines or logits.numel() != math.prod(lines) * len(self.names):
-            raise SettingError(f"The model gives {found} for {shape}, and not {(*lines, len(self.names))}.")
-        return logits.reshape(-1, len(self.names)).float().cpu()
-
-    def _run(
-        self, cache: Cache, rows: Rows, levels: list[Units], batch_size: int | None, tta: bool | None
-    ) -> tuple[Int64s, Tensor]:
-        """The uncalibrated logits of some rows' samples, and before them the line of each row, or -1."""
-        largest = self._fixed_images or np.bincount(levels[0].numbers[rows]).max()
-        batches = SampleBatches(cache, rows, self.transform, self.sample, self.networks[0], batch_size, largest)
-        flips = self.flips(tta)
-        logits = []
-        subjects = []  # of each line: its sample, or its row
-        with running.evaluating(self.model):
-            for batch in batches:
-                logits.append(self._logits_of_batch(batch, flips))
-                subjects.append(batch.rows.ravel() if self._scores_each_image else batch.numbers)
-        lines = np.full(len(cache) + 1, -1)  # the last is for an empty slot
-        lines[np.concatenate(subjects)] = np.arange(sum(map(len, subjects)))
-        return lines[rows if self._scores_each_image else batches.owners], torch.cat(logits)
-
-    # Predicting
-
-    @contextmanager
-    def _scoring(
-        self,
-        images: inputs.Images,
-        left_out: LeftOut,
-        rows: ArrayLike | None = None,
-        batch_size: int | None = None,
-        pool: str | None = None,
-        tta: bool | None = None,
-        modality: Texts = (),
-        where: Where = (),
-        allow: Where = (),
-        **options: Any,
-    ) -> Iterator[tuple[inputs.Inputs, Int64s, Tensor, list[Units]]]:
-        """Yield the inputs with the rows that were scored, the sample of each, the samples' logits, and the units."""
-        population = self.population.replacing(allow)
-        filters = Selection.parse(modality=modality, where=where).conditions
-        if isinstance(self.sample, Groups):
-            options["tags"] = self.sample.tags
-        with inputs.opened(images, self.recipe, population, left_out, rows, filters, **options) as opened:
-            cache = opened.cache
-            self.transform.check_predicting_on(cache)
-            _check_some(opened.rows, left_out)
-            rows, levels = usable_rows(cache, opened.rows, self.transform, self.sample, pool, population, left_out)
-            _check_some(rows, left_out)
-            lines, logits = self._run(cache, rows, levels, batch_size, tta)
-            line_of_row = np.full(len(cache), -1)
-            line_of_row[rows] = lines
-            rows = inputs.without_images(
-                cache, rows, ["a repeated view" if line < 0 else None for line in lines], left_out
-            )
-            is_sound = (
-                np.isfinite(as_scores(logits, self.kind, self.calibration)).all(axis=1)
-                & logits.amax(1).isfinite().numpy()
-            )
-            obstacles = dict.fromkeys(rows[~is_sound[line_of_row[rows]]].tolist(), NOT_A_NUMBER)
-            rows = without_obstacles(cache, rows, obstacles, levels, left_out)
-            _check_some(rows, left_out)
-            owners = in_order_of_coming(line_of_row[rows])
-            firsts = rows[np.unique(owners, return_index=True)[1]]
-            yield opened._replace(rows=rows), owners, logits[line_of_row[firsts]], levels
-
-    @contextmanager
-    def predicting(
-        self,
-        images: inputs.Images,
-        left_out: LeftOut,
-        rule: DecisionRule,
-        *,
-        pool: str | None = None,
-        reduce: str = "mean",
-        **settings: Any,
-    ) -> Iterator[Predictions]:
-        """Yield the results of `predict` while their cache lasts. This serves the commands, and not users."""
-        pool = None if pool is None else parse_level(pool)
-        reduce = one_of("reduce", reduce, REDUCTIONS)
-        with self._scoring(images, left_out, pool=pool, **settings) as (opened, owners, logits, levels):
-            scores = as_scores(logits, self.kind, self.calibration)
-            units = levels[0] if self.sample and not self._scores_each_image else None
-            found = Predictions(opened, rule, opened.rows, owners, scores, rule.calls(scores), units)
-            yield found.pooled(levels[-1], reduce) if pool else found
 
     @overload
     def predict(
@@ -513,7 +397,8 @@ class Classifier(nn.Module):
         """
         left_out = LeftOut()
         options |= {"rows": rows, "batch_size": batch_size, "modality": modality, "where": where, "allow": allow}
-        with self.predicting(cache, left_out, self.rule(), pool=pool, reduce=reduce, tta=tta, **options) as found:
+        scorer = self.scorer()
+        with scorer.predicting(cache, left_out, scorer.rule(), pool=pool, reduce=reduce, tta=tta, **options) as found:
             if strict:
                 left_out.check_strict()
             scores = found.by_name() if pool else found.for_each_row()
@@ -551,12 +436,12 @@ class Classifier(nn.Module):
         Returns:
             The classifier itself.
         """
-        aims = calibration.parse_aims(self.rule(positive), sensitivity, specificity)
+        aims = calibration.parse_aims(self.scorer().rule(positive), sensitivity, specificity)
         cache = as_cache(cache)
         rows = check_labels(cache, labels, rows)
         check_names(labels, self.names, self.kind)
         left_out = LeftOut()
-        with self._scoring(cache, left_out, rows, batch_size, tta=tta) as (opened, owners, logits, _):
+        with self.scorer().scoring(cache, left_out, rows, batch_size, tta=tta) as (opened, owners, logits, *_):
             targets = shared_targets(labels, self.names, self.kind, opened.rows, owners)
         self.calibration = calibration.calibrate(logits.double(), targets, self.names, self.kind, aims, bool(tta))
         left_out.tell(None)
@@ -574,8 +459,3 @@ def _parse_modalities(given: Texts) -> list[str]:
     if not split_commas(given):
         raise SettingError("modalities must name at least one, such as 'CR,DX'.")
     return split_commas(given)
-
-
-def _check_some(rows: Rows, left_out: LeftOut) -> None:
-    if not rows.size:
-        raise DicomprepError(f"There is no image to predict on. {left_out.in_short()}".strip())

@@ -24,8 +24,7 @@ from dicomprep.models.left_out import LeftOut, Note
 from dicomprep.models.load_network import load_network
 from dicomprep.models.named_networks import set_channels, unwrapped
 from dicomprep.models.obstacles import usable_rows
-from dicomprep.models.population import Population
-from dicomprep.models.running import SampleBatches
+from dicomprep.models.sample_batches import SampleBatches
 
 #: Units fill a sliver of their range, which a pretrained network would see as black.
 _WINDOWS: dict[object, list[str | tuple[float, float]]] = {
@@ -130,13 +129,12 @@ def write_features(
     else:
         raise SettingError(f"A model of your own goes with a checkpoint of dp.Classifier, and {weights} is none.")
     extractor = Features(networks).to(device)
-    with inputs.opened(cache, recipe, None, left_out) as (cache, _, rows, _), running.evaluating(extractor):
+    with inputs.opened(cache, recipe, None, left_out) as opened, running.evaluating(extractor):
         transform.check_predicting_on(cache)
-        rows, levels = usable_rows(cache, rows, transform, sample, None, Population(), left_out)
+        rows, levels = usable_rows(opened, transform, sample, None, left_out)
         if not rows.size:
             raise DicomprepError(f"There is no image to embed. {left_out.in_short()}".strip())
-        largest = np.bincount(levels[0].numbers[rows]).max() if levels else 1
-        batches = SampleBatches(cache, rows, transform, sample, extractor, batch_size, largest)
+        batches = SampleBatches(cache, rows, transform, sample, levels, extractor, batch_size)
         members = members_of(batches.owners, rows)
         features = ((batch, extractor(batch.images, batch.present).float().cpu().numpy()) for batch in batches)
         first = next(features)

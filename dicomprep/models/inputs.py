@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike
 
 from dicomprep import temporary
 from dicomprep.arrays import Rows
-from dicomprep.cache.conditions import INDEXED, Condition
+from dicomprep.cache.conditions import INDEXED, Condition, split_commas
+from dicomprep.cache.manifest import WITHHELD
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import File
@@ -36,6 +37,10 @@ Images = Cache | File | Iterable[File]
 _BYTES = "bytes-{}"  # the name of a file that was given as bytes, by its place in the list
 _OF_BYTES = "(the given bytes)"
 _WITHOUT_WORKERS = {"formats", "where", "localizers", "tags", "limits", "progress", "storage_options"}
+_STRANGER = "the model is not for this: "
+#: The attributes that all series of a study share; and those that all slices of a stack do.
+OF_A_STUDY = {"PatientID", "PatientAge", "PatientSex", "StudyDate", "StudyInstanceUID", "AccessionNumber"}
+_OF_A_STACK = OF_A_STUDY | {"SeriesInstanceUID", "SeriesDescription", "Modality", "BodyPartExamined", "ViewPosition"}
 _NO_IMAGES = (None, ARCHIVE, "duplicate", "litter")  # reasons that nobody needs to be told
 
 
@@ -46,6 +51,7 @@ class Inputs(NamedTuple):
     asked: Rows  #: in the order of the results, with -1 for each image of a file that has no row
     rows: Rows  #: those that pass the filters and are of the population, rising and each once
     is_temporary: bool
+    wanted: Population  #: with the filters, to tell whether a file that has failed would have been used
 
 
 @contextmanager
@@ -56,6 +62,7 @@ def opened(
     left_out: LeftOut,
     rows: ArrayLike | None = None,
     filters: Sequence[Condition] = (),
+    whole_stacks: bool = False,
     **options: Any,
 ) -> Iterator[Inputs]:
     """Yield some images as the rows of a cache, and note the others in `left_out`.
@@ -64,27 +71,31 @@ def opened(
         images: A cache or files.
         recipe: The model's.
         population: What the model is for, or None to take all.
-        left_out: The account.
+        left_out: Is told of each file and image that gets no row here.
         rows: For a cache, those to choose from.
         filters: The user's own. Like the population, they apply before a file is decoded.
+        whole_stacks: A row's input depends on the rest of its stack. So a filter that could cut one applies afterwards.
         **options: For `ingest`.
     """
     caches = caches_among(images := images if isinstance(images, Cache) else as_list(images), options)
     if len(caches) > 1:
-        raise SettingError("Give either one cache, or DICOM sources.")
+        raise SettingError("Give one cache at a time.")
     if caches:
         yield _of_cache(caches[0], recipe, population, left_out, rows, filters)
         return
     if rows is not None:
         raise SettingError("rows are those of a cache. For files, give only the ones to be scored.")
     assert population is not None and isinstance(images, list)
-    options |= {"where": [*filters, *population.tests], "localizers": population.localizers}
+    late = [test for test in filters if whole_stacks and test.keyword not in _OF_A_STACK]
+    early = [test for test in filters if test not in late]
+    tags = [*split_commas(options.get("tags")), *(test.keyword for test in late if test.keyword not in INDEXED)]
+    options |= {"where": [*early, *population.tests], "localizers": population.takes_localizers, "tags": tags}
     with _cached(images, recipe, options) as (cache, names):
         files = cache.files.to_pylist()
-        named = _named_files(cache, files, names)
-        _note_skips(files, recipe, population, filters, left_out)
-        asked = _asked(files, named, recipe)
-        yield Inputs(cache, asked, _of_population(cache, cache.rows, population, left_out, tested=True), True)
+        _note_skips(cache, files, recipe, population, filters, left_out)
+        asked = _asked(files, _named_files(cache, files, names), recipe)
+        chosen = _of_population(cache, _passing(cache, cache.rows, late, left_out), population, left_out, tested=True)
+        yield Inputs(cache, asked, chosen, True, population.narrowed(filters))
 
 
 def as_list(images: object) -> list[Any]:
@@ -145,31 +156,60 @@ def _of_cache(
     asked = cache.check_rows(cache.rows if given is None else given)
     if asked.ndim != 1:
         raise SettingError(f"rows must be a flat list, not of shape {asked.shape}.")
-    rows = np.unique(asked)
-    passes = cache.passes(filters, rows)
-    left_out.filtered += int((~passes).sum())
-    rows = rows[passes]
+    rows = _passing(cache, np.unique(asked), filters, left_out)
     is_erased = cache.is_erased(rows)
     left_out.omissions += [Omission(f"row {row}", ERASED) for row in rows[is_erased].tolist()]
     rows = rows[~is_erased]
-    return Inputs(cache, asked, _of_population(cache, rows, population, left_out) if population else rows, False)
+    if population is not None:
+        rows = _of_population(cache, rows, population, left_out)
+    return Inputs(cache, asked, rows, False, (population or Population()).narrowed(filters))
+
+
+def _passing(cache: Cache, rows: Rows, filters: Sequence[Condition], left_out: LeftOut) -> Rows:
+    passes = cache.passes(filters, rows)
+    left_out.filtered += int((~passes).sum())
+    return rows[passes]
 
 
 def _of_population(cache: Cache, rows: Rows, population: Population, left_out: LeftOut, tested: bool = False) -> Rows:
     reasons = population.why_not(cache, rows, tested)
     if any(reasons):
         left_out.purpose = population.purpose
-    return without_images(cache, rows, reasons, left_out)
+    return without_images(cache, rows, reasons, left_out, _STRANGER)
 
 
-def without_images(cache: Cache, rows: Rows, reasons: Sequence[str | None], left_out: LeftOut) -> Rows:
-    """The rows that have no reason to be left out. The others are noted, with the frames of a file together."""
+def without_images(
+    cache: Cache, rows: Rows, reasons: Sequence[str | None], left_out: LeftOut, detail: str = ""
+) -> Rows:
+    """The rows that have no reason to be left out. The others are noted, with the frames of a file together.
+
+    `detail` is said before each reason.
+    """
     is_out = np.array(reasons, bool)
     if is_out.any():
-        paths = cache.columns("path")[0].take(rows[is_out]).to_pylist()
-        files = Counter(zip(paths, filter(None, reasons), strict=True))
-        left_out.omissions += [Omission(path, reason, number=frames) for (path, reason), frames in files.items()]
+        files = Counter(zip(paths_of(cache, rows[is_out]), filter(None, reasons), strict=True))
+        left_out.omissions += [
+            Omission(path, reason, detail + reason, number=frames) for (path, reason), frames in files.items()
+        ]
     return rows[~is_out]
+
+
+def paths_of(cache: Cache, rows: Rows) -> list[str]:
+    """What messages call the files of some rows."""
+    return [path_of(cache, record) for record in cache.columns("source", "path").take(rows).to_pylist()]
+
+
+def path_of(cache: Cache, record: Record) -> str:
+    """What messages call a file: its path, after as much of its source as tells that from the others."""
+    roots = cache.sources
+    if len(roots) == 1 or record["source"] is None or roots[record["source"]] in (_OF_BYTES, WITHHELD):
+        return record["path"]
+    is_temporary = record["path"].startswith(_BYTES.format(""))
+    return (
+        record["path"]
+        if is_temporary
+        else os.path.join(roots[record["source"]], record["path"]).removeprefix(cache.common_source)
+    )
 
 
 # Files
@@ -262,19 +302,26 @@ def _images_in(file: Record, recipe: Recipe) -> int:
 
 
 def _note_skips(
-    files: list[Record], recipe: Recipe, population: Population, filters: Sequence[Condition], left_out: LeftOut
+    cache: Cache,
+    files: list[Record],
+    recipe: Recipe,
+    population: Population,
+    filters: Sequence[Condition],
+    left_out: LeftOut,
 ) -> None:
     for file in (file for file in files if file["reason"] not in _NO_IMAGES):
-        path, reason, detail = (file[name] for name in ("path", "reason", "detail"))
+        path = path_of(cache, file)
+        reason = file["reason"]
+        detail = file["detail"]
         if reason != "filtered":
-            is_failure = reason in FAILURES and population.may_have(file)
+            is_failure = reason in FAILURES and population.narrowed(filters).may_include(file)
             left_out.omissions.append(Omission(path, reason, detail, "file", is_failure=is_failure))
         elif _failed_test(file, filters):
             left_out.filtered += _images_in(file, recipe)
         else:
             test = _failed_test(file, population.tests)
             reason = reason_for(test, file) if test else detail
-            left_out.omissions.append(Omission(path, reason, number=_images_in(file, recipe)))
+            left_out.omissions.append(Omission(path, reason, _STRANGER + reason, number=_images_in(file, recipe)))
             left_out.purpose = population.purpose
 
 

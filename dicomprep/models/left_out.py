@@ -62,19 +62,23 @@ class LeftOut:
             sentences.append(self.purpose)
         return printable(" ".join(sentences))
 
-    def in_short(self) -> str:
-        """The counts, and the first few names. Failures come first."""
+    def remarks(self) -> list[str]:
+        """The counts, and the first few omissions. Failures come first."""
         named = sorted(self.omissions, key=lambda omission: not omission.is_failure)
-        rest = ["Pass note=print to have all named."] if len(named) > _NAMED_IN_A_WARNING else []
-        return " ".join([str(self), *map(str, named[:_NAMED_IN_A_WARNING]), *rest]).strip()
+        return [str(self), *map(str, named[:_NAMED_IN_A_WARNING])] if named else []
+
+    def in_short(self) -> str:
+        """The same as one text, for a warning or an error."""
+        rest = ["Pass note=print to have all named."] if len(self.omissions) > _NAMED_IN_A_WARNING else []
+        return " ".join([*(self.remarks() or [str(self)]), *rest]).strip()
 
     def tell(self, note: Note | None, consequence: str = "") -> None:
-        """Tell `note` of each omission, and then the counts. Without one, warn of them in short."""
+        """Tell `note` of each omission, the failures last, and then the counts. Without one, warn of them in short."""
         if note is None:
             if self.omissions:
                 warnings.warn(f"{self.in_short()} {consequence}".strip(), stacklevel=3)
             return
-        for omission in self.omissions:
+        for omission in sorted(self.omissions, key=lambda omission: omission.is_failure):
             note(f"Skipped {omission}")
         if self.omissions or self.filtered:
             note(str(self))

@@ -1,24 +1,20 @@
 """What keeps a sample from being predicted on, such as a file of its series that has failed."""
 
-import posixpath
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from dicomprep.arrays import Int64s, Rows
 from dicomprep.batches.groups import Groups
 from dicomprep.batches.samplers import Slices
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.erasures import patient_hash
+from dicomprep.cache.incomplete import Loss, losses_of
 from dicomprep.cache.levels import LEVELS, group_numbers
 from dicomprep.cache.parquet import booleans
 from dicomprep.cache.reader import Cache
-from dicomprep.glossary import ERASED, FAILURES, OF_FAILED_FILES, Record
-from dicomprep.models.inputs import without_images
+from dicomprep.glossary import ERASED
+from dicomprep.models.inputs import Inputs, path_of, paths_of, without_images
 from dicomprep.models.left_out import NOT_FINITE, LeftOut, Omission
 from dicomprep.models.population import Population
 
@@ -67,20 +63,14 @@ class Units(NamedTuple):
 
 
 def usable_rows(
-    cache: Cache,
-    rows: Rows,
-    transform: BatchTransform,
-    sample: Slices | Groups | None,
-    pool: str | None,
-    population: Population,
-    left_out: LeftOut,
+    opened: Inputs, transform: BatchTransform, sample: Slices | Groups | None, pool: str | None, left_out: LeftOut
 ) -> tuple[Rows, list[Units]]:
     """The rows of the samples that can be scored, and their units: first any of the sample, then any of the pool."""
+    cache = opened.cache
+    rows = opened.rows
     levels = []
     if isinstance(sample, Groups):
-        rows = without_images(
-            cache, rows, ["without a slot" if s < 0 else None for s in sample.slot_of(cache, rows)], left_out
-        )
+        rows = _with_slots(cache, rows, sample, left_out)
         levels.append((Units.of_groups(cache, rows, sample.columns), sample.columns))
     elif sample:
         levels.append((Units.of_stacks(cache), ()))
@@ -89,11 +79,22 @@ def usable_rows(
     for units, columns in levels:
         lacks = f"without a {' or a '.join(columns)}"
         rows = without_images(cache, rows, [lacks if number < 0 else None for number in units.numbers[rows]], left_out)
-    obstacles = of_stacks(cache, rows, transform, lays_slices=isinstance(sample, Slices))
+    obstacles = of_stacks(cache, rows, transform, is_one_sample=isinstance(sample, Slices))
     for units, _ in levels:
-        obstacles |= of_failed_files(cache, rows, units, population)
+        obstacles |= of_failed_files(cache, rows, units, opened.wanted)
     divisions = [units for units, _ in levels]
     return without_obstacles(cache, rows, obstacles, divisions, left_out), divisions
+
+
+def _with_slots(cache: Cache, rows: Rows, sample: Groups, left_out: LeftOut) -> Rows:
+    """Some rows without those that fit no slot."""
+    reasons = np.full(len(rows), None)
+    (misfits,) = np.nonzero(sample.slot_of(cache, rows) < 0)
+    for place, record in zip(
+        misfits, cache.columns(*sample.slots or ["row"]).take(rows[misfits]).to_pylist(), strict=True
+    ):
+        reasons[place] = f"no slot for {' and '.join(f'{column} {value}' for column, value in record.items())}"
+    return without_images(cache, rows, reasons.tolist(), left_out)
 
 
 def without_obstacles(cache: Cache, rows: Rows, obstacles: Obstacles, levels: list[Units], left_out: LeftOut) -> Rows:
@@ -114,7 +115,7 @@ def without_obstacles(cache: Cache, rows: Rows, obstacles: Obstacles, levels: li
 
 def omissions_of(cache: Cache, obstacles: Obstacles, noun: str) -> list[Omission]:
     """The omission of each of some rows' units, which is named by that row's file."""
-    paths = cache.columns("path")[0].take(np.array(list(obstacles), np.int64)).to_pylist()
+    paths = paths_of(cache, np.array(list(obstacles), np.int64))
     omissions = []
     for (row, obstacle), path in zip(obstacles.items(), paths, strict=True):
         name = f"row {row}" if obstacle is ERASURE else path
@@ -123,57 +124,34 @@ def omissions_of(cache: Cache, obstacles: Obstacles, noun: str) -> list[Omission
     return omissions
 
 
-def of_stacks(cache: Cache, rows: Rows, transform: BatchTransform, lays_slices: bool) -> Obstacles:
-    """The obstacles that lie in some rows' stacks. `lays_slices` says that a sample is made of a whole stack."""
+def of_stacks(cache: Cache, rows: Rows, transform: BatchTransform, is_one_sample: bool) -> Obstacles:
+    """The obstacles that lie in some rows' stacks. `is_one_sample` says that a stack's slices are shown together."""
     blocked = []
     if transform.zscore and not transform.count_padding:
         blocked.append((~cache.stack_index.has_one_scale[rows], _MIXED_WINDOWS))
-    if lays_slices or any(transform.slices or ()):
+    if is_one_sample or any(transform.slices or ()):
         blocked.append((cache.stack_index.are_unaligned(rows), _UNALIGNED))
-    if lays_slices:
+    if is_one_sample:
         blocked.append((cache.stack_index.have_holes(rows), NO_VOLUME))
-    if lays_slices or transform.slices:
+    if is_one_sample or transform.slices:
         blocked.append((cache.is_erased(rows, stacks=True), ERASURE))
     return {row: obstacle for is_blocked, obstacle in blocked for row in rows[is_blocked].tolist()}
 
 
-def of_failed_files(cache: Cache, rows: Rows, units: Units, population: Population) -> Obstacles:
-    """The obstacles of the rows whose units may lack a file, since it has failed.
-
-    A failed file belongs to the units that agree with all that could be read of its header. If that doesn't even name
-    a patient or a study, it may belong to any DICOM series in its folder.
-    """
-    failed = cache.files.filter(pc.is_in(cache.files["reason"], pa.array(list(FAILURES))))
-    if not len(failed):
-        return {}
-    has_a_sound_copy = booleans(
-        pc.is_in(failed["sop_uid"], cache.columns("sop_uid")[0].filter(cache.has_pixels()), skip_nulls=True)
-    )
-    files = [file for file in failed.filter(~has_a_sound_copy).to_pylist() if population.may_have(file)]
-    by_evidence: dict[tuple[str, ...], dict[tuple, Record]] = defaultdict(dict)
-    for file in files:
-        file["folder"] = file["source"], posixpath.dirname(file["path"])
-        known = [name for name in ("patient", *units.columns) if name in ("patient", *OF_FAILED_FILES) and file[name]]
-        evidence = tuple(known) if {"patient", "study_uid", "series_uid"} & set(known) else ("folder",)
-        by_evidence[evidence].setdefault(tuple(file[name] for name in evidence), file)
-    obstacles = {}
-    for record in (
-        cache.columns("row", "source", "path", "patient_id", "position", *OF_FAILED_FILES).take(rows).to_pylist()
-        if files
-        else ()
-    ):
-        if units.noun == "stack" and not record["position"]:
-            continue  # each of its images is a stack, or stands alone
-        record["patient"] = record["patient_id"] and patient_hash(record["patient_id"])
-        record["folder"] = record["series_uid"] and (record["source"], posixpath.dirname(record["path"]))
-        for evidence, failures in by_evidence.items():
-            if file := failures.get(tuple(record[name] for name in evidence)):
-                obstacles[record["row"]] = _incomplete(file, is_certain=evidence != ("folder",))
-    return obstacles
+def of_failed_files(cache: Cache, rows: Rows, units: Units, wanted: Population) -> Obstacles:
+    """The obstacles of the rows whose units may lack a file, since it has failed."""
+    if units.noun == "stack":  # an image without a position is a stack by itself, or a frame of one file
+        rows = rows[booleans(cache.columns("position")[0].is_valid())[rows]]
+    return {
+        row: _incomplete(cache, loss) for row, loss in losses_of(cache, rows, units.columns, wanted.may_include).items()
+    }
 
 
-def _incomplete(file: Record, is_certain: bool) -> Obstacle:
-    failure = f"{file['path']} can't be read ({file['detail'].splitlines()[0]})"
-    if is_certain:
+def _incomplete(cache: Cache, loss: Loss) -> Obstacle:
+    if loss.file is None:
+        return Obstacle("incomplete", "it is incomplete, since one of its files had failed when this copy was made")
+    failure = f"{path_of(cache, loss.file)} can't be read ({loss.file['detail'].splitlines()[0]})"
+    if loss.is_certain:
         return Obstacle("incomplete", f"it is incomplete, since {failure}")
-    return Obstacle("incomplete", f"it may be incomplete, since {failure}. Mend that file, or move it away")
+    mend = "Mend that file, or if it is no image, pass over it with a test such as Path!=done"
+    return Obstacle("incomplete", f"it may be incomplete, since {failure}. {mend}")

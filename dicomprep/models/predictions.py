@@ -30,8 +30,8 @@ class Predictions(NamedTuple):
 
     inputs: Inputs
     rule: DecisionRule
-    rows: Rows  #: that were scored, rising
-    owners: Int64s  #: the result of each. Results are in the order of their first rows
+    owners: Int64s  #: the result of each of the inputs' rows. Results are in the order of their first rows
+    repeats: Rows  #: the rows that have a result, but whose slot a later image has taken
     scores: ScoreArray  #: (results, names)
     calls: Booleans  #: (results, names): what is predicted
     units: Units | None  #: what a result is of, unless it is of one image
@@ -42,13 +42,19 @@ class Predictions(NamedTuple):
         return self.inputs.cache
 
     @property
+    def rows(self) -> Rows:
+        """The rows that have a result, rising."""
+        return self.inputs.rows
+
+    @property
     def members(self) -> list[Rows]:
-        """The rows of each result."""
-        return members_of(self.owners, self.rows)
+        """The rows that each result was made of."""
+        is_used = ~np.isin(self.rows, self.repeats)
+        return members_of(self.owners[is_used], self.rows[is_used])
 
     def pooled(self, units: Units, reduce: str) -> "Predictions":
         """One result for each of some larger units. Each sample counts once, however many images it has."""
-        owners = in_order_of_coming(units.numbers[self.rows])
+        owners = renumbered(units.numbers[self.rows])
         samples = [np.unique(numbers) for numbers in members_of(owners, self.owners)]
         scores, calls = self.rule.pooled(self.scores, samples, reduce)
         return self._replace(owners=owners, scores=scores, calls=calls, units=units, is_pooled=True)
@@ -106,6 +112,7 @@ class Predictions(NamedTuple):
                 record["identity"] = identity_text(int(cache.identities(row)))
             if self.rule.kind == "classes" or self.rule.thresholds:
                 record["prediction"] = self.prediction(number)
+            record |= {f"threshold_{name}": least for name, least in self.rule.thresholds.items()}
             scores = zip(self.rule.names, self.scores[number], strict=True)
             record["scores"] = {name: float(str(score)) for name, score in scores}
             if self.units:
@@ -128,7 +135,7 @@ class Predictions(NamedTuple):
         ]
 
 
-def in_order_of_coming(numbers: Int64s) -> Int64s:
+def renumbered(numbers: Int64s) -> Int64s:
     """The same division, numbered from 0 in the order in which each number first comes."""
     _, firsts, places = np.unique(numbers, return_index=True, return_inverse=True)
     return firsts.argsort().argsort()[places]

@@ -1,26 +1,18 @@
-"""Running networks for a prediction: on the samples of some rows, one network or several, flipped or not."""
+"""Calling networks for a prediction: one or several, on flipped images or not, with a mask if they take one."""
 
-import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from dicomprep.arrays import Int64s, Rows
-from dicomprep.batches.groups import Groups
-from dicomprep.batches.loader import Loader
 from dicomprep.batches.patches import Patches
-from dicomprep.batches.samplers import Slices
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.reader import Cache
-from dicomprep.checks import whole
-from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.errors import SettingError
 from dicomprep.models.named_networks import unwrapped
 from dicomprep.models.transformers_models import as_tensor
 
@@ -29,7 +21,6 @@ Networks = nn.Module | Sequence[nn.Module]
 #: The axes of a batch that are mirrored together, counted from the last.
 Flip = tuple[int, ...]
 
-_USUAL_IMAGES = 32  # in a batch
 _MASKS = ("mask", "present")  # names of a network's second argument
 
 
@@ -51,14 +42,29 @@ def call(network: nn.Module, images: Tensor, present: Tensor | None = None) -> T
     that is required, or is called `mask` or `present`.
     """
     inner = unwrapped(network)
-    arguments = {}
-    if present is not None:
-        for second in list(inspect.signature(inner.forward).parameters.values())[1:2]:
-            is_named = second.kind in (second.POSITIONAL_OR_KEYWORD, second.KEYWORD_ONLY)
-            if is_named and (second.default is second.empty or second.name in _MASKS):
-                arguments[second.name] = present
-    outputs = network(images, **arguments)
+    second = None if present is None else _second_argument(inner)
+    outputs = network(images, **({second.name: present} if second and _is_mask(second) else {}))
     return outputs["out"] if isinstance(outputs, dict) and "out" in outputs else as_tensor(outputs, inner)
+
+
+def _second_argument(network: nn.Module) -> inspect.Parameter | None:
+    arguments = inspect.signature(network.forward).parameters.values()
+    named = [one for one in arguments if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    return named[1] if len(named) > 1 else None
+
+
+def _is_mask(argument: inspect.Parameter) -> bool:
+    return argument.default is argument.empty or argument.name in _MASKS
+
+
+def check_takes_mask(network: nn.Module) -> None:
+    """Raise if a network may take its mask under a name that `call` doesn't know, and so wouldn't get it."""
+    second = _second_argument(unwrapped(network))
+    if second and second.default is None and not _is_mask(second):
+        raise SettingError(
+            f"The network's second argument, {second.name}, may be the mask of the empty slots. If it is, call it "
+            "`mask`, and take true for an image. If it isn't, put `mask=None` before it."
+        )
 
 
 def flips_of(transform: BatchTransform, patches: Patches | None = None) -> list[int]:
@@ -102,106 +108,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-class _LastActivation(TorchFunctionMode):
-    """Notes the result of the last sigmoid or softmax, unless that is changed in place."""
-
-    name: str | None = None
-    result: Tensor | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "").strip("_")
-        if name in ("sigmoid", "softmax"):
-            self.name = name
-            self.result = result
-        elif result is self.result and name not in ("float", "to", "contiguous", "flatten", "squeeze"):
-            self.result = None
-        return result
-
-
-def with_final_activation(run: Callable[[], Any]) -> tuple[Any, str | None]:
-    """A network's outputs; and if they come straight from a "sigmoid" or a "softmax", and so are no logits, which."""
-    with _LastActivation() as last:
-        outputs = run()
-    if last.result is None or not isinstance(outputs, Tensor):
-        return outputs, None
-    is_final = last.result.untyped_storage().data_ptr() == outputs.untyped_storage().data_ptr()
-    return outputs, last.name if is_final else None
-
-
-class SampleBatch(NamedTuple):
-    """Some samples that have equally many images."""
-
-    images: Tensor
-    present: Tensor | None  #: (B, N), for samples of several images
-    rows: Rows  #: (B,), or (B, N) with -1 for an empty slot
-    numbers: Int64s  #: of the samples
-
-
-class SampleBatches:
-    """The samples of some rows, just as a training loader makes them in evaluation, but never padded at their end.
-
-    So a sample's outputs don't depend on the others in its batch.
-
-    Attributes:
-        owners: The sample of each of the rows.
-    """
-
-    def __init__(
-        self,
-        cache: Cache,
-        rows: Rows,
-        transform: BatchTransform,
-        sample: Slices | Groups | None,
-        network: nn.Module,
-        batch_size: int | None,
-        largest: int = 1,
-    ) -> None:
-        """`largest` is the most images that a sample has. By default a batch has about 32 of those."""
-        device, dtype = placing_of(network, transform)
-        if dtype != transform.dtype:
-            transform = copy.deepcopy(transform).to(dtype)
-        batch_size = max(_USUAL_IMAGES // largest, 1) if batch_size is None else whole("batch_size", batch_size)
-        ahead = 2 if len(rows) > batch_size else 0
-        self._loader = Loader(
-            cache,
-            batch_size,
-            False,
-            transform,
-            device,
-            rows=rows,
-            sample=sample,
-            train=False,
-            world_size=1,
-            prefetch=ahead,
-        )
-        self._samples = self._loader.samples
-        self._of_rows = np.full(len(cache), -1)
-        for some in (self._samples.rows, rows):
-            self._of_rows[some] = self._samples.sample_of(some)
-        self.owners = self._of_rows[rows]
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __iter__(self) -> Iterator[SampleBatch]:
-        done = 0
-        for batch in self._loader:
-            rows = batch.rows.numpy()
-            done += len(rows)
-            if self._samples.image_axis is None:
-                yield SampleBatch(batch.images, None, rows, self._of_rows[rows])
-                continue
-            sizes = (rows >= 0).sum(axis=1) if self._samples.pads else np.full(len(rows), rows.shape[1])
-            for size in np.unique(sizes).tolist():
-                (places,) = np.nonzero(sizes == size)
-                images = batch.images if len(places) == len(rows) else batch.images[torch.from_numpy(places)]
-                shown = rows[places, :size]
-                present = torch.from_numpy(shown >= 0).to(images.device)
-                images = images.narrow(self._samples.image_axis, 0, size)
-                images = images if size == rows.shape[1] else images.contiguous()
-                yield SampleBatch(images, present, shown, self._of_rows[shown.max(axis=1)])
-        if done != len(self._samples):
-            raise DicomprepError(f"Rows were erased from {self._loader.cache.path} while it was being read. Try again.")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -26,7 +25,14 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.labels.masks.mask_array import MaskArray
 from dicomprep.models import checkpoints, inputs, obstacles, running
-from dicomprep.models.channel_filters import Input, check_one_series_each, learn_inputs
+from dicomprep.models.activations import (
+    ACTIVATIONS,
+    by_the_count,
+    is_background,
+    settle_activation,
+    with_final_activation,
+)
+from dicomprep.models.channel_filters import Input, allowing, check_one_series_each, learn_inputs
 from dicomprep.models.checkpoints import InputForm
 from dicomprep.models.left_out import LeftOut, Note
 from dicomprep.models.named_networks import on_cpu
@@ -35,14 +41,11 @@ from dicomprep.models.running import Flip, Networks
 from dicomprep.models.sliding_window import Marking, SlidingWindow
 from dicomprep.models.stack_choice import StackChoice
 from dicomprep.pipeline.selection import Selection
-from dicomprep.tables import plain_name
 
 VERSION = 2
 _USUAL_LOGITS = 512_000_000  # bytes in a batch
 _LARGEST_ARRAY = 1 << 30  # bytes of a stack's masks. Larger ones stay packed
 _KEEP_THE_SIZE = "Pad its convolutions, or upsample or crop its output to its input's size in its `forward`"
-_ACTIVATIONS = ("sigmoid", "softmax", "none")
-_BACKGROUND = ("background", "bg")
 
 SegmenterSources = inputs.Images | Sequence[Cache | PathLike]
 
@@ -63,7 +66,8 @@ class Segmentation(_StackMasks):
         cache: Where the sources were files, it lasts only as long as the loop.
         rows: Those of the stack.
         masks: (rows, classes, H, W).
-        probabilities: The same as floats, if `predict` was asked for them. They are not a part of the tuple.
+        names: Those of the classes. They and the probabilities are no part of the tuple.
+        probabilities: The same as `masks` in floats, if `predict` was asked for them.
 
     Examples:
         >>> network = torch.nn.Conv2d(1, 1, 1)
@@ -72,6 +76,7 @@ class Segmentation(_StackMasks):
         [(12, 1, 224, 224)]
     """
 
+    names: list[str]
     probabilities: Floats32 | None = None
 
     def label_map(self) -> NDArray[np.unsignedinteger]:
@@ -147,8 +152,8 @@ class Segmenter(nn.Module):
             population.check_anonymous(paths=True)
         names = [names] if isinstance(names, str) else [str(name) for name in names]
         outputs, last = self._set_up(running.as_networks(model), series, patches)
-        activation = activation and one_of("activation", activation, _ACTIVATIONS)
-        self._take_names(names, outputs, _settle_activation(activation, names, outputs, last))
+        activation = activation and one_of("activation", activation, ACTIVATIONS)
+        self._take_names(names, outputs, settle_activation(activation, names, outputs, last))
         self.threshold = _parse_threshold(threshold)
         self.cohort: dict[str, int] | None = cohort_of(first.cache, rows)
         self._flipped_axes = running.flips_of(transform, patches)
@@ -179,7 +184,7 @@ class Segmenter(nn.Module):
 
     def _take_names(self, names: list[str], outputs: int, activation: str) -> None:
         self.activation = activation
-        names_the_background = activation != "sigmoid" and len(names) == outputs > 1 and _is_background(names[0])
+        names_the_background = activation != "sigmoid" and len(names) == outputs > 1 and is_background(names[0])
         self.names = names[names_the_background:]
         self._has_background = outputs > len(self.names)
         allowed = {"sigmoid": [0], "softmax": [1], "none": [0, 1]}[activation]
@@ -237,7 +242,7 @@ class Segmenter(nn.Module):
             outputs, last = cls._set_up(
                 self, checkpoints.unpack(state, about, model, path), series, patches, may_stretch
             )
-            unstated = "none" if last else _by_the_count(outputs, about["names"])
+            unstated = "none" if last else by_the_count(outputs, about["names"])
             self._take_names(about["names"], outputs, settings.get("activation", unstated))
             self.threshold = settings.get("threshold")
             self.cohort = about.get("cohort")
@@ -269,6 +274,7 @@ class Segmenter(nn.Module):
             batch_size: Patches or planes in each batch; by default 4, or fewer if their logits would take over 512 MB.
             where: Only the stacks that pass these tests, as `Cache.select` takes them.
             allow: Tests that replace the first series' own of the same attribute, such as "BodyPartExamined=*".
+                One for a further series begins with its number, as in "1:SeriesDescription=PET AC".
             threshold: In place of the segmenter's own.
             tta: Average over the flips that training used.
             probabilities: Give each result its `probabilities` too. They take 4 bytes for each voxel and class.
@@ -297,13 +303,12 @@ class Segmenter(nn.Module):
         strict: bool = False,
         **options: Any,
     ) -> Iterator[Segmentation]:
-        """The results of `predict`, with an account of what is left out. This serves the commands, and not users."""
+        """The results of `predict`, for the commands and for `evaluate`. They keep the account of what is left out."""
         batch_size = self._usual_batch_size if batch_size is None else whole("batch_size", batch_size)
         flips = running.mirrorings(self._flipped_axes if tta else ())
         marking = self._marking(_parse_threshold(threshold) or self.threshold, len(flips), probabilities)
         filters = Selection.parse(modality=modality, where=where).conditions
-        first = replace(self.inputs[0], population=self.inputs[0].population.replacing(allow))
-        choice = StackChoice([first, *self.inputs[1:]], bool(self.patches), left_out)
+        choice = StackChoice(allowing(self.inputs, allow), bool(self.patches), left_out)
         done = 0
         with choice.opened(sources, rows, filters, options) as (cache, stacks, partners):
             for stack in stacks:
@@ -382,32 +387,9 @@ class Segmenter(nn.Module):
         elif masks.nbytes <= min(_LARGEST_ARRAY, machine.free_memory() // 2):
             masks = masks[:]
         found = Segmentation(cache, np.array(stack.rows), cast(NDArray[np.bool_], masks))
+        found.names = list(self.names)
         found.probabilities = probabilities
         return found
-
-
-def _is_background(name: str) -> bool:
-    return plain_name(name) in _BACKGROUND
-
-
-def _by_the_count(outputs: int, names: list[str]) -> str:
-    return "softmax" if outputs > len(names) else "sigmoid"
-
-
-def _settle_activation(stated: str | None, names: list[str], outputs: int, last: str | None) -> str:
-    """The activation, as it is stated or as the number of outputs tells. Raises where that is in doubt."""
-    if last and stated != "none":
-        raise SettingError(f"The network ends in a {last}, so it gives probabilities already. Pass activation='none'.")
-    if not stated and len(names) == outputs > 1 and _is_background(names[0]):
-        raise SettingError(
-            f"The first name is {names[0]!r}, so the network may have been trained with a softmax. Say which it was, "
-            "with activation='softmax' or activation='sigmoid'."
-        )
-    if last == "softmax" and len(names) == outputs and not _is_background(names[0]):
-        raise SettingError(
-            "A softmax's first output is the background. Leave it out of names, or call it 'background'."
-        )
-    return stated or _by_the_count(outputs, names)
 
 
 def _parse_threshold(threshold: float | None) -> float | None:
@@ -430,7 +412,7 @@ def _describe_outputs(model: nn.Module, form: InputForm, may_stretch: bool) -> t
     # Two samples keep a 3D network from taking a 2D batch for one volume.
     for shape in (next(form.shapes(2)), (4 - len(form.size), form.channels, *form.size)):
         try:
-            logits, last = running.with_final_activation(partial(checkpoints.run_fixed, model, shape))
+            logits, last = with_final_activation(model, partial(checkpoints.run_fixed, model, shape))
         except Exception as error:  # networks object to an input in every way
             problem = f"it fails with: {cause(error)}. Check `beside` for its channels, and `patches` for 2D or 3D"
             continue

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dicomprep.arrays import Rows
-from dicomprep.batches.partners import AMBIGUOUS, NONE, Partner, find_partners, why_unpaired
-from dicomprep.cache.conditions import INDEXED, Condition, split_commas
+from dicomprep.batches.partners import AMBIGUOUS, NONE, SEVERAL, Partner, find_partners, why_unpaired
+from dicomprep.cache.conditions import Condition, split_commas
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.stacks import Stack
 from dicomprep.errors import DicomprepError, SettingError
@@ -20,10 +20,6 @@ from dicomprep.models.left_out import LeftOut
 from dicomprep.models.obstacles import Obstacle, Obstacles, Units
 from dicomprep.recipe import differences
 
-_OF_A_STUDY = {"PatientID", "PatientAge", "PatientSex", "StudyDate", "StudyInstanceUID", "AccessionNumber"}
-#: The attributes that all slices of a stack share, so that a filter on them takes it whole or not at all.
-_OF_A_SERIES = _OF_A_STUDY | {"SeriesInstanceUID", "SeriesDescription", "Modality", "BodyPartExamined", "Manufacturer"}
-_WITHOUT_A_CHANNEL = Obstacle("without a channel", is_failure=False)
 _WITHOUT_THE_FIRST = Obstacle("without the first series", is_failure=False)
 
 
@@ -44,28 +40,27 @@ class StackChoice(NamedTuple):
         """
         sources = inputs.as_list(sources)
         caches = inputs.caches_among(sources, options)
-        early = [test for test in filters if test.keyword in _OF_A_SERIES]
-        late = [test for test in filters if test not in early]
-        tags = [*split_commas(options.get("tags")), *(test.keyword for test in late if test.keyword not in INDEXED)]
         accounts = [LeftOut() for _ in self.series]
         found: list[Inputs] = []
         with ExitStack() as stack:
             for series, account in zip(self.series, accounts, strict=True):
                 given: Any = _cache_for(series, caches) if caches else sources
-                settings: dict[str, Any] = {"rows": rows, "filters": early}
-                if found:  # a partner shares no more than its study, and under `on` not even that
-                    settings = {"filters": [test for test in early if test.keyword in _OF_A_STUDY and not series.on]}
-                settings |= options | {
-                    "tags": tags,
-                    "formats": [*split_commas(options.get("formats")), *series.formats],
+                formats = [*split_commas(options.get("formats")), *series.formats]
+                settings: dict[str, Any] = options | {
+                    "rows": rows,
+                    "filters": filters,
+                    "whole_stacks": True,
+                    "formats": formats,
                 }
-                found.append(
-                    stack.enter_context(inputs.opened(given, series.recipe, series.population, account, **settings))
-                )
+                if found:  # a partner shares no more than its study, and under `on` not even that
+                    shared = [test for test in filters if test.keyword in inputs.OF_A_STUDY and not series.on]
+                    settings |= {"rows": None, "filters": shared}
+                opening = inputs.opened(given, series.recipe, series.population, account, **settings)
+                found.append(stack.enter_context(opening))
                 series.transform.check_predicting_on(found[-1].cache)
             self._merge(accounts, found)
             first, *others = found
-            chosen = first.rows[first.cache.passes(late, first.rows)]
+            chosen = first.rows
             partners = [
                 find_partners(first.cache, chosen, other.cache, other.rows, series.on)
                 for other, series in zip(others, self.series[1:], strict=True)
@@ -78,7 +73,7 @@ class StackChoice(NamedTuple):
 
     def _merge(self, accounts: list[LeftOut], found: list[Inputs]) -> None:
         """Note what all series have left out: each file that failed, and the images that none of them is for."""
-        taken = {path for cache, _, rows, _ in found[1:] for path in cache.columns("path")[0].take(rows).to_pylist()}
+        taken = {path for other in found[1:] for path in inputs.paths_of(other.cache, other.rows)}
         failures = {omission.name: omission for account in accounts for omission in account.failures}
         others = [omission for omission in accounts[0].omissions if omission.unit == "image"]
         others = [omission for omission in others if omission.name not in taken and omission.name not in failures]
@@ -107,7 +102,7 @@ class StackChoice(NamedTuple):
         """Why a stack can't be segmented, if it can't. `paired` has a row of it and of each partner, or a reason."""
         for number, ((cache, row), series) in enumerate(zip(paired, self.series, strict=True)):
             if row < 0:
-                return _WITHOUT_A_CHANNEL if row == NONE else Obstacle(why_unpaired(row, series.on), is_failure=False)
+                return _unpaired(number, series, row)
             if obstacle := blocked[number].get(cache.stack_index.number.item(row)):
                 return obstacle
             try:
@@ -118,10 +113,20 @@ class StackChoice(NamedTuple):
         return None
 
 
+def _unpaired(number: int, series: Input, reason: int) -> Obstacle:
+    """The obstacle of a stack that has no partner in one of the further series."""
+    if reason == NONE:
+        return Obstacle("without a channel", f"it has no usable series {number}: {series.describe()}", is_failure=False)
+    why = why_unpaired(reason, series.on)
+    mend = f". Choose one with allow= or --allow, as in '{number}:SeriesDescription=*AC'" if reason == SEVERAL else ""
+    return Obstacle(why, f"a stack {why} for series {number}, {series.describe()}{mend}", is_failure=False)
+
+
 def _obstacles_by_stack(found: Inputs, series: Input) -> Obstacles:
-    cache, _, rows, _ = found
-    by_row = obstacles.of_stacks(cache, rows, series.transform, lays_slices=False)
-    by_row |= obstacles.of_failed_files(cache, rows, Units.of_stacks(cache), series.population)
+    cache = found.cache
+    rows = found.rows
+    by_row = obstacles.of_stacks(cache, rows, series.transform, is_one_sample=False)
+    by_row |= obstacles.of_failed_files(cache, rows, Units.of_stacks(cache), found.wanted)
     return {cache.stack_index.number.item(row): obstacle for row, obstacle in by_row.items()}
 
 

@@ -1,5 +1,6 @@
 """How a file becomes planes. Workers do this for an ingest, and `preprocess` in the caller's own process."""
 
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from types import TracebackType
@@ -26,7 +27,7 @@ from dicomprep.readers.blame import blaming_the_file, internal_error
 from dicomprep.readers.blob import WORTH_MAPPING, Blob
 from dicomprep.readers.image import Image, SuspectPixels
 from dicomprep.readers.open import columns_in, open_image
-from dicomprep.readers.sniff import FORMATS
+from dicomprep.readers.sniff import FORMATS, HEAD
 from dicomprep.recipe import CT_WINDOWS
 from dicomprep.sources.archives import Unpacker
 
@@ -34,6 +35,7 @@ from dicomprep.sources.archives import Unpacker
 StorePlane = Callable[[np.ndarray], int]
 #: The conversion of one file, which pauses after each of its steps.
 Conversion = Generator[None, None, Result]
+_DICOM_NAME = re.compile(r"(^|/)[^./]+$|\.(dcm|dicom|ima|\d+)$", re.IGNORECASE)  # no suffix, one of these, or a UID
 _GROUP_FILES = 32
 _GROUP_BYTES = 4 << 20
 _FEWEST_BINS = 64  # in a frame's histogram
@@ -76,7 +78,7 @@ class Converter:
             try:
                 return (yield from self._make_planes(task, blob, store))
             except Skip as skip:
-                return self._skipped(skip, blob)
+                return self._skipped(skip, blob, task.file.path)
 
     def _make_planes(self, task: Convert, blob: Blob, store: StorePlane | None) -> Conversion:
         result = Result()
@@ -141,11 +143,19 @@ class Converter:
         found = self._columns(blob, "patient_id", "issuer")
         return Patient(found["patient_id"], found["issuer"]) if found.get("patient_id") else None
 
-    def _skipped(self, skip: Skip, blob: Blob) -> Result:
+    def _is_blank(self, blob: Blob) -> bool:
+        """Whether a file begins as one does that was cut within its preamble, or never written."""
+        with suppress(Skip), self._reading:
+            return not any(blob.peek(0, HEAD).rstrip(b"DIC"))
+        return False
+
+    def _skipped(self, skip: Skip, blob: Blob, path: str) -> Result:
         """The result for a file without planes.
 
         It says whose the file is, so that an erasure can find its record, and a model knows which series is incomplete.
         """
+        if skip.reason == "not-dicom" and _DICOM_NAME.search(path) and self._is_blank(blob):
+            skip = Skip("damaged", "it has only zeros where its header should be")
         patient = self._patient(blob)
         about: Record = {"patient": patient and patient_hash(patient.id)}
         if skip.reason in FAILURES:
@@ -201,7 +211,7 @@ class Converter:
                 try:
                     return self._survey(task, blob) if isinstance(task, Survey) else self._measure(task, blob)
                 except Skip as skip:
-                    return self._skipped(skip, blob)
+                    return self._skipped(skip, blob, task.file.path)
         except Exception as error:
             return _failure(error)
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from dicomprep.arrays import Booleans, Rows
 from dicomprep.cache import parquet
 from dicomprep.cache.copying import CopyTarget, Draft, draft_release
+from dicomprep.cache.incomplete import with_losses_flagged
 from dicomprep.cache.manifest import Release
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import PathLike
@@ -52,7 +53,7 @@ def plan_release(
         target: Its place. What was erased from the release there is not brought back.
     """
     before = target.before
-    index = with_named_patients(source)
+    index = with_losses_flagged(with_named_patients(source), source)
     earlier = np.empty(0, np.int64)
     is_erased = source.flagged_erased.copy()
     if before is not None:

@@ -61,18 +61,16 @@ class DecisionRule(NamedTuple):
     def _call_of_any(self, scores: NDArray) -> Booleans:
         """What is predicted for several samples together, of which one with a finding is enough.
 
-        Among the classes that they have, the one that is looked for comes first, and a negative one last. If they have
-        several, and nothing says which is a finding, none is predicted.
+        Among the classes that they have, the one that is looked for comes first, and a negative one last. If that
+        leaves several, none is predicted.
         """
         calls = np.asarray(self.calls(scores).any(axis=0))
         if self.kind != "classes" or calls.sum() == 1:
             return calls
         finding = self.finding
         ranks = np.array([1 if name == finding else -1 if _is_negative(name) else 0 for name in self.names])
-        if not ranks.any():
-            return np.zeros_like(calls)
-        best = max(np.flatnonzero(calls), key=lambda column: (ranks[column], scores[:, column].max()))
-        return np.arange(len(calls)) == best
+        best = calls & (ranks == ranks[calls].max())
+        return best if best.sum() == 1 else np.zeros_like(calls)
 
 
 def _is_negative(name: str) -> bool:

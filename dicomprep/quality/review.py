@@ -50,10 +50,10 @@ def review(
     rows = cache.rows
     if most and len(rows) > most and split is None:
         rows = np.random.default_rng(0).choice(rows, most, replace=False)
-    subgroups = []
+    subgroups: list[Record] = []
     if labels is not None:
         for side, of_side in _by_side(cache, read, split).items():
-            subgroups += [record | {"side": side} for record in subgroup_records(cache, labels, of_side)]
+            subgroups += subgroup_records(cache, labels, of_side, side)
     return Review(examine(cache, rows, split, progress), labels, read, subgroups)
 
 

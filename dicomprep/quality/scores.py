@@ -69,7 +69,7 @@ def shared_targets(labels: Labels, names: Sequence[str], kind: str, rows: Rows, 
         place = differs.argmax()
         raise DicomprepError(
             f"Rows {rows[firsts[owners[place]]]} and {rows[place]} are scored together, but their labels differ. Join "
-            "labels at that level, as with on='study_uid'."
+            "labels at that level. For a pool that is positive if any of its images is, pass reduce='max'."
         )
     return targets[firsts]
 
@@ -84,9 +84,9 @@ def check_probabilities(values: NDArray[np.float64], kind: str, place_of: Callab
         )
 
 
-def read_scores(source: TableSource, cache: Cache, labels: Labels) -> Scores:
+def read_scores(source: TableSource | Table, cache: Cache, labels: Labels) -> Scores:
     """Read scores from a table. Raises if they are for another cache, or for other classes than the labels have."""
-    table = _table(source)
+    table = score_table(source)
     names = [f"score_{name}" for name in labels.names]
     if missing := [name for name in names if not table.has(name)]:
         found = ", ".join(name for name in table.names if name.startswith("score_")) or "none"
@@ -106,7 +106,10 @@ def read_scores(source: TableSource, cache: Cache, labels: Labels) -> Scores:
     return Scores(rows, values, np.nan_to_num(np.abs(values - targets_of(labels, rows))).max(axis=1))
 
 
-def _table(source: TableSource) -> Table:
+def score_table(source: TableSource | Table) -> Table:
+    """A table of scores, which may be the JSON that `dicomprep predict` wrote."""
+    if isinstance(source, Table):
+        return source
     if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() != ".json":
         return read_table(source, ["row", "identity"])
     try:
@@ -120,12 +123,18 @@ def _table(source: TableSource) -> Table:
     return read_table(columns, [])._replace(origin=str(source), unit="record")
 
 
+def thresholds_in(table: Table, names: Sequence[str]) -> dict[str, float]:
+    """The thresholds that a table's predictions went by, as its first line has them."""
+    stated = {name: table.column(f"threshold_{name}") for name in names if table.has(f"threshold_{name}")}
+    return {name: _score(table, 0, cells[0]) for name, cells in stated.items() if cells[0]}
+
+
 def _rows(table: Table, cache: Cache) -> Rows:
     """The row of each line. Scores of files, and not of a cache, are matched by their identities."""
     if table.has("row") and all(table.column("row")):
         return rows_of(table, cache)
     if not table.has("identity"):
-        raise SettingError(f"{table.origin} doesn't say which rows it is of. Predict on the cache, without --pool.")
+        raise SettingError(f"{table.origin} doesn't say which rows it is of. Predict without --pool, and pool here.")
     live = np.flatnonzero(cache.has_pixels())[::-1]  # so that the first of equal planes counts
     known = dict(zip(map(identity_text, cache.identities(live).tolist()), live.tolist(), strict=True))
     rows = [known.get(identity, -1) for identity in table.column("identity")]

@@ -60,12 +60,12 @@ def subgroups(cache: Cache | PathLike, labels: Labels, scores: TableSource | Non
     return pa.Table.from_pylist(list(subgroup_records(cache, labels, read)), _SCHEMA)
 
 
-def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None) -> Iterator[Record]:
-    """Yield the records of the `subgroups` table.
+def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None, side: str = "") -> Iterator[Record]:
+    """Yield the records of the `subgroups` table, each with the `side` of a split that it is of, and `is_few`.
 
     With two classes, only the second is reported, since the first is its complement.
     """
-    from dicomprep.quality.figures import auc  # only now, since scikit-learn takes long to load
+    from dicomprep.quality.figures import FEW, auc  # only now, since scikit-learn takes long to load
 
     rows = scores.rows if scores else np.intersect1d(labels.rows, cache.rows)
     attributes = {"all": np.full(len(rows), "all")}
@@ -92,6 +92,7 @@ def subgroup_records(cache: Cache, labels: Labels, scores: Scores | None) -> Ite
                     "value": str(kinds[group]),
                     "images": int(inside.sum()),
                 }
+                record |= {"side": side, "is_few": min(is_positive[inside].sum(), (~is_positive[inside]).sum()) < FEW}
                 record |= {"mean": float(means[group]), "attribute_auc": alone, "model_auc": None, "model_error": None}
                 if scores:
                     given = scores.values[known[inside], column]

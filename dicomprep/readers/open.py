@@ -6,7 +6,7 @@ from dicomprep.errors import Skip
 from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import Blob, inflate
-from dicomprep.readers.dicom.columns import naming_columns
+from dicomprep.readers.dicom.columns import header_columns
 from dicomprep.readers.dicom.dicom_image import DicomImage
 from dicomprep.readers.dicom.parse import parse
 from dicomprep.readers.image import Image
@@ -40,9 +40,9 @@ def open_image(blob: Blob, limits: Limits, formats: Collection[str]) -> Image:
 
 
 def columns_in(blob: Blob, limits: Limits, names: Iterable[str]) -> Record:
-    """Some `naming_columns` of a file's header, also where it holds no image, or a damaged one."""
+    """Some `header_columns` of a file's header, also where it holds no image, or a damaged one."""
     blob, kind = _unwrapped(blob)
-    return naming_columns(parse(blob, limits).header, names) if kind == "dicom" else {}
+    return header_columns(parse(blob, limits).header, names) if kind == "dicom" else {}
 
 
 def _unwrapped(blob: Blob) -> tuple[Blob, str | None]:

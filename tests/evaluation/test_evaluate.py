@@ -14,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
+from dicomprep.quality.overlap import compare_masks
 from tests.common import cli, write
 from tests.networks import OfGroups
 
@@ -108,7 +109,7 @@ def test_several_classes_findings_with_gaps_and_numbers(cache):
 
 def test_repeating_each_patients_image_does_not_narrow_the_interval(cache, labels):
     repeated = SCORES[PATIENTS * 3]
-    with pytest.warns(UserWarning, match="each image counts as a case"):
+    with pytest.warns(UserWarning, match="each study have the same scores"):
         thrice = records(dp.evaluate(cache, repeated, labels, by=()))["auc"]
     once = records(dp.evaluate(cache, repeated, labels, by=(), pool="study"))["auc"]
     assert (thrice["cases"], once["cases"], thrice["patients"]) == (300, 100, 100)
@@ -121,6 +122,33 @@ def test_pooling_by_the_highest_score(cache, labels):
     assert values(table) == pytest.approx(by_scikit_learn(truth, highest, highest > 0.5), abs=1e-5)
 
 
+def test_under_max_one_positive_image_makes_its_pool_positive(cache):
+    truth = IS_ILL & (cache.rows % 3 == 1)
+    labels = dp.join_labels(cache, {"row": cache.rows, "y": np.where(truth, "b", "a")}, "y", on="row")
+    scores, settings = (
+        np.column_stack([0.9 - 0.8 * truth, 0.1 + 0.8 * truth]),
+        {"pool": "study", "reduce": "max", "by": ()},
+    )
+    with pytest.raises(dp.DicomprepError, match="positive="):
+        dp.evaluate(cache, scores, labels, **settings)
+    record = records(dp.evaluate(cache, scores, labels, positive="b", **settings), "all", "b")["sensitivity"]
+    assert (record["value"], record["positives"]) == (1, IS_ILL[::3].sum())
+
+
+def test_the_frames_of_a_clip_are_measured_one_by_one():
+    """One frame is missed, and in the other a line lies 3 columns of 0.5 mm aside."""
+    predicted, truth = np.zeros((2, 2, 4, 8), bool)
+    predicted[0, :, 1] = truth[:, :, 4] = True
+    assert compare_masks(predicted, truth, None, (2, 0.5)) == (0, 1.5, 1.5)
+
+
+def test_a_segmenters_results_are_matched_by_their_names(stacks):
+    bright = stacks[:][:, None] > 0
+    masks = dp.join_masks(stacks, np.concatenate([~bright, bright], axis=1), ["dark", "bright"])
+    results = dp.Segmenter(brightness(), stacks, dp.BatchTransform(0, 1), ["bright"]).predict(stacks)
+    assert values(dp.evaluate(stacks, results, masks), "all", "bright")["dice"] == 1
+
+
 def test_bad_input_is_refused(cache, labels, samples):
     pairs = np.column_stack([1 - SCORES, SCORES])
     strangers = dp.join_labels(samples, {"row": range(28), "y": NAMES * 14}, "y", on="row")
@@ -129,6 +157,7 @@ def test_bad_input_is_refused(cache, labels, samples):
         (logit(pairs), labels, {}, "row 0: .* is no probability"),
         (pairs / 2, labels, {}, "add up to 0.5"),
         (pairs, labels, {"threshold": 0.999}, "No score reaches the threshold 0.999"),
+        (pairs, labels, {"threshold": {"ill": 0.999, "normal": 0.5}}, "No score reaches the threshold 0.999"),
         (pairs, labels, {"threshold": 50}, "from 0 to 1"),
         (pairs[:9], labels, {}, "a line for each of the 300 rows"),
         (pairs[:, [0, 1, 1]], labels, {}, "a column for each"),
@@ -175,7 +204,7 @@ def test_the_command_judges_a_checkpoint_by_its_samples_and_its_threshold(cache,
         tmp_path / "scores.csv",
     )
     lines = json.loads(cli("evaluate", tmp_path / "scores.csv", *common, "--json", "--by", "sex").stdout)
-    assert (lines[0]["cases"], lines[0]["value"]) == (50, pytest.approx(found["auc"]))
+    assert {line["metric"]: line["value"] for line in lines[9:18]} == pytest.approx(found, abs=1e-4)
     assert "in part 2" in cli(*run, "--part", 2).stderr
     assert "must end in" in cli(*run, "-o", write(tmp_path / "notes.txt", b"mine")).stderr
 

@@ -171,8 +171,9 @@ def test_the_command_and_its_reports_follow_the_threshold(tmp_path, kind):
     assert lines[2]["scores"]["ill"] < 0.5
     for report in map(pydicom.dcmread, (tmp_path / "sr").iterdir()):
         group = report.ContentSequence[-1].ContentSequence[0].ContentSequence
-        (said,) = (item.ConceptCodeSequence[0].CodeMeaning for item in group if item.ValueType == "CODE")
-        assert said == (NAMES if kind == "classes" else ["Absent", "Present"])[int(report.PatientID) >= 60]
+        (code,) = (item.ConceptCodeSequence[0] for item in group if item.ValueType == "CODE")
+        said, expected = (code.CodeMeaning, NAMES) if kind == "classes" else (code.CodeValue, ["272519000", "52101004"])
+        assert said == expected[int(report.PatientID) >= 60]
 
 
 def test_a_stored_ensemble_of_studies(cache):

@@ -6,10 +6,13 @@ import io
 import json
 
 import numpy as np
+import pydicom
 import pytest
 import torch
 
 import dicomprep as dp
+from dicomprep.export.delivery import steady_uid
+from dicomprep.quality.decisions import DecisionRule
 from dicomprep.readers.dicom.dicom_image import DicomImage
 from tests.builders import CORPUS, cached, dicom
 from tests.common import cli, write
@@ -165,7 +168,7 @@ def test_an_image_that_says_it_is_something_else_is_left_out(anatomy, tmp_path):
     assert b"ID0x" not in (tmp_path / "model.safetensors").read_bytes()
     described = cli("info", tmp_path / "model.safetensors").stdout
     assert "CR (BodyPartExamined=CHEST and ViewPosition=AP,PA and PatientAge>=18)" in described
-    for test in ("PatientID=ID0x", "StudyInstanceUID=1.1", "PatientName=A*"):
+    for test in ("PatientID=ID0x", "StudyInstanceUID=1.1", "PatientName=A*", "PatientAddress=A*", "AdmissionID=1"):
         with pytest.raises(dp.DicomprepError, match="names no patient"):
             classifier(anatomy, where=test)
 
@@ -186,6 +189,7 @@ def test_a_chest_model_files_no_report_on_a_leg(samples, tmp_path):
         (["mass", "No Finding"], [], "mass"),
         (["a", "b"], ["--positive", "b"], "b"),
         (["a", "b"], [], None),
+        (["normal", "benign"], [], None),
     ],
 )
 def test_one_image_with_a_finding_is_enough_under_max(tmp_path, names, flags, prediction):
@@ -224,3 +228,40 @@ def test_the_commands_scores_name_the_row_and_the_model(mixed, weights, tmp_path
     assert "Left out 3 images: by the filters (2), US (1). The model is for CR, DX." in result.stderr
     found = [(line["row"], line["model"], line["model_sha256"]) for line in csv.DictReader(io.StringIO(result.stdout))]
     assert found == [(row, path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for row in "12"]
+
+
+def test_among_several_findings_the_surer_one_does_not_win():
+    scores = np.array([[0.01, 0.98, 0.01], [0.05, 0.05, 0.9]])
+    pools = [np.arange(2)]
+    assert not DecisionRule(["0", "1", "2"], "classes").pooled(scores, pools, "max")[1].any()
+    assert DecisionRule(["0", "1", "2"], "classes", positive="2").pooled(scores, pools, "max")[1].tolist() == [
+        [0, 0, 1]
+    ]
+
+
+def test_a_report_that_corrects_a_prediction_does_not_pass_for_the_old_one(tmp_path):
+    """Version 0.2 called this study normal, under a UID that follows from the model, the pooling and the images."""
+    files = [write(tmp_path / str(grey), image(grey, SeriesInstanceUID="2.1")) for grey in (54, 122)]
+    model = dp.Classifier(two_classes(), RECIPE, dp.BatchTransform(0, 1), ["normal", "pneumonia"])
+    frames = sorted((pydicom.dcmread(file).SOPInstanceUID, 0) for file in files)
+    for reduce in ("max", "mean"):
+        (line,), _ = lines_of(
+            model, tmp_path, *files, "--pool", "study", "--reduce", reduce, "--report", tmp_path / reduce
+        )
+        old = steady_uid("SR", line["model_sha256"], f"{reduce} of the study", *frames)
+        assert [path.stem == old for path in (tmp_path / reduce).iterdir()] == [reduce == "mean"]
+
+
+def test_raw_images_are_left_out_unless_it_was_trained_on_some(mixed):
+    raw = image(9, SOPClassUID=pydicom.uid.DigitalXRayImageStorageForProcessing)
+    with pytest.warns(UserWarning, match="a raw image, FOR PROCESSING"):
+        assert classifier(mixed).predict([image(5), raw])[:, 0] == pytest.approx([5, np.nan], nan_ok=True)
+    assert classifier(mixed).predict(raw, allow="ImageType=*")[:, 0] == pytest.approx([9])
+
+
+def test_no_pseudonym_is_learnt_as_a_body_part(tmp_path):
+    file = write(tmp_path / "in/1", image(5, BodyPartExamined="PORT CHEST"))
+    dp.copy_cache(
+        cached(file, tmp_path / "cache", RECIPE), tmp_path / "copy", key=tmp_path / "key", allow="secondary-capture"
+    )
+    assert classifier(tmp_path / "copy").predict(file)[:, 0] == pytest.approx([5])

@@ -3,6 +3,8 @@
 import csv
 import io
 import shutil
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -98,15 +100,21 @@ def test_each_series_counts_once_in_a_pool(cache):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "lost"),
-    [("rows", {}, set()), ("slices", {}, {"01"}), ("sides", {}, {"01"}), ("study", {}, {"00", "01"})],
+    ("name", "lost"), [("rows", set()), ("slices", {"01"}), ("sides", {"01"}), ("study", {"00", "01"})]
 )
-def test_a_file_that_fails_costs_only_its_own_sample(cache, tmp_path, name, options, lost):
+def test_a_file_that_fails_costs_only_its_own_sample(cache, tmp_path, name, lost):
     source = shutil.copytree(cache.sources[0], tmp_path / "in")
     write(source / "012", (source / "012").read_bytes()[:-9])
     write(source / "twin", (source / "100").read_bytes()[:-9])  # its sound original is there
     damaged = cached(source, tmp_path / "cache", RECIPE)
     expected = [path[:2] in lost for path in damaged.index["path"].to_pylist()]
+    dp.copy_cache(damaged, tmp_path / "cohort", rows=np.delete(damaged.rows, 7))
+    dp.copy_cache(damaged, tmp_path / "release", key=tmp_path / "key", allow="secondary-capture")
+    for copy in map(dp.Cache, (tmp_path / "cohort", tmp_path / "release")):
+        is_lost = np.isnan(classifier(cache, name).predict(copy, note=len)[:, 0])
+        of_study = {"00", "01"} if name == "sides" else lost  # a flag doesn't say which side
+        expected_rows = [row for row, path in enumerate(damaged.index["path"].to_pylist()) if path[:2] in of_study]
+        assert set(copy.identities(copy.rows[is_lost])) == set(damaged.identities(np.array(expected_rows, int)))
     for images in (source, damaged):
         notes = []
         assert np.isnan(classifier(cache, name).predict(images, note=notes.append)[:, 0]).tolist() == expected
@@ -114,10 +122,10 @@ def test_a_file_that_fails_costs_only_its_own_sample(cache, tmp_path, name, opti
 
 
 def test_a_file_that_is_cut_anywhere_never_lets_its_series_pass_for_whole(cache):
-    files = [(path, open(f"{cache.sources[0]}/{path}", "rb").read()) for path in ("010", "011", "012", "100", "101")]  # noqa: SIM115
+    files = [(path, Path(cache.sources[0], path).read_bytes()) for path in ("010", "011", "012", "100", "101")]
     model, whole = classifier(cache, "series"), files[2][1]
     spared = 0
-    for length in np.random.default_rng(0).choice(range(140, len(whole)), 25, replace=False):
+    for length in np.random.default_rng(0).choice(len(whole), 30, replace=False):
         try:
             scores = model.predict([data[: length if path == "012" else None] for path, data in files], note=len)
         except dp.DicomprepError as error:
@@ -136,7 +144,7 @@ def test_a_series_without_z_scores_is_named_and_the_others_are_scored(tmp_path):
     same = cached(tmp_path / "same", tmp_path / "cache", dp.Recipe(8))
     model = dp.Classifier(network_for(None), same, dp.BatchTransform(zscore=True), "ab")
     with pytest.warns(
-        UserWarning, match="Left out 2 images.* 0: its slices were windowed differently.*train the model"
+        UserWarning, match="Left out 2 images.* mixed/0: its slices were windowed differently.*train the model"
     ):
         scores = model.predict([tmp_path / "same", tmp_path / "mixed"])
     assert scores[:2] == pytest.approx(model.predict(same)) and np.isnan(scores[2:]).all()
@@ -169,3 +177,59 @@ def test_embed_gives_each_row_the_features_of_its_sample(cache, tmp_path):
     assert cli("embed", cache.path, *flags).returncode == 0
     scores = model.model.head(torch.from_numpy(np.load(tmp_path / "f.npy"))).softmax(1)
     assert scores.detach().numpy() == pytest.approx(model.predict(cache), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "blocks"),
+    [
+        ("013", b"", True),
+        ("013", bytes(900), True),
+        ("013", bytes(99), True),
+        (".done", b"", False),
+        ("a.txt", b"", False),
+        ("README", b"text", False),
+    ],
+)
+def test_a_file_that_names_nobody_counts_for_its_folder_if_it_may_be_a_slice(cache, tmp_path, name, data, blocks):
+    for path in ("010", "011", "012", "100", "101"):
+        write(tmp_path / path[0] / path, Path(cache.sources[0], path).read_bytes())
+    write(tmp_path / "0" / name, data)
+    model = classifier(cache, "series")
+    assert np.isnan(model.predict(tmp_path, note=len)[:, 0]).tolist() == [blocks] * 3 + [False] * 2
+    assert not np.isnan(model.predict(tmp_path, where=f"Path!=0/{name}", note=len)).any()
+
+
+def test_an_archive_that_is_cut_between_its_files_may_lack_any_slice(cache, tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        for path in ("010", "011", "012"):
+            archive.add(Path(cache.sources[0], path), f"series/{path}")
+    with tarfile.open(tmp_path / "a.tar") as archive:
+        end = archive.getmembers()[-1].offset + 100
+    write(tmp_path / "a.tar", (tmp_path / "a.tar").read_bytes()[:end])
+    with pytest.raises(dp.DicomprepError, match="may be incomplete"):
+        classifier(cache, "slices").predict(tmp_path / "a.tar")
+
+
+def test_a_model_of_axial_stacks_takes_no_other_plane_and_no_single_image(cache):
+    coronal = {"ImageOrientationPatient": [1, 0, 0, 0, 0, -1], "SeriesInstanceUID": "3.1"}
+    files = [ct_slice(noise(y), 0, ImagePositionPatient=[0, y, 0], **coronal) for y in range(2)] + [
+        ct_slice(noise(5), 0)
+    ]
+    with pytest.raises(dp.DicomprepError, match=r"a coronal series \(2\), no volume \(1\).*expects an axial series"):
+        classifier(cache, "slices").predict(files)
+    assert not np.isnan(classifier(cache, "slices").predict(files, allow="ImageType=*")).any()
+
+
+def test_a_filter_does_not_change_the_stack_that_a_slice_is_scaled_by(cache):
+    model = classifier(cache, "rows")
+    scores = model.predict(cache.sources[0], where="Path=002")
+    assert scores[2] == pytest.approx(model.predict(cache)[2], abs=1e-6) and np.isnan(scores).sum() == 2 * 18
+
+
+def test_a_mask_under_an_unknown_name_is_not_withheld_in_silence(cache):
+    class Other(OfGroups):
+        def forward(self, images, valid=None):
+            return images.flatten(1)[:, :2]
+
+    with pytest.raises(dp.DicomprepError, match="valid, may be the mask"):
+        dp.Classifier(Other(), cache, UNIT, "ab", sample=SAMPLES["slots"])

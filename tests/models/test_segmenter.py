@@ -219,6 +219,7 @@ def test_it_takes_the_kind_of_series_that_it_was_trained_on(mr, tmp_path):
         assert [len(found.rows) for found in model.predict(source, note=notes.append)] == [8, 8, 8]
         assert "Left out 12 images: series description 'T2' (12)" in notes[-1]
     assert [len(found.rows) for found in model.predict(mr, allow="SeriesDescription=T2")] == [4, 4, 4]
+    assert b"T1" not in (tmp_path / "model").read_bytes()  # a description may name a patient
     of_some_patients = dp.Segmenter(ramp(), mr, dp.BatchTransform(**UNIT), ["a"], rows=mr.select("PatientID=P2"))
     assert len(list(of_some_patients.predict(mr))) == 6  # nothing says that it was kept from T2
 
@@ -246,9 +247,16 @@ def two_outputs(*last):
 @pytest.mark.parametrize(
     ("network", "names", "activation", "doubt"),
     [
-        (two_outputs(), ["Background", "bright"], "softmax", "first name is 'Background'"),
+        (two_outputs(), ["Background", "bright"], "softmax", "name is 'Background'"),
         (two_outputs(nn.Softmax(1)), ["background", "bright"], "none", "ends in a softmax"),
         (two_outputs(nn.Softmax(1)), ["bright"], "none", "ends in a softmax"),
+        (two_outputs(), ["normal", "bright"], "softmax", "name is 'normal'"),
+        (
+            nn.Sequential(ramp(), nn.Sigmoid(), nn.Upsample(scale_factor=1), nn.Dropout()),
+            ["bright"],
+            "none",
+            "a sigmoid",
+        ),
         (nn.Sequential(ramp(), nn.Sigmoid()), ["bright"], "none", "ends in a sigmoid"),
     ],
 )
@@ -265,7 +273,7 @@ def test_the_activation_is_stated_where_it_is_in_doubt(mr, tmp_path, network, na
 def test_logits_do_not_pass_for_probabilities(mr):
     with pytest.raises(dp.DicomprepError, match="must give probabilities, but it gives -4 to 4"):
         list(of_t1(mr, ramp(), activation="none").predict(mr, [0]))
-    with pytest.raises(dp.DicomprepError, match="one fewer under a softmax"):
+    with pytest.raises(dp.DicomprepError, match="first output is the background"):
         of_t1(mr, two_outputs(), ["liver", "tumour"], activation="softmax")
 
 
@@ -313,3 +321,19 @@ def test_patches_are_flipped_along_the_axes_of_training(mr):
 def test_a_network_that_gives_nan_marks_nothing(mr):
     with pytest.raises(dp.DicomprepError, match="no stack to segment.*NaN"):
         list(of_t1(mr, ramp(bias=np.nan)).predict(mr, [0]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_sigmoid_counts_only_at_the_end_and_also_in_a_script(mr):
+    with pytest.raises(dp.DicomprepError, match="ends in a sigmoid"):
+        of_t1(mr, torch.jit.script(nn.Sequential(ramp(), nn.Sigmoid())))
+    assert of_t1(mr, nn.Sequential(nn.Sigmoid(), ramp(0.1, 0.4))).activation == "sigmoid"
+
+
+def test_one_of_two_possible_partners_can_be_chosen(mr):
+    model = segmenter(mr, both_bright(), dp.Patches(8))
+    with pytest.raises(dp.DicomprepError, match="several possible partners for series 1.*'1:SeriesDescription"):
+        list(model.predict(mr, where="PatientID=P3"))
+    assert (
+        len(list(model.predict(mr.sources[0], where="PatientID=P3", allow="1:SeriesInstanceUID=2.3.2", note=len))) == 1
+    )

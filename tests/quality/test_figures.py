@@ -28,23 +28,24 @@ def test_a_resample_has_the_figures_that_scikit_learn_gives_for_its_weights():
         assert found == pytest.approx([score(a, b, sample_weight=weights[patients, 1]) for score, a, b in pairs])
 
 
-def test_the_intervals_cover_the_truth_with_several_images_for_each_patient(monkeypatch):
+@pytest.mark.parametrize(("people", "separation"), [(100, 1.2), (100, 2.8)])
+def test_the_intervals_cover_the_truth_with_several_images_for_each_patient(monkeypatch, people, separation):
     monkeypatch.setattr(figures, "RESAMPLES", 200)
-    rng, draws = np.random.default_rng(0), 500
-    truths, covered = true_figures(), Counter()
+    rng, draws = np.random.default_rng(0), 400
+    truths, covered = true_figures(separation), Counter()
     for seed in range(draws):
-        scores, truth, patients = simulated_cases(rng, 150)
+        scores, truth, patients = simulated_cases(rng, people, separation)
         (found,) = figures.with_intervals(
-            [figures.FindingFigures(scores, truth, scores >= 0.5, patients, 150)], 150, seed
+            [figures.FindingFigures(scores, truth, scores >= 0.5, patients, people)], people, seed
         )
         covered.update(figure.metric for figure in found if figure.low <= truths[figure.metric] <= figure.high)
     assert len(covered) == 9 and all(0.92 <= times / draws <= 0.98 for times in covered.values()), covered
 
 
 def test_a_figure_without_an_error_still_has_an_interval():
-    """Jeffreys' interval for 20 of 20 begins at 0.883."""
+    """20 patients count as (1.960 / 2.093)² / (1/20 + 1/400) = 16.7 cases, and 0.025 ** (1 / 17.7) is 0.812."""
     truth = np.arange(40) < 20
     (found,) = figures.with_intervals(
         [figures.FindingFigures(truth * 0.8 + 0.1, truth, truth, np.arange(40), 40)], 40, 0
     )
-    assert found[2][:4] == ("sensitivity", 1, pytest.approx(0.883, abs=1e-3), 1) and found[-1].value is None
+    assert found[2][:4] == ("sensitivity", 1, pytest.approx(0.812, abs=1e-3), 1) and found[-1].value is None

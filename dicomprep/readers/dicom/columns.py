@@ -154,7 +154,7 @@ def steady_columns(header: Header, index: int) -> Record:
     return record
 
 
-def naming_columns(header: Header, names: Iterable[str]) -> Record:
+def header_columns(header: Header, names: Iterable[str]) -> Record:
     """Some of the text columns that say whose image a file is and of what kind, or its number of `frames`."""
     readers: dict[str, Callable[[], object]] = {
         "sop_uid": lambda: header.text("SOPInstanceUID"),
