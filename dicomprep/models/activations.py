@@ -11,7 +11,7 @@ from dicomprep.errors import SettingError
 from dicomprep.tables import plain_name
 
 ACTIVATIONS = ("sigmoid", "softmax", "none")
-_BACKGROUNDS = ("background", "bg", "normal", "healthy", "none", "0")
+_BACKGROUNDS = ("background", "bg", "normal", "healthy", "none")
 #: The functions that move or resample probabilities, and leave them probabilities.
 _KEEPING = {
     *("to", "float", "contiguous", "clone", "detach", "clamp", "clip", "getitem", "flip", "pad"),
