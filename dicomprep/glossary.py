@@ -54,7 +54,15 @@ FAILURES = {
 
 #: The index columns that the file table keeps of a file that a filter has left out, and of one that has failed.
 OF_FILTERED_FILES = ("modality", "body_part", "view_position")
-OF_FAILED_FILES = (*OF_FILTERED_FILES, "laterality", "series_description", "study_uid", "series_uid", "sop_uid")
+OF_FAILED_FILES = (
+    *OF_FILTERED_FILES,
+    "laterality",
+    "series_description",
+    "sop_class",
+    "study_uid",
+    "series_uid",
+    "sop_uid",
+)
 
 #: The failures that say nothing of what a file holds.
 PASSING = ("unreadable", "over-limit", "crashed", "timed-out", "internal-error")

@@ -30,7 +30,8 @@ def python(*arguments, env=None, **options):
 
 
 def cli(*arguments, **options):
-    if arguments[:1] in (("embed",), ("predict",)) and not options:  # the demo shows that torch loads in a new process
+    if arguments[:1] in (("embed",), ("predict",), ("evaluate",)) and not options:
+        # The demo shows that torch loads in a new process.
         return in_this_process(ROOT / "dicomprep/__main__.py", *arguments)
     result = python("-m", "dicomprep", *arguments, **options)
     assert "Traceback" not in result.stderr, result.stderr

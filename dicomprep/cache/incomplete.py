@@ -21,7 +21,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.glossary import FAILURES, INCOMPLETE, OF_FAILED_FILES, Record
 
 _OWNERS = {"patient", "study_uid", "series_uid"}
-_SILENT = ("empty", "unreadable")  # the failures of files that needn't be DICOM at all
+SILENT = ("empty", "unreadable")  #: the failures of files that needn't be DICOM at all
 
 
 class Loss(NamedTuple):
@@ -31,9 +31,7 @@ class Loss(NamedTuple):
     is_certain: bool  #: the file's header says so
 
 
-def losses_of(
-    cache: Cache, rows: Rows, columns: Sequence[str], counts: Callable[[Record], bool] = lambda file: True
-) -> dict[int, Loss]:
+def losses_of(cache: Cache, rows: Rows, columns: Sequence[str], counts: Callable[[Record], bool]) -> dict[int, Loss]:
     """By row, a failed file that shares the row's values in some index columns, as far as those are known.
 
     Args:
@@ -45,19 +43,19 @@ def losses_of(
     flag = INCOMPLETE["series" if "series_uid" in columns else "study"]
     flagged = rows[parquet.has_flag(cache.columns("flags")[0], flag)[rows]]
     losses = dict.fromkeys(flagged.tolist(), Loss(None, True))
-    files = list(filter(counts, _failed_files(cache)))
+    files = [file for file in _failed_files(cache) if counts(file | {"path": None})]
     if not files:
         return losses
     by_evidence: dict[tuple[str, ...], dict[tuple, Record]] = defaultdict(dict)
     by_place: dict[tuple, Record] = {}  # of the files that don't say whose they are
     for file in files:
         known = tuple(name for name in ("patient", *columns) if name in ("patient", *OF_FAILED_FILES) and file[name])
-        if _OWNERS.intersection(known):
+        by_place[file["source"], file["path"], None] = file  # an archive counts by its members' paths, and not its own
+        if counts(file) and _OWNERS.intersection(known):
             by_evidence[known][tuple(map(file.get, known))] = file
-            continue
-        by_place[file["source"], file["path"], None] = file
-        suffix = _suffix(file["path"]) if file["reason"] in _SILENT else None
-        by_place[file["source"], posixpath.dirname(file["path"]) + "/", suffix] = file
+        elif counts(file):
+            suffix = _suffix(file["path"]) if file["reason"] in SILENT else None
+            by_place[file["source"], posixpath.dirname(file["path"]) + "/", suffix] = file
     for record in cache.columns("row", "source", "path", "patient_id", *OF_FAILED_FILES).take(rows).to_pylist():
         record["patient"] = record["patient_id"] and patient_hash(record["patient_id"])
         for place in _places_of(record) if by_place and record["series_uid"] else ():
@@ -100,6 +98,6 @@ def with_losses_flagged(index: pa.Table, cache: Cache) -> pa.Table:
     flags = index["flags"].to_pylist()
     rows = np.flatnonzero(cache.has_pixels())
     for level, flag in INCOMPLETE.items():
-        for row in losses_of(cache, rows, (*LEVELS[level], "modality")):
+        for row in losses_of(cache, rows, (*LEVELS[level], "modality"), lambda file: not file["localizer"]):
             flags[row] += [flag] * (flag not in flags[row])
     return parquet.with_columns(index, flags=flags)

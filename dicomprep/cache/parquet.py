@@ -118,6 +118,7 @@ FILES = pa.schema(
         "corrupt_archive": pa.bool_(),
         "patient": pa.uint64(),
         "frames": pa.int64(),
+        "localizer": pa.bool_(),
     }
     | dict.fromkeys(OF_FAILED_FILES, _TEXT)
 )

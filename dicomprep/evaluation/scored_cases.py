@@ -113,9 +113,8 @@ def _by_any_image(cases: ScoredCases, owners: Int64s) -> ScoredCases:
     if not (cases.calls.any(axis=1) & truth.any(axis=1)).all():
         raise SettingError("The images of a pool have different classes. Name the one to look for with positive=.")
     scores = cases.scores
-    if len(rule.names) == 2 and rule.finding:  # the other class is that no image has the finding
-        is_finding = np.array(rule.names) == rule.finding
-        scores = np.where(is_finding, scores, 1 - scores[:, is_finding])
+    if (is_finding := rule.ranks >= 0).any():  # a negative class says that no image has a finding
+        scores = np.where(is_finding, scores, 1 - scores[:, is_finding].max(axis=1, keepdims=True))
     return cases._replace(scores=scores, targets=truth.astype(np.float64))
 
 

@@ -18,6 +18,7 @@ from dicomprep.batches.groups import Groups
 from dicomprep.batches.samplers import Slices
 from dicomprep.batches.transform import BatchTransform
 from dicomprep.cache.conditions import Texts, Where, split_commas
+from dicomprep.cache.levels import group_numbers
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.checks import one_of
@@ -152,6 +153,11 @@ class Classifier(nn.Module):
         if not rows.size:
             raise SettingError(f"There is no row of {cache.path} that the model could have been trained on.")
         rows = rows[~np.array(Population().why_not(cache, rows), bool)]
+        if isinstance(self.sample, Groups) and (group_numbers(cache, rows, self.sample.columns) < 0).all():
+            raise SettingError(
+                f"No training row has the {' and the '.join(self.sample.columns)} to group it by. For whole stacks "
+                "without UIDs, as in NIfTI, use dp.Slices(None)."
+            )
         self.cohort = cohort_of(cache, rows)
         seen = stated_values(cache, rows, "modality") - {SEGMENTATION}
         if self.modalities is None and seen - {""}:
@@ -443,8 +449,8 @@ class Classifier(nn.Module):
         left_out = LeftOut()
         with self.scorer().scoring(cache, left_out, rows, batch_size, tta=tta) as (opened, owners, logits, *_):
             targets = shared_targets(labels, self.names, self.kind, opened.rows, owners)
-        self.calibration = calibration.calibrate(logits.double(), targets, self.names, self.kind, aims, bool(tta))
         left_out.tell(None)
+        self.calibration = calibration.calibrate(logits.double(), targets, self.names, self.kind, aims, bool(tta))
         return self
 
 

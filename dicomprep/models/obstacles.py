@@ -9,7 +9,7 @@ from dicomprep.arrays import Int64s, Rows
 from dicomprep.batches.groups import Groups
 from dicomprep.batches.samplers import Slices
 from dicomprep.batches.transform import BatchTransform
-from dicomprep.cache.incomplete import Loss, losses_of
+from dicomprep.cache.incomplete import SILENT, Loss, losses_of
 from dicomprep.cache.levels import LEVELS, group_numbers
 from dicomprep.cache.parquet import booleans
 from dicomprep.cache.reader import Cache
@@ -153,5 +153,5 @@ def _incomplete(cache: Cache, loss: Loss) -> Obstacle:
     failure = f"{path_of(cache, loss.file)} can't be read ({loss.file['detail'].splitlines()[0]})"
     if loss.is_certain:
         return Obstacle("incomplete", f"it is incomplete, since {failure}")
-    mend = "Mend that file, or if it is no image, pass over it with a test such as Path!=done"
-    return Obstacle("incomplete", f"it may be incomplete, since {failure}. {mend}")
+    mend = f". If that is no image, pass over it with --where 'Path!={loss.file['path']}'"
+    return Obstacle("incomplete", f"it may be incomplete, since {failure}{mend * (loss.file['reason'] in SILENT)}")

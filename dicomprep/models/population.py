@@ -25,6 +25,7 @@ _OF_MANY_PATIENTS = {f"Patient{name}" for name in ("Age", "Sex", "Size", "Weight
 _IDENTIFYING = re.compile(rf"Patient|Accession|Admission|Medical|Telephone|Address|Comments|(?<!ClassU)IDs?$|^{PATH}$")
 _USUAL = "an ordinary image"
 _LOCALIZER = "a localizer"
+_RAW = "a raw image, FOR PROCESSING"
 #: The SOP classes of projections that are not meant to be looked at, by PS3.4 B.5.
 _FOR_PROCESSING = [f"1.2.840.10008.5.1.4.1.1.{end}" for end in ("1.1.1", "1.2.1", "1.3.1", "13.1.5")]
 _PLANES = ("a sagittal series", "a coronal series", "an axial series")  # by the axis of their normal
@@ -106,6 +107,9 @@ class Population(NamedTuple):
         stacks = cache.stack_index.number
         people = np.array(cache.columns("patient_id")[0].fill_null("").to_pylist())
         others = candidates[~np.isin(stacks[candidates], stacks[taken]) & np.isin(people[candidates], people[rows])]
+        is_volume = np.array([bool(stack.gaps) for stack in cache.stack_index.stacks])
+        if is_volume[stacks[rows]].all():  # then a dose report or a tracker is no series that it could have been given
+            others = others[is_volume[stacks[others]]]
         series = dict(self.series)
         for column in SERIES_COLUMNS:
             values = cache.columns(column)[0]
@@ -178,6 +182,8 @@ class Population(NamedTuple):
         is_alike = all(
             series_values(column, [file.get(column)])[0] in (None, *seen) for column, seen in self.series.items()
         )
+        kind = _LOCALIZER if file["localizer"] else _RAW if file["sop_class"] in _FOR_PROCESSING else None
+        is_alike &= self.kinds is None or kind in (None, *self.kinds)
         return is_alike and all(value is None or test.holds(value) for test, value in stated)
 
     def to_dict(self) -> dict[str, Any]:
@@ -220,7 +226,9 @@ def _kinds_of(cache: Cache, rows: Rows, by_plane: bool) -> list[str]:
         ]
         kinds = np.array(of_stacks, object)[stacks]
     classes = cache.columns("sop_class")[0].take(rows).to_pylist()
-    kinds[np.array([uid in _FOR_PROCESSING for uid in classes], bool)] = "a raw image, FOR PROCESSING"
+    kinds[np.array([uid in _FOR_PROCESSING for uid in classes], bool)] = _RAW
+    types = cache.columns("frame_type")[0].take(rows).to_pylist()
+    kinds[np.array(["SCREEN SAVE" in (text or "") for text in types], bool)] = "a screen save"
     kinds[has_flag(cache.columns("flags")[0], "localizer")[rows]] = _LOCALIZER
     return kinds.tolist()
 

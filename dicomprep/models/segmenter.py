@@ -323,11 +323,8 @@ class Segmenter(nn.Module):
                 done += 1
                 yield found
         if not done:
-            wanted = " with ".join(one.describe() for one in self.inputs)
-            left_out.purpose = ""
-            raise DicomprepError(
-                f"There is no stack to segment. The model takes {wanted}. {left_out.in_short()}".strip()
-            )
+            left_out.purpose = left_out.purpose or choice.purpose
+            raise DicomprepError(f"There is no stack to segment. {left_out.in_short()}")
         if strict:
             left_out.check_strict()
 

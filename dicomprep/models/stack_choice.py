@@ -77,8 +77,20 @@ class StackChoice(NamedTuple):
         failures = {omission.name: omission for account in accounts for omission in account.failures}
         others = [omission for omission in accounts[0].omissions if omission.unit == "image"]
         others = [omission for omission in others if omission.name not in taken and omission.name not in failures]
+        for series, account in zip(
+            self.series[1:], accounts[1:], strict=True
+        ):  # which knows better why it left one out
+            by_name = {omission.name: omission for omission in account.omissions}
+            modalities = series.population.modalities or ()
+            others = [by_name.get(one.name, one) if one.reason in modalities else one for one in others]
         self.left_out.omissions += [*failures.values(), *others]
-        self.left_out.purpose = accounts[0].purpose if others else ""
+        if others:
+            self.left_out.purpose = f"{self.purpose} allow= or --allow replaces a test of an attribute."
+
+    @property
+    def purpose(self) -> str:
+        """What the model takes, as a sentence."""
+        return f"The model takes {' with '.join(series.describe() for series in self.series)}."
 
     def _note(self, cache: Cache, blocked: Obstacles) -> None:
         self.left_out.omissions += obstacles.omissions_of(cache, blocked, "stack")

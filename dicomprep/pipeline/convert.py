@@ -78,7 +78,7 @@ class Converter:
             try:
                 return (yield from self._make_planes(task, blob, store))
             except Skip as skip:
-                return self._skipped(skip, blob, task.file.path)
+                return self._skipped(skip, blob, task)
 
     def _make_planes(self, task: Convert, blob: Blob, store: StorePlane | None) -> Conversion:
         result = Result()
@@ -149,17 +149,20 @@ class Converter:
             return not any(blob.peek(0, HEAD).rstrip(b"DIC"))
         return False
 
-    def _skipped(self, skip: Skip, blob: Blob, path: str) -> Result:
+    def _skipped(self, skip: Skip, blob: Blob, task: Convert | Survey | Measure) -> Result:
         """The result for a file without planes.
 
         It says whose the file is, so that an erasure can find its record, and a model knows which series is incomplete.
         """
+        path = task.file.path
         if skip.reason == "not-dicom" and _DICOM_NAME.search(path) and self._is_blank(blob):
             skip = Skip("damaged", "it has only zeros where its header should be")
+        if skip.reason in FAILURES and not task.history.has_rows:
+            skip = self.job.selection.of_path(path) or skip
         patient = self._patient(blob)
         about: Record = {"patient": patient and patient_hash(patient.id)}
         if skip.reason in FAILURES:
-            about |= self._columns(blob, *OF_FAILED_FILES)
+            about |= self._columns(blob, *OF_FAILED_FILES, "localizer")
         elif skip.reason == "filtered":
             about |= self._columns(blob, *OF_FILTERED_FILES, "frames")
         return Result(skip.with_traceback(None), about=about)
@@ -211,7 +214,7 @@ class Converter:
                 try:
                     return self._survey(task, blob) if isinstance(task, Survey) else self._measure(task, blob)
                 except Skip as skip:
-                    return self._skipped(skip, blob, task.file.path)
+                    return self._skipped(skip, blob, task)
         except Exception as error:
             return _failure(error)
 

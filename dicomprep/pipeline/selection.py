@@ -40,6 +40,11 @@ class Selection(NamedTuple):
         """The conditions that a server may apply. It would leave out the files that lack an expected attribute."""
         return tuple(condition for condition in self.conditions if not isinstance(condition, Expectation))
 
+    def of_path(self, path: str) -> Skip | None:
+        """The skip of a file that its path alone leaves out, so that it doesn't matter if it can't be read."""
+        is_wanted = all(condition.holds(path) for condition in self.conditions if condition.keyword == PATH)
+        return None if is_wanted else Skip("filtered", FAILS_THE_TEST + PATH)
+
     def check(self, image: "Image", path: str) -> None:
         """Raise `Skip` for an image that is not wanted. `path` is its file's, within the source."""
         for condition in self.conditions:

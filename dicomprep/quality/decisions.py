@@ -34,6 +34,13 @@ class DecisionRule(NamedTuple):
         is_told = self.kind == "classes" and len(self.names) == 2 and len(others) == 1
         return others[0] if self.positive is None and is_told else self.positive
 
+    @property
+    def ranks(self) -> Int64s:
+        """For each class: 1 if it is looked for, -1 if it is negative or the other of two, and else 0."""
+        finding = self.finding
+        is_other = finding is not None and len(self.names) == 2
+        return np.array([1 if name == finding else -1 if is_other or _is_negative(name) else 0 for name in self.names])
+
     def threshold_of(self, name: str) -> float | None:
         """The lowest score at which a name is predicted, or None if that depends on the other scores."""
         return self.thresholds.get(name, USUAL_THRESHOLD if self.kind == "multilabel" else None)
@@ -67,8 +74,7 @@ class DecisionRule(NamedTuple):
         calls = np.asarray(self.calls(scores).any(axis=0))
         if self.kind != "classes" or calls.sum() == 1:
             return calls
-        finding = self.finding
-        ranks = np.array([1 if name == finding else -1 if _is_negative(name) else 0 for name in self.names])
+        ranks = self.ranks
         best = calls & (ranks == ranks[calls].max())
         return best if best.sum() == 1 else np.zeros_like(calls)
 

@@ -124,9 +124,14 @@ def score_table(source: TableSource | Table) -> Table:
 
 
 def thresholds_in(table: Table, names: Sequence[str]) -> dict[str, float]:
-    """The thresholds that a table's predictions went by, as its first line has them."""
-    stated = {name: table.column(f"threshold_{name}") for name in names if table.has(f"threshold_{name}")}
-    return {name: _score(table, 0, cells[0]) for name, cells in stated.items() if cells[0]}
+    """The thresholds that a table's predictions went by. Raises unless all its lines have the same."""
+    thresholds: dict[str, float] = {}
+    for name in (name for name in names if table.has(f"threshold_{name}")):
+        values = [_score(table, *cell) for cell in enumerate(table.column(f"threshold_{name}"))]
+        if odd := [record for record, value in enumerate(values) if not math.isclose(value, values[0], rel_tol=1e-6)]:
+            raise SettingError(printable(f"{table.at(odd[0])}: all lines must have the same threshold_{name}."))
+        thresholds |= {name: values[0]} if values else {}
+    return thresholds
 
 
 def _rows(table: Table, cache: Cache) -> Rows:

@@ -155,6 +155,12 @@ def test_bad_input_is_refused(cache, labels, samples):
     for scores, given, settings, message in [
         (pairs, strangers, {}, "joined to another cache"),
         (logit(pairs), labels, {}, "row 0: .* is no probability"),
+        (
+            {"row": [0, 1], "score_ill": [0, 1], "score_normal": [1, 0], "threshold_ill": [0.2, 0.3]},
+            labels,
+            {},
+            "same thr",
+        ),
         (pairs / 2, labels, {}, "add up to 0.5"),
         (pairs, labels, {"threshold": 0.999}, "No score reaches the threshold 0.999"),
         (pairs, labels, {"threshold": {"ill": 0.999, "normal": 0.5}}, "No score reaches the threshold 0.999"),

@@ -206,8 +206,19 @@ def test_an_archive_that_is_cut_between_its_files_may_lack_any_slice(cache, tmp_
     with tarfile.open(tmp_path / "a.tar") as archive:
         end = archive.getmembers()[-1].offset + 100
     write(tmp_path / "a.tar", (tmp_path / "a.tar").read_bytes()[:end])
-    with pytest.raises(dp.DicomprepError, match="may be incomplete"):
-        classifier(cache, "slices").predict(tmp_path / "a.tar")
+    for where in ((), "Path=*/series/*"):
+        with pytest.raises(dp.DicomprepError, match="may be incomplete"):
+            classifier(cache, "slices").predict(tmp_path / "a.tar", where=where)
+
+
+def test_a_marker_that_the_ingest_passes_over_and_a_localizer_that_fails_cost_nothing(cache, tmp_path):
+    for path in ("010", "011", "012"):
+        write(tmp_path / "in" / path, Path(cache.sources[0], path).read_bytes())
+    write(tmp_path / "in/done", b"")
+    scout = {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"], "PatientID": "P0", "StudyInstanceUID": "1.0"}
+    write(tmp_path / "in/scout", ct_slice(noise(0), 0, **scout)[:-9])
+    other = cached(tmp_path / "in", tmp_path / "cache", RECIPE, where="Path!=done")
+    assert not np.isnan(classifier(cache, "study").predict(other)).any()
 
 
 def test_a_model_of_axial_stacks_takes_no_other_plane_and_no_single_image(cache):

@@ -13,7 +13,7 @@ from torch import nn
 
 import dicomprep as dp
 from benchmarks.synthetic import write_cache
-from tests.builders import cached, ct_slice
+from tests.builders import cached, ct_slice, dicom
 from tests.common import ROOT, cli, write
 from tests.networks import both_bright
 
@@ -337,3 +337,19 @@ def test_one_of_two_possible_partners_can_be_chosen(mr):
     assert (
         len(list(model.predict(mr.sources[0], where="PatientID=P3", allow="1:SeriesInstanceUID=2.3.2", note=len))) == 1
     )
+
+
+def test_a_dose_report_is_no_other_series_and_is_not_segmented(mr, tmp_path):
+    write_series(tmp_path / "in", 1, 0, "T1")
+    own = {
+        "Modality": "MR",
+        "PatientID": "P1",
+        "SeriesDescription": "Dose",
+        "ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"],
+    }
+    write(tmp_path / "in/dose", dicom(FIRST[0], **own))
+    cache = cached(tmp_path / "in", tmp_path / "cache", mr.recipe)
+    model = dp.Segmenter(ramp(), cache, dp.BatchTransform(**UNIT), ["a"], rows=range(8))
+    assert len(list(model.predict(mr))) == 6
+    with pytest.warns(UserWarning, match="a screen save"):
+        assert len(list(model.predict(cache))) == 1

@@ -155,10 +155,13 @@ def steady_columns(header: Header, index: int) -> Record:
 
 
 def header_columns(header: Header, names: Iterable[str]) -> Record:
-    """Some of the text columns that say whose image a file is and of what kind, or its number of `frames`."""
+    """Some text columns that say whose image a file is and of what kind; `localizer`; or its number of `frames`."""
     readers: dict[str, Callable[[], object]] = {
         "sop_uid": lambda: header.text("SOPInstanceUID"),
         "laterality": lambda: laterality(FrameHeader(header, 0)),
+        "localizer": lambda: (
+            not _LOCALIZERS.isdisjoint(map(str.strip, (header.text("ImageType") or "").upper().split("\\")))
+        ),
         "frames": lambda: header.integer("NumberOfFrames"),
     }
     return {name: readers[name]() if name in readers else header.text(_TEXT[name]) for name in names}
