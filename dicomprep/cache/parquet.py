@@ -196,13 +196,11 @@ def read_part(path: Path | str, part: Part, data: np.ndarray, columns: Sequence[
 
 def join(parts: Iterable[pa.Table], schema: pa.Schema) -> pa.Table:
     """One table from several. Parts written before a tag was asked for lack its column."""
-    filled = [
-        pa.Table.from_arrays(
-            [part[f.name] if f.name in part.schema.names else pa.nulls(len(part), f.type) for f in schema],
-            schema=schema,
-        )
-        for part in parts
-    ]
+    filled = []
+    for part in parts:
+        present = set(part.schema.names)
+        columns = [part[f.name] if f.name in present else pa.nulls(len(part), f.type) for f in schema]
+        filled.append(pa.Table.from_arrays(columns, schema=schema))
     return pa.concat_tables(filled) if filled else pa.Table.from_batches([], schema)
 
 
