@@ -12,6 +12,9 @@ from unittest import mock
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests/startup"
+#: The PYTHONPATH of a process that imports from the tests.
+WITH_TESTS = f"{STARTUP}{os.pathsep}{ROOT}"
 
 
 def noise(seed, shape=(24, 20), top=4096, dtype=np.uint16):

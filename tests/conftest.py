@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dicomprep as dp
-from tests.common import noise, write
+from tests.common import STARTUP, noise, write
 
 
 def pytest_collection_finish():
@@ -20,8 +20,9 @@ def pytest_runtest_setup(item):
 
 
 def pytest_configure():
-    """A test that names a bucket without the mock server stays on loopback all the same."""
+    # A test that names a bucket without the mock server stays on loopback all the same.
     os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 
 
 @pytest.fixture(scope="session", autouse=True)

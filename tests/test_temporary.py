@@ -12,7 +12,7 @@ import pytest
 import dicomprep as dp
 from dicomprep import temporary
 from tests.builders import cached, pack
-from tests.common import ROOT, python, write
+from tests.common import WITH_TESTS, python, write
 from tests.networks import pixel_by_pixel
 from tests.packed.web import serving
 from tests.privacy.traces import SHAPE, marked_slice
@@ -106,7 +106,7 @@ def test_each_command_leaves_nothing_after_sigterm_and_nothing_for_long_after_si
     )
     dp.Segmenter(pixel_by_pixel(), cache, transform, ["a"]).save(tmp_path / "segmenter.safetensors")
     (tmp_path / "tmp").mkdir()
-    environment = {"TMPDIR": str(tmp_path / "tmp"), "PYTHONPATH": str(ROOT)}
+    environment = {"TMPDIR": str(tmp_path / "tmp"), "PYTHONPATH": WITH_TESTS}
     result = python("-c", STOPPER, json.dumps(list(COMMANDS)), cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     for command, number, status, at_the_signal, after_it, after_the_next in json.loads(result.stdout):

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import dicomprep as dp
-from tests.common import ROOT, python
+from tests.common import WITH_TESTS, python
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": WITH_TESTS}
 
 
 class Recording(lightning.LightningModule):

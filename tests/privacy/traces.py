@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 from pydicom import datadict, uid
 
 from tests.builders import ct_slice, dicom, pack
-from tests.common import ROOT, noise, python, write
+from tests.common import WITH_TESTS, noise, python, write
 
 MARK = "ZQXJ"
 DIGITS = "918273645"
@@ -108,6 +108,6 @@ for most in itertools.count():
 
 def killed_at_each_step(cache, place, statement):
     """Folders with a copy of a cache, in each of which a statement was killed at another step, but for the last."""
-    result = python("-c", _KILLER, cache.path, place, statement, env={"PYTHONPATH": str(ROOT)})
+    result = python("-c", _KILLER, cache.path, place, statement, env={"PYTHONPATH": WITH_TESTS})
     assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
     return sorted(place.iterdir())
