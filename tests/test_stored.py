@@ -40,6 +40,14 @@ def test_cache(tmp_path):
     assert np.array_equal(dp.to_hu(grown[:]), [*UNITS, np.ones((8, 8))])
 
 
+def test_images_for_one_slot_are_refused_where_the_index_lacks_the_days_of_their_series():
+    cache = dp.Cache(V1 / "cache")
+    sample = dp.Groups("modality", slots={"modality": ["CT"]})
+    with pytest.raises(dp.DicomprepError, match=r"Row 0 shares its slot .* --renew"):
+        dp.Loader(cache, sample=sample)
+    assert next(iter(dp.Loader(cache, sample=sample, rows=[1]))).rows.tolist() == [[1]]
+
+
 def test_replay_of_planes():
     """Four steps, of which step s shows s, acts s and earns s + 1. The last three have priorities 1, 2 and 4."""
     buffer = dp.ReplayBuffer.load(V1 / "planes.npz")

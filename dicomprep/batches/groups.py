@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from datetime import date
+from datetime import date, timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,7 @@ from dicomprep.batches.samplers import (
 )
 from dicomprep.batches.warp import Warp
 from dicomprep.cache.levels import group_numbers, members_of
-from dicomprep.cache.parquet import INDEX, booleans
+from dicomprep.cache.parquet import INDEX, SERIES_DAY_SINCE, booleans
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.glossary import Record
@@ -37,7 +37,7 @@ from dicomprep.text import count, printable
 
 SlotValue = str | int
 _POSITION = "position"
-_TIMING = ("study_date", "acquired", "instance_number", "frame", "checksum")
+_TIMING = ("study_date", "series_day", "acquired", "instance_number", "frame", "checksum")
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,7 @@ class Groups(Sample):
             return _GroupSamples(cache, rows, owners, members_of(owners, rows), pads=True)
         table = np.full((owners.max() + 1, self.slot_count), -1)
         slots = self.slot_of(cache, rows)
+        _check_repeats(cache, rows, owners * self.slot_count + slots)
         timings = list(map(_timing, cache.columns(*_TIMING).take(rows).to_pylist()))
         for place in sorted(range(len(rows)), key=timings.__getitem__):
             table[owners[place], slots[place]] = rows[place]
@@ -173,14 +174,25 @@ def _plain(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else "" if value is None else str(value).strip().upper()
 
 
+def _check_repeats(cache: Cache, rows: Rows, places: Int64s) -> None:
+    """Refuse rows that compete for a place if the index can't tell which was acquired last."""
+    is_repeated = np.bincount(places)[places] > 1
+    if (undated := rows[is_repeated & cache.read_before(SERIES_DAY_SINCE)[rows]]).size:
+        raise DicomprepError(
+            f"Row {undated.min()} shares its slot with another image, and an earlier release read it without the date "
+            "of its series. Run its ingest again with --renew, or choose one image for each slot with rows=."
+        )
+
+
 def _timing(record: Record) -> tuple:
     """A key that sorts images by when they were acquired. Where headers don't say, their numbers decide.
 
     The pixels' checksum comes last, since it is the same in every copy and in any order of the files.
     """
-    day = record["study_date"] or date.min
-    seconds, number = (-math.inf if record[name] is None else record[name] for name in ("acquired", "instance_number"))
-    return day, seconds, number, record["frame"], record["checksum"]
+    day = (record["study_date"] or date.min) - date.min + timedelta(days=record["series_day"] or 0)
+    moment = day + timedelta(seconds=record["acquired"] or 0)
+    number = -math.inf if record["instance_number"] is None else record["instance_number"]
+    return moment, record["acquired"] is not None, number, record["frame"], record["checksum"]
 
 
 def _in_spatial_order(cache: Cache, rows: Rows) -> Rows:

@@ -95,6 +95,7 @@ INDEX = pa.schema(
         "padding": pa.float32(),
         "inner_mean": pa.float32(),
         "inner_std": pa.float32(),
+        "series_day": _INT,
     }
 )
 
@@ -135,6 +136,8 @@ RULES = 5
 RECOGNIZABLE_SINCE = 5
 #: Files that were read under earlier rules than these have no `padding`, whatever their pixels.
 PADDING_SINCE = 5
+#: Files that were read under earlier rules than these have no `series_day`.
+SERIES_DAY_SINCE = 5
 #: The columns that are null for files which were read under earlier rules than these.
 ADDED_BY_RULES = dict.fromkeys(
     ("issuer", "age", "sex", "study_date", "manufacturer", "model", "series_description", "sop_class", "patient"), 4

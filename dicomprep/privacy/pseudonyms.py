@@ -26,7 +26,7 @@ _AS_THEY_ARE = (
     *("slice_thickness", "position", "orientation", "echo", "echo_time", "time_point", "acquisition"),
     *("trigger_time", "reference_time", "window_rule", "window_low", "window_high", "inverted", *geometry.COLUMNS),
     *("frame_time", "mean", "std", "flags", "shard", "slot", "checksum", "revision", "first_checksum"),
-    *("padding", "inner_mean", "inner_std"),
+    *("padding", "inner_mean", "inner_std", "series_day"),
 )
 _NAMES = ("patient_id", "issuer")
 _UIDS = ("study_uid", "series_uid", "sop_uid", "frame_of_reference_uid")

@@ -58,6 +58,38 @@ def test_each_view_has_its_slot_and_the_last_one_acquired_counts(breasts):
     assert first(breasts, shared).rows.tolist() == [[3, 2], [6, 4]]
 
 
+#: The Study Date, Series Date, Acquisition Date and time of a view, and of its repeat in another series.
+REPEATS = {
+    "past midnight": [("20231231", "20231231", "20231231", "2358"), ("20231231", "20240101", "20240101", "0003")],
+    "without series dates": [("20231231", "", "20231231", "2358"), ("20231231", "", "20240101", "0003")],
+    "without acquisition dates": [("20231231", "20231231", "", "2358"), ("20231231", "20240101", "", "0003")],
+    "in an older study": [("20240102", "20240102", "", "1000"), ("20240101", "20240103", "", "0900")],
+    "in an older series": [("20240102", "20240102", "", "1000"), ("20240101", "20240101", "20240103", "0900")],
+}
+
+
+@pytest.mark.parametrize("case", REPEATS)
+def test_a_repeat_on_a_later_day_counts_also_in_a_copy_with_a_key(tmp_path, case):
+    for row, when in enumerate(REPEATS[case]):
+        own = dict(zip(("StudyDate", "SeriesDate", "AcquisitionDate", "AcquisitionTime"), when, strict=True))
+        own |= {"PatientID": "7", "ViewPosition": "PA", "InstanceNumber": 2 - row, "Modality": "DX"}
+        write(tmp_path / "in" / str(row), dicom(np.full((4, 4), row + 1, "u1"), **own))
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(4, window="full"))
+    key = write(tmp_path / "sample.key", b"ab" * 32)
+    key.chmod(0o600)
+    dp.copy_cache(cache, tmp_path / "copy", key=key, allow=["secondary-capture"])
+    for each in (cache, dp.Cache(tmp_path / "copy")):
+        batch = first(each, dp.Groups("patient_id", slots={"view_position": ["PA"]}))
+        assert batch.images[..., 0, 0].tolist() == [[2]]
+
+
+def test_the_day_of_a_series_tells_nothing_of_a_shifted_study_date(tmp_path):
+    for row, day in enumerate(["20240228", "20240301", "20240601", "20230601"]):
+        write(tmp_path / "in" / str(row), dicom(np.full((4, 4), row, "u1"), StudyDate="20240228", SeriesDate=day))
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe(4, window="full"))
+    assert cache.columns("series_day")[0].to_pylist() == [0, 2, None, None]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -13,6 +13,7 @@ UNDATED = datetime(2000, 1, 1)
 # Anonymisers write the first or the last day that there is. These years leave room to add a time, or to take one away.
 _ROOMIER_YEARS = {1: 2, 9999: 9998}
 _TRUE_YEARS = range(1800, 3000)
+_MONTH = 30  # days; of dates that are this far apart, an anonymiser has probably moved one
 
 
 def seconds(time: str | None) -> float | None:
@@ -61,6 +62,14 @@ def first_day(header: Header) -> datetime:
     return midnight(header.text("SeriesDate")) or midnight(header.text("StudyDate")) or UNDATED
 
 
+def series_day(header: Header) -> int | None:
+    """Days from the study's date to `first_day`; or None without a study date, or if they are a month apart or more."""
+    if (study := midnight(header.text("StudyDate"))) is None:
+        return None
+    days = (first_day(header) - study).days
+    return days if abs(days) < _MONTH else None
+
+
 def day_of(header: Header, name: str) -> datetime:
     """The date of the "Series", the "Acquisition" or the "Content", or without one `first_day`."""
     return midnight(header.text(f"{name}Date")) or first_day(header)
@@ -75,6 +84,6 @@ def moment(header: Header, name: str) -> datetime | None:
 
 def since_midnight(when: datetime, day: datetime) -> float:
     """Seconds from the start of `day`; or if that is a month away or more, of their own day."""
-    if abs(when - day).days >= 30:
+    if abs(when - day).days >= _MONTH:
         day = when.replace(hour=0, minute=0, second=0, microsecond=0)
     return (when - day).total_seconds()

@@ -139,6 +139,7 @@ def steady_columns(header: Header, index: int) -> Record:
     record["orientation"] = cosines(groups)
     record["age"] = age_in_years(age(header))
     record["study_date"] = clock.true_date(header.text("StudyDate"))
+    record["series_day"] = clock.series_day(header)
     record["laterality"] = laterality(groups)
     record["slice_thickness"] = groups.number("PixelMeasuresSequence", "SliceThickness")
     record.update(_volume_columns(groups, record["modality"], terms))
