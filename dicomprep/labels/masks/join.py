@@ -81,6 +81,7 @@ def join_masks(
     ties: Ties | None = None,
     absent: str = "unknown",
     merge: str | None = None,
+    predictions: bool = False,
     report: PathLike | None = None,
     format: str | None = None,
     on: Names = None,
@@ -110,6 +111,8 @@ def join_masks(
         absent: What a structure is that a file doesn't have: "unknown", which leaves its rows out, or "empty".
         merge: How to combine files that draw one structure on one image: "any", "all" or "majority" (over half).
             By default they must agree.
+        predictions: Also join the SEG files of a folder or a PACS that dicomprep wrote for a model. By default they
+            are left out, so that no prediction passes for ground truth. A file that `source` names is always joined.
         report: A CSV file that gets `Masks.report`, even if no mask could be placed.
         format: The format of run lengths: "siim" or "kaggle". It is needed where they read both ways.
         on: For run lengths, as for `join_labels`; by default "stem" or "sop_uid", whichever matches.
@@ -151,7 +154,7 @@ def join_masks(
         wanted &= images.records.keys()
         depths = {file.path: file.depth for file in files}
         matcher = MaskMatcher(images.index, wanted, depths, _tied_files(ties or {}, files, images), pattern)
-        outcomes = [_place(file, matcher, images, wanted, chosen) for file in files]
+        outcomes = [_place(file, matcher, images, wanted, chosen, predictions) for file in files]
         placed = [outcome for outcome in outcomes if isinstance(outcome, Placed)]
         left_out = [outcome for outcome in outcomes if isinstance(outcome, _LeftOut)]
 
@@ -304,6 +307,10 @@ class _OfOtherRows(PlacementError):
     """A file is of images that `rows=` leaves out. In a folder it is passed over without a warning."""
 
 
+class _Predicted(PlacementError):
+    """A file holds a model's predictions, which the user hasn't asked for. It says nothing about any row."""
+
+
 class _LeftOut(NamedTuple):
     """A file that could not be placed, and what follows for the rows that it was meant for."""
 
@@ -312,10 +319,11 @@ class _LeftOut(NamedTuple):
     is_expected: bool = False  #: it is no mask, or one of other rows, so it needs no warning
     rows_to_drop: Set[int] = frozenset()  #: rows that lack one of their masks, and so are left out too
     unsure_rows: Set[int] = frozenset()  #: rows that keep what other files have, but on which nothing else is empty
+    is_prediction: bool = False
 
 
 def _place(
-    file: _Found, matcher: MaskMatcher, images: CachedImages, wanted: Set[int], classes: Classes
+    file: _Found, matcher: MaskMatcher, images: CachedImages, wanted: Set[int], classes: Classes, predictions: bool
 ) -> Placed | _LeftOut:
     """Match one file, and draw it on its images. If the user named the file, it must fit."""
     match = None
@@ -323,6 +331,8 @@ def _place(
     try:
         with _opened(file) as masks:
             is_open = True
+            if not (predictions or file.is_named):
+                _check_author(file, masks)
             match = matcher.match(file.path, masks.uids, masks.is_flat)
             if masks.grid and match.evidence != "ties":
                 match = confirm_by_grid(images, match, masks.grid, wanted, matcher.is_one_to_one)
@@ -333,6 +343,8 @@ def _place(
         if file.is_named:
             raise DicomprepError(printable(f"Can't place the mask {file.path}: {problem}.")) from problem
         left_out = _LeftOut(str(file.path), str(problem))
+        if isinstance(problem, _Predicted):
+            return left_out._replace(is_expected=True, is_prediction=True)
         if isinstance(problem, NotAMask | _OfOtherRows):
             return left_out._replace(is_expected=True)
         if isinstance(problem, FitsNoPattern):
@@ -344,6 +356,15 @@ def _place(
         if isinstance(problem, NotItsMask) or _is_unwanted(match, classes):
             return left_out._replace(unsure_rows=match.rows)
         return left_out._replace(rows_to_drop=match.rows)
+
+
+def _check_author(file: _Found, masks: MaskFile) -> None:
+    """Raise for a model's prediction. Note other automatic masks on a PACS, where the user didn't choose the files."""
+    if masks.model:
+        raise _Predicted(f"it is a prediction of the model {masks.model}; to join predictions, give predictions=True")
+    if masks.algorithms and file.remote:
+        algorithms = ", ".join(sorted(masks.algorithms))
+        masks.notes.append(f"it is joined, but it is marked AUTOMATIC ({algorithms}), so it may be a prediction")
 
 
 def _is_unwanted(match: Match, classes: Classes) -> bool:
@@ -639,11 +660,12 @@ class _Entry(NamedTuple):
     record: Record  #: for the report
     sentences: list[str]  #: for warnings and errors
     is_expected: bool = False  #: it is left out, as it should be
+    is_prediction: bool = False  #: it is left out for that reason
 
 
 def _entry_of_left_out(file: _LeftOut) -> _Entry:
     record = {"file": printable(file.file), "placed": False, "rows": [], "rows_cut": 0, "note": printable(file.reason)}
-    return _Entry(record, [f"{file.file} is left out: {file.reason}."], file.is_expected)
+    return _Entry(record, [f"{file.file} is left out: {file.reason}."], file.is_expected, file.is_prediction)
 
 
 def _entry_of_placed(file: Placed, combined: _Combined, images: CachedImages) -> _Entry:
@@ -673,7 +695,8 @@ def _entry_of_placed(file: Placed, combined: _Combined, images: CachedImages) ->
 
 def _nothing_placed(origin: object, entries: list[_Entry]) -> DicomprepError:
     """The error for a join without any mask. It gives the reason of one file that the user may have wanted."""
-    reasons = [entry.sentences[0] for entry in [entry for entry in entries if not entry.is_expected] or entries]
+    wanted = [entry for entry in entries if entry.is_prediction or not entry.is_expected]
+    reasons = [entry.sentences[0] for entry in wanted or entries]
     found = f"Of its {count(len(reasons), 'file')}, {reasons[0]}" if reasons else "It holds no file but images."
     return DicomprepError(printable(f"No mask of {origin} could be placed. {found}"))
 

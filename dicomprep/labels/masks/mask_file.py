@@ -84,6 +84,10 @@ class MaskFile(ABC):
     by_value = False
     #: Whether an image that it lists is annotated even where nothing is drawn on it.
     annotates_listed = False
+    #: The name of the checkpoint that predicted all of it, if dicomprep wrote it for a model.
+    model: str | None = None
+    #: The algorithms of those structures that it marks as automatic.
+    algorithms: frozenset[str] = frozenset()
     pages = 1
 
     def __init__(self) -> None:

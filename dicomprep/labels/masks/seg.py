@@ -19,7 +19,7 @@ from dicomprep.labels.masks.mask_file import (
 from dicomprep.labels.masks.storage import Piece
 from dicomprep.labels.match import PlacementError, Reference, Uids
 from dicomprep.readers.dicom.dicom_image import DicomImage
-from dicomprep.readers.dicom.header import FrameHeader
+from dicomprep.readers.dicom.header import FrameHeader, Header
 from dicomprep.readers.dicom.place import cosines, position, spacing
 from dicomprep.recipe import Recipe
 from dicomprep.space.patient import grid_placement
@@ -47,6 +47,12 @@ class SegFile(MaskFile):
             issuer=header.text("IssuerOfPatientID"),
         )
         self.is_flat = any(affine is None for affine in self._affines)
+        segments = header.items("SegmentSequence")
+        automatic = [segment for segment in segments if segment.text("SegmentAlgorithmType") == "AUTOMATIC"]
+        self.algorithms = frozenset(segment.text("SegmentAlgorithmName") or "unnamed" for segment in automatic)
+        checkpoints = [_checkpoint(segment) for segment in automatic]
+        if checkpoints and len(checkpoints) == len(segments) and all(checkpoints):
+            self.model = checkpoints[0]
 
     def planes(self) -> Floats:
         return np.reshape([affine[:3, 3] for affine in self._affines if affine is not None], (-1, 3))
@@ -88,6 +94,17 @@ class SegFile(MaskFile):
         if self._kind != "FRACTIONAL" or all(self._values(index).max() <= 1 for index in range(self._image.frames)):
             return 1
         return (self._image.header.number("MaximumFractionalValue") or 255) / 2
+
+
+def _checkpoint(segment: Header) -> str | None:
+    """The name of the checkpoint that a segment is from, as `export/dicom_seg.py` states it.
+
+    The type AUTOMATIC doesn't tell. Many programs give it to every segment, and so did dicomprep 0.2.
+    """
+    for algorithm in segment.items("SegmentationAlgorithmIdentificationSequence"):
+        if algorithm.text("AlgorithmSource") == "dicomprep":
+            return algorithm.text("AlgorithmName")
+    return None
 
 
 def _affine(groups: FrameHeader) -> Floats | None:
