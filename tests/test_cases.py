@@ -130,6 +130,20 @@ def test_a_seg_of_images_with_a_bad_date(tmp_path):
     assert np.array_equal(dp.join_masks(cache, tmp_path / "seg.dcm").take(cache.rows)[:, 0], masks)
 
 
+@pytest.mark.parametrize("case", ["seg_nested_text", "seg_export_for_spect", "seg_export_for_split_enhanced"])
+def test_each_frame_of_a_seg_refers_to_its_source(tmp_path, case):
+    cache = cached(CASES / case, tmp_path / "cache", dp.Recipe(8))
+    masks = np.random.default_rng(0).random((len(cache), 1, 8, 8)) < 0.5
+    dp.export_masks(cache, cache.rows, masks, tmp_path / "seg.dcm")
+    assert np.array_equal(dp.join_masks(cache, tmp_path / "seg.dcm").take(cache.rows), masks)
+    seg = pydicom.dcmread(tmp_path / "seg.dcm")
+    sources = [own.DerivationImageSequence[0].SourceImageSequence[0] for own in seg.PerFrameFunctionalGroupsSequence]
+    referenced = [(source.ReferencedSOPInstanceUID, source.get("ReferencedFrameNumber", 1) - 1) for source in sources]
+    assert sorted(referenced) == sorted(zip(column(cache, "sop_uid"), column(cache, "frame"), strict=True))
+    if case == "seg_nested_text":
+        assert seg.ProcedureCodeSequence[0].CodeMeaning == "CT Schädel nativ"
+
+
 @pytest.mark.parametrize(
     "case", ["enhanced", "injection_date_a_day_off", "series_time_in_mid_scan", "siemens_decay_time"]
 )

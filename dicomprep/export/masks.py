@@ -1,9 +1,11 @@
 """Masks on planes, written back on the grid of their sources."""
 
 import math
+import os
+import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -16,7 +18,7 @@ from dicomprep.cache.reader import Cache, up_to_date
 from dicomprep.cache.writer import safe_output
 from dicomprep.checks import one_of
 from dicomprep.disk import PathLike, filling, replacing
-from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.export.colours import PALETTE
 from dicomprep.export.nifti import GRIDS, NoVolume, VolumeGrid, grid_of, write_volume
 from dicomprep.glossary import Record
@@ -36,6 +38,7 @@ def export_masks(
     path: PathLike,
     *,
     names: Sequence[str] | None = None,
+    model: PathLike | Record | None = None,
     grid: str = "source",
     storage_options: dict[str, object] | None = None,
 ) -> None:
@@ -51,6 +54,9 @@ def export_masks(
             gets one row's label map, and a new folder one for each row, at its source's path. The URL of a PACS
             is sent a SEG.
         names: The names of an array's classes. Only a SEG keeps them.
+        model: The checkpoint file of the model that predicted the masks, or a dict of its name as "model" and its
+            SHA-256 as "model_sha256". A SEG then names that model, and `join_masks` doesn't take it for ground truth.
+            Without a model, a SEG is marked as drawn by hand.
         grid: A volume's grid: "source" or "planes", as for `dicomprep export`, whose images it pairs with.
         storage_options: Options for fsspec, where a SEG's sources are remote.
 
@@ -65,6 +71,7 @@ def export_masks(
     pacs = str(path) if is_pacs(path) else None
     path = Path("a SEG.dcm") if pacs else safe_output(path, cache)
     grid = one_of("grid", grid, GRIDS)
+    model = None if model is None else _model_record(model)
     rows = cache.check_rows(rows)
     if rows.ndim != 1 or not rows.size or len(np.unique(rows)) < len(rows):
         raise SettingError(f"rows must be a flat list of different rows, not {rows.tolist()!r:.100}.")
@@ -87,7 +94,7 @@ def export_masks(
         frames = [_frame(masks, record) for record in records]
         access = Access(dict(storage_options or {}))
         delivery = Delivery(pacs, access) if pacs else None
-        seg = make_seg(cache, records, frames, masks.names, access)
+        seg = make_seg(cache, records, frames, masks.names, access, model=model)
         if delivery:
             delivery.send(seg)
             delivery.check()
@@ -100,6 +107,24 @@ def export_masks(
         raise SettingError(f"{path} must end in .nii.gz, .nii, .nrrd, .dcm or, for one row, .png; or be a folder.")
     else:
         _write_pictures(cache, records, masks, path)
+
+
+def _model_record(model: PathLike | Record) -> Record:
+    """The name and the SHA-256 of a checkpoint, from what `model=` was given."""
+    if isinstance(model, str | os.PathLike):
+        from dicomprep.models.predictions import name_model
+
+        try:
+            return name_model(Path(model))
+        except OSError as error:
+            raise SettingError(f"Can't read the checkpoint {model} that model= names: {cause(error)}.") from error
+    is_named = isinstance(model, Mapping) and isinstance(model.get("model"), str)
+    if not is_named or not re.fullmatch("[0-9a-f]{64}", str(model.get("model_sha256"))):
+        raise SettingError(
+            "model must be the path of a checkpoint, or a dict of its name as 'model' and the hex digest of its "
+            f"SHA-256 as 'model_sha256', not {model!r:.100}."
+        )
+    return model
 
 
 def _check_room(masks: Masks | LabelMap, pixels: int, copies: int = 1) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.export.masks import export_masks
+from dicomprep.glossary import Record
 from dicomprep.labels.patterns import case_of, without_suffix
 from dicomprep.models.segmenter import Segmentation
 from dicomprep.text import count, printable
@@ -24,8 +25,12 @@ def write_segmentations(
     pacs: str | None,
     note: Callable[[str], None],
     storage_options: dict,
+    model: Record | None = None,
 ) -> list[dict[str, object]]:
-    """Write into a new folder, send to a PACS, or both. Returns a record for each stack, with any problem."""
+    """Write into a new folder, send to a PACS, or both. Returns a record for each stack, with any problem.
+
+    Each SEG names `model`, which is what `name_model` gives for the segmenter's checkpoint.
+    """
     if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise SettingError(f"{folder} is not an empty folder. Name a new one, so that nothing is overwritten.")
     records: list[dict[str, object]] = []
@@ -39,7 +44,7 @@ def write_segmentations(
         targets: list[Path | str | None] = [path, pacs]
         try:
             for target in filter(None, targets):
-                export_masks(cache, rows, masks, target, names=names, storage_options=storage_options)
+                export_masks(cache, rows, masks, target, names=names, model=model, storage_options=storage_options)
             problem = None
         except DicomprepError as error:
             problem = str(error)
