@@ -17,7 +17,7 @@ from benchmarks import inputs
 from benchmarks.commands import ingest, median_of
 from benchmarks.harness import heading, line, verdict
 from tests.pacs import orthanc
-from tests.pacs.server import series
+from tests.pacs.holdings import series
 
 ROUNDS = 5
 STUDIES, SLICES = 10, 80

@@ -22,6 +22,10 @@ class ErasedError(DicomprepError):
     """A row may no longer be shown."""
 
 
+class NothingToPredict(DicomprepError):
+    """A model was left without any input."""
+
+
 class Skip(DicomprepError):
     """One file yields no planes. `reason` is a key of `dicomprep.glossary.REASONS`."""
 

@@ -10,6 +10,7 @@ Record = dict[str, Any]
 
 ARCHIVE = "archive"  # the `reason` of an archive whose members all have their own records
 ERASED = "erased"  # the flag of an erased row, and the `reason` of a file that would bring one back
+DELETED = "deleted"  # the `reason` of a file that its PACS no longer has
 LEFT_OUT = "left-out"  # the flag of a row that a copy doesn't have
 #: By level, the flag of the rows in a copy whose series or study had a file that failed.
 INCOMPLETE = {"series": "incomplete-series", "study": "incomplete-study"}
@@ -73,6 +74,7 @@ REASONS = FAILURES | {
     "not-dicom": "neither DICOM nor another known image format",
     "other-format": "PNG, JPEG, TIFF, NIfTI, NRRD or MetaImage; include these with --formats all",
     "erased": "of a patient or an image that was erased from this cache",
+    "deleted": "the PACS no longer has it, so its rows are stale",
     "filtered": "left out by a filter",
     "litter": "left behind by macOS or Windows",
     "link": "a link to what is read anyway, or a special file",

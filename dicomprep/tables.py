@@ -22,12 +22,12 @@ from dicomprep.cache.reader import Cache
 from dicomprep.checks import suggest
 from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError, cause
-from dicomprep.text import decode_text, printable, read_text
+from dicomprep.lists import is_gap
+from dicomprep.text import decode_text, plain_name, printable, read_text
 
 _TITLE_LINES = 30  # how far down the header may be
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _LONGEST_CELL = 1 << 28  # run lengths are long
-_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "<na>"}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
@@ -49,11 +49,6 @@ class DataFrame(Protocol):
 TableSource = PathLike | Mapping[str, Iterable[object]] | DataFrame
 #: Pairs of rows: the findings of an audit, its CSV file, or an array of shape (N, 2).
 RowPairs = DataFrame | PathLike | ArrayLike
-
-
-def plain_name(name: object) -> str:
-    """A column's name without case, spaces and punctuation: "Patient ID" is "patient_id"."""
-    return re.sub(r"[\W_]", "", str(name)).casefold() or str(name).strip()
 
 
 class Table(NamedTuple):
@@ -187,11 +182,6 @@ def _lines(origin: str, text: str, first: int, delimiter: str) -> Iterator[Line]
 def unclosed_quote(place: str) -> DicomprepError:
     """The error for a quote that makes one cell of several lines."""
     return DicomprepError(f"{place}: a quote isn't closed, and swallows the lines after it.")
-
-
-def is_gap(cell: str) -> bool:
-    """Whether a cell is empty, or holds what programs write for a missing value, such as NaN."""
-    return cell.lower() in _GAPS
 
 
 def plain_cell(cell: str) -> str:

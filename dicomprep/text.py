@@ -61,6 +61,11 @@ def _encoding_of(data: bytes, origin: object) -> str:
     return str(found["encoding"])
 
 
+def plain_name(name: object) -> str:
+    """A column's name without case, spaces and punctuation: "Patient ID" is "patient_id"."""
+    return re.sub(r"[\W_]", "", str(name)).casefold() or str(name).strip()
+
+
 def printable(text: object) -> str:
     """`text` on one line, with whatever could steer a terminal spelled out as an escape, and no password."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in redact(str(text)))

@@ -1,12 +1,12 @@
 """Stores behind URLs, through fsspec: their logins, their file systems, and asking again after a failure."""
 
 import base64
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
+from dicomprep import retries
 from dicomprep.errors import DicomprepError, cause
 from dicomprep.redaction import PASSWORD, SIGNATURE
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _EXTRAS = {"s3": "Install dicomprep with its s3 extra", "http": "Install dicomprep with its http extra"}
-_RETRY_AFTER = (0.5, 2.0, 5.0)  # seconds
+PACS_SCHEMES = ("dicomweb+http", "dicomweb+https", "dimse")
 _LONGEST_SILENCE = 120  # seconds
 
 
@@ -47,10 +47,18 @@ class Logins:
             self.signed[url] = signed
         return url
 
+    def with_password(self, url: str) -> str:
+        """A URL with the password that `admit` has taken out of one of the same host."""
+        host = split_host(url)[0]
+        if host not in self.passwords:
+            return url
+        user, _, server = host.rpartition("@")
+        return f"{user}:{quote(self.passwords[host], safe='')}@{server}{url.removeprefix(host)}"
+
 
 def is_pacs(place: object) -> bool:
-    """Whether a source or an output is the URL of a DICOMweb server."""
-    return isinstance(place, str) and place.startswith(("dicomweb+http://", "dicomweb+https://"))
+    """Whether a source or an output is the URL of a PACS."""
+    return isinstance(place, str) and is_url(place) and place.partition("://")[0] in PACS_SCHEMES
 
 
 def is_url(url: str) -> bool:
@@ -136,14 +144,7 @@ def _explained(url: str, error: BaseException) -> DicomprepError:
 
 def retrying(action: Callable[[], T]) -> T:
     """Run `action`, and again after a pause if it fails in a way that may pass."""
-    for pause in _RETRY_AFTER:
-        try:
-            return action()
-        except Exception as error:
-            if _is_lasting(error):
-                raise
-        time.sleep(pause)
-    return action()
+    return retries.retrying(action, lambda error: not _is_lasting(error))
 
 
 def _is_refusal(error: BaseException) -> bool:
@@ -160,6 +161,6 @@ def failure_behind(error: BaseException) -> BaseException:
     return behind if behind and from_http else error
 
 
-def _is_lasting(error: Exception) -> bool:
+def _is_lasting(error: BaseException) -> bool:
     found = failure_behind(error)
     return _is_refusal(found) or isinstance(found, FileNotFoundError | ValueError | TypeError | KeyError | ImportError)

@@ -98,7 +98,10 @@ def main() -> None:
         print(f"Dice on {len(unseen)} slices of unseen patients: {score:.3f}, after {time.monotonic() - started:.0f} s")
 
         stack = next(stack for stack in cache.stacks() if stack.rows[0] in unseen)
-        dp.export_masks(cache, stack.rows, predicted[np.searchsorted(unseen, stack.rows)], args.output, names=["bleed"])
+        checkpoint = folder / "unet.safetensors"  # which the SEG names, so that it doesn't pass for drawn by hand
+        dp.Segmenter(model, cache, transform, masks.names).save(checkpoint)
+        of_stack = predicted[np.searchsorted(unseen, stack.rows)]
+        dp.export_masks(cache, stack.rows, of_stack, args.output, names=["bleed"], model=checkpoint)
         print(f"Wrote {args.output}.")
 
 

@@ -13,7 +13,7 @@ from tests.common import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh)\n(?s:(.*?))```")
-#: pacs/beside_orthanc.py runs the guide that needs a PACS.
+#: pacs/beside_real_servers.py runs the guide that needs a PACS.
 WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text()) and page.name != "pacs.md"]
 
 

@@ -9,10 +9,12 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from dicomprep.errors import SettingError
+from dicomprep.lists import read_values
+from dicomprep.text import count, printable
 
 Texts = str | Iterable[str]
 Where = Texts | Iterable["str | Condition"] | Mapping[str, object]
@@ -40,6 +42,14 @@ INDEXED = {
     "SliceThickness": ("slice_thickness", "DS"),
     PATH: ("path", "LO"),
 }
+#: The attributes that all series of a study share.
+OF_A_STUDY = {"PatientID", "PatientAge", "PatientSex", "StudyDate", "StudyInstanceUID", "AccessionNumber"}
+#: What else the column of a list may be headed, besides an attribute's keyword and its name in the index.
+_HEADINGS = {
+    "AccessionNumber": ("accession", "accessions", "accession no", "accession numbers"),
+    "PatientID": ("patient", "patients", "patient ids", "mrn"),
+}
+_MOST_NAMED = 100  # values that matched nothing
 _KEYWORDS = {name.lower(): keyword for keyword, (column, _) in INDEXED.items() for name in (keyword, column)}
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<": operator.lt,
@@ -89,9 +99,19 @@ class Condition(NamedTuple):
 
     def holds(self, value: str | None) -> bool:
         """Whether the value, or one of several, is as asked. Case doesn't count, and * and ? are wild."""
+        return bool(self.matching(value)) != (self.operator == "!=")
+
+    def matching(self, value: str | None) -> set[str]:
+        """The patterns, in capitals, that match a value or one of several."""
         values = {(value or "").upper(), *(part.strip() for part in (value or "").upper().split("\\"))}
-        found = any(self._matches(one, pattern.upper()) for one in values for pattern in self.patterns)
-        return found != (self.operator == "!=")
+        plain, others = self._sorted_patterns()
+        return (values & plain) | {pattern for pattern in others for one in values if self._matches(one, pattern)}
+
+    def _sorted_patterns(self) -> tuple[set[str], set[str]]:
+        """The patterns in capitals: those that match only themselves, and the others."""
+        patterns = set(map(str.upper, self.patterns))
+        plain = {pattern for pattern in patterns if self.is_textual and "*" not in pattern and "?" not in pattern}
+        return plain, patterns - plain
 
     def days(self) -> tuple[date, date] | None:
         """For a test of a date, the first and the last day that can pass; or None if it doesn't bound them."""
@@ -140,6 +160,38 @@ class Expectation(Condition):
         return not value or super().holds(value)
 
 
+class FromList(Condition):
+    """A condition whose values come from a file, as in PatientID=@ids.txt. There may be very many."""
+
+    origin = ""  #: the file, as the user has named it
+
+    def __str__(self) -> str:
+        return f"{self.keyword}{self.operator}@{self.origin}"
+
+    def __reduce__(self) -> tuple:
+        return FromList, tuple(self), {"origin": self.origin}
+
+    def _sorted_patterns(self) -> tuple[set[str], set[str]]:
+        return self._sorted_once
+
+    @cached_property
+    def _sorted_once(self) -> tuple[set[str], set[str]]:
+        return super()._sorted_patterns()
+
+    def unmatched(self, values: Iterable[str | None]) -> list[str]:
+        """The entries of the list that match none of some values."""
+        matched = {pattern for value in values for pattern in self.matching(value)}
+        return [pattern for pattern in self.patterns if pattern.upper() not in matched]
+
+
+def say_unmatched(test: str, values: list[str]) -> str:
+    """The sentence that names the values of a list that matched nothing."""
+    rest = f", and {len(values) - _MOST_NAMED:,} more" if len(values) > _MOST_NAMED else ""
+    return printable(
+        f"{count(len(values), 'value')} of {test} matched nothing: {', '.join(values[:_MOST_NAMED])}{rest}."
+    )
+
+
 def _number(text: str) -> float | None:
     try:
         return float(text)
@@ -179,23 +231,37 @@ def _comparable(vr: str, value: str, bound: str) -> tuple[float, float] | None:
     return int(_digits(vr, start[0]).ljust(len(digits), "0")[: len(digits)]), int(digits)
 
 
-def parse_conditions(where: Where) -> list[Condition]:
-    """The conditions in one test, in several, or in a dict of the values that attributes must have."""
+def parse_conditions(where: Where, encoding: str | None = None) -> list[Condition]:
+    """The conditions in one test, in several, or in a dict of the values that attributes must have.
+
+    `encoding` is that of the files which tests such as "PatientID=@ids.txt" name.
+    """
     if isinstance(where, Mapping):
-        where = [f"{k}={','.join(map(str, v)) if isinstance(v, list | tuple | set) else v}" for k, v in where.items()]
+        # The comma before several values keeps the first from being taken for a file.
+        where = [
+            f"{k}={',' + ','.join(map(str, v)) if isinstance(v, list | tuple | set) else v}" for k, v in where.items()
+        ]
     tests = [where] if isinstance(where, str) else where
-    return [test if isinstance(test, Condition) else _parse_condition(test) for test in tests]
+    return [test if isinstance(test, Condition) else _parse_condition(test, encoding) for test in tests]
 
 
-def _parse_condition(text: str) -> Condition:
+def _parse_condition(text: str, encoding: str | None) -> Condition:
     if not (match := re.fullmatch(r"\s*([^=!<>]*[^=!<>\s,])\s*(!=|<=|>=|==?|<|>)(.*)", str(text))):
         raise SettingError(
             f"The filter {text!r} must look like ViewPosition=PA,AP or ImageType!=DERIVED or SliceThickness<=2.5."
         )
     keyword, vr = _look_up(match[1])
     sign = match[2].replace("==", "=")
-    patterns = (match[3].strip(),) if sign in COMPARISONS else tuple(split_commas(match[3])) or ("",)
-    condition = Condition(keyword, sign, patterns, vr)
+    value = match[3].strip()
+    if value.startswith("@"):
+        headings = [keyword, *INDEXED.get(keyword, ())[:1], *_HEADINGS.get(keyword, ())]
+        listed = FromList(keyword, sign, tuple(read_values(value[1:], headings, encoding)), vr)
+        listed.origin = value[1:]
+        condition: Condition = listed
+    else:
+        condition = Condition(
+            keyword, sign, (value,) if sign in COMPARISONS else tuple(split_commas(value)) or ("",), vr
+        )
     condition.check()
     return condition
 

@@ -1,6 +1,7 @@
 """Evaluating the conditions of `--where` on the rows of a cache."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from datetime import date
 
@@ -9,11 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dicomprep.arrays import Booleans, Rows
-from dicomprep.cache.conditions import INDEXED, Condition, age_as_text
+from dicomprep.cache.conditions import INDEXED, Condition, FromList, age_as_text, say_unmatched
 from dicomprep.cache.parquet import ADDED_BY_RULES, as_mask, booleans, integers, tags_hash
 from dicomprep.cache.snapshot import Snapshot
 from dicomprep.errors import SettingError
 from dicomprep.text import count
+
+_MOST_PREFILTERED = 50  # patterns
 
 
 def passing(snapshot: Snapshot, conditions: Iterable[Condition], rows: Rows) -> Booleans:
@@ -24,6 +27,8 @@ def passing(snapshot: Snapshot, conditions: Iterable[Condition], rows: Rows) -> 
         column = _column_of(snapshot, condition.keyword)
         unknown = unread(snapshot, column)[rows]
         passes &= unknown | _holds(condition, snapshot.columns(column)[0])[rows]
+        if isinstance(condition, FromList) and (left := unmatched_in(condition, snapshot.columns(column)[0])):
+            warnings.warn(say_unmatched(str(condition), left), stacklevel=4)
         unknowns.append((condition.keyword, column, unknown))
     for keyword, column, unknown in unknowns:
         if (lacking := rows[unknown & passes]).size:
@@ -37,6 +42,21 @@ def passing(snapshot: Snapshot, conditions: Iterable[Condition], rows: Rows) -> 
                 f"unknown: {mend}, or leave those rows out with --rows or rows=."
             )
     return passes
+
+
+def may_pass(index: pa.Table, conditions: Iterable[Condition]) -> Booleans:
+    """Which records of an index no condition rules out. One on an attribute that it lacks rules out none."""
+    passes = np.ones(len(index), bool)
+    for condition in conditions:
+        column = INDEXED[condition.keyword][0] if condition.keyword in INDEXED else condition.keyword
+        if column in index.column_names:
+            passes &= _holds(condition, index[column]) | booleans(index[column].is_null())
+    return passes
+
+
+def unmatched_in(condition: FromList, values: pa.ChunkedArray) -> list[str]:
+    """The values of a list that match nothing in a column of the index."""
+    return condition.unmatched(_as_text(value, condition.vr) for value in pc.unique(values).to_pylist())
 
 
 def _column_of(snapshot: Snapshot, keyword: str) -> str:
@@ -81,7 +101,8 @@ def _rows_of_files(snapshot: Snapshot, files: Booleans) -> Booleans:
 def _holds(condition: Condition, values: pa.ChunkedArray) -> Booleans:
     """Whether a condition holds for each value of a column. It is asked once for each distinct value that may match."""
     is_negative = condition.operator == "!="
-    distinct = pc.unique(_candidates(condition, values) if condition.is_textual else values)
+    is_prefiltered = condition.is_textual and len(condition.patterns) <= _MOST_PREFILTERED
+    distinct = pc.unique(_candidates(condition, values) if is_prefiltered else values)
     matches = [condition.holds(_as_text(value, condition.vr)) != is_negative for value in distinct.to_pylist()]
     return booleans(pc.is_in(values, distinct.filter(as_mask(np.array(matches, bool))))) != is_negative
 

@@ -54,7 +54,10 @@ Limit = Annotated[
     list[str] | None,
     Option("--limit", metavar="NAME=N", help=f"Change a limit: {', '.join(field.name for field in fields(Limits))}."),
 ]
-Storage = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An fsspec option for URLs, such as anon=true.")]
+Storage = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="An option for URLs, such as anon=true for a bucket or aet=RESEARCH for a PACS."),
+]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The encoding of text files, such as cp1251 or shift_jis.")
 ]

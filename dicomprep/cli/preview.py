@@ -52,6 +52,7 @@ def command(
         str, Option(metavar="HOW", help="What a structure is that a mask's file lacks: unknown or empty.")
     ] = "unknown",
     merge: Annotated[str | None, Option(metavar="HOW", help="Merge raters' masks: any, all or majority.")] = None,
+    predictions: Annotated[bool, Option("--predictions", help="Also draw the SEGs that a model has made.")] = False,
     report: Annotated[Path | None, Option(metavar="FILE", help="A CSV file of what became of each mask.")] = None,
     mask_format: Annotated[str | None, Option(metavar="NAME", help="Run lengths as siim or kaggle.")] = None,
     mask_column: Annotated[str | None, Option(metavar="COLUMN", help="The table's column of run lengths.")] = None,
@@ -92,6 +93,7 @@ def command(
         ties=dict(map(_tie, ties or ())),
         absent=absent,
         merge=merge,
+        predictions=predictions,
         report=report,
         format=mask_format,
         column=mask_column,

@@ -1,36 +1,23 @@
-"""Where new DICOM files go: into a folder, or to a PACS by STOW-RS. What is there already is not sent again."""
+"""Where new DICOM files go: into a folder, or to a PACS. What is there already is not sent again."""
 
 import hashlib
-import io
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
 
 import pydicom
 
 from dicomprep.disk import output_path, replacing
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.sources.base import Access
-from dicomprep.sources.dicomweb.client import JsonDataset, Refused, text_of
-from dicomprep.sources.dicomweb.pacs import Pacs
-from dicomprep.text import count, printable
+from dicomprep.sources.pacs.catalogue import Catalogue
+from dicomprep.sources.pacs.server import AlreadyStored, Interrupted, NotOffered, Refused, patiently
+from dicomprep.sources.pacs.source import Pacs
+from dicomprep.text import commonest, count, printable
 from dicomprep.urls import is_pacs
 
-_FAILED, _STORED, _OTHER_FAILURES = "00081198", "00081199", "0008119A"
-_WARNING, _FAILURE = "00081196", "00081197"
-#: By PS3.18 I.2, each by the first of its hexadecimal digits.
-_REASONS = {
-    "C122": "it doesn't take this transfer syntax",
-    "0122": "it doesn't take this SOP class",
-    "0110": "it failed to process the file",
-    "0111": "it has another file with this UID",
-    "0124": "you may not store files there",
-    "A7": "it is out of resources",
-    "A9": "the file doesn't match its SOP class",
-    "C": "it can't understand the file",
-    "B000": "it has changed some attributes",
-    "B006": "it has dropped some attributes",
-    "B007": "the file doesn't match its SOP class",
-}
+THERE_ALREADY = "there already"
 
 
 def steady_uid(*facts: object) -> str:
@@ -42,73 +29,107 @@ class Delivery:
     """A folder or a PACS that the user has named. A PACS is reached at once, so that a mistake shows before any work.
 
     Attributes:
-        counts: How many files were "stored", were "there already", or were "refused".
-        remarks: A sentence for each refusal, and for each warning of the server.
+        counts: How many files were "stored", were "there already", were "refused", or were "not sent".
+        remarks: A sentence for each of the last two kinds, and for each warning of the server.
     """
 
     def __init__(self, target: str, access: Access) -> None:
         self.counts: Counter[str] = Counter()
         self.remarks: list[str] = []
-        self._pacs: Pacs | None = None
-        self._held: dict[str, set[str]] = {}  # the paths on the PACS, by series
+        self._catalogue: Catalogue | None = None
+        self._held: dict[tuple[str, str] | None, frozenset[str]] = {}
+        self._is_down = False
         if is_pacs(target):
-            ((self.name, _),) = Pacs(access.admit(target), 0, access).resolve()
-            self._pacs = Pacs(self.name, 0, access)
+            pacs, _ = Pacs.at(target, access)
+            self.name = pacs.root
+            self._catalogue = pacs.catalogue
         else:
             self.name = str(output_path(target))
             if output_path(target).is_file():
                 raise SettingError(f"{target} is a file. Name a folder, or the URL of a PACS.")
 
-    def send(self, file: pydicom.Dataset) -> None:
-        self.counts[self._to_pacs(self._pacs, file) if self._pacs else self._to_folder(file)] += 1
+    def __str__(self) -> str:
+        return f"{self.name}: {commonest(self.counts)}"
 
-    def _to_folder(self, file: pydicom.Dataset) -> str:
-        path = output_path(self.name) / f"{file.SOPInstanceUID}.dcm"
-        if path.exists():
-            return "there already"
-        with replacing(path) as temporary:
-            file.save_as(temporary)
-        return "stored"
+    def held(self, study: str, modality: str) -> frozenset[str]:
+        """The UIDs of a study's instances of one modality, as they were when first asked for; in a folder, of all."""
+        key = (study, modality) if self._catalogue else None
+        if key not in self._held and self._catalogue:
+            self._held[key] = frozenset(_instances(self._catalogue, study, modality))
+        elif key not in self._held:
+            self._held[key] = frozenset(path.stem for path in output_path(self.name).glob("*.dcm"))
+        return self._held[key]
 
-    def _to_pacs(self, pacs: Pacs, file: pydicom.Dataset) -> str:
-        series = pacs.path_of(file.StudyInstanceUID, file.SeriesInstanceUID)
-        if series not in self._held:
-            self._held = {series: set()}
-            with suppress(Refused):  # as some do for a series that they don't have
-                self._held[series].update(pacs.instances(series))
-        if f"{series}/{file.SOPInstanceUID}.dcm" in self._held[series]:
-            return "there already"
-        with io.BytesIO() as data:
-            file.save_as(data)
-            status, answer = pacs.server.store(data.getvalue())
+    def known(self, study: str, modality: str) -> frozenset[str]:
+        """The same as far as the target tells. Sending a file twice does no harm, since its UID is the same."""
+        with suppress(DicomprepError):
+            if not self._is_down:
+                return self.held(study, modality)
+        return self._held.setdefault((study, modality), frozenset())
+
+    def send(self, file: pydicom.Dataset) -> str | None:
+        """Deliver one file. What goes wrong with a PACS is counted and returned, and `check` raises for it."""
+        if file.SOPInstanceUID in self.known(file.StudyInstanceUID, file.Modality):
+            self.counts[THERE_ALREADY] += 1
+        elif self._catalogue:
+            return self._store(self._catalogue, file)
+        else:
+            with replacing(output_path(self.name) / f"{file.SOPInstanceUID}.dcm") as temporary:
+                file.save_as(temporary)
+            self.counts["stored"] += 1
+        return None
+
+    def _store(self, catalogue: Catalogue, file: pydicom.Dataset) -> str | None:
         about = f"{file.Modality} {file.SOPInstanceUID} of study {file.StudyInstanceUID}"
-        failures = [_reason(item, _FAILURE) for tag in (_FAILED, _OTHER_FAILURES) for item in _items(answer, tag)]
-        is_stored = status == 200 or (status == 202 and bool(_items(answer, _STORED)))
-        if failures or not is_stored:
-            self.remarks.append(printable(f"The PACS refused {about}: {'; '.join(failures) or f'HTTP {status}'}."))
-            return "refused"
-        warned = [_reason(item, _WARNING) for item in _items(answer, _STORED) if text_of(item, _WARNING)]
-        self.remarks += [printable(f"The PACS stored {about}, but {warning}.") for warning in warned]
-        return "stored"
+        if self._is_down:  # or each further file would wait for it
+            self.counts["not sent"] += 1
+            return f"{self.name} has stopped answering."
+        try:
+            warnings = patiently(partial(catalogue.server.store, file))
+        except AlreadyStored:
+            self.counts[THERE_ALREADY] += 1
+            return None
+        except (Refused, NotOffered) as refusal:
+            return self.note_failure(f"The PACS refused {about}: {str(refusal).rstrip('.')}.", "refused")
+        except DicomprepError as error:
+            self._is_down = not isinstance(error, Interrupted) or not _answers(catalogue)
+            return self.note_failure(f"{about} was not sent: {str(error).rstrip('.')}.")
+        self.remarks += [printable(f"The PACS stored {about}, but {warning}.") for warning in warnings]
+        self.counts["stored"] += 1
+        return None
+
+    def note_failure(self, remark: str, kind: str = "not sent") -> str:
+        """Count a file that won't reach the target, and return the remark on it."""
+        self.counts[kind] += 1
+        self.remarks.append(printable(remark))
+        return self.remarks[-1]
 
     def check(self) -> None:
-        """Raise if any file was refused."""
-        if refused := self.counts["refused"]:
-            raise DicomprepError(
-                self.remarks[0] if self.counts.total() == 1 else f"{self.name} refused {count(refused, 'file')}."
-            )
+        """Raise unless all files are at the target."""
+        refused = self.counts["refused"]
+        unsent = self.counts["not sent"]
+        if refused + unsent and self.counts.total() == 1:
+            raise DicomprepError(self.remarks[0])
+        problems = [f"refused {count(refused, 'file')}"] * bool(refused)
+        problems += [f"lacks {count(unsent, 'file')} that couldn't be sent"] * bool(unsent)
+        if problems:
+            raise DicomprepError(f"{self.name} {' and '.join(problems)}. The same command sends what is missing.")
 
 
-def _items(answer: JsonDataset, tag: str) -> list[JsonDataset]:
-    element = answer.get(tag)
-    return [item for item in element.get("Value") or () if isinstance(item, dict)] if isinstance(element, dict) else []
+def _answers(catalogue: Catalogue) -> bool:
+    with suppress(DicomprepError):
+        catalogue.server.check()
+        return True
+    return False
 
 
-def _reason(item: JsonDataset, tag: str) -> str:
-    if not (number := text_of(item, tag)).isdecimal():
-        return "it gives no reason"
-    code = f"{int(number):04X}"
-    return (
-        next((meaning for start, meaning in _REASONS.items() if code.startswith(start)), "it gives a code of its own")
-        + f" ({code})"
-    )
+def _instances(catalogue: Catalogue, study: str, modality: str) -> set[str]:
+    """The UIDs of the instances of one modality that a PACS has in a study."""
+    try:
+        all_series = catalogue.series_of(study)
+    except Refused as refusal:
+        if refusal.status != HTTPStatus.NOT_FOUND:  # as some say of a study that they don't have
+            raise
+        return set()
+    chosen = [series for series in all_series if series.values["Modality"] in (modality, "")]
+    return {uid for series in chosen for uid in catalogue.instances(series).uids}

@@ -69,10 +69,7 @@ class _Frame(NamedTuple):
 
 
 def seg_series_uid(model_sha256: str, study_uid: str, series_uid: str) -> str:
-    """The Series Instance UID of all SEG files that one model makes of one source series.
-
-    It shows whether a PACS has that model's masks of the series, so it never changes.
-    """
+    """The Series Instance UID of all SEG files that one model makes of one source series."""
     return steady_uid("SEG series of a model", model_sha256, study_uid, series_uid)
 
 

@@ -6,7 +6,9 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -24,9 +26,13 @@ from dicomprep.export.nifti import GRIDS, NoVolume, VolumeGrid, grid_of, write_v
 from dicomprep.glossary import Record
 from dicomprep.labels.masks.storage import LabelMap, Masks, as_masks
 from dicomprep.labels.patterns import without_suffix
+from dicomprep.sources.base import Access
 from dicomprep.space import geometry, raster
 from dicomprep.space.patient import source_shape
 from dicomprep.urls import is_pacs
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 _VOLUMES = (".nii", ".nii.gz", ".nrrd")
 
@@ -58,7 +64,7 @@ def export_masks(
             SHA-256 as "model_sha256". A SEG then names that model, and `join_masks` doesn't take it for ground truth.
             Without a model, a SEG is marked as drawn by hand.
         grid: A volume's grid: "source" or "planes", as for `dicomprep export`, whose images it pairs with.
-        storage_options: Options for fsspec, where a SEG's sources are remote.
+        storage_options: Options for fsspec or for a PACS, where a SEG's sources or its target are remote.
 
     Examples:
         >>> rows = ct.stacks()[0].rows
@@ -72,6 +78,35 @@ def export_masks(
     path = Path("a SEG.dcm") if pacs else safe_output(path, cache)
     grid = one_of("grid", grid, GRIDS)
     model = None if model is None else _model_record(model)
+    masks, records = _checked(cache, rows, masks, names)
+    name = path.name.lower()
+    if name.endswith(_VOLUMES):
+        _write_volume(cache, records, masks, path, grid)
+    elif name.endswith(".dcm"):
+        from dicomprep.export.delivery import Delivery
+        from dicomprep.export.dicom_seg import write_seg
+
+        with closing(Access(dict(storage_options or {}))) as access:
+            delivery = Delivery(pacs, access) if pacs else None
+            seg = as_seg(cache, rows, masks, None, model, access)
+            if delivery:
+                delivery.send(seg)
+                delivery.check()
+            else:
+                write_seg(seg, path)
+    elif name.endswith(".png") and len(records) == 1:
+        with replacing(path) as temporary:
+            _picture(masks, records[0]).save(temporary, "PNG")
+    elif path.suffix and not path.is_dir():
+        raise SettingError(f"{path} must end in .nii.gz, .nii, .nrrd, .dcm or, for one row, .png; or be a folder.")
+    else:
+        _write_pictures(cache, records, masks, path)
+
+
+def _checked(
+    cache: Cache, rows: ArrayLike, masks: Masks | LabelMap | ArrayLike, names: Sequence[str] | None
+) -> tuple[Masks | LabelMap, list[Record]]:
+    """The masks of some rows, as a label map unless they overlap there; and the index records of those rows."""
     rows = cache.check_rows(rows)
     if rows.ndim != 1 or not rows.size or len(np.unique(rows)) < len(rows):
         raise SettingError(f"rows must be a flat list of different rows, not {rows.tolist()!r:.100}.")
@@ -81,32 +116,23 @@ def export_masks(
         masks = as_masks(cache, rows, masks, [names] if isinstance(names, str) else names)
     if isinstance(masks, Masks) and not any(masks.overlaps(rows)):
         masks = masks.label_map(order=masks.names)  # whatever overlaps in other rows
-    records = cache.index.take(rows).to_pylist()
-    name = path.name.lower()
-    if name.endswith(_VOLUMES):
-        _write_volume(cache, records, masks, path, grid)
-    elif name.endswith(".dcm"):
-        from dicomprep.export.delivery import Delivery
-        from dicomprep.export.dicom_seg import make_seg, write_seg
-        from dicomprep.sources.base import Access
+    return masks, cache.index.take(rows).to_pylist()
 
-        _check_room(masks, sum(math.prod(source_shape(record)) for record in records), copies=2)
-        frames = [_frame(masks, record) for record in records]
-        access = Access(dict(storage_options or {}))
-        delivery = Delivery(pacs, access) if pacs else None
-        seg = make_seg(cache, records, frames, masks.names, access, model=model)
-        if delivery:
-            delivery.send(seg)
-            delivery.check()
-        else:
-            write_seg(seg, path)
-    elif name.endswith(".png") and len(rows) == 1:
-        with replacing(path) as temporary:
-            _picture(masks, records[0]).save(temporary, "PNG")
-    elif path.suffix and not path.is_dir():
-        raise SettingError(f"{path} must end in .nii.gz, .nii, .nrrd, .dcm or, for one row, .png; or be a folder.")
-    else:
-        _write_pictures(cache, records, masks, path)
+
+def as_seg(
+    cache: Cache,
+    rows: ArrayLike,
+    masks: Masks | LabelMap | ArrayLike,
+    names: Sequence[str] | None,
+    model: Record | None,
+    access: Access,
+) -> "Dataset":
+    """The DICOM SEG that `export_masks` writes or sends."""
+    from dicomprep.export.dicom_seg import make_seg
+
+    masks, records = _checked(cache, rows, masks, names)
+    _check_room(masks, sum(math.prod(source_shape(record)) for record in records), copies=2)
+    return make_seg(cache, records, [_frame(masks, record) for record in records], masks.names, access, model=model)
 
 
 def _model_record(model: PathLike | Record) -> Record:

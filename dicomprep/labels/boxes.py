@@ -21,8 +21,8 @@ from dicomprep.labels.base import ClassChoice, Classes, Regions, absent_is_empty
 from dicomprep.labels.labels import class_name, class_names
 from dicomprep.labels.match import ImageIndex, Names, TableMatch, as_list, likely_keys
 from dicomprep.space import geometry
-from dicomprep.tables import Table, TableSource, numbers, plain_name, read_table
-from dicomprep.text import count, printable, read_text
+from dicomprep.tables import Table, TableSource, numbers, read_table
+from dicomprep.text import count, plain_name, printable, read_text
 
 #: The format of a table's boxes, by the name of their third column.
 _FORMATS = {"w": "xywh", "width": "xywh", "xmax": "xyxy", "maxx": "xyxy", "x2": "xyxy", "x1": "xyxy", "right": "xyxy"}

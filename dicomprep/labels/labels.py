@@ -30,6 +30,17 @@ _UNCERTAIN = {"positive": 1.0, "negative": 0.0, "ignore": math.nan}
 _PLACEHOLDER = re.compile(r"[-\u2010-\u2015\u2212?._*/#]+|#[A-Z/0_ ]+[!?]|#NV|Err:\d+", re.IGNORECASE)
 
 
+class ClassNames(list[str]):
+    """The names of some classes, which remember the column that they are the values of.
+
+    So a report of a `Classifier` that is given them can say "pneumonia" where the table has only 0 and 1.
+    """
+
+    def __init__(self, names: Iterable[str] = (), target: str | None = None) -> None:
+        super().__init__(names)
+        self.target = target or getattr(names, "target", None)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Labels(RowAnnotations):
     """Classes, findings or numbers for some rows of a cache, as `join_labels` gives them.
@@ -82,7 +93,7 @@ class Labels(RowAnnotations):
         Args:
             path: Such as "labels.npz".
         """
-        about = {"kind": self.kind, "names": self.names}
+        about = {"kind": self.kind, "names": self.names, "target": ClassNames(self.names).target}
         base.save(path, "labels", self.images, about, values=self.values, unlabelled_rows=self.unlabelled_rows)
 
     @classmethod
@@ -95,7 +106,8 @@ class Labels(RowAnnotations):
         """
         with base.loading(path, "labels") as (about, images, arrays):
             rows = images.rows.astype(np.int64)
-            labels = cls(rows, arrays["values"], about["kind"], about["names"], arrays["unlabelled_rows"], [], images)
+            names = ClassNames(about["names"], about.get("target"))
+            labels = cls(rows, arrays["values"], about["kind"], names, arrays["unlabelled_rows"], [], images)
         return labels._loaded_for(cache)
 
     def moved_to(self, cache: Cache, rows: Rows) -> "Labels":
@@ -104,7 +116,9 @@ class Labels(RowAnnotations):
         order = order[rows[order] >= 0]
         rows = rows[order]
         images = RowIdentities.of_frames(cache, rows, drawn=False)
-        return Labels(rows, self.values[order], self.kind, list(self.names), np.setdiff1d(cache.rows, rows), [], images)
+        return Labels(
+            rows, self.values[order], self.kind, ClassNames(self.names), np.setdiff1d(cache.rows, rows), [], images
+        )
 
     def classes_in_use(self) -> NDArray[np.bool_]:
         """For each name, whether any row has that class or finding, or a number for that target."""
@@ -336,7 +350,8 @@ def _parse_targets(
                 + "Pass kind='multilabel' if those list findings, or kind='classes' if each mix is one class."
             )
     if kind == "classes" and len(columns) == 1:
-        return _classes(table, columns[0], cells[0], names)
+        found_classes = _classes(table, columns[0], cells[0], names)
+        return found_classes._replace(names=ClassNames(found_classes.names, columns[0]))
     values = np.array([numbers(table, name) for name in columns]).T
     if policy.blank is not None:
         values[np.isnan(values)] = policy.blank

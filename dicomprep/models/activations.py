@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dicomprep.errors import SettingError
-from dicomprep.tables import plain_name
+from dicomprep.text import plain_name
 
 ACTIVATIONS = ("sigmoid", "softmax", "none")
 _BACKGROUNDS = ("background", "bg", "normal", "healthy", "none")

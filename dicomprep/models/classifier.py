@@ -24,7 +24,7 @@ from dicomprep.cache.reader import Cache, as_cache
 from dicomprep.checks import one_of
 from dicomprep.disk import PathLike, replacing
 from dicomprep.errors import DicomprepError, SettingError
-from dicomprep.labels.labels import KINDS, Labels
+from dicomprep.labels.labels import KINDS, ClassNames, Labels
 from dicomprep.models import calibration, checkpoints, inputs, running
 from dicomprep.models.activations import with_final_activation
 from dicomprep.models.calibration import Aim, Calibration
@@ -102,7 +102,7 @@ class Classifier(nn.Module):
             running.as_networks(model),
             recipe.recipe if isinstance(recipe, Cache) else as_recipe(recipe),
             transform if cache is None else transform.as_trained_on(cache),
-            [str(name) for name in names],
+            ClassNames(map(str, names), getattr(names, "target", None)),
             one_of("kind", kind, KINDS),
             sample,
         )
@@ -254,6 +254,7 @@ class Classifier(nn.Module):
             "recipe_name": preset_name(self.recipe),
             "transform": self.transform.to_dict(),
             "names": self.names,
+            "target": ClassNames(self.names).target,
             "kind": self.kind,
             "modalities": self.modalities,
             "population": self.population.to_dict(),
@@ -288,7 +289,8 @@ class Classifier(nn.Module):
             transform = BatchTransform.from_dict(about["transform"]).float()
             settings = dict(about.get("sample") or {})
             sample = _SAMPLES[settings.pop("kind")](**settings) if settings else None
-            self = cls._unchecked(networks, Recipe(**about["recipe"]), transform, about["names"], about["kind"], sample)
+            names = ClassNames(about["names"], about.get("target"))
+            self = cls._unchecked(networks, Recipe(**about["recipe"]), transform, names, about["kind"], sample)
             parts = about.get("ensemble", [about])
             self.own = any(part.get("network", {}).get("library") == checkpoints.OWN for part in parts)
             self.population = population_in(about)

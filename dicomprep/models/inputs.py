@@ -5,6 +5,7 @@ memory, and more in a temporary folder.
 """
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from dicomprep import temporary
 from dicomprep.arrays import Rows
-from dicomprep.cache.conditions import INDEXED, Condition, split_commas
+from dicomprep.cache.conditions import INDEXED, OF_A_STUDY, Condition, FromList, say_unmatched, split_commas
 from dicomprep.cache.manifest import WITHHELD
 from dicomprep.cache.packed.pack import names_a_cache
 from dicomprep.cache.reader import Cache
@@ -38,8 +39,7 @@ _BYTES = "bytes-{}"  # the name of a file that was given as bytes, by its place 
 _OF_BYTES = "(the given bytes)"
 _WITHOUT_WORKERS = {"formats", "where", "localizers", "tags", "limits", "progress", "storage_options"}
 _STRANGER = "the model is not for this: "
-#: The attributes that all series of a study share; and those that all slices of a stack do.
-OF_A_STUDY = {"PatientID", "PatientAge", "PatientSex", "StudyDate", "StudyInstanceUID", "AccessionNumber"}
+#: The attributes that all slices of a stack share.
 _OF_A_STACK = OF_A_STUDY | {"SeriesInstanceUID", "SeriesDescription", "Modality", "BodyPartExamined", "ViewPosition"}
 _NO_IMAGES = (None, ARCHIVE, "duplicate", "litter")  # reasons that nobody needs to be told
 
@@ -224,14 +224,17 @@ def _cached(given: list[str | bytes], recipe: Recipe, options: dict[str, Any]) -
         return [one if isinstance(one, str) else f"{folder}/{_BYTES.format(n)}" for n, one in enumerate(given)]
 
     options = {"progress": False} | {name: value for name, value in options.items() if value is not None}
-    if options.keys() <= _WITHOUT_WORKERS and (cache := _in_memory(given, recipe, options)) is not None:
+    is_simple = options.keys() <= _WITHOUT_WORKERS and not any(isinstance(test, FromList) for test in options["where"])
+    if is_simple and (cache := _in_memory(given, recipe, options)) is not None:
         yield cache, names_in(_OF_BYTES)
         return
     with temporary.Folder() as folder:
         for number, one in enumerate(given):
             if isinstance(one, bytes):
                 (folder / _BYTES.format(number)).write_bytes(one)
-        ingest(names_in(str(folder)), folder / "cache", recipe, **options)
+        report = ingest(names_in(str(folder)), folder / "cache", recipe, **options)
+        for test, values in report.unmatched.items():
+            warnings.warn(say_unmatched(test, values), stacklevel=2)
         yield Cache(folder / "cache"), names_in(str(folder))
 
 

@@ -55,11 +55,16 @@ class Units(NamedTuple):
     @classmethod
     def of_groups(cls, cache: Cache, rows: Rows, columns: Sequence[str], by_modality: bool = False) -> "Units":
         """Rows by their values in some columns. They are called a series or a study if they are no more than that."""
-        level = next((level for level, shared in reversed(LEVELS.items()) if shared[-1] in columns), "patient")
-        shared = tuple(dict.fromkeys((*LEVELS[level], *columns)))
+        shared = shared_columns(columns)
         numbers = np.full(len(cache), -1)
         numbers[rows] = group_numbers(cache, rows, columns, by_modality)
-        return cls(level if shared == LEVELS[level] else "group", numbers, shared)
+        return cls(next((level for level in LEVELS if shared == LEVELS[level]), "group"), numbers, shared)
+
+
+def shared_columns(columns: Sequence[str]) -> tuple[str, ...]:
+    """Some index columns, after those that name the patient, the study or the series which they lie within."""
+    level = next((level for level, shared in reversed(LEVELS.items()) if shared[-1] in columns), "patient")
+    return tuple(dict.fromkeys((*LEVELS[level], *columns)))
 
 
 def usable_rows(

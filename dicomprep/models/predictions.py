@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -10,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dicomprep.arrays import Booleans, Int64s, Rows
+from dicomprep.batches.groups import Groups
+from dicomprep.batches.samplers import Slices
 from dicomprep.cache.identity import identity_text, patients
-from dicomprep.cache.levels import members_of
+from dicomprep.cache.levels import LEVELS, members_of, parse_level
 from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError
 from dicomprep.glossary import Record
 from dicomprep.models.inputs import Inputs
-from dicomprep.models.obstacles import Units
+from dicomprep.models.obstacles import Units, shared_columns
 from dicomprep.quality.decisions import DecisionRule
 from dicomprep.text import write_csv
 
@@ -93,8 +96,8 @@ class Predictions(NamedTuple):
         called = [name for name, is_called in zip(rule.names, self.calls[number], strict=True) if is_called]
         return "|".join(name for name in called if rule.kind == "classes" or name in rule.thresholds) or None
 
-    def records(self) -> list[Record]:
-        """A line of the table for each result. A file that was dropped as a copy repeats the lines of its original."""
+    def records(self, without: Container[int] = ()) -> list[Record]:
+        """A line of the table for each result but some. A file that was dropped as a copy repeats its original's."""
         cache = self.cache
         records = self._of_units() if self.units else cache.columns(*_OF_AN_IMAGE).take(self.rows).to_pylist()
         firsts = self.rows[np.unique(self.owners, return_index=True)[1]]
@@ -107,6 +110,8 @@ class Predictions(NamedTuple):
         roots = cache.sources
         lines = []
         for number, (record, row) in enumerate(zip(records, firsts.tolist(), strict=True)):
+            if number in without:
+                continue
             if not self.is_pooled:
                 record["row"] = None if self.inputs.is_temporary else row
                 record["identity"] = identity_text(int(cache.identities(row)))
@@ -141,16 +146,32 @@ def renumbered(numbers: Int64s) -> Int64s:
     return firsts.argsort().argsort()[places]
 
 
+def columns_of_table(rule: DecisionRule, sample: Slices | Groups | None, pool: str | None) -> list[str]:
+    """The columns that `Predictions.records` has, for a table without any line. `sample` is None for single images."""
+    if pool:
+        first = [*LEVELS[parse_level(pool)], "modality", "images"]
+    elif sample:
+        shared = shared_columns(sample.columns) if isinstance(sample, Groups) else LEVELS["series"]
+        first = list(dict.fromkeys([*shared, "path", "modality", "images", "row", "identity"]))
+    else:
+        first = [*_OF_AN_IMAGE, "identity"]
+    predicted = ["prediction"] * bool(rule.kind == "classes" or rule.thresholds)
+    return first + predicted + [f"threshold_{name}" for name in rule.thresholds]
+
+
 def name_model(checkpoint: Path) -> Record:
     """The columns that identify the model behind some scores. A file name isn't enough, since files are overwritten."""
     with checkpoint.expanduser().open("rb") as file:
         return {"model": checkpoint.name, "model_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
-def write_records(file: IO[str], records: list[Record], as_json: bool) -> None:
-    """Write the lines of a table as JSON; or as CSV, with a column for each of any `scores`."""
+def write_records(file: IO[str], records: list[Record], as_json: bool, header: Sequence[str] = ()) -> None:
+    """Write the lines of a table as JSON; or as CSV, with a column for each of any `scores`, or else `header` alone."""
     if as_json:
         file.write("[\n" + ",\n".join(json.dumps(record, default=str) for record in records) + "\n]\n")
+        return
+    if not records:
+        write_csv(file, header, [])
         return
     names = [name for name in records[0] if name != "scores"]
     header = names + [f"score_{name}" for name in records[0].get("scores", ())]

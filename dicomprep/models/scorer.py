@@ -1,7 +1,7 @@
 """How a classifier scores: from sources to samples, through each network and flip, to one result for each sample."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from dicomprep.cache.conditions import Texts, Where
 from dicomprep.cache.levels import parse_level
 from dicomprep.cache.reader import Cache
 from dicomprep.checks import one_of
-from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.errors import DicomprepError, NothingToPredict, SettingError, cause
 from dicomprep.models import inputs, running
 from dicomprep.models.calibration import Calibration, as_scores
 from dicomprep.models.inputs import Inputs
@@ -56,6 +56,12 @@ class Scorer(NamedTuple):
     population: Population
     calibration: Calibration | None
     scores_each_image: bool  #: the network gives (B, N, names) for a batch of groups
+
+    @property
+    def needs_whole_stacks(self) -> bool:
+        """Whether an image's input depends on the rest of its stack."""
+        has_slabs = isinstance(self.sample, Slices) and self.sample.slab > 1
+        return bool(self.transform.zscore or self.transform.slices or self.recipe.scope == "series" or has_slabs)
 
     def rule(self, positive: str | None = None) -> DecisionRule:
         """How the scores become predictions."""
@@ -113,21 +119,24 @@ class Scorer(NamedTuple):
         modality: Texts = (),
         where: Where = (),
         allow: Where = (),
+        only: Callable[[Cache, Rows], Rows] | None = None,
         **options: Any,
     ) -> Iterator[SampleLogits]:
-        """Yield the logits of some images' samples, while their cache lasts. Raises if none can be scored."""
+        """Yield the logits of some images' samples, while their cache lasts. Raises if none can be scored.
+
+        `only` chooses among the rows, once it is known which are for the model.
+        """
         transform = self.transform
         filters = Selection.parse(modality=modality, where=where).conditions
         if isinstance(self.sample, Groups):
             options["tags"] = self.sample.tags
-        options["whole_stacks"] = bool(transform.zscore or transform.slices or self.recipe.scope == "series") or (
-            isinstance(self.sample, Slices) and self.sample.slab > 1
-        )
+        options["whole_stacks"] = self.needs_whole_stacks
         with inputs.opened(
             images, self.recipe, self.population.replacing(allow), left_out, rows, filters, **options
         ) as opened:
             cache = opened.cache
             transform.check_predicting_on(cache)
+            opened = opened._replace(rows=only(cache, opened.rows)) if only else opened
             _check_some(opened.rows, left_out)
             rows, levels = usable_rows(opened, transform, self.sample, pool, left_out)
             _check_some(rows, left_out)
@@ -188,4 +197,4 @@ class Scorer(NamedTuple):
 
 def _check_some(rows: Rows, left_out: LeftOut) -> None:
     if not rows.size:
-        raise DicomprepError(f"There is no image to predict on. {left_out.in_short()}".strip())
+        raise NothingToPredict(f"There is no image to predict on. {left_out.in_short()}".strip())

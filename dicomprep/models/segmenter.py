@@ -1,7 +1,7 @@
 """`dp.Segmenter`: a segmentation network bundled with its preprocessing, which goes from DICOM files to masks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -22,7 +22,7 @@ from dicomprep.cache.resampling import parse_spacing
 from dicomprep.cache.stacks import Stack
 from dicomprep.checks import check_version, one_of, whole, within
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError, cause
+from dicomprep.errors import DicomprepError, NothingToPredict, SettingError, cause
 from dicomprep.labels.masks.mask_array import MaskArray
 from dicomprep.models import checkpoints, inputs, obstacles, running
 from dicomprep.models.activations import (
@@ -301,9 +301,13 @@ class Segmenter(nn.Module):
         tta: bool = False,
         probabilities: bool = False,
         strict: bool = False,
+        only: Callable[[Cache, Rows], Rows] | None = None,
         **options: Any,
     ) -> Iterator[Segmentation]:
-        """The results of `predict`, for the commands and for `evaluate`. They keep the account of what is left out."""
+        """The results of `predict`, for the commands and for `evaluate`. They keep the account of what is left out.
+
+        `only` chooses among the stacks, by their first rows.
+        """
         batch_size = self._usual_batch_size if batch_size is None else whole("batch_size", batch_size)
         flips = running.mirrorings(self._flipped_axes if tta else ())
         marking = self._marking(_parse_threshold(threshold) or self.threshold, len(flips), probabilities)
@@ -311,6 +315,9 @@ class Segmenter(nn.Module):
         choice = StackChoice(allowing(self.inputs, allow), bool(self.patches), left_out)
         done = 0
         with choice.opened(sources, rows, filters, options) as (cache, stacks, partners):
+            if only:
+                chosen = set(only(cache, np.array([stack.rows[0] for stack in stacks], np.int64)).tolist())
+                stacks = [stack for stack in stacks if stack.rows[0] in chosen]
             for stack in stacks:
                 if strict:
                     left_out.check_strict()
@@ -324,7 +331,7 @@ class Segmenter(nn.Module):
                 yield found
         if not done:
             left_out.purpose = left_out.purpose or choice.purpose
-            raise DicomprepError(f"There is no stack to segment. {left_out.in_short()}")
+            raise NothingToPredict(f"There is no stack to segment. {left_out.in_short()}")
         if strict:
             left_out.check_strict()
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from dicomprep.arrays import Rows
 from dicomprep.batches.partners import AMBIGUOUS, NONE, SEVERAL, Partner, find_partners, why_unpaired
-from dicomprep.cache.conditions import Condition, split_commas
+from dicomprep.cache.conditions import OF_A_STUDY, Condition, split_commas
 from dicomprep.cache.reader import Cache
 from dicomprep.cache.stacks import Stack
 from dicomprep.errors import DicomprepError, SettingError
@@ -53,7 +53,7 @@ class StackChoice(NamedTuple):
                     "formats": formats,
                 }
                 if found:  # a partner shares no more than its study, and under `on` not even that
-                    shared = [test for test in filters if test.keyword in inputs.OF_A_STUDY and not series.on]
+                    shared = [test for test in filters if test.keyword in OF_A_STUDY and not series.on]
                     settings |= {"rows": None, "filters": shared}
                 opening = inputs.opened(given, series.recipe, series.population, account, **settings)
                 found.append(stack.enter_context(opening))

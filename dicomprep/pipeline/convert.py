@@ -223,7 +223,8 @@ class Converter:
             return Result(unchanged=True)
         image = self._open(blob, task)
         with self._reading:
-            return Result(records=[image.describe(0) | {"frames": len(self._frames(image))}])
+            tags = {keyword: image.tag(keyword) for keyword in self.job.tags}
+            return Result(records=[image.describe(0) | tags | {"frames": len(self._frames(image))}])
 
     def _measure(self, task: Measure, blob: Blob) -> Result:
         result = Result()

@@ -4,25 +4,26 @@ It always shows the last commit together with the changes since. It says which f
 rows, settles duplicates, and at the end counts each file's final result for the report.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from dicomprep.cache import parquet
+from dicomprep.cache.erasures import Patient, patient_hash
 from dicomprep.cache.parquet import NO_SHARD, RULES, absent_record, tags_hash
 from dicomprep.cache.shards import checksum
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import Skip
-from dicomprep.glossary import ARCHIVE, ERASED, FAILURES, PASSING, Record
+from dicomprep.glossary import ARCHIVE, DELETED, ERASED, FAILURES, PASSING, Record
 from dicomprep.pipeline.report import MOST_FAILURES, Failure, Report
 from dicomprep.pipeline.staging import StagingReader
 from dicomprep.pipeline.tasks import Convert, History, Job, Result
 from dicomprep.readers.blob import Digest
 from dicomprep.sources.archives import CorruptArchive
-from dicomprep.sources.base import FileKey, Incomplete, SourceFile
+from dicomprep.sources.base import FileKey, SourceFile
 from dicomprep.sources.listing import parents
 
-_RETRIED = {*FAILURES, "link", ERASED}
+_RETRIED = {*FAILURES, "link", ERASED, DELETED}
 _NEW_FILE = History()
 #: What a run made of a file, besides the reasons for skips. None stands for a file that the report doesn't count.
 _WRITTEN = "written"
@@ -50,6 +51,7 @@ class FileTable:
         self._failures: dict[FileKey, Failure] = {}
         self._changed: set[FileKey] = set()  # files whose rows of earlier runs got other pixels, or lost theirs
         self._proven: set[FileKey] = set()  # members of archives whose bytes matched their known digest
+        self.forgotten: set[FileKey] = set()  #: files without rows whose records are to go
         self.reused: list[str] = []  #: paths that now hold another patient
         self._erased = writer.before.tokens()
         self._holders: set[FileKey] = set()  # after an erasure, the folders and archives whose files have got records
@@ -77,7 +79,7 @@ class FileTable:
         if key in self._results:
             return False
         self._results[key] = None
-        if (place := self._places.get(key)) is None or not self._is_done(file, place):
+        if (place := self._places.get(key)) is None or file.is_bundle or not self._is_done(file, place):
             return True
         if not file.missing:
             self._count_known(key, place)
@@ -109,6 +111,37 @@ class FileTable:
     @cached_property
     def _holders_of_failures(self) -> set[FileKey]:
         return {(source, parent) for (source, path), _ in self._keys(*FAILURES) for parent in parents(path)}
+
+    @cached_property
+    def _by_folder(self) -> dict[FileKey, list[str]]:
+        """The paths of the files that earlier runs have met and that weren't deleted, by their folder or bundle."""
+        paths = defaultdict(list)
+        for (source, path), place in self._places.items():
+            if self._columns["reason"][place] != DELETED:
+                paths[source, path.rpartition("/")[0]].append(path)
+        return dict(paths)
+
+    def members_of(self, bundle: SourceFile) -> dict[str, bool]:
+        """By path, the files that the cache has of a bundle, and whether each is up to date."""
+        files = (SourceFile(bundle.source, path, stamp=bundle.stamp) for path in self._by_folder.get(bundle.key, ()))
+        return {file.path: self._is_done(file, self._places[file.key]) for file in files}
+
+    def unlisted_bundles(self, source: int, starts: Collection[str]) -> dict[str, int]:
+        """The cached bundles at or under some paths that this run's listing lacked, each with one of its rows."""
+        rows = {}
+        for (number, bundle), paths in self._by_folder.items():
+            holders = [bundle, *parents(bundle)]
+            is_listed = any((source, path) in self._results for path in holders)
+            if number == source and any(path in starts for path in (*holders, "")) and not is_listed:
+                cached = (path for path in paths if self._columns["reason"][self._places[source, path]] is None)
+                if path := next(cached, None):
+                    rows[bundle] = self._writer.files[self._places[source, path]]["rows"][0]
+        return rows
+
+    def filtered_files(self, detail: str) -> list[FileKey]:
+        """The files that one filter has left out."""
+        details = self._writer.files.table()["detail"].to_pylist()
+        return [key for key, place in self._keys("filtered") if details[place] == detail]
 
     def task(self, file: SourceFile, again: bool = False) -> Convert:
         """The task of converting a file. With `again`, that is done even if it hasn't changed."""
@@ -173,11 +206,8 @@ class FileTable:
     def enter(self, file: SourceFile, result: Result) -> None:
         """Enter what came of a file: new rows, changed ones, a duplicate or a skip."""
         key = file.key
-        self.staging.move_to(result.staged)
         if isinstance(result.skip, CorruptArchive) and file.skip and not file.weight:
             self._withdraw_members(file)
-        if isinstance(result.skip, Incomplete):
-            self._withdraw_new_files(file)
         old = self.record(key)
         if old and result.unchanged:
             self._put(key, old | {"stamp": file.stamp})
@@ -212,7 +242,38 @@ class FileTable:
             entry["duplicate_of"] = original
             self._enter_skip(key, entry, old, Skip("duplicate", f"a copy of row {original}"))
         else:
-            self._enter_rows(key, entry, old, result.records, erased)
+            self._enter_rows(key, entry, old, result, erased)
+
+    def enter_whole_bundle(self, bundle: SourceFile, paths: Collection[str]) -> None:
+        """Note the paths of all files of a bundle, after the new ones were entered. Any others were deleted."""
+        source = bundle.source.number
+        for key in ((source, path) for path in paths):
+            if key not in self._results and key in self._places:
+                self._count_known(key, self._places[key])
+        if bundle.source.tells_deletions:
+            self.enter_deletions(bundle.key, kept=set(paths))
+        own = ((source, path) for path in (bundle.path, *parents(bundle.path)))
+        self.forgotten.update(key for key in own if key in self._places and not self._results.get(key))
+
+    def enter_failed_bundle(self, bundle: SourceFile, failure: Skip) -> None:
+        """Enter a bundle that didn't come whole. What earlier runs have cached of it stays."""
+        about = dict(bundle.about or {})
+        patient_id = about.pop("patient_id", None)
+        if patient_id and self._job.erased.tokens and self._job.erased.has_patient(Patient(patient_id)):
+            self._count(bundle.key, ERASED)
+            return
+        self.enter(bundle, Result(failure, about | {"patient": patient_id and patient_hash(patient_id)}))
+
+    def enter_deletions(self, bundle: FileKey, kept: Collection[str] = ()) -> None:
+        """Enter that the files of a bundle were deleted, but for some. Should they come back, they get their rows."""
+        for key in ((bundle[0], path) for path in self._by_folder.get(bundle, ()) if path not in kept):
+            old = self._writer.files[self._places[key]]
+            if old["rows"]:
+                self._retire(key, old)
+                self._put(key, old | {"reason": DELETED, "detail": "its source no longer has it", "settings": 0})
+                self._count(key, DELETED)
+            else:
+                self.forgotten.add(key)
 
     def _erased_frames(self, file: SourceFile, old: Record | None, records: list[Record]) -> set[int]:
         """The frames of a file that would bring back what was erased. Those that the cache shows now would not."""
@@ -253,9 +314,7 @@ class FileTable:
         if is_new and (key in self._places or self._may_record(key, entry)):
             self._put(key, entry)
 
-    def _enter_rows(
-        self, key: FileKey, entry: Record, old: Record | None, records: list[Record], erased: set[int]
-    ) -> None:
+    def _enter_rows(self, key: FileKey, entry: Record, old: Record | None, result: Result, erased: set[int]) -> None:
         """Give each frame its row. A frame that had one keeps it, and keeps its plane if that is the same."""
         writer = self._writer
         old_rows = entry["rows"]
@@ -263,7 +322,7 @@ class FileTable:
             self._forget_original(old)
         rows = []
         is_written = False
-        for frame, record in enumerate(records):
+        for frame, record in enumerate(result.records):
             before = writer.row(old_rows[frame]) if frame < len(old_rows) else None
             if frame in erased:
                 rows.append(before["row"] if before else writer.new_row())
@@ -281,7 +340,7 @@ class FileTable:
                 record["shard"] = before["shard"]
                 record["slot"] = before["slot"]
             else:
-                record["shard"], record["slot"] = self.staging.store(record["slot"])
+                record["shard"], record["slot"] = self.staging.store(result.staged, record["slot"])
                 is_written = True
             writer.put_row(record)
             rows.append(record["row"])
@@ -312,15 +371,6 @@ class FileTable:
             if key[0] == archive.key[0] and key not in self._proven and old["stamp"] == archive.stamp:
                 self._retire(key, old)
                 self._put(key, old | {"reason": "damaged", "detail": "its archive is corrupt", "duplicate_of": None})
-                self._count(key, None)
-
-    def _withdraw_new_files(self, bundle: SourceFile) -> None:
-        """Take back what this run has cached of a series that didn't come whole. The next one fills the same rows."""
-        source, prefix = bundle.key[0], bundle.path + "/"
-        for key in [key for key, result in self._results.items() if result == _WRITTEN and key[1].startswith(prefix)]:
-            if key[0] == source and (old := self.record(key)):
-                self._retire(key, old)
-                self._put(key, old | {"reason": "truncated", "detail": "its series didn't come whole"})
                 self._count(key, None)
 
     def _retire(self, key: FileKey, old: Record) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dicomprep import temporary
-from dicomprep.cache.conditions import Texts, Where
+from dicomprep.cache.conditions import PATH, Texts, Where
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import inspect, writing
 from dicomprep.checks import whole
@@ -16,7 +16,6 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import DicomprepError, SettingError
 from dicomprep.glossary import FAILURES
 from dicomprep.limits import Limits
-from dicomprep.machine import usable_cpus
 from dicomprep.pipeline.cluster import DaskPool
 from dicomprep.pipeline.pool import LocalPool, Pool
 from dicomprep.pipeline.progress import Progress
@@ -27,7 +26,7 @@ from dicomprep.pipeline.tasks import Job
 from dicomprep.recipe import Recipe, as_recipe
 from dicomprep.redaction import redact
 from dicomprep.sources.base import Access, Location
-from dicomprep.sources.listing import Sources, list_files, number_roots, open_source, resolve
+from dicomprep.sources.listing import Sources, list_files, number_roots, resolve
 from dicomprep.text import count, printable
 from dicomprep.urls import is_url
 
@@ -67,6 +66,7 @@ def ingest(
         formats: Formats to read besides DICOM, such as "png,nifti", or "all".
         modality: The modalities to keep.
         where: Conditions that must all hold, such as "ViewPosition=PA,AP" or {"PatientSex": "F"}.
+            "PatientID=@ids.txt" takes its values from a file, and the report names those that matched nothing.
         localizers: Whether to keep scout images.
         tags: DICOM keywords to add to the index, as text columns.
         limits: Bounds on one file's size and time.
@@ -75,10 +75,10 @@ def ingest(
         dry_run: Read headers only, write nothing, and report what a new cache would hold.
         progress: Show progress on standard error.
         client: A Dask client, or a scheduler's address, to do the work.
-        storage_options: Options for fsspec, such as {"anon": True}.
+        storage_options: Options for fsspec, such as {"anon": True}; or for a PACS, such as {"aet": "RESEARCH"}.
         renew: Read the files again that an earlier release cached. Their rows keep their numbers.
         keep_suspect: Cache the files whose compressed pixels may be damaged, flagged `suspect`. By default they fail.
-        encoding: The encoding of a list of paths or a recipe file that is not UTF-8, UTF-16 or Windows-1252.
+        encoding: The encoding of a list or a recipe file that is not UTF-8, UTF-16 or Windows-1252.
 
     Examples:
         >>> report = dp.ingest("archive/", "chests/", "chest-xray", modality="CR,DX")
@@ -87,7 +87,7 @@ def ingest(
     """
     started = time.monotonic()
     folder = cache_folder(cache)
-    selection = Selection.parse(formats, modality, where, localizers)
+    selection = Selection.parse(formats, modality, where, localizers, encoding)
     job = Job(
         recipe=as_recipe(recipe, encoding),
         limits=limits or Limits(),
@@ -101,14 +101,9 @@ def ingest(
     tags = keywords(tags)
     workers = None if workers is None else whole("workers", workers)
     locations = resolve(sources, job.access, encoding)
-    sources_in_use = [open_source(root, 0, job.access) for root in number_roots(locations)]
-    if job.recipe.scope == "series" and (
-        most := [source.connections for source in sources_in_use if not source.may_spool]
-    ):
-        workers = min(workers or usable_cpus(), *most)  # each worker then fetches its own files
     report = Report(str(cache), dry_run)
     pool = LocalPool(workers) if client is None or dry_run else DaskPool(client)
-    with closing(pool), closing(Progress(progress)) as bar:
+    with closing(pool), closing(Progress(progress)) as bar, closing(job.access):
         if dry_run:
             inspect(folder, job.recipe, overwrite)
             _forecast(locations, job, pool, bar, report)
@@ -129,7 +124,9 @@ def ingest(
 def _forecast(locations: Sequence[Location], job: Job, pool: Pool, progress: Progress, report: Report) -> None:
     """Fill in a report from headers alone. Copies and damaged pixels only show in decoding, so these are bounds."""
     with temporary.Folder() as scratch:
-        job = job.with_scratch(scratch)
+        lists = [test for test in job.selection.lists if test.operator != "!="]
+        job = replace(job, tags=tuple(test.keyword for test in lists if test.keyword != PATH)).with_scratch(scratch)
+        values: dict[str, set[str | None]] = {test.keyword: set() for test in lists}
         listed = list_files(locations, job.access, number_roots(locations))
         files = {f"{file.source.root.rstrip('/')}/{file.path}": file for file in listed}.values()
         progress.start("Scanning", sum(file.weight for file in files))
@@ -142,12 +139,15 @@ def _forecast(locations: Sequence[Location], job: Job, pool: Pool, progress: Pro
                 if skip.reason in FAILURES and len(report.failures) < MOST_FAILURES:
                     report.failures.append(Failure(file.path, skip.reason, skip.detail.partition("\n")[0]))
             for record in result.records:
+                for keyword, seen in values.items():
+                    seen.add(file.path if keyword == PATH else record[keyword])
                 frames = record["frames"]
                 report.files += 1
                 report.images += frames
                 report.modalities[record.get("modality") or "unknown"] += frames
                 report.source_sizes[f"{record['source_height']} x {record['source_width']}"] += frames
                 report.flags.update(dict.fromkeys(record["flags"], frames))
+    report.unmatched = {str(test): left for test in lists if (left := test.unmatched(values[test.keyword]))}
     report.rows = report.images
     report.bytes_out = report.images * plane_bytes(job.recipe)
 

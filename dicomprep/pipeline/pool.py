@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from io import BufferedRWPair
@@ -28,6 +28,7 @@ from dicomprep.sources.base import SourceFile
 
 T = TypeVar("T", bound=Task)
 _CARRIED_BYTES = 64 << 20  # of the files that travel with their bytes, in all
+_MOST_CARRIED_BYTES = 96_000_000  # of those from a PACS, even where that leaves workers idle
 
 
 class BatchOutcome(NamedTuple):
@@ -66,7 +67,7 @@ class Pool(ABC):
 
     def map(self, job: Job, tasks: Iterable[T], idle: Callable[[], None] = lambda: None) -> Iterator[tuple[T, Result]]:
         """Each of some tasks of one kind with its result, in order. `idle` is called now and then while waiting."""
-        tasks = iter(tasks)
+        tasks = map(_with_bytes, tasks)
         size = 1
         flying: deque[tuple[list[T], Pending]] = deque()
 
@@ -75,9 +76,7 @@ class Pool(ABC):
 
         while True:
             while len(flying) < self.batches_per_worker * self.workers:
-                if len(flying) > self.workers and sum(_carried(b) for b, _ in flying) > _CARRIED_BYTES:
-                    break
-                if not (batch := _take(tasks, size)):
+                if self._is_full([batch for batch, _ in flying]) or not (batch := _take(tasks, size)):
                     break
                 flying.append(launch(batch))
             if not flying:
@@ -88,19 +87,27 @@ class Pool(ABC):
             size = max(1, min(int(fitting), 4 * len(results), self.largest_batch))
             left = iter(batch[len(results) :])  # the worker ran out of time
             flying.extendleft(reversed([launch(part) for part in iter(partial(_take, left, size), [])]))
-            yield from zip(batch, results, strict=False)
+            yield from zip(map(_without_bytes, batch), results, strict=False)
+            del batch, left, future
+
+    def _is_full(self, batches: list[list[T]]) -> bool:
+        """Whether the batches under way carry as many bytes as they may."""
+        if batches and not batches[-1][0].file.source.may_spool:
+            return sum(map(_carried, batches)) > _MOST_CARRIED_BYTES
+        return len(batches) > self.workers and sum(map(_carried, batches)) > _CARRIED_BYTES
 
     def survey(
         self, job: Job, files: Iterable[SourceFile], idle: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[SourceFile, Result]]:
         """Each file and each member of an archive, with what its header says. The archives themselves are left out."""
         unpacker = Unpacker(job.limits)
-        for members in unpacker.rounds(files):
-            for (file, _), result in self.map(job, map(Survey, members), idle):
-                if result.skip and result.skip.reason == ARCHIVE:
-                    unpacker.sets_aside(file, result.skip)
-                else:
-                    yield file, result
+        with closing(unpacker.rounds(files)) as rounds:
+            for members in rounds:
+                for (file, _), result in self.map(job, map(Survey, members), idle):
+                    if result.skip and result.skip.reason == ARCHIVE:
+                        unpacker.sets_aside(file, result.skip)
+                    else:
+                        yield file, result
 
     def _wait(self, future: Pending, idle: Callable[[], None]) -> BatchOutcome:
         while True:
@@ -110,6 +117,22 @@ class Pool(ABC):
                 if future.done():
                     return future.result()
             idle()
+
+
+def _with_bytes(task: T) -> T:
+    """The task with the bytes of a file that is read again from a PACS. So only the driver has connections to one."""
+    file = task.file
+    if file.source.may_spool or file.is_carried or file.skip:
+        return task
+    try:
+        return task._replace(file=file._replace(data=file.source.fetch(file)))  # type: ignore[return-value]
+    except Skip as skip:
+        return task._replace(file=file._replace(skip=skip))  # type: ignore[return-value]
+
+
+def _without_bytes(task: T) -> T:
+    """A task that is done, without the bytes of a file that can be fetched again."""
+    return task if task.file.source.may_spool else task._replace(file=task.file._replace(data=None))  # type: ignore[return-value]
 
 
 def _carried(batch: Iterable[Task]) -> int:

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from dicomprep.glossary import FAILURES, FLAGS, REASONS
+from dicomprep.cache.conditions import say_unmatched
+from dicomprep.glossary import DELETED, FAILURES, FLAGS, REASONS
 from dicomprep.text import byte_size, commonest, count, printable, tally_lines
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Report:
         advice: Sentences on what to do next.
         reused: Files whose names held another patient before. Their old rows are stale, and they have new ones.
         in_colour: This run's planes that were reduced from colour to luma.
+        unmatched: For each test with a list of values, such as "PatientID=@ids.txt", those that matched nothing.
 
     Examples:
         >>> report = dp.ingest("archive/", "all/")
@@ -69,6 +71,7 @@ class Report:
     advice: list[str] = field(default_factory=list)
     reused: int = 0
     in_colour: int = 0
+    unmatched: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def failed(self) -> int:
@@ -78,7 +81,7 @@ class Report:
     @property
     def found_images(self) -> bool:
         """Whether the sources hold any image that is in the cache now."""
-        return bool(self.rows and (self.files or self.unchanged or self.skipped["duplicate"]))
+        return bool(self.rows and (self.files or self.unchanged or self.skipped["duplicate"] or self.skipped[DELETED]))
 
     def count_planes(self, index: "pa.Table") -> None:
         """Count the planes of some index records."""
@@ -108,6 +111,10 @@ class Report:
             ]
         if self.unchanged or self.changed:
             lines.append(f"Of the files cached before, {self.unchanged:,} had not changed and {self.changed:,} had.")
+        if deleted := self.skipped[DELETED]:
+            lines.append(
+                f"{count(deleted, 'file')} of those {'was' if deleted == 1 else 'were'} deleted from the PACS."
+            )
         if self.reused:
             lines.append(
                 f"{count(self.reused, 'file')} of those now {'holds' if self.reused == 1 else 'hold'} another patient."
@@ -123,6 +130,8 @@ class Report:
             lines += ["", "Failed files:", *(f"  {f.path}: {f.detail}" for f in self.failures)]
             if self.failed > len(self.failures):
                 lines.append(f"  and {self.failed - len(self.failures):,} more; `dicomprep info --skipped` lists all")
+        for test, values in self.unmatched.items():
+            lines += ["", say_unmatched(test, values)]
         if self.advice:
             lines += ["", *self.advice]
         return "\n".join(map(printable, lines))

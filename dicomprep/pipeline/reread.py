@@ -100,7 +100,7 @@ def _same_planes(
         staging.move_to(result.staged)
         for new in result.records:
             if (old := by_file[key].get(new["frame"])) and old["checksum"] == new["checksum"]:
-                yield old, staging.read(new["slot"])
+                yield old, staging.read(result.staged, new["slot"])
     staging.move_to(None)
 
 

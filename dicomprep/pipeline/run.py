@@ -5,15 +5,18 @@ import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from importlib import import_module
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import TypeVar
 
 from dicomprep.cache import parquet
 from dicomprep.cache.parquet import NO_SHARD
+from dicomprep.cache.selecting import may_pass
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import CacheWriter
+from dicomprep.errors import DicomprepError
 from dicomprep.glossary import Record
 from dicomprep.pipeline import moves
 from dicomprep.pipeline.file_table import FileTable
@@ -22,10 +25,13 @@ from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.report import Report
 from dicomprep.pipeline.stack_ranges import Surveyed, SurveyNotes, with_ranges
 from dicomprep.pipeline.tasks import Convert, Job, Result, Survey, Task, Unpack
+from dicomprep.pipeline.unmatched import unmatched_values
+from dicomprep.pipeline.whole_bundles import WholeBundles
 from dicomprep.sources.archives import Unpacker
 from dicomprep.sources.base import FileKey, Location, SourceFile
-from dicomprep.sources.listing import find_files, list_files, number_roots
+from dicomprep.sources.listing import find_files, list_files, number_roots, open_source
 from dicomprep.text import byte_size, count, printable
+from dicomprep.urls import is_pacs
 
 T = TypeVar("T", bound=Task)
 FIRST_COMMIT = 1.0
@@ -44,7 +50,8 @@ class Run:
         self._report = report
         self._table = FileTable(writer, job)
         elsewhere = self._unpack_on_a_worker if job.adopt else None
-        self._unpacker = Unpacker(job.limits, self._is_wanted, elsewhere, lambda file: file.key in self._table)
+        self._bundles = WholeBundles(self._table)
+        self._unpacker = Unpacker(job.limits, self._is_wanted, elsewhere, self._bundles.begin)
         self._notes = SurveyNotes(writer.folder)
         self._faster_decodes: Counter[str | None] = Counter()
         self._planes = 0  # that the workers have made
@@ -56,8 +63,9 @@ class Run:
     def __call__(self, locations: Sequence[Location]) -> None:
         try:
             self._ingest(locations)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, DicomprepError):
             if self._is_whole:
+                self._bundles.enter_ready(is_last=True)
                 self._writer.commit()
             self._notes.save()
             raise
@@ -71,14 +79,16 @@ class Run:
         numbers = moves.number_sources(list(number_roots(locations)), roots, table, self._job)
         pending = self._list(locations, numbers)
         self._progress.start("Reading", sum(file.weight for file in pending))
-        for files in self._unpacker.rounds(pending.popleft() for _ in range(len(pending))):
-            self._convert(map(table.task, files))
+        with closing(self._unpacker.rounds(pending.popleft() for _ in range(len(pending)))) as rounds:
+            self._convert(map(table.task, self._bundles.files_among(files)) for files in rounds)
+        self._follow_deletions(locations, numbers)
 
         untagged = self._convert_again(table.unlisted_without_tags()) if self._job.tags else set()
         forgotten = table.vanished_failures({numbers[root] for root, path in locations if not path})
         forgotten |= self._convert_again(table.orphans())
+        self._report.unmatched = unmatched_values(self._writer, table, self._job, self._pool)
         self._is_whole = False
-        conflicts = self._writer.finish(forgotten | table.of_erased_patients())
+        conflicts = self._writer.finish(forgotten | table.forgotten | table.of_erased_patients())
         self._notes.discard()
         table.fill_in(self._report, forgotten)
         self._report.flags["uid-conflict"] = conflicts
@@ -87,14 +97,16 @@ class Run:
 
     def _list(self, locations: Sequence[Location], numbers: dict[str, int]) -> deque[SourceFile]:
         """The files that need reading."""
+        if any(map(is_pacs, numbers)):
+            self._pool.warm_up()
         listed = list_files(locations, self._job.access, numbers)
         known = moves.under_known_keys(listed, self._writer.manifest.sources, self._table, self._job)
-        wanted = filter(self._is_wanted, known)
+        wanted = map(self._weighed, filter(self._is_wanted, known))
         pending = deque(islice(wanted, _MANY))
-        if len(pending) == _MANY or any(file.is_bundle for file in pending):
+        if len(pending) == _MANY:
             self._pool.warm_up()
         pending.extend(wanted)
-        images = sum(file.skip is None and file.key not in self._table for file in pending)
+        images = sum(file.skip is None and not file.is_bundle and file.key not in self._table for file in pending)
         self._expect(images * plane_bytes(self._job.recipe))
         return pending
 
@@ -103,6 +115,23 @@ class Run:
         if is_wanted and not self._progress.total:
             self._progress.advance(0)
         return is_wanted
+
+    def _weighed(self, file: SourceFile) -> SourceFile:
+        """The file, which counts for nothing in the progress if it is a bundle that the cache has."""
+        return file._replace(packed_size=0) if file.is_bundle and self._table.members_of(file) else file
+
+    def _follow_deletions(self, locations: Sequence[Location], numbers: dict[str, int]) -> None:
+        """Ask about the cached bundles that the listing lacked, though the filters wouldn't have left them out."""
+        for root, number in numbers.items():
+            source = open_source(root, number, self._job.access)
+            starts = {path for of, path in locations if of == root} if source.tells_deletions else set()
+            if starts and (unlisted := self._table.unlisted_bundles(number, starts)):
+                is_wanted = may_pass(self._writer.index().take(list(unlisted.values())), self._job.access.conditions)
+                deleted = source.deleted(list(compress(unlisted, is_wanted)))
+                self._is_whole = False
+                for path in deleted:
+                    self._table.enter_deletions((number, path))
+                self._is_whole = True
 
     def _map(self, tasks: Iterable[T]) -> Iterator[tuple[T, Result]]:
         return self._pool.map(self._job, tasks, self._idle)
@@ -113,17 +142,21 @@ class Run:
             raise result.skip
         return result.members
 
-    def _convert(self, tasks: Iterable[Convert]) -> None:
+    def _convert(self, rounds: Iterable[Iterable[Convert]]) -> None:
+        """Carry out some tasks. Each round is finished before the next is asked for."""
         if self._job.recipe.scope == "series":
-            tasks = self._with_stack_ranges(tasks)
-        for task, result in self._map(tasks):
-            self._enter(task.file, result)
+            rounds = [self._with_stack_ranges(rounds)]
+        for tasks in rounds:
+            for task, result in self._map(tasks):
+                self._enter(task.file, result)
+            self._enter_bundles()
+            self._commit_if_due()
 
     def _convert_again(self, keys: set[FileKey]) -> set[FileKey]:
         """Read some files of the cache, whether or not this run has listed them. Returns those that are gone."""
         missing = set(keys)
         if keys:
-            self._convert(self._find(missing))
+            self._convert([self._find(missing)])
         return missing
 
     def _find(self, missing: set[FileKey]) -> Iterator[Convert]:
@@ -135,21 +168,36 @@ class Run:
     def _enter(self, file: SourceFile, result: Result) -> None:
         if self._unpacker.sets_aside(file, result.skip):
             return
-        self._is_whole = False
-        self._table.enter(file, result)
-        self._is_whole = True
+        self._table.staging.move_to(result.staged)
+        if file.in_bundle:
+            self._bundles.hold(file, result)
+            self._enter_bundles()
+        else:
+            self._is_whole = False
+            self._table.enter(file, result)
+            self._is_whole = True
         file.release()
         self._report.bytes_in += file.weight
         self._planes += len(result.records)
         self._faster_decodes[result.faster_decode] += 1
         self._advance(file)
 
+    def _enter_bundles(self) -> None:
+        self._is_whole = False
+        self._bundles.enter_ready()
+        self._is_whole = True
+
     # Under scope="series"
 
-    def _with_stack_ranges(self, tasks: Iterable[Convert]) -> Iterator[Convert]:
+    def _with_stack_ranges(self, rounds: Iterable[Iterable[Convert]]) -> Iterator[Convert]:
         """New slices move their stack's range, so its cached slices are rendered again, and first."""
         self._progress.start("Grouping", self._progress.total)
-        surveyed = self._survey(tasks)
+        surveyed = [one for tasks in rounds for one in self._survey(tasks)]
+        of_failed = {task.file.key for task, _ in surveyed if self._bundles.has_failed(task.file)}
+        for task, _ in surveyed:
+            if task.file.key in of_failed:  # so that a part of a series moves no range
+                self._enter(task.file, Result())
+        surveyed = [(task, uid) for task, uid in surveyed if task.file.key not in of_failed]
         lost: list[Record] = []
         if uids := {uid for _, uid in surveyed if uid}:
             cached = self._table.rows_of_series(uids)

@@ -3,7 +3,16 @@
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from dicomprep.cache.conditions import PATH, Condition, Expectation, Texts, Where, parse_conditions, split_commas
+from dicomprep.cache.conditions import (
+    PATH,
+    Condition,
+    Expectation,
+    FromList,
+    Texts,
+    Where,
+    parse_conditions,
+    split_commas,
+)
 from dicomprep.checks import one_of
 from dicomprep.errors import Skip
 from dicomprep.readers.sniff import FORMATS
@@ -26,11 +35,16 @@ class Selection(NamedTuple):
 
     @classmethod
     def parse(
-        cls, formats: Texts = (), modality: Texts = (), where: Where = (), localizers: bool = True
+        cls,
+        formats: Texts = (),
+        modality: Texts = (),
+        where: Where = (),
+        localizers: bool = True,
+        encoding: str | None = None,
     ) -> "Selection":
         names = [_ALIASES.get(word.lower().lstrip("."), word) for word in split_commas(formats)]
         names = [one_of("A format", name, ("dicom", "all", *FORMATS)) for name in names]
-        conditions = parse_conditions(where)
+        conditions = parse_conditions(where, encoding)
         if modalities := split_commas(modality):
             conditions.append(Condition("Modality", "=", tuple(modalities)))
         return cls(tuple(f for f in FORMATS if f in names or "all" in names), tuple(conditions), localizers)
@@ -39,6 +53,11 @@ class Selection(NamedTuple):
     def queries(self) -> tuple[Condition, ...]:
         """The conditions that a server may apply. It would leave out the files that lack an expected attribute."""
         return tuple(condition for condition in self.conditions if not isinstance(condition, Expectation))
+
+    @property
+    def lists(self) -> list[FromList]:
+        """The conditions whose values come from a file."""
+        return [condition for condition in self.conditions if isinstance(condition, FromList)]
 
     def of_path(self, path: str) -> Skip | None:
         """The skip of a file that its path alone leaves out, so that it doesn't matter if it can't be read."""

@@ -5,6 +5,7 @@ Those that the driver is done with are used again, since writing over a file tak
 
 import os
 import uuid
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -61,43 +62,65 @@ def _claim_spare(path: Path) -> bool:
 
 
 class StagingReader:
-    """Moves planes from the file that a worker left for one batch into the cache."""
+    """Moves planes from the files that workers left, one for each batch, into the cache.
+
+    A file lasts while its batch's results arrive, and for as long as any of them is held.
+    """
 
     def __init__(self, writer: "CacheWriter", adopt: bool) -> None:
         self._writer = writer
         self._adopt = adopt
         self.plane_bytes = plane_bytes(writer.recipe)
-        self._part: Part | None = None
-        self._file: IO[bytes] | None = None
-        self._shard: int | None = None
+        self._latest: Part | None = None
+        self._holds: Counter[Part] = Counter()
+        self._open: tuple[Part, IO[bytes]] | None = None
+        self._shards: dict[Part, int] = {}  # that files have become
 
     def move_to(self, part: Part | None) -> None:
-        """Be done with the last batch's file, if this is another."""
-        if part == self._part:
+        """Note the file of the result that has just arrived, and be done with that of the one before."""
+        if part != self._latest:
+            self.hold(part)
+            self.let_go(self._latest)
+            self._latest = part
+
+    def hold(self, part: Part | None) -> None:
+        """Keep a file until `let_go`."""
+        if part:
+            self._holds[part] += 1
+
+    def let_go(self, part: Part | None) -> None:
+        if not part:
             return
-        if self._file:
-            self._file.close()
-        if self._part:
-            path = self._writer.staging / self._part.file
-            is_small = self._part.length * self.plane_bytes <= _LARGEST_SPARE
-            if self._file and is_small and len(_spares(path.parent)) < _MOST_SPARES:
-                path.rename(path.with_suffix(_SPARE))
-            else:
-                path.unlink(missing_ok=True)
-        self._part = part
-        self._file = None
-        self._shard = None
+        self._holds[part] -= 1
+        if self._holds[part]:
+            return
+        del self._holds[part]
+        self._close()
+        path = self._writer.staging / part.file
+        is_small = part.length * self.plane_bytes <= _LARGEST_SPARE
+        if not self._adopt and is_small and len(_spares(path.parent)) < _MOST_SPARES:
+            path.rename(path.with_suffix(_SPARE))
+        else:
+            path.unlink(missing_ok=True)
+        self._shards.pop(part, None)
 
-    def read(self, slot: int) -> bytes:
-        assert self._part is not None
-        self._file = self._file or open(self._writer.staging / self._part.file, "rb", buffering=0)  # noqa: SIM115
-        return read_at(self._file, HEADER_BYTES + slot * self.plane_bytes, self.plane_bytes)
+    def _close(self) -> None:
+        if self._open:
+            self._open[1].close()
+            self._open = None
 
-    def store(self, slot: int) -> tuple[int, int]:
+    def read(self, part: Part | None, slot: int) -> bytes:
+        assert part is not None
+        if not self._open or self._open[0] != part:
+            self._close()
+            self._open = part, open(self._writer.staging / part.file, "rb", buffering=0)  # noqa: SIM115
+        return read_at(self._open[1], HEADER_BYTES + slot * self.plane_bytes, self.plane_bytes)
+
+    def store(self, part: Part | None, slot: int) -> tuple[int, int]:
         """The shard and slot in the cache of a staged plane."""
         if not self._adopt:
-            return self._writer.append_plane(self.read(slot))
-        assert self._part is not None
-        if self._shard is None:
-            self._shard = self._writer.adopt_shard(self._part)
-        return self._shard, slot
+            return self._writer.append_plane(self.read(part, slot))
+        assert part is not None
+        if part not in self._shards:
+            self._shards[part] = self._writer.adopt_shard(part)
+        return self._shards[part], slot

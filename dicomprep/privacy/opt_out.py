@@ -4,9 +4,7 @@ Most of its IDs may be in no cache, so an ID that was misread would pass unnotic
 looks like that is therefore an error.
 """
 
-import csv
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -15,16 +13,15 @@ from typing import NamedTuple, NoReturn
 from dicomprep.cache.erasures import ISSUED_BY, Erasures, Patient, plain_spelling
 from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
+from dicomprep.lists import COMMENT, check_not_rounded, read_lines, unquoted, visible
 from dicomprep.privacy.patient_data import IdFinder
-from dicomprep.tables import plain_name, read_table
-from dicomprep.text import printable, read_text
+from dicomprep.tables import read_table
+from dicomprep.text import plain_name, printable
 
 _ID_COLUMNS = ("patientid", "mrn")  # as `plain_name` spells them
 _ISSUER_COLUMNS = ("issuerofpatientid", "issuer")
 _SOLE_HEADINGS = {*_ID_COLUMNS, "patientids", "patient", "patients", "id", "ids"}
-_COMMENT = re.compile(r"(^|\s)#(\s.*|#.*)?$|^```.*|^sep=.$")  # also a fence of Markdown, and Excel's first line
 _DATE = re.compile(r"(19|20)\d\d-?(0\d|1[0-2])(-?[0-3]\d)?")
-_ROUNDED = re.compile(r"\d[.,]\d+E\+?\d+|\dE\+\d+", re.IGNORECASE)  # as a spreadsheet shows a long number
 
 
 class Listed(NamedTuple):
@@ -46,10 +43,7 @@ class OptOutList(NamedTuple):
 def read_opt_out(path: PathLike, encoding: str | None = None) -> OptOutList:
     """Read an opt-out list from a text file or a table."""
     path = Path(path).expanduser()
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise SettingError(f"{path} is a workbook. Save its sheet as CSV, with the IDs as text.")
-    texts = enumerate((_COMMENT.sub("", line) for line in read_text(path, encoding).split("\n")), 1)
-    lines = {f"{path}, line {number}": cells for number, text in texts if (cells := _cells(text))}
+    lines = {f"{path}, line {line.number}": line.values for line in read_lines(path, encoding)}
     if not lines:
         raise SettingError(f"{path} is empty, as after a failed export. A list of nobody needs the line PatientID.")
     entries = []
@@ -90,18 +84,6 @@ def _of_lines(lines: dict[str, list[str]], has_heading: bool) -> Iterator[Listed
             yield _entry(cells[0], "", place, has_heading)
 
 
-def _cells(line: str) -> list[str]:
-    """Split a line into its non-empty values, at whichever usual delimiter gives the most."""
-    parsed = [next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), []) for delimiter in ",;\t|"]
-    cells: list[str] = max(parsed, key=len)
-    return [cell for cell in map(_visible, cells) if cell]
-
-
-def _visible(cell: str) -> str:
-    """A cell without padding, and without the invisible marks that come along from web pages."""
-    return cell.strip() if cell.isascii() else "".join(c for c in cell if unicodedata.category(c) != "Cf").strip()
-
-
 def _of_table(path: Path, encoding: str | None) -> Iterator[Listed]:
     table = read_table(path, [*_ID_COLUMNS, *_ISSUER_COLUMNS], encoding, alone=True)
     if all(map(table.has, _ID_COLUMNS)):
@@ -113,20 +95,18 @@ def _of_table(path: Path, encoding: str | None) -> Iterator[Listed]:
         cells = table.records[record][1]
         if set(map(plain_name, cells)) & set(_ID_COLUMNS):
             raise SettingError(f"{table.at(record)}: another table begins, with other columns. Apply it by itself.")
-        if not _COMMENT.fullmatch(cells[0]):
-            yield _entry(_visible(text), _visible(issuer), table.at(record), has_heading=True)
+        if not COMMENT.fullmatch(cells[0]):
+            yield _entry(visible(text), visible(issuer), table.at(record), has_heading=True)
 
 
 def _entry(text: str, issuer: str, place: str, has_heading: bool) -> Listed:
-    text = re.sub(r"""^="(.*)"$|^'(.*?)'?$""", r"\1\2", text)  # how spreadsheets keep 007 as text
+    text = unquoted(text)
     is_exact = ISSUED_BY in text
-    if not is_exact:
-        text = re.sub(r"^(\d+)\.0$", r"\1", text)  # how pandas saves a column of numbers that has gaps
     patient = Patient.parse(text)
     if not patient.id:
         raise SettingError(f"{place}: the Patient ID is missing.")
-    if _ROUNDED.fullmatch(patient.id) and not is_exact:
-        raise SettingError(f"{place}: a spreadsheet has rounded the ID to {patient.id}. Save that column as text.")
+    if not is_exact:
+        check_not_rounded(patient.id, place)
     return Listed(Patient(patient.id, patient.issuer or issuer or None), place, is_exact, has_heading)
 
 

@@ -15,8 +15,8 @@ from dicomprep.errors import SettingError
 from dicomprep.privacy.keys import Key
 from dicomprep.privacy.pseudonyms import pseudonym_table
 from dicomprep.privacy.release import NO_ROW, check_key, original_rows
-from dicomprep.tables import Table, plain_name, rows_of
-from dicomprep.text import printable
+from dicomprep.tables import Table, rows_of
+from dicomprep.text import plain_name, printable
 
 #: The columns of a table in which a copy's values are replaced by the true ones, besides `source` and `identity`.
 _RENAMED = ("row", "path", "patient_id", "issuer", "study_uid", "series_uid", "sop_uid", "frame_of_reference_uid")

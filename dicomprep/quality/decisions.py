@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dicomprep.arrays import Booleans, Int64s
 from dicomprep.checks import suggest
 from dicomprep.errors import SettingError
-from dicomprep.tables import plain_name
+from dicomprep.text import plain_name
 
 #: The names of classes that mean that nothing was found. docs/validating.md lists them.
 NEGATIVES = ("normal", "negative", "no finding", "healthy", "benign", "control", "absent", "none", "no", "false", "0")

@@ -14,8 +14,9 @@ from dicomprep.disk import PathLike
 from dicomprep.errors import SettingError
 from dicomprep.glossary import Record
 from dicomprep.labels.labels import Labels
+from dicomprep.lists import is_gap
 from dicomprep.quality.scores import Scores, read_scores, targets_of
-from dicomprep.tables import TableSource, is_gap
+from dicomprep.tables import TableSource
 
 #: Index columns; or by name, a value for each row of the cache.
 Attributes = Texts | Mapping[str, ArrayLike]

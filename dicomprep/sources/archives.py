@@ -11,8 +11,8 @@ import tarfile
 import weakref
 import zipfile
 import zlib
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
@@ -23,6 +23,7 @@ from dicomprep.readers.blame import blaming_the_file
 from dicomprep.readers.blob import IN_MEMORY, span
 from dicomprep.readers.sniff import ARCHIVES, HEAD, sniff
 from dicomprep.sources.base import Source, SourceFile, Wanted, litter, shown
+from dicomprep.sources.bundles import Bundle, download
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
 _DOCUMENTS = (".xlsx", ".docx", ".pptx", ".ods", ".odt", ".npz", ".jar", ".pt", ".pth", ".whl")
@@ -223,16 +224,6 @@ class _CheckedGzip(gzip.GzipFile):
                 break
 
 
-def _ending_with(bundle: SourceFile, members: Iterator[SourceFile]) -> Iterator[SourceFile]:
-    """The files of a bundle, and then the bundle itself with a skip that says how it went."""
-    skip = Skip(ARCHIVE, "read file by file")
-    try:
-        yield from members
-    except Skip as failure:
-        skip = type(failure)(failure.reason, failure.detail)
-    yield bundle._replace(skip=skip, packed_size=0)
-
-
 def _buffered(stream: IO[bytes]) -> IO[bytes]:
     return io.BufferedReader(stream) if isinstance(stream, io.FileIO) else stream
 
@@ -244,7 +235,7 @@ class Unpacker:
         limits: Bounds on the members' sizes, and on archives within archives.
         wanted: Says which members to read.
         elsewhere: Unpacks a tar.gz on another machine, into the scratch folder.
-        is_known: Says which bundles the cache has met before.
+        begin: Is told of each bundle before any is downloaded, and says what the cache has of it.
     """
 
     def __init__(
@@ -252,35 +243,30 @@ class Unpacker:
         limits: Limits,
         wanted: Callable[[SourceFile], bool] = lambda file: True,
         elsewhere: Callable[[SourceFile], list[SourceFile]] | None = None,
-        is_known: Callable[[SourceFile], bool] = lambda file: False,
+        begin: Callable[[SourceFile], Bundle] = Bundle,
     ) -> None:
-        self._is_known = is_known
+        self._begin = begin
         self._limits = limits
         self._wanted = wanted
         self._elsewhere = elsewhere
         self._aside: list[SourceFile] = []
 
-    def rounds(self, files: Iterable[SourceFile]) -> Iterator[Iterator[SourceFile]]:
-        """The files, expanded; and then the members of what `sets_aside` took meanwhile, until there is none."""
-        yield self._expand_all(files)
+    def rounds(self, files: Iterable[SourceFile]) -> Generator[Iterator[SourceFile], None, None]:
+        """The files, expanded; then the rounds of `download`; and then the members of what `sets_aside` has taken."""
+        bundles: list[Bundle] = []
+        yield self._expand_all(files, bundles)
+        yield from download(bundles, self._limits)
         while archives := self._aside:
             self._aside = []
             yield (member for file in archives for member in self.expand(file, any_name=True))
 
-    def _expand_all(self, files: Iterable[SourceFile]) -> Iterator[SourceFile]:
-        """The next few bundles are begun before their turn, so that their downloads overlap."""
-        begun: deque[Iterator[SourceFile]] = deque()
+    def _expand_all(self, files: Iterable[SourceFile], bundles: list[Bundle]) -> Iterator[SourceFile]:
+        """The files, expanded. Bundles are put into `bundles` instead."""
         for file in files:
             if file.is_bundle:
-                begun.append(
-                    _ending_with(file, file.source.members(file, self._wanted, self._is_known(file), self._limits))
-                )
+                bundles.append(self._begin(file))
             else:
-                begun.append(self.expand(file))
-            while len(begun) >= file.source.connections:
-                yield from begun.popleft()
-        while begun:
-            yield from begun.popleft()
+                yield from self.expand(file)
 
     def sets_aside(self, file: SourceFile, skip: Skip | None) -> bool:
         """Whether a worker found an archive under a name that didn't give it away. It then joins the next round."""

@@ -4,10 +4,12 @@ import io
 import os
 import shutil
 import tempfile
+import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -15,6 +17,7 @@ from dicomprep import temporary
 from dicomprep.cache.conditions import Condition
 from dicomprep.disk import read_at
 from dicomprep.errors import DicomprepError, Skip, cause
+from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.readers.blob import IN_MEMORY, Blob, DerivedStream
 from dicomprep.urls import Logins
@@ -24,6 +27,8 @@ FileKey = tuple[int, str]
 #: Says by its path whether to look at a file or folder.
 Wanted = Callable[[str], bool]
 _BLOCK = 1 << 20
+_WAITING_BYTES = 48 << 20  # of the downloaded files that nobody has taken yet
+_LARGE = 16 << 20  # only one file at a time may grow past this as it is downloaded
 _LITTER = {".ds_store", "thumbs.db", "ehthumbs.db", "desktop.ini", "autorun.inf", "icon\r"}
 _LITTER_FOLDERS = (
     "__MACOSX/",
@@ -32,10 +37,6 @@ _LITTER_FOLDERS = (
     ".Trashes/",
     ".Spotlight-V100/",
 )
-
-
-class Incomplete(Skip):
-    """A bundle didn't come whole, so that what has come of it must not pass for all."""
 
 
 class Location(NamedTuple):
@@ -53,11 +54,21 @@ class Access(Logins):
         scratch: A folder for temporary copies; by default one that goes with the program.
         avoid: A folder that is never listed, since the cache is written there.
         conditions: The run's filters. A source may leave out what fails them, but need not.
+        connected: By root, the catalogue of each PACS that the run has reached. It stays in this process.
     """
 
     scratch: Path | None = None
     avoid: Path | None = None
     conditions: tuple[Condition, ...] = ()
+    connected: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"connected": {}}
+
+    def close(self) -> None:
+        """End the connections to any PACS."""
+        for catalogue in list(self.connected.values()):
+            catalogue.server.close()
 
 
 class Source(ABC):
@@ -79,8 +90,10 @@ class Source(ABC):
     can_seek = True
     #: How many of its bundles are read at once.
     connections = 1
-    #: Whether its files may wait in the scratch folder. If not, they are fetched again.
+    #: Whether its files may wait in the scratch folder. If not, the driver fetches them again when they are needed.
     may_spool = True
+    #: Whether a file that it no longer has was deleted, and so leaves the cache. A folder's may only have been moved.
+    tells_deletions = False
     #: The archives around its files.
     depth = 0
 
@@ -114,15 +127,26 @@ class Source(ABC):
         """What to list in order to find some paths."""
         return [""]
 
-    def members(
-        self, bundle: "SourceFile", wanted: Callable[["SourceFile"], bool], is_known: bool, limits: Limits
-    ) -> Iterator["SourceFile"]:
-        """The wanted files of a listed bundle, each with its bytes. It raises `Incomplete` if any is missing.
+    def members(self, bundle: "SourceFile", cached: Mapping[str, bool], inbox: "Inbox") -> Collection[str]:
+        """Download the files of a listed bundle, on a thread of its own. Raises `Skip` unless all have come.
 
-        `wanted` may be asked once for each, and only on the thread that iterates. `is_known` says that the cache has
-        met the bundle before, so that few of its files may be wanted.
+        Args:
+            bundle: As `list` gave it.
+            cached: By path, the files that the cache has of it, and whether each is up to date.
+            inbox: Is given each file that isn't, with its bytes and `in_bundle`. Its path is the bundle's and a name.
+
+        Returns:
+            The paths of all its files.
         """
         raise NotImplementedError
+
+    def deleted(self, bundles: Collection[str]) -> Collection[str]:
+        """With `tells_deletions`, those among the paths of some bundles that are surely gone."""
+        raise NotImplementedError
+
+    def values_of(self, keyword: str) -> Collection[str] | None:
+        """The values of a filter's attribute that the listing has shown; or None if only the files tell."""
+        return None
 
     def fetch(self, file: "SourceFile", part: range | None = None) -> bytes:
         """All bytes of a small file, or a part of any file. Several threads may call it at once."""
@@ -145,6 +169,8 @@ class SourceFile(NamedTuple):
     data: bytes | None = None  #: its bytes, if they travel with it
     copy: str | None = None  #: or else a temporary file that holds them, until `release`
     is_bundle: bool = False  #: it stands for several files that come together, such as a series on a PACS
+    in_bundle: bool = False  #: it is one of those
+    about: Record | None = None  #: of a bundle, the columns of the index that the listing tells
 
     @property
     def key(self) -> FileKey:
@@ -220,6 +246,65 @@ class SourceFile(NamedTuple):
         """Remove its temporary copy."""
         if self.copy is not None:
             Path(self.copy).unlink(missing_ok=True)
+
+
+class Inbox:
+    """The files that threads have downloaded, until they are taken. It keeps a bound on their bytes.
+
+    A thread waits while too much lies here, or while another is in the middle of a large file.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._files: deque[SourceFile] = deque()
+        self._bytes = 0
+        self._large: object = None  # the download that may grow
+        self._is_closed = False
+        self._changed = threading.Condition()
+
+    def _wait(self, is_ready: Callable[[], bool]) -> None:
+        self._changed.wait_for(lambda: self._is_closed or is_ready())
+        if self._is_closed:
+            raise DicomprepError("The download was stopped.")
+
+    def make_room(self, download: object, size: int) -> None:
+        """Wait until a file may have `size` bytes so far. `download` is any object that stands for its connection."""
+        if size > self._limits.inflated_bytes:
+            self._limits.check("inflated_bytes", size)
+        if self._is_closed or (size > _LARGE and self._large is not download):
+            with self._changed:
+                self._wait(lambda: self._large is None and self._bytes <= _WAITING_BYTES)
+                self._large = download
+
+    def free_room(self, download: object) -> None:
+        """Say that a download's file was put here, or given up."""
+        if self._large is download:
+            with self._changed:
+                self._large = None
+                self._changed.notify_all()
+
+    def put(self, file: SourceFile) -> None:
+        """Add a file, once there is room."""
+        with self._changed:
+            self._wait(lambda: self._bytes <= _WAITING_BYTES)
+            self._files.append(file)
+            self._bytes += file.carried_bytes
+            self._changed.notify_all()
+
+    def take(self, seconds: float) -> list[SourceFile]:
+        """The oldest file; or none, if none comes in time."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._files, seconds):
+                return []
+            self._bytes -= self._files[0].carried_bytes
+            self._changed.notify_all()
+            return [self._files.popleft()]
+
+    def close(self) -> None:
+        """Make every download raise at its next step."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
 
 
 def copied(stream: IO[bytes], size: int | None, scratch: Path | None) -> IO[bytes]:

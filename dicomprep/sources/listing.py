@@ -15,11 +15,11 @@ from dicomprep.sources.base import Access, FileKey, Location, Source, SourceFile
 from dicomprep.sources.local import LocalFolder
 from dicomprep.sources.remote import RemoteStore
 from dicomprep.text import read_text
-from dicomprep.urls import is_url, split_host
+from dicomprep.urls import PACS_SCHEMES, is_url, split_host
 
 Sources = PathLike | Iterable[PathLike]
 #: The kinds of source that have a URL scheme of their own. Each is loaded on first use. fsspec gets all others.
-SCHEMES = dict.fromkeys(("dicomweb+http", "dicomweb+https"), "dicomprep.sources.dicomweb.pacs:Pacs")
+SCHEMES = dict.fromkeys(PACS_SCHEMES, "dicomprep.sources.pacs.source:Pacs")
 _DICOMDIR_CLASS = b"1.2.840.10008.1.3.10"
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 

@@ -10,7 +10,7 @@ from tests.packed.web import serving
 @pytest.fixture(autouse=True)
 def small_chunks_and_no_pauses(monkeypatch):
     monkeypatch.setattr("dicomprep.cache.packed.pack.CHUNK_BYTES", 4 * 64 * 64)
-    monkeypatch.setattr("dicomprep.urls._RETRY_AFTER", (0, 0))
+    monkeypatch.setattr("dicomprep.retries.PAUSES", (0, 0))
     monkeypatch.setattr("dicomprep.cache.packed.pack.LOOK_AFTER", 0.1)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 

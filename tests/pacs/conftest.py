@@ -2,12 +2,13 @@ import os
 
 import pytest
 
-from tests.pacs.server import series, serving
+from tests.pacs.holdings import series
+from tests.pacs.web_server import serving
 
 
 @pytest.fixture(autouse=True)
 def no_pauses_and_no_settings(monkeypatch, tmp_path):
-    monkeypatch.setattr("dicomprep.sources.dicomweb.client.PAUSES", (0.0, 0.0, 0.0))
+    monkeypatch.setattr("dicomprep.retries.PAUSES", (0.0, 0.0, 0.0))
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("DICOMWEB_")]:
         monkeypatch.delenv(name)

@@ -12,23 +12,28 @@ import pytest
 import trustme
 
 import dicomprep as dp
-from dicomprep.sources.base import Access, SourceFile
-from dicomprep.sources.dicomweb.client import Client, Interrupted, parts_of
-from dicomprep.sources.dicomweb.qido import Search
+from dicomprep.limits import Limits
+from dicomprep.pipeline import whole_bundles
+from dicomprep.sources import base
+from dicomprep.sources.base import Access, Inbox, SourceFile
+from dicomprep.sources.pacs.dicomweb import parts_of
+from dicomprep.sources.pacs.server import Interrupted
+from dicomprep.sources.pacs.source import Pacs
 from tests.builders import cached, column, reasons, tree
 from tests.common import cli, write
-from tests.pacs.server import series, serving
+from tests.pacs.holdings import PROFILES, Profile, cached_uids, series
+from tests.pacs.web_server import serving
 
 SECRET = "sw0rdf1sh"
 BASIC = "Basic " + base64.b64encode(f"ann:{SECRET}".encode()).decode()
 
 
-def uids(cache):
-    return sorted(np.array(column(cache, "sop_uid"))[cache.rows].tolist())
-
-
 def found(server):
-    return [own.uids[1] for own in Search(Client(server.url, Access()), False).series([])]
+    return list(Pacs.at(server.url, Access())[0].list())
+
+
+def ingest(server, folder, **options):
+    return dp.ingest(server.url, folder, dp.Recipe(16), workers=1, progress=False, **options)
 
 
 @pytest.mark.parametrize("settings", [{}, {"window": "percentile", "scope": "series"}])
@@ -54,6 +59,37 @@ def test_a_second_run_fetches_only_what_is_new(pacs, tmp_path):
     assert sorted(pacs.sent) == ["1.2.1.3", "1.4.1.0", "1.4.1.1"]
 
 
+@pytest.mark.parametrize("profile", [*PROFILES.values(), Profile(cut=4), Profile(miscounts=1), Profile(miscounts=-1)])
+def test_a_later_run_follows_what_was_added_replaced_and_deleted(pacs, tmp_path, profile):
+    pacs.profile = profile
+    pacs.add(series(2, 6) + series(3, number=2))
+    assert ingest(pacs, tmp_path).images == 15
+    before = dp.Cache(tmp_path)[:]
+    for start in ("1.1", "1.2.1.5", "1.3.2"):
+        pacs.delete(start)
+    pacs.add(series(2, 1, first=9))
+    report = ingest(pacs, tmp_path)
+    assert (report.images, report.unchanged, report.changed, report.skipped) == (1, 8, 7, {"deleted": 7})
+    assert "7 files of those were deleted from the PACS" in str(report)
+    assert cached_uids(dp.Cache(tmp_path)) == sorted(pacs.files)
+    assert not ingest(pacs, tmp_path).changed
+    pacs.add(series(1))
+    ingest(pacs, tmp_path)
+    assert np.array_equal(dp.Cache(tmp_path)[:3], before[:3]) and len(dp.Cache(tmp_path)) == 16
+
+
+def test_nothing_counts_as_deleted_that_a_filter_or_an_empty_server_hides(pacs, tmp_path):
+    ingest(pacs, tmp_path)
+    pacs.delete("1.3")
+    assert not ingest(pacs, tmp_path, where="StudyDate=2001").changed
+    assert ingest(pacs, tmp_path, where="AccessionNumber=A1").changed == 3
+    assert cached_uids(dp.Cache(tmp_path)) == sorted(pacs.files)
+    pacs.files.clear()
+    with pytest.raises(dp.DicomprepError, match="shows no study at all"):
+        ingest(pacs, tmp_path)
+    assert len(dp.Cache(tmp_path).rows) == 6
+
+
 def test_a_study_that_the_pacs_moves_to_another_patient_follows(pacs, tmp_path):
     cached(pacs.url, tmp_path / "cache")
     pacs.add(series(2, PatientID="P003"))
@@ -71,23 +107,23 @@ def test_an_erased_patient_does_not_come_back(pacs, tmp_path):
 
 def test_a_killed_run_resumes(pacs, tmp_path):
     reached, killed = threading.Event(), threading.Event()
-    pacs.fault = lambda own: own.is_download and "1.3.1" in own.path and (reached.set() or killed.wait(60))
+    pacs.fault = lambda request: request.is_download and "1.3.1" in request.path and (reached.set() or killed.wait(60))
     command = [sys.executable, "-m", "dicomprep", "ingest", pacs.url, "-o", tmp_path / "cache", "--size", "16"]
     with subprocess.Popen(command) as run:
         assert reached.wait(60)
         run.send_signal(signal.SIGKILL)
     killed.set()
-    pacs.fault = lambda own: False
-    assert uids(cached(pacs.url, tmp_path / "cache")) == sorted(pacs.files)
+    pacs.fault = lambda request: False
+    assert cached_uids(cached(pacs.url, tmp_path / "cache")) == sorted(pacs.files)
 
 
 @pytest.mark.parametrize("ignored", [(), ("Modality", "StudyDate", "PatientID")])
 def test_filters_go_to_the_server_and_are_applied_again(pacs, tmp_path, ignored):
     pacs.add(series(2, number=2, Modality="MR") + series(2, number=3, SliceThickness=5))
-    pacs.ignored = ignored
+    pacs.profile.ignored = ignored
     cache = cached(pacs.url, tmp_path / "cache", modality="CT", where=["StudyDate=2002", "SliceThickness!=5"])
-    assert uids(cache) == ["1.2.1.0", "1.2.1.1", "1.2.1.2"]
-    assert any("Modality=CT" in path and "StudyDate=20020101-20021231" in path for path, _ in pacs.requests)
+    assert cached_uids(cache) == ["1.2.1.0", "1.2.1.1", "1.2.1.2"]
+    assert any("StudyDate=20020101-20021231" in path for path, _ in pacs.requests)
     assert {uid[:5] for uid in pacs.sent} == {"1.2.1", "1.2.3"}
 
 
@@ -99,72 +135,158 @@ def test_a_url_may_name_a_study_a_series_or_an_instance(pacs, tmp_path):
     assert len(cached(pacs.url, tmp_path / "cache")) == 9
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_search_finds_all_that_a_server_cuts_off_in_silence(seed):
-    rng = random.Random(seed)
-    days = [["20240101"], ["20240101", "20240102", "19991231"], ["20240101", "20250101", ""]][seed % 3]
-    files = [
-        data
-        for study in range(24)
-        for number in range(rng.randint(1, 2))
-        for data in series(study, 1, number, PatientID=f"{study * 7}", StudyDate=days[study * len(days) // 24])
-    ]
-    with serving(files) as server:
-        server.cut, server.page = rng.randint(5, 9), rng.choice([None, 4])
-        assert sorted(found(server)) == sorted(values["SeriesInstanceUID"] for values, _ in server.files.values())
+def spoilt(request, data):
+    return request.send_files([*request.files[:-1], (request.files[-1][0], data)])
 
 
-def test_a_cut_that_no_query_gets_round_is_an_error(tmp_path):
-    with serving([data for number in range(8) for data in series(1, 1, number)]) as server:
-        server.cut = 5
-        with pytest.raises(dp.DicomprepError, match="seems to cut its answers at 5"):
-            cached(server.url, tmp_path / "cache")
-
-
-def test_narrower_queries_that_find_nothing_prove_nothing():
-    with serving([data for study in range(40) for data in series(study, 1, StudyDate="20240101")]) as server:
-        server.cut = 30
-        server.fault = lambda own: "*" in own.path and own.answer(204)
-        with pytest.raises(dp.DicomprepError, match="seems to cut"):
-            found(server)
-
-
-ENDINGS = {
-    "a dropped connection": lambda own: own.send_files(own.files[:2], b"--b\r\n", length=10**6),
-    "no closing delimiter": lambda own: own.send_files(own.files[:2], b""),
-    "a file too few": lambda own: own.send_files(own.files[:2]),
-    "an error": lambda own: own.answer(500),
+FAULTS = {
+    "a dropped connection": lambda request: request.send_files(request.files[:-1], b"--b\r\n", length=10**6),
+    "no closing delimiter": lambda request: request.send_files(request.files, b""),
+    "a file too few": lambda request: request.send_files(request.files[:-1]),
+    "an error": lambda request: request.answer(500),
+    "no access": lambda request: request.answer(403),
+    "a part of 100 bytes": lambda request: spoilt(request, request.files[-1][1][:100]),
+    "a part without its end": lambda request: spoilt(request, request.files[-1][1][:-50]),
+    "an error as a part": lambda request: spoilt(request, b"Internal error"),
+    "another series' file": lambda request: spoilt(request, series(7)[0]),
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_a_series_that_ends_early_is_tried_again_and_then_fails_whole(pacs, tmp_path, ending):
-    left = [2]
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_series_that_does_not_come_whole_is_not_cached_until_it_does(pacs, tmp_path, fault):
+    pacs.fault = lambda request: request.is_download and "1.2.1" in request.path and FAULTS[fault](request)
+    report = ingest(pacs, tmp_path)
+    cache = dp.Cache(tmp_path)
+    assert report.failed == 1 and list(reasons(cache)) == ["1.2/1.2.1"]
+    assert len(cache) == 6 and cached_uids(cache) == [uid for uid in pacs.files if not uid.startswith("1.2.")]
+    pacs.fault = lambda request: False
+    ingest(pacs, tmp_path)
+    cache = dp.Cache(tmp_path)
+    assert cached_uids(cache) == sorted(pacs.files) and len(cache) == 9 and not reasons(cache)
 
-    def fault(own):
-        if own.is_download and "1.2.1" in own.path and left[0]:
-            left[0] -= 1
-            return ENDINGS[ending](own)
+
+def test_a_part_of_a_series_moves_no_range(pacs, tmp_path):
+    recipe = dp.Recipe(16, window="minmax", scope="series")
+    before = cached(pacs.url, tmp_path, recipe)[:]
+    pacs.add(series(2, 2, first=3, RescaleIntercept=500))
+    pacs.fault = lambda request: request.is_download and request.path.endswith(("1.2.1", ".4")) and request.answer(404)
+    cache = cached(pacs.url, tmp_path, recipe)
+    assert np.array_equal(cache[:], before) and list(reasons(cache)) == ["1.2/1.2.1"]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_each_run_gives_all_files_or_fails_and_the_next_gives_all(tmp_path, seed):
+    rng = random.Random(seed)
+    sizes = {
+        (study, number): rng.randint(1, 7) for study in range(rng.randint(2, 9)) for number in range(rng.randint(1, 2))
+    }
+    files = [data for (study, number), size in sizes.items() for data in series(study, size, number)]
+    rng.shuffle(files)
+    limits = {"cut": rng.choice([None, None, 5]), "shuffles": rng.random() < 0.3}
+    with serving(files, profile=rng.choice(["plain", "dcm4chee", "azure", "aws"]), **limits) as server:
+        share = rng.choice([0.05, 0.3, 0.7])
+
+        def fault(request):
+            if rng.random() < share and request.is_download:
+                return rng.choice(list(FAULTS.values()))(request)
+            return rng.random() < share / 10 and request.answer(rng.choice([500, 503, 400]))
+
+        server.fault = fault
+        try:
+            has_failed = ingest(server, tmp_path).failed
+        except dp.DicomprepError:
+            has_failed = True
+        uids = cached_uids(dp.Cache(tmp_path)) if (tmp_path / "manifest.json").exists() else []
+        assert has_failed or uids == sorted(server.files)
+        for (study, number), size in sizes.items():
+            assert sum(uid.startswith(f"1.{study}.{number}.") for uid in uids) in (0, size)
+        server.fault = lambda request: False
+        server.profile = Profile()
+        assert not ingest(server, tmp_path).failed
+        assert cached_uids(dp.Cache(tmp_path)) == sorted(server.files) and not reasons(dp.Cache(tmp_path))
+
+
+def test_a_token_that_expires_in_the_middle_of_a_series(pacs, tmp_path, monkeypatch):
+    valid = ["first"]
+
+    def fault(request):
+        if request.headers["Authorization"] != f"Bearer {valid[0]}":
+            return request.answer(401)
+        if request.is_download and request.path.endswith("1.3.1") and valid[0] == "first":
+            while len(pacs.sent) < 6:
+                time.sleep(0.01)
+            valid[0] = "second"
+            (tmp_path / "token").write_text("second\n")
+            return FAULTS["a dropped connection"](request)
 
     pacs.fault = fault
-    assert uids(cached(pacs.url, tmp_path / "patient")) == sorted(pacs.files)
-    left[0] = 100
-    report = dp.ingest(pacs.url, tmp_path / "cache", dp.Recipe(16), workers=1, progress=False)
-    cache = dp.Cache(tmp_path / "cache")
-    assert report.failed and "1.2/1.2.1" in reasons(cache)
-    assert uids(cache) == sorted(uid for uid in pacs.files if not uid.startswith("1.2."))
-    left[0] = 0
-    cache = cached(pacs.url, tmp_path / "cache")
-    assert uids(cache) == sorted(pacs.files) and len(cache) == 9 and not reasons(cache)
+    monkeypatch.setenv("DICOMWEB_TOKEN", "first")
+    with pytest.raises(dp.DicomprepError, match="refuses the credentials.*DICOMWEB_TOKEN_COMMAND"):
+        ingest(pacs, tmp_path / "cache")
+    assert cached_uids(dp.Cache(tmp_path / "cache")) == [uid for uid in pacs.files if not uid.startswith("1.3.")]
+    valid[0] = "first"
+    (tmp_path / "token").write_text("first\n")
+    monkeypatch.setenv("DICOMWEB_TOKEN_COMMAND", f"cat {tmp_path / 'token'}")
+    assert ingest(pacs, tmp_path / "cache").images == 3 and valid == ["second"]
+
+
+def test_commits_go_on_while_one_series_trickles(pacs, tmp_path, monkeypatch):
+    monkeypatch.setattr(whole_bundles, "_OVERTAKE_AFTER", 0)
+    monkeypatch.setattr("dicomprep.pipeline.run.FIRST_COMMIT", 0.01)
+    seen = []
+
+    def trickle(request):
+        if request.is_download and "1.1.1" in request.path and not seen:
+            request.send_files(request.files[:2], b"--b\r\n", length=10**6)
+            deadline = time.monotonic() + 60
+            while len(dp.Cache(tmp_path)) < 6 and time.monotonic() < deadline:
+                time.sleep(0.05)
+            seen.extend(cached_uids(dp.Cache(tmp_path)))
+            return True
+
+    pacs.fault = trickle
+    assert ingest(pacs, tmp_path).images == 9
+    assert seen == [uid for uid in pacs.files if not uid.startswith("1.1.")]
+
+
+def test_downloads_wait_for_room(monkeypatch):
+    monkeypatch.setattr(base, "_WAITING_BYTES", 10)
+    monkeypatch.setattr(base, "_LARGE", 5)
+    inbox = Inbox(Limits(inflated_bytes=100))
+    steps = []
+
+    def download(name):
+        inbox.make_room(name, 20)
+        steps.append(name)
+        inbox.put(SourceFile(None, name, data=bytes(20)))
+        inbox.free_room(name)
+
+    download("a")
+    inbox.make_room("small", 5)
+    second = threading.Thread(target=download, args="b")
+    second.start()
+    second.join(0.1)
+    assert steps == ["a"] and inbox.take(0)[0].path == "a"
+    assert inbox.take(60)[0].path == "b"
+    with pytest.raises(dp.DicomprepError, match="inflated_bytes"):
+        inbox.make_room("c", 101)
+
+
+def test_a_cohort_from_a_list(pacs, tmp_path):
+    listed = write(tmp_path / "cohort.txt", "\ufeffAccession Number\r\nA1\r\nA3\r\n\r\nA404\r\n".encode())
+    for _ in range(2):
+        report = ingest(pacs, tmp_path / "cache", where=f"AccessionNumber=@{listed}")
+        assert list(report.unmatched.values()) == [["A404"]] and "matched nothing: A404." in str(report)
+    assert sorted(pacs.sent) == [uid for uid in pacs.files if not uid.startswith("1.2.")]
 
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_server_gets_the_pause_that_it_asks_for(pacs, monkeypatch, status):
     pauses = []
     monkeypatch.setattr(time, "sleep", pauses.append)
-    pacs.fault = lambda own: len(pacs.requests) == 1 and own.answer(status, Retry_After=30)
-    assert len(found(pacs)) == 3 and 29 < pauses[1] <= 30
-    pacs.fault = lambda own: own.answer(status, Retry_After=86400)
+    pacs.fault = lambda request: len(pacs.requests) == 1 and request.answer(status, Retry_After=30)
+    assert len(found(pacs)) == 3 and 29 < max(pauses) <= 30
+    pacs.fault = lambda request: request.answer(status, Retry_After=86400)
     with pytest.raises(dp.DicomprepError, match="asks for a pause of over 600 s"):
         found(pacs)
 
@@ -172,11 +294,11 @@ def test_a_busy_server_gets_the_pause_that_it_asks_for(pacs, monkeypatch, status
 def test_few_downloads_are_under_way_at_once(tmp_path):
     under_way, most = set(), []
 
-    def count(own):
-        under_way.add(own)
+    def count(request):
+        under_way.add(request)
         most.append(len(under_way))
-        time.sleep(0.02 * own.is_download)
-        under_way.remove(own)
+        time.sleep(0.02 * request.is_download)
+        under_way.remove(request)
 
     with serving([data for study in range(12) for data in series(study, 1)]) as server:
         server.fault = count
@@ -187,7 +309,7 @@ def test_few_downloads_are_under_way_at_once(tmp_path):
 @pytest.mark.parametrize("way", ["token", "variables", "netrc", "url"])
 def test_secrets_reach_the_server_and_nothing_else(pacs, tmp_path, monkeypatch, way):
     right = f"Bearer {SECRET}" if way == "token" else BASIC
-    pacs.fault = lambda own: own.headers["Authorization"] != right and own.answer(401)
+    pacs.fault = lambda request: request.headers["Authorization"] != right and request.answer(401)
     with pytest.raises(dp.DicomprepError, match="refuses the credentials.*401"):
         cached(pacs.url, tmp_path / "cache")
     settings = {"token": {"TOKEN": SECRET}, "variables": {"USER": "ann", "PASSWORD": SECRET}}
@@ -208,7 +330,7 @@ def test_secrets_reach_the_server_and_nothing_else(pacs, tmp_path, monkeypatch, 
 def test_a_redirect_to_another_server_leaves_the_token_behind(pacs, monkeypatch):
     monkeypatch.setenv("DICOMWEB_TOKEN", SECRET)
     with serving() as first:
-        first.fault = lambda own: own.answer(307, Location=f"http://127.0.0.1:{pacs.server_port}{own.path}")
+        first.fault = lambda request: request.answer(307, Location=f"http://127.0.0.1:{pacs.server_port}{request.path}")
         assert len(found(first)) == 3
     assert {headers["Authorization"] for _, headers in first.requests} == {f"Bearer {SECRET}"}
     assert {headers["Authorization"] for _, headers in pacs.requests} == {None}
@@ -239,7 +361,7 @@ def test_what_is_no_pacs_gets_a_clear_error(pacs, tmp_path):
     with pytest.raises(dp.DicomprepError, match="404.*path"):
         cached(pacs.url + "s", tmp_path / "cache")
     for body in (b"<html>Log in</html>", {"hello": 1}, [{"hello": 1}]):
-        pacs.fault = lambda own, body=body: own.answer(200, body)
+        pacs.fault = lambda request, body=body: request.answer(200, body)
         with pytest.raises(dp.DicomprepError, match="doesn't answer a search as DICOMweb does"):
             cached(pacs.url, tmp_path / "cache")
 
@@ -251,6 +373,6 @@ def test_parts_come_whole_however_the_bytes_arrive(seed):
     message = b"".join(b"--xyz\r\nA: b\r\n\r\n%b\r\n" % body for body in bodies) + b"--xyz--"
     step = rng.randint(1, 30)
     blocks = [message[start : start + step] for start in range(0, len(message), step)]
-    assert list(parts_of(blocks, b"xyz", 1000)) == bodies
+    assert list(parts_of(blocks, b"xyz", lambda size: None)) == bodies
     with pytest.raises(Interrupted):
-        list(parts_of([message[: rng.randrange(len(message))]], b"xyz", 1000))
+        list(parts_of([message[: rng.randrange(len(message))]], b"xyz", lambda size: None))

@@ -13,7 +13,7 @@ from tests.annotations import rectangle, rtstruct
 from tests.builders import cached, tree
 from tests.common import cli
 from tests.networks import both_bright
-from tests.pacs.server import series
+from tests.pacs.holdings import series
 
 NAMES = {"1.1": "Müller^Zoë", "1.2": "Иванов^Иван", "1.3": ""}
 
@@ -107,4 +107,6 @@ def test_a_segmenter_goes_from_the_pacs_to_the_pacs(pacs, tmp_path):
             "predict", tmp_path / "model", pacs.url, "--report", pacs.url, "--model", "tests.networks:both_bright"
         )
         assert result.returncode == 0 and "without a channel (2)" in result.stderr, result.stderr
-    assert posts(pacs) == 1 and dp.join_masks(ct, pacs.url).rows.tolist() == [0, 1, 2]
+    assert posts(pacs) == 1 and dp.join_masks(ct, pacs.url, predictions=True).rows.tolist() == [0, 1, 2]
+    with pytest.raises(dp.DicomprepError, match="prediction of the model"):
+        dp.join_masks(ct, pacs.url)

@@ -118,7 +118,7 @@ def test_a_large_object_with_an_odd_name_is_downloaded_once(monkeypatch):
 
 @pytest.mark.parametrize("can_seek", [True, False])
 def test_a_broken_download_goes_on_where_it_was(monkeypatch, can_seek):
-    monkeypatch.setattr("dicomprep.urls._RETRY_AFTER", (0,))
+    monkeypatch.setattr("dicomprep.retries.PAUSES", (0,))
     breaks = [300, 100]
 
     class Breaking(io.BytesIO):
@@ -176,7 +176,7 @@ def test_a_server_that_says_nothing_of_its_file(plain, tmp_path, sized, name, ki
 
 
 def test_a_download_resumes_by_range(plain, monkeypatch):
-    monkeypatch.setattr("dicomprep.urls._RETRY_AFTER", (0,))
+    monkeypatch.setattr("dicomprep.retries.PAUSES", (0,))
     plain.data = dicom(noise(0, (1200, 1200)))
     plain.breaks = [2_500_000]
     assert np.array_equal(dp.preprocess(f"{plain.url}/a.dcm"), dp.preprocess(plain.data))

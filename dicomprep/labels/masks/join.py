@@ -54,7 +54,6 @@ _Members = dict[str, dict[str, list[Structure]]]
 _TABLES = {".csv", ".tsv", ".txt", ".parquet"}
 _MERGES = ("any", "all", "majority")
 _ONES = ("1", "255")  # the values that a mask of one structure is saved with
-_MOST_ASKED_FOR = 200  # patients; for more, a PACS is asked for all its masks
 _NOTES_SHOWN = 20
 _REPORT = pa.schema(
     {
@@ -89,6 +88,7 @@ def join_masks(
     column: str | None = None,
     label: str | None = None,
     encoding: str | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Masks:
     """Put masks on the planes of a cache.
 
@@ -112,7 +112,8 @@ def join_masks(
         merge: How to combine files that draw one structure on one image: "any", "all" or "majority" (over half).
             By default they must agree.
         predictions: Also join the SEG files of a folder or a PACS that dicomprep wrote for a model. By default they
-            are left out, so that no prediction passes for ground truth. A file that `source` names is always joined.
+            are left out, so that no prediction passes for ground truth. A file that `source` names is always joined,
+            and so is a folder that holds nothing else, such as `dicomprep predict` makes.
         report: A CSV file that gets `Masks.report`, even if no mask could be placed.
         format: The format of run lengths: "siim" or "kaggle". It is needed where they read both ways.
         on: For run lengths, as for `join_labels`; by default "stem" or "sop_uid", whichever matches.
@@ -120,6 +121,7 @@ def join_masks(
         column: The column of run lengths; by default EncodedPixels or the like, or else the last.
         label: The column of their classes; by default ClassId or class, if there is one.
         encoding: As for `join_labels`.
+        storage_options: For a PACS, such as {"aet": "RESEARCH"}.
 
     Examples:
         >>> dp.export_masks(ct, ct.rows, dp.to_hu(ct[:])[:, None] > 300, "skull.dcm", names=["Skull"])
@@ -149,12 +151,14 @@ def join_masks(
         cells = {"format": format, "column": column, "label": label, "encoding": encoding}
         placed = [read_run_lengths(source, images, wanted, chosen, **keys, **cells)]  # type: ignore[arg-type]
     else:
-        files = _find_files(_paths(source), cache)
+        files = _find_files(_paths(source), cache, Access(dict(storage_options or {})))
         images = CachedImages(cache, {file.real_path for file in files})
         wanted &= images.records.keys()
         depths = {file.path: file.depth for file in files}
         matcher = MaskMatcher(images.index, wanted, depths, _tied_files(ties or {}, files, images), pattern)
         outcomes = [_place(file, matcher, images, wanted, chosen, predictions) for file in files]
+        if _is_a_models_output(_paths(source), outcomes, cache):
+            outcomes = [_place(file, matcher, images, wanted, chosen, predictions=True) for file in files]
         placed = [outcome for outcome in outcomes if isinstance(outcome, Placed)]
         left_out = [outcome for outcome in outcomes if isinstance(outcome, _LeftOut)]
 
@@ -209,7 +213,7 @@ def _paths(source: object) -> list[Path | str]:
     return [str(path) if is_pacs(path) else Path(os.path.abspath(os.path.expanduser(str(path)))) for path in given]
 
 
-def _find_files(paths: list[Path | str], cache: Cache) -> list[_Found]:
+def _find_files(paths: list[Path | str], cache: Cache, access: Access) -> list[_Found]:
     """The files that the user named, and those in the folders that they named but for the cache's images."""
     folders = [path if path.is_dir() else path.parent for path in paths if isinstance(path, Path)]
     shared = len(Path(os.path.commonpath(folders)).parts) if folders else 0
@@ -217,7 +221,7 @@ def _find_files(paths: list[Path | str], cache: Cache) -> list[_Found]:
     files: list[_Found] = []
     for given in paths:
         if isinstance(given, str):
-            files += _files_on_a_pacs(given, cache)
+            files += _files_on_a_pacs(given, cache, access)
         elif given.is_dir():
             files += [_Found(path, real, len(path.parts) - shared) for path, real in _files_in(given, images)]
         else:
@@ -259,21 +263,14 @@ def _files_in(folder: Path, images: Set[str]) -> list[tuple[Path, str]]:
     return sorted(found, key=lambda pair: pair[0].parts)
 
 
-def _files_on_a_pacs(url: str, cache: Cache) -> list[_Found]:
+def _files_on_a_pacs(url: str, cache: Cache, access: Access) -> list[_Found]:
     """The SEG and RTSTRUCT files of the cache's patients."""
-    from dicomprep.sources.dicomweb.pacs import Pacs
+    from dicomprep.sources.pacs.source import Pacs
 
     patients = cache.records("patient_id")[0].unique().to_pylist()
-    conditions = [Condition("Modality", "=", ("SEG", "RTSTRUCT"), "CS")]
-    if None not in patients and len(patients) <= _MOST_ASKED_FOR:
-        conditions.append(Condition("PatientID", "=", tuple(patients)))
-    access = Access(conditions=tuple(conditions))
-    ((root, start),) = Pacs(access.admit(url), 0, access).resolve()
-    pacs = Pacs(root, 0, access)
-    paths = [
-        path for file in pacs.list(start) for path in (pacs.instances(file.path) if file.is_bundle else [file.path])
-    ]
-    return [_Found(Path("PACS", path.rpartition("/")[2]), remote=SourceFile(pacs, path)) for path in paths]
+    conditions = [] if None in patients else [Condition("PatientID", "=", tuple(patients))]
+    pacs, start = Pacs.at(url, access)
+    return [_Found(Path("PACS", file.path), remote=file) for file in pacs.files(start, conditions, ("SEG", "RTSTRUCT"))]
 
 
 def _tied_files(ties: Ties, files: list[_Found], images: CachedImages) -> dict[Path, Set[int]]:
@@ -356,6 +353,14 @@ def _place(
         if isinstance(problem, NotItsMask) or _is_unwanted(match, classes):
             return left_out._replace(unsure_rows=match.rows)
         return left_out._replace(rows_to_drop=match.rows)
+
+
+def _is_a_models_output(paths: list[Path | str], outcomes: list[Placed | _LeftOut], cache: Cache) -> bool:
+    """Whether the user has named folders that hold nothing but predictions, and so has asked for those."""
+    if not all(isinstance(outcome, _LeftOut) and outcome.is_prediction for outcome in outcomes):
+        return False
+    folders = tuple(os.path.join(os.path.realpath(path), "") for path in paths if isinstance(path, Path))
+    return len(folders) == len(paths) and not any(path.startswith(folders) for path in _paths_of_images(cache))
 
 
 def _check_author(file: _Found, masks: MaskFile) -> None:

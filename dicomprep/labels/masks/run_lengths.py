@@ -19,9 +19,10 @@ from dicomprep.labels.masks.placing import CachedImages, Placed
 from dicomprep.labels.masks.storage import Piece
 from dicomprep.labels.match import ImageIndex, Match, Names, TableMatch, likely_keys
 from dicomprep.labels.patterns import without_suffix
+from dicomprep.lists import is_gap
 from dicomprep.space.patient import source_shape
 from dicomprep.space.raster import Mask
-from dicomprep.tables import Table, TableSource, is_gap, read_table
+from dicomprep.tables import Table, TableSource, read_table
 from dicomprep.text import count
 
 FORMATS = ("siim", "kaggle")

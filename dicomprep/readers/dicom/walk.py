@@ -2,18 +2,25 @@
 
 import io
 import struct
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, NamedTuple
 
 from dicomprep.errors import Skip
 from dicomprep.limits import Limits
-from dicomprep.readers.sniff import LONG_VRS
+from dicomprep.readers.blob import Blob, inflate
+from dicomprep.readers.sniff import HEAD, LONG_VRS, find_start
 
 UNDEFINED = 0xFFFFFFFF
 PIXEL_TAGS = (0x7FE00008, 0x7FE00009, 0x7FE00010)
 ITEM = 0xFFFEE000
 ITEM_END = 0xFFFEE00D
 SEQUENCE_END = 0xFFFEE0DD
+_SYNTAX = 0x00020010
+_UIDS = (0x0020000D, 0x0020000E, 0x00080018)  # of the study, the series and the instance
+_DEFLATED = ("1.2.840.10008.1.2.1.99", "1.2.840.10008.1.2.4.95")
+_BIG_ENDIAN = "1.2.840.10008.1.2.2"
 _DEEPEST = 64  # sequences within sequences
 _MOST_ZERO_TAGS = 8  # a run of zeros reads as endless empty elements
 
@@ -133,6 +140,54 @@ class Walker:
         data = self._stream.read(min(length, self._limits.header_bytes))
         self.cut_short |= len(data) < length
         return data
+
+
+class DataSetStart(NamedTuple):
+    """A file whose meta information has been read. Its stream stands at the data set."""
+
+    meta: Elements
+    blob: Blob  #: inflated, if the data set is deflated
+    syntax: str  #: the Transfer Syntax UID, or "" for a file that states none
+    implicit: bool
+    little: bool
+
+
+def start_of_data_set(blob: Blob, repairs: set[str], limits: Limits) -> DataSetStart:
+    """Read a file up to its data set, whether or not it has a preamble and meta information."""
+    head = blob.peek(0, HEAD)
+    start = None if head[128:132] == b"DICM" else find_start(head)
+    offset, implicit, little = start or (132, False, True)
+    if offset % 4:
+        repairs.add("stray bytes before the data set")
+    blob.stream.seek(offset)
+    meta = Walker(blob.stream, blob.size, True, repairs, limits).whole_elements(False, lambda tag: tag >> 16 != 2)
+    offset = blob.stream.tell()
+    syntax = _uid(meta, _SYNTAX)
+    if syntax in _DEFLATED:
+        blob = inflate(blob, offset)
+        offset = 0
+    if syntax or offset != (start.offset if start else None):
+        # The first group's number is small, so its bytes show their order even where the syntax lies.
+        first = blob.peek(offset, 2).ljust(2, b"\0")
+        little = first[0] > first[1] if any(first) else syntax != _BIG_ENDIAN
+    blob.stream.seek(offset)
+    return DataSetStart(meta, blob, syntax, implicit, little)
+
+
+def uids_in(data: bytes) -> tuple[str, ...]:
+    """The UIDs of a file's study, series and instance; each "" if it can't be read. It needs no pydicom."""
+    elements: Elements = {}
+    limits = Limits()
+    with suppress(Skip, zlib.error, struct.error):
+        _, blob, _, implicit, little = start_of_data_set(Blob(io.BytesIO(data), len(data)), set(), limits)
+        walker = Walker(blob.stream, blob.size, little, set(), limits)
+        elements = walker.whole_elements(implicit, max(_UIDS).__lt__)
+    return tuple(_uid(elements, tag) for tag in _UIDS)
+
+
+def _uid(elements: Elements, tag: int) -> str:
+    value = elements[tag].value if tag in elements else b""
+    return value.decode("latin-1").replace("\0", " ").strip() if isinstance(value, bytes) else ""
 
 
 def _is_vr(letters: bytes) -> bool:

@@ -4,12 +4,12 @@ import sys
 import pytest
 
 from tests.common import ROOT
-from tests.pacs import orthanc
+from tests.pacs import real_servers
 
 
-def test_beside_a_real_orthanc():
-    if reason := orthanc.why_not():
+def test_beside_orthanc_and_dcmqrscp():
+    if reason := real_servers.why_not():
         pytest.skip(reason)
-    command = [*orthanc.ISOLATED, sys.executable, "-m", "pytest", "-q", "tests/pacs/beside_orthanc.py"]
+    command = [*real_servers.ISOLATED, sys.executable, "-m", "pytest", "-q", "tests/pacs/beside_real_servers.py"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

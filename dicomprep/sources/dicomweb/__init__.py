@@ -1,1 +1,0 @@
-"""A PACS, through DICOMweb (DICOM PS3.18)."""
