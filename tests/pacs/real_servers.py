@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -81,14 +82,16 @@ def dcmqrscp(folder, files, *flags):
 @contextmanager
 def running(command, folder, ports):
     assert [name for name, own in psutil.net_if_stats().items() if own.isup] == ["lo"], "run this under ISOLATED"
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL, start_new_session=True) as process:
         try:
             while not all(map(listens, ports)):
                 assert process.poll() is None, f"{command[0]} has stopped"
                 time.sleep(0.02)
             yield
         finally:
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)  # dcmqrscp has a process for each association
+    while any(map(listens, ports)):
+        time.sleep(0.02)
 
 
 def listens(port):

@@ -34,6 +34,15 @@ Offer = tuple[str, str]
 OUR_TITLE = "DICOMPREP"
 FIND, MOVE, GET = (f"1.2.840.10008.5.1.4.1.2.2.{number}" for number in (1, 2, 3))  # in the Study Root model
 IMPLICIT = "1.2.840.10008.1.2"
+#: The transfer syntaxes whose pixels aren't compressed, and those that compress them without loss.
+PLAIN = (f"{IMPLICIT}.1", IMPLICIT, f"{IMPLICIT}.2", f"{IMPLICIT}.1.99")
+LOSSLESS = (
+    *(f"{IMPLICIT}.4.{number}" for number in (70, 57, 80, 90, 92, 110, 201, 202)),
+    *(f"{IMPLICIT}.5", f"{IMPLICIT}.1.98", f"{IMPLICIT}.8.1"),
+)
+#: What to accept where a sender offers several syntaxes as one: the first that is in such a set, or else its first.
+Preference = frozenset[str]
+PREFERENCES = (frozenset(PLAIN + LOSSLESS), frozenset(PLAIN), Preference())
 MOST_OFFERS = 125  #: besides those three, of the 128 presentation contexts that an association can have
 _PDU_BYTES = 128 << 10
 _BLOCK = 1 << 20
@@ -234,7 +243,7 @@ class Associations:
             with self._changed:
                 self._changed.wait_for(lambda: len(self._busy) + self._opening < self._most)
                 self._idle = [link for link in self._idle if link.association.is_established]
-                if link := next((link for link in self._idle if needed <= link.offers), None):
+                if link := next((link for link in self._idle if not needed or needed == link.offers), None):
                     self._idle.remove(link)
                     link.heard = time.monotonic()
                     self._busy.add(link)
@@ -360,9 +369,11 @@ class Receiver:
         self._address = address, port
         self._retrievals: list[Retrieval] = []
         self._links: list[Link] = []
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         self._server: AssociationServer | None = None
+        self._preference = PREFERENCES[0]
         self.calls = 0  #: how often anybody has connected
+        self.had_a_choice = False  #: whether the preference has ever mattered
         self._all.append(self)
 
     @classmethod
@@ -376,25 +387,31 @@ class Receiver:
         return next((link.failure for link in self._links if link.failure), None)
 
     @contextmanager
-    def expecting(self, retrieval: Retrieval, peer: Peer) -> Iterator[None]:
-        """A block in which the files of one retrieval are accepted."""
-        with self._lock:
+    def expecting(self, retrieval: Retrieval, peer: Peer, preference: Preference) -> Iterator[None]:
+        """A block in which the files of one retrieval are accepted.
+
+        A caller doesn't say at first which retrieval it serves. So those with different preferences take turns.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: not self._retrievals or preference == self._preference)
+            self._preference = preference
             self._server = self._server or self._listen(peer)
             self._retrievals.append(retrieval)
         try:
             yield
         finally:
-            with self._lock:
+            with self._changed:
                 self._retrievals.remove(retrieval)
                 if not self._retrievals:
                     self._stop()
+                    self._changed.notify_all()
 
     def _listen(self, peer: Peer) -> AssociationServer:
         entity = _entity(peer.our_title)
         entity.require_called_aet = True
         entity.maximum_pdu_size = _PDU_BYTES
         entity.add_supported_context(pynetdicom.sop_class.Verification)  # type: ignore[attr-defined]
-        handlers = [(evt.EVT_CONN_OPEN, self._connect), (evt.EVT_REQUESTED, _accept_as_proposed)]
+        handlers = [(evt.EVT_CONN_OPEN, self._connect), (evt.EVT_REQUESTED, self._accept_all_classes)]
         tls = peer.tls(listening=True)
         try:
             server = entity.make_server(self._address, ssl_context=tls, evt_handlers=handlers, server_class=_Listener)  # type: ignore[arg-type]
@@ -411,6 +428,15 @@ class Receiver:
         self.calls += 1
         alive = [link for link in self._links if link.association.is_alive()]
         self._links = [*alive, Link(event.assoc, self._retrievals)]
+
+    def _accept_all_classes(self, event: evt.Event) -> None:
+        """Most senders offer the syntax that a file is stored in by itself, or first."""
+        offered: dict[str, list[str]] = {}
+        for context in event.assoc.requestor.requested_contexts:
+            offered.setdefault(str(context.abstract_syntax), []).extend(context.transfer_syntax)
+            self.had_a_choice |= len({_ranked(context.transfer_syntax, one)[0] for one in PREFERENCES}) > 1
+        contexts = [build_context(kind, _ranked(syntaxes, self._preference)) for kind, syntaxes in offered.items()]
+        event.assoc.acceptor.supported_contexts = contexts
 
     def _stop(self) -> None:
         assert self._server is not None
@@ -468,9 +494,5 @@ def _entity(title: str) -> AE:
     return entity
 
 
-def _accept_as_proposed(event: evt.Event) -> None:
-    """Take every kind of file in the first syntax that the sender proposes, which is the one that it is stored in."""
-    syntaxes: dict[str, list[str]] = {}
-    for context in event.assoc.requestor.requested_contexts:
-        syntaxes.setdefault(str(context.abstract_syntax), []).extend(context.transfer_syntax)
-    event.assoc.acceptor.supported_contexts = [build_context(*proposal) for proposal in syntaxes.items()]
+def _ranked(syntaxes: Sequence[str], preference: Preference) -> list[str]:
+    return sorted(syntaxes, key=lambda syntax: syntax not in preference)

@@ -14,8 +14,11 @@ from dicomprep.sources.pacs.associations import (
     FIND,
     GET,
     IMPLICIT,
+    LOSSLESS,
     MOST_OFFERS,
     MOVE,
+    PLAIN,
+    PREFERENCES,
     Associations,
     Link,
     Offer,
@@ -47,14 +50,7 @@ _SUCCESS = 0x0000
 _PENDING = (0xFF00, 0xFF01)
 _TOO_MANY = (0xA700, 0xB001, 0xFE00)  # how servers end a search at their limit
 _UNKNOWN_DESTINATION = 0xA801
-_PLAIN = (uid.ExplicitVRLittleEndian, IMPLICIT, uid.ExplicitVRBigEndian, uid.DeflatedExplicitVRLittleEndian)
-_FOR_FRAMES = (
-    *(
-        f"1.2.840.10008.1.2.4.{number}"
-        for number in (70, 57, 90, 91, 80, 81, 50, 51, 92, 93, 201, 202, 203, 110, 111, 112)
-    ),
-    *(uid.RLELossless, "1.2.840.10008.1.2.1.98", "1.2.840.10008.1.2.8.1"),
-)
+_FOR_FRAMES = (*LOSSLESS, *(f"1.2.840.10008.1.2.4.{number}" for number in (50, 51, 81, 91, 93, 111, 112, 203)))
 _WITHOUT_FRAMES = re.compile("SR Storage|Document|Presentation State|Waveform|Encapsulated|Plan |Record|Structure Set")
 _WITH_VIDEO = re.compile("Video|Multi-frame|Angiographic|Radiofluoroscopic")
 #: By modality, the names of its usual SOP classes, for a server that doesn't say which class an instance has.
@@ -89,6 +85,7 @@ class DimseServer:
         self._peer = Peer.parse(root, access.options)
         self._associations = Associations(self._peer)
         self._takes_optional_keys = True
+        self._has_replied = False
         self._modalities: dict[str, str] = {}  # by series
         self._classes: dict[str, frozenset[str]] = {}  # by series; with "" if the server doesn't say
         self._last_guess: list[Offer] = []  # the offers that last got such a file
@@ -113,8 +110,11 @@ class DimseServer:
     def _status(self, link: Link, reply: Dataset) -> int:
         """The status of a reply. pynetdicom gives an empty one where the association has ended."""
         if "Status" not in reply:
-            link.failure = link.failure or Interrupted(f"{self.name} has aborted the association.")
+            # Orthanc, for one, lets anybody in, and then aborts at a stranger's first request.
+            advice = "" if self._has_replied else f" {self._peer.what_it_must_know(link.address)}"
+            link.failure = link.failure or Interrupted(f"{self.name} has aborted the association.{advice}")
             raise link.failure
+        self._has_replied = True
         return int(reply.Status)
 
     # Finding
@@ -165,24 +165,31 @@ class DimseServer:
             self._get(retrieval, identifier)
 
     def _move(self, retrieval: Retrieval, identifier: Dataset, port: int) -> None:
-        with self._associations.one() as link:
-            self._require(link, MOVE, "C-MOVE")
-            receiver = receiver_at(link.address, port)
-            calls = receiver.calls
-            with receiver.expecting(retrieval, self._peer):
-                reply = _last(link.association.send_c_move(identifier, self._peer.our_title, MOVE))
-                failure = receiver.failure
-            advice = self._peer.what_it_must_know(link.address)
-            if self._status(link, reply) == _UNKNOWN_DESTINATION:
-                raise DicomprepError(f"{self.name} doesn't know where to send the files of a C-MOVE. {advice}")
-        if problem := self._shortfall(reply, "C-MOVE"):
-            was_called = receiver.calls > calls
-            raise failure or (problem if was_called else type(problem)(f"{problem} It never connected to us. {advice}"))
+        """A PACS may leave the choice of a syntax to us, and be unable to convert. Then each choice is tried."""
+        for preference in PREFERENCES:
+            with self._associations.one() as link:
+                self._require(link, MOVE, "C-MOVE")
+                receiver = receiver_at(link.address, port)
+                with receiver.expecting(retrieval, self._peer, preference):
+                    calls = receiver.calls
+                    reply = _last(link.association.send_c_move(identifier, self._peer.our_title, MOVE))
+                    failure = receiver.failure
+                advice = self._peer.what_it_must_know(link.address)
+                if self._status(link, reply) == _UNKNOWN_DESTINATION:
+                    raise DicomprepError(f"{self.name} doesn't know where to send the files of a C-MOVE. {advice}")
+            if not (problem := self._shortfall(reply, "C-MOVE")):
+                return
+            if receiver.calls == calls:
+                raise type(problem)(f"{problem} It never connected to us. {advice}")
+            if failure or not (retrieval.instance and receiver.had_a_choice):
+                break
+        assert problem is not None
+        raise failure or problem
 
     def _get(self, retrieval: Retrieval, identifier: Dataset) -> None:
         """A PACS can send only what was offered, so a single instance is asked for until the right offers were made."""
         problem = None
-        for offers in self._offers_for(retrieval):
+        for offers in _also_compressed_alone(self._offers_for(retrieval)):
             with self._associations.one(offers, receiving=True) as link:
                 self._require(link, GET, "C-GET")
                 link.retrievals.append(retrieval)
@@ -289,12 +296,21 @@ def _likely_classes(modality: str) -> list[str]:
     return sorted(names, key=lambda value: [not re.search(pattern, names[value]) for pattern in patterns])
 
 
+def _also_compressed_alone(sets: Iterable[list[Offer]]) -> Iterator[list[Offer]]:
+    """Each set, and then only its compressed syntaxes. DCMTK takes the first offer of a class, whatever the file."""
+    for offers in sets:
+        yield offers
+        compressed = [offer for offer in offers if offer[1] not in PLAIN]
+        if 0 < len(compressed) < len(offers):
+            yield compressed
+
+
 def _in_sets(classes: Collection[str]) -> Iterator[list[Offer]]:
     """The offers of some classes in every syntax that they may be stored in, as many at a time as can be made."""
     offers: list[Offer] = []
     for value in classes:
         name = uid.UID(value).name
-        syntaxes = [*_PLAIN, *(() if _WITHOUT_FRAMES.search(name) else _FOR_FRAMES)]
+        syntaxes = [*PLAIN, *(() if _WITHOUT_FRAMES.search(name) else _FOR_FRAMES)]
         syntaxes += uid.MPEGTransferSyntaxes if _WITH_VIDEO.search(name) else []
         if len(offers) + len(syntaxes) > MOST_OFFERS:
             yield offers
