@@ -1,5 +1,6 @@
 """A real Orthanc as the source: beside dicomweb-client or getscu followed by an ingest, and in a nightly job."""
 
+import compileall
 import io
 import os
 import shutil
@@ -19,7 +20,7 @@ import requests
 from benchmarks import inputs
 from benchmarks.commands import Run, ingest, median_of
 from benchmarks.harness import heading, line, verdict
-from tests.common import cli
+from tests.common import ROOT, cli
 from tests.pacs import real_servers
 from tests.pacs.holdings import series
 from tests.pacs.real_servers import DIMSE_URL, WEB_URL, orthanc
@@ -46,6 +47,8 @@ PEERS = {
 
 def saved(data: pydicom.Dataset, study: int, number: int) -> bytes:
     data.StudyInstanceUID, data.SeriesInstanceUID = UIDS[study]
+    data.PatientID = f"P{study:06}"
+    data.StudyDate = f"202401{study + 1:02}"
     data.SOPInstanceUID = data.file_meta.MediaStorageSOPInstanceUID = f"2.25.{number}"
     with io.BytesIO() as file:
         data.save_as(file)
@@ -101,7 +104,9 @@ def one_round(folder: Path) -> dict[str, float]:
 
 def speed(folder: Path) -> None:
     heading(f"{STUDIES * SLICES} CT slices from a PACS, on {inputs.ORIGIN}", "Work", "Measured", "Target")
-    with orthanc(folder / "ct", ct_files()):
+    # Unless both sides have that setting, DCMTK waits for an acknowledgement after each file.
+    with mock.patch.dict(os.environ, TCP_NODELAY="1"), orthanc(folder / "ct", ct_files()):
+        del os.environ["TCP_NODELAY"]
         rounds = [one_round(folder) for _ in range(ROUNDS)]
     for name in rounds[0]:
         work = f"{name}, and then ingest" if name in PEERS else name
@@ -165,5 +170,6 @@ if __name__ == "__main__":
     elif reason := real_servers.why_not():
         print(f"\nThe suite pacs is skipped: {reason}.")
     else:
+        compileall.compile_dir(ROOT / "dicomprep", quiet=1)  # as installing does
         command = [sys.executable, "-m", "benchmarks.pacs", "isolated", *sys.argv[1:]]
         subprocess.run([*real_servers.ISOLATED, *command], check=True)

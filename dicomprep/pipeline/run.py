@@ -13,7 +13,6 @@ from typing import TypeVar
 
 from dicomprep.cache import parquet
 from dicomprep.cache.parquet import NO_SHARD
-from dicomprep.cache.selecting import may_pass
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.errors import DicomprepError
@@ -122,6 +121,8 @@ class Run:
 
     def _follow_deletions(self, locations: Sequence[Location], numbers: dict[str, int]) -> None:
         """Ask about the cached bundles that the listing lacked, though the filters wouldn't have left them out."""
+        from dicomprep.cache.selecting import may_pass  # which loads pyarrow.compute, and would delay the start
+
         for root, number in numbers.items():
             source = open_source(root, number, self._job.access)
             starts = {path for of, path in locations if of == root} if source.tells_deletions else set()

@@ -5,7 +5,6 @@ from dataclasses import replace
 from dicomprep.cache import parquet
 from dicomprep.cache.conditions import INDEXED, OF_A_STUDY, PATH, FromList
 from dicomprep.cache.parquet import NO_SHARD
-from dicomprep.cache.selecting import unmatched_in
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.pipeline.file_table import FileTable
 from dicomprep.pipeline.pool import Pool
@@ -25,6 +24,8 @@ def unmatched_values(writer: CacheWriter, table: FileTable, job: Job, pool: Pool
 
 
 def _unmatched(test: FromList, writer: CacheWriter, table: FileTable, job: Job, pool: Pool) -> list[str]:
+    from dicomprep.cache.selecting import unmatched_in  # which loads pyarrow.compute, and would delay the start
+
     keyword = test.keyword
     roots = writer.manifest.sources
     is_exclusion = test.operator == "!="

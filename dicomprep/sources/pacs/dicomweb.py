@@ -5,6 +5,7 @@ requests sees to .netrc, proxies and certificates, and drops the credentials whe
 
 import email.message
 import io
+import json
 import os
 import shlex
 import subprocess
@@ -97,6 +98,8 @@ class WebServer:
         password = access.passwords.get(split_host(root)[0], os.environ.get("DICOMWEB_PASSWORD"))
         if user and password is not None:
             self._session.auth = user.encode(), password.encode()  # type: ignore[assignment]
+        # Reading the environment for each request would take as long as the request.
+        self._settings = self._session.merge_environment_settings(self._base, {}, True, self._authority, None)
         self._not_before = 0.0
         self._forms = _FORMS
         self._says_404_for_nothing = False
@@ -107,15 +110,20 @@ class WebServer:
 
     # Requests
 
-    def _request(self, method: str, path: str, headers: Mapping[str, str], **more: Any) -> requests.Response:
+    def _request(
+        self, path: str, headers: Mapping[str, str], body: bytes | None = None, patience: float = SILENT_SECONDS
+    ) -> requests.Response:
         """The start of an answer, after the pauses that a busy server asks for, and with a new token if need be."""
-        more = {"timeout": (CONNECT_SECONDS, SILENT_SECONDS), "verify": self._authority, "stream": True} | more
+        settings: Any = {**self._settings, "timeout": (CONNECT_SECONDS, patience), "allow_redirects": not body}
 
         def send(token: str) -> requests.Response:
             time.sleep(max(self._not_before - time.monotonic(), 0))
             auth = _Bearer(token) if token else None
             with self._connected(f"Can't reach {self.name}"):
-                response = self._session.request(method, f"{self._base}/{path}", headers=headers, auth=auth, **more)
+                request = requests.Request(
+                    "POST" if body else "GET", f"{self._base}/{path}", headers, None, body, auth=auth
+                )
+                response = self._session.send(self._session.prepare_request(request), **settings)
             if response.status_code in _BUSY:
                 response.close()
                 self._not_before = max(self._not_before, time.monotonic() + self._asked_pause(response))
@@ -173,20 +181,19 @@ class WebServer:
     def _json(self, response: requests.Response) -> object:
         with self._connected(f"The answer of {self.name} broke off"):
             try:
-                return response.json() if response.content else []
-            except requests.JSONDecodeError:
+                return json.loads(response.content) if response.content else []
+            except ValueError:
                 return None
 
     # Finding
 
     def check(self) -> None:
         """The search is a narrow one, since some servers refuse a broad one. Others refuse one that finds nothing."""
-        timeout = CONNECT_SECONDS, _FIRST_ANSWER
         try:
-            self._page("studies", {STUDY: _NO_STUDY}, STUDY, timeout=timeout)
+            self._page("studies", {STUDY: _NO_STUDY}, STUDY, _FIRST_ANSWER)
         except Refused as narrow:
             try:
-                self._page("studies", {"limit": 1}, STUDY, timeout=timeout)
+                self._page("studies", {"limit": 1}, STUDY, _FIRST_ANSWER)
             except Refused as broad:
                 if broad.status == HTTPStatus.FORBIDDEN or isinstance(broad, _Busy):
                     raise
@@ -262,10 +269,12 @@ class WebServer:
                 return pages, False
         return [[result for page in pages for result in page]], had_more  # it ignores the offset, and shuffles
 
-    def _page(self, path: str, keys: Mapping[str, object], level: str, **more: Any) -> tuple[list[Found], bool]:
+    def _page(
+        self, path: str, keys: Mapping[str, object], level: str, patience: float = SILENT_SECONDS
+    ) -> tuple[list[Found], bool]:
         """One page of a search, and whether the server says that there is more (PS3.18 8.3.4.4.1)."""
         query = urlencode(keys, doseq=True, safe="*?/:@", quote_via=quote)
-        with self._request("GET", f"{path}?{query}", {"Accept": _JSON}, **more) as response:
+        with self._request(f"{path}?{query}", {"Accept": _JSON}, patience=patience) as response:
             status = response.status_code
             if status == HTTPStatus.NO_CONTENT or (status == HTTPStatus.NOT_FOUND and self._says_404_for_nothing):
                 results: object = [] if response.content is not None else None  # reading it frees the connection
@@ -308,7 +317,7 @@ class WebServer:
     def _ask_for_files(self, path: str, is_one: bool) -> requests.Response:
         """The start of a download, in the first form that the server takes. Next time that one is tried first."""
         for form in (form for form in self._forms if is_one or form.startswith("multipart")):
-            response = self._request("GET", path, {"Accept": form, "Accept-Encoding": "identity"})
+            response = self._request(path, {"Accept": form, "Accept-Encoding": "identity"})
             if response.status_code in (200, 206):
                 if form.endswith("*"):  # one file that can't be had as it is stored says nothing of the next
                     self._forms = tuple(dict.fromkeys((form, *_FORMS)))  # type: ignore[assignment]
@@ -328,7 +337,7 @@ class WebServer:
             body = b"--%b\r\nContent-Type: application/dicom\r\n\r\n" % boundary.encode()
             body += b"%b\r\n--%b--\r\n" % (data.getvalue(), boundary.encode())
         headers = {"Accept": _JSON, "Content-Type": f'multipart/related; type="application/dicom"; boundary={boundary}'}
-        with self._request("POST", "studies", headers, data=body, allow_redirects=False) as response:
+        with self._request("studies", headers, body) as response:
             answer = self._json(response)
         answer = answer[0] if isinstance(answer, list) and answer else answer
         status = response.status_code
@@ -430,7 +439,9 @@ def parts_of(blocks: Iterable[bytes], boundary: bytes, make_room: Callable[[int]
         nonlocal start
         body = io.BytesIO()
         while (end := held.find(mark, start)) < 0:
-            safe = max(len(held) - len(mark), start)
+            # Mostly nothing could be the start of the mark, and then the next block needn't be joined to anything.
+            ends = range(max(len(held) - len(mark), start), len(held) + 1)
+            safe = next(place for place in ends if mark.startswith(held[place:]))
             body.write(memoryview(held)[start:safe])
             check(body.tell())
             read_more(safe)
