@@ -204,6 +204,7 @@ class _Prediction(NamedTuple):
     def _inputs(self, ledger: "Ledger | None", population: "Population | None") -> tuple[list[str], dict[str, Any]]:
         """The sources and the options; with --new, for only what is new. Without a population, all is fetched."""
         from dicomprep.cache.conditions import Condition
+        from dicomprep.export.ledger import MAY_BE_SCORED
         from dicomprep.pipeline.selection import Selection
 
         if not self.only_new or ledger is None:
@@ -211,7 +212,7 @@ class _Prediction(NamedTuple):
         options = self.options | {"only": ledger.new_rows}
         if population is None or not any(map(is_pacs, self.sources)):
             return self.sources, options
-        filters = self.options["where"]
+        filters = [*self.options["where"], MAY_BE_SCORED]
         conditions = Selection(conditions=(*filters, *population.tests)).queries
         sources = [url for source in self.sources for url in self._new_in(source, ledger, conditions)]
         if not sources:

@@ -34,6 +34,10 @@ MakeResult = Callable[[], pydicom.Dataset]
 UID_COLUMNS = ("study_uid", "series_uid", "sop_uid")
 #: The kinds of unit, each by the number of its UIDs.
 BY_STUDY, BY_SERIES, BY_IMAGE = 1, 2, 3
+#: Leaves out the series that never get a result, such as results. They would be new each night.
+MAY_BE_SCORED = Condition(
+    "Modality", "!=", ("SR", "SEG", "KO", "PR", "DOC", "REG", "RWV", "ECG", "RTSTRUCT", "RTPLAN", "RTRECORD"), "CS"
+)
 _DIGITS = 9  # of a stamp and of a content, so that a UID has no more than 64 characters
 
 

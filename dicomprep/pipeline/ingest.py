@@ -1,6 +1,7 @@
 """`dp.ingest`: from sources to a cache."""
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -21,11 +22,12 @@ from dicomprep.pipeline.pool import LocalPool, Pool
 from dicomprep.pipeline.progress import Progress
 from dicomprep.pipeline.report import MOST_FAILURES, Failure, Report
 from dicomprep.pipeline.run import Run, warn_of_space
-from dicomprep.pipeline.selection import Selection, keywords
+from dicomprep.pipeline.selection import FAILS_THE_TEST, Selection, keywords
 from dicomprep.pipeline.tasks import Job
+from dicomprep.pipeline.unmatched import unmatched_by_files
 from dicomprep.recipe import Recipe, as_recipe
 from dicomprep.redaction import redact
-from dicomprep.sources.base import Access, Location
+from dicomprep.sources.base import Access, FileKey, Location
 from dicomprep.sources.listing import Sources, list_files, number_roots, resolve
 from dicomprep.text import count, printable
 from dicomprep.urls import is_url
@@ -127,7 +129,9 @@ def _forecast(locations: Sequence[Location], job: Job, pool: Pool, progress: Pro
         lists = [test for test in job.selection.lists if test.operator != "!="]
         job = replace(job, tags=tuple(test.keyword for test in lists if test.keyword != PATH)).with_scratch(scratch)
         values: dict[str, set[str | None]] = {test.keyword: set() for test in lists}
-        listed = list_files(locations, job.access, number_roots(locations))
+        filtered: dict[str, list[FileKey]] = defaultdict(list)  # by the reason
+        roots = number_roots(locations)
+        listed = list_files(locations, job.access, roots)
         files = {f"{file.source.root.rstrip('/')}/{file.path}": file for file in listed}.values()
         progress.start("Scanning", sum(file.weight for file in files))
         for file, result in pool.survey(job, files, progress.draw):
@@ -136,6 +140,7 @@ def _forecast(locations: Sequence[Location], job: Job, pool: Pool, progress: Pro
             report.bytes_in += file.weight
             if skip := result.skip:
                 report.skipped[skip.reason] += 1
+                filtered[skip.detail].append(file.key)
                 if skip.reason in FAILURES and len(report.failures) < MOST_FAILURES:
                     report.failures.append(Failure(file.path, skip.reason, skip.detail.partition("\n")[0]))
             for record in result.records:
@@ -147,7 +152,12 @@ def _forecast(locations: Sequence[Location], job: Job, pool: Pool, progress: Pro
                 report.modalities[record.get("modality") or "unknown"] += frames
                 report.source_sizes[f"{record['source_height']} x {record['source_width']}"] += frames
                 report.flags.update(dict.fromkeys(record["flags"], frames))
-    report.unmatched = {str(test): left for test in lists if (left := test.unmatched(values[test.keyword]))}
+        for test in job.selection.lists:
+            if test.operator == "!=":
+                left = unmatched_by_files(test, filtered[FAILS_THE_TEST + test.keyword], list(roots), job, pool)
+            else:
+                left = test.unmatched(values[test.keyword])
+            report.unmatched |= {str(test): left} if left else {}
     report.rows = report.images
     report.bytes_out = report.images * plane_bytes(job.recipe)
 

@@ -27,7 +27,6 @@ def _unmatched(test: FromList, writer: CacheWriter, table: FileTable, job: Job, 
     from dicomprep.cache.selecting import unmatched_in  # which loads pyarrow.compute, and would delay the start
 
     keyword = test.keyword
-    roots = writer.manifest.sources
     is_exclusion = test.operator == "!="
     index = writer.index()
     index = index.filter(parquet.integers(index["shard"]) != NO_SHARD)
@@ -40,6 +39,12 @@ def _unmatched(test: FromList, writer: CacheWriter, table: FileTable, job: Job, 
         records = index.select(["source", "path", "study_uid"]).to_pylist()
         alike = {(keyword in OF_A_STUDY and record["study_uid"]) or row: record for row, record in enumerate(records)}
         keys = [(record["source"], record["path"]) for record in alike.values()]
+    return unmatched_by_files(test, keys, writer.manifest.sources, job, pool)
+
+
+def unmatched_by_files(test: FromList, keys: list[FileKey], roots: list[str], job: Job, pool: Pool) -> list[str]:
+    """The values of a list that none of some files has."""
+    keyword = test.keyword
     if keyword == PATH:
         return test.unmatched(path for _, path in keys)
     # A PACS has told the values of its studies, and a file is read only where its source hasn't.

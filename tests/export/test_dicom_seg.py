@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import subprocess
 import warnings
+from pathlib import Path
 
 import highdicom
 import numpy as np
@@ -14,6 +15,7 @@ from pydicom import uid
 import dicomprep as dp
 from dicomprep.export.dicom_seg import seg_series_uid
 from dicomprep.export.segmentations import write_segmentations
+from dicomprep.sources.base import Access
 from tests.builders import cached, dicom, item
 from tests.common import write
 
@@ -214,10 +216,13 @@ def test_uids_follow_the_patient_the_model_and_the_masks(ct, tmp_path):
 
 def test_predictions_are_joined_only_on_request(ct, tmp_path):
     masks = random_masks(3)
-    (line,) = write_segmentations([(ct, ct.rows, masks)], ["a", "b"], tmp_path, "seg", None, print, {}, model=MODEL)
+    (line,) = write_segmentations([(ct, ct.rows, masks)], ["a", "b"], MODEL, tmp_path, "seg", None, Access(), print)
     write(tmp_path / "0-notes.pdf", b"no mask")
     with pytest.raises(dp.DicomprepError, match="prediction of the model unet.safetensors.*predictions=True"):
         dp.join_masks(ct, tmp_path)
+    alone = write(tmp_path / "masks/a.dcm", Path(line["file"]).read_bytes())
+    assert np.array_equal(dp.join_masks(ct, alone.parent).take(ct.rows), masks)  # nothing else can be meant
+    alone.unlink()
     for joined in (dp.join_masks(ct, tmp_path, predictions=True), dp.join_masks(ct, [line["file"]])):
         assert np.array_equal(joined.take(ct.rows), masks)
 

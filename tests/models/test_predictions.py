@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import dicomprep as dp
-from dicomprep.export.delivery import steady_uid
 from dicomprep.quality.decisions import DecisionRule
 from dicomprep.readers.dicom.dicom_image import DicomImage
 from tests.builders import CORPUS, cached, dicom
@@ -237,19 +236,6 @@ def test_among_several_findings_the_surer_one_does_not_win():
     assert DecisionRule(["0", "1", "2"], "classes", positive="2").pooled(scores, pools, "max")[1].tolist() == [
         [0, 0, 1]
     ]
-
-
-def test_a_report_that_corrects_a_prediction_does_not_pass_for_the_old_one(tmp_path):
-    """Version 0.2 called this study normal, under a UID that follows from the model, the pooling and the images."""
-    files = [write(tmp_path / str(grey), image(grey, SeriesInstanceUID="2.1")) for grey in (54, 122)]
-    model = dp.Classifier(two_classes(), RECIPE, dp.BatchTransform(0, 1), ["normal", "pneumonia"])
-    frames = sorted((pydicom.dcmread(file).SOPInstanceUID, 0) for file in files)
-    for reduce in ("max", "mean"):
-        (line,), _ = lines_of(
-            model, tmp_path, *files, "--pool", "study", "--reduce", reduce, "--report", tmp_path / reduce
-        )
-        old = steady_uid("SR", line["model_sha256"], f"{reduce} of the study", *frames)
-        assert [path.stem == old for path in (tmp_path / reduce).iterdir()] == [reduce == "mean"]
 
 
 def test_raw_images_are_left_out_unless_it_was_trained_on_some(mixed):

@@ -22,16 +22,17 @@ def stage(writer, values):
 def test_a_file_is_written_over_only_once_the_driver_has_left_it(tmp_path):
     with writing(tmp_path, RECIPE) as writer:
         staged = StagingReader(writer, adopt=False)
-        staged.move_to(stage(writer, [1, 2, 3]))
-        assert staged.read(0) == bytes([1]) * 256
+        first = stage(writer, [1, 2, 3])
+        staged.move_to(first)
+        assert staged.read(first, 0) == bytes([1]) * 256
         second = stage(writer, [4, 5])
-        assert staged.read(1) == bytes([2]) * 256
+        assert staged.read(first, 1) == bytes([2]) * 256
         staged.move_to(second)
         third = stage(writer, [6])
         assert len(list(writer.staging.iterdir())) == 2
-        assert staged.read(0) == bytes([4]) * 256
+        assert staged.read(second, 0) == bytes([4]) * 256
         staged.move_to(third)
-        assert staged.read(0) == bytes([6]) * 256
+        assert staged.read(third, 0) == bytes([6]) * 256
         staged.move_to(None)
 
 
@@ -40,6 +41,6 @@ def test_few_files_are_kept_after_a_backlog(tmp_path):
         staged = StagingReader(writer, adopt=False)
         for part in [stage(writer, [value]) for value in range(20)]:
             staged.move_to(part)
-            staged.read(0)
+            staged.read(part, 0)
         staged.move_to(None)
         assert len(list(writer.staging.iterdir())) == 4
