@@ -29,7 +29,7 @@ def write_cache(
         writer.manifest.sources.append(str(Path(folder).parent / "sources"))
         for plane in planes:
             row = writer.new_row()
-            shard, slot = writer.append_plane(data := plane.tobytes())
+            ((shard, slot),) = writer.append_planes(memoryview(data := plane.tobytes()))
             series = f"1.2.840.99.{row // 100}"
             record = (
                 shared
@@ -39,7 +39,7 @@ def write_cache(
                 | {"mean": rng.uniform(0.4, 0.6), "std": 0.3, "flags": ["lossy"] * (row % 7 == 0)}
                 | columns(row)
             )
-            writer.put_row(record)
-            writer.files.add(file | {"path": record["path"], "rows": [row], "digest": record["checksum"]})
+            writer.put_rows([record])
+            writer.files.extend([file | {"path": record["path"], "rows": [row], "digest": record["checksum"]}])
         writer.finish()
     return dp.Cache(folder)

@@ -11,7 +11,7 @@ from tests.common import ROOT
 PACKAGE = ROOT / "dicomprep"
 #: From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"arrays", "checks", "errors", "redaction", "retries"},
+    {"arrays", "checks", "errors", "interrupts", "redaction", "retries"},
     {"glossary", "jit", "machine", "limits", "disk", "urls", "text", "recipe", "attributes", "temporary"},
     {"lists"},
     {"pixels", "space"},

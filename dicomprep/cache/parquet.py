@@ -6,6 +6,7 @@ In a table of several parts, a later record replaces an earlier one.
 import io
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -195,6 +196,21 @@ def read_part(path: Path | str, part: Part, data: np.ndarray, columns: Sequence[
             f"The table {path} is damaged: its checksum is wrong. Restore it, or ingest with --overwrite."
         )
     return pq.ParquetFile(pa.BufferReader(pa.py_buffer(data))).read(columns, use_threads=False)
+
+
+def from_records(records: Iterable[Record], schema: pa.Schema) -> pa.Table:
+    """A table of some records, with nulls for what they lack.
+
+    Neighbours mostly have the same keys, and then none is looked up. That takes a third of pyarrow's own time.
+    """
+    columns: dict[str, list] = {name: [] for name in schema.names}
+    for names, alike in groupby(records, tuple):
+        lines = [record.values() for record in alike]
+        present = dict(zip(names, zip(*lines, strict=True), strict=True))
+        nulls = [None] * len(lines)
+        for name, column in columns.items():
+            column += present.get(name, nulls)
+    return pa.Table.from_arrays(list(map(pa.array, columns.values(), schema.types)), schema=schema)
 
 
 def join(parts: Iterable[pa.Table], schema: pa.Schema) -> pa.Table:

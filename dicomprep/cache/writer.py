@@ -8,9 +8,10 @@ import re
 import shutil
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -88,12 +89,14 @@ class Log:
         """Whether any record is not yet committed."""
         return bool(self._records) or self._saved < len(self._chunks)
 
-    def add(self, record: Record) -> int:
-        """Append a record, and return its place."""
+    def __len__(self) -> int:
+        return self._starts[-1] + len(self._records)
+
+    def extend(self, records: Iterable[Record]) -> None:
+        """Append some records."""
         if len(self._records) >= _PENDING:
             self._pack()
-        self._records.append(record)
-        return self._starts[-1] + len(self._records) - 1
+        self._records += records
 
     def __getitem__(self, place: int) -> Record:
         if place >= self._starts[-1]:
@@ -116,7 +119,7 @@ class Log:
 
     def _pack(self) -> None:
         if self._records:
-            self._chunks.append(pa.Table.from_struct_array(pa.array(self._records, pa.struct(self.schema))))
+            self._chunks.append(parquet.from_records(self._records, self.schema))
             self._starts.append(self._starts[-1] + len(self._records))
             self._records = []
 
@@ -162,26 +165,36 @@ class CacheWriter:
         self.manifest.rows += 1
         return self.manifest.rows - 1
 
-    def put_row(self, record: Record) -> None:
-        """Add the record of a new row, or replace that of an old one."""
-        self._places[record["row"]] = self._index.add(record)
+    def put_rows(self, records: Sequence[Record]) -> None:
+        """Add the records of new rows, in their order, or replace those of old ones."""
+        for place, record in enumerate(records, len(self._index)):
+            self._places[record["row"]] = place
+        self._index.extend(records)
 
     def retire_row(self, row: int) -> None:
         """Mark a row as stale: it keeps its number, but has no pixels any more."""
         record = self.row(row)
         if record["shard"] != NO_SHARD:
-            self.put_row(record | {"shard": NO_SHARD, "slot": 0, "flags": [*record["flags"], "stale"]})
+            self.put_rows([record | {"shard": NO_SHARD, "slot": 0, "flags": [*record["flags"], "stale"]}])
 
-    def append_plane(self, plane: bytes) -> tuple[int, int]:
-        """Write a plane, and return its shard and slot. A run never adds to an earlier run's shard."""
-        if self._shard and (self._shard.length + 1) * len(plane) > shards.SHARD_BYTES:
-            self._flush_shard()
-            self._shard.close()
-            self._shard = None
-        if self._shard is None:
-            self._shard_number = self._next_shard()
-            self._shard = shards.ShardWriter(self.folder / shard_name(self._shard_number), self.recipe)
-        return self._shard_number, self._shard.append(plane)
+    def append_planes(self, planes: memoryview) -> list[tuple[int, int]]:
+        """Write some planes, and return the shard and slot of each. A run never adds to an earlier run's shard."""
+        size = shards.plane_bytes(self.recipe)
+        most = max(shards.SHARD_BYTES // size, 1)
+        places: list[tuple[int, int]] = []
+        while planes:
+            if self._shard and self._shard.length >= most:
+                self._flush_shard()
+                self._shard.close()
+                self._shard = None
+            if self._shard is None:
+                self._shard_number = self._next_shard()
+                self._shard = shards.ShardWriter(self.folder / shard_name(self._shard_number), self.recipe)
+            count = min(len(planes) // size, most - self._shard.length)
+            first = self._shard.append(planes[: count * size], count)
+            places += zip(repeat(self._shard_number), range(first, first + count))
+            planes = planes[count * size :]
+        return places
 
     def adopt_shard(self, staged: Part) -> int:
         """Make a shard of a file that a worker wrote and synced, and return its number."""

@@ -5,10 +5,17 @@ import sys
 
 def main() -> None:
     """The program. For an ingest, another CPU loads the workers' libraries while this process loads its own."""
-    if sys.argv[1:2] == ["ingest"]:
-        from dicomprep.pipeline import forkserver
+    from dicomprep import interrupts
 
-        forkserver.start_ahead()
-    from dicomprep.cli import program
+    try:
+        with interrupts.remembering():
+            if sys.argv[1:2] == ["ingest"]:
+                from dicomprep.pipeline import forkserver
 
-    program.run()
+                forkserver.start_ahead()
+            from dicomprep.cli import program
+
+            interrupts.check()
+            program.run()
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -44,7 +44,7 @@ class DaskPool(Pool):
         if self._submitted % 16 == 0:  # clusters grow and shrink
             self.workers = max(sum(self._client.nthreads().values()), 2)
         self._submitted += 1
-        batch = _Batch(self._name, job, tasks, seconds)
+        batch = _Parcel(self._name, job, tasks, seconds)
         return self._client.submit(
             batch.run, key=f"dicomprep-{self._name}-{self._submitted}", priority=-self._submitted
         )
@@ -76,7 +76,7 @@ class DaskPool(Pool):
 _pools: dict[str, LocalPool] = {}  # on a Dask worker, by run
 
 
-class _Batch:
+class _Parcel:
     """A batch in a wrapper that Dask doesn't look into."""
 
     def __init__(self, name: str, job: Job, tasks: Sequence[Task], seconds: float) -> None:

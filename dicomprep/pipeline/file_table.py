@@ -5,11 +5,12 @@ rows, settles duplicates, and at the end counts each file's final result for the
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from dicomprep.cache import parquet
 from dicomprep.cache.erasures import Patient, patient_hash
+from dicomprep.cache.manifest import Part
 from dicomprep.cache.parquet import NO_SHARD, RULES, absent_record, tags_hash
 from dicomprep.cache.shards import checksum
 from dicomprep.cache.writer import CacheWriter
@@ -28,6 +29,34 @@ _NEW_FILE = History()
 #: What a run made of a file, besides the reasons for skips. None stands for a file that the report doesn't count.
 _WRITTEN = "written"
 _UNCHANGED = "unchanged"
+
+
+class _NewRows:
+    """The index records of a group of files, until they are written together with their planes."""
+
+    def __init__(self, writer: CacheWriter, staging: StagingReader) -> None:
+        self._writer = writer
+        self._staging = staging
+        self._records: list[Record] = []
+        self._runs: list[tuple[Part, list[Record]]] = []  # of records whose planes follow each other in a staged file
+
+    def add(self, record: Record, staged: Part | None = None) -> None:
+        """Add a record. With `staged`, its `slot` is one of that file, and its plane is yet to be stored."""
+        self._records.append(record)
+        if staged is None:
+            return
+        if self._runs and self._runs[-1][0] is staged and self._runs[-1][1][-1]["slot"] + 1 == record["slot"]:
+            self._runs[-1][1].append(record)
+        else:
+            self._runs.append((staged, [record]))
+
+    def write(self) -> None:
+        for staged, run in self._runs:
+            for record, place in zip(run, self._staging.store(staged, run[0]["slot"], len(run)), strict=True):
+                record["shard"], record["slot"] = place
+        self._writer.put_rows(self._records)
+        self._records = []
+        self._runs = []
 
 
 class FileTable:
@@ -57,6 +86,7 @@ class FileTable:
         self._holders: set[FileKey] = set()  # after an erasure, the folders and archives whose files have got records
         # A worker's file may hold the planes of erased images, and then it can't become a shard as it is.
         self.staging = StagingReader(writer, job.adopt and not self._erased.tokens)
+        self._rows = _NewRows(writer, self.staging)
 
     def __contains__(self, key: FileKey) -> bool:
         return key in self._places
@@ -203,11 +233,18 @@ class FileTable:
 
     # Entering results
 
-    def enter(self, file: SourceFile, result: Result) -> None:
-        """Enter what came of a file: new rows, changed ones, a duplicate or a skip."""
+    def enter(self, group: Iterable[tuple[SourceFile, Result]]) -> None:
+        """Enter what came of some files. Each gets its verdict in turn, and then all their rows are written at once."""
+        for file, result in group:
+            if isinstance(result.skip, CorruptArchive) and file.skip and not file.weight:
+                self._rows.write()
+                self._withdraw_members(file)
+            self._enter(file, result)
+        self._rows.write()
+
+    def _enter(self, file: SourceFile, result: Result) -> None:
+        """A file gets new rows or changes its old ones, or is a duplicate, or is skipped."""
         key = file.key
-        if isinstance(result.skip, CorruptArchive) and file.skip and not file.weight:
-            self._withdraw_members(file)
         old = self.record(key)
         if old and result.unchanged:
             self._put(key, old | {"stamp": file.stamp})
@@ -262,7 +299,7 @@ class FileTable:
         if patient_id and self._job.erased.tokens and self._job.erased.has_patient(Patient(patient_id)):
             self._count(bundle.key, ERASED)
             return
-        self.enter(bundle, Result(failure, about | {"patient": patient_id and patient_hash(patient_id)}))
+        self._enter(bundle, Result(failure, about | {"patient": patient_id and patient_hash(patient_id)}))
 
     def enter_deletions(self, bundle: FileKey, kept: Collection[str] = ()) -> None:
         """Enter that the files of a bundle were deleted, but for some. Should they come back, they get their rows."""
@@ -327,7 +364,7 @@ class FileTable:
             if frame in erased:
                 rows.append(before["row"] if before else writer.new_row())
                 if not before:
-                    writer.put_row(absent_record(rows[-1], record["checksum"], ERASED))
+                    self._rows.add(absent_record(rows[-1], record["checksum"], ERASED))
                 continue
             record["source"], record["path"] = key
             record["row"] = before["row"] if before else writer.new_row()
@@ -339,10 +376,10 @@ class FileTable:
             if before and before["checksum"] == record["checksum"] and before["shard"] != NO_SHARD:
                 record["shard"] = before["shard"]
                 record["slot"] = before["slot"]
+                self._rows.add(record)
             else:
-                record["shard"], record["slot"] = self.staging.store(result.staged, record["slot"])
+                self._rows.add(record, result.staged)
                 is_written = True
-            writer.put_row(record)
             rows.append(record["row"])
         for row in old_rows[len(rows) :]:
             writer.retire_row(row)
@@ -387,7 +424,8 @@ class FileTable:
             del self._originals[old["identity"]]
 
     def _put(self, key: FileKey, entry: Record) -> None:
-        self._places[key] = self._writer.files.add(entry)
+        self._places[key] = len(self._writer.files)
+        self._writer.files.extend([entry])
         if self._job.erased.tokens:
             self._holders.update((key[0], parent) for parent in parents(key[1]))
         for name, column in self._columns.items():

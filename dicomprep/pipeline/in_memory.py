@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 import numpy as np
-import pyarrow as pa
 
 from dicomprep.cache.manifest import Manifest
-from dicomprep.cache.parquet import FILES, RULES, index_schema, tags_hash
+from dicomprep.cache.parquet import FILES, RULES, from_records, index_schema, tags_hash
 from dicomprep.cache.reader import Cache, CacheInMemory
 from dicomprep.errors import Skip
 from dicomprep.glossary import ARCHIVE, Record
@@ -60,8 +59,4 @@ def cache_in_memory(files: Iterable[SourceFile], roots: Sequence[str], job: Job)
             index.append(record | place | {"row": row, "shard": 0, "slot": row, "revision": 0})
     manifest = Manifest(job.recipe, tags=list(job.tags), sources=list(roots))
     pixels = np.array(planes, job.recipe.dtype).reshape(-1, *job.recipe.shape)
-    return CacheInMemory(manifest, _as_table(index, index_schema(job.tags)), _as_table(table, FILES), pixels)
-
-
-def _as_table(records: list[Record], schema: pa.Schema) -> pa.Table:
-    return pa.Table.from_struct_array(pa.array(records, pa.struct(schema)))
+    return CacheInMemory(manifest, from_records(index, index_schema(job.tags)), from_records(table, FILES), pixels)

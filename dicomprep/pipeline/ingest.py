@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dicomprep import temporary
+from dicomprep import interrupts, temporary
 from dicomprep.cache.conditions import PATH, Texts, Where
 from dicomprep.cache.shards import plane_bytes
 from dicomprep.cache.writer import inspect, writing
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
+@interrupts.remembering()
 def ingest(
     sources: Sources,
     cache: PathLike,

@@ -15,7 +15,8 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from io import BufferedRWPair
-from typing import NamedTuple, Protocol, TypeVar
+from itertools import chain
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from dicomprep.errors import DicomprepError, Skip
 from dicomprep.glossary import ARCHIVE
@@ -36,6 +37,11 @@ class BatchOutcome(NamedTuple):
 
     results: list[Result]  #: of its first tasks
     seconds: float
+
+
+class _Batch(NamedTuple, Generic[T]):
+    tasks: list[T]
+    carried: int  # bytes
 
 
 class Pending(Protocol):
@@ -67,12 +73,18 @@ class Pool(ABC):
 
     def map(self, job: Job, tasks: Iterable[T], idle: Callable[[], None] = lambda: None) -> Iterator[tuple[T, Result]]:
         """Each of some tasks of one kind with its result, in order. `idle` is called now and then while waiting."""
-        tasks = map(_with_bytes, tasks)
-        size = 1
-        flying: deque[tuple[list[T], Pending]] = deque()
+        return chain.from_iterable(self.groups(job, tasks, idle))
 
-        def launch(batch: list[T]) -> tuple[list[T], Pending]:
-            return batch, self.submit(job, batch, 2 * self.pace)
+    def groups(
+        self, job: Job, tasks: Iterable[T], idle: Callable[[], None] = lambda: None
+    ) -> Iterator[list[tuple[T, Result]]]:
+        """The same in the groups in which the results arrive."""
+        tasks = iter(tasks)
+        size = 1
+        flying: deque[tuple[_Batch[T], Pending]] = deque()
+
+        def launch(batch: _Batch[T]) -> tuple[_Batch[T], Pending]:
+            return batch, self.submit(job, batch.tasks, 2 * self.pace)
 
         while True:
             while len(flying) < self.batches_per_worker * self.workers:
@@ -85,16 +97,18 @@ class Pool(ABC):
             results, seconds = self._wait(future, idle)
             fitting = self.pace * len(results) / max(seconds, 1e-6)
             size = max(1, min(int(fitting), 4 * len(results), self.largest_batch))
-            left = iter(batch[len(results) :])  # the worker ran out of time
-            flying.extendleft(reversed([launch(part) for part in iter(partial(_take, left, size), [])]))
-            yield from zip(map(_without_bytes, batch), results, strict=False)
+            left = iter(batch.tasks[len(results) :])  # the worker ran out of time
+            flying.extendleft(reversed([launch(part) for part in iter(partial(_take, left, size), None)]))
+            group = list(zip(map(_without_bytes, batch.tasks) if batch.carried else batch.tasks, results, strict=False))
             del batch, left, future
+            yield group
 
-    def _is_full(self, batches: list[list[T]]) -> bool:
+    def _is_full(self, batches: "list[_Batch]") -> bool:
         """Whether the batches under way carry as many bytes as they may."""
-        if batches and not batches[-1][0].file.source.may_spool:
-            return sum(map(_carried, batches)) > _MOST_CARRIED_BYTES
-        return len(batches) > self.workers and sum(map(_carried, batches)) > _CARRIED_BYTES
+        carried = sum(batch.carried for batch in batches)
+        if batches and not batches[-1].tasks[0].file.source.may_spool:
+            return carried > _MOST_CARRIED_BYTES
+        return len(batches) > self.workers and carried > _CARRIED_BYTES
 
     def survey(
         self, job: Job, files: Iterable[SourceFile], idle: Callable[[], None] = lambda: None
@@ -135,22 +149,18 @@ def _without_bytes(task: T) -> T:
     return task if task.file.source.may_spool else task._replace(file=task.file._replace(data=None))  # type: ignore[return-value]
 
 
-def _carried(batch: Iterable[Task]) -> int:
-    return sum(task.file.carried_bytes for task in batch)
-
-
-def _take(tasks: Iterator[T], most: int) -> list[T]:
+def _take(tasks: Iterator[T], most: int) -> _Batch[T] | None:
     """The next batch. However slow a remote store is, a batch has enough of its files for downloads to overlap."""
     batch = []
     carried = 0
-    for task in tasks:
+    for task in map(_with_bytes, tasks):
         batch.append(task)
         file = task.file
         carried += file.carried_bytes
         is_full = len(batch) >= most and (len(batch) >= file.source.downloads or not file.is_fetched_ahead)
         if is_full or carried > _CARRIED_BYTES // 8:
             break
-    return batch
+    return _Batch(batch, carried) if batch else None
 
 
 class LocalPool(Pool):

@@ -5,6 +5,8 @@ import time
 from datetime import timedelta
 from typing import Any
 
+from dicomprep import interrupts
+
 _LINE_EVERY = 10.0  # seconds
 _BAR_EVERY = 0.2
 
@@ -34,6 +36,8 @@ class Progress:
         self.draw()
 
     def draw(self) -> None:
+        """All long work comes by here often, so this is also where an interrupt that got lost is raised."""
+        interrupts.check()
         now = time.monotonic()
         if not self._shown or now - self._drawn < (_BAR_EVERY if self._on_terminal else _LINE_EVERY):
             return

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def _by_file(records: Iterable[Record]) -> ByFile:
     return by_file
 
 
-def _convert_again(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterator[tuple[FileKey, Result]]:
+def _convert_again(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterator[list[tuple[FileKey, Result]]]:
     """What each file that is still there gives now. Under scope="series" it is rendered in the ranges that it had."""
 
     def ranges(frames: Mapping[int, Record]) -> dict[int, Ramp] | None:
@@ -47,9 +48,10 @@ def _convert_again(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterator[
     files = find_files(by_file, roots, job.access, job.limits)
     tasks = (Convert(file, History(has_rows=True), ranges(by_file[file.key])) for file in files)
     with closing(LocalPool()) as pool:
-        for task, result in pool.map(job, tasks):
-            task.file.release()
-            yield task.file.key, result
+        for group in pool.groups(job, tasks):
+            for task, _ in group:
+                task.file.release()
+            yield [(task.file.key, result) for task, result in group]
 
 
 def repair_shards(writer: CacheWriter, job: Job, damaged: list[int], broken: list[Part]) -> set[int]:
@@ -67,8 +69,8 @@ def repair_shards(writer: CacheWriter, job: Job, damaged: list[int], broken: lis
         lost = [record for record in records if (record["shard"], record["slot"]) not in offsets]
         for record in lost:
             writer.retire_row(record["row"])
-        for key in _by_file(lost):
-            writer.files.add(files[key] | {"reason": "unreadable", "detail": "not found for a repair"})
+        failure = {"reason": "unreadable", "detail": "not found for a repair"}
+        writer.files.extend(files[key] | failure for key in _by_file(lost))
         writer.commit()  # before the shards, whose holes are filled with zeros that no row may point to
         for part in broken:
             old = shards.read_planes(writer.folder / part.file, part.length, size)
@@ -96,12 +98,12 @@ def _same_planes(
         if file["reason"] == "duplicate" and file["duplicate_of"] in first_rows:
             by_file[key] = by_file[first_rows[file["duplicate_of"]]]
     staging = StagingReader(writer, adopt=False)
-    for key, result in _convert_again(by_file, writer.manifest.sources, job):
-        staging.move_to(result.staged)
-        for new in result.records:
-            if (old := by_file[key].get(new["frame"])) and old["checksum"] == new["checksum"]:
-                yield old, staging.read(result.staged, new["slot"])
-    staging.move_to(None)
+    for group in _convert_again(by_file, writer.manifest.sources, job):
+        with staging.holding(result for _, result in group):
+            for key, result in group:
+                for new in result.records:
+                    if (old := by_file[key].get(new["frame"])) and old["checksum"] == new["checksum"]:
+                        yield old, staging.read(result.staged, new["slot"])
 
 
 def compare_with_sources(snapshot: Snapshot, job: Job, rows: np.ndarray | None) -> tuple[list[int], list[int]]:
@@ -125,7 +127,7 @@ def _present_records(by_file: ByFile, roots: Sequence[str], job: Job) -> Iterato
     """Each row with the record that it would get now, or None if it would get none."""
     with temporary.Folder() as scratch:
         job = job.with_scratch(scratch)
-        for key, result in _convert_again(by_file, roots, job):
+        for key, result in chain.from_iterable(_convert_again(by_file, roots, job)):
             if result.staged:
                 (job.scratch / result.staged.file).unlink(missing_ok=True)
             if result.skip and result.skip.reason in PASSING:

@@ -5,12 +5,13 @@ import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from importlib import import_module
 from itertools import compress, islice
 from pathlib import Path
 from typing import TypeVar
 
+from dicomprep import interrupts
 from dicomprep.cache import parquet
 from dicomprep.cache.parquet import NO_SHARD
 from dicomprep.cache.shards import plane_bytes
@@ -64,12 +65,19 @@ class Run:
             self._ingest(locations)
         except (KeyboardInterrupt, DicomprepError):
             if self._is_whole:
-                self._bundles.enter_ready(is_last=True)
-                self._writer.commit()
+                with self._in_one_piece():
+                    self._bundles.enter_ready(is_last=True)
+                    self._writer.commit()
             self._notes.save()
             raise
-        finally:
-            self._table.staging.move_to(None)
+
+    @contextmanager
+    def _in_one_piece(self) -> Iterator[None]:
+        """A step that an interrupt waits for. If it fails all the same, nothing more may be committed."""
+        with interrupts.held():
+            self._is_whole = False
+            yield
+            self._is_whole = True
 
     def _ingest(self, locations: Sequence[Location]) -> None:
         table = self._table
@@ -86,8 +94,9 @@ class Run:
         forgotten = table.vanished_failures({numbers[root] for root, path in locations if not path})
         forgotten |= self._convert_again(table.orphans())
         self._report.unmatched = unmatched_values(self._writer, table, self._job, self._pool)
-        self._is_whole = False
-        conflicts = self._writer.finish(forgotten | table.forgotten | table.of_erased_patients())
+        with interrupts.held():
+            self._is_whole = False  # nothing may follow the last commit
+            conflicts = self._writer.finish(forgotten | table.forgotten | table.of_erased_patients())
         self._notes.discard()
         table.fill_in(self._report, forgotten)
         self._report.flags["uid-conflict"] = conflicts
@@ -129,10 +138,9 @@ class Run:
             if starts and (unlisted := self._table.unlisted_bundles(number, starts)):
                 is_wanted = may_pass(self._writer.index().take(list(unlisted.values())), self._job.access.conditions)
                 deleted = source.deleted(list(compress(unlisted, is_wanted)))
-                self._is_whole = False
-                for path in deleted:
-                    self._table.enter_deletions((number, path))
-                self._is_whole = True
+                with self._in_one_piece():
+                    for path in deleted:
+                        self._table.enter_deletions((number, path))
 
     def _map(self, tasks: Iterable[T]) -> Iterator[tuple[T, Result]]:
         return self._pool.map(self._job, tasks, self._idle)
@@ -148,10 +156,9 @@ class Run:
         if self._job.recipe.scope == "series":
             rounds = [self._with_stack_ranges(rounds)]
         for tasks in rounds:
-            for task, result in self._map(tasks):
-                self._enter(task.file, result)
-            self._enter_bundles()
-            self._commit_if_due()
+            for group in self._pool.groups(self._job, tasks, self._idle):
+                self._enter([(task.file, result) for task, result in group])
+            self._enter([])  # since a bundle may have ended
 
     def _convert_again(self, keys: set[FileKey]) -> set[FileKey]:
         """Read some files of the cache, whether or not this run has listed them. Returns those that are gone."""
@@ -166,27 +173,22 @@ class Run:
             missing.discard(file.key)
             yield self._table.task(file, again=True)
 
-    def _enter(self, file: SourceFile, result: Result) -> None:
-        if self._unpacker.sets_aside(file, result.skip):
-            return
-        self._table.staging.move_to(result.staged)
-        if file.in_bundle:
-            self._bundles.hold(file, result)
-            self._enter_bundles()
-        else:
-            self._is_whole = False
-            self._table.enter(file, result)
-            self._is_whole = True
-        file.release()
-        self._report.bytes_in += file.weight
-        self._planes += len(result.records)
-        self._faster_decodes[result.faster_decode] += 1
-        self._advance(file)
-
-    def _enter_bundles(self) -> None:
-        self._is_whole = False
-        self._bundles.enter_ready()
-        self._is_whole = True
+    def _enter(self, group: list[tuple[SourceFile, Result]]) -> None:
+        """Enter what came of some files, and the bundles whose turn has come."""
+        results = [result for _, result in group]
+        done = [(file, result) for file, result in group if not self._unpacker.sets_aside(file, result.skip)]
+        with self._in_one_piece(), self._table.staging.holding(results):
+            self._table.enter((file, result) for file, result in done if not file.in_bundle)
+            for file, result in done:
+                file.release()
+                if file.in_bundle:
+                    self._bundles.hold(file, result)
+            self._bundles.enter_ready()
+        weight = sum(file.weight for file, _ in done)
+        self._report.bytes_in += weight
+        self._planes += sum(len(result.records) for result in results)
+        self._faster_decodes.update(result.faster_decode for result in results)
+        self._advance(weight, len(done))
 
     # Under scope="series"
 
@@ -195,9 +197,8 @@ class Run:
         self._progress.start("Grouping", self._progress.total)
         surveyed = [one for tasks in rounds for one in self._survey(tasks)]
         of_failed = {task.file.key for task, _ in surveyed if self._bundles.has_failed(task.file)}
-        for task, _ in surveyed:
-            if task.file.key in of_failed:  # so that a part of a series moves no range
-                self._enter(task.file, Result())
+        # So a part of a series moves no range.
+        self._enter([(task.file, Result()) for task, _ in surveyed if task.file.key in of_failed])
         surveyed = [(task, uid) for task, uid in surveyed if task.file.key not in of_failed]
         lost: list[Record] = []
         if uids := {uid for _, uid in surveyed if uid}:
@@ -222,7 +223,7 @@ class Run:
         def keep(task: Convert | Survey, uid: str | None) -> None:
             file = task.file.put_aside()
             surveyed[file.key] = Convert(file, task.history._replace(is_current=False)), uid
-            self._advance(file)
+            self._advance(file.weight)
 
         def unknown() -> Iterator[Survey]:
             for task in tasks:
@@ -235,7 +236,7 @@ class Run:
         for task, result in self._map(unknown()):
             if result.unchanged or (result.skip and not task.file.skip):
                 del surveyed[task.file.key]
-                self._enter(task.file, result)
+                self._enter([(task.file, result)])
             elif result.records:
                 uid = result.records[0].get("series_uid")
                 self._notes.add(task.file, uid)
@@ -246,8 +247,8 @@ class Run:
 
     # Progress and commits
 
-    def _advance(self, file: SourceFile) -> None:
-        self._progress.advance(file.weight)
+    def _advance(self, weight: int, files: int = 1) -> None:
+        self._progress.advance(weight, files)
         self._commit_if_due()
 
     def _idle(self) -> None:
@@ -262,9 +263,8 @@ class Run:
             return
         self._notes.save()
         if self._writer.has_changes:
-            self._is_whole = False
-            self._writer.commit()
-            self._is_whole = True
+            with self._in_one_piece():
+                self._writer.commit()
             self._gap = min(2 * self._gap, COMMIT_EVERY)
             self._commit_at = time.monotonic() + self._gap
         else:

@@ -3,19 +3,20 @@
 Those that the driver is done with are used again, since writing over a file takes half the time of filling a new one.
 """
 
+import errno
 import os
 import uuid
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dicomprep.cache.manifest import Part
 from dicomprep.cache.shards import HEADER_BYTES, ShardWriter, plane_bytes
-from dicomprep.disk import read_at
-from dicomprep.pipeline.tasks import Job
+from dicomprep.pipeline.tasks import Job, Result
 
 if TYPE_CHECKING:
     from dicomprep.cache.writer import CacheWriter
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _SPARE = ".spare"
 _MOST_SPARES = 4
 _LARGEST_SPARE = 32 << 20
+_STRETCH_BYTES = 640 << 10  # which stay in the CPU's cache between reading, hashing and writing
 
 
 class StagingWriter:
@@ -64,63 +66,65 @@ def _claim_spare(path: Path) -> bool:
 class StagingReader:
     """Moves planes from the files that workers left, one for each batch, into the cache.
 
-    A file lasts while its batch's results arrive, and for as long as any of them is held.
+    A file lasts for as long as any result of its batch is held.
     """
 
     def __init__(self, writer: "CacheWriter", adopt: bool) -> None:
         self._writer = writer
         self._adopt = adopt
         self.plane_bytes = plane_bytes(writer.recipe)
-        self._latest: Part | None = None
         self._holds: Counter[Part] = Counter()
-        self._open: tuple[Part, IO[bytes]] | None = None
         self._shards: dict[Part, int] = {}  # that files have become
+        self._buffer = memoryview(bytearray(max(_STRETCH_BYTES // self.plane_bytes, 1) * self.plane_bytes))
 
-    def move_to(self, part: Part | None) -> None:
-        """Note the file of the result that has just arrived, and be done with that of the one before."""
-        if part != self._latest:
-            self.hold(part)
-            self.let_go(self._latest)
-            self._latest = part
+    def hold(self, results: Iterable[Result]) -> None:
+        """Keep the planes of some results until `let_go`."""
+        self._holds.update(result.staged for result in results if result.staged)
 
-    def hold(self, part: Part | None) -> None:
-        """Keep a file until `let_go`."""
-        if part:
-            self._holds[part] += 1
+    def let_go(self, results: Iterable[Result]) -> None:
+        """Be done with the planes of some results that were held."""
+        for part, count in Counter(result.staged for result in results if result.staged).items():
+            self._holds[part] -= count
+            if not self._holds[part]:
+                self._discard(part)
 
-    def let_go(self, part: Part | None) -> None:
-        if not part:
-            return
-        self._holds[part] -= 1
-        if self._holds[part]:
-            return
+    @contextmanager
+    def holding(self, results: Iterable[Result]) -> Iterator[None]:
+        """A block in which the planes of some results can be read."""
+        self.hold(results := list(results))
+        yield
+        self.let_go(results)
+
+    def _discard(self, part: Part) -> None:
         del self._holds[part]
-        self._close()
+        self._shards.pop(part, None)
         path = self._writer.staging / part.file
         is_small = part.length * self.plane_bytes <= _LARGEST_SPARE
         if not self._adopt and is_small and len(_spares(path.parent)) < _MOST_SPARES:
             path.rename(path.with_suffix(_SPARE))
         else:
             path.unlink(missing_ok=True)
-        self._shards.pop(part, None)
-
-    def _close(self) -> None:
-        if self._open:
-            self._open[1].close()
-            self._open = None
 
     def read(self, part: Part | None, slot: int) -> bytes:
+        """One staged plane."""
         assert part is not None
-        if not self._open or self._open[0] != part:
-            self._close()
-            self._open = part, open(self._writer.staging / part.file, "rb", buffering=0)  # noqa: SIM115
-        return read_at(self._open[1], HEADER_BYTES + slot * self.plane_bytes, self.plane_bytes)
+        return bytes(next(self._stretches(part, slot, 1)))
 
-    def store(self, part: Part | None, slot: int) -> tuple[int, int]:
-        """The shard and slot in the cache of a staged plane."""
+    def store(self, part: Part, first: int, count: int) -> list[tuple[int, int]]:
+        """Put some staged planes that follow each other into the cache, and return the shard and slot of each."""
         if not self._adopt:
-            return self._writer.append_plane(self.read(part, slot))
-        assert part is not None
+            return [
+                place for planes in self._stretches(part, first, count) for place in self._writer.append_planes(planes)
+            ]
         if part not in self._shards:
             self._shards[part] = self._writer.adopt_shard(part)
-        return self._shards[part], slot
+        return [(self._shards[part], slot) for slot in range(first, first + count)]
+
+    def _stretches(self, part: Part, first: int, count: int) -> Iterator[memoryview]:
+        """The bytes of some planes, a few at a time in one buffer."""
+        with open(self._writer.staging / part.file, "rb") as file:
+            file.seek(HEADER_BYTES + first * self.plane_bytes)
+            for left in range(count * self.plane_bytes, 0, -len(self._buffer)):
+                if file.readinto(stretch := self._buffer[:left]) < len(stretch):
+                    raise OSError(errno.EIO, "a worker's file of planes was cut short")
+                yield stretch

@@ -74,7 +74,7 @@ class WholeBundles:
         arriving = self._arriving[_bundle_of(file)]
         arriving.results.append((file._replace(data=None), result))
         arriving.in_work -= 1
-        self._table.staging.hold(result.staged)
+        self._table.staging.hold([result])
         self._note_if_ready(_bundle_of(file))
 
     def has_failed(self, file: SourceFile) -> bool:
@@ -106,11 +106,9 @@ class WholeBundles:
         if failure := arriving.failure:
             self._table.enter_failed_bundle(arriving.end, failure)
         else:
-            for file, result in sorted(arriving.results, key=lambda pair: listing_order(pair[0].path)):
-                self._table.enter(file, result)
+            self._table.enter(sorted(arriving.results, key=lambda pair: listing_order(pair[0].path)))
             self._table.enter_whole_bundle(arriving.end, arriving.end.address)
-        for _, result in arriving.results:
-            self._table.staging.let_go(result.staged)
+        self._table.staging.let_go(result for _, result in arriving.results)
 
 
 def _bundle_of(file: SourceFile) -> FileKey:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from dicomprep.disk import PathLike
-from dicomprep.errors import DicomprepError, SettingError
+from dicomprep.errors import DicomprepError, SettingError, Skip
 from dicomprep.limits import Limits
 from dicomprep.readers.sniff import HEAD, sniff
 from dicomprep.sources.archives import Unpacker
@@ -36,7 +36,13 @@ def list_files(locations: Iterable[Location], access: Access, numbers: Mapping[s
     """Every file at some locations. `numbers` has each root's place among the cache's sources."""
     sources = {root: open_source(root, number, access) for root, number in numbers.items()}
     for root, path in locations:
-        yield from sources[root].list(path)
+        seen: set[str] = set()
+        for file in sources[root].list(path):
+            while file.path in seen:
+                skip = Skip("unreadable", "its source lists another file under the same name")
+                file = SourceFile(file.source, f"{file.path} (again)", size=file.size, skip=skip)
+            seen.add(file.path)
+            yield file
 
 
 def number_roots(locations: Iterable[Location]) -> dict[str, int]:

@@ -91,8 +91,8 @@ def test_a_wrong_test_is_an_error(cache, test, message):
 def test_rows_of_an_earlier_release_have_no_age_until_they_are_renewed(cache, tmp_path):
     folder = shutil.copytree(cache.path, tmp_path / "cache")
     with writing(folder, None) as writer:
-        writer.put_row(writer.row(0) | {"age": None})
-        writer.files.add(writer.files[0] | {"rules": 2})
+        writer.put_rows([writer.row(0) | {"age": None}])
+        writer.files.extend([writer.files[0] | {"rules": 2}])
         writer.finish()
     with pytest.raises(dp.DicomprepError, match=r"PatientAge of 1 row .* such as row 0, .* with --renew"):
         dp.Cache(folder).select("PatientAge>=18")

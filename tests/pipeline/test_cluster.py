@@ -66,7 +66,7 @@ def test_a_worker_killed_mid_run_and_no_pixels_through_the_driver(client, local,
         return new_row(writer)
 
     monkeypatch.setattr(CacheWriter, "new_row", killing)
-    monkeypatch.delattr(CacheWriter, "append_plane")
+    monkeypatch.delattr(CacheWriter, "append_planes")
     assert_same(cached(local.sources, tmp_path, client=client), local)
     assert not victims
 

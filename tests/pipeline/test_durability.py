@@ -174,18 +174,18 @@ def test_a_stopped_run_over_series_keeps_what_it_found_out(tmp_path, monkeypatch
     for number in range(12):
         pixels = noise(number, top=100 * (number + 1))
         write(tmp_path / f"in/{number:02d}.dcm", dicom(pixels, SeriesInstanceUID=f"1.{number % 3}"))
-    recipe, done, real_map = dp.Recipe(size=16, window="minmax", scope="series"), [], Pool.map
+    recipe, done, real_groups = dp.Recipe(size=16, window="minmax", scope="series"), [], Pool.groups
     whole = cached(tmp_path / "in", tmp_path / "whole", recipe)
 
-    def counting_map(pool, *arguments):
-        for result in real_map(pool, *arguments):
+    def counting_groups(pool, *arguments):
+        for result in (result for group in real_groups(pool, *arguments) for result in group):
             task = type(result[0]).__name__.lower()
             if task == stop_in and done.count(task) == 7:
                 raise KeyboardInterrupt
             done.append(task)
-            yield result
+            yield [result]
 
-    monkeypatch.setattr(Pool, "map", counting_map)
+    monkeypatch.setattr(Pool, "groups", counting_groups)
     with pytest.raises(KeyboardInterrupt):
         cached(tmp_path / "in", tmp_path / "out", recipe)
     with open(tmp_path / "out/.survey", "ab") as notes:

@@ -164,7 +164,7 @@ def test_a_recognizable_image_needs_its_own_permission(tmp_path):
             )
     assert traces(tmp_path / "copy-", range(3)) == [0]
     with writing(cache.path, None) as writer:  # as 0.2.0 read it, which kept no such flag
-        writer.files.add(writer.before.files.to_pylist()[0] | {"rules": 4})
+        writer.files.extend([writer.before.files.to_pylist()[0] | {"rules": 4}])
         writer.finish()
     with pytest.raises(dp.DicomprepError, match=r"unknown \(1\)"):
         dp.copy_cache(cache, tmp_path / "old", [0], key=tmp_path / "key")

@@ -269,7 +269,7 @@ def test_a_skipped_file_of_theirs_among_others_leaves_no_record(tmp_path):
     ingest(tmp_path)
     with writing(tmp_path / "cache", None) as writer:  # as an earlier release recorded it
         (record,) = [record for record in writer.before.files.to_pylist() if MARK in record["path"]]
-        writer.files.add(record | {"patient": None, "rules": 2})
+        writer.files.extend([record | {"patient": None, "rules": 2}])
         writer.finish()
     dp.erase(tmp_path / "cache", PATIENT)
     assert traces(tmp_path / "cache") == []

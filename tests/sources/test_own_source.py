@@ -33,6 +33,14 @@ def change(path, statement, *values):
         connection.execute(statement, values)
 
 
+def test_a_name_that_is_listed_again_is_a_failure(database, tmp_path):
+    for file in sorted((SAMPLES / "ct").iterdir())[:2]:
+        change(database, "INSERT INTO files VALUES ('00.dcm', ?)", file.read_bytes())
+    for _ in range(2):
+        report = dp.ingest(f"sqlite://{database}", tmp_path / "cache", dp.Recipe(16))
+        assert (report.rows, report.failed) == (16, 2) and "under the same name" in str(report)
+
+
 def test_it_serves_ingest_a_second_run_repair_and_preview(database, samples, tmp_path):
     url = f"sqlite://{database}"
     folder = tmp_path / "cache"
