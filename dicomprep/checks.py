@@ -25,6 +25,11 @@ def one_of(name: str, value: object, valid: Iterable[str]) -> str:
     return word
 
 
+def yes_or_no(name: str, value: object) -> bool:
+    """A truth value, which may be spelled out as on a command line."""
+    return one_of(name, str(value).lower(), ("true", "false", "yes", "no", "1", "0")) in ("true", "yes", "1")
+
+
 def whole(name: str, value: object, least: int = 1) -> int:
     """`value` as an int of at least `least`."""
     if type(value) is int and value >= least:

@@ -40,7 +40,7 @@ FLAGS = {
 
 # Files that should have given planes. They fail a strict run, and the next run tries them again.
 FAILURES = {
-    "unreadable": "the file could not be opened or read",
+    "unreadable": "the file could not be opened, read or downloaded",
     "empty": "the file has no bytes",
     "truncated": "the file ends early; copy it again",
     "damaged": "the header or the pixels make no sense",

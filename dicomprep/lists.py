@@ -74,6 +74,8 @@ def read_values(path: PathLike, headings: Collection[str], encoding: str | None 
     for number, cell in cells.items():
         value = unquoted(cell)
         check_not_rounded(value, f"{path}, line {number}")
+        if value and not value.strip("*?"):
+            raise SettingError(f"{path}, line {number}: {value} would match almost anything. Remove that line.")
         if not is_gap(value) and plain_name(value) not in names:
             values[value] = None
     if not values:

@@ -19,6 +19,10 @@ PACS_SCHEMES = ("dicomweb+http", "dicomweb+https", "dimse")
 _LONGEST_SILENCE = 120  # seconds
 
 
+#: The storage options that are for a PACS alone. It shares `tls` with FTP.
+PACS_OPTIONS = ("aet", "move_port", "ca", "cert", "cert_key", "token_command", "trust_search")
+
+
 @dataclass
 class Logins:
     """What it takes to open a user's URLs. It is never stored.
@@ -27,16 +31,19 @@ class Logins:
         options: The user's `storage_options`.
         passwords: Those that `admit` took out of URLs, by scheme://user@host.
         signed: Whole signed URLs, by what `admit` left of them.
+        has_a_store: Whether any URL that was admitted is one for fsspec, whose options we don't know.
     """
 
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     passwords: dict[str, str] = field(default_factory=dict, repr=False, kw_only=True)
     signed: dict[str, str] = field(default_factory=dict, repr=False, kw_only=True)
+    has_a_store: bool = field(default=False, repr=False, kw_only=True)
 
     def admit(self, url: str) -> str:
         """Take the password and the signature out of a URL, and keep them for when it is opened."""
         if not is_url(url):
             return url
+        self.has_a_store |= not is_pacs(url)
         if login := PASSWORD.search(url):
             url = PASSWORD.sub(r"\1@", url)
             self.passwords[split_host(url)[0]] = unquote(login[2])
@@ -84,7 +91,7 @@ def filesystem(url: str, logins: Logins) -> tuple["AbstractFileSystem", str]:
     from fsspec.core import url_to_fs
 
     host, path = split_host(logins.signed.get(url, url))
-    options = dict(logins.options)
+    options = {name: value for name, value in logins.options.items() if name not in PACS_OPTIONS}
     password = logins.passwords.get(host)
     if is_http(url):
         options["client_kwargs"] = _http_session() | options.get("client_kwargs", {})
@@ -130,7 +137,8 @@ def ask(url: str, logins: Logins, action: Callable[["AbstractFileSystem", str], 
 
 def _explained(url: str, error: BaseException) -> DicomprepError:
     if isinstance(error, FileNotFoundError):
-        return DicomprepError(f"The source {url} does not exist. Check the host or bucket, and the path.")
+        pacs = " For a PACS, write dicomweb+ in front." * is_http(url)
+        return DicomprepError(f"The source {url} does not exist. Check the host or bucket, and the path.{pacs}")
     if not _is_refusal(error):
         return DicomprepError(f"Can't reach {url}: {cause(error)}.")
     mend = "Check the user and the password, which go before the host as user:password@"

@@ -37,6 +37,7 @@ def test_a_list_as_people_save_it(tmp_path, text, encoding):
         ("PatientID\n", "lists no value"),
         ("007,A-12\n", "line 1: there are 2 values"),
         ("007\n1.23457E+11\n", "line 2: a spreadsheet has rounded"),
+        ("007\n???\n", "line 2: ... would match almost anything"),
         ("mrn,mrn\n1,2\n", "more than one column"),
         ("mrn,age\n1,2,3\n", "line 2: the cells don't fit"),
     ],

@@ -104,6 +104,6 @@ def command(
         raise Exit(130) from None
     common.show(report, as_json)
     if not report.found_images:
-        raise DicomprepError("No image was found in the sources.")
+        raise DicomprepError("No image was found in the sources" + " that could be read" * bool(report.failed) + ".")
     if strict:
         check_strict(report)

@@ -140,7 +140,9 @@ class _Prediction(NamedTuple):
                 if reporter:
                     reporter.send(found.cache, reports)
         except NothingToPredict:
-            self._accept_nothing_new(output, header)
+            if not self.only_new:
+                raise
+            self._tell_of_nothing_new(output, header)
             return
         if rule.kind == "classes" and not found.calls.any(axis=1).all():
             common.note("A pool of different classes has no prediction. Name the class to look for with --positive.")
@@ -151,8 +153,7 @@ class _Prediction(NamedTuple):
 
     def segment(self, segmenter: "Segmenter", folder: Path | None, form: str, threshold: float | None) -> bool:
         """Write or deliver the masks, and print a line for each stack. Returns whether any had a problem."""
-        from dicomprep.export.delivery import Delivery
-        from dicomprep.export.ledger import BY_SERIES, BY_STUDY, Ledger
+        from dicomprep.export.ledger import BY_SERIES, BY_STUDY
         from dicomprep.export.segmentations import COLUMNS, SUFFIXES, write_segmentations
         from dicomprep.models.channel_filters import allowing
 
@@ -161,7 +162,9 @@ class _Prediction(NamedTuple):
         ledger = None
         if self.target is not None:
             depth = BY_STUDY if others else BY_SERIES
-            ledger = Ledger(Delivery(self.target, self.access), "SEG", [self.model["model_sha256"]], depth)
+            variations = ["averaged over flips"] * bool(self.options["tta"])
+            variations += [f"from {threshold}"] * (threshold is not None)
+            ledger = self._ledger(self.target, "SEG", variations, depth)
         try:
             # A partner that is tied by `on` may lie in any study.
             sources, options = self._inputs(ledger, None if any(series.on for series in others) else first.population)
@@ -174,7 +177,9 @@ class _Prediction(NamedTuple):
             names = segmenter.names
             written = write_segmentations(results, names, self.model, folder, form, ledger, self.access, common.note)
         except NothingToPredict:
-            self._accept_nothing_new(None, COLUMNS)
+            if not self.only_new:
+                raise
+            self._tell_of_nothing_new(None, COLUMNS)
             return False
         self._write(written, None, COLUMNS)
         if ledger:
@@ -187,19 +192,26 @@ class _Prediction(NamedTuple):
         self, target: str, scorer: "Scorer", pool: str | None, reduce: str, positive: str | None
     ) -> "Reporter":
         from dicomprep.cache.levels import parse_level
-        from dicomprep.export.delivery import Delivery
-        from dicomprep.export.ledger import Ledger
         from dicomprep.export.reports import Reporter, depth_of_reports
 
         depth = depth_of_reports(scorer, pool)
         pooling = f"{reduce.lower()} of the {parse_level(pool)}" if pool else ""
         variations = ["averaged over flips"] if len(scorer.flips(self.options["tta"])) > 1 else []
         variations += [f"looking for {printable(positive)}"] if positive else []
-        ledger = Ledger(Delivery(target, self.access), "SR", [self.model["model_sha256"], pooling, *variations], depth)
+        ledger = self._ledger(target, "SR", [pooling, *variations], depth)
         column = getattr(scorer.names, "target", None)
         return Reporter(
             scorer.rule(positive), self.model, column, pooling, variations, ledger, self.access, common.note
         )
+
+    def _ledger(self, target: str, modality: str, variations: list[str], depth: int) -> "Ledger":
+        from dicomprep.cache.conditions import OF_A_STUDY
+        from dicomprep.export.delivery import Delivery
+        from dicomprep.export.ledger import Ledger
+
+        filters = [ascii(tuple(test)) for test in self.options["where"] if test.keyword not in OF_A_STUDY]
+        facts = [self.model["model_sha256"], *variations]
+        return Ledger(Delivery(target, self.access), modality, facts, depth, [*filters, *self.options["allow"]])
 
     def _inputs(self, ledger: "Ledger | None", population: "Population | None") -> tuple[list[str], dict[str, Any]]:
         """The sources and the options; with --new, for only what is new. Without a population, all is fetched."""
@@ -234,10 +246,8 @@ class _Prediction(NamedTuple):
                 common.note(say_unmatched(str(test), values))
         return [self.access.with_password(url) for url in urls]
 
-    def _accept_nothing_new(self, output: Path | None, header: Sequence[str]) -> None:
-        """While handling `NothingToPredict`: with --new that is no error, unless something has failed."""
-        if not self.only_new:
-            raise
+    def _tell_of_nothing_new(self, output: Path | None, header: Sequence[str]) -> None:
+        """Write a table of only its header. Raises if something was new, and has failed."""
         self._write([], output, header)
         self.left_out.check_strict()
         common.note("Nothing is new.")

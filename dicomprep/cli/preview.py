@@ -34,7 +34,7 @@ def command(
     rows: common.RowList = None,
     window: common.WindowOption = None,
     masks: Annotated[
-        Path | None, Option(metavar="PATH", help="Draw masks: a file, a folder, a table of run lengths or saved ones.")
+        str | None, Option(metavar="PATH", help="Draw masks: a file, a folder, a PACS, run lengths or saved ones.")
     ] = None,
     pattern: Annotated[
         list[str] | None,
@@ -77,12 +77,13 @@ def command(
 
     if (where or rows) and len(sources) > 1:
         raise SettingError("--where and --rows choose among the rows of one cache.")
-    is_joined = masks is not None and masks.suffix.lower() != ".npz"
+    is_joined = masks is not None and not masks.lower().endswith(".npz")
     if not is_joined and (pattern or ties or classes or merge or report or absent != "unknown"):
         raise SettingError(
             "--pattern, --ties, --classes, --absent, --merge and --report need --masks with files to join."
         )
     cohort = common.open_cache(sources[0], where, rows) if where or rows else None
+    options = common.pairs(storage)
     joiner = Joiner(sources[0], on, key, encoding)
     found = joiner.labels(labels, target)
     found |= joiner.masks(
@@ -98,9 +99,9 @@ def command(
         format=mask_format,
         column=mask_column,
         label=mask_label,
+        storage_options=options,
     )
     found |= joiner.boxes(boxes, box_columns, box_format, box_label)
-    options = common.pairs(storage)
     write_preview(
         sources if cohort is None else cohort,
         output,

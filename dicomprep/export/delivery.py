@@ -15,7 +15,7 @@ from dicomprep.sources.pacs.catalogue import Catalogue
 from dicomprep.sources.pacs.server import AlreadyStored, Interrupted, NotOffered, Refused, patiently
 from dicomprep.sources.pacs.source import Pacs
 from dicomprep.text import commonest, count, printable
-from dicomprep.urls import is_pacs
+from dicomprep.urls import is_http, is_pacs
 
 THERE_ALREADY = "there already"
 
@@ -43,6 +43,8 @@ class Delivery:
             pacs, _ = Pacs.at(target, access)
             self.name = pacs.root
             self._catalogue = pacs.catalogue
+        elif is_http(target):
+            raise SettingError("A target is a folder or a PACS. For DICOMweb, write dicomweb+ in front of its URL.")
         else:
             self.name = str(output_path(target))
             if output_path(target).is_file():
@@ -60,8 +62,8 @@ class Delivery:
             self._held[key] = frozenset(path.stem for path in output_path(self.name).glob("*.dcm"))
         return self._held[key]
 
-    def known(self, study: str, modality: str) -> frozenset[str]:
-        """The same as far as the target tells. Sending a file twice does no harm, since its UID is the same."""
+    def held_if_known(self, study: str, modality: str) -> frozenset[str]:
+        """Like `held`, but none where the target can't be searched. A file that is sent twice keeps its UID."""
         with suppress(DicomprepError):
             if not self._is_down:
                 return self.held(study, modality)
@@ -69,7 +71,7 @@ class Delivery:
 
     def send(self, file: pydicom.Dataset) -> str | None:
         """Deliver one file. What goes wrong with a PACS is counted and returned, and `check` raises for it."""
-        if file.SOPInstanceUID in self.known(file.StudyInstanceUID, file.Modality):
+        if file.SOPInstanceUID in self.held_if_known(file.StudyInstanceUID, file.Modality):
             self.counts[THERE_ALREADY] += 1
         elif self._catalogue:
             return self._store(self._catalogue, file)

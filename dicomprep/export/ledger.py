@@ -3,7 +3,8 @@
 A unit is the image, the series or the study that has to be looked at as a whole. A result's UID has three parts:
 
 - the *subject*, which follows from the model and the unit;
-- the *stamp*, from the unit's instances and from how many of its results were to be sent together;
+- the *stamp*, from the unit's instances, the filters that chose among them, and how many of its results were to
+  be sent together;
 - the *content*, from what was scored. A result with the same subject and content is there already.
 
 A unit is done if the target has all the results of one stamp, and the unit still has the instances of that stamp.
@@ -25,6 +26,7 @@ from dicomprep.glossary import DELETED, FAILURES, Record
 from dicomprep.sources.pacs.catalogue import Series, Study
 from dicomprep.sources.pacs.server import STUDY, RequestFailed, in_parallel
 from dicomprep.sources.pacs.source import Pacs, conditions_of, uids_of
+from dicomprep.text import printable
 from dicomprep.urls import is_pacs
 
 #: The UIDs of a study; or of a study and a series; or of those and an instance.
@@ -49,13 +51,17 @@ class Ledger:
         modality: That of the results: SR or SEG.
         facts: The model's hash, and whatever else makes its results others, such as pooling.
         depth: `BY_STUDY`, `BY_SERIES` or `BY_IMAGE`.
+        filters: Those that choose among the images of a unit. Under others, the unit is looked at again.
     """
 
-    def __init__(self, delivery: Delivery, modality: str, facts: Sequence[str], depth: int) -> None:
+    def __init__(
+        self, delivery: Delivery, modality: str, facts: Sequence[str], depth: int, filters: Sequence[str] = ()
+    ) -> None:
         self.delivery = delivery
         self.depth = depth
         self._modality = modality
         self._facts = facts
+        self._filters = sorted(filters) if depth != BY_IMAGE else []
         self._instances: tuple[Cache, dict[Unit, set[str]]] | None = None
 
     def unit_of(self, record: Record) -> Unit:
@@ -64,6 +70,9 @@ class Ledger:
 
     def _subject(self, unit: Unit) -> str:
         return steady_uid(self._modality, *self._facts, *unit)
+
+    def _stamp(self, instances: Collection[str], results: int) -> str:
+        return _digits(results, *sorted(map(str, instances)), *self._filters)
 
     def instances(self, cache: Cache, unit: Unit) -> set[str]:
         """The instances of a unit that were looked at for a cache, whether or not they have rows."""
@@ -78,7 +87,7 @@ class Ledger:
 
     def has(self, unit: Unit, content: str) -> bool:
         """Whether the target has a result. `content` is any text that tells it from the unit's other results."""
-        held = _by_subject(self.delivery.known(unit[0], self._modality)).get(self._subject(unit), ())
+        held = _by_subject(self.delivery.held_if_known(unit[0], self._modality)).get(self._subject(unit), ())
         return any(held_content == _digits(content) for _, held_content in held)
 
     def send(self, unit: Unit, instances: Collection[str], results: Mapping[str, MakeResult]) -> dict[str, str]:
@@ -92,7 +101,7 @@ class Ledger:
             except DicomprepError as error:
                 problems[content] = self.delivery.note_failure(str(error))
                 continue
-            uid = f"{self._subject(unit)}.{_stamp(instances, len(missing))}.{_digits(content)}"
+            uid = f"{self._subject(unit)}.{self._stamp(instances, len(missing))}.{_digits(content)}"
             file.SOPInstanceUID = file.file_meta.MediaStorageSOPInstanceUID = pydicom.uid.UID(uid)
             if problem := self.delivery.send(file):
                 problems[content] = problem
@@ -100,13 +109,23 @@ class Ledger:
 
     # Finding what is new
 
+    def _held(self, study: str) -> frozenset[str]:
+        """The UIDs of the target's results in a study. If those can't be listed, the study counts as new."""
+        try:
+            return self.delivery.held(study, self._modality)
+        except RequestFailed as failure:
+            self.delivery.remarks.append(
+                printable(f"The study {study} counts as new, since a search failed: {failure}")
+            )
+            return self.delivery.held_if_known(study, self._modality)
+
     def _stamps(self, unit: Unit) -> Counter[str]:
         """How many results of each stamp the target has for a unit."""
-        held = _by_subject(self.delivery.held(unit[0], self._modality))
+        held = _by_subject(self._held(unit[0]))
         return Counter(stamp for stamp, _ in held.get(self._subject(unit), ()))
 
     def _is_done(self, unit: Unit, instances: Collection[str]) -> bool:
-        return any(stamp == _stamp(instances, results) for stamp, results in self._stamps(unit).items())
+        return any(stamp == self._stamp(instances, results) for stamp, results in self._stamps(unit).items())
 
     def new_rows(self, cache: Cache, rows: Rows) -> Rows:
         """Those of some rows whose units aren't done."""
@@ -130,7 +149,7 @@ class Ledger:
             return [(uid,)]
         if not study.series:
             return []
-        has_results = bool(self.delivery.held(uid, self._modality))
+        has_results = bool(self._held(uid))
         listed = {series.uid: _listed(pacs, series) if has_results else None for series in study.series}
         if self.depth == BY_STUDY:
             instances = {instance for uids in listed.values() for instance in uids or ()}
@@ -179,7 +198,3 @@ def _by_subject(uids: frozenset[str]) -> dict[str, list[tuple[str, str]]]:
 def _digits(*facts: object) -> str:
     """A component of a UID that follows from some facts."""
     return str(int(steady_uid(*facts)[-_DIGITS:]))
-
-
-def _stamp(instances: Collection[str], results: int) -> str:
-    return _digits(results, *sorted(map(str, instances)))

@@ -87,6 +87,8 @@ def export_masks(
         from dicomprep.export.dicom_seg import write_seg
 
         with closing(Access(dict(storage_options or {}))) as access:
+            for source in cache.sources:
+                access.admit(source)
             delivery = Delivery(pacs, access) if pacs else None
             seg = as_seg(cache, rows, masks, None, model, access)
             if delivery:

@@ -82,6 +82,7 @@ class FileTable:
         self._proven: set[FileKey] = set()  # members of archives whose bytes matched their known digest
         self.forgotten: set[FileKey] = set()  #: files without rows whose records are to go
         self.reused: list[str] = []  #: paths that now hold another patient
+        self.renamed: set[FileKey] = set()  #: files that have kept their rows under another Patient ID
         self._erased = writer.before.tokens()
         self._holders: set[FileKey] = set()  # after an erasure, the folders and archives whose files have got records
         # A worker's file may hold the planes of erased images, and then it can't become a shard as it is.
@@ -155,6 +156,11 @@ class FileTable:
         """By path, the files that the cache has of a bundle, and whether each is up to date."""
         files = (SourceFile(bundle.source, path, stamp=bundle.stamp) for path in self._by_folder.get(bundle.key, ()))
         return {file.path: self._is_done(file, self._places[file.key]) for file in files}
+
+    def has_changed(self, bundle: SourceFile) -> bool:
+        """Whether any file that the cache has of a bundle was read under another stamp."""
+        places = (self._places[bundle.source.number, path] for path in self._by_folder.get(bundle.key, ()))
+        return any(self._columns["stamp"][place] != bundle.stamp for place in places)
 
     def unlisted_bundles(self, source: int, starts: Collection[str]) -> dict[str, int]:
         """The cached bundles at or under some paths that this run's listing lacked, each with one of its rows."""
@@ -293,7 +299,9 @@ class FileTable:
         self.forgotten.update(key for key in own if key in self._places and not self._results.get(key))
 
     def enter_failed_bundle(self, bundle: SourceFile, failure: Skip) -> None:
-        """Enter a bundle that didn't come whole. What earlier runs have cached of it stays."""
+        """Enter a bundle that didn't come whole. What earlier runs have cached of it stays, unless deleted."""
+        if bundle.skip and bundle.skip.reason == ARCHIVE and bundle.source.tells_deletions:
+            self.enter_deletions(bundle.key, kept=set(bundle.address))  # only a file has failed, so the list holds
         about = dict(bundle.about or {})
         patient_id = about.pop("patient_id", None)
         if patient_id and self._job.erased.tokens and self._job.erased.has_patient(Patient(patient_id)):
@@ -370,6 +378,8 @@ class FileTable:
             record["row"] = before["row"] if before else writer.new_row()
             record["revision"] = 0
             if before:
+                if before["source"] is not None and before["patient_id"] != record.get("patient_id"):
+                    self.renamed.add(key)
                 record["revision"] = before["revision"] + (before["checksum"] != record["checksum"])
                 first = before["checksum"] if before["first_checksum"] is None else before["first_checksum"]
                 record["first_checksum"] = None if first == record["checksum"] else first  # the row's identity

@@ -84,11 +84,9 @@ class Run:
         roots = self._writer.manifest.sources
         roots[:] = map(self._job.access.admit, roots)
         numbers = moves.number_sources(list(number_roots(locations)), roots, table, self._job)
-        pending = self._list(locations, numbers)
-        self._progress.start("Reading", sum(file.weight for file in pending))
-        with closing(self._unpacker.rounds(pending.popleft() for _ in range(len(pending)))) as rounds:
-            self._convert(map(table.task, self._bundles.files_among(files)) for files in rounds)
-        self._follow_deletions(locations, numbers)
+        self._read(self._list(locations, numbers))
+        if moved := self._follow_unlisted(locations, numbers):
+            self._read(moved)
 
         untagged = self._convert_again(table.unlisted_without_tags()) if self._job.tags else set()
         forgotten = table.vanished_failures({numbers[root] for root, path in locations if not path})
@@ -102,6 +100,11 @@ class Run:
         self._report.flags["uid-conflict"] = conflicts
         self._report.flags = +self._report.flags
         self._advise(untagged)
+
+    def _read(self, pending: deque[SourceFile]) -> None:
+        self._progress.start("Reading", sum(file.weight for file in pending))
+        with closing(self._unpacker.rounds(pending.popleft() for _ in range(len(pending)))) as rounds:
+            self._convert(map(self._table.task, self._bundles.files_among(files)) for files in rounds)
 
     def _list(self, locations: Sequence[Location], numbers: dict[str, int]) -> deque[SourceFile]:
         """The files that need reading."""
@@ -128,19 +131,27 @@ class Run:
         """The file, which counts for nothing in the progress if it is a bundle that the cache has."""
         return file._replace(packed_size=0) if file.is_bundle and self._table.members_of(file) else file
 
-    def _follow_deletions(self, locations: Sequence[Location], numbers: dict[str, int]) -> None:
-        """Ask about the cached bundles that the listing lacked, though the filters wouldn't have left them out."""
+    def _follow_unlisted(self, locations: Sequence[Location], numbers: dict[str, int]) -> deque[SourceFile]:
+        """Ask about the cached bundles that the listing lacked, though the filters wouldn't have left them out.
+
+        Enters those that were deleted. Returns those that have changed, as by a move to a patient whom no filter names.
+        """
         from dicomprep.cache.selecting import may_pass  # which loads pyarrow.compute, and would delay the start
 
+        changed: deque[SourceFile] = deque()
         for root, number in numbers.items():
             source = open_source(root, number, self._job.access)
             starts = {path for of, path in locations if of == root} if source.tells_deletions else set()
-            if starts and (unlisted := self._table.unlisted_bundles(number, starts)):
-                is_wanted = may_pass(self._writer.index().take(list(unlisted.values())), self._job.access.conditions)
-                deleted = source.deleted(list(compress(unlisted, is_wanted)))
-                with self._in_one_piece():
-                    for path in deleted:
+            if not starts or not (unlisted := self._table.unlisted_bundles(number, starts)):
+                continue
+            is_wanted = may_pass(self._writer.index().take(list(unlisted.values())), self._job.access.conditions)
+            for path, bundle in source.look_up(list(compress(unlisted, is_wanted))).items():
+                if bundle is None:
+                    with self._in_one_piece():
                         self._table.enter_deletions((number, path))
+                elif self._table.has_changed(bundle) and self._table.admit(bundle):
+                    changed.append(bundle)
+        return changed
 
     def _map(self, tasks: Iterable[T]) -> Iterator[tuple[T, Result]]:
         return self._pool.map(self._job, tasks, self._idle)
@@ -289,6 +300,10 @@ class Run:
             report.advice.append(
                 f"An earlier release read {count(outdated, 'file')} of this cache. `dicomprep verify` says which rows "
                 "would now come out differently, and this command with --renew reads them again."
+            )
+        if renamed := len(self._table.renamed):
+            report.advice.append(
+                f"The Patient ID of {count(renamed, 'file')} has changed. Check the labels and splits that go by it."
             )
         if reused := self._table.reused:
             warnings.warn(

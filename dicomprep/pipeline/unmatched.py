@@ -27,6 +27,7 @@ def _unmatched(test: FromList, writer: CacheWriter, table: FileTable, job: Job, 
     from dicomprep.cache.selecting import unmatched_in  # which loads pyarrow.compute, and would delay the start
 
     keyword = test.keyword
+    roots = writer.manifest.sources
     is_exclusion = test.operator == "!="
     index = writer.index()
     index = index.filter(parquet.integers(index["shard"]) != NO_SHARD)
@@ -34,21 +35,24 @@ def _unmatched(test: FromList, writer: CacheWriter, table: FileTable, job: Job, 
     if not is_exclusion and column in index.column_names:
         return unmatched_in(test, index[column])
     if is_exclusion:
-        keys = table.filtered_files(FAILS_THE_TEST + keyword)
-    else:
-        records = index.select(["source", "path", "study_uid"]).to_pylist()
-        alike = {(keyword in OF_A_STUDY and record["study_uid"]) or row: record for row, record in enumerate(records)}
-        keys = [(record["source"], record["path"]) for record in alike.values()]
-    return unmatched_by_files(test, keys, writer.manifest.sources, job, pool)
+        return unmatched_by_files(test, table.filtered_files(FAILS_THE_TEST + keyword), roots, job, pool)
+    records = index.select(["source", "path", "study_uid"]).to_pylist()
+    alike = {(keyword in OF_A_STUDY and record["study_uid"]) or row: record for row, record in enumerate(records)}
+    keys = [(record["source"], record["path"]) for record in alike.values()]
+    return unmatched_by_files(test, keys, roots, job, pool, {record["study_uid"] for record in records})
 
 
-def unmatched_by_files(test: FromList, keys: list[FileKey], roots: list[str], job: Job, pool: Pool) -> list[str]:
-    """The values of a list that none of some files has."""
+def unmatched_by_files(
+    test: FromList, keys: list[FileKey], roots: list[str], job: Job, pool: Pool, studies: set[str] | None = None
+) -> list[str]:
+    """The values of a list that none of some files has; or on a PACS, none of some studies or of all that it listed."""
     keyword = test.keyword
     if keyword == PATH:
         return test.unmatched(path for _, path in keys)
     # A PACS has told the values of its studies, and a file is read only where its source hasn't.
-    told = {number: open_source(root, number, job.access).values_of(keyword) for number, root in enumerate(roots)}
+    told = {
+        number: open_source(root, number, job.access).values_of(keyword, studies) for number, root in enumerate(roots)
+    }
     untold = [key for key in keys if told[key[0]] is None]
     values = [value for values in told.values() for value in values or ()]
     return test.unmatched([*values, *_read(keyword, untold, roots, job, pool)])

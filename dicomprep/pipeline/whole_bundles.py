@@ -34,7 +34,8 @@ class _Arriving:
         for file, result in self.results:
             if (skip := result.skip) and skip.reason in _NOT_COME:
                 name = file.path.rpartition("/")[2]
-                return Skip(skip.reason, f"the series didn't come whole, because of {name}: {skip.detail}")
+                mend = f"if it is stored so, leave it out with --where 'Path!=*/{name}'"
+                return Skip(skip.reason, f"the series didn't come whole, because of {name}: {skip.detail}; {mend}")
         return None
 
 

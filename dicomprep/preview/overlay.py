@@ -159,11 +159,11 @@ class Joiner:
         labels = join_labels(self.cache, path, targets, on=self.on, key=self.key, encoding=self.encoding)
         return {targets[0] if len(targets) == 1 else "labels": labels}
 
-    def masks(self, path: Path | None, **settings: Any) -> Named:
+    def masks(self, path: str | Path | None, **settings: Any) -> Named:
         """`settings` are those of `join_masks`."""
         if path is None:
             return {}
-        if path.suffix.lower() == ".npz":
+        if str(path).lower().endswith(".npz"):
             return {"masks": Masks.load(path)}
         return {"masks": join_masks(self.cache, path, on=self.on, key=self.key, encoding=self.encoding, **settings)}
 

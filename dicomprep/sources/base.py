@@ -140,12 +140,12 @@ class Source(ABC):
         """
         raise NotImplementedError
 
-    def deleted(self, bundles: Collection[str]) -> Collection[str]:
-        """With `tells_deletions`, those among the paths of some bundles that are surely gone."""
+    def look_up(self, bundles: Collection[str]) -> Mapping[str, "SourceFile | None"]:
+        """With `tells_deletions`, some bundles by their paths, as `list` would give them; None for the deleted ones."""
         raise NotImplementedError
 
-    def values_of(self, keyword: str) -> Collection[str] | None:
-        """The values of a filter's attribute that the listing has shown; or None if only the files tell."""
+    def values_of(self, keyword: str, studies: Collection[str] | None = None) -> Collection[str] | None:
+        """The values of a filter's attribute that the listing has shown, in some studies or all; or None if none."""
         return None
 
     def fetch(self, file: "SourceFile", part: range | None = None) -> bytes:

@@ -102,6 +102,8 @@ def resolve(sources: Sources, access: Access, encoding: str | None = None) -> li
     if not names or "" in names:
         raise SettingError("A source is missing or empty. Name a folder, a file, a glob or a URL.")
     alone = len(names) == 1
+    for name in names:  # so that a PACS knows whether some options may be another source's
+        access.admit(name)
     return list(dict.fromkeys(place for name in names for place in _resolve(name, access, alone, encoding)))
 
 

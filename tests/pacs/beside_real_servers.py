@@ -15,11 +15,14 @@ WAYS = [(WEB_URL, {}), (DIMSE_URL, BY_GET), (DIMSE_URL, BY_MOVE)]
 
 
 def files_in(*syntaxes):
-    """The sample CT and a few radiographs, and a series with an image in each of some syntaxes."""
+    """The sample CT and two radiographs, an image in each of some syntaxes, and one of a retired class."""
     paths = [*SAMPLES.glob("ct/*.dcm"), *sorted(SAMPLES.glob("chest/*.dcm"))[:2]]
     uids = {"PatientID": "P1", "StudyInstanceUID": "1.1", "SeriesInstanceUID": "1.1.1"}
     mixed = [dicom(noise(number), syntax, **uids) for number, syntax in enumerate(syntaxes)]
-    return [path.read_bytes() for path in paths] + mixed
+    retired = dicom(
+        noise(99), SOPClassUID="1.2.840.10008.5.1.4.1.1.6", Modality="US", **uids | {"SeriesInstanceUID": "1.1.2"}
+    )
+    return [path.read_bytes() for path in paths] + mixed + [retired]
 
 
 def from_a_folder(files, folder):
@@ -65,7 +68,13 @@ def test_from_orthanc_as_from_a_folder(tmp_path, monkeypatch):
         for number, (url, options) in enumerate(WAYS):
             cache = cached(url, tmp_path / str(number), dp.Recipe(32), storage_options=options)
             assert_equal(cache, local)
-        assert_masks_come_back(cache, DIMSE_URL, BY_MOVE)
+        with pytest.raises(dp.DicomprepError, match="never connected to us.*port 11113"):
+            cached(DIMSE_URL, tmp_path / "elsewhere", storage_options=BY_MOVE | {"move_port": 11113})
+        (cache.path / "planes-00000.npy").unlink()
+        with pytest.raises(dp.DicomprepError, match="has to know the AE title DICOMPREP"):
+            dp.verify(cache.path, repair=True)
+        assert len(dp.verify(cache.path, repair=True, storage_options=BY_GET).repaired) == len(local)
+        assert_masks_come_back(dp.Cache(cache.path), DIMSE_URL, BY_MOVE)
         assert_masks_come_back(dp.Cache(tmp_path / "0"), WEB_URL, {})
 
 

@@ -64,7 +64,9 @@ class DimseServer(Holdings):
             return
         results = self.find(level, query)
         if level == 0 and len(results) > (self.profile.too_many or len(results)):
-            yield 0xA700, None
+            status = pydicom.Dataset()
+            status.update({"Status": 0xC000, "ErrorComment": "Request entity too large"})
+            yield status, None
             return
         for result in results[: self.profile.cut]:
             identifier = pydicom.Dataset()

@@ -46,6 +46,7 @@ class Profile:
     too_many: int | None = None  #: a search with more results is refused
     warns: bool = False  #: of further pages
     has_offset: bool = True
+    newest_first: bool = False
     shuffles: bool = False  #: the results of each request
     wildcards: bool = True
     relational: bool = True  #: it finds series and instances without their study
@@ -63,10 +64,10 @@ _COUNTS = ("NumberOfStudyRelatedSeries", "NumberOfStudyRelatedInstances", "Numbe
 PROFILES = {
     "plain": Profile(),
     "dcm4chee": Profile(too_many=7, page=4, warns=True),
-    "azure": Profile(page=4, highest_limit=200, wildcards=False, untold=(_COUNTS[0], "ModalitiesInStudy")),
+    "azure": Profile(page=4, highest_limit=200, newest_first=True, wildcards=False, untold=_COUNTS[:1]),
     "google": Profile(page=4, wildcards=False, untold=_COUNTS),
-    "aws": Profile(page=4, relational=False, whole_series=False, multipart=False),
-    "the least": Profile(wildcards=False, relational=False, untold=(*_COUNTS, "ModalitiesInStudy", "SOPClassUID")),
+    "aws": Profile(page=4, cut=10_000, newest_first=True, relational=False, whole_series=False, multipart=False),
+    "the least": Profile(wildcards=False, relational=False, untold=(*_COUNTS, "SOPClassUID")),
 }
 
 
@@ -112,11 +113,10 @@ class Holdings:
             result = {name: group[0][name] for name in told}
             if level == 0:
                 result |= {_COUNTS[0]: len({values[UIDS[1]] for values in group}), _COUNTS[1]: len(group)}
-                result["ModalitiesInStudy"] = sorted({values["Modality"] for values in group})
             if level == 1:
                 result[_COUNTS[2]] = len(group) + profile.miscounts
             results.append({name: value for name, value in result.items() if value and name not in profile.untold})
-        return results
+        return results[::-1] if profile.newest_first else results
 
     def _matches(self, value, key, pattern):
         if key == "StudyDate":

@@ -11,7 +11,7 @@ import trustme
 from pynetdicom import AE
 
 import dicomprep as dp
-from dicomprep.sources.base import SourceFile
+from dicomprep.sources.base import Inbox, SourceFile
 from dicomprep.sources.pacs import associations
 from tests.builders import cached, column, reasons
 from tests.common import write
@@ -91,6 +91,42 @@ def test_a_retrieval_that_ends_early_fails_its_series_alone(archive, tmp_path, w
     assert cached_uids(dp.Cache(tmp_path)) == sorted(archive.files)
 
 
+@pytest.mark.parametrize("pdu", [b"\x09\0\0\0\0\0", b"\x05\0\0\0\0\4\0\0\0\0"], ids=["invalid", "release"])
+def test_a_pdu_out_of_place_costs_only_a_second_try(tmp_path, pdu):
+    pdus = [pdu]
+
+    def send_it(event, datasets):
+        while pdus:
+            event.assoc.dul.socket.socket.sendall(pdus.pop())
+        return datasets
+
+    with serving(series(1)) as server:
+        server.fault = send_it
+        assert ingest(server, tmp_path).images == 3
+
+
+def test_a_file_that_waits_for_room_outlasts_its_c_move(tmp_path, monkeypatch):
+    put, askers = Inbox.put, []
+
+    def put_late(inbox, file):
+        if file.path.endswith("1.1.1.2.dcm"):
+            askers[0].dul.socket.socket.shutdown(socket.SHUT_RDWR)
+            time.sleep(0.8)
+        put(inbox, file)
+
+    monkeypatch.setattr(Inbox, "put", put_late)
+    with serving(series(1)) as server:
+        server.fault = lambda event, datasets: askers.append(event.assoc) or datasets
+        assert ingest(server, tmp_path, "move").images == 3
+
+
+def test_the_last_study_of_a_filter_is_deleted(archive, tmp_path):
+    options = {"where": "PatientID=P002", "storage_options": archive.options("get")}
+    cached(archive.url, tmp_path, **options)
+    archive.delete("1.2")
+    assert set(reasons(cached(archive.url, tmp_path, **options)).values()) == {"deleted"}
+
+
 def test_a_silent_server_is_given_up(archive, tmp_path, monkeypatch):
     monkeypatch.setattr(associations, "SILENT_SECONDS", 0.6)
     monkeypatch.setattr("dicomprep.retries.PAUSES", (0,))
@@ -132,6 +168,11 @@ def test_a_server_without_c_get_and_a_port_that_is_taken(tmp_path):
 def test_a_url_that_names_no_pacs(tmp_path, url):
     with pytest.raises(dp.DicomprepError, match="AE title"):
         cached(url, tmp_path)
+
+
+def test_a_mistyped_option_is_refused(archive, tmp_path):
+    with pytest.raises(dp.DicomprepError, match="ca_file"):
+        ingest(archive, tmp_path, ca_file="authority.pem")
 
 
 def test_a_server_that_allows_one_association(archive, tmp_path):

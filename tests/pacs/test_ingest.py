@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -16,11 +18,12 @@ from dicomprep.limits import Limits
 from dicomprep.pipeline import whole_bundles
 from dicomprep.sources import base
 from dicomprep.sources.base import Access, Inbox, SourceFile
-from dicomprep.sources.pacs.dicomweb import parts_of
+from dicomprep.sources.pacs.multipart import parts_of
 from dicomprep.sources.pacs.server import Interrupted
 from dicomprep.sources.pacs.source import Pacs
 from tests.builders import cached, column, reasons, tree
 from tests.common import cli, write
+from tests.pacs import dimse_server
 from tests.pacs.holdings import PROFILES, Profile, cached_uids, series
 from tests.pacs.web_server import serving
 
@@ -59,7 +62,7 @@ def test_a_second_run_fetches_only_what_is_new(pacs, tmp_path):
     assert sorted(pacs.sent) == ["1.2.1.3", "1.4.1.0", "1.4.1.1"]
 
 
-@pytest.mark.parametrize("profile", [*PROFILES.values(), Profile(cut=4), Profile(miscounts=1), Profile(miscounts=-1)])
+@pytest.mark.parametrize("profile", [*PROFILES.values(), Profile(cut=4), Profile(miscounts=-1)])
 def test_a_later_run_follows_what_was_added_replaced_and_deleted(pacs, tmp_path, profile):
     pacs.profile = profile
     pacs.add(series(2, 6) + series(3, number=2))
@@ -97,6 +100,23 @@ def test_a_study_that_the_pacs_moves_to_another_patient_follows(pacs, tmp_path):
     assert sorted(np.array(column(cache, "patient_id"))[cache.rows]) == ["P001"] * 3 + ["P003"] * 6
 
 
+def test_a_study_that_moves_out_of_the_cohort_follows_too(pacs, tmp_path):
+    ingest(pacs, tmp_path, where="PatientID=P001,P002")
+    pacs.add(series(2, PatientID="OTHER"))
+    assert "The Patient ID of 3 files has changed" in str(ingest(pacs, tmp_path, where="PatientID=P001,P002"))
+    assert column(dp.Cache(tmp_path), "patient_id") == ["P001"] * 3 + ["OTHER"] * 3
+
+
+def test_a_file_that_is_stored_cut_hides_no_deletion_and_can_be_left_out(pacs, tmp_path):
+    ingest(pacs, tmp_path)
+    pacs.delete("1.2.1.0")
+    pacs.add([data[:-50] if number else data for number, data in enumerate(series(2, 2, first=3))])
+    report = ingest(pacs, tmp_path)
+    assert report.skipped == {"deleted": 1, "truncated": 1} and "'Path!=*/1.2.1.4.dcm'" in str(report)
+    report = ingest(pacs, tmp_path, where="Path!=*/1.2.1.4.dcm")
+    assert (report.images, report.failed) == (1, 0)
+
+
 def test_an_erased_patient_does_not_come_back(pacs, tmp_path):
     dp.erase(cached(pacs.url, tmp_path / "cache"), patients=["P002"])
     for _ in range(2):
@@ -111,10 +131,13 @@ def test_a_killed_run_resumes(pacs, tmp_path):
     command = [sys.executable, "-m", "dicomprep", "ingest", pacs.url, "-o", tmp_path / "cache", "--size", "16"]
     with subprocess.Popen(command) as run:
         assert reached.wait(60)
+        while len(dp.Cache(tmp_path / "cache")) < 6 and run.poll() is None:
+            time.sleep(0.05)
         run.send_signal(signal.SIGKILL)
     killed.set()
     pacs.fault = lambda request: False
-    assert cached_uids(cached(pacs.url, tmp_path / "cache")) == sorted(pacs.files)
+    assert ingest(pacs, tmp_path / "cache").images == 3
+    assert cached_uids(dp.Cache(tmp_path / "cache")) == sorted(pacs.files)
 
 
 @pytest.mark.parametrize("ignored", [(), ("Modality", "StudyDate", "PatientID")])
@@ -174,35 +197,80 @@ def test_a_part_of_a_series_moves_no_range(pacs, tmp_path):
     assert np.array_equal(cache[:], before) and list(reasons(cache)) == ["1.2/1.2.1"]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("sent", [4, 7])
+def test_a_series_has_as_many_files_as_the_server_counts(tmp_path, sent):
+    with serving(series(1, 8), cut=4) as server:
+        server.fault = lambda request: request.is_download and request.send_files(request.files[:sent])
+        report = ingest(server, tmp_path)
+    assert report.images == 0 and f"has sent {sent} of 8 files" in str(report)
+
+
+@pytest.mark.parametrize("profile", ["plain", "aws"])
+def test_a_server_that_miscounts_can_be_trusted(tmp_path, profile):
+    with serving(series(1), profile=profile, miscounts=1) as server:
+        assert ingest(server, tmp_path, storage_options={"trust_search": "False"}).failed == 1
+        server.sent.clear()
+        for _ in range(2):
+            assert ingest(server, tmp_path, storage_options={"trust_search": True}).rows == len(server.sent) == 3
+
+
+def test_a_filter_that_finds_nothing_deletes_only_if_the_server_shows_something(pacs, tmp_path):
+    ingest(pacs, tmp_path)
+    files, pacs.files = pacs.files, {}
+    with pytest.raises(dp.DicomprepError, match="shows no study at all"):
+        ingest(pacs, tmp_path, where="PatientID=P002")
+    pacs.files = files
+    pacs.delete("1.2")
+    assert ingest(pacs, tmp_path, where="PatientID=P002").skipped == {"deleted": 3}
+
+
+def spoil_some(server, seed, share):
+    """Make a share of the requests fail. Which ones follows from the seed, in whatever order they come."""
+    tries = Counter()
+
+    def dice(request):
+        tries[request] += 1
+        return random.Random(f"{seed} {request} {tries[request]}")
+
+    def of_dicomweb(request):
+        rng = dice(request.path)
+        if rng.random() < share and request.is_download:
+            return rng.choice(list(FAULTS.values()))(request)
+        return rng.random() < share / 10 and request.answer(rng.choice([500, 503, 400]))
+
+    def of_dimse(event, datasets):
+        rng = dice(str(event.identifier))
+        return datasets[:-1] + rng.choice([[], [None], ["abort"]]) if rng.random() < share else datasets
+
+    server.fault = of_dimse if server.url.startswith("dimse") else of_dicomweb
+
+
+@pytest.mark.parametrize("seed", range(18))
 def test_each_run_gives_all_files_or_fails_and_the_next_gives_all(tmp_path, seed):
     rng = random.Random(seed)
-    sizes = {
-        (study, number): rng.randint(1, 7) for study in range(rng.randint(2, 9)) for number in range(rng.randint(1, 2))
-    }
+    way = {0: "get", 1: "move"}.get(seed % 9)
+    studies = range(2 if way else rng.randint(2, 9))
+    sizes = {(study, number): rng.randint(1, 7) for study in studies for number in range(rng.randint(1, 2))}
     files = [data for (study, number), size in sizes.items() for data in series(study, size, number)]
     rng.shuffle(files)
-    limits = {"cut": rng.choice([None, None, 5]), "shuffles": rng.random() < 0.3}
-    with serving(files, profile=rng.choice(["plain", "dcm4chee", "azure", "aws"]), **limits) as server:
-        share = rng.choice([0.05, 0.3, 0.7])
-
-        def fault(request):
-            if rng.random() < share and request.is_download:
-                return rng.choice(list(FAULTS.values()))(request)
-            return rng.random() < share / 10 and request.answer(rng.choice([500, 503, 400]))
-
-        server.fault = fault
-        try:
-            has_failed = ingest(server, tmp_path).failed
-        except dp.DicomprepError:
-            has_failed = True
+    profile = rng.choice(list(PROFILES))
+    counts = "NumberOfSeriesRelatedInstances" not in PROFILES[profile].untold  # or nothing could show a cut series
+    limits = {"cut": rng.choice([None, 5]) if counts else None, "shuffles": rng.random() < 0.3}
+    with (dimse_server.serving if way else serving)(files, profile=profile, **limits) as server:
+        options = server.options(way) if way else {}
+        healthy = server.fault
+        spoil_some(server, seed, rng.choice([0.05, 0.3, 0.7]))
+        with suppress(dp.DicomprepError):
+            ingest(server, tmp_path, storage_options=options)
+            failed = reasons(dp.Cache(tmp_path))
+            lost = set(server.files) - set(cached_uids(dp.Cache(tmp_path)))
+            assert all(uid[:3] in failed or f"{uid[:3]}/{uid[:5]}" in failed for uid in lost)
         uids = cached_uids(dp.Cache(tmp_path)) if (tmp_path / "manifest.json").exists() else []
-        assert has_failed or uids == sorted(server.files)
         for (study, number), size in sizes.items():
             assert sum(uid.startswith(f"1.{study}.{number}.") for uid in uids) in (0, size)
-        server.fault = lambda request: False
+        server.fault = healthy
         server.profile = Profile()
-        assert not ingest(server, tmp_path).failed
+        assert not ingest(server, tmp_path, storage_options=options).failed
         assert cached_uids(dp.Cache(tmp_path)) == sorted(server.files) and not reasons(dp.Cache(tmp_path))
 
 

@@ -111,6 +111,20 @@ def test_a_series_that_fails_is_no_quiet_night(pacs, tmp_path):
     assert len(night(pacs.url, pacs.url).lines) == 3
 
 
+def test_a_study_whose_reports_can_not_be_listed_stops_no_other(pacs, tmp_path):
+    night = job(tmp_path, "pooled series")
+    night(pacs.url, pacs.url, "--where", "PatientID=P002")
+    pacs.fault = lambda own: pacs.stored[0].SeriesInstanceUID in own.path and own.answer(500)
+    result = night(pacs.url, pacs.url)
+    assert len(result.lines) == 3 and "The study 1.2 counts as new" in result.stderr
+
+
+def test_a_study_is_pooled_again_under_other_filters(pacs, tmp_path):
+    night = job(tmp_path, "pooled studies")
+    for where, images in [("Path=*.0.dcm", ["1"] * 3), ("Path=*.0.dcm", []), ("PatientID=P001", ["3"])]:
+        assert [line["images"] for line in night(pacs.url, pacs.url, "--where", where).lines] == images
+
+
 def test_a_segmenter_at_night(pacs, tmp_path):
     network = pixel_by_pixel()
     nn.init.constant_(network.bias, 50)

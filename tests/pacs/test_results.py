@@ -81,6 +81,12 @@ def test_each_refusal_is_reported_and_the_scores_are_kept(predict, pacs, tmp_pat
     assert "refused 2 files" in result.stderr
 
 
+def test_a_page_for_logging_in_is_no_receipt(predict, pacs):
+    pacs.fault = lambda own: own.command == "POST" and own.answer(200, b"<html>Log in</html>", "text/html")
+    result = predict("--pool", "study", "--report", pacs.url)
+    assert result.returncode and "answers with text/html" in result.stderr and "refused (3)" in result.stderr
+
+
 def test_masks_go_to_a_pacs_and_come_back(pacs, tmp_path):
     cache = cached(pacs.url, tmp_path / "cache", dp.Recipe((12, 16)))
     masks = np.random.default_rng(0).random((3, 1, 12, 16)) < 0.3
@@ -95,6 +101,7 @@ def test_masks_go_to_a_pacs_and_come_back(pacs, tmp_path):
     assert joined.areas([3, 4, 5]).tolist() == [[0], [8], [0]]
     kinds = {pydicom.dcmread(io.BytesIO(pacs.files[uid][1])).Modality for uid in pacs.sent}
     assert kinds == {"SEG", "RTSTRUCT"}
+    assert cli("preview", cache.path, "-o", tmp_path / "sheet.png", "--masks", pacs.url).returncode == 0
 
 
 def test_a_segmenter_goes_from_the_pacs_to_the_pacs(pacs, tmp_path):

@@ -97,10 +97,46 @@ def test_pages(changes):
         assert found(server) == list(range(60))
 
 
+@pytest.mark.parametrize("status", [403, 429])
+def test_a_refusal_is_no_sign_that_a_key_is_unknown(status):
+    with serving(cut=10) as server:
+        hold(server, [{"StudyDate": f"20{n}0101"} for n in range(10, 25)])
+        server.fault = lambda request: (
+            ("StudyDate=" in request.path or "ID=P" in request.path) and request.answer(status)
+        )
+        for where in ([], ["PatientID=P001"]):
+            with pytest.raises(dp.DicomprepError, match=f"HTTP {status}"):
+                found(server, *where)
+
+
+def test_a_refused_page_is_the_end_only_if_the_server_always_ends_so():
+    with serving(profile="google") as server:
+        hold(server, [{"StudyInstanceUID": "1.0"}] * 8)
+        server.fault = lambda request: "offset=4" in request.path and request.answer(400)
+        with pytest.raises(dp.DicomprepError, match="lists only 4 series"):
+            found(server)
+        server.fault = lambda request: request.path.endswith(("offset=1", "offset=8")) and request.answer(416)
+        assert found(server) == list(range(8))
+
+
+def test_studies_that_keep_arriving_on_the_first_page():
+    with serving(profile="azure") as server:
+        hold(server, [{}] * 12)
+        server.fault = lambda request: "offset=4" in request.path and hold(server, [{}] * (len(server.files) + 1))
+        assert set(found(server)) >= set(range(12))
+
+
+def test_a_broad_c_find_that_dcm4chee_refuses():
+    with dimse_server.serving(profile="dcm4chee") as server:
+        hold(server, [{"StudyDate": f"202401{day}"} for day in range(10, 22)])
+        assert found(server, "StudyDate=20240101-20240131") == list(range(12))
+
+
 def test_a_server_that_refuses_includefield():
     with serving(refused=("includefield",)) as server:
-        hold(server, [{}] * 3)
-        assert found(server) == [0, 1, 2]
+        hold(server, [{}] * 9)
+        assert found(server) == list(range(9))
+        assert "includefield" not in server.requests[-1][0]
 
 
 @pytest.mark.parametrize("untold", [(), ("NumberOfStudyRelatedSeries",)])

@@ -178,13 +178,14 @@ def test_a_stopped_run_over_series_keeps_what_it_found_out(tmp_path, monkeypatch
     whole = cached(tmp_path / "in", tmp_path / "whole", recipe)
 
     def counting_groups(pool, *arguments):
-        for result in (result for group in real_groups(pool, *arguments) for result in group):
+        for (result,) in real_groups(pool, *arguments):
             task = type(result[0]).__name__.lower()
             if task == stop_in and done.count(task) == 7:
                 raise KeyboardInterrupt
             done.append(task)
             yield [result]
 
+    monkeypatch.setattr("dicomprep.pipeline.pool.LocalPool.largest_batch", 1)
     monkeypatch.setattr(Pool, "groups", counting_groups)
     with pytest.raises(KeyboardInterrupt):
         cached(tmp_path / "in", tmp_path / "out", recipe)

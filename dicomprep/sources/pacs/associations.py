@@ -1,16 +1,16 @@
-"""The connections of DIMSE, through pynetdicom: a few associations to a PACS, and the port that a C-MOVE sends to."""
+"""The connections of DIMSE, through pynetdicom: a few associations to a PACS, each on a socket of its own."""
 
 import math
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from dicomprep.checks import yes_or_no
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.sources.pacs.server import (
     CONNECT_SECONDS,
@@ -27,7 +27,6 @@ except ImportError as error:
     raise DicomprepError("A dimse:// URL needs pynetdicom. Install dicomprep with its dimse extra.") from error
 from pynetdicom import AE, build_context, build_role, evt
 from pynetdicom.association import Association
-from pynetdicom.transport import AssociationServer
 
 #: A SOP class, with the transfer syntax in which it is offered.
 Offer = tuple[str, str]
@@ -40,14 +39,11 @@ LOSSLESS = (
     *(f"{IMPLICIT}.4.{number}" for number in (70, 57, 80, 90, 92, 110, 201, 202)),
     *(f"{IMPLICIT}.5", f"{IMPLICIT}.1.98", f"{IMPLICIT}.8.1"),
 )
-#: What to accept where a sender offers several syntaxes as one: the first that is in such a set, or else its first.
-Preference = frozenset[str]
-PREFERENCES = (frozenset(PLAIN + LOSSLESS), frozenset(PLAIN), Preference())
 MOST_OFFERS = 125  #: besides those three, of the 128 presentation contexts that an association can have
-_PDU_BYTES = 128 << 10
+PDU_BYTES = 128 << 10
 _BLOCK = 1 << 20
-_LINGER = 0.5  # seconds for which an idle association is kept
-_LOOK_EVERY = 0.05  # seconds
+LINGER = 0.5  # seconds for which an idle association is kept
+LOOK_EVERY = 0.05  # seconds
 _SUCCESS, _NOT_AUTHORISED = 0x0000, 0x0124
 _PERMANENT = 1
 #: Why an association is rejected, by the source and the reason (PS3.8 table 9-21).
@@ -63,6 +59,10 @@ _REJECTIONS = {
 pynetdicom._config.LOG_HANDLER_LEVEL = "none"  # noqa: SLF001
 pynetdicom._config.LOG_REQUEST_IDENTIFIERS = False  # noqa: SLF001
 pynetdicom._config.LOG_RESPONSE_IDENTIFIERS = False  # noqa: SLF001
+
+
+class Congested(Interrupted):
+    """The PACS has rejected an association for the moment."""
 
 
 class Peer(NamedTuple):
@@ -103,18 +103,25 @@ class Peer(NamedTuple):
     def tls(self, listening: bool = False) -> ssl.SSLContext | None:
         """The settings of TLS, if it is used: for calling the PACS, or for being called by it."""
         authority, certificate, key = (self.options.get(name) for name in ("ca", "cert", "cert_key"))
-        if not self.options.get("tls", authority or certificate):
+        if not yes_or_no("tls", self.options.get("tls", bool(authority or certificate))):
             return None
         if listening and not certificate:
             raise SettingError("With TLS, a C-MOVE needs a certificate of ours. Give --storage cert=FILE.")
+        purpose = ssl.Purpose.CLIENT_AUTH if listening else ssl.Purpose.SERVER_AUTH
         try:
-            purpose = ssl.Purpose.CLIENT_AUTH if listening else ssl.Purpose.SERVER_AUTH
             context = ssl.create_default_context(purpose, cafile=authority)
+        except OSError as error:
+            raise SettingError(
+                f"Can't use the authority {authority}, which must be a PEM file: {cause(error)}."
+            ) from None
+        try:
             if certificate:
                 context.load_cert_chain(certificate, key, password="")
         except OSError as error:
-            files = ", ".join(map(str, filter(None, (authority, certificate, key))))
-            raise SettingError(f"Can't use the PEM files {files}: {cause(error)}.") from None
+            raise SettingError(
+                f"Can't use the certificate {certificate} with the key in {key or certificate}: {cause(error)}. They "
+                "must be PEM files that belong together, and the key must have no password."
+            ) from None
         return context
 
     def what_it_must_know(self, address: str) -> str:
@@ -135,6 +142,7 @@ class Link:
         retrievals: Those whose files may come this way.
         failure: Why it was hung up, if that was our doing.
         heard: When something last came; infinity while it waits for room.
+        heard_elsewhere: The same of the receiver of its C-MOVE, during which it may itself be silent.
     """
 
     def __init__(self, association: Association, retrievals: list[Retrieval]) -> None:
@@ -142,6 +150,7 @@ class Link:
         self.retrievals = retrievals
         self.failure: Exception | None = None
         self.heard = time.monotonic()
+        self.heard_elsewhere: Callable[[], float] = lambda: 0.0
         self.offers: frozenset[tuple[Offer, bool]] = frozenset()
         self._room_in: Retrieval | None = None
         self._size = 0  # of the message that is arriving
@@ -156,6 +165,7 @@ class Link:
         association.bind(evt.EVT_C_STORE, self._store)
         association.bind(evt.EVT_DIMSE_RECV, self._end_message)
         association.bind(evt.EVT_CONN_CLOSE, self._free_room)
+        association.bind(evt.EVT_CONN_CLOSE, lambda event: self._end_waiting())
 
     def _receive(self, length: int) -> bytes:
         self._size += length
@@ -201,6 +211,11 @@ class Link:
         """Close the connection at once, at which pynetdicom's threads end."""
         with suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+        self._end_waiting()
+
+    def _end_waiting(self) -> None:
+        """Wake the thread that waits for a reply. pynetdicom forgets to after a PDU that it can't use."""
+        self.association.dimse.msg_queue.put((None, None))
 
 
 class Associations:
@@ -268,12 +283,12 @@ class Associations:
         contexts = [build_context(*offer) for offer in (*((model, IMPLICIT) for model in (FIND, MOVE, GET)), *offers)]
         roles = [build_role(uid, scp_role=True) for uid in dict(offers) if receiving]
         try:
-            association = _entity(peer.our_title).associate(
+            association = entity_of(peer.our_title).associate(
                 peer.host,
                 peer.port,
                 contexts,
                 peer.title,
-                _PDU_BYTES,
+                PDU_BYTES,
                 roles,  # type: ignore[arg-type]
                 tls_args=(self._tls, peer.host) if self._tls else None,
                 evt_handlers=[(evt.EVT_CONN_OPEN, lambda event: links.append(Link(event.assoc, [])))],
@@ -303,9 +318,11 @@ class Associations:
                 if self._tls:
                     self._tls.wrap_socket(plain, server_hostname=peer.host).close()
         except ssl.SSLCertVerificationError as error:
+            mend = "For a private authority, give its certificate as --storage ca=FILE"
+            if "mismatch" in error.verify_message:
+                mend = "Write the host in the URL as the certificate names it"
             return DicomprepError(
-                f"The certificate of {peer.name} isn't trusted: {error.verify_message.rstrip('.')}. For a private "
-                "authority, give its certificate as --storage ca=FILE."
+                f"The certificate of {peer.name} isn't trusted: {error.verify_message.rstrip('.')}. {mend}."
             )
         except OSError as error:
             mend = "Check the host and the port" + ", and that it takes TLS there" * bool(self._tls)
@@ -318,7 +335,7 @@ class Associations:
         reply: Any = association.acceptor.primitive
         if association.is_rejected:
             reason = _REJECTIONS.get((reply.result_source, reply.diagnostic), "it gives no reason")
-            kind = DicomprepError if reply.result == _PERMANENT else Interrupted
+            kind = DicomprepError if reply.result == _PERMANENT else Congested
             return kind(f"{peer.name} refuses the association: {reason}. {advice}")
         if association.rejected_contexts:
             return NotOffered(f"{peer.name} offers none of the services that were asked for. {advice}")
@@ -334,15 +351,17 @@ class Associations:
     def _watch(self) -> None:
         """Release the associations that stay idle, and hang up on those that stay silent."""
         while self._is_watched:
-            time.sleep(_LOOK_EVERY)
+            time.sleep(LOOK_EVERY)
             now = time.monotonic()
             with self._changed:
-                old = [link for link in self._idle if now - link.heard > _LINGER]
+                old = [link for link in self._idle if now - link.heard > LINGER]
                 self._idle = [link for link in self._idle if link not in old]
-                silent = [link for link in self._busy if now - max(link.heard, Receiver.heard()) > SILENT_SECONDS]
+                silent = [link for link in self._busy if now - max(link.heard, link.heard_elsewhere()) > SILENT_SECONDS]
+                broken = [link for link in self._busy if not link.association.dul.is_alive()]
                 is_needed = self._is_watched = bool(self._idle or self._busy)
             for link in silent:
                 link.failure = Interrupted(f"{self._peer.name} has been silent for {SILENT_SECONDS} s.")
+            for link in silent + broken:
                 link.hang_up()
             for link in old:
                 link.association.release()
@@ -360,120 +379,6 @@ class Associations:
             link.association.release()
 
 
-class Receiver:
-    """The port to which a PACS sends the files of a C-MOVE. It is open only while a C-MOVE is under way."""
-
-    _all: list["Receiver"] = []
-
-    def __init__(self, address: str, port: int) -> None:
-        self._address = address, port
-        self._retrievals: list[Retrieval] = []
-        self._links: list[Link] = []
-        self._changed = threading.Condition()
-        self._server: AssociationServer | None = None
-        self._preference = PREFERENCES[0]
-        self.calls = 0  #: how often anybody has connected
-        self.had_a_choice = False  #: whether the preference has ever mattered
-        self._all.append(self)
-
-    @classmethod
-    def heard(cls) -> float:
-        """When anything last came to any receiver. Meanwhile the association that has asked for it may be silent."""
-        return max((link.heard for receiver in cls._all for link in list(receiver._links)), default=0)  # noqa: SLF001
-
-    @property
-    def failure(self) -> Exception | None:
-        """Why we have hung up on a sender, if we have."""
-        return next((link.failure for link in self._links if link.failure), None)
-
-    @contextmanager
-    def expecting(self, retrieval: Retrieval, peer: Peer, preference: Preference) -> Iterator[None]:
-        """A block in which the files of one retrieval are accepted.
-
-        A caller doesn't say at first which retrieval it serves. So those with different preferences take turns.
-        """
-        with self._changed:
-            self._changed.wait_for(lambda: not self._retrievals or preference == self._preference)
-            self._preference = preference
-            self._server = self._server or self._listen(peer)
-            self._retrievals.append(retrieval)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._retrievals.remove(retrieval)
-                if not self._retrievals:
-                    self._stop()
-                    self._changed.notify_all()
-
-    def _listen(self, peer: Peer) -> AssociationServer:
-        entity = _entity(peer.our_title)
-        entity.require_called_aet = True
-        entity.maximum_pdu_size = _PDU_BYTES
-        entity.add_supported_context(pynetdicom.sop_class.Verification)  # type: ignore[attr-defined]
-        handlers = [(evt.EVT_CONN_OPEN, self._connect), (evt.EVT_REQUESTED, self._accept_all_classes)]
-        tls = peer.tls(listening=True)
-        try:
-            server = entity.make_server(self._address, ssl_context=tls, evt_handlers=handlers, server_class=_Listener)  # type: ignore[arg-type]
-        except OSError as error:
-            address, port = self._address
-            raise DicomprepError(
-                f"Can't listen on port {port} of {address} for the files of a C-MOVE: {cause(error)}. End the program "
-                "that has that port, or choose another that the PACS knows, with --storage move_port=."
-            ) from None
-        threading.Thread(target=server.serve_forever, args=(_LOOK_EVERY,), daemon=True).start()
-        return server
-
-    def _connect(self, event: evt.Event) -> None:
-        self.calls += 1
-        alive = [link for link in self._links if link.association.is_alive()]
-        self._links = [*alive, Link(event.assoc, self._retrievals)]
-
-    def _accept_all_classes(self, event: evt.Event) -> None:
-        """Most senders offer the syntax that a file is stored in by itself, or first."""
-        offered: dict[str, list[str]] = {}
-        for context in event.assoc.requestor.requested_contexts:
-            offered.setdefault(str(context.abstract_syntax), []).extend(context.transfer_syntax)
-            self.had_a_choice |= len({_ranked(context.transfer_syntax, one)[0] for one in PREFERENCES}) > 1
-        contexts = [build_context(kind, _ranked(syntaxes, self._preference)) for kind, syntaxes in offered.items()]
-        event.assoc.acceptor.supported_contexts = contexts
-
-    def _stop(self) -> None:
-        assert self._server is not None
-        self._server.shutdown()
-        self._server = None
-        links, self._links = self._links, []
-        for link in links:
-            link.association.join(_LINGER)  # the PACS may be about to release it
-            link.hang_up()
-
-
-class _Listener(AssociationServer):
-    """pynetdicom's server, but with a limit on the time that a caller may take for the handshake of TLS."""
-
-    def get_request(self) -> tuple[socket.socket, tuple[str, int]]:
-        assert self.socket is not None
-        caller, address = self.socket.accept()
-        caller.settimeout(CONNECT_SECONDS)
-        return self.ssl_context.wrap_socket(caller, server_side=True) if self.ssl_context else caller, address
-
-    def service_actions(self) -> None:
-        """Nothing. pynetdicom would collect all garbage every few seconds."""
-
-    def shutdown(self) -> None:
-        assert self.socket is not None
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # which wakes its thread
-        super(AssociationServer, self).shutdown()
-        self.server_close()
-
-
-@cache
-def receiver_at(address: str, port: int) -> Receiver:
-    """The one receiver that this process has for a port."""
-    return Receiver(address, port)
-
-
 def keep_replies(association: Association) -> None:
     """Keep an association's own thread from taking a reply for a request, and dropping it.
 
@@ -485,14 +390,11 @@ def keep_replies(association: Association) -> None:
     messages.get_msg = lambda block=False: next_message(True) if block else (None, None)
 
 
-def _entity(title: str) -> AE:
+def entity_of(title: str) -> AE:
+    """Our application entity, with its time limits."""
     entity = AE(title)
     entity.connection_timeout = CONNECT_SECONDS
     entity.acse_timeout = 2 * CONNECT_SECONDS
     entity.dimse_timeout = None  # these would count the time that a large file takes; `Associations` watches instead
     entity.network_timeout = None
     return entity
-
-
-def _ranked(syntaxes: Sequence[str], preference: Preference) -> list[str]:
-    return sorted(syntaxes, key=lambda syntax: syntax not in preference)

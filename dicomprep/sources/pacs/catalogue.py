@@ -67,23 +67,21 @@ class Catalogue:
         is_trusted: Take the user's word that it never cuts an answer in silence.
 
     Attributes:
-        told: By keyword, all values that the searches have shown.
+        told: By keyword, all values that the searches have shown, each with its study's UID.
     """
 
     def __init__(self, server: Server, is_trusted: bool) -> None:
         self.server = server
-        self.told: dict[str, set[str]] = defaultdict(set)
+        self.told: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self._is_trusted = is_trusted
         self._search = StudySearch(server, is_trusted)
-        self._most_series = 0  # in one answer
-        self._is_empty = False
+        self._has_shown_a_study = False
 
     def studies(self, conditions: Sequence[Condition]) -> list[Study]:
         """The studies and series that may pass some conditions, in the order of their UIDs."""
         found = self._search.studies(conditions)
-        self._is_empty = not found and not any(condition.keyword in OF_STUDIES + OF_SERIES for condition in conditions)
+        self._has_shown_a_study |= bool(found)
         chosen = self._passing((study for _, study in sorted(found.items())), conditions, OF_STUDIES)
-        chosen = [study for study in chosen if _may_have_modality(study, conditions)]
         answers = in_parallel(self._series_answer, chosen)
         return [self._study(study, answer, conditions) for study, answer in zip(chosen, answers, strict=True)]
 
@@ -93,40 +91,32 @@ class Catalogue:
         passing = []
         for result in results:
             for test in tests:
-                self.told[test.keyword].add(result[test.keyword])
+                self.told[test.keyword].add((result[test.keyword], result[STUDY]))
             if all(not result[test.keyword] or test.holds(result[test.keyword]) for test in tests):
                 passing.append(result)
         return passing
 
     def _series_answer(self, study: Found) -> Answer | RequestFailed:
         try:
-            answer = self.server.find(SERIES, {STUDY: study[STUDY]}, count_in(study, "NumberOfStudyRelatedSeries"))
+            return self.server.find(SERIES, {STUDY: study[STUDY]}, count_in(study, "NumberOfStudyRelatedSeries"))
         except RequestFailed as failure:
             self.server.check()  # or each further study would wait for a server that is gone
             return failure
-        self._most_series = max(self._most_series, len(answer.found))
-        return answer
 
     def _study(self, study: Found, answer: Answer | RequestFailed, conditions: Sequence[Condition]) -> Study:
         if isinstance(answer, RequestFailed):
             return Study(study, [], answer)
-        if self._lacks_series(study, answer):
+        if not self._is_whole(answer, _stated_series(study, answer)):
             return Study(study, [], self.cut_error(f"{len(answer.found):,} series of the study"))
         listed = (series for _, series in sorted(answer.found.items()) if series[STUDY] in ("", study[STUDY]))
         chosen = self._passing(listed, conditions, OF_SERIES)
         return Study(study, [Series(study[STUDY], series[SERIES], series | study) for series in chosen])
 
-    def _lacks_series(self, study: Found, answer: Answer) -> bool:
-        """Whether a study's list of series is cut. Counts may be out of date, and a longer list shows that."""
-        length = len(answer.found)
-        if answer.is_cut or self._is_trusted or 0 < length < self._most_series:
-            return answer.is_cut
-        if stated := count_in(study, "NumberOfStudyRelatedSeries"):
-            return stated > length
-        sizes = [count_in(series, _COUNT) or 0 for series in answer.found.values()]
-        if all(sizes) and (stated := count_in(study, "NumberOfStudyRelatedInstances")):
-            return stated > sum(sizes)
-        return length in self._search.cuts_at
+    def _is_whole(self, answer: Answer, stated: int | None) -> bool:
+        """Whether a list of series or instances has all of them. `stated` is the server's own count, if it has one."""
+        if answer.is_cut or self._is_trusted:
+            return not answer.is_cut
+        return len(answer.found) >= stated if stated else len(answer.found) not in self._search.cuts_at
 
     def cut_error(self, what: str) -> Refused:
         """The error for a list that the server's own count shows to be cut."""
@@ -145,44 +135,51 @@ class Catalogue:
         within = {STUDY: series.study, SERIES: series.uid}
         answer = self.server.find(INSTANCE, within, series.size)
         uids = set(answer.found)
-        if len(uids) == series.size and not answer.is_cut:
+        is_whole = self._is_whole(answer, series.size)
+        if is_whole and len(uids) == series.size:
             return Instances(uids, True)
-        is_cut = answer.is_cut or (len(uids) in self._search.cuts_at and not self._is_trusted)
         for uid in sorted(set(known) - uids):
-            others = self.server.find(INSTANCE, within | {INSTANCE: uid}, 1).found
-            is_cut |= bool(others)  # either the list lacked it, or the server can't be asked for one
-            uids |= others.keys()
-        if series.size is None or (self._is_trusted and not is_cut):
-            return Instances(uids, not is_cut)
-        return Instances(uids, len(uids) >= series.size)
+            uids |= self.server.find(INSTANCE, within | {INSTANCE: uid}, 1).found.keys()
+        if len(uids) > len(answer.found):  # so the list was cut
+            is_whole = series.size is not None and len(uids) >= series.size
+        return Instances(uids, is_whole)
 
-    def may_be_cut_at(self, length: int) -> bool:
-        """Whether the server was seen to cut an answer at this length."""
-        return length in self._search.cuts_at
+    def look_up(self, series: Collection[tuple[str, str]]) -> dict[tuple[str, str], Series | None]:
+        """Ask for some series by their studies' UIDs and their own.
 
-    def deleted(self, series: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
-        """Those among some series, each with its study, that the server doesn't find when asked for their UIDs."""
-        if series and self._is_empty:
+        Each that was deleted gets None. Any of which the server doesn't say for certain is left out.
+        """
+        if series and not (self._has_shown_a_study or self.server.shows_a_study()):
             raise DicomprepError(
                 f"{self.server.name} shows no study at all, though the cache has some from there. Check the "
                 "credentials. Nothing was taken out of the cache; `dicomprep erase` does that."
             )
-        studies = sorted({study for study, _ in series})
-        is_gone = dict(zip(studies, in_parallel(lambda uid: self._lacks(STUDY, {STUDY: uid}), studies), strict=True))
-        return {
-            (study, uid) for study, uid in series if is_gone[study] or self._lacks(SERIES, {STUDY: study, SERIES: uid})
-        }
+        uids = sorted({study for study, _ in series})
+        studies = dict(zip(uids, in_parallel(lambda uid: self._one(STUDY, {STUDY: uid}), uids), strict=True))
 
-    def _lacks(self, level: str, query: Query) -> bool:
+        def look_up_one(pair: tuple[str, str]) -> Found | None:
+            study = studies[pair[0]]
+            found = study and self._one(SERIES, {STUDY: pair[0], SERIES: pair[1]})
+            return found and study and found | study
+
+        found = zip(series, in_parallel(look_up_one, series), strict=True)
+        return {pair: Series(*pair, values) if values else None for pair, values in found if values is not None}
+
+    def _one(self, level: str, query: Query) -> Found | None:
+        """The values of a study or a series; empty if the server hasn't got it, and None if it doesn't say."""
         try:
             answer = self.server.find(level, query, 1)
         except Refused:
-            return False
-        return query[level] not in answer.found and not answer.is_cut and not self.may_be_cut_at(len(answer.found))
+            return None
+        is_certain = not answer.is_cut and len(answer.found) not in self._search.cuts_at
+        return answer.found.get(query[level], {} if is_certain else None)
 
 
-def _may_have_modality(study: Found, conditions: Sequence[Condition]) -> bool:
-    """Whether a study may have a series that passes the tests of the modality, going by the server's list of those."""
-    tests = [condition for condition in conditions if condition.keyword == "Modality"]
-    modalities = [name for name in study["ModalitiesInStudy"].replace(",", "\\").split("\\") if name.strip()]
-    return not modalities or any(all(test.holds(name) for test in tests) for name in [*modalities, ""])
+def _stated_series(study: Found, answer: Answer) -> int | None:
+    """How many series a study has at least, by the server's count of its series or else of its instances."""
+    if stated := count_in(study, "NumberOfStudyRelatedSeries"):
+        return stated
+    sizes = [count_in(series, _COUNT) or 0 for series in answer.found.values()]
+    if all(sizes) and (instances := count_in(study, "NumberOfStudyRelatedInstances")):
+        return len(sizes) + (instances > sum(sizes))
+    return None

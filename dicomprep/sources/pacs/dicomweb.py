@@ -6,13 +6,14 @@ requests sees to .netrc, proxies and certificates, and drops the credentials whe
 import email.message
 import io
 import json
+import math
 import os
 import shlex
 import subprocess
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
@@ -26,6 +27,7 @@ from urllib3.util import Retry
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.retries import retrying
 from dicomprep.sources.base import Access
+from dicomprep.sources.pacs.multipart import parts_of, whole
 from dicomprep.sources.pacs.server import (
     CONNECT_SECONDS,
     INSTANCE,
@@ -34,9 +36,12 @@ from dicomprep.sources.pacs.server import (
     SILENT_SECONDS,
     STUDY,
     Answer,
+    BadQuery,
+    Busy,
     Found,
     Interrupted,
     Query,
+    Quirk,
     Refused,
     Retrieval,
     patiently,
@@ -57,7 +62,6 @@ _LONGEST_PAUSE = 600  # seconds that a server may ask for
 _BUSY = (429, 502, 503, 504)
 _MOST_PASSES = 20  # over the pages of a server that changes their order
 _BLOCK = 1 << 20
-_LONGEST_HEAD = 1 << 16  # of a part
 _JSON = "application/dicom+json"
 #: How files are asked for, the best first. Without transfer-syntax=*, a server decompresses them (PS3.18 8.7.3.5.2).
 _FORMS = (
@@ -68,10 +72,6 @@ _FORMS = (
 _UNKNOWN_FORM = (400, 406, 415)
 _FAILED, _STORED, _OTHER_FAILURES = 0x00081198, 0x00081199, 0x0008119A
 _WARNING, _FAILURE = 0x00081196, 0x00081197
-
-
-class _Busy(Refused):
-    """The server asks for a pause."""
 
 
 class WebServer:
@@ -103,7 +103,7 @@ class WebServer:
         self._not_before = 0.0
         self._forms = _FORMS
         self._says_404_for_nothing = False
-        self._takes_includefield = True
+        self._refuses_includefield = Quirk()
 
     def close(self) -> None:
         self._session.close()
@@ -127,11 +127,11 @@ class WebServer:
             if response.status_code in _BUSY:
                 response.close()
                 self._not_before = max(self._not_before, time.monotonic() + self._asked_pause(response))
-                raise _Busy(f"{self.name} is busy, and answers with HTTP {response.status_code}.")
+                raise Busy(f"{self.name} is busy, and answers with HTTP {response.status_code}.")
             return response
 
         def when_ready(token: str) -> requests.Response:
-            return retrying(partial(send, token), lambda error: isinstance(error, _Busy), rounds=2)
+            return retrying(partial(send, token), lambda error: isinstance(error, Busy), rounds=2)
 
         token = self._token.current()
         response = when_ready(token)
@@ -176,7 +176,9 @@ class WebServer:
                 status,
             )
         message = f"{self.name} answers with HTTP {status}."
-        return Interrupted(message) if status in (408, 500) else Refused(message, status)
+        if status in (408, 500):
+            return Interrupted(message)
+        return (BadQuery if status in (400, 501) else Refused)(message, status)
 
     def _json(self, response: requests.Response) -> object:
         with self._connected(f"The answer of {self.name} broke off"):
@@ -195,45 +197,49 @@ class WebServer:
             try:
                 self._page("studies", {"limit": 1}, STUDY, _FIRST_ANSWER)
             except Refused as broad:
-                if broad.status == HTTPStatus.FORBIDDEN or isinstance(broad, _Busy):
+                if broad.status == HTTPStatus.FORBIDDEN:
                     raise
                 if broad.status != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
                     raise Refused(f"{broad} Check that the URL's path is that of its DICOMweb service.") from None
             self._says_404_for_nothing = narrow.status == HTTPStatus.NOT_FOUND
+
+    def shows_a_study(self) -> bool:
+        try:
+            return bool(patiently(partial(self._page, "studies", {"limit": 1}, STUDY))[0])
+        except Refused as refusal:
+            return refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
 
     def find(self, level: str, query: Query, expected: int | None = None) -> Answer:
         levels = list(_RESOURCES)
         above = [key for key in levels[: levels.index(level)] if key in query]
         path = _resource(*(query[key] for key in above)) + "/" * bool(above) + _RESOURCES[level]
         keys: dict[str, object] = {key: value for key, value in query.items() if key not in above}
+        fields = [f"{tag:08X}" for key, tag in RETURN_KEYS[level].items() if key not in _RESOURCES]
         try:
-            if self._takes_includefield:
-                try:
-                    fields = [f"{tag:08X}" for key, tag in RETURN_KEYS[level].items() if key not in _RESOURCES]
+            if not self._refuses_includefield:
+                with suppress(BadQuery):
                     return self._all_pages(path, keys | {"includefield": fields}, level, expected)
-                except Refused as refusal:
-                    if refusal.status != HTTPStatus.BAD_REQUEST:
-                        raise
             answer = self._all_pages(path, keys, level, expected)
         except Refused as refusal:
             if refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
                 return Answer({}, is_cut=True)
             raise
-        self._takes_includefield = False
+        self._refuses_includefield.note()
         return answer
 
     def _all_pages(self, path: str, keys: dict[str, object], level: str, expected: int | None) -> Answer:
         """The results of all pages, whose size is the server's choice.
 
         Pages that overlap show that their order has changed meanwhile, and so something was passed over. Then they are
-        read again, until there are as many results as places, or the order proves steady.
+        read again, until there are as many results as the shortest pass had places, or the order proves steady.
         """
         found: dict[str, Found] = {}
         before = None
+        places = math.inf
         for _ in range(_MOST_PASSES):
             pages, has_more = self._one_pass(path, keys, level, expected)
             found |= {result[level]: result for page in pages for result in page}
-            places = sum(len({result[level] for result in page}) for page in pages)
+            places = min(places, sum(len({result[level] for result in page}) for page in pages))
             if len(found) >= places or pages == before:
                 return Answer(found, has_more)
             before = pages
@@ -256,7 +262,7 @@ class WebServer:
             except Refused as refusal:
                 if not offset or refusal.status not in (400, 404, 413, 416):
                     raise
-                return pages, had_more or refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+                return pages, had_more or not self._means_the_end(refusal)
             uids = {result[level] for result in page}
             if not page or (len(pages) == 1 and uids == seen and page == pages[0]):  # or it ignores the offset
                 return pages, has_more or had_more
@@ -269,6 +275,14 @@ class WebServer:
                 return pages, False
         return [[result for page in pages for result in page]], had_more  # it ignores the offset, and shuffles
 
+    def _means_the_end(self, refusal: Refused) -> bool:
+        """Whether the server refuses a page in this way wherever the offset lies past the last result."""
+        try:
+            patiently(partial(self._page, "studies", {STUDY: _NO_STUDY, "offset": 1}, STUDY))
+        except Refused as past_the_end:
+            return past_the_end.status == refusal.status
+        return False
+
     def _page(
         self, path: str, keys: Mapping[str, object], level: str, patience: float = SILENT_SECONDS
     ) -> tuple[list[Found], bool]:
@@ -277,7 +291,8 @@ class WebServer:
         with self._request(f"{path}?{query}", {"Accept": _JSON}, patience=patience) as response:
             status = response.status_code
             if status == HTTPStatus.NO_CONTENT or (status == HTTPStatus.NOT_FOUND and self._says_404_for_nothing):
-                results: object = [] if response.content is not None else None  # reading it frees the connection
+                response.raw.drain_conn()  # so that its connection is used again
+                results: object = []
             elif status in (200, 206):
                 results = self._json(response)
             else:
@@ -304,7 +319,7 @@ class WebServer:
             try:
                 with self._connected(f"The answer of {self.name} broke off"):
                     for file in (
-                        parts_of(blocks, boundary.encode(), make_room) if boundary else _whole(blocks, make_room)
+                        parts_of(blocks, boundary.encode(), make_room) if boundary else whole(blocks, make_room)
                     ):
                         retrieval.take(file)
                         del file  # or it is held while the next arrives
@@ -339,6 +354,9 @@ class WebServer:
         headers = {"Accept": _JSON, "Content-Type": f'multipart/related; type="application/dicom"; boundary={boundary}'}
         with self._request("studies", headers, body) as response:
             answer = self._json(response)
+        kind = response.headers.get("Content-Type", "").partition(";")[0]
+        if response.ok and answer is None and "dicom" not in kind:  # such as a gateway's page for logging in
+            raise Refused(f"it answers with {kind or 'something'}, and not as DICOMweb does")
         answer = answer[0] if isinstance(answer, list) and answer else answer
         status = response.status_code
         for item in (*_items(answer, _FAILED), *_items(answer, _OTHER_FAILURES)):
@@ -407,63 +425,6 @@ def _root_cause(error: BaseException) -> str:
     while (earlier := error.__cause__ or error.__context__) and not isinstance(earlier, DicomprepError):
         error = earlier
     return cause(error)
-
-
-def _whole(blocks: Iterable[bytes], make_room: Callable[[int], None]) -> Iterator[bytes]:
-    """The one file of an answer that has no parts."""
-    body = io.BytesIO()
-    for block in blocks:
-        body.write(block)
-        make_room(body.tell())
-    yield body.getvalue()
-
-
-def parts_of(blocks: Iterable[bytes], boundary: bytes, make_room: Callable[[int], None]) -> Iterator[bytes]:
-    """The bodies of a multipart message (RFC 2046 5.1.1), which must end with its closing delimiter.
-
-    `make_room` is told the size of a body as it grows. Each is written once, and never copied.
-    """
-    delimiter = b"\r\n--" + boundary
-    blocks = iter(blocks)
-    held = b"\r\n"
-    start = 0
-
-    def read_more(keep_from: int) -> None:
-        nonlocal held, start
-        if (block := next(blocks, None)) is None:
-            raise Interrupted("The server's answer ends early.")
-        held = held[keep_from:] + block
-        start = 0
-
-    def read_until(mark: bytes, check: Callable[[int], None]) -> bytes:
-        nonlocal start
-        body = io.BytesIO()
-        while (end := held.find(mark, start)) < 0:
-            # Mostly nothing could be the start of the mark, and then the next block needn't be joined to anything.
-            ends = range(max(len(held) - len(mark), start), len(held) + 1)
-            safe = next(place for place in ends if mark.startswith(held[place:]))
-            body.write(memoryview(held)[start:safe])
-            check(body.tell())
-            read_more(safe)
-        body.write(memoryview(held)[start:end])
-        check(body.tell())
-        start = end + len(mark)
-        return body.getvalue()
-
-    def check_head(size: int) -> None:
-        if size > _LONGEST_HEAD:
-            raise Interrupted("A part of the server's answer has no headers.")
-
-    read_until(delimiter, check_head)
-    while True:
-        while len(held) - start < 2:
-            read_more(start)
-        if held.startswith(b"--", start):
-            with suppress(Interrupted):
-                read_more(start)  # to the end of the answer, so that its connection is used again
-            return
-        read_until(b"\r\n\r\n", check_head)
-        yield read_until(delimiter, make_room)
 
 
 def _values(dataset: object, tag: int) -> list:

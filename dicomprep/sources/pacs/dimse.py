@@ -8,7 +8,9 @@ from functools import cache, partial
 from pydicom import DataElement, Dataset, config, uid
 from pydicom.datadict import dictionary_VR
 
+from dicomprep.checks import one_of
 from dicomprep.errors import DicomprepError
+from dicomprep.retries import retrying
 from dicomprep.sources.base import Access
 from dicomprep.sources.pacs.associations import (
     FIND,
@@ -18,23 +20,26 @@ from dicomprep.sources.pacs.associations import (
     MOST_OFFERS,
     MOVE,
     PLAIN,
-    PREFERENCES,
     Associations,
+    Congested,
     Link,
     Offer,
     Peer,
-    receiver_at,
 )
+from dicomprep.sources.pacs.receiver import PREFERENCES, receiver_at
 from dicomprep.sources.pacs.server import (
+    CONNECTIONS,
     INSTANCE,
     RETURN_KEYS,
     SERIES,
     STUDY,
     Answer,
+    BadQuery,
     Found,
     Interrupted,
     NotOffered,
     Query,
+    Quirk,
     Refused,
     RequestFailed,
     Retrieval,
@@ -42,13 +47,16 @@ from dicomprep.sources.pacs.server import (
     store_refusal,
     store_status,
 )
+from dicomprep.urls import PACS_OPTIONS
 
 _LEVEL_NAMES = {STUDY: "STUDY", SERIES: "SERIES", INSTANCE: "IMAGE"}
 #: The return keys that a server may not know (PS3.4 C.6.2.1).
-_OPTIONAL = re.compile("NumberOf|ModalitiesInStudy|SOPClassUID")
+_OPTIONAL = re.compile("NumberOf|SOPClassUID")
 _SUCCESS = 0x0000
 _PENDING = (0xFF00, 0xFF01)
 _TOO_MANY = (0xA700, 0xB001, 0xFE00)  # how servers end a search at their limit
+_TOO_LARGE = re.compile("too (large|many)", re.IGNORECASE)  # dcm4chee says so only in a comment
+_NOT_AUTHORISED = 0x0124
 _UNKNOWN_DESTINATION = 0xA801
 _FOR_FRAMES = (*LOSSLESS, *(f"1.2.840.10008.1.2.4.{number}" for number in (50, 51, 81, 91, 93, 111, 112, 203)))
 _WITHOUT_FRAMES = re.compile("SR Storage|Document|Presentation State|Waveform|Encapsulated|Plan |Record|Structure Set")
@@ -81,19 +89,29 @@ class DimseServer:
     """
 
     def __init__(self, root: str, access: Access) -> None:
+        for name in () if access.has_a_store else access.options:  # a mistyped one could leave TLS off
+            one_of("A storage option", name, ("tls", *PACS_OPTIONS))
         self.name = root
         self._peer = Peer.parse(root, access.options)
         self._associations = Associations(self._peer)
-        self._takes_optional_keys = True
+        self._refuses_optional_keys = Quirk()
         self._has_replied = False
+        self._unknown_to_it: str | None = None  # the sign, if any, that it doesn't know us, so that all will fail
+        self._never_sent: set[str] = set()  # the series for whose C-MOVE it didn't connect to us
         self._modalities: dict[str, str] = {}  # by series
         self._classes: dict[str, frozenset[str]] = {}  # by series; with "" if the server doesn't say
         self._last_guess: list[Offer] = []  # the offers that last got such a file
 
     def check(self) -> None:
         """A server that only stores files accepts none of the services of a search, but has let us in."""
-        with suppress(NotOffered), self._associations.one():
-            pass
+        if self._unknown_to_it:
+            raise DicomprepError(self._unknown_to_it)
+
+        def associate() -> None:
+            with suppress(NotOffered), self._associations.one():
+                pass
+
+        retrying(associate, lambda error: isinstance(error, Congested))
 
     def close(self) -> None:
         self._associations.close()
@@ -113,20 +131,31 @@ class DimseServer:
             # Orthanc, for one, lets anybody in, and then aborts at a stranger's first request.
             advice = "" if self._has_replied else f" {self._peer.what_it_must_know(link.address)}"
             link.failure = link.failure or Interrupted(f"{self.name} has aborted the association.{advice}")
+            if not self._has_replied:
+                self._unknown_to_it = str(link.failure)
             raise link.failure
         self._has_replied = True
+        self._unknown_to_it = None
         return int(reply.Status)
 
     # Finding
 
+    def shows_a_study(self) -> bool:
+        with self._associations.one() as link:
+            self._require(link, FIND, "C-FIND")
+            reply, _ = next(link.association.send_c_find(_identifier(STUDY, {STUDY: ""}), FIND))
+            is_pending = self._status(link, reply) in _PENDING
+            if is_pending:  # the rest may be the whole archive
+                link.failure = Interrupted("The search was ended.")
+                link.hang_up()
+        return is_pending or _is_cut(reply)
+
     def find(self, level: str, query: Query, expected: int | None = None) -> Answer:
         try:
-            answer = patiently(partial(self._find, level, query, self._takes_optional_keys))
-        except Refused:
-            if not self._takes_optional_keys:
-                raise
+            answer = patiently(partial(self._find, level, query, not self._refuses_optional_keys))
+        except BadQuery:
             answer = patiently(partial(self._find, level, query, False))
-            self._takes_optional_keys = False
+            self._refuses_optional_keys.note()
         if level == SERIES:
             self._modalities |= {series: found["Modality"] for series, found in answer.found.items()}
         if level == INSTANCE:
@@ -147,8 +176,9 @@ class DimseServer:
             if not result.get(level):
                 raise Refused(f"{self.name} answers a search with a result that has no UID.")
             found[result[level]] = result
-        if status not in (_SUCCESS, *_TOO_MANY):
-            raise Refused(f"{self.name} refuses a search with {_described(replies[-1][0])}.")
+        if status != _SUCCESS and not _is_cut(replies[-1][0]):
+            kind = Refused if status == _NOT_AUTHORISED else BadQuery
+            raise kind(f"{self.name} refuses a search with {_described(replies[-1][0])}.")
         return Answer(found, is_cut=status != _SUCCESS)
 
     # Retrieving
@@ -170,6 +200,7 @@ class DimseServer:
             with self._associations.one() as link:
                 self._require(link, MOVE, "C-MOVE")
                 receiver = receiver_at(link.address, port)
+                link.heard_elsewhere = receiver.heard
                 with receiver.expecting(retrieval, self._peer, preference):
                     calls = receiver.calls
                     reply = _last(link.association.send_c_move(identifier, self._peer.our_title, MOVE))
@@ -180,7 +211,11 @@ class DimseServer:
             if not (problem := self._shortfall(reply, "C-MOVE")):
                 return
             if receiver.calls == calls:
-                raise type(problem)(f"{problem} It never connected to us. {advice}")
+                problem = type(problem)(f"{problem} It never connected to us. {advice}")
+                self._never_sent.add(retrieval.series)
+                if not calls and len(self._never_sent) >= CONNECTIONS:
+                    raise DicomprepError(str(problem))
+                raise problem
             if failure or not (retrieval.instance and receiver.had_a_choice):
                 break
         assert problem is not None
@@ -269,6 +304,11 @@ def _text(identifier: Dataset, tag: int) -> str:
 def _last(replies: Iterable[tuple[Dataset, Dataset | None]]) -> Dataset:
     """The reply that ends a retrieval, after those that only count its files."""
     return [reply for reply, _ in replies if reply.get("Status") not in _PENDING][-1]
+
+
+def _is_cut(reply: Dataset) -> bool:
+    """Whether the last reply to a search says that there were too many results."""
+    return reply.Status in _TOO_MANY or bool(_TOO_LARGE.search(reply.get("ErrorComment") or ""))
 
 
 def _described(reply: Dataset) -> str:

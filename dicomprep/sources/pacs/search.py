@@ -13,7 +13,7 @@ from datetime import date, timedelta
 
 from dicomprep.cache.conditions import Condition
 from dicomprep.errors import DicomprepError
-from dicomprep.sources.pacs.server import SERIES, STUDY, Answer, Found, Query, Refused, Server, in_parallel
+from dicomprep.sources.pacs.server import SERIES, STUDY, Answer, BadQuery, Found, Query, Refused, Server, in_parallel
 
 #: Divides a query into narrower ones, given what it has found and whether it is known to be cut.
 Narrowing = Callable[[Query, Collection[Found], bool], list[Query]]
@@ -79,16 +79,18 @@ class StudySearch:
         return answer
 
     def _first_answer(self, query: Query) -> tuple[Query, Answer]:
-        """The answer to the user's values as they are; or where that says nothing, to a query that takes in more."""
+        """Ask with the user's values as they are. If the server can't apply them, ask with fewer, and filter here.
+
+        Returns the query that was answered, and its answer.
+        """
         key = next((key for key in _IDENTIFIERS if key in query), None)
         try:
             answer = self._ask(query)
-        except Refused as refusal:
-            for dropped in ({_DATE}, {key}, {_DATE, key}):
-                with suppress(Refused):
-                    if dropped <= query.keys():
-                        return self._without(query, dropped)
-            raise refusal
+        except BadQuery:
+            for dropped in [*([name] for name in reversed(list(query))), list(query)]:
+                with suppress(BadQuery):
+                    return self._without(query, dropped)
+            raise
         if answer.found or answer.is_cut or key in (None, STUDY):
             return query, answer
         assert key is not None
@@ -96,19 +98,24 @@ class StudySearch:
             return self._without(query, {key})
         # Our filters ignore case. And Orthanc takes a URL's escapes literally, but does know wildcards.
         for spelling in dict.fromkeys((query[key].upper(), _ESCAPED.sub("*", query[key]))):
-            with suppress(Refused):
+            with suppress(BadQuery):
                 if spelling != query[key] and (other := self._ask({**query, key: spelling})).found:
                     return {**query, key: spelling}, other
         return query, answer
 
-    def _without(self, query: Query, keys: Collection[str | None]) -> tuple[Query, Answer]:
+    def _without(self, query: Query, keys: Collection[str]) -> tuple[Query, Answer]:
         broader = {key: value for key, value in query.items() if key not in keys}
         if (name := tuple(broader.items())) not in self._broad:
             self._broad[name] = self._ask(broader)
         return broader, self._broad[name]
 
     def _complete(self, query: Query, answer: Answer, ways: Sequence[Narrowing]) -> dict[str, Found]:
-        """All that a query matches, given the server's answer to it."""
+        """All studies that a query matches, given the server's answer to it, which may be cut.
+
+        The query is narrowed in one way after the other, until the narrower queries have *covered* it: they have found
+        every study again, and can't have passed over any. Ranges of dates pass over the studies without a date, unless
+        the query does so itself. Patterns of Patient IDs find nothing on a server without wildcards.
+        """
         found = dict(answer.found)
         length = len(found)
         if not answer.is_cut and (self._is_trusted or length < self._longest):
@@ -137,7 +144,7 @@ class StudySearch:
         """All that some narrower queries match; or None if there are none, or the server doesn't apply them."""
         try:
             answers = in_parallel(self._ask, queries)
-        except Refused:
+        except BadQuery:
             return None
         pairs = list(zip(queries, answers, strict=True))
         is_hopeless = way is _by_patient and all(answer.is_cut and not answer.found for answer in answers)
@@ -224,7 +231,10 @@ def _by_date(query: Query, studies: Collection[Found], is_cut: bool) -> list[Que
 
 
 def _by_patient(query: Query, studies: Collection[Found], is_cut: bool) -> list[Query]:
-    """A query for each character at the place where the Patient IDs differ most, and for each shorter length."""
+    """A query for each character at the place where the Patient IDs differ most, and for each shorter length.
+
+    For the IDs P17 and P28, these are "??0*", "??1*" and so on through the alphabet, and "?" and "??".
+    """
     ids = {study["PatientID"] for study in studies} - {""}
     given = query.get("PatientID", "*")
     if not given.endswith("*") or "*" in given[:-1] or (studies and not ids):

@@ -32,7 +32,6 @@ RETURN_KEYS = {
         "PatientID": 0x00100020,
         "StudyDate": 0x00080020,
         "AccessionNumber": 0x00080050,
-        "ModalitiesInStudy": 0x00080061,
         "NumberOfStudyRelatedSeries": 0x00201206,
         "NumberOfStudyRelatedInstances": 0x00201208,
     },
@@ -57,6 +56,7 @@ _STORE_STATUSES = {
     "B006": "it has dropped some attributes",
     "B007": "the file doesn't match its SOP class",
 }
+_SURE_AFTER = 3
 _DUPLICATE = (0x0111, 0xB00E)  # by the standard, and by Azure
 
 
@@ -68,12 +68,20 @@ class Interrupted(RequestFailed):
     """An answer didn't come, or not whole. Asking again may help."""
 
 
+class Busy(RequestFailed):
+    """The server has kept asking for pauses."""
+
+
 class Refused(RequestFailed):
     """The server won't do what was asked. `status` is that of HTTP, if there is one."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
+
+
+class BadQuery(Refused):
+    """The server can't apply the keys of a search. One with fewer keys may succeed."""
 
 
 class AlreadyStored(Refused):
@@ -112,6 +120,9 @@ class Server(Protocol):
     def find(self, level: str, query: Query, expected: int | None = None) -> Answer:
         """Search at one level. With as many results as `expected`, there is no need to ask whether more follow."""
 
+    def shows_a_study(self) -> bool:
+        """Whether it is known to show us any study at all."""
+
     def retrieve(self, retrieval: Retrieval) -> None:
         """Fetch some files as they are stored. Raises `RequestFailed` if the server shows that any is missing."""
 
@@ -134,6 +145,20 @@ def in_parallel(action: Callable[[T], U], items: Iterable[T]) -> list[U]:
         return list(threads.map(action, items))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+class Quirk:
+    """Something that a server refuses, such as an optional key. One refusal may be chance, so it takes a few."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+
+    def __bool__(self) -> bool:
+        return self._seen >= _SURE_AFTER
+
+    def note(self) -> None:
+        """Count one sign of it."""
+        self._seen += 1
 
 
 def count_in(found: Found, keyword: str) -> int | None:

@@ -8,7 +8,7 @@ import pkgutil
 import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO
 from urllib.parse import quote, unquote
@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote
 import xxhash
 
 from dicomprep.cache.conditions import Condition
+from dicomprep.checks import yes_or_no
 from dicomprep.errors import DicomprepError, Skip
 from dicomprep.glossary import Record
 from dicomprep.limits import Limits
@@ -39,7 +40,7 @@ from dicomprep.sources.pacs.server import (
 _RESOURCE = re.compile(r"(.*?)(?:/studies/([^/]+)(?:/series/([^/]+)(?:/instances/([^/]+))?)?)?/*")
 _LEVELS = ("studies", "series", "instances")
 _USUAL_BYTES = 500_000  # of a file, for the progress bar, since a search tells no sizes
-_PATIENCE = 3  # series in a row that may fail before the rest get only one try
+_PATIENCE = 3  # downloads in a row that may fail before the rest get only one try
 _opening = threading.Lock()
 
 
@@ -49,7 +50,7 @@ class Pacs(Source):
     connections = CONNECTIONS
     may_spool = False
     tells_deletions = True
-    _failures = 0  # of series, in a row
+    _failures = 0  # in a row
 
     @classmethod
     def at(cls, url: str, access: Access) -> tuple["Pacs", str]:
@@ -64,8 +65,9 @@ class Pacs(Source):
             if self.root not in self.access.connected:
                 kind = "dimse:DimseServer" if self.root.startswith("dimse:") else "dicomweb:WebServer"
                 server: Server = pkgutil.resolve_name(f"dicomprep.sources.pacs.{kind}")(self.root, self.access)
+                is_trusted = yes_or_no("trust_search", self.access.options.get("trust_search", False))
                 server.check()
-                self.access.connected[self.root] = Catalogue(server, bool(self.access.options.get("trust_search")))
+                self.access.connected[self.root] = Catalogue(server, is_trusted)
             return self.access.connected[self.root]
 
     def exists(self) -> bool:
@@ -94,18 +96,17 @@ class Pacs(Source):
             if failure:
                 skip = Skip("unreadable", f"the study's series are unknown: {str(failure).rstrip('.')}")
                 yield SourceFile(self, path_of(study[STUDY]), skip=skip, is_bundle=True, about=_about(study))
-            # Files don't change under their UIDs, but a PACS does move a study to another patient.
-            stamp = 1 + (xxhash.xxh3_64_intdigest(study["PatientID"].encode()) >> 2)
-            for series in all_series:
-                weight = (series.size or 1) * _USUAL_BYTES
-                where = path_of(series.study, series.uid)
-                yield SourceFile(self, where, series, None, stamp, weight, is_bundle=True, about=_about(series.values))
+            yield from map(self._bundle, all_series)
+
+    def _bundle(self, series: Series) -> SourceFile:
+        # Files don't change under their UIDs, but a PACS does move a study to another patient.
+        stamp = 1 + (xxhash.xxh3_64_intdigest(series.values["PatientID"].encode()) >> 2)
+        weight = (series.size or 1) * _USUAL_BYTES
+        path = path_of(series.study, series.uid)
+        return SourceFile(self, path, series, None, stamp, weight, is_bundle=True, about=_about(series.values))
 
     def files(self, path: str, conditions: Sequence[Condition], modalities: Collection[str]) -> Sequence[SourceFile]:
-        """The files of some modalities under a path, each to be fetched when it is opened. Raises unless all are known.
-
-        Each study is looked into, since a server's list of its modalities often lacks those that were added later.
-        """
+        """The files of some modalities under a path, to be fetched when opened. Raises unless all are known."""
         if len(uids_of(path)) == len(_LEVELS):
             return [SourceFile(self, path, path)]
         studies = self.catalogue.studies([*conditions_of(path), *conditions])
@@ -119,26 +120,37 @@ class Pacs(Source):
             paths += [path_of(series.study, series.uid, uid) for uid in sorted(uids)]
         return [SourceFile(self, path, path) for path in paths]
 
-    def values_of(self, keyword: str) -> Collection[str] | None:
+    def values_of(self, keyword: str, studies: Collection[str] | None = None) -> Collection[str] | None:
         if keyword not in OF_STUDIES + OF_SERIES or self.root not in self.access.connected:
             return None
-        return None if "" in self.catalogue.told[keyword] else self.catalogue.told[keyword]
+        values = {value for value, study in self.catalogue.told[keyword] if studies is None or study in studies}
+        return None if "" in values else values
 
-    def deleted(self, bundles: Collection[str]) -> Collection[str]:
-        return [path_of(*uids) for uids in self.catalogue.deleted([uids_of(path) for path in bundles])]  # type: ignore[misc]
+    def look_up(self, bundles: Collection[str]) -> Mapping[str, SourceFile | None]:
+        found = self.catalogue.look_up([(study, series) for study, series in map(uids_of, bundles)])
+        return {path_of(*uids): series and self._bundle(series) for uids, series in found.items()}
 
     def open(self, file: SourceFile) -> IO[bytes]:
         if file.is_bundle:
             raise Skip("unsupported", "it is a whole series; name one instance, or use dp.ingest")
         study, series, instance = uids_of(file.address or file.path)
-        files: list[bytes] = []
-        try:
-            download = _Download(self.catalogue, Series(study, series, {}), Inbox(Limits()), (), patiently)
-            download.keep = lambda uid, data: files.append(data)
+        files: dict[str, bytes] = {}
+        download = _Download(self.catalogue, Series(study, series, {}), Inbox(Limits()), files.__setitem__)
+        with self._downloading(download, "the download failed"):
             download.instance(instance)
-        except DicomprepError as error:
-            raise Skip("unreadable", f"the download failed: {str(error).rstrip('.')}") from error
-        return io.BytesIO(files[0])
+        return io.BytesIO(files[instance])
+
+    @contextmanager
+    def _downloading(self, download: "_Download", failure: str) -> Iterator[None]:
+        """A block in which a failed request costs only its file or series, unless the whole server is gone."""
+        download.is_patient = self._failures < _PATIENCE
+        try:
+            yield
+        except RequestFailed as error:
+            self._failures += 1
+            self.catalogue.server.check()
+            raise Skip("unreadable", f"{failure}: {str(error).rstrip('.')}") from error
+        self._failures = 0
 
     def members(self, bundle: SourceFile, cached: Mapping[str, bool], inbox: Inbox) -> Collection[str]:
         series: Series = bundle.address
@@ -149,17 +161,9 @@ class Pacs(Source):
 
         known = {uids_of(path)[2]: is_current for path, is_current in cached.items()}
         current = [uid for uid, is_current in known.items() if is_current]
-        trying = patiently if self._failures < _PATIENCE else lambda action: action()
-        download = _Download(self.catalogue, series, inbox, current, trying)
-        download.keep = keep
-        try:
+        download = _Download(self.catalogue, series, inbox, keep, current)
+        with self._downloading(download, "the series didn't come whole"):
             uids = download.series(known)
-        except RequestFailed as error:
-            self._failures += 1
-            self.catalogue.server.check()  # a series fails by itself, unless the whole server is gone
-            reason = "truncated" if isinstance(error, Interrupted) else "unreadable"
-            raise Skip(reason, f"the series didn't come whole: {str(error).rstrip('.')}") from error
-        self._failures = 0
         return [path_of(series.study, series.uid, uid) for uid in uids]
 
 
@@ -170,24 +174,31 @@ class _Download:
         catalogue: Its server's.
         series: The series.
         inbox: Gives room for its files.
+        keep: Is given each instance that is needed, once, with its UID.
         current: The instances that are not needed.
-        trying: Makes a request, and perhaps again.
 
     Attributes:
-        keep: Is given each instance that is needed, once, with its UID.
+        is_patient: Whether a request that is interrupted is made again.
     """
 
-    keep: Callable[[str, bytes], None]
-
     def __init__(
-        self, catalogue: Catalogue, series: Series, inbox: Inbox, current: Collection[str], trying: Callable
+        self,
+        catalogue: Catalogue,
+        series: Series,
+        inbox: Inbox,
+        keep: Callable[[str, bytes], None],
+        current: Collection[str] = (),
     ) -> None:
         self._catalogue = catalogue
         self._series = series
         self._inbox = inbox
+        self._keep = keep
         self._have = set(current)
-        self._trying = trying
         self._came: set[str] = set()
+        self.is_patient = True
+
+    def _trying(self, request: Callable[[], None]) -> None:
+        return patiently(request) if self.is_patient else request()
 
     def series(self, known: Collection[str]) -> set[str]:
         """Fetch what is needed, and return the UIDs of all instances. `known` are those of an earlier run."""
@@ -231,27 +242,36 @@ class _Download:
     def _unlisted(self, listed: set[str]) -> None:
         """Fetch a series whose list of instances may be cut, so that only the files themselves say what it has."""
         self._retrieve(None)
-        came = self._came
-        size = max(self._series.size or 0, len(listed | came))
-        # Where the list and the files agree, it is the count that is out of date.
-        is_miscounted = came == listed and bool(came) and not self._catalogue.may_be_cut_at(len(came))
-        if len(came) < size and not is_miscounted:
-            raise Interrupted(f"{self._catalogue.server.name} has sent {len(came):,} of {size:,} files.")
+        size = max(self._series.size or 0, len(listed | self._came))
+        if len(self._came) < size:
+            raise Interrupted(
+                f"{self._catalogue.server.name} has sent {len(self._came):,} of {size:,} files. If it only counts "
+                "wrongly, say so with --storage trust_search=true."
+            )
 
     def _retrieve(self, instance: str | None) -> None:
         series = self._series
+        taking = threading.Lock()  # the files of a C-MOVE come on another thread, which may outlast the request
+        is_over = False
 
         def take(data: bytes) -> bool:
             study, series_uid, uid = uids_in(data)
             if not uid or (study, series_uid) != (series.study, series.uid) or instance not in (None, uid):
                 return False
-            self._came.add(uid)
-            if uid not in self._have:
+            with taking:
+                if is_over:
+                    return False
+                if uid not in self._have:
+                    self._keep(uid, data)
                 self._have.add(uid)
-                self.keep(uid, data)
+                self._came.add(uid)
             return True
 
-        self._catalogue.server.retrieve(Retrieval(series.study, series.uid, instance, self._inbox, take))
+        try:
+            self._catalogue.server.retrieve(Retrieval(series.study, series.uid, instance, self._inbox, take))
+        finally:
+            with taking:
+                is_over = True
 
 
 def _about(values: Found) -> Record:
