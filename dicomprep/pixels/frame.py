@@ -83,10 +83,3 @@ class Frame:
         if as_in_file is not None and not words.flags.writeable:
             return as_in_file
         return xxhash.xxh3_64_intdigest(np.ascontiguousarray(words).data)
-
-
-def luma_frame(rgb: np.ndarray, bits: int) -> Frame:
-    """A frame of the BT.601 luma of (H, W, 3) samples, over the full range of their depth."""
-    weights = np.array([0.299, 0.587, 0.114], np.float32) / np.float32(2**bits - 1)
-    luma = rgb[..., 0] * weights[0] + rgb[..., 1] * weights[1] + rgb[..., 2] * weights[2]
-    return Frame(luma, bits=8 * luma.itemsize, colour=True)

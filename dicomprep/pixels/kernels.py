@@ -91,7 +91,7 @@ def _tone_row(words: np.ndarray, y: int, coding: np.ndarray, curve: np.ndarray, 
     wide_vectors()
     if isinstance(words[0, 0], np.float32):
         for x in range(words.shape[1]):
-            ring[slot, x] = words[y, x]
+            ring[slot, x] = min(max(words[y, x], np.float32(0)), np.float32(1))
         return
     mask = coding[0]
     sign = coding[1]

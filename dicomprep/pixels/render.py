@@ -158,6 +158,8 @@ def without_padding(frame: Frame, steps: RenderSteps, picture: np.ndarray) -> di
 
 def _kernel_source(frame: Frame, tone: Tone) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The kernel's words, coding and curve."""
+    if frame.colour and frame.words.dtype == np.float32:  # luma needs only the clip that the kernel gives floats
+        return np.ascontiguousarray(frame.words), np.zeros(4, np.int32), np.zeros(3, np.float32)
     if not frame.is_narrow:  # rare, and too wide for a table or for float32: tone it in float64, in strips
         stored = frame.stored()
         toned = np.empty(frame.words.shape, np.float32)

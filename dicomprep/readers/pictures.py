@@ -10,7 +10,8 @@ from PIL import ImageFile, ImageOps, JpegImagePlugin, PngImagePlugin, TiffImageP
 from dicomprep.errors import Skip
 from dicomprep.glossary import Record
 from dicomprep.limits import Limits
-from dicomprep.pixels.frame import Frame, luma_frame
+from dicomprep.pixels.frame import Frame
+from dicomprep.pixels.luma import luma_frame
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.decode import codecs, streams
 from dicomprep.readers.image import Image, note_repairs

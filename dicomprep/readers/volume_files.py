@@ -16,7 +16,8 @@ from dicomprep.arrays import Floats
 from dicomprep.errors import Skip
 from dicomprep.glossary import Record
 from dicomprep.limits import Limits
-from dicomprep.pixels.frame import Frame, luma_frame
+from dicomprep.pixels.frame import Frame
+from dicomprep.pixels.luma import luma_frame
 from dicomprep.pixels.units import SCALES
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.image import Image

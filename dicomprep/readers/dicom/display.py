@@ -6,7 +6,8 @@ import numpy as np
 
 from dicomprep.errors import Skip
 from dicomprep.pixels.curves import Lut, Rescale, window
-from dicomprep.pixels.frame import Frame, Preset, luma_frame
+from dicomprep.pixels.frame import Frame, Preset
+from dicomprep.pixels.luma import luma_frame
 from dicomprep.readers.decode.layout import Decoded
 from dicomprep.readers.dicom.columns import display_turn
 from dicomprep.readers.dicom.header import FrameHeader, Header
