@@ -6,7 +6,7 @@ Values are converted only when asked for, and leniently: what can't be read coun
 import math
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 from pydicom import charset, config, uid, valuerep
@@ -20,6 +20,12 @@ BINARY = {"US": "H", "SS": "h", "UL": "I", "SL": "i", "FL": "f", "FD": "d", "UV"
 RawElement = tuple[str | None, bytes | list[Item], bool]
 #: Finds an element by its tag.
 Finder = Callable[[int], RawElement | None]
+_UNASSIGNED = ("UnassignedPerFrameConvertedAttributesSequence", "UnassignedSharedConvertedAttributesSequence")
+#: What some classic attributes are called among a frame's content.
+_IN_FRAME_CONTENT = {
+    "AcquisitionDateTime": "FrameAcquisitionDateTime",
+    "ActualFrameDuration": "FrameAcquisitionDuration",
+}
 
 
 def uid_name(value: str) -> str:
@@ -56,6 +62,17 @@ class Header:
             return self._find(tag)
 
         return Header(find, self.little, set(), self._inherited_character_set), seen
+
+    def with_values_of(self, others: list["Header"], aliases: Mapping[str, str]) -> "Header":
+        """A header that looks in `others` before this one. In those, a keyword may also go by its alias."""
+        alias_tags = {tag_for(keyword): tag_for(alias) for keyword, alias in aliases.items()}
+        finders = [other._find for other in others]  # noqa: SLF001
+
+        def find(tag: int) -> RawElement | None:
+            found = (look(wanted) for wanted in (tag, alias_tags.get(tag)) if wanted for look in finders)
+            return next((element for element in found if element and element[1]), None) or self._find(tag)
+
+        return Header(find, self.little, self.repairs, self._inherited_character_set)
 
     def raw(self, keyword: str) -> tuple[str, bytes] | None:
         """The VR and the bytes of an element that is no sequence."""
@@ -151,6 +168,17 @@ class FrameHeader:
     @property
     def enhanced(self) -> bool:
         return bool(self._groups)
+
+    @cached_property
+    def classic(self) -> Header:
+        """The header of the classic image that a legacy converted frame was made of, or else the top level.
+
+        The conversion moves what has no place in an enhanced image into two sequences (PS3.3 C.7.6.16.2.25).
+        """
+        unassigned = [item for macro in _UNASSIGNED for item in self.items(macro)]
+        if not unassigned:
+            return self.top
+        return self.top.with_values_of(unassigned + self.items("FrameContentSequence"), _IN_FRAME_CONTENT)
 
     def items(self, macro: str) -> list[Header]:
         """The items of the sequence `macro`, the most specific first."""

@@ -49,7 +49,8 @@ def position(groups: FrameHeader, directions: list[float] | None) -> list[float]
         found = detector.numbers("ImagePositionPatient")
     if directions is None or len(found) != 3:
         return None
-    if groups.index and (offset := _offset(groups)):
+    offset = _offset_in_volume(groups) or (groups.index and _offset(groups))
+    if offset:
         return (found + np.cross(directions[:3], directions[3:]) * offset).tolist()
     return list(found)
 
@@ -81,3 +82,29 @@ def _offset(groups: FrameHeader) -> float | None:
         gap = header.number("SpacingBetweenSlices") or header.number("SliceThickness") or 0
         return gap * ((groups.in_vector("SliceVector") or groups.index + 1) - 1)
     return None
+
+
+def _offset_in_volume(groups: FrameHeader) -> float | None:
+    """The same in a file of slices that places only its first, as dental CT does. The standard has no rule for it."""
+    header = groups.top
+    if (header.integer("NumberOfFrames") or 1) < 2 or groups.items("PlanePositionSequence"):
+        return None
+    modality = header.text("Modality")
+    if modality == "NM" or header.raw("GridFrameOffsetVector"):
+        return None
+    gap = header.number("SpacingBetweenSlices") or (header.number("SliceThickness") if modality == "CT" else None)
+    if (location := groups.in_vector("SliceLocationVector")) is not None:
+        offset = location - header.numbers("SliceLocationVector")[0]
+    elif gap and not _is_clip(header):
+        offset = gap * groups.index
+    else:
+        return None
+    header.repairs.add("the frames have one position, and are taken to follow it along the normal")
+    return offset
+
+
+def _is_clip(header: Header) -> bool:
+    """Whether a file's frames follow one another in time."""
+    is_timed = any(any(header.numbers(keyword)) for keyword in ("FrameTime", "FrameTimeVector", "CineRate"))
+    phases = (header.integer(keyword) or 1 for keyword in ("NumberOfTemporalPositions", "CardiacNumberOfImages"))
+    return is_timed or max(phases) > 1

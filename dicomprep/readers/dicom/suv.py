@@ -26,7 +26,7 @@ _DAY = timedelta(days=1)
 
 def suv_factor(groups: FrameHeader, modality: Rescale | Lut) -> float:
     """Raises `Skip`, with the name of the tag, if the file lacks what is needed."""
-    header = groups.top
+    header = groups.classic
     units = (header.text("Units") or "").upper()
     if not units and groups.enhanced:
         return _mapped_factor(groups, modality)
@@ -51,7 +51,9 @@ def suv_factor(groups: FrameHeader, modality: Rescale | Lut) -> float:
 
 def _mapped_factor(groups: FrameHeader, modality: Rescale | Lut) -> float:
     """Enhanced PET states its units in a mapping of the stored values (PS3.3 C.7.6.16.2.11)."""
-    for mapping in groups.items("RealWorldValueMappingSequence") or groups.top.items("RealWorldValueMappingSequence"):
+    for mapping in groups.items("RealWorldValueMappingSequence") or groups.classic.items(
+        "RealWorldValueMappingSequence"
+    ):
         units = [(code.text("CodeValue") or "").lower() for code in mapping.items("MeasurementUnitsCodeSequence")]
         slope = mapping.number("RealWorldValueSlope")
         if not slope or not isinstance(modality, Rescale):
@@ -59,7 +61,7 @@ def _mapped_factor(groups: FrameHeader, modality: Rescale | Lut) -> float:
         factor = slope / modality.slope
         if math.isclose(factor * modality.intercept, mapping.number("RealWorldValueIntercept") or 0):
             if "bq/ml" in units:
-                return factor * 1000 * _weight(groups.top) / _dose(groups)
+                return factor * 1000 * _weight(groups.classic) / _dose(groups)
             if "g/ml{suvbw}" in units or "{suvbw}g/ml" in units:
                 return factor
     raise _unusable("Units")
@@ -118,7 +120,7 @@ def _mass(header: Header, kind: str) -> float:
 
 def _dose(groups: FrameHeader) -> float:
     """The injected dose in Bq, decayed to the moment that the pixels describe."""
-    header = groups.top
+    header = groups.classic
     drug = next(iter(header.items("RadiopharmaceuticalInformationSequence")), None)
     if drug is None:
         raise _unusable("RadiopharmaceuticalInformationSequence")

@@ -106,3 +106,34 @@ def test_what_is_missing_is_named(drug, elements, tag):
 def test_windows_in_suv():
     planes = dp.preprocess(dicom([[5]], Modality="PT", Units="GML"), dp.Recipe(1, window="suv"))
     assert dp.BatchTransform(0, 1, windows=[(10, 20)], units="suv")(planes).item() == pytest.approx(0.25)
+
+
+def converted(shared, own, contents=({}, {}), **elements):
+    """The SUV of two legacy converted frames, whose classic attributes are `shared` and each frame's `own`."""
+    classic = {"Units": "BQML", "DecayCorrection": "START", "RadiopharmaceuticalInformationSequence": [item(**DRUG)]}
+    groups = {
+        "SharedFunctionalGroupsSequence": [
+            item(UnassignedSharedConvertedAttributesSequence=[item(**classic | shared)])
+        ],
+        "PerFrameFunctionalGroupsSequence": [
+            item(UnassignedPerFrameConvertedAttributesSequence=[item(**values)], FrameContentSequence=[item(**content)])
+            for values, content in zip(own, contents, strict=True)
+        ],
+    }
+    data = dicom([[[5000]]] * 2, **SCAN | {"Units": ..., "DecayCorrection": ...} | groups | elements)
+    return dp.to_suv(dp.preprocess(data, dp.Recipe(1, window="suv"))).ravel().tolist()
+
+
+def test_legacy_converted_frames_have_the_attributes_of_their_classic_images():
+    assert converted({}, [{}, {}]) == pytest.approx([2, 2], abs=0.003)
+    assert converted({"SeriesTime": "130000"}, [{}, {}], SeriesTime="200000") == pytest.approx([4, 4], abs=0.003)
+    factors = [{"a": DataElement(0x70531000, "DS", factor)} for factor in (0.001, 0.002)]
+    assert converted({"Units": "CNTS"}, factors) == pytest.approx([5, 10], abs=0.003)
+
+
+def test_legacy_converted_beds_keep_their_own_times():
+    beds = [{"FrameAcquisitionDateTime": f"20200102{hour}0000", "FrameAcquisitionDuration": 1} for hour in (12, 13)]
+    first = {"AcquisitionDateTime": "20200102120000"}
+    assert converted({"DecayCorrection": "NONE"}, [{}, {}], beds, **first) == pytest.approx([2, 4], abs=0.003)
+    references = [{"FrameReferenceTime": 0}, {"FrameReferenceTime": 3_600_000}]
+    assert converted({}, references, beds, SeriesTime="180000", **first) == pytest.approx([2, 2], abs=0.003)
