@@ -1,13 +1,16 @@
 """The hard cases of ../shared/cases, with the results that its README states. Other tests build their like."""
 
 import json
+import zlib
 
 import numpy as np
 import pydicom
 import pytest
+from pydicom.encaps import generate_fragments
 
 import dicomprep as dp
-from tests.builders import CASES, cached, column, needs_cases, reasons
+from tests.builders import CASES, cached, column, needs_cases, reasons, unit
+from tests.videos import needs_ffmpeg, shown
 
 pytestmark = needs_cases
 NAMING = dp.Recipe(size=8, dtype="uint16", window="full")
@@ -145,7 +148,8 @@ def test_each_frame_of_a_seg_refers_to_its_source(tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    "case", ["enhanced", "injection_date_a_day_off", "series_time_in_mid_scan", "siemens_decay_time"]
+    "case",
+    ["enhanced", "injection_date_a_day_off", "series_time_in_mid_scan", "siemens_decay_time", "legacy_converted"],
 )
 def test_suv(tmp_path, case):
     right = json.loads((CASES / f"suv_{case}/right.json").read_text())["mean_suv"]
@@ -171,3 +175,40 @@ def test_two_volumes_in_one_series(tmp_path, case):
 
 def test_a_mosaic_of_uih(tmp_path):
     assert "mosaic" in column(on_own_grid("uih_grid_mosaic", tmp_path), "flags")[0]
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("case", "shape"),
+    [
+        ("display_ratio", (25, 96, 128)),
+        ("frames_from_time_code", (50, 48, 64)),
+        ("trimmed_by_edit_list", (20, 48, 64)),
+        ("held_upright", (12, 64, 48)),
+    ],
+)
+def test_video(case, shape):
+    path = CASES / f"video_{case}/image.dcm"
+    _, *fragments = generate_fragments(pydicom.dcmread(path).PixelData)
+    right = shown(b"".join(fragments))
+    planes = dp.preprocess(path, dp.Recipe(shape[1:]))  # pixels that weren't square would leave padding
+    assert planes.shape == right.shape == shape and np.abs(planes - right).max() <= 2
+
+
+def test_rgb_under_the_label_of_ybr(tmp_path):
+    path = CASES / "rgb_under_422_label/image.dcm"
+    rgb = np.frombuffer(pydicom.dcmread(path).PixelData, np.uint8).reshape(32, 48, 3)
+    cache = cached(path, tmp_path, dp.Recipe((32, 48)))
+    assert np.abs(cache[0] - rgb @ [0.299, 0.587, 0.114]).max() < 0.51 and column(cache, "flags") == [["repaired"]]
+
+
+def test_paired_pixels_in_a_deflated_frame():
+    path = CASES / "ybr_422_in_packed_frames/image.dcm"
+    *_, fragment = generate_fragments(pydicom.dcmread(path).PixelData)
+    luma = np.frombuffer(zlib.decompress(fragment, -15), np.uint8).reshape(8, 6, 4)[..., :2].reshape(8, 12)
+    assert 255 * unit(path, (8, 12))[0] == pytest.approx(luma, abs=0.5)
+
+
+def test_a_dental_ct_with_one_position(tmp_path):
+    (stack,) = cached(CASES / "cbct_one_position", tmp_path).stacks()
+    assert (len(stack), stack.spacing) == (8, pytest.approx(0.3))

@@ -20,6 +20,7 @@ class SuspectPixels(str):
 class Image(ABC):
     """An open file of `frames` frames, of which none is decoded until it is asked for."""
 
+    #: For a video this is an estimate, until `frame` has decoded the last frame that the recipe keeps.
     frames: int
     #: Notes on the repairs made so far, and on pixels that are suspect.
     repairs: Set[str] = frozenset()
@@ -33,6 +34,9 @@ class Image(ABC):
     @abstractmethod
     def describe(self, index: int) -> Record:
         """One frame's index columns, with `flags`. They are complete once the frame has been decoded."""
+
+    def complete(self, records: list[Record]) -> None:  # noqa: B027
+        """Add to the records of all frames what only the end of the file has shown."""
 
     def pixel_span(self) -> slice | None:
         """Where the file holds the words of its only frame just as they are decoded, if that hash can serve twice."""
@@ -54,7 +58,8 @@ class Image(ABC):
 def note_repairs(record: Record, repairs: Set[str]) -> Record:
     """Add the notes on repairs and on suspect pixels to a frame's index record, with their flags."""
     if repairs:
-        record["flags"].append("repaired")
+        if "repaired" not in record["flags"]:
+            record["flags"].append("repaired")
         record["repairs"] = "; ".join(sorted(repairs))
     if any(isinstance(repair, SuspectPixels) for repair in repairs):
         record["flags"].append("suspect")

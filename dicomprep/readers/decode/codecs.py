@@ -10,7 +10,7 @@ from dicomprep.errors import Skip, cause
 from dicomprep.limits import Limits
 from dicomprep.readers.blame import raised_by_a_parser
 from dicomprep.readers.decode import entropy, lossless
-from dicomprep.readers.decode.layout import Decoded, PixelLayout, arrange, lower_bits, unpack
+from dicomprep.readers.decode.layout import Decoded, PixelLayout, arrange, arrange_pairs, lower_bits, unpack
 from dicomprep.readers.decode.streams import END, Codestream
 from dicomprep.readers.decode.syntaxes import DEFLATED_FRAMES, RLE, UNCOMPRESSED_FRAMES, is_jpeg
 from dicomprep.readers.dicom.header import uid_name
@@ -23,12 +23,17 @@ def decode_plain(data: bytes, syntax: str, layout: PixelLayout, repairs: set[str
     if syntax == RLE:
         return arrange(_rle(data, layout), layout, True, repairs)
     size = -(-count * layout.allocated // 8)
+    has_end = True
     if syntax == DEFLATED_FRAMES:
-        data = zlib.decompressobj(15 if data[:1] == b"\x78" else -15).decompress(data, size)
+        inflater = zlib.decompressobj(15 if data[:1] == b"\x78" else -15)
+        data = inflater.decompress(data, size)
+        has_end = inflater.eof
     elif syntax != UNCOMPRESSED_FRAMES:
         if is_jpeg(syntax):
             raise Skip("damaged", f"the pixel data is not the {uid_name(syntax)} stream that the header promises")
         raise Skip("unsupported", f"the transfer syntax {uid_name(syntax)!r} is not supported")
+    if layout.may_be_paired and has_end and 3 * len(data) == 2 * size:
+        return arrange_pairs(unpack(np.frombuffer(data, np.uint8), layout, count * 2 // 3), layout, repairs)
     if len(data) < size:
         raise Skip("truncated", f"a frame is truncated: it has {len(data):,} of {size:,} bytes")
     return arrange(unpack(np.frombuffer(data, np.uint8, size), layout, count), layout, layout.planar, repairs)

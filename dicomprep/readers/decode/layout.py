@@ -25,6 +25,11 @@ class PixelLayout(NamedTuple):
     planar: bool
     photometric: str
 
+    @property
+    def may_be_paired(self) -> bool:
+        """Whether its label says that two pixels share their chroma, which is stored as Y Y Cb Cr (C.7.6.3.1.2)."""
+        return self.photometric.endswith("422")
+
 
 class Decoded(NamedTuple):
     """One frame's samples, (H, W) or (H, W, 3), and what they mean now that they are decoded."""
@@ -96,6 +101,13 @@ def arrange(words: np.ndarray, layout: PixelLayout, planar: bool, repairs: set[s
     else:
         words = np.moveaxis(words.reshape(3, *shape), 0, -1) if planar else words.reshape(*shape, 3)
     return Decoded(lower_bits(words, layout, repairs), layout.bits, layout.signed, layout.photometric)
+
+
+def arrange_pairs(words: np.ndarray, layout: PixelLayout, repairs: set[str]) -> Decoded:
+    """The same for samples that are Y Y Cb Cr for each two pixels."""
+    if words.size % 4:
+        raise Skip("damaged", f"{layout.photometric} needs pairs of pixels, but a frame has an odd number")
+    return arrange(words.reshape(-1, 4)[:, [0, 2, 3, 1, 2, 3]].ravel(), layout, False, repairs)
 
 
 def lower_bits(words: np.ndarray, layout: PixelLayout, repairs: set[str]) -> np.ndarray:

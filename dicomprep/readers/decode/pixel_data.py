@@ -7,11 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from dicomprep.errors import Skip
+from dicomprep.glossary import Record
 from dicomprep.limits import Limits
 from dicomprep.pixels.frame import Frame
 from dicomprep.readers.blob import Blob
 from dicomprep.readers.decode import codecs, reduced, streams, syntaxes
-from dicomprep.readers.decode.layout import Decoded, PixelLayout, arrange, unpack
+from dicomprep.readers.decode.layout import Decoded, PixelLayout, arrange, arrange_pairs, unpack
+from dicomprep.readers.decode.stale_labels import ColourLabel
 from dicomprep.readers.dicom.columns import says_lossy
 from dicomprep.readers.dicom.display import may_wrap
 from dicomprep.readers.dicom.header import uid_name
@@ -20,6 +22,7 @@ from dicomprep.readers.dicom.walk import UNDEFINED, Head
 from dicomprep.recipe import Recipe
 
 ITEM = b"\xfe\xff\x00\xe0"
+_DELIMITER = b"\xfe\xff\xdd\xe0"
 STREAM_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  ")
 
 
@@ -32,20 +35,21 @@ ToFrame = Callable[[Decoded], Frame]
 class PixelData(ABC):
     """The frames of one file, of which none is decoded until it is asked for. They are asked for in order."""
 
+    #: Their number. Where only decoding tells it, it is an estimate that each call of `frame` corrects.
     frames: int
+    #: Whether all frames are one stream, so that a repair which is found at its end concerns them all.
+    is_one_stream = False
     #: Whether the last frame was compressed with loss.
     lossy = False
     #: The value of `decode` that would have cut the work on the last frame, if any.
     faster_decode: str | None = None
-    #: The last frame's milliseconds since the first, where the pixel data itself says.
-    time: float | None = None
 
     @abstractmethod
     def frame(self, index: int, recipe: Recipe, to_frame: ToFrame) -> Frame:
         """Decode one frame's samples, and return what `to_frame` makes of them."""
 
-    def finish(self) -> None:  # noqa: B027
-        """Raise `Skip` if the data after the last frame that was asked for shows the file to be damaged."""
+    def describe(self, record: Record) -> None:  # noqa: B027
+        """Correct the last frame's index record where the pixel data knows better than the header."""
 
     def span(self) -> slice | None:
         """Where the file holds the words of its only frame, if nothing need be done to them."""
@@ -57,9 +61,10 @@ def find_pixel_data(parsed: Parsed, layout: PixelLayout, declared_frames: int | 
     _, header, pixels, blob, syntax, _ = parsed
     assert pixels is not None
     is_native = syntax in syntaxes.NATIVE
-    start = blob.peek(pixels.offset, 8)
     if not is_native and syntax.startswith(_VIDEO):
         return _video(parsed, layout, declared_frames, limits)
+    limits.check("frames", declared_frames or 1)
+    start = blob.peek(pixels.offset, 8)
     if pixels.length == UNDEFINED or (not is_native and start.startswith(ITEM)):
         fragments = _Fragments(blob, pixels.offset, declared_frames, limits, syntax not in syntaxes.PACKED)
         if fragments.frames > (declared_frames or 1):
@@ -96,7 +101,8 @@ def _video(parsed: Parsed, layout: PixelLayout, declared_frames: int | None, lim
     spans = _fragment_spans(parsed.blob, parsed.pixels.offset, limits)[1:]
     limits.check("inflated_bytes", sum(length for _, length in spans))
     stream = b"".join(parsed.blob.read(*span) for span in spans)
-    return VideoPixels(stream, layout, declared_frames, parsed.header.repairs, limits)
+    is_delimited = parsed.pixels.length != UNDEFINED or parsed.blob.peek(sum(spans[-1]), 4) in (_DELIMITER, ITEM)
+    return VideoPixels(stream, is_delimited, parsed.header, layout, declared_frames, limits)
 
 
 def _is_bare_stream(parsed: Parsed, pixels: Head, start: bytes, layout: PixelLayout, limits: Limits) -> bool:
@@ -125,13 +131,14 @@ class NativePixels(PixelData):
         self._layout = layout
         self._offset = parsed.pixels.offset
         self._repairs = parsed.header.repairs
+        self._label = ColourLabel(self._repairs)
         self._little = parsed.header.little and not big_pixels
         length = parsed.pixels.length
         # Big-endian OW swaps bytes in pairs even where samples are narrower than a word.
         self._swap_pairs = not self._little and layout.allocated < 16 and parsed.pixels.vr == "OW"
         full_bits = layout.rows * layout.columns * layout.samples * layout.allocated
         # A file that was decompressed carelessly keeps the label 422 on full-size data.
-        self._subsampled = layout.photometric.endswith("422") and 8 * length < full_bits * (declared_frames or 1)
+        self._subsampled = layout.may_be_paired and 8 * length < full_bits * (declared_frames or 1)
         self._frame_bits = full_bits * 2 // 3 if self._subsampled else full_bits
         present = 8 * length // self._frame_bits
         exact = 8 * length - present * self._frame_bits < 16 <= self._frame_bits
@@ -168,9 +175,9 @@ class NativePixels(PixelData):
         else:
             data = np.frombuffer(self._blob.read(self._offset + start, stop - start), np.uint8)
         words = unpack(data, layout, self._frame_bits // layout.allocated, self._little, first_bit % 8)
-        if self._subsampled:  # Y Y Cb Cr for each two pixels
-            words = words.reshape(-1, 4)[:, [0, 2, 3, 1, 2, 3]].ravel()
-        return to_frame(arrange(words, layout, layout.planar and not self._subsampled, self._repairs))
+        if self._subsampled:
+            return to_frame(arrange_pairs(words, layout, self._repairs))
+        return to_frame(self._label.checked(arrange(words, layout, layout.planar, self._repairs)))
 
 
 class CompressedPixels(PixelData):
@@ -185,6 +192,7 @@ class CompressedPixels(PixelData):
         self._layout = layout
         self._limits = limits
         self._read = read
+        self._label = ColourLabel(parsed.header.repairs)
 
     def frame(self, index: int, recipe: Recipe, to_frame: ToFrame) -> Frame:
         header = self._header
@@ -192,7 +200,7 @@ class CompressedPixels(PixelData):
         data = self._read(index)
         stream = None if self._syntax in syntaxes.PACKED else streams.inspect(data)
         if stream is None:
-            return to_frame(codecs.decode_plain(data, self._syntax, layout, header.repairs))
+            return to_frame(self._label.checked(codecs.decode_plain(data, self._syntax, layout, header.repairs)))
         codecs.check_stream(stream, layout, self._limits, header.repairs)
         self.lossy = stream.lossy
         if stream.codec in ("jpeg2000", "htj2k") and (self._syntax in syntaxes.MAYBE_LOSSY or says_lossy(header)):
@@ -200,7 +208,9 @@ class CompressedPixels(PixelData):
         may_reduce = recipe.decode != "exact" and not may_wrap(header, layout.bits, layout.signed)
         if may_reduce and (frame := reduced.frame(stream, layout, recipe, header.repairs, to_frame)):
             return frame
-        frame = to_frame(codecs.decode_stream(stream, layout, header.repairs))
+        decoded = codecs.decode_stream(stream, layout, header.repairs)
+        is_label_due = stream.codec == "jpeg" and stream.lossy  # PS3.5 8.2.1
+        frame = to_frame(decoded if is_label_due else self._label.checked(decoded))
         if recipe.decode == "exact":
             self.faster_decode = reduced.would_help(stream, frame, recipe)
         return frame

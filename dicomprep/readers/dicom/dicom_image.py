@@ -38,18 +38,18 @@ class DicomImage(Image):
             raise _no_image(parsed)
         self._layout, declared_frames, self._may_wrap = extent
         limits.check("pixels", self._layout.rows * self._layout.columns)
-        limits.check("frames", declared_frames or 1)
         self._pixels = find_pixel_data(parsed, self._layout, declared_frames, limits)
         self.frames = self._pixels.frames
-        if self.frames > 1:
+        if self.frames > 1 and not self._pixels.is_one_stream:  # a video checks its own count
             limits.check("frames", self.frames)
+        if self.frames > 1:
             self._template = Template(parsed.header, None)  # each frame has other values
 
     def frame(self, index: int, recipe: Recipe) -> Frame:
         frame = self._pixels.frame(index, recipe, partial(self._to_frame, index, recipe))
         self.faster_decode = self._pixels.faster_decode
+        self.frames = self._pixels.frames
         if index + recipe.every >= self.frames:
-            self._pixels.finish()
             self._parsed.blob.finish()
         return frame
 
@@ -70,12 +70,17 @@ class DicomImage(Image):
         record["encoding"] = self._parsed.syntax or None
         record["sop_class"] = steady["sop_class"] or self._parsed.meta.text("MediaStorageSOPClassUID")
         if self.frames > 1:
-            stated = columns.frame_time(self.header, index)
-            record["frame_time"] = self._pixels.time if stated is None else stated
+            record["frame_time"] = columns.frame_time(self.header, index)
+        self._pixels.describe(record)
         record["flags"] = steady["flags"].copy()
         if self._pixels.lossy and "lossy" not in steady["flags"]:
             record["flags"].append("lossy")
         return note_repairs(record, self.header.repairs)
+
+    def complete(self, records: list[Record]) -> None:
+        if self._pixels.is_one_stream:
+            for record in records:
+                note_repairs(record, self.header.repairs)
 
     def _slice_columns(self, index: int, directions: list[float] | None) -> Record:
         elements = self._parsed.elements
