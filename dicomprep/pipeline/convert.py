@@ -110,6 +110,7 @@ class Converter:
                 yield
             result.records.append(self._describe(image, index, steps, measures, flags))
         if store:
+            image.complete(result.records)
             result.faster_decode = image.faster_decode
             has_uid = result.records[0].get("sop_uid")
             result.content = _content_hash(result.records, fingerprints) if has_uid else result.digest.value
@@ -130,9 +131,12 @@ class Converter:
                 selection.check(image, task.file.path)
         return image
 
-    def _frames(self, image: Image) -> range:
-        """The frames that the recipe keeps."""
-        return range(0, image.frames, self.job.recipe.every)
+    def _frames(self, image: Image) -> Iterator[int]:
+        """The frames that the recipe keeps. A video corrects its number of frames as it is decoded."""
+        index = 0
+        while index < image.frames:
+            yield index
+            index += self.job.recipe.every
 
     def _columns(self, blob: Blob, *names: str) -> Record:
         with suppress(Skip), self._reading:
@@ -224,7 +228,7 @@ class Converter:
         image = self._open(blob, task)
         with self._reading:
             tags = {keyword: image.tag(keyword) for keyword in self.job.tags}
-            return Result(records=[image.describe(0) | tags | {"frames": len(self._frames(image))}])
+            return Result(records=[image.describe(0) | tags | {"frames": len(list(self._frames(image)))}])
 
     def _measure(self, task: Measure, blob: Blob) -> Result:
         result = Result()
