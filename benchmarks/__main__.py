@@ -7,6 +7,7 @@ from benchmarks.harness import machine
 
 SUITES = (
     "files",
+    "video",
     "runs",
     "pacs",
     "batches",
