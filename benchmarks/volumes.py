@@ -135,7 +135,7 @@ def main() -> None:
     heading(f"Volumes, wall time, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as folder:
         cache = make_ct(folder)
-        patches(cache, f"{BATCH} rotated patches of {SIDE}³ at 1 mm", 1, True, 4)
+        patches(cache, f"{BATCH} rotated patches of {SIDE}³ at 1 mm", 1, True, 5)
         patches(cache, f"{BATCH} axis-aligned patches at 1.5 mm", 1.5, False, 10)
         for spacing in (1, 2):
             resampling(cache, spacing)

@@ -312,10 +312,10 @@ def place(
     x0, x1, y0, y1 = _f(slices[0, LEFT]), _f(slices[0, RIGHT]), _f(slices[0, TOP]), _f(slices[0, BOTTOM])
     for i in range(count):
         places[1, i], down[i], in_height = tap(rows[i], y0, y1, shape[0])
-        inside[i] = inside[i] if in_height else _f(0)
+        inside[i] *= _f(in_height)  # a choice would keep the loop from being vectorised
     for i in range(count):
         places[2, i], across[i], in_width = tap(columns[i], x0, x1, shape[1])
-        inside[i] = inside[i] if in_width else _f(0)
+        inside[i] *= _f(in_width)
 
 
 @njit(inline="always")
