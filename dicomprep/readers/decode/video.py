@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import av
 import numpy as np
@@ -27,8 +26,6 @@ _DISPLAY_RATIOS = (4 / 3, 16 / 9, 2.21)
 _RATIO_TOLERANCE = 0.01
 #: A picture is coded in blocks of at most this side, so it may be larger than its header says by less than that.
 _LARGEST_BLOCK = 64
-#: From its version 17 on, PyAV converts colours on all cores unless it is told otherwise.
-_ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
 
 
 class VideoPixels(PixelData):
@@ -135,7 +132,7 @@ class VideoPixels(PixelData):
 
     def _colour(self, picture: av.VideoFrame) -> Decoded:
         is_deep = picture.format.components[0].bits > 8
-        rgb = self._reformatter.reformat(picture, format="rgb48le" if is_deep else "rgb24", **_ONE_THREAD)
+        rgb = self._reformatter.reformat(picture, format="rgb48le" if is_deep else "rgb24", threads=1)
         return Decoded(rgb.to_ndarray(), 16 if is_deep else 8, False, "RGB")
 
     def _grey(self, picture: av.VideoFrame) -> Decoded:
