@@ -23,6 +23,7 @@ SUITES = (
     "privacy",
     "audit",
     "validation",
+    "sweep",
     "memory",
     "learning",
     "gpu",
