@@ -1,10 +1,11 @@
 """Whole ingests of distinct files, beside a script on a process pool.
 
-The files fill 6 GB, or half of the free memory if that is less. So they stay in the page cache, and the disk is not
+There are 6,000 files, or as many as fill 6 GB or half of the free memory. So they stay in the page cache, and the disk is not
 what is measured.
 """
 
 import compileall
+import resource
 import shutil
 import subprocess
 import sys
@@ -17,11 +18,12 @@ import pydicom
 
 import dicomprep as dp
 from benchmarks import inputs
-from benchmarks.commands import ingest, median_of
+from benchmarks.commands import apart, ingest, median_of
 from benchmarks.harness import check_alike, heading, line, verdict
 from dicomprep.machine import free_memory, usable_cpus
 
 ROUNDS = 5
+FILES = 6000
 ARCHIVE_BYTES = 6e9
 WORKERS = usable_cpus()
 
@@ -38,8 +40,24 @@ def script(source: Path, output: Path) -> float:
     return time.perf_counter() - started
 
 
+def cpu_seconds(source: Path, first: Path, cache: Path) -> np.ndarray:
+    """What the driver and what its workers spend on an ingest, beyond what they spend on that of one file."""
+
+    def run(folder: Path) -> np.ndarray:
+        shutil.rmtree(cache, ignore_errors=True)
+        before = spent()
+        dp.ingest(folder, cache, dp.Recipe(fit="stretch"), progress=False)
+        return spent() - before
+
+    def spent() -> np.ndarray:
+        return np.array([sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)])
+
+    run(source)
+    return np.median([run(source) - run(first) for _ in range(ROUNDS)], axis=0)
+
+
 def measure(name: str, originals: list[pydicom.Dataset], folder: Path) -> None:
-    count = int(min(0.5 * free_memory(), ARCHIVE_BYTES) / len(originals[0].PixelData))
+    count = min(int(min(0.5 * free_memory(), ARCHIVE_BYTES) / len(originals[0].PixelData)), FILES)
     paths = inputs.distinct_copies(originals, folder / "in", count)
     first = folder / "one"
     first.mkdir()
@@ -58,6 +76,9 @@ def measure(name: str, originals: list[pydicom.Dataset], folder: Path) -> None:
     line(f"{name}: {count:,} files on {WORKERS} cores", f"{timing}; a worker has {memory.max():.0f} MB", "")
     ratios = (theirs / ours).tolist()
     line(f"{name}: times as fast as the script", median_of(ratios, ".2f"), verdict("2x", np.median(ratios) >= 2))
+    driver, worker = apart(cpu_seconds, folder / "in", first, folder / "cache") / count * 1e6
+    costs = f"{worker:.0f} µs in a worker, {driver:.0f} µs in the driver: {worker / driver:.1f}x"
+    line(f"{name}: CPU time for a file", costs, verdict("5x", worker >= 5 * driver))
 
 
 if __name__ == "__main__":

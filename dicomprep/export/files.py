@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from PIL import Image
+from imagecodecs import PNG, png_encode
 
 from dicomprep.cache.reader import Cache
 from dicomprep.disk import filling
@@ -21,6 +21,8 @@ def write_pngs(cache: Cache, folder: Path) -> int:
     rows = cache.rows.tolist()
     with filling(folder):
         for row in rows:
-            Image.fromarray(cache[row]).save(folder / f"{row:07d}.png", compress_level=3)
+            # For such images, a search for matches or for the best filter triples the time and gains nothing.
+            data = png_encode(cache[row], level=1, strategy=PNG.STRATEGY.RLE, filter=PNG.FILTER.PAETH)
+            (folder / f"{row:07d}.png").write_bytes(data)
         write_index(cache, folder)
     return len(rows)

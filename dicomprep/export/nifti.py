@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import imagecodecs
 import nibabel
 import numpy as np
 from numpy.typing import NDArray
@@ -149,8 +150,9 @@ def write_volume(voxels: NDArray, affine: Floats, path: Path) -> None:
         image.header.set_intent("none" if voxels.ndim == 3 else "vector")
         image.set_sform(patient.RAS @ affine, "scanner")
         image.set_qform(patient.RAS @ affine, "scanner")
-        with nibabel.openers.Opener(str(temporary), "wb") as file:
-            image.to_stream(file.fobj)
+        data = image.to_bytes()
+        # libdeflate is over three times as fast as zlib, and its files are no larger.
+        temporary.write_bytes(imagecodecs.gzip_encode(data, level=1) if path.suffix.lower() == ".gz" else data)
 
 
 def _write_nrrd(voxels: NDArray, affine: Floats, temporary: Path, path: Path) -> None:

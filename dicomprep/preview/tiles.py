@@ -3,10 +3,10 @@
 import base64
 import io
 import math
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
@@ -108,7 +108,7 @@ def scale_of(recipe: Recipe) -> dict[str, object]:
 
 
 def deflated(values: NDArray) -> str:
-    return base64.b64encode(zlib.compress(values.tobytes(), 4)).decode()
+    return base64.b64encode(imagecodecs.deflate_encode(values.tobytes(), level=2)).decode()
 
 
 def shortened(value: object) -> str:

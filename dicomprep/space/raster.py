@@ -198,5 +198,6 @@ def _means(values: NDArray, edges: Floats) -> Floats:
         return values[places.clip(0, len(values) - 1)] * ((places >= 0) & (places < len(values)))[:, None]
     within = edges.clip(0, len(values))
     whole = np.minimum(within.astype(np.int64), len(values) - 1)
-    before = np.cumsum(values, axis=0, dtype=np.float64)[whole] - values[whole] * (whole + 1 - within)[:, None]
+    sums = np.cumsum(values, axis=0, dtype=np.int32 if values.dtype == bool else np.float64)
+    before = sums[whole] - values[whole] * (whole + 1 - within)[:, None]
     return np.diff(before, axis=0) / np.diff(edges)[:, None]
