@@ -1,7 +1,7 @@
 """Whole ingests of distinct files, beside a script on a process pool.
 
-There are 6,000 files, or as many as fill 6 GB or half of the free memory. So they stay in the page cache, and the disk is not
-what is measured.
+There are 6,000 files, or as many as fill 6 GB or half of the free memory. So they stay in the page
+cache, and the disk is not what is measured.
 """
 
 import compileall

@@ -15,7 +15,8 @@ from typing import Any
 
 @dataclass
 class _State:
-    signals: int = 0  # that have come
+    blocks: int = 0  # of `remembering`, one within the other
+    signals: int = 0  # that have come in them
     is_held: bool = False
 
 
@@ -27,14 +28,21 @@ def _is_main_thread() -> bool:
 
 
 def _on_signal(*_: object) -> None:
+    if not _state.blocks:  # the handler is just being put back
+        raise KeyboardInterrupt
     _state.signals += 1
     if not _state.is_held or _state.signals > 1:  # a step may hang, as on a dead disk
         raise KeyboardInterrupt
 
 
+def has_come() -> bool:
+    """Whether an interrupt has come within `remembering`."""
+    return bool(_state.blocks and _state.signals) and _is_main_thread()
+
+
 def check() -> None:
-    """Raise a `KeyboardInterrupt` if one has come within `remembering`."""
-    if _state.signals and _is_main_thread():
+    """Raise a `KeyboardInterrupt` if one has come."""
+    if has_come():
         raise KeyboardInterrupt
 
 
@@ -45,37 +53,46 @@ def remembering() -> Iterator[None]:
         yield
         return
     stops = (signal.SIGINT, signal.SIGTERM)
-    taken = [number for number in stops if signal.getsignal(number) is signal.default_int_handler]
-    is_outermost = all(signal.getsignal(number) is not _on_signal for number in stops)
+    outer_blocks = _state.blocks
+    free = (signal.default_int_handler, *([] if outer_blocks else [_on_signal]))  # ours may have been left behind
+    taken = [number for number in stops if signal.getsignal(number) in free]
     complain = sys.unraisablehook
 
     def complain_of_others(lost: Any) -> None:
         if not isinstance(lost.exc_value, KeyboardInterrupt):
             complain(lost)
 
+    if not outer_blocks:
+        _state.signals = 0
+        _state.is_held = False
+    is_raised = False
     try:
+        _state.blocks += 1
         sys.unraisablehook = complain_of_others if taken else complain
         for number in taken:
             signal.signal(number, _on_signal)
         yield
+    except KeyboardInterrupt:
+        is_raised = True
+        raise
     finally:
+        _state.blocks = outer_blocks
+        sys.unraisablehook = complain
         for number in taken:
             signal.signal(number, signal.default_int_handler)
-        sys.unraisablehook = complain
-        was_interrupted = bool(_state.signals)
-        if is_outermost:
-            _state.signals = 0
-        if was_interrupted and not isinstance(sys.exception(), KeyboardInterrupt):
+        if _state.signals and not is_raised:
             raise KeyboardInterrupt from None
 
 
 @contextmanager
 def held() -> Iterator[None]:
     """A short step within `remembering`, which a first interrupt doesn't stop. That is left for the next `check`."""
+    if not _is_main_thread():
+        yield
+        return
     was_held = _state.is_held
-    _state.is_held = was_held or _is_main_thread()
     try:
+        _state.is_held = True
         yield
     finally:
-        if _is_main_thread():
-            _state.is_held = was_held
+        _state.is_held = was_held

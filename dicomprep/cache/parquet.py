@@ -132,7 +132,7 @@ ERASURES = pa.schema({"token": pa.uint64(), "patient": pa.uint64(), "identity": 
 ORIGINS = pa.schema({"origin": pa.uint64()})
 
 #: Rises with each release that reads some files differently. A file's record holds it; an empty one stands for 1.
-RULES = 5
+RULES = 6
 #: Files that were read under earlier rules than these never have the flag "recognizable".
 RECOGNIZABLE_SINCE = 5
 #: Files that were read under earlier rules than these have no `padding`, whatever their pixels.

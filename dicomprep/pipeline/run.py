@@ -56,6 +56,7 @@ class Run:
         self._faster_decodes: Counter[str | None] = Counter()
         self._planes = 0  # that the workers have made
         self._is_whole = True  # no file is half entered, and no commit half made
+        self._is_finished = False
         self._has_warned = False
         self._gap = FIRST_COMMIT
         self._commit_at = time.monotonic() + self._gap
@@ -63,8 +64,10 @@ class Run:
     def __call__(self, locations: Sequence[Location]) -> None:
         try:
             self._ingest(locations)
-        except (KeyboardInterrupt, DicomprepError):
-            if self._is_whole:
+        except BaseException as error:
+            if not (isinstance(error, KeyboardInterrupt | DicomprepError) or interrupts.has_come()):
+                raise
+            if self._is_whole and not self._is_finished:
                 with self._in_one_piece():
                     self._bundles.enter_ready(is_last=True)
                     self._writer.commit()
@@ -92,9 +95,9 @@ class Run:
         forgotten = table.vanished_failures({numbers[root] for root, path in locations if not path})
         forgotten |= self._convert_again(table.orphans())
         self._report.unmatched = unmatched_values(self._writer, table, self._job, self._pool)
-        with interrupts.held():
-            self._is_whole = False  # nothing may follow the last commit
+        with self._in_one_piece():
             conflicts = self._writer.finish(forgotten | table.forgotten | table.of_erased_patients())
+            self._is_finished = True
         self._notes.discard()
         table.fill_in(self._report, forgotten)
         self._report.flags["uid-conflict"] = conflicts
@@ -169,7 +172,9 @@ class Run:
         for tasks in rounds:
             for group in self._pool.groups(self._job, tasks, self._idle):
                 self._enter([(task.file, result) for task, result in group])
-            self._enter([])  # since a bundle may have ended
+            with self._in_one_piece():
+                self._bundles.enter_ready()  # one may have ended without any file to convert
+            self._advance(0, 0)
 
     def _convert_again(self, keys: set[FileKey]) -> set[FileKey]:
         """Read some files of the cache, whether or not this run has listed them. Returns those that are gone."""

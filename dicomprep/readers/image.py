@@ -61,6 +61,6 @@ def note_repairs(record: Record, repairs: Set[str]) -> Record:
         if "repaired" not in record["flags"]:
             record["flags"].append("repaired")
         record["repairs"] = "; ".join(sorted(repairs))
-    if any(isinstance(repair, SuspectPixels) for repair in repairs):
+    if "suspect" not in record["flags"] and any(isinstance(repair, SuspectPixels) for repair in repairs):
         record["flags"].append("suspect")
     return record

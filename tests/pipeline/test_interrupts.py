@@ -50,7 +50,7 @@ def in_an_import():
 
 
 @pytest.mark.parametrize("way", [interrupt, in_a_finalizer, in_an_optional_import, in_an_import])
-@pytest.mark.parametrize("step", ["admit", "enter", "fill_in"])
+@pytest.mark.parametrize("step", ["admit", "enter", "orphans", "fill_in"])
 def test_an_interrupt_stops_the_run_and_loses_nothing(whole, tmp_path, monkeypatch, way, step):
     method = getattr(FileTable, step)
 
@@ -62,7 +62,7 @@ def test_an_interrupt_stops_the_run_and_loses_nothing(whole, tmp_path, monkeypat
     monkeypatch.setattr(FileTable, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
         cached(whole.sources, tmp_path)
-    assert len(dp.Cache(tmp_path)) == {"admit": 0, "enter": 1, "fill_in": 12}[step]
+    assert len(dp.Cache(tmp_path)) == {"admit": 0, "enter": 1, "orphans": 12, "fill_in": 12}[step]
     assert np.array_equal(cached(whole.sources, tmp_path)[:], whole[:])
 
 
@@ -90,6 +90,26 @@ def test_an_interrupt_at_a_random_call(whole, tmp_path, seed):
         ingest(tmp_path / "cache", moment)
     cache = cached(whole.sources, tmp_path / "cache")
     assert np.array_equal(cache[:], whole[:]) and dp.verify(cache.path).ok
+
+
+@pytest.mark.parametrize("moment", range(1, 5))
+def test_an_interrupt_as_a_block_ends_leaves_nothing_behind(monkeypatch, moment):
+    calls, install = [], signal.signal
+
+    def interrupted(number, handler):
+        calls.append(handler)
+        if 2 * len(calls) - 1 == moment:
+            interrupt()
+        install(number, handler)
+        if 2 * len(calls) == moment:
+            interrupt()
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(signal, "signal", interrupted)
+        with interrupts.remembering():
+            pass
+    with interrupts.remembering():
+        assert not interrupts.has_come()
 
 
 def test_a_second_interrupt_does_not_wait():

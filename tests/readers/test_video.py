@@ -32,6 +32,8 @@ VARIANTS = {
     "interlaced mpeg2": f"{MPEG2} -flags +ildct+ilme -f vob",
     "interlaced h264": f"{H264} -flags +ildct -f mpegts",
     "h264 with cavlc": "-c:v libx264 -profile:v baseline -f h264",
+    "bare h264 with open GOPs": "-c:v libx264 -g 5 -x264-params open-gop=1:scenecut=0:b-adapt=0 -f h264",
+    "bare h264 without key frames": "-c:v libx264 -g 6 -x264-params intra-refresh=1 -f h264",
     "full range": f"{H264} -pix_fmt yuvj420p -f mp4",
     "bt709": f"{H264} -colorspace bt709 -f mp4",
     "a varying rate": f"-vf select=gt(mod(n\\,7)\\,2) -vsync vfr {H264} -f mpegts",
@@ -245,6 +247,26 @@ def test_a_missing_fragment_fails(kind):
     stream = encoded((STREAMS | VARIANTS)[kind])
     for size in (len(stream) // 10 * 2, len(stream) // 5 // 188 * 188):
         assert fails(wrapped(stream[: 2 * size] + stream[3 * size :]))
+
+
+def without(stream, mark, number):
+    """A stream without one of the parts that begin with a mark."""
+    parts = stream.split(mark)
+    return mark.join(parts[:number] + parts[number + 1 :])
+
+
+def test_a_whole_picture_or_movie_fragment_that_is_lost_fails():
+    pictures = encoded(STREAMS["bare mpeg2"])
+    assert fails(wrapped(without(pictures, b"\0\0\1\0", 2))) and fails(wrapped(without(pictures, b"\0\0\1\0", 8)))
+    movie = encoded(FRAGMENTED)
+    starts = [place - 4 for place in range(len(movie)) if movie.startswith(b"moof", place)]
+    assert fails(wrapped(movie[: starts[1]] + movie[starts[2] :])) and fails(wrapped(movie[: starts[2] + 6]))
+
+
+def test_fields_are_not_counted_as_frames_against_the_header():
+    stream = field_coded(np.stack([noise(seed, (32, 16), 200, np.uint8) + 16 for seed in range(6)]))
+    assert fails(wrapped(stream, Rows=32, Columns=16, NumberOfFrames=10)[:-8])
+    assert not fails(wrapped(stream, Rows=32, Columns=16, NumberOfFrames=6)[:-8])
 
 
 @pytest.mark.parametrize("kind", ["bare h264", "bare hevc"])

@@ -22,8 +22,8 @@ _OPTIONS = {
 }
 #: Packets that may give no picture, such as those of an open first GOP that refer to the GOP before.
 _MOST_UNSHOWN = 64
-#: How many of the last steps in time a cut between reordered pictures can lengthen.
-_REORDERED = 4
+#: With more uneven steps in time than this, it is the rate that varies, and no picture is missing.
+_MOST_LEAPS = 4
 _MP4 = "mov"
 _FILLER = b"\x5a\xa7\x3c\xd1" * 64
 
@@ -38,7 +38,7 @@ class Clip:
 
     def __init__(self, data: bytes, limits: Limits) -> None:
         self._limits = limits
-        has_sized_boxes = containers.check_boxes(data)
+        containers.check_boxes(data)
         with _blaming_the_stream(), ExitStack() as stack:
             container = av.open(io.BytesIO(data), "r", container_options=_OPTIONS)
             stack.enter_context(container)
@@ -47,31 +47,43 @@ class Clip:
             limits.check("pixels", self._decoder.width * self._decoder.height)
             packets = self._packets_of(container.demux(video))
             self._container = container.format.name.partition(",")[0]
-            if not has_sized_boxes and len(packets) < video.frames:
+            if containers.has_an_open_end(data) and len(packets) < video.frames:
                 raise containers.cut_short(f"it has {len(packets):,} of the {video.frames:,} samples that it lists")
-            self._is_end_marked = self._container == _MP4
-            if self._container == "mpegts":
-                self._is_end_marked = containers.check_transport_stream(data, video.id)
-            elif self._container == "mpeg":
-                containers.check_program_stream(data)
-            elif self._container != _MP4:
-                containers.check_bare_stream(data)
+            if not packets:
+                raise Skip("damaged", "the video has no frame that can be decoded")
+            self._last_packet_is_whole = self._check_container(data, video.id)
             first_key = next((number for number, packet in enumerate(packets) if packet.is_keyframe), 0)
             self._packets = packets[first_key:]
             #: The packets that the container holds. Each is a frame or a field, and not each gives a picture.
-            self.packets = len(packets)
+            self.all_packets = len(packets)
             #: Those that aren't hidden by an edit list, and don't come before the first key frame.
             self.shown_packets = sum(not packet.is_discard for packet in self._packets)
             #: Something that a cut leaves behind, but that a sound recording may have too.
-            self.doubt = "it begins between two key frames" if first_key else None
-            if self._container == "h264" and nal_units.frame_numbers_leap(data):
-                self.doubt = "the numbers of its frames leap"
+            self.doubt = self._sign_of_a_hole(data) or ("it begins between two key frames" if first_key else None)
             #: A pixel's width over its height, where the stream or its container states it.
             self.pixel_ratio = _fraction(video.sample_aspect_ratio)
             #: Frames in a second.
             self.rate = _fraction(video.average_rate) or _fraction(video.guessed_rate)
             self._time_base = _fraction(video.time_base)
             self._closing = stack.pop_all()
+
+    def _check_container(self, data: bytes, stream_id: int) -> bool:
+        """Raise `Skip` if the container shows a cut. Returns whether it vouches for the end of the last packet."""
+        if self._container == "mpegts":
+            return containers.check_transport_stream(data, stream_id)
+        if self._container == "mpeg":
+            containers.check_program_stream(data)
+        elif self._container != _MP4:
+            containers.check_bare_stream(data)
+        return self._container == _MP4
+
+    def _sign_of_a_hole(self, data: bytes) -> str | None:
+        """What the numbers of its fragments or pictures show of any that are missing."""
+        if self._container == _MP4:
+            return "a movie fragment is missing" if containers.lacks_a_fragment(data) else None
+        tests = {"h264": nal_units.frame_numbers_leap, "mpeg2video": nal_units.temporal_references_leap}
+        leaps = tests.get(self._decoder.name)
+        return "the numbers of its frames leap" if leaps and leaps(b"".join(map(bytes, self._packets))) else None
 
     def _packets_of(self, demuxed: Iterator[av.Packet]) -> list[av.Packet]:
         packets = []
@@ -102,8 +114,8 @@ class Clip:
                 self._limits.check("frames", len(times))
                 self._limits.check("pixels", picture.width * picture.height)
                 yield picture
-        if self._container != _MP4 and _lacks_pictures_before_the_last(times):
-            self.doubt = "frames are missing before its last"
+        if self._container != _MP4 and _times_leap(times):
+            self.doubt = "the times of its frames leap"
 
     def _decoded(self) -> Iterator[av.VideoFrame]:
         decoder = self._decoder
@@ -113,11 +125,10 @@ class Clip:
             raise Skip("damaged", "the video is damaged or cut short: a packet lacks some of its bytes")
         for packet in self._packets[:-1]:
             yield from decoder.decode(packet)
-        if self._packets:
-            last_pictures = decoder.decode(self._packets[-1]) + decoder.decode(None)
-            if not self._is_end_marked and self._ran_dry(last_pictures):
-                raise containers.cut_short("it ends within a frame")
-            yield from last_pictures
+        last_pictures = decoder.decode(self._packets[-1]) + decoder.decode(None)
+        if not self._last_packet_is_whole and self._last_slice_is_cut(last_pictures):
+            raise containers.cut_short("it ends within a frame")
+        yield from last_pictures
 
     def _needs_a_strict_decoder(self) -> bool:
         """Whether the decoder is to stop at any fault, instead of only marking the pictures that it had to patch up.
@@ -126,20 +137,20 @@ class Clip:
         """
         if self._decoder.name != "h264":
             return True
-        first = bytes(self._packets[0]) if self._packets else b""
-        return self._container == "h264" and nal_units.has_idr_slice(first)
+        return self._container == "h264" and nal_units.has_idr_slice(bytes(self._packets[0]))
 
-    def _ran_dry(self, last_pictures: list[av.VideoFrame]) -> bool:
+    def _last_slice_is_cut(self, last_pictures: list[av.VideoFrame]) -> bool:
         """Whether the last slice lacks its end. An arithmetic decoder then reads zeros, and need not notice.
 
         A whole slice ignores the bytes after it. So the last GOPs are decoded again, with other bytes there.
         """
-        decoder = self._decoder
         data = bytes(self._packets[-1]).rstrip(b"\0")
-        if not nal_units.ends_with_a_slice(data, decoder.name):
+        if not nal_units.ends_with_a_slice(data, self._decoder.name):
             return False
         keys = [number for number, packet in enumerate(self._packets) if packet.is_keyframe]
-        decoder.flush_buffers()
+        decoder: Any = av.CodecContext.create(self._decoder.name, "r")  # a strict one couldn't begin in an open GOP
+        decoder.thread_count = 1
+        decoder.extradata = self._decoder.extradata
         for packet in self._packets[keys[-2] if len(keys) > 1 else 0 : -1]:
             decoder.decode(packet)
         again = decoder.decode(av.Packet(data + _FILLER)) + decoder.decode(None)
@@ -183,9 +194,14 @@ def _are_equal(one: av.VideoFrame, other: av.VideoFrame) -> bool:
     )
 
 
-def _lacks_pictures_before_the_last(times: list[int | None]) -> bool:
-    """Whether evenly timed pictures end with a leap, as when a cut took B-frames that were stored after the last."""
-    steps = np.diff(np.array(times, np.float64))  # NaN where a time is unknown
-    earlier = steps[:-_REORDERED]
-    earlier = earlier[np.isfinite(earlier)]
-    return bool(earlier.size and earlier.max() < 1.5 * earlier.min() < steps[-1])
+def _times_leap(times: list[int | None]) -> bool:
+    """Whether evenly timed pictures lack one here and there, or end with a leap, as when a cut took the last B-frames.
+
+    A longer gap before the end is a pause in the recording.
+    """
+    steps = np.diff(np.array(times, np.float64))
+    steps = steps[np.isfinite(steps)]  # NaN where a time is unknown
+    usual = np.median(steps) if steps.size else 0
+    leaps = int(np.count_nonzero((steps > 1.5 * usual) | (steps <= 0)))
+    has_pauses = bool((steps[:-_MOST_LEAPS] > 3.5 * usual).any())
+    return 0 < leaps <= min(_MOST_LEAPS, len(steps) // 4) and not has_pauses

@@ -4,6 +4,7 @@ FFmpeg reads as far as it can and then reports a plain end, so the lengths that 
 """
 
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,6 +15,8 @@ _SAMPLE_BOXES = (b"mdat", b"moov", b"moof")
 #: The sizes of a transport packet: plain, after a time stamp, and before a correction code.
 _PACKET_SIZES = (188, 192, 204)
 _PACKET = 188
+_HAS_PAYLOAD, _HAS_ADAPTATION = 0x10, 0x20  # in a packet's fourth byte
+_DISCONTINUITY = 0x80  # among the flags of its adaptation field
 _SYNC = b"\x47"
 _START = b"\0\0\1"
 _PROGRAM_END = 0xB9
@@ -35,29 +38,46 @@ def check_bare_stream(data: bytes) -> None:
         raise cut_short("it ends within a frame")
 
 
-def check_boxes(data: bytes) -> bool:
-    """Raise `Skip` if the data is an MP4 that ends within a box of samples, or before the samples of a fragment.
-
-    Returns whether all those boxes state their size. The last may instead reach to the end, wherever that is.
-    """
+def _boxes(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """The kind, the offset and the size of each top-level box of an MP4. One without a size is the last."""
     offset = 0
-    last = b""
     while offset + 8 <= len(data):
         size, kind = struct.unpack_from(">I4s", data, offset)
         if size == 1:  # the size follows in 64 bits
             size = int.from_bytes(data[offset + 8 : offset + 16].ljust(8, b"\xff"))
+        yield kind, offset, size
+        if size < 8:
+            return
+        offset += size
+
+
+def check_boxes(data: bytes) -> None:
+    """Raise `Skip` if the data is an MP4 that ends within a box of samples, or before the samples of a fragment."""
+    last = b""
+    for kind, offset, size in _boxes(data):
         if last and not kind.isalnum() and data.find(b"moof", offset - 4) >= 0:
             raise _has_a_hole("a movie fragment is not where the one before it ends")
         if kind in _SAMPLE_BOXES:
             last = kind
             if offset + size > len(data):
                 raise cut_short(f"its box {kind.decode()!r} has {len(data) - offset:,} of {size:,} bytes")
-        if size < 8:
-            return kind not in _SAMPLE_BOXES
-        offset += size
     if last == b"moof":
         raise cut_short("its last movie fragment has no samples")
-    return True
+
+
+def has_an_open_end(data: bytes) -> bool:
+    """Whether the data is an MP4 whose samples reach to its end, wherever that is, so that no size can show a cut."""
+    return any(kind in _SAMPLE_BOXES and size < 8 for kind, _, size in _boxes(data))
+
+
+def lacks_a_fragment(data: bytes) -> bool:
+    """Whether the numbers of an MP4's movie fragments leap (8.8.5), or it ends within the head of the next box."""
+    boxes = list(_boxes(data))
+    numbers = [int.from_bytes(data[offset + 20 : offset + 24]) for kind, offset, _ in boxes if kind == b"moof"]
+    if not numbers:
+        return False
+    _, offset, size = boxes[-1]
+    return bool((np.diff(numbers) > 1).any() or (size >= 8 and data[offset + size :].strip(b"\0")))
 
 
 def check_program_stream(data: bytes) -> None:
@@ -91,9 +111,9 @@ def check_transport_stream(data: bytes, identifier: int) -> bool:
     if len(data[end:].strip(b"\0\xff")) > _PACKET // 2:
         raise _has_a_hole("its transport packets fall out of step")
     heads = np.ndarray((len(starts), 6), np.uint8, data, starts.start, (starts.step, 1)).astype(np.int32)
-    has_payload = heads[:, 3] & 0x10 > 0
+    has_payload = heads[:, 3] & _HAS_PAYLOAD > 0
     heads = heads[has_payload & ((heads[:, 1] & 0x1F) << 8 | heads[:, 2] == identifier)]
-    may_leap = (heads[:, 3] & 0x20 > 0) & (heads[:, 4] > 0) & (heads[:, 5] & 0x80 > 0)  # the discontinuity indicator
+    may_leap = (heads[:, 3] & _HAS_ADAPTATION > 0) & (heads[:, 4] > 0) & (heads[:, 5] & _DISCONTINUITY > 0)
     if (np.diff(heads[:, 3]) % 16 > 1)[~may_leap[1:]].any():
         raise _has_a_hole("the counter of its transport packets leaps")
     return len(heads) > 0 and _is_stuffed(heads[-1].tolist())
@@ -113,7 +133,7 @@ def _packet_starts(data: bytes) -> range:
 
 def _is_stuffed(packet: list[int]) -> bool:
     """Whether a transport packet has an adaptation field that is longer than a clock reference needs."""
-    if not packet[3] & 0x20:
+    if not packet[3] & _HAS_ADAPTATION:
         return False
     length, flags = packet[4:6]
     return length == 0 or flags == 0 or length > (7 if flags & 0x10 else 1)

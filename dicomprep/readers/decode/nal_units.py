@@ -1,4 +1,4 @@
-"""What the NAL units of H.264 and HEVC show of a cut, in a stream with start codes (annex B of each standard)."""
+"""What the units of a stream with start codes show of a cut: those of MPEG-2, and the NAL units of H.264 and HEVC."""
 
 import re
 from contextlib import suppress
@@ -6,6 +6,9 @@ from contextlib import suppress
 _START = b"\0\0\1"
 _IDR_SLICE = re.compile(b"\0\0\1[\x25\x45\x65]")
 _HEAD_OF_UNIT = re.compile(b"\0\0\1(?=(.{1,24}))", re.DOTALL)
+_MPEG2_B = 3
+_MPEG2_GROUP = _START + b"\xb8"
+_MPEG2_PICTURE = re.compile(b"\0\0\1\0(..)", re.DOTALL)
 #: Types of unit in H.264 (table 7-1).
 _SLICE = 1
 _IDR = 5
@@ -46,6 +49,19 @@ def frame_numbers_leap(data: bytes) -> bool:
                 if kind == _SLICE and previous is not None and (number - previous) % (1 << width) > 1:
                     return True
                 previous = number
+    return False
+
+
+def temporal_references_leap(data: bytes) -> bool:
+    """Whether a group of MPEG-2 pictures lacks one: its numbers leap, or the last that it shows is a B-picture.
+
+    See ISO/IEC 13818-2 6.3.9.
+    """
+    for group in data.split(_MPEG2_GROUP):
+        heads = map(int.from_bytes, _MPEG2_PICTURE.findall(group))
+        types = {head >> 6: head >> 3 & 7 for head in heads}  # by temporal_reference
+        if types and (max(types) - min(types) >= len(types) or types[max(types)] == _MPEG2_B):
+            return True
     return False
 
 

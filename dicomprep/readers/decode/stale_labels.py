@@ -20,7 +20,7 @@ _OFTEN = 0.05
 
 
 class ColourLabel:
-    """Decides by a file's first frame whether its samples are RGB, so that all its frames are read alike."""
+    """Decides whether a file's samples are RGB by its first frame that isn't blank, so that all are read alike."""
 
     def __init__(self, repairs: set[str]) -> None:
         self._repairs = repairs
@@ -39,17 +39,25 @@ class ColourLabel:
         return decoded._replace(photometric="RGB")
 
 
-def _looks_like_rgb(samples: NDArray[np.floating]) -> bool:
-    """Whether (H, W, 3) samples from 0 to 1 are no colours as YBR, or have a smoother chroma as RGB."""
-    pairs = samples.reshape(-1, 3)[: samples.size // 6 * 2].reshape(-1, 2, 3)
+def _looks_like_rgb(samples: NDArray[np.floating]) -> bool | None:
+    """Whether (H, W, 3) samples from 0 to 1 are no colours as YBR, or have a smoother chroma as RGB.
+
+    Pixels of three zeros don't count, since anonymisers blank text with those in either. With no others, it is None.
+    """
+    counts = np.asarray(samples.any(axis=-1))
+    if not counts.any():
+        return None
+    paired = counts.size // 2 * 2
+    pairs = samples.reshape(-1, 3)[:paired].reshape(-1, 2, 3)[counts.ravel()[:paired].reshape(-1, 2).all(axis=1)]
     differ = (pairs[:, 0] != pairs[:, 1]).any(axis=0)
     if differ.tolist() == [True, False, False]:  # each two pixels still share their chroma
         return False
-    as_ybr = (samples - np.array([0, 0.5, 0.5], np.float32)) @ _TO_RGB.T
+    as_ybr = (samples[counts] - np.array([0, 0.5, 0.5], np.float32)) @ _TO_RGB.T
     if (np.abs(as_ybr - 0.5) > 0.5 + _FAR_OUTSIDE).any(axis=-1).mean() > _OFTEN:
         return True
+    samples = np.where(counts[..., None], samples, np.nan)
     return _roughness(samples @ _TO_CHROMA.T) < _roughness(samples[..., 1:]) / 2
 
 
 def _roughness(chroma: NDArray[np.floating]) -> float:
-    return float(sum(np.abs(np.diff(chroma, axis=axis)).sum() for axis in (0, 1)))
+    return float(sum(np.nansum(np.abs(np.diff(chroma, axis=axis))) for axis in (0, 1)))

@@ -66,7 +66,8 @@ class VideoPixels(PixelData):
         self._reformatter = VideoReformatter()
         self._time: float | None = None  # of the last frame, in milliseconds since the first
         first = self._rewind()
-        has_fields = first.interlaced_frame and self._clip.shown_packets == 2 * (declared or 0)
+        self._is_interlaced = first.interlaced_frame
+        has_fields = self._is_interlaced and self._clip.shown_packets == 2 * (declared or 0)
         self.frames = max(self._clip.shown_packets // (2 if has_fields else 1), 1)
         self._start = self._clip.seconds_of(first)
         self._size = first.width, first.height
@@ -104,7 +105,8 @@ class VideoPixels(PixelData):
         self.frames = self._number
         declared = self._declared or 0
         if doubt := self._doubt or self._clip.doubt:
-            if self._clip.packets < declared:
+            fields = 2 if self._is_interlaced and self._clip.shown_packets >= 2 * self.frames - 1 else 1
+            if self._clip.all_packets // fields < declared:
                 raise cut_short(f"{doubt}, and it has {self.frames:,} of {declared:,} frames")
             self._repairs.add(f"the video may be incomplete: {doubt}")
         if self.frames != declared:
@@ -123,7 +125,8 @@ class VideoPixels(PixelData):
         if (picture.width, picture.height) != self._size:
             self._repairs.add("the video changes its size, and is scaled to that of its first frame")
             picture = picture.reformat(*self._size, interpolation="BICUBIC")
-        self._advance(index + recipe.every)  # first, or it would push this frame's samples out of the CPU's caches
+        # Looking ahead settles `frames`. Later, it would push this frame's samples out of the CPU's caches.
+        self._advance(index + recipe.every)
         frame = to_frame(self._grey(picture) if self._is_grey else self._colour(picture))
         spacing = self._fitted(frame.spacing)
         aspect = spacing[0] / spacing[1] if spacing else self._aspect
@@ -169,11 +172,11 @@ class VideoPixels(PixelData):
     def _fitted(self, spacing: Spacing | None) -> Spacing | None:
         """The header's spacing for the frame as it is shown; or None if it is for a picture of another size."""
         stated = self._layout.rows, self._layout.columns
-        as_shown = max(abs(side - own) for side, own in zip(stated, self._shape, strict=True))
-        as_coded = max(abs(side - own) for side, own in zip(stated, self._size[::-1], strict=True))
-        if spacing is None or min(as_shown, as_coded) >= min(_LARGEST_BLOCK, min(stated) / 2):
+        misfit_as_shown = max(abs(side - own) for side, own in zip(stated, self._shape, strict=True))
+        misfit_as_coded = max(abs(side - own) for side, own in zip(stated, self._size[::-1], strict=True))
+        if spacing is None or min(misfit_as_shown, misfit_as_coded) >= min(_LARGEST_BLOCK, min(stated) / 2):
             return None
-        return spacing if as_shown <= as_coded else (spacing[1], spacing[0])
+        return spacing if misfit_as_shown <= misfit_as_coded else (spacing[1], spacing[0])
 
     def describe(self, record: Record) -> None:
         record["source_height"], record["source_width"] = self._shape

@@ -30,6 +30,15 @@ def test_whole_samples_are_rgb_or_ybr_as_they_look(syntax):
             assert np.abs(255 * unit(dicom(samples, syntax, **LABEL), (16, 24)) - rgb @ WEIGHTS).max() < 1.5
 
 
+def test_blanked_text_and_a_blank_first_frame_are_no_evidence():
+    for rgb in scenes(np.random.default_rng(0)):
+        ybr = np.asarray(Image.fromarray(rgb[0]).convert("YCbCr"))
+        for samples in (rgb[0], ybr):
+            clip = np.stack([0 * samples, samples])
+            clip[:, :4] = 0
+            assert np.abs(255 * unit(dicom(clip, **LABEL), (16, 24))[1] - rgb[0] @ WEIGHTS)[4:].max() < 1.5
+
+
 def test_pixels_that_still_share_their_chroma_are_ybr():
     ybr = np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8)
     ybr[:, 1::2, 1:] = ybr[:, ::2, 1:]
