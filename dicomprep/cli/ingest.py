@@ -1,6 +1,5 @@
 import gc
 import os
-import signal
 from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
@@ -78,7 +77,6 @@ def command(
     flags = {"size": size, "fit": fit, "dtype": dtype, "window": window, "voi": voi, "percentiles": percentiles}
     given: dict[str, object] = flags | {"scope": scope, "filter": filter, "trim": trim, "flip": flip, "decode": decode}
     given |= {"orient": orient, "spacing": spacing, "every": every}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as tidy as Ctrl-C
     try:
         report = ingest(
             sources,

@@ -315,7 +315,26 @@ def test_a_failed_video_leaves_no_rows(tmp_path):
     assert len(cache) == 0 and reasons(cache)["clip.dcm"] in ("truncated", "damaged")
 
 
+def test_the_default_track():
+    maps = "-map 1 -map 0 -pix_fmt yuv420p -disposition:v:0 0 -disposition:v:1 default"
+    assert_shown(encoded(f"{maps} {MP4}", more_input="-f lavfi -i smptebars=s=32x16:r=25:d=0.8"))
+
+
+def test_transport_streams_that_were_joined():
+    stream = encoded(STREAMS["h264 in a transport stream"])
+    assert_shown(stream + stream, NumberOfFrames=40)
+    assert fails(wrapped(stream + stream, NumberOfFrames=60))
+
+
+def test_a_grey_label_counts_beside_three_samples():
+    stream = encoded(MP4)
+    one, three = (GREY | {"PhotometricInterpretation": "MONOCHROME1", "SamplesPerPixel": n} for n in (1, 3))
+    assert np.array_equal(dp.preprocess(wrapped(stream, **three)), dp.preprocess(wrapped(stream, **one)))
+
+
 def test_what_is_no_video_is_named():
+    with pytest.raises(dp.DicomprepError, match="in Matroska"):
+        dp.preprocess(wrapped(encoded(f"{H264} -f matroska")))
     with pytest.raises(dp.DicomprepError, match="video is damaged"):
         dp.preprocess(wrapped(b"#EXTM3U\n" * 40))
 

@@ -10,7 +10,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from dicomprep.errors import Skip, cause
+from dicomprep.errors import Skip
 from dicomprep.limits import Limits
 from dicomprep.readers.decode import containers, nal_units
 
@@ -24,6 +24,7 @@ _OPTIONS = {
 _MOST_UNSHOWN = 64
 #: With more uneven steps in time than this, it is the rate that varies, and no picture is missing.
 _MOST_LEAPS = 4
+_OTHER_CONTAINERS = {b"\x1aE\xdf\xa3": "Matroska", b"RIFF": "AVI"}
 _MP4 = "mov"
 _FILLER = b"\x5a\xa7\x3c\xd1" * 64
 
@@ -38,7 +39,10 @@ class Clip:
 
     def __init__(self, data: bytes, limits: Limits) -> None:
         self._limits = limits
+        if name := _OTHER_CONTAINERS.get(data[:4]):
+            raise Skip("unsupported", f"the video is in {name}, which DICOM doesn't allow; remux it to MP4")
         containers.check_boxes(data)
+        given, data = data, containers.with_joints_marked(data)
         with _blaming_the_stream(), ExitStack() as stack:
             container = av.open(io.BytesIO(data), "r", container_options=_OPTIONS)
             stack.enter_context(container)
@@ -60,6 +64,7 @@ class Clip:
             self.shown_packets = sum(not packet.is_discard for packet in self._packets)
             #: Something that a cut leaves behind, but that a sound recording may have too.
             self.doubt = self._sign_of_a_hole(data) or ("it begins between two key frames" if first_key else None)
+            self.doubt = self.doubt or ("it is joined from pieces" if data != given else None)
             #: A pixel's width over its height, where the stream or its container states it.
             self.pixel_ratio = _fraction(video.sample_aspect_ratio)
             #: Frames in a second.
@@ -171,15 +176,17 @@ def _blaming_the_stream() -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
-        raise Skip("damaged", f"the video is damaged or cut short: {cause(error)}") from error
+        raise Skip("damaged", f"the video is damaged or cut short: {error.strerror}") from error
 
 
 def _video_in(container: av.container.InputContainer) -> av.VideoStream:
-    """The first video track, which a cover picture is not."""
-    for video in container.streams.video:
-        if video.codec_context is not None and video.codec_context.name not in ("mjpeg", "png"):
-            return video
-    raise Skip("damaged", "its stream holds no video")
+    """The video track that a player shows: a default one, or else the largest. A cover picture is none."""
+    tracks = [one for one in container.streams.video if one.codec_context is not None]
+    tracks = [one for one in tracks if one.codec_context.name not in ("mjpeg", "png")]
+    if not tracks:
+        raise Skip("damaged", "its stream holds no video")
+    defaults = [one for one in tracks if av.stream.Disposition.default in one.disposition]
+    return max(defaults or tracks, key=lambda one: one.codec_context.width * one.codec_context.height)
 
 
 def _fraction(ratio: Any) -> Fraction | None:

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dicomprep.errors import Skip
 
@@ -16,7 +17,8 @@ _SAMPLE_BOXES = (b"mdat", b"moov", b"moof")
 _PACKET_SIZES = (188, 192, 204)
 _PACKET = 188
 _HAS_PAYLOAD, _HAS_ADAPTATION = 0x10, 0x20  # in a packet's fourth byte
-_DISCONTINUITY = 0x80  # among the flags of its adaptation field
+_BEGINS_A_UNIT = 0x40  # in its second
+_DISCONTINUITY, _RANDOM_ACCESS = 0x80, 0x40  # among the flags of its adaptation field
 _SYNC = b"\x47"
 _START = b"\0\0\1"
 _PROGRAM_END = 0xB9
@@ -110,13 +112,48 @@ def check_transport_stream(data: bytes, identifier: int) -> bool:
         raise cut_short("its transport stream ends within a packet")
     if len(data[end:].strip(b"\0\xff")) > _PACKET // 2:
         raise _has_a_hole("its transport packets fall out of step")
-    heads = np.ndarray((len(starts), 6), np.uint8, data, starts.start, (starts.step, 1)).astype(np.int32)
+    heads = _heads(data, starts)
     has_payload = heads[:, 3] & _HAS_PAYLOAD > 0
     heads = heads[has_payload & ((heads[:, 1] & 0x1F) << 8 | heads[:, 2] == identifier)]
     may_leap = (heads[:, 3] & _HAS_ADAPTATION > 0) & (heads[:, 4] > 0) & (heads[:, 5] & _DISCONTINUITY > 0)
     if (np.diff(heads[:, 3]) % 16 > 1)[~may_leap[1:]].any():
         raise _has_a_hole("the counter of its transport packets leaps")
     return len(heads) > 0 and _is_stuffed(heads[-1].tolist())
+
+
+def with_joints_marked(data: bytes) -> bytes:
+    """A transport stream whose discontinuity indicator is set where two recordings were joined; other data as it is.
+
+    There the counter leaps from the stuffed end of a picture to the start of a key frame.
+    """
+    starts = _packet_starts(data)
+    if not starts or starts[-1] + _PACKET > len(data):
+        return data
+    heads = _heads(data, starts)
+    identifiers = (heads[:, 1] & 0x1F) << 8 | heads[:, 2]
+    order = np.argsort(identifiers, kind="stable")
+    order = order[heads[order, 3] & _HAS_PAYLOAD > 0]
+    leaps = np.flatnonzero((np.diff(heads[order, 3]) % 16 != 1) & (np.diff(identifiers[order]) == 0))
+    joints = [
+        starts[after]
+        for before, after in zip(order[leaps], order[leaps + 1], strict=True)
+        if _is_stuffed(heads[before].tolist()) and _begins_a_key_frame(heads[after].tolist())
+    ]
+    if not joints:
+        return data
+    marked = bytearray(data)
+    for start in joints:
+        marked[start + 5] |= _DISCONTINUITY
+    return bytes(marked)
+
+
+def _heads(data: bytes, starts: range) -> NDArray[np.int32]:
+    """The first six bytes of each transport packet."""
+    return np.ndarray((len(starts), 6), np.uint8, data, starts.start, (starts.step, 1)).astype(np.int32)
+
+
+def _begins_a_key_frame(packet: list[int]) -> bool:
+    return bool(packet[1] & _BEGINS_A_UNIT and packet[3] & _HAS_ADAPTATION and packet[4] and packet[5] & _RANDOM_ACCESS)
 
 
 def _packet_starts(data: bytes) -> range:

@@ -104,7 +104,7 @@ def arrange(words: np.ndarray, layout: PixelLayout, planar: bool, repairs: set[s
 
 
 def arrange_pairs(words: np.ndarray, layout: PixelLayout, repairs: set[str]) -> Decoded:
-    """The same for samples that are Y Y Cb Cr for each two pixels."""
+    """Flat samples as a frame, where they are Y Y Cb Cr for each two pixels."""
     if words.size % 4:
         raise Skip("damaged", f"{layout.photometric} needs pairs of pixels, but a frame has an odd number")
     return arrange(words.reshape(-1, 4)[:, [0, 2, 3, 1, 2, 3]].ravel(), layout, False, repairs)

@@ -138,7 +138,7 @@ class NativePixels(PixelData):
         self._swap_pairs = not self._little and layout.allocated < 16 and parsed.pixels.vr == "OW"
         full_bits = layout.rows * layout.columns * layout.samples * layout.allocated
         # A file that was decompressed carelessly keeps the label 422 on full-size data.
-        self._subsampled = layout.may_be_paired and 8 * length < full_bits * (declared_frames or 1)
+        self._subsampled = layout.may_be_paired and _fits_pairs(length, full_bits // 8, declared_frames or 1)
         self._frame_bits = full_bits * 2 // 3 if self._subsampled else full_bits
         present = 8 * length // self._frame_bits
         exact = 8 * length - present * self._frame_bits < 16 <= self._frame_bits
@@ -178,6 +178,14 @@ class NativePixels(PixelData):
         if self._subsampled:
             return to_frame(arrange_pairs(words, layout, self._repairs))
         return to_frame(self._label.checked(arrange(words, layout, layout.planar, self._repairs)))
+
+
+def _fits_pairs(length: int, whole_frame: int, frames: int) -> bool:
+    """Whether so many bytes are frames of 4:2:2 pairs. Far more, but too few for whole samples, are those cut short."""
+    paired_frame = whole_frame * 2 // 3
+    if length >= whole_frame * frames:
+        return False
+    return length - paired_frame * frames <= max(paired_frame // 16, 1) or length % paired_frame == 0
 
 
 class CompressedPixels(PixelData):

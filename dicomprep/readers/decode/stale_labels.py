@@ -17,10 +17,11 @@ _MOST_ROWS = 64  # that are looked at
 #: Lossy YBR overshoots the range of RGB at vivid edges. It doesn't do so by this much of it, in this share of a frame.
 _FAR_OUTSIDE = 0.25
 _OFTEN = 0.05
+_LEVEL = 1 / 1024  # of the range; a variation below it is rounding
 
 
 class ColourLabel:
-    """Decides whether a file's samples are RGB by its first frame that isn't blank, so that all are read alike."""
+    """Decides whether a file's samples are RGB by the first frame that tells, so that all are read alike."""
 
     def __init__(self, repairs: set[str]) -> None:
         self._repairs = repairs
@@ -33,6 +34,8 @@ class ColourLabel:
         if self._is_rgb is None:
             rows = decoded.words[:: -(-len(decoded.words) // _MOST_ROWS)]
             self._is_rgb = _looks_like_rgb(Frame(rows, decoded.bits).stored() / np.float32(2**decoded.bits))
+        if self._is_rgb is None and decoded.words.any():
+            self._repairs.add(f"PhotometricInterpretation is {decoded.photometric}, but a frame could be YBR or RGB")
         if not self._is_rgb:
             return decoded
         self._repairs.add(f"PhotometricInterpretation is {decoded.photometric}, but the samples are RGB")
@@ -40,9 +43,10 @@ class ColourLabel:
 
 
 def _looks_like_rgb(samples: NDArray[np.floating]) -> bool | None:
-    """Whether (H, W, 3) samples from 0 to 1 are no colours as YBR, or have a smoother chroma as RGB.
+    """Whether (H, W, 3) samples from 0 to 1 are no colours as YBR, or have a much steadier chroma as RGB.
 
-    Pixels of three zeros don't count, since anonymisers blank text with those in either. With no others, it is None.
+    Pixels of three zeros don't count, since anonymisers blank text with those in either. Where neither fits
+    much better, it is None.
     """
     counts = np.asarray(samples.any(axis=-1))
     if not counts.any():
@@ -56,8 +60,14 @@ def _looks_like_rgb(samples: NDArray[np.floating]) -> bool | None:
     if (np.abs(as_ybr - 0.5) > 0.5 + _FAR_OUTSIDE).any(axis=-1).mean() > _OFTEN:
         return True
     samples = np.where(counts[..., None], samples, np.nan)
-    return _roughness(samples @ _TO_CHROMA.T) < _roughness(samples[..., 1:]) / 2
+    as_rgb = _variation(samples @ _TO_CHROMA.T)
+    as_is = _variation(samples[..., 1:])
+    return as_rgb < as_is if max(as_rgb, as_is) > 2 * min(as_rgb, as_is) + _LEVEL else None
 
 
-def _roughness(chroma: NDArray[np.floating]) -> float:
-    return float(sum(np.nansum(np.abs(np.diff(chroma, axis=axis))) for axis in (0, 1)))
+def _variation(chroma: NDArray[np.floating]) -> float:
+    """The mean difference between pixels that lie an eighth of the frame apart, which noise doesn't rule."""
+    down, across = (max(side // 8, 1) for side in chroma.shape[:2])
+    differences = [chroma[down:] - chroma[:-down], chroma[:, across:] - chroma[:, :-across]]
+    known = np.concatenate([np.abs(part[np.isfinite(part)]) for part in differences])
+    return float(known.mean()) if known.size else 0.0

@@ -62,7 +62,8 @@ class VideoPixels(PixelData):
         self._repairs = header.repairs
         self._doubt = None if is_delimited else "its fragments lack their closing delimiter"
         label = (header.text("PhotometricInterpretation") or "").upper()
-        self._is_grey = layout.samples == 1 and label.startswith("MONOCHROME")
+        self._grey_label = label if label in ("MONOCHROME1", "MONOCHROME2") else None  # even beside three samples
+        self._repairs.discard(f"PhotometricInterpretation is {self._grey_label}, taken as RGB")
         self._reformatter = VideoReformatter()
         self._time: float | None = None  # of the last frame, in milliseconds since the first
         first = self._rewind()
@@ -127,7 +128,7 @@ class VideoPixels(PixelData):
             picture = picture.reformat(*self._size, interpolation="BICUBIC")
         # Looking ahead settles `frames`. Later, it would push this frame's samples out of the CPU's caches.
         self._advance(index + recipe.every)
-        frame = to_frame(self._grey(picture) if self._is_grey else self._colour(picture))
+        frame = to_frame(self._grey(picture, self._grey_label) if self._grey_label else self._colour(picture))
         spacing = self._fitted(frame.spacing)
         aspect = spacing[0] / spacing[1] if spacing else self._aspect
         words = self._turn.apply(frame.words)
@@ -138,7 +139,7 @@ class VideoPixels(PixelData):
         rgb = self._reformatter.reformat(picture, format="rgb48le" if is_deep else "rgb24", threads=1)
         return Decoded(rgb.to_ndarray(), 16 if is_deep else 8, False, "RGB")
 
-    def _grey(self, picture: av.VideoFrame) -> Decoded:
+    def _grey(self, picture: av.VideoFrame, label: str) -> Decoded:
         """The luma as stored values: over the range of the header's Bits Stored, to which its windows refer."""
         form = picture.format
         depth = form.components[0].bits
@@ -149,7 +150,7 @@ class VideoPixels(PixelData):
         if bits != depth:
             self._repairs.add(f"the video has {depth} bits, which are scaled to the {bits} of BitsStored")
         words = to_full_range(lines_of(picture), picture.width, black, white, bits)
-        return Decoded(words, bits, False, self._layout.photometric)
+        return Decoded(words, bits, False, label)
 
     def _pixel_aspect(self, stated: Spacing | None) -> float:
         """A shown pixel's height over its width. The header's `stated` ratio counts only if the stream has none."""

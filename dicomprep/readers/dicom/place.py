@@ -49,7 +49,9 @@ def position(groups: FrameHeader, directions: list[float] | None) -> list[float]
         found = detector.numbers("ImagePositionPatient")
     if directions is None or len(found) != 3:
         return None
-    offset = _offset_in_volume(groups) or (groups.index and _offset(groups))
+    offset = _offset_in_volume(groups)
+    if not offset and groups.index:
+        offset = _offset(groups)
     if offset:
         return (found + np.cross(directions[:3], directions[3:]) * offset).tolist()
     return list(found)
@@ -85,7 +87,7 @@ def _offset(groups: FrameHeader) -> float | None:
 
 
 def _offset_in_volume(groups: FrameHeader) -> float | None:
-    """The same in a file of slices that places only its first, as dental CT does. The standard has no rule for it."""
+    """A frame's offset in a file that places only its first slice, as dental CT does. The standard has no rule."""
     header = groups.top
     if (header.integer("NumberOfFrames") or 1) < 2 or groups.items("PlanePositionSequence"):
         return None
@@ -93,8 +95,9 @@ def _offset_in_volume(groups: FrameHeader) -> float | None:
     if modality == "NM" or header.raw("GridFrameOffsetVector"):
         return None
     gap = header.number("SpacingBetweenSlices") or (header.number("SliceThickness") if modality == "CT" else None)
-    if (location := groups.in_vector("SliceLocationVector")) is not None:
-        offset = location - header.numbers("SliceLocationVector")[0]
+    locations = header.numbers("SliceLocationVector")
+    if len(set(locations)) > 1 and (location := groups.in_vector("SliceLocationVector")) is not None:
+        offset = location - locations[0]
     elif gap and not _is_clip(header):
         offset = gap * groups.index
     else:

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 import dicomprep as dp
-from tests.builders import dicom, unit
+from tests.builders import cached, column, dicom, unit
+from tests.common import write
 
 LABEL = {"SamplesPerPixel": 3, "PhotometricInterpretation": "YBR_FULL_422"}
 WEIGHTS = [0.299, 0.587, 0.114]
@@ -37,6 +38,20 @@ def test_blanked_text_and_a_blank_first_frame_are_no_evidence():
             clip = np.stack([0 * samples, samples])
             clip[:, :4] = 0
             assert np.abs(255 * unit(dicom(clip, **LABEL), (16, 24))[1] - rgb[0] @ WEIGHTS)[4:].max() < 1.5
+
+
+def test_noisy_tissue_is_rgb_and_one_colour_is_flagged(tmp_path):
+    rng = np.random.default_rng(0)
+    shading = 15 * np.sin(np.add.outer(np.arange(48) / 9, np.arange(64) / 7))[..., None] * [1, 0.7, 0.6]
+    rgb = ((170, 100, 85) + shading + rng.normal(0, 3, shading.shape)).astype(np.uint8)
+    write(tmp_path / "in/a", dicom(np.stack([np.full_like(rgb, (150, 120, 110)), rgb]), **LABEL))
+    cache = cached(tmp_path / "in", tmp_path / "cache", dp.Recipe((48, 64)))
+    assert np.abs(cache[1] - rgb @ WEIGHTS).max() < 1.5 and column(cache, "flags")[0].count("repaired") == 1
+
+
+def test_whole_samples_that_are_cut_short_are_no_pairs():
+    with pytest.raises(dp.DicomprepError, match="truncated"):
+        dp.preprocess(dicom(np.zeros((8, 12, 3), np.uint8), PixelData=("OB", bytes(8 * 12 * 3 - 40)), **LABEL))
 
 
 def test_pixels_that_still_share_their_chroma_are_ybr():
