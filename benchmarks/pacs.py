@@ -165,7 +165,7 @@ PARTS = {"speed": speed, "memory": memory, "night": night}
 if __name__ == "__main__":
     if sys.argv[1:2] == ["isolated"]:
         with tempfile.TemporaryDirectory() as scratch:
-            for part in sys.argv[2:] or PARTS:
+            for part in sys.argv[2:] or ("speed", "memory"):  # `night` takes half an hour
                 PARTS[part](Path(scratch))
     elif reason := real_servers.why_not():
         print(f"\nThe suite pacs is skipped: {reason}.")

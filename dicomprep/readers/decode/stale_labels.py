@@ -31,10 +31,12 @@ class ColourLabel:
         """The samples under their true label."""
         if decoded.words.ndim != 3 or not decoded.photometric.endswith(("422", "420")):
             return decoded
+        if self._is_rgb is None and not decoded.words.any():  # it is blank, and as YBR it would be green
+            return decoded._replace(photometric="RGB")
         if self._is_rgb is None:
             rows = decoded.words[:: -(-len(decoded.words) // _MOST_ROWS)]
             self._is_rgb = _looks_like_rgb(Frame(rows, decoded.bits).stored() / np.float32(2**decoded.bits))
-        if self._is_rgb is None and decoded.words.any():
+        if self._is_rgb is None:
             self._repairs.add(f"PhotometricInterpretation is {decoded.photometric}, but a frame could be YBR or RGB")
         if not self._is_rgb:
             return decoded

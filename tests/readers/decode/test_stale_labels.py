@@ -37,7 +37,8 @@ def test_blanked_text_and_a_blank_first_frame_are_no_evidence():
         for samples in (rgb[0], ybr):
             clip = np.stack([0 * samples, samples])
             clip[:, :4] = 0
-            assert np.abs(255 * unit(dicom(clip, **LABEL), (16, 24))[1] - rgb[0] @ WEIGHTS)[4:].max() < 1.5
+            blank, picture = 255 * unit(dicom(clip, **LABEL), (16, 24))
+            assert not blank.any() and np.abs(picture - rgb[0] @ WEIGHTS)[4:].max() < 1.5
 
 
 def test_noisy_tissue_is_rgb_and_one_colour_is_flagged(tmp_path):
