@@ -11,6 +11,7 @@ import trustme
 from pynetdicom import AE
 
 import dicomprep as dp
+from dicomprep.retries import PAUSES
 from dicomprep.sources.base import Inbox, SourceFile
 from dicomprep.sources.pacs import associations
 from tests.builders import cached, column, reasons
@@ -175,7 +176,8 @@ def test_a_mistyped_option_is_refused(archive, tmp_path):
         ingest(archive, tmp_path, ca_file="authority.pem")
 
 
-def test_a_server_that_allows_one_association(archive, tmp_path):
+def test_a_server_that_allows_one_association(archive, tmp_path, monkeypatch):
+    monkeypatch.setattr("dicomprep.retries.PAUSES", PAUSES)  # a server frees the place only a moment after the release
     archive.entity.maximum_associations = 1
     assert not ingest(archive, tmp_path).failed and len(dp.Cache(tmp_path)) == 9
 
