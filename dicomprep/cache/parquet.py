@@ -201,7 +201,7 @@ def read_part(path: Path | str, part: Part, data: np.ndarray, columns: Sequence[
 def from_records(records: Iterable[Record], schema: pa.Schema) -> pa.Table:
     """A table of some records, with nulls for what they lack.
 
-    Neighbours mostly have the same keys, and then none is looked up. That takes a third of pyarrow's own time.
+    Neighbours mostly have the same keys, and then none is looked up.
     """
     columns: dict[str, list] = {name: [] for name in schema.names}
     for names, alike in groupby(records, tuple):
