@@ -80,6 +80,11 @@ class Condition(NamedTuple):
     patterns: tuple[str, ...]
     vr: str = "LO"
 
+    @property
+    def column(self) -> str:
+        """The index's column for the attribute, which is that of a tag if it has none of its own."""
+        return INDEXED[self.keyword][0] if self.keyword in INDEXED else self.keyword
+
     def __str__(self) -> str:
         return f"{self.keyword}{self.operator}{','.join(self.patterns)}"
 

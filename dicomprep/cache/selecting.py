@@ -48,9 +48,9 @@ def may_pass(index: pa.Table, conditions: Iterable[Condition]) -> Booleans:
     """Which records of an index no condition rules out. One on an attribute that it lacks rules out none."""
     passes = np.ones(len(index), bool)
     for condition in conditions:
-        column = INDEXED[condition.keyword][0] if condition.keyword in INDEXED else condition.keyword
-        if column in index.column_names:
-            passes &= _holds(condition, index[column]) | booleans(index[column].is_null())
+        if condition.column in index.column_names:
+            values = index[condition.column]
+            passes &= _holds(condition, values) | booleans(values.is_null())
     return passes
 
 

@@ -26,11 +26,10 @@ from dicomprep.disk import replacing
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.export.colours import PALETTE
 from dicomprep.export.delivery import steady_uid
-from dicomprep.export.originals import read_headers
+from dicomprep.export.originals import long_string, read_headers
 from dicomprep.glossary import Record
 from dicomprep.sources.base import Access
 from dicomprep.space.patient import is_placed, source_shape
-from dicomprep.text import printable
 
 _LONGEST_LABEL = 64
 #: The indices of a frame, each with the functional group that holds it.
@@ -194,7 +193,7 @@ def _new_instance(first: _Source, content: list[object], names: list[str], model
         study_instance_uid=record["study_uid"],
         series_instance_uid=series_uid,
         series_number=300,
-        series_description=_long_string(description),
+        series_description=long_string(description),
         sop_instance_uid=instance_uid,
         sop_class_uid=SegmentationStorage,
         instance_number=first.stack.time_point + 1,
@@ -229,7 +228,7 @@ def _segments(names: list[str], model: Record | None) -> list[Dataset]:
     if model:
         family = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
         algorithm = highdicom.AlgorithmIdentificationSequence(
-            _long_string(model["model"]), family, version=model["model_sha256"], source="dicomprep"
+            long_string(model["model"]), family, version=model["model_sha256"], source="dicomprep"
         )
     kind = "AUTOMATIC" if model else "MANUAL"
     tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
@@ -377,9 +376,3 @@ def _code(value: str, meaning: str) -> Dataset:
 def _decimals(numbers: Iterable[float]) -> list[str]:
     """Numbers as decimal strings, which have at most 16 characters."""
     return [format_number_as_ds(round(float(number), 12)) for number in numbers]
-
-
-def _long_string(text: str) -> str:
-    """A text cut to what the VR LO holds. Some programs count its bytes, and not its characters."""
-    data = printable(text).replace("\\", "/").encode()
-    return data[:_LONGEST_LABEL].decode(errors="ignore").strip() or "unnamed"

@@ -90,7 +90,7 @@ def export_masks(
             for source in cache.sources:
                 access.admit(source)
             delivery = Delivery(pacs, access) if pacs else None
-            seg = as_seg(cache, rows, masks, None, model, access)
+            seg = _seg(cache, records, masks, model, access)
             if delivery:
                 delivery.send(seg)
                 delivery.check()
@@ -130,9 +130,15 @@ def as_seg(
     access: Access,
 ) -> "Dataset":
     """The DICOM SEG that `export_masks` writes or sends."""
+    masks, records = _checked(cache, rows, masks, names)
+    return _seg(cache, records, masks, model, access)
+
+
+def _seg(
+    cache: Cache, records: list[Record], masks: Masks | LabelMap, model: Record | None, access: Access
+) -> "Dataset":
     from dicomprep.export.dicom_seg import make_seg
 
-    masks, records = _checked(cache, rows, masks, names)
     _check_room(masks, sum(math.prod(source_shape(record)) for record in records), copies=2)
     return make_seg(cache, records, [_frame(masks, record) for record in records], masks.names, access, model=model)
 

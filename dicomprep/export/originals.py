@@ -1,4 +1,4 @@
-"""The headers of a cache's source files, from which a SEG or a report takes its patient and its study."""
+"""The headers from which a SEG or a report takes its patient and its study, and texts that fit into a new one."""
 
 import re
 import warnings
@@ -19,6 +19,7 @@ from dicomprep.limits import Limits
 from dicomprep.readers.blame import blaming_the_file
 from dicomprep.sources.base import Access, FileKey
 from dicomprep.sources.listing import find_files
+from dicomprep.text import printable
 
 #: The standard wants these, even if empty, and anonymisers remove them.
 _MAY_BE_EMPTY = (
@@ -71,6 +72,12 @@ def read_headers(cache: Cache, records: Iterable[Record], access: Access, what: 
             header.PatientSex = None
         _empty_long_texts(header)
     return {key: found[key] for key in wanted}
+
+
+def long_string(text: str) -> str:
+    """A text cut to what the VR LO holds. Some programs count its bytes, and not its characters."""
+    data = printable(text).replace("\\", "/").encode()
+    return data[: _LONGEST["LO"]].decode(errors="ignore").strip() or "unnamed"
 
 
 def _empty_long_texts(header: pydicom.Dataset) -> None:

@@ -22,7 +22,7 @@ from dicomprep.cache.reader import Cache
 from dicomprep.errors import DicomprepError, SettingError, cause
 from dicomprep.export.delivery import steady_uid
 from dicomprep.export.ledger import BY_IMAGE, BY_SERIES, BY_STUDY, UID_COLUMNS, Ledger, Unit
-from dicomprep.export.originals import read_headers
+from dicomprep.export.originals import long_string, read_headers
 from dicomprep.glossary import Record
 from dicomprep.models.predictions import Predictions
 from dicomprep.models.scorer import Scorer
@@ -40,7 +40,6 @@ _SCHEME = "99DICOMPREP"  # private schemes begin with 99, by PS3.3 8.2
 _COLUMNS = ("row", "source", "path", "frame", "patient_id", *UID_COLUMNS, "sop_class", "checksum")
 #: Pairs of classes that only say whether there is a finding.
 _ANSWERS = (("0", "1"), ("no", "yes"), ("n", "y"), ("false", "true"), ("negative", "positive"), ("absent", "present"))
-_LONGEST_NAME = 64
 _UNITS_AT_ONCE = 256  # whose headers are held
 
 
@@ -157,7 +156,7 @@ class Reporter:
         records = [record for result in results for record in result.records]
         digest = self.model["model_sha256"]
         uid = steady_uid("SR", digest, self.pooling, *self.variations, _content(results))
-        device = sr.DeviceObserverIdentifyingAttributes(steady_uid("model", digest), _name(self.model["model"]))
+        device = sr.DeviceObserverIdentifyingAttributes(steady_uid("model", digest), long_string(self.model["model"]))
         observer = sr.ObserverContext(sr.CodedConcept("121007", "DCM", "Device"), device)
         content = sr.MeasurementReport(
             sr.ObservationContext(observer_device_context=observer),
@@ -176,7 +175,7 @@ class Reporter:
             manufacturer="dicomprep",
             is_complete=True,
             is_verified=False,
-            series_description=_name(f"Unverified scores of {self.model['model']}"),
+            series_description=long_string(f"Unverified scores of {self.model['model']}"),
             software_versions=__version__,
             specific_character_set="ISO_IR 192",
         )
@@ -284,10 +283,5 @@ def _evidence(header: pydicom.Dataset, record: Record) -> pydicom.Dataset:
     return image
 
 
-def _name(text: str) -> str:
-    """A user's text as DICOM's long strings can hold it."""
-    return printable(text).replace("\\", "/").encode()[:_LONGEST_NAME].decode(errors="ignore").strip() or "unnamed"
-
-
 def _code(name: str) -> "sr.CodedConcept":
-    return sr.CodedConcept(xxhash.xxh3_64_hexdigest(name.encode()), _SCHEME, _name(name))
+    return sr.CodedConcept(xxhash.xxh3_64_hexdigest(name.encode()), _SCHEME, long_string(name))

@@ -153,9 +153,8 @@ class Population(NamedTuple):
         for test in () if tested else self.tests:
             places = np.flatnonzero(~reasons.astype(bool))
             places = places[~cache.passes([test], rows[places])]
-            column = INDEXED[test.keyword][0] if test.keyword in INDEXED else test.keyword
             reasons[places] = [
-                reason_for(test, record) for record in cache.columns(column).take(rows[places]).to_pylist()
+                reason_for(test, record) for record in cache.columns(test.column).take(rows[places]).to_pylist()
             ]
         for column, seen in self.series.items():
             if column in cache.withheld:

@@ -139,14 +139,14 @@ class Run:
 
         Enters those that were deleted. Returns those that have changed, as by a move to a patient whom no filter names.
         """
-        from dicomprep.cache.selecting import may_pass  # which loads pyarrow.compute, and would delay the start
-
         changed: deque[SourceFile] = deque()
         for root, number in numbers.items():
             source = open_source(root, number, self._job.access)
             starts = {path for of, path in locations if of == root} if source.tells_deletions else set()
             if not starts or not (unlisted := self._table.unlisted_bundles(number, starts)):
                 continue
+            from dicomprep.cache.selecting import may_pass  # which loads pyarrow.compute, and would delay the start
+
             is_wanted = may_pass(self._writer.index().take(list(unlisted.values())), self._job.access.conditions)
             for path, bundle in source.look_up(list(compress(unlisted, is_wanted))).items():
                 if bundle is None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dicomprep.cache import parquet
-from dicomprep.cache.conditions import INDEXED, OF_A_STUDY, PATH, FromList
+from dicomprep.cache.conditions import OF_A_STUDY, PATH, FromList
 from dicomprep.cache.parquet import NO_SHARD
 from dicomprep.cache.writer import CacheWriter
 from dicomprep.pipeline.file_table import FileTable
@@ -28,14 +28,12 @@ def _unmatched(test: FromList, writer: CacheWriter, table: FileTable, job: Job, 
 
     keyword = test.keyword
     roots = writer.manifest.sources
-    is_exclusion = test.operator == "!="
+    if test.operator == "!=":
+        return unmatched_by_files(test, table.filtered_files(FAILS_THE_TEST + keyword), roots, job, pool)
     index = writer.index()
     index = index.filter(parquet.integers(index["shard"]) != NO_SHARD)
-    column = INDEXED[keyword][0] if keyword in INDEXED else keyword
-    if not is_exclusion and column in index.column_names:
-        return unmatched_in(test, index[column])
-    if is_exclusion:
-        return unmatched_by_files(test, table.filtered_files(FAILS_THE_TEST + keyword), roots, job, pool)
+    if test.column in index.column_names:
+        return unmatched_in(test, index[test.column])
     records = index.select(["source", "path", "study_uid"]).to_pylist()
     alike = {(keyword in OF_A_STUDY and record["study_uid"]) or row: record for row, record in enumerate(records)}
     keys = [(record["source"], record["path"]) for record in alike.values()]

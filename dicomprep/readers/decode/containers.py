@@ -114,7 +114,7 @@ def check_transport_stream(data: bytes, identifier: int) -> bool:
         raise _has_a_hole("its transport packets fall out of step")
     heads = _heads(data, starts)
     has_payload = heads[:, 3] & _HAS_PAYLOAD > 0
-    heads = heads[has_payload & ((heads[:, 1] & 0x1F) << 8 | heads[:, 2] == identifier)]
+    heads = heads[has_payload & (_identifiers(heads) == identifier)]
     may_leap = (heads[:, 3] & _HAS_ADAPTATION > 0) & (heads[:, 4] > 0) & (heads[:, 5] & _DISCONTINUITY > 0)
     if (np.diff(heads[:, 3]) % 16 > 1)[~may_leap[1:]].any():
         raise _has_a_hole("the counter of its transport packets leaps")
@@ -130,7 +130,7 @@ def with_joints_marked(data: bytes) -> bytes:
     if not starts or starts[-1] + _PACKET > len(data):
         return data
     heads = _heads(data, starts)
-    identifiers = (heads[:, 1] & 0x1F) << 8 | heads[:, 2]
+    identifiers = _identifiers(heads)
     order = np.argsort(identifiers, kind="stable")
     order = order[heads[order, 3] & _HAS_PAYLOAD > 0]
     leaps = np.flatnonzero((np.diff(heads[order, 3]) % 16 != 1) & (np.diff(identifiers[order]) == 0))
@@ -166,6 +166,11 @@ def _packet_starts(data: bytes) -> range:
                 count = len(marks) - len(marks.lstrip(_SYNC))
                 return range(first, first + count * size, size)
     return range(0)
+
+
+def _identifiers(heads: NDArray) -> NDArray:
+    """The PID of each transport packet, which tells its stream."""
+    return (heads[:, 1] & 0x1F) << 8 | heads[:, 2]
 
 
 def _is_stuffed(packet: list[int]) -> bool:

@@ -44,7 +44,7 @@ PDU_BYTES = 128 << 10
 _BLOCK = 1 << 20
 LINGER = 0.5  # seconds for which an idle association is kept
 LOOK_EVERY = 0.05  # seconds
-_SUCCESS, _NOT_AUTHORISED = 0x0000, 0x0124
+SUCCESS, NOT_AUTHORISED = 0x0000, 0x0124
 _PERMANENT = 1
 #: Why an association is rejected, by the source and the reason (PS3.8 table 9-21).
 _REJECTIONS = {
@@ -198,7 +198,7 @@ class Link:
         event.request.DataSet = None  # type: ignore[union-attr]  # or the file is held twice
         self.heard = math.inf
         try:
-            return _SUCCESS if any(one.take(data) for one in list(self.retrievals)) else _NOT_AUTHORISED
+            return SUCCESS if any(one.take(data) for one in list(self.retrievals)) else NOT_AUTHORISED
         finally:
             self.heard = time.monotonic()
             self._free_room(event)

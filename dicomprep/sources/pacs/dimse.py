@@ -19,7 +19,9 @@ from dicomprep.sources.pacs.associations import (
     LOSSLESS,
     MOST_OFFERS,
     MOVE,
+    NOT_AUTHORISED,
     PLAIN,
+    SUCCESS,
     Associations,
     Congested,
     Link,
@@ -52,11 +54,9 @@ from dicomprep.urls import PACS_OPTIONS
 _LEVEL_NAMES = {STUDY: "STUDY", SERIES: "SERIES", INSTANCE: "IMAGE"}
 #: The return keys that a server may not know (PS3.4 C.6.2.1).
 _OPTIONAL = re.compile("NumberOf|SOPClassUID")
-_SUCCESS = 0x0000
 _PENDING = (0xFF00, 0xFF01)
 _TOO_MANY = (0xA700, 0xB001, 0xFE00)  # how servers end a search at their limit
 _TOO_LARGE = re.compile("too (large|many)", re.IGNORECASE)  # dcm4chee says so only in a comment
-_NOT_AUTHORISED = 0x0124
 _UNKNOWN_DESTINATION = 0xA801
 _FOR_FRAMES = (*LOSSLESS, *(f"1.2.840.10008.1.2.4.{number}" for number in (50, 51, 81, 91, 93, 111, 112, 203)))
 _WITHOUT_FRAMES = re.compile("SR Storage|Document|Presentation State|Waveform|Encapsulated|Plan |Record|Structure Set")
@@ -176,10 +176,10 @@ class DimseServer:
             if not result.get(level):
                 raise Refused(f"{self.name} answers a search with a result that has no UID.")
             found[result[level]] = result
-        if status != _SUCCESS and not _is_cut(replies[-1][0]):
-            kind = Refused if status == _NOT_AUTHORISED else BadQuery
+        if status != SUCCESS and not _is_cut(replies[-1][0]):
+            kind = Refused if status == NOT_AUTHORISED else BadQuery
             raise kind(f"{self.name} refuses a search with {_described(replies[-1][0])}.")
-        return Answer(found, is_cut=status != _SUCCESS)
+        return Answer(found, is_cut=status != SUCCESS)
 
     # Retrieving
 
@@ -262,7 +262,7 @@ class DimseServer:
         failed = reply.get("NumberOfFailedSuboperations") or 0
         if failed:
             return Interrupted(f"The {service} of {self.name} has sent {sent:,} of {sent + failed:,} files.")
-        if reply.Status == _SUCCESS or (reply.Status >> 12 == 0xB and sent):
+        if reply.Status == SUCCESS or (reply.Status >> 12 == 0xB and sent):
             return None
         kind = Interrupted if reply.Status >> 8 in (0xA7, 0xFE) else Refused
         return kind(f"{self.name} ends a {service} with {_described(reply)}.")
@@ -275,7 +275,7 @@ class DimseServer:
             if not any(context.abstract_syntax == file.SOPClassUID for context in link.association.accepted_contexts):
                 raise Refused(f"it doesn't take {file.SOPClassUID.name} from the AE title {self._peer.our_title}")
             status = self._status(link, link.association.send_c_store(file))
-        if status != _SUCCESS and status >> 12 != 0xB:
+        if status != SUCCESS and status >> 12 != 0xB:
             raise store_refusal(status)
         return [store_status(status)] if status else []
 
